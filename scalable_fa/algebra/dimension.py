@@ -1,0 +1,159 @@
+"""Rules that choose the number of components from a spectrum, and counts of parameters.
+
+Every rule is ``rule(eigenvalues, n_samples, variances)``: the falling non-zero eigenvalues of the covariance
+(ddof=0), the number of rows, and the covariance's diagonal. It returns a number from 1 to
+``len(eigenvalues)`` that does not depend on the overall scale.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import gammaln
+
+from scalable_fa.algebra.types import Array
+
+
+def loading_parameters(n_features: int, n_components: int) -> int:
+    """The free parameters of a loading matrix that is known only up to a rotation."""
+    return n_features * n_components - n_components * (n_components - 1) // 2
+
+
+def factor_dof(n_features: int, n_factors: int) -> int:
+    """The degrees of freedom that a factor model leaves in the covariance; negative if it has too many."""
+    return n_features * (n_features - 1) // 2 - loading_parameters(n_features, n_factors)
+
+
+def ledermann_bound(n_features: int) -> int:
+    """The most factors that leave no negative degrees of freedom; 0 for fewer than three features."""
+    ceiling_of_root = math.isqrt(8 * n_features) + 1  # of 8 D + 1, in integers so that squares are exact
+    return (2 * n_features + 1 - ceiling_of_root) // 2
+
+
+def minka(eigenvalues: Array, n_samples: float, variances: Array) -> int:
+    """The size with the greatest PPCA evidence, by Minka's Laplace approximation."""
+    return _best_size(_laplace_evidence, eigenvalues, n_samples, len(variances))
+
+
+def bic(eigenvalues: Array, n_samples: float, variances: Array) -> int:
+    """The size with the least BIC under PPCA (of the transposed data, if they are wide)."""
+    return _best_size(_schwarz_evidence, eigenvalues, n_samples, len(variances))
+
+
+def scree(eigenvalues: Array, n_samples: float, variances: Array) -> int:
+    """The elbow by Zhu and Ghodsi's profile likelihood: two normal groups that share a variance."""
+    count = len(eigenvalues)
+    if count < 3:
+        return 1
+    spectrum = _relative(eigenvalues)
+    sizes = np.arange(1, count)
+    # The likelihood falls with the scatter within the groups, so it rises with the scatter between them.
+    between = np.cumsum(spectrum - spectrum.mean())[:-1] ** 2 / (sizes * (count - sizes))
+    return 1 + int(np.argmax(between >= between.max() * (1 - 1e-12)))
+
+
+def parallel(eigenvalues: Array, n_samples: float, variances: Array) -> int:
+    """Dobriban and Owen's deterministic parallel analysis.
+
+    Counts the eigenvalues above the largest that independent features with these variances would give.
+    The variances include the signal, so strong components can hide a weak one, most of all in a small sample.
+    """
+    if len(eigenvalues) < 2:
+        return 1
+    largest = float(np.max(variances))
+    edge = _noise_edge(np.asarray(variances, dtype=np.float64) / largest, n_samples)
+    return max(1, int(np.sum(eigenvalues / largest > edge)))
+
+
+RULES: dict[str, Callable[[Array, float, Array], int]] = {
+    "minka": minka,
+    "scree": scree,
+    "parallel": parallel,
+    "bic": bic,
+}
+
+
+def _relative(eigenvalues: Array) -> Array:
+    return np.asarray(eigenvalues, dtype=np.float64) / eigenvalues[0]
+
+
+def _noise_edge(variances: Array, n_samples: float) -> float:
+    """The upper edge of the Marchenko-Pastur law, for variances t whose largest is 1.
+
+    It is the minimum over x > 1 of the convex function x (1 + sum(t / (x - t)) / N).
+    """
+
+    def slope(point: float) -> float:
+        return 1 - float(np.sum((variances / (point - variances)) ** 2)) / n_samples
+
+    # The largest variance alone makes the slope negative at one end; all together cannot at the other.
+    low, high = 1 + 0.5 / math.sqrt(n_samples), 1 + 2 * math.sqrt(variances @ variances / n_samples)
+    point = brentq(slope, low, high)
+    return float(point * (1 + np.sum(variances / (point - variances)) / n_samples))
+
+
+def _best_size(
+    evidence: Callable[[Array, float], Array], eigenvalues: Array, n_samples: float, n_features: int
+) -> int:
+    """Maximise a PPCA evidence, given for sizes 1 to rank - 1, within the span of the data.
+
+    Zero eigenvalues would reward any model that drives the noise to zero, so they are left out. A few come
+    from constraints such as an average reference. If they are the majority of what the shape allows, the
+    data have no noise and every component counts.
+    """
+    rank = len(eigenvalues)
+    if rank < 2 or 2 * rank < min(n_features, n_samples - 1):
+        return max(1, rank)
+    # Isotropic noise looks the same transposed, so the longer side of the data counts as the sample.
+    return 1 + int(np.argmax(evidence(_relative(eigenvalues), max(n_samples, n_features))))
+
+
+def _noise_levels(spectrum: Array) -> Array:
+    """The mean of the discarded eigenvalues at each size."""
+    return (np.cumsum(spectrum[::-1]) / np.arange(1, len(spectrum) + 1))[-2::-1]
+
+
+def _log_likelihoods(spectrum: Array, n_samples: float) -> Array:
+    """PPCA's greatest log-likelihood at each size, up to a constant."""
+    discarded = np.arange(len(spectrum) - 1, 0, -1)
+    return -n_samples / 2 * (np.cumsum(np.log(spectrum[:-1])) + discarded * np.log(_noise_levels(spectrum)))
+
+
+def _schwarz_evidence(spectrum: Array, n_samples: float) -> Array:
+    parameters = np.array([loading_parameters(len(spectrum), size) for size in range(1, len(spectrum))])
+    return _log_likelihoods(spectrum, n_samples) - parameters * math.log(n_samples) / 2
+
+
+def _laplace_evidence(spectrum: Array, n_samples: float) -> Array:
+    sizes = np.arange(1, len(spectrum))
+    discarded = len(spectrum) - sizes
+    angles = np.cumsum(discarded)
+    halves = (discarded + 1) / 2
+    log_prior = np.cumsum(gammaln(halves) - halves * math.log(math.pi) - math.log(2))
+    log_volume = (angles + sizes) * math.log(2 * math.pi / n_samples) - _log_curvatures(spectrum, n_samples)
+    evidence = _log_likelihoods(spectrum, n_samples) + log_prior + log_volume / 2
+    # The approximation diverges for a component that is tied with the noise.
+    distinct = spectrum[:-1] > _noise_levels(spectrum) * (1 + 1 / math.sqrt(n_samples))
+    return np.where(distinct, evidence, -np.inf)
+
+
+def _log_curvatures(spectrum: Array, n_samples: float) -> Array:
+    """At each size, the sum over kept i and all j > i of log((l_i - l_j) (1 / m_j - 1 / m_i)).
+
+    Here l is the spectrum, and m is l with the discarded eigenvalues replaced by their mean.
+    """
+
+    def log_gaps(larger: Array, smaller: Array) -> Array:
+        # Ties would give an infinite evidence; the floor is far below what a sample can resolve.
+        return np.log(np.maximum(larger - smaller, larger / n_samples))
+
+    def log_inverse_gaps(larger: Array, smaller: Array) -> float:
+        return float(np.sum(log_gaps(larger, smaller) - np.log(larger) - np.log(smaller)))
+
+    curvatures, running = np.empty(len(spectrum) - 1), 0.0
+    for last, noise in enumerate(_noise_levels(spectrum)):
+        kept, rest = spectrum[: last + 1], spectrum[last + 1 :]
+        running += log_gaps(kept[-1], rest).sum() + log_inverse_gaps(kept[:-1], kept[-1])
+        curvatures[last] = running + len(rest) * log_inverse_gaps(kept, noise)
+    return curvatures
