@@ -1,0 +1,1 @@
+"""Benchmarks of scalable-fa against its peers. Run ``python -m benchmarks --help``."""

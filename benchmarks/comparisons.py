@@ -1,0 +1,119 @@
+"""The rows of the tables, and the targets they are held to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from benchmarks import errors
+from benchmarks.contenders import Contender
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """The other's time over ours, which should be at least `target`."""
+
+    ours: Contender
+    other: Contender
+    target: float | None = None
+    bound: ClassVar[str] = "≥"
+
+    def ratio(self, ours: float, other: float) -> float:
+        return other / ours
+
+    def meets(self, ratio: float) -> bool:
+        return self.target is None or ratio >= self.target
+
+
+class Cost(Speedup):
+    """Our time over a baseline's, which should be at most `target`."""
+
+    bound = "≤"
+
+    def ratio(self, ours: float, other: float) -> float:
+        return ours / other
+
+    def meets(self, ratio: float) -> bool:
+        return self.target is None or ratio <= self.target
+
+
+def _rows(kind: type[Speedup], rows: dict[str, tuple[str, str, float | None]]) -> dict[str, Speedup]:
+    parse = Contender.parse
+    return {name: kind(parse(ours), parse(other), target) for name, (ours, other, target) in rows.items()}
+
+
+SPEED = _rows(
+    Speedup,
+    {
+        "pca-read": ("pca:tall", "read:tall", None),
+        "pca-gram": ("pca:tall", "gram:tall", 1.15),
+        "pca-sklearn": ("pca:tall", "sklearn-pca:tall", 1.3),
+        "pca-dask-ml": ("pca:tall", "dask-ml:tall", 9),
+        "tsqr-dask": ("tsqr:tall", "dask-svd:tall", 4.5),
+        "fa-sklearn": ("fa:tall", "sklearn-fa:tall", 28),
+        "ica-gram": ("ica:tall", "gram:tall", 0.8),
+        "ica-sklearn": ("ica:tall", "sklearn-ica:tall", 1.2),
+        "wide-xeofs": ("pca:wide", "xeofs:wide", 5),
+        "wide-sklearn": ("pca:wide", "sklearn-pca:wide", 1.1),
+        "gappy-statsmodels": ("ppca:gappy", "statsmodels:gappy", 4),
+        "mixture-sklearn": ("mfa:mixture", "sklearn-gmm:mixture", 10),
+        "workers": ("two-workers:tall", "one-worker:tall", 1.7),
+    },
+)
+SCALE = _rows(
+    Cost,
+    {
+        "pca10-budget": ("pca:tall10:1GiB", "pca:tall", 14),
+        "fa10-budget": ("fa:tall10:1GiB", "fa:tall", 14),
+        "ica10-budget": ("ica:tall10:1GiB", "ica:tall", 14),
+        "pca10": ("pca:tall10", "pca:tall", None),
+        "fa10": ("fa:tall10", "fa:tall", None),
+        "wide10": ("pca:wide10", "pca:wide", None),
+        "mixture10-budget": ("mfa:mixture10:1GiB", "mfa:mixture", None),
+    },
+)
+OVERHEADS = _rows(
+    Cost,
+    {
+        "wide-fa": ("fa:wide", "pca:wide", None),
+        "field-path": ("pca:field", "pca:tall", 1.25),
+        "field-accessor": ("accessor:field", "pca:tall", 1.25),
+        "transform": ("transform:tall", "copy:tall", None),
+        "small-pca": ("memory-pca:small", "sklearn-memory-pca:small", None),
+        "small-fa": ("memory-fa:small", "sklearn-memory-fa:small", None),
+        "help": ("help:small", "python:small", None),
+    },
+)
+ROWS = SPEED | SCALE | OVERHEADS
+
+SCHEDULER = [Contender("scheduler", workload) for workload in ("crumbs-10k", "tall-10k", "tall-100k")]
+
+# Beside these, a contender with a budget is held to it.
+MEMORY_LIMITS = {Contender(m, w): "700 MB" for m in ("pca", "fa") for w in ("tall", "tall10")}
+
+ERROR_LIMITS = {errors.SINGULAR_VALUES: 1e-6, errors.NOISE: 0.01, errors.AMARI: 0.01}
+
+
+def accurate(measure: str, value: float) -> bool:
+    """Whether an answer of ours is as good as it is meant to be."""
+    if measure == errors.LIKELIHOOD:
+        return value >= 0
+    return value <= ERROR_LIMITS.get(measure, float("inf"))
+
+
+def _contenders(rows: Iterable[Speedup]) -> list[Contender]:
+    return [contender for row in rows for contender in (row.ours, row.other)]
+
+
+GROUPS = {
+    "speed": _contenders(SPEED.values()),
+    "scale": _contenders(SCALE.values()),
+    "overheads": _contenders(OVERHEADS.values()),
+    "scheduler": SCHEDULER,
+}
+
+
+def select(names: Iterable[str]) -> list[Contender]:
+    """The contenders that these groups, rows and contenders need, each once."""
+    known = GROUPS | {name: _contenders([row]) for name, row in ROWS.items()}
+    needed = (known.get(name) or [Contender.parse(name)] for name in names)
+    return list(dict.fromkeys(contender for contenders in needed for contender in contenders))

@@ -1,0 +1,73 @@
+"""What is timed: a method on a workload, named ``METHOD:WORKLOAD`` or ``METHOD:WORKLOAD:BUDGET``.
+
+A method is a function of a `Trial`. It imports what it needs itself, before the clock starts, so that no
+process carries another contender's libraries in its peak memory.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+from benchmarks.workloads import WORKLOADS
+
+# Name: (function, label in the tables)
+METHODS = {
+    "pca": ("ours:pca", "PCA"),
+    "tsqr": ("ours:tsqr", "PCA by TSQR"),
+    "ppca": ("ours:ppca", "PPCA"),
+    "fa": ("ours:factor_analysis", "FA"),
+    "ica": ("ours:ica", "ICA"),
+    "mfa": ("ours:mixture", "Mixture"),
+    "accessor": ("ours:accessor", "PCA by the accessor"),
+    "transform": ("ours:transform", "Scores to Zarr"),
+    "memory-pca": ("ours:pca_in_memory", "PCA in memory"),
+    "memory-fa": ("ours:factor_analysis_in_memory", "FA in memory"),
+    "help": ("ours:show_help", "scalable-fa --help"),
+    "one-worker": ("cluster:one_worker", "PCA, one worker"),
+    "two-workers": ("cluster:two_workers", "PCA, two workers"),
+    "scheduler": ("cluster:start_of_pass", "PCA, start of a pass"),
+    "read": ("yardsticks:read", "read"),
+    "gram": ("yardsticks:read_and_gram", "read + Gram"),
+    "copy": ("yardsticks:copy", "Zarr copy"),
+    "python": ("yardsticks:start_python", "Python importing Typer"),
+    "sklearn-pca": ("peers:sklearn_pca", "scikit-learn PCA"),
+    "sklearn-fa": ("peers:sklearn_factor_analysis", "scikit-learn FA"),
+    "sklearn-ica": ("peers:sklearn_ica", "scikit-learn FastICA"),
+    "sklearn-gmm": ("peers:sklearn_mixture", "scikit-learn GaussianMixture"),
+    "sklearn-memory-pca": ("peers:sklearn_pca_in_memory", "scikit-learn PCA in memory"),
+    "sklearn-memory-fa": ("peers:sklearn_factor_analysis_in_memory", "scikit-learn FA in memory"),
+    "dask-ml": ("peers:dask_ml_pca", "dask-ml PCA"),
+    "dask-svd": ("peers:dask_svd", "Dask SVD"),
+    "xeofs": ("peers:xeofs_eof", "xeofs"),
+    "statsmodels": ("peers:statsmodels_pca", "statsmodels PCA"),
+}
+
+# Fits of milliseconds are repeated for this long in one process.
+IN_MEMORY_SECONDS = 0.5
+
+
+class Contender(NamedTuple):
+    method: str
+    workload: str
+    budget: str | None = None
+
+    @classmethod
+    def parse(cls, name: str) -> "Contender":
+        parts = name.split(":")
+        if len(parts) not in (2, 3) or parts[0] not in METHODS or parts[1] not in WORKLOADS:
+            raise ValueError(f"{name!r} is not a row, a group or METHOD:WORKLOAD[:BUDGET]; see --list.")
+        return cls(*parts)
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, self))
+
+    @property
+    def label(self) -> str:
+        return METHODS[self.method][1] + (f" under {self.budget}" if self.budget else "")
+
+    @property
+    def is_ours(self) -> bool:
+        return METHODS[self.method][0].startswith(("ours:", "cluster:"))
+
+    def load(self) -> Callable:
+        return pkgutil.resolve_name(f"{__name__}.{METHODS[self.method][0]}")

@@ -1,0 +1,91 @@
+"""scalable-fa, through its public interface and with default settings."""
+
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import dask
+import zarr
+
+import scalable_fa as sfa
+from benchmarks import errors
+from benchmarks.contenders import IN_MEMORY_SECONDS
+from benchmarks.trial import Trial
+from benchmarks.workloads import N_CLUSTERS
+
+
+def pca(trial: Trial) -> None:
+    trial.judge(errors.singular_values, _fit(trial, sfa.PCA(trial.n_components)).singular_values_)
+
+
+def tsqr(trial: Trial) -> None:
+    model = _fit(trial, sfa.PCA(trial.n_components, solver="tsqr"))
+    trial.judge(errors.singular_values, model.singular_values_)
+
+
+def ppca(trial: Trial) -> None:
+    trial.judge(errors.subspace, _fit(trial, sfa.PPCA(trial.n_components)).components_)
+
+
+def factor_analysis(trial: Trial) -> None:
+    trial.judge(errors.noise_variances, _fit(trial, sfa.FactorAnalysis(trial.n_components)).noise_variance_)
+
+
+def ica(trial: Trial) -> None:
+    trial.judge(errors.amari, _fit(trial, sfa.ICA(trial.n_components)).components_)
+
+
+def mixture(trial: Trial) -> None:
+    model = sfa.MixtureOfFactorAnalyzers(n_clusters=N_CLUSTERS, n_components=trial.n_components)
+    trial.judge(errors.log_likelihood, _fit(trial, model).log_likelihood_)
+
+
+def accessor(trial: Trial) -> None:
+    import xarray as xr
+
+    # The package loads lazily: pay for its imports before the clock starts.
+    _ = sfa.PCA, xr.Dataset().fa
+    with _settings(trial):
+        model = trial.time(lambda: xr.open_zarr(trial.path, consolidated=False).fa.pca(trial.n_components))
+    trial.measurement.passes = int(model.n_passes_)
+    trial.judge(errors.singular_values, model.singular_values_)
+
+
+def transform(trial: Trial) -> None:
+    write = sfa.write
+    with _settings(trial), tempfile.TemporaryDirectory(dir=trial.store.parent) as folder:
+        model = sfa.PCA(trial.n_components).fit(trial.path)
+        trial.time(lambda: write(model.transform(trial.path), f"{folder}/scores.zarr"))
+
+
+def pca_in_memory(trial: Trial) -> None:
+    trial.judge(errors.singular_values, _fit_in_memory(trial, sfa.PCA).singular_values_)
+
+
+def factor_analysis_in_memory(trial: Trial) -> None:
+    trial.judge(errors.noise_variances, _fit_in_memory(trial, sfa.FactorAnalysis).noise_variance_)
+
+
+def show_help(trial: Trial) -> None:
+    command = [Path(sysconfig.get_path("scripts")) / "scalable-fa", "--help"]
+    trial.time(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
+    trial.measurement.peak_bytes = None  # the work was another process's
+
+
+def _settings(trial: Trial) -> dask.config.set:
+    return dask.config.set({"scalable_fa.memory": trial.budget} if trial.budget else {})
+
+
+def _fit(trial: Trial, model: Any) -> Any:
+    with _settings(trial):
+        trial.measurement.planned_bytes = int(sfa.plan(model, trial.path).peak_bytes)
+        trial.time(lambda: model.fit(trial.path))
+    trial.measurement.passes = int(model.n_passes_)
+    return model
+
+
+def _fit_in_memory(trial: Trial, estimator: type) -> Any:
+    data = zarr.open_array(trial.path, mode="r")[:].astype(float)
+    return trial.time(lambda: estimator(trial.n_components).fit(data), IN_MEMORY_SECONDS)

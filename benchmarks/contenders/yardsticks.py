@@ -1,0 +1,51 @@
+"""The least that any fit must do, on Dask's threads with one BLAS thread each."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+
+import dask
+import dask.array as da
+import numpy as np
+import zarr
+from threadpoolctl import threadpool_limits
+
+from benchmarks.trial import Trial
+
+_PANEL_ROWS = 2048
+
+
+def read(trial: Trial) -> None:
+    """Decode every chunk."""
+    with threadpool_limits(1):
+        trial.time(lambda: _sum_over_chunks(trial.path, len))
+
+
+def read_and_gram(trial: Trial) -> None:
+    """Decode every chunk and accumulate its Gram matrix in float64."""
+    with threadpool_limits(1):
+        trial.time(lambda: _sum_over_chunks(trial.path, _gram))
+
+
+def copy(trial: Trial) -> None:
+    """Decode every chunk and write it to a new store."""
+    with tempfile.TemporaryDirectory(dir=trial.store.parent) as folder:
+        trial.time(lambda: da.from_zarr(trial.path).to_zarr(f"{folder}/copy.zarr"))
+
+
+def start_python(trial: Trial) -> None:
+    """Start an interpreter and import the command-line library."""
+    trial.time(lambda: subprocess.run([sys.executable, "-c", "import typer"], check=True))
+    trial.measurement.peak_bytes = None  # the work was another process's
+
+
+def _sum_over_chunks(path: str, kernel: Callable) -> np.ndarray:
+    blocks = da.from_zarr(zarr.open_array(path, mode="r")).to_delayed().ravel()
+    return sum(dask.compute(*map(dask.delayed(kernel), blocks)))
+
+
+def _gram(block: np.ndarray) -> np.ndarray:
+    shift = block[0].astype(np.float64)
+    panels = (block[start : start + _PANEL_ROWS] - shift for start in range(0, len(block), _PANEL_ROWS))
+    return sum(panel.T @ panel for panel in panels)

@@ -1,0 +1,100 @@
+"""Results as Markdown tables. A row appears when all its contenders were measured."""
+
+from collections.abc import Iterable
+
+from dask.utils import format_bytes, parse_bytes
+
+from benchmarks import comparisons, workloads
+from benchmarks.comparisons import Speedup
+from benchmarks.contenders import Contender
+from benchmarks.runner import Results
+from benchmarks.trial import Measurement
+
+
+def render(results: Results) -> str:
+    """Every table that has rows, each under its heading."""
+    sections = {
+        "Speed: the other's time over ours": _ratios(comparisons.SPEED.values(), results),
+        "Ten times the data: time over that of the original": _ratios(comparisons.SCALE.values(), results),
+        "Other costs: our time over a baseline's": _ratios(comparisons.OVERHEADS.values(), results),
+        "Time, memory and error of each contender": [
+            _contender(contender, found) for contender, found in results.items() if not found.scheduler
+        ],
+        "The scheduler's load": [
+            _scheduler(contender, found) for contender, found in results.items() if found.scheduler
+        ],
+    }
+    return "\n\n".join(f"### {title}\n\n{_table(rows)}" for title, rows in sections.items() if rows)
+
+
+def _ratios(rows: Iterable[Speedup], results: Results) -> list[dict[str, str]]:
+    measured = (row for row in rows if row.ours in results and row.other in results)
+    return [_ratio(row, results[row.ours].seconds, results[row.other].seconds) for row in measured]
+
+
+def _ratio(row: Speedup, ours: float, other: float) -> dict[str, str]:
+    ratio = row.ratio(ours, other)
+    elsewhere = "" if row.other.workload == row.ours.workload else f" on {row.other.workload}"
+    return {
+        "Ours": row.ours.label,
+        "Workload": row.ours.workload,
+        "Against": row.other.label + elsewhere,
+        "Our time": _seconds(ours),
+        "Its time": _seconds(other),
+        "Ratio": f"{ratio:.2f}",
+        "Target": _verdict(f"{row.bound} {row.target}", row.meets(ratio)) if row.target else "",
+    }
+
+
+def _contender(contender: Contender, found: Measurement) -> dict[str, str]:
+    peak, planned = found.peak_bytes, found.planned_bytes
+    limit = contender.budget or comparisons.MEMORY_LIMITS.get(contender)
+    return {
+        "Contender": contender.label,
+        "Workload": contender.workload,
+        "Time": _seconds(found.seconds),
+        "Passes": str(found.passes or ""),
+        "Peak": _megabytes(peak) if peak else "",
+        "Planned": _verdict(_megabytes(planned), (peak or 0) <= planned) if planned else "",
+        "Limit": _verdict(limit, (peak or 0) <= parse_bytes(limit)) if limit else "",
+        "Error": _error(contender, *found.error) if found.error else "",
+    }
+
+
+def _error(contender: Contender, measure: str, value: float) -> str:
+    return _verdict(f"{measure} {value:.2g}", not contender.is_ours or comparisons.accurate(measure, value))
+
+
+def _scheduler(contender: Contender, found: Measurement) -> dict[str, str]:
+    load, drawn = found.scheduler, workloads.origin(contender.workload)
+    n_chunks, chunk_bytes = workloads.WORKLOADS[contender.workload].n_chunks, drawn.chunk_bytes
+    return {
+        "Chunks": f"{n_chunks:,} of {format_bytes(chunk_bytes)}",
+        "Store": format_bytes(n_chunks * chunk_bytes),
+        "Tasks submitted": f"{load['tasks']:,}",
+        "Pickled graph": format_bytes(load["graph_bytes"]),
+        "Taking it in": _seconds(load["intake_seconds"]),
+        "Tasks finished": f"{load['finished']:,}",
+        "Each finished task": _seconds(load["running_seconds"] / load["finished"]),
+        "Stopped after": _seconds(found.seconds),
+    }
+
+
+def _verdict(text: str, met: bool) -> str:
+    return text if met else f"{text} **missed**"
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.1f} ms"
+
+
+def _megabytes(n_bytes: int) -> str:
+    return f"{n_bytes / 1e6:,.0f} MB"
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    # Padded, so that it also reads well in a terminal.
+    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
+    heading = [{name: name for name in widths}, {name: "-" * width for name, width in widths.items()}]
+    lines = (" | ".join(row[name].ljust(width) for name, width in widths.items()) for row in heading + rows)
+    return "\n".join(f"| {line} |" for line in lines)

@@ -1,0 +1,134 @@
+"""The stores that contenders read. Each is made on first use, with its reference answers beside it."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+N_CLUSTERS = 8
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """A float32 Zarr array drawn from a planted model."""
+
+    model: Literal["linear", "gappy", "mixture"]
+    shape: tuple[int, int]
+    chunk_rows: int
+    n_components: int = 16
+
+    @property
+    def chunk_bytes(self) -> int:
+        return 4 * self.chunk_rows * self.shape[1]
+
+    def write(self, path: Path) -> dict:
+        import zarr
+
+        from benchmarks import planted
+
+        extra = {"n_clusters": N_CLUSTERS} if self.model == "mixture" else {}
+        data, reference = getattr(planted, self.model)(self.shape, self.n_components, **extra)
+        zarr.create_array(path, data=data, chunks=(self.chunk_rows, self.shape[1]))
+        return reference
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """Another workload's rows over and over, as hard links to its chunks."""
+
+    source: str
+    n_chunks: int
+
+    def write(self, path: Path) -> dict:
+        source, drawn = ensure(self.source, path.parent), WORKLOADS[self.source]
+        n_distinct = drawn.shape[0] // drawn.chunk_rows
+        metadata = json.loads((source / "zarr.json").read_text())
+        metadata["shape"][0] = self.n_chunks * drawn.chunk_rows
+        # Flat keys, or every chunk would need a folder of its own.
+        metadata["chunk_key_encoding"]["configuration"]["separator"] = "."
+        path.mkdir()
+        (path / "zarr.json").write_text(json.dumps(metadata))
+        for index in range(self.n_chunks):
+            (path / f"c.{index}.0").hardlink_to(source / f"c/{index % n_distinct}/0")
+
+        reference = load_reference(source)
+        if "singular_values" in reference:
+            reference["singular_values"] *= (self.n_chunks / n_distinct) ** 0.5
+        return reference
+
+
+@dataclass(frozen=True)
+class Field:
+    """Another workload's numbers as a (time, lat, lon) variable that xarray wrote."""
+
+    source: str
+    grid: tuple[int, int]
+
+    def write(self, path: Path) -> dict:
+        import dask.array as da
+        import numpy as np
+        import xarray as xr
+
+        source = ensure(self.source, path.parent)
+        values = da.from_zarr(str(source)).reshape(-1, *self.grid)
+        coords = {
+            "time": xr.date_range("1900", periods=len(values), freq="h"),
+            "lat": np.linspace(-75, 75, self.grid[0]),
+            "lon": np.linspace(0, 360, self.grid[1], endpoint=False),
+        }
+        xr.Dataset({"field": (tuple(coords), values)}, coords).to_zarr(path, consolidated=False)
+        return load_reference(source)
+
+
+WORKLOADS = {
+    "tall": Drawn("linear", (1_048_576, 256), 32_768),
+    "tall10": Repeated("tall", 320),
+    "wide": Drawn("linear", (4_096, 65_536), 128),
+    "wide10": Repeated("wide", 320),
+    "gappy": Drawn("gappy", (131_072, 256), 16_384),
+    "mixture": Drawn("mixture", (393_216, 128), 32_768, n_components=6),
+    "mixture10": Repeated("mixture", 120),
+    "field": Field("tall", (16, 16)),
+    "small": Drawn("linear", (1_000, 20), 1_000, n_components=3),
+    # For the scheduler's load: many chunks, of 64 KiB or of 32 MiB.
+    "crumbs": Drawn("linear", (1_024, 256), 64),
+    "crumbs-10k": Repeated("crumbs", 10_000),
+    "tall-10k": Repeated("tall", 10_000),
+    "tall-100k": Repeated("tall", 100_000),
+}
+
+
+def origin(name: str) -> Drawn:
+    """The drawn workload whose numbers `name` holds."""
+    workload = WORKLOADS[name]
+    return workload if isinstance(workload, Drawn) else origin(workload.source)
+
+
+def ensure(name: str, stores: Path) -> Path:
+    """Return the path of a workload's store, making it if need be."""
+    import numpy as np
+
+    path = stores / f"{name}.zarr"
+    # The reference is written last, so a store without one is unfinished.
+    if not (path.exists() and path.with_suffix(".npz").exists()):
+        print(f"making {name}", flush=True)
+        stores.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".npz").unlink(missing_ok=True)
+        shutil.rmtree(path, ignore_errors=True)
+        np.savez(path.with_suffix(".npz"), **WORKLOADS[name].write(path))
+    return path
+
+
+def load_reference(path: Path) -> dict:
+    """The planted truth and float64 answers for the store at `path`."""
+    import numpy as np
+
+    with np.load(path.with_suffix(".npz")) as arrays:
+        return dict(arrays)
+
+
+def warm(path: Path) -> None:
+    """Bring a store into the page cache, so that no contender pays for the disk."""
+    for file in {file.stat().st_ino: file for file in path.rglob("*") if file.is_file()}.values():
+        file.read_bytes()
