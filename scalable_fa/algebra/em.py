@@ -1,0 +1,161 @@
+"""The E-step's sufficient statistics and the M-step, for every noise model.
+
+With v = (z, 1), each feature is regressed on v over the rows where it is observed. This is exact maximum likelihood
+for the observed entries.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from scalable_fa.algebra import packed
+from scalable_fa.algebra.gaussian import Factors, Posterior
+from scalable_fa.algebra.panel import Rows
+from scalable_fa.algebra.spectrum import symmetric_power
+from scalable_fa.algebra.types import Array, Storable
+
+# A noise model is the axes of the (K, D) variances that it ties together.
+NOISE_MODELS: dict[str, tuple[int, ...]] = {"shared": (0,), "per_cluster": (), "isotropic": (1,)}
+
+# Each regression is pulled to its last value with the weight of this many rows. That cannot lower the likelihood,
+# and it leaves alone a feature that some cluster never observes.
+INERTIA = 1e-10
+
+
+@dataclass(frozen=True)
+class Expectations(Storable):
+    """Sums over rows, weighted by responsibility.
+
+    `cross` (K, L + 1, D) is E[v] u and `squares` (K, D) is u². E[v v'] is kept three times: `latent` over all rows,
+    `complete` over complete rows, and `partial` (P, K, D), packed, over the other rows that observe each feature.
+    """
+
+    log_likelihood: float
+    cross: Array
+    squares: Array
+    latent: Array
+    complete: Array
+    partial: Array | None
+
+    def merge(self, other: Expectations) -> Expectations:
+        partials = [part for part in (self.partial, other.partial) if part is not None]
+        return Expectations(
+            self.log_likelihood + other.log_likelihood,
+            self.cross + other.cross,
+            self.squares + other.squares,
+            self.latent + other.latent,
+            self.complete + other.complete,
+            reduce(np.add, partials) if partials else None,
+        )
+
+    @property
+    def sizes(self) -> Array:
+        return self.latent[:, -1, -1]
+
+
+def expect(model: Factors, rows: Rows) -> Expectations:
+    """The E-step over some rows."""
+    if not len(rows):
+        clusters, width, count = model.loadings.shape
+        latent = np.zeros((clusters, count + 1, count + 1))
+        return Expectations(
+            0.0, np.zeros((clusters, count + 1, width)), np.zeros((clusters, width)), latent, latent, None
+        )
+    return reduce(Expectations.merge, (_expect_alike(model, part) for part in rows.split()))
+
+
+def _expect_alike(model: Factors, rows: Rows) -> Expectations:
+    squares = rows.values**2
+    posterior = model.posterior(rows, squares)
+    share = posterior.responsibilities * rows.weights
+    augmented = np.concatenate([posterior.means, np.ones_like(share)[:, None]], axis=1)
+    weighted = augmented * share[:, None]
+    cross = (weighted.reshape(-1, len(rows)) @ rows.values).reshape(*weighted.shape[:2], -1)
+    log_likelihood = float(posterior.log_likelihood @ rows.weights)
+    if rows.observed is None:
+        latent = weighted @ augmented.mT
+        latent[:, :-1, :-1] += share.sum(axis=1)[:, None, None] * (posterior.root.mT @ posterior.root)
+        return Expectations(log_likelihood, cross, share @ squares, latent, latent, None)
+    second = _second_moments(posterior, augmented, share)
+    partial = (second.reshape(-1, len(rows)) @ rows.observed.astype(np.float64)).reshape(
+        *second.shape[:2], -1
+    )
+    latent = packed.unpack(second.sum(axis=2)).transpose(2, 0, 1)
+    return Expectations(log_likelihood, cross, share @ squares, latent, np.zeros_like(latent), partial)
+
+
+def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Array:
+    """Each row's E[v v'] times its share, packed: (P, K, n)."""
+    vectors = augmented.transpose(1, 0, 2)
+    second = packed.outer(vectors, vectors)
+    covariance = packed.square(posterior.root)
+    second[: len(covariance)] += covariance
+    second *= share
+    return second
+
+
+def maximize(found: Expectations, model: Factors, noise_model: str, floor: float) -> Factors:
+    """The M-step, with parameter expansion: the factors' own mean and covariance are fitted, then folded into W."""
+    coefficients, residual, count = _regress(found, model)
+    tied = NOISE_MODELS[noise_model]
+    noise = (residual + INERTIA * model.noise).sum(tied, keepdims=True) / (count + INERTIA).sum(
+        tied, keepdims=True
+    )
+    latent = found.latent + INERTIA * np.eye(found.latent.shape[1])
+    sizes = latent[:, -1, -1]
+    latent = latent / sizes[:, None, None]
+    centre = latent[:, :-1, -1:]
+    loadings = coefficients[..., :-1]
+    return Factors(
+        sizes / sizes.sum(),
+        coefficients[..., -1] + (loadings @ centre)[..., 0],
+        loadings @ symmetric_power(latent[:, :-1, :-1] - centre @ centre.mT, 0.5),
+        np.maximum(np.broadcast_to(noise, model.noise.shape), floor),
+    )
+
+
+def _regress(found: Expectations, model: Factors) -> tuple[Array, Array, Array]:
+    """Coefficients on v (K, D, L + 1), and the residual sums of squares and the counts (K, D)."""
+    last = np.concatenate([model.loadings, model.means[..., None]], axis=2)
+    target = found.cross.mT + INERTIA * last
+    normal = found.complete + INERTIA * np.eye(last.shape[2])
+    count = found.complete[:, -1:, -1] + np.zeros_like(found.squares)
+    if found.partial is None:
+        coefficients = target @ np.linalg.inv(normal)
+    else:
+        count += found.partial[-1]
+        coefficients = np.empty_like(target)
+        step = max(1, 2**20 // normal.size)
+        for start in range(0, last.shape[1], step):
+            some = slice(start, start + step)
+            each = normal[:, None] + packed.unpack(found.partial[..., some]).transpose(2, 3, 0, 1)
+            coefficients[:, some] = np.linalg.solve(each, target[:, some, :, None])[..., 0]
+    explained = np.einsum("kdl,kdl->kd", coefficients, target) - INERTIA * np.einsum(
+        "kdl,kdl->kd", last, last
+    )
+    return coefficients, np.maximum(found.squares - explained, 0), count
+
+
+def flatten(model: Factors) -> Array:
+    """The parameters as a vector in which any point is a valid model, for extrapolation."""
+    return np.concatenate(
+        [part.ravel() for part in (np.log(model.weights), model.means, model.loadings, np.log(model.noise))]
+    )
+
+
+def unflatten(vector: Array, like: Factors, floor: float) -> Factors:
+    weights, means, loadings, noise = np.split(
+        vector, np.cumsum([like.weights.size, like.means.size, like.loadings.size])
+    )
+    weights = np.exp(np.maximum(weights - weights.max(), -100))
+    noise = np.maximum(np.exp(np.minimum(noise, 100)), floor)
+    shape = like.means.shape
+    return Factors(
+        weights / weights.sum(),
+        means.reshape(shape),
+        loadings.reshape(like.loadings.shape),
+        noise.reshape(shape),
+    )

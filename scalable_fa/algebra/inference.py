@@ -1,0 +1,175 @@
+"""What a fitted model says about a panel of rows. Rows that it cannot use come back as NaN."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from scalable_fa.algebra.gaussian import Factors, Posterior
+from scalable_fa.algebra.moments import Sums
+from scalable_fa.algebra.panel import Panel, Rows, Scaling, select_columns
+from scalable_fa.algebra.types import Array
+
+VANISHING = 1e-10  # noise so small that the posterior mean is the least-squares solution
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """From the model's units back to the input's. `centre` (D) is NaN for masked features."""
+
+    scaling: Scaling
+    centre: Array
+
+    def __call__(self, values: Array) -> Array:
+        if len(self.scaling.columns) == len(self.centre):
+            return values / self.scaling.gain + self.centre
+        wide = np.repeat(self.centre[None], len(values), axis=0)
+        wide[:, self.scaling.columns] += values / self.scaling.gain
+        wide[np.isnan(values[:, 0])] = np.nan
+        return wide
+
+
+@dataclass(frozen=True)
+class Inference:
+    """Per-row results from the posterior of a linear Gaussian model."""
+
+    scaling: Scaling
+    factors: Factors
+    centre: Array
+
+    def _each(self, panel: Panel, tail: tuple[int, ...], result: Callable[[Posterior, Rows], Array]) -> Array:
+        rows, usable = self.scaling.rows(panel)
+        values = np.full((len(panel.values), *tail), np.nan)
+        if len(rows):
+            values[usable] = result(self.factors.posterior(rows), rows)
+        return values
+
+    def log_likelihood(self, panel: Panel) -> Array:
+        """Of the observed entries, in input units."""
+        stretch = np.log(self.scaling.gain)
+        return self._each(
+            panel,
+            (),
+            lambda found, rows: (
+                found.log_likelihood + (stretch.sum() if rows.observed is None else rows.observed @ stretch)
+            ),
+        )
+
+    def probabilities(self, panel: Panel) -> Array:
+        return self._each(
+            panel,
+            self.factors.weights.shape,
+            lambda found, _: np.exp(found.log_joint - found.log_likelihood).T,
+        )
+
+    def clusters(self, panel: Panel) -> Array:
+        return np.nan_to_num(self._each(panel, (), lambda found, _: found.log_joint.argmax(axis=0)), nan=-1)
+
+    def scores(self, panel: Panel) -> Array:
+        """Posterior means under the likeliest cluster."""
+        tail = self.factors.loadings.shape[2:]
+        return self._each(
+            panel,
+            tail,
+            lambda found, rows: found.means[found.log_joint.argmax(axis=0), :, np.arange(len(rows))],
+        )
+
+    def reconstruct(self, panel: Panel) -> Array:
+        predicted = self._each(panel, self.scaling.gain.shape, lambda found, _: self.factors.predict(found))
+        return Decoder(self.scaling, self.centre)(predicted)
+
+    def impute(self, panel: Panel) -> Array:
+        filled = panel.values.copy()
+        if (gappy := self._gappy(panel)).any():
+            some = panel.take(gappy)
+            filled[gappy] = np.where(np.isnan(some.values), self._filling.reconstruct(some), some.values)
+        return filled
+
+    def impute_with_deviation(self, panel: Panel) -> Array:
+        """(n, 2, D): the filled rows, and the predictive deviation, which is 0 where a value was observed."""
+        deviation = np.repeat(self.centre[None] * 0, len(panel.values), axis=0)
+        if (gappy := self._gappy(panel)).any():
+            variance = self._filling._each(panel.take(gappy), self.scaling.gain.shape, self._variance)
+            deviation[np.ix_(gappy, self.scaling.columns)] = np.sqrt(variance) / self.scaling.gain
+        return np.stack([self.impute(panel), deviation], axis=1)
+
+    def _variance(self, found: Posterior, rows: Rows) -> Array:
+        if rows.observed is None:  # the only gaps were in constant features
+            return np.zeros_like(rows.values)
+        return self.factors.predictive_variance(found) * ~rows.observed
+
+    def _gappy(self, panel: Panel) -> Array:
+        gaps = panel.gaps(self.scaling.present)
+        return np.zeros(len(panel.values), bool) if gaps is None else gaps.any(axis=1)
+
+    @property
+    def _filling(self) -> Inference:
+        return replace(self, scaling=replace(self.scaling, missing="fill"))
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Scores that are `matrix` (L, D) times a complete row. Rows with gaps go to `otherwise`, or are NaN."""
+
+    scaling: Scaling
+    matrix: Array
+    otherwise: Callable[[Panel], Array] | None = None
+    single: bool = False
+
+    def __call__(self, panel: Panel) -> Array:
+        scaling, dtype = self.scaling, panel.values.dtype if self.single else np.dtype(np.float64)
+        with np.errstate(invalid="ignore"):
+            centred = np.subtract(
+                select_columns(panel.values, scaling.columns), scaling.mean.astype(dtype), dtype=dtype
+            )
+            scores = centred @ (self.matrix * scaling.gain).astype(dtype).T
+            scores -= self.matrix @ scaling.shortfall(dtype)
+        # A gap or an infinity spreads to every score of its row, so only those rows need a look.
+        suspect = ~np.isfinite(scores[:, 0])
+        if len(scaling.columns) < len(scaling.present):
+            suspect |= ~np.isfinite(select_columns(panel.values, scaling.present)).all(axis=1)
+        if suspect.any():
+            some = panel.take(suspect)
+            scaling.rows(some)  # raises on an infinity, or on a gap where that is the policy
+            scores[suspect] = np.nan if self.otherwise is None else self.otherwise(some)
+        return scores
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`inner(panel) @ matrix + offset`."""
+
+    inner: Callable[[Panel], Array]
+    matrix: Array
+    offset: Array | float = 0.0
+
+    def __call__(self, panel: Panel) -> Array:
+        return self.inner(panel) @ self.matrix + self.offset
+
+
+def linear_scores(
+    inference: Inference, shrunk: bool, matrix: Array, offset: Array | float = 0.0
+) -> Callable[[Panel], Array]:
+    """Posterior means, or if not `shrunk` weighted least squares, then mapped by `matrix` and `offset`."""
+    factors = inference.factors
+    weighted = factors.loadings[0].T / factors.noise[0]
+    information = weighted @ factors.loadings[0]
+    if not shrunk:
+        inference = replace(inference, factors=replace(factors, noise=factors.noise * VANISHING))
+    solved = np.linalg.pinv(information + shrunk * np.eye(len(information)), hermitian=True) @ weighted
+    shift = -(solved @ factors.means[0]) @ matrix
+    projection = Projection(inference.scaling, matrix.T @ solved, Affine(inference.scores, matrix, -shift))
+    return Affine(projection, np.eye(matrix.shape[1]), offset + shift)
+
+
+def weighted_total(function: Callable[[Panel], Array], panel: Panel) -> Sums:
+    """The weighted sum of a function's values over rows, and their weight, leaving out NaN."""
+    panel = panel.weighted()
+    values = function(panel) if len(panel.values) else np.zeros(0)
+    known = ~np.isnan(values.reshape(len(values), -1 if len(values) else 1))
+    weights = np.ones(len(values)) if panel.weights is None else panel.weights
+    return Sums(
+        (weights @ np.where(known, values.reshape(known.shape), 0).sum(axis=1), weights @ known.sum(axis=1))
+    )

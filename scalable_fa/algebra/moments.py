@@ -1,0 +1,185 @@
+"""Centred moments that merge: all that one pass can learn about the data, gaps included."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from scalable_fa.algebra.panel import Panel, refuse_gaps, zero_gaps
+from scalable_fa.algebra.scatter import CHOLESKY_FLOOR, Gram, Root, Sketch, mean_and_gram, well_conditioned
+from scalable_fa.algebra.types import Array, Storable
+
+
+@dataclass(frozen=True)
+class Moments(Storable):
+    """Moments of the rows that are not empty.
+
+    `count`, `mean` and `squares` cover each feature's observed entries. `scatter` is exact among the features
+    that have no `holes`. With `whole`, only rows that have every feature `seen` are included.
+    """
+
+    size: int
+    weight: float
+    seen: Array
+    holes: Array
+    count: Array
+    mean: Array
+    squares: Array
+    scatter: Gram | Root | Sketch | None
+    whole: bool = False
+
+    @classmethod
+    def empty(cls, seen: Array, whole: bool) -> Moments:
+        zeros = np.zeros(len(seen))
+        return cls(0, 0.0, seen, zeros, zeros, zeros, zeros, None, whole)
+
+    def merge(self, other: Moments) -> Moments:
+        seen = self.seen | other.seen
+        # Rows that lack a feature seen elsewhere looked whole in their own panel, and turn out not to be.
+        kept = [part for part in (self, other) if part.size and (not self.whole or (part.seen == seen).all())]
+        if len(kept) < 2:
+            return replace(kept[0], seen=seen) if kept else Moments.empty(seen, self.whole)
+        count = self.count + other.count
+        share = other.count / np.where(count > 0, count, 1)
+        step = other.mean - self.mean
+        bridge = step * np.sqrt(self.count * share)
+        return Moments(
+            self.size + other.size,
+            self.weight + other.weight,
+            seen,
+            self.holes + other.holes,
+            count,
+            self.mean + share * step,
+            self.squares + other.squares + bridge**2,
+            self._merge_scatter(other, bridge),
+            self.whole,
+        )
+
+    def _merge_scatter(self, other: Moments, bridge: Array) -> Gram | Root | Sketch | None:
+        first, second = self.scatter, other.scatter
+        if isinstance(first, Sketch) and isinstance(second, Sketch):
+            return first.merge(second, bridge, self.weight, other.weight)
+        if isinstance(first, Gram | Root) and isinstance(second, Gram | Root):
+            return first.merge(second, bridge)
+        return None
+
+    def reorder(self, order: Array) -> Moments:
+        scatter = (
+            self.scatter.select(order, np.ones(len(order))) if isinstance(self.scatter, Gram | Root) else None
+        )
+        vectors = {name: getattr(self, name)[order] for name in ("seen", "holes", "count", "mean", "squares")}
+        return replace(self, scatter=scatter, **vectors)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The kernel of a first pass: a panel to its `Moments`.
+
+    `form` is "gram", "root", "sketch" (against `probe`) or None for no scatter. `single` allows float32 products.
+    """
+
+    form: str | None
+    missing: str = "marginalize"
+    masked: Array | None = None
+    probe: Array | None = None
+    single: bool = False
+
+    def __call__(self, panel: Panel) -> Moments:
+        panel = panel.weighted()
+        if self.masked is not None:
+            panel = replace(panel, values=np.where(self.masked, np.nan, panel.values))
+        return self._plain(panel) or self._general(panel)
+
+    def _plain(self, panel: Panel) -> Moments | None:
+        """The quick way for complete, unweighted rows. None if it does not apply."""
+        size, width = panel.values.shape
+        if panel.weights is not None or not (
+            self.form == "gram" or (self.form == "root" and size > 2 * width)
+        ):
+            return None
+        found = mean_and_gram(panel.values, self.single and self.form == "gram")
+        if found is None:
+            return None
+        mean, gram = found
+        if self.form == "root" and not well_conditioned(gram, CHOLESKY_FLOOR):
+            return None
+        scatter = Gram(gram) if self.form == "gram" else Root(np.linalg.cholesky(gram).T)
+        seen, holes, count = np.ones(width, bool), np.zeros(width), np.full(width, float(size))
+        return Moments(
+            size, size, seen, holes, count, mean, gram.diagonal().copy(), scatter, self.missing == "drop_rows"
+        )
+
+    def _general(self, panel: Panel) -> Moments:
+        whole, width = self.missing == "drop_rows", panel.values.shape[1]
+        gaps = panel.gaps()
+        seen = np.full(width, len(panel.values) > 0) if gaps is None else ~gaps.all(axis=0)
+        if gaps is not None:
+            if self.missing == "raise":
+                refuse_gaps(panel, gaps if self.masked is None else gaps & ~self.masked)
+            usable = ~gaps.all(axis=1)
+            if whole:
+                usable &= ~(gaps & seen).any(axis=1)
+            panel, gaps = panel.take(usable), gaps[usable]
+        size = len(panel.values)
+        if not size:
+            return Moments.empty(seen, whole)
+        weight = size if panel.weights is None else float(panel.weights.sum())
+        holes = np.zeros(width) if gaps is None else gaps.sum(axis=0, dtype=np.int32).astype(float)
+        count = weight - holes if panel.weights is None or gaps is None else panel.weights @ ~gaps
+        with np.errstate(
+            over="ignore", invalid="ignore"
+        ):  # overflow is reported once, from the merged moments
+            mean, centred = self._centre(panel, gaps, count)
+            squares = np.einsum("nd,nd->d", centred, centred, dtype=np.float64)
+            return Moments(
+                size, weight, seen, holes, count, mean, squares, self._scatter(centred, mean), whole
+            )
+
+    def _centre(self, panel: Panel, gaps: Array | None, count: Array) -> tuple[Array, Array]:
+        """The mean, and the rows about it times the roots of their weights, with zero in the gaps."""
+        values = panel.values
+        dtype = values.dtype if self.single and self.form == "sketch" else np.dtype(np.float64)
+        shift = values[0] if gaps is None else np.nan_to_num(np.fmax.reduce(values, axis=0))
+        centred = np.subtract(values, shift, dtype=dtype)
+        if gaps is not None:
+            zero_gaps(centred, gaps)
+        weights = np.ones(len(values), dtype) if panel.weights is None else panel.weights
+        offset = weights @ centred / np.where(count > 0, count, 1)
+        centred -= offset.astype(dtype)
+        if gaps is not None:
+            zero_gaps(centred, gaps)
+        if panel.weights is not None:
+            centred *= np.sqrt(weights)[:, None]
+        return shift + offset, centred
+
+    def _scatter(self, centred: Array, mean: Array) -> Gram | Root | Sketch | None:
+        if self.probe is not None:
+            probe = self.probe.astype(centred.dtype, copy=False)
+            return Sketch((probe @ centred.T) @ centred, (probe @ mean.astype(probe.dtype)).astype(float))
+        if self.form is None:
+            return None
+        return Gram(centred.T @ centred) if self.form == "gram" else Root.of(centred)
+
+
+@dataclass(frozen=True)
+class Several(Storable):
+    """Statistics that share a pass."""
+
+    items: tuple[Any, ...]
+
+    def merge(self, other: Several) -> Several:
+        return Several(
+            tuple(first.merge(second) for first, second in zip(self.items, other.items, strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class Sums(Storable):
+    """The simplest statistic: arrays that add."""
+
+    terms: tuple[Array, ...]
+
+    def merge(self, other: Sums) -> Sums:
+        return Sums(tuple(first + second for first, second in zip(self.terms, other.terms, strict=True)))

@@ -1,0 +1,157 @@
+"""A panel of rows as the engine delivers it, and its passage to the units that a model works in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from scalable_fa.algebra.types import Array, Storable
+
+
+class BadValueError(ValueError):
+    """An entry that cannot be used. The arguments are its kind, row, column and the remedy."""
+
+    def __str__(self) -> str:
+        kind, row, column, remedy = self.args
+        return f"The input has {kind} at row {row}, column {column}. {remedy}"
+
+
+@dataclass(frozen=True)
+class Panel(Storable):
+    """Rows of the input: floats with NaN for gaps, their row numbers, and their weights if any."""
+
+    values: Array
+    index: Array
+    weights: Array | None = None
+
+    def take(self, rows: Array | slice) -> Panel:
+        if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
+            return self
+        return Panel(
+            self.values[rows], self.index[rows], None if self.weights is None else self.weights[rows]
+        )
+
+    def weighted(self) -> Panel:
+        """The rows that count: a weight of zero is the same as leaving the row out."""
+        return self if self.weights is None else self.take(self.weights > 0)
+
+    def merge(self, other: Panel) -> Panel:
+        weights = (
+            None if self.weights is None or other.weights is None else np.r_[self.weights, other.weights]
+        )
+        return Panel(np.concatenate([self.values, other.values]), np.r_[self.index, other.index], weights)
+
+    def refuse(self, bad: Array, kind: str, remedy: str, columns: Array | None = None) -> None:
+        """Raise if any entry is `bad`, which covers `columns`."""
+        if bad.any():
+            row, column = np.argwhere(bad)[0]
+            raise BadValueError(
+                kind, int(self.index[row]), int(column if columns is None else columns[column]), remedy
+            )
+
+    def gaps(self, columns: Array | None = None) -> Array | None:
+        """Where `columns` are missing, or None if nowhere. An infinity is an error."""
+        values = select_columns(self.values, columns)
+        finite = np.isfinite(values)
+        if finite.all():
+            return None
+        self.refuse(np.isinf(values), "an infinity", "Replace it with NaN to treat it as missing.", columns)
+        return ~finite
+
+
+def select_columns(values: Array, columns: Array | None) -> Array:
+    """`values[:, columns]` for rising `columns`, with no copy when they are all there."""
+    return values if columns is None or len(columns) == values.shape[1] else values.take(columns, axis=1)
+
+
+def row_hash(index: Array, seed: int) -> Array:
+    """A uniform number in [0, 1) for each row number, so that random choices do not depend on chunking."""
+    state = (index.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    for multiplier in (0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
+        state = (state ^ (state >> np.uint64(32))) * np.uint64(multiplier)
+    return (state >> np.uint64(11)) / 2.0**53
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Centred, scaled rows. Gaps hold zero, and `observed` is None where there are none."""
+
+    values: Array
+    observed: Array | None
+    weights: Array
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: Array | slice) -> Rows:
+        return Rows(
+            self.values[rows], None if self.observed is None else self.observed[rows], self.weights[rows]
+        )
+
+    def split(self) -> Iterator[Rows]:
+        """Complete rows apart from the others, since they share one posterior covariance."""
+        complete = None if self.observed is None else self.observed.all(axis=1)
+        if complete is None or complete.mean() < 0.1:
+            yield self
+            return
+        yield Rows(self.values[complete], None, self.weights[complete])
+        if not complete.all():
+            yield self.take(~complete)
+
+
+@dataclass(frozen=True)
+class Scaling(Storable):
+    """The map from a panel to `(x[columns] - mean) * gain`.
+
+    `present` lists the unmasked features, by which a row is judged empty or incomplete; `columns` are those of
+    them that the model describes. `missing` is the policy for gaps; or "none" where the data is known to have none;
+    or "fill" to keep even empty rows.
+    """
+
+    present: Array
+    columns: Array
+    mean: Array
+    gain: Array
+    missing: str
+
+    def rows(self, panel: Panel, dtype: DTypeLike = np.float64) -> tuple[Rows, Array | slice]:
+        """The usable rows of a panel, and which rows those are."""
+        gaps = None if self.missing == "none" else panel.gaps(self.present)
+        usable: Array | slice = slice(None)
+        if gaps is not None:
+            usable = self._usable(panel, gaps)
+            panel = panel.take(usable)
+            gaps = select_columns(gaps[usable], np.searchsorted(self.present, self.columns))
+        values = np.subtract(select_columns(panel.values, self.columns), self.mean.astype(dtype), dtype=dtype)
+        if (self.gain != 1).any():
+            values *= self.gain.astype(dtype)
+        weights = np.ones(len(values)) if panel.weights is None else panel.weights
+        if gaps is None or not gaps.any():
+            return Rows(values, None, weights), usable
+        return Rows(zero_gaps(values, gaps), ~gaps, weights), usable
+
+    def shortfall(self, dtype: DTypeLike) -> Array:
+        """What remains of the mean in rows that were centred in `dtype`, to which the mean had to be rounded."""
+        return (self.mean - self.mean.astype(dtype)) * self.gain
+
+    def _usable(self, panel: Panel, gaps: Array) -> Array:
+        if self.missing == "raise":
+            refuse_gaps(panel, gaps, self.present)
+        if self.missing == "fill":
+            return np.ones(len(gaps), bool)
+        return ~(gaps.any(axis=1) if self.missing == "drop_rows" else gaps.all(axis=1))
+
+
+def refuse_gaps(panel: Panel, gaps: Array, columns: Array | None = None) -> None:
+    remedy = 'Fill it, or change missing="raise" to "marginalize", "drop_rows" or "drop_features".'
+    panel.refuse(gaps, "a missing value (NaN)", remedy, columns)
+
+
+def zero_gaps(values: Array, gaps: Array) -> Array:
+    """Zero the gaps in place. Masking the bits has no branch to mispredict, so it is several times faster."""
+    bits = values.view(f"i{values.itemsize}")
+    np.bitwise_and(bits, gaps.view(np.int8) - np.int8(1), out=bits)
+    return values

@@ -1,0 +1,137 @@
+"""Three forms of the scatter matrix S = Y'Y of centred rows Y, each with a merge.
+
+Two groups with different means have the scatter Sa + Sb + b b', where the "bridge" b is the difference of the
+means times the root of na nb / (na + nb).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from scalable_fa.algebra.types import Array, Storable
+
+CACHE_ROWS = 2048
+
+# Rounding perturbs entry (i, j) of a Gram matrix by about eps * sqrt(S_ii S_jj), so every eigenvalue keeps a relative
+# error of eps over the least eigenvalue of the correlation matrix. These floors on that eigenvalue hold the error
+# under 1e-6 for float32 products (whose errors also average out over many panels) and 1e-11 for a Cholesky factor.
+SINGLE_FLOOR = 0.02
+CHOLESKY_FLOOR = 1e-4
+
+
+@dataclass(frozen=True)
+class Gram(Storable):
+    """S itself."""
+
+    matrix: Array
+
+    def merge(self, other: Scatter, bridge: Array) -> Gram:
+        merged = np.multiply.outer(bridge, bridge)
+        merged += self.matrix
+        merged += as_gram(other).matrix
+        return Gram(merged)
+
+    def select(self, columns: Array, gain: Array) -> Gram:
+        matrix = self.matrix[np.ix_(columns, columns)]
+        matrix *= gain
+        matrix *= gain[:, None]
+        return Gram(matrix)
+
+    def plus_row(self, row: Array) -> Gram:
+        return Gram(self.matrix + np.multiply.outer(row, row))
+
+
+@dataclass(frozen=True)
+class Root(Storable):
+    """R with R'R = S and at most D rows. It resolves singular values twice as many decades down as S does."""
+
+    matrix: Array
+
+    @classmethod
+    def of(cls, rows: Array) -> Root:
+        return cls(np.linalg.qr(rows, mode="r") if len(rows) > rows.shape[1] else rows)
+
+    def merge(self, other: Scatter, bridge: Array) -> Scatter:
+        if isinstance(other, Gram):
+            return other.merge(self, bridge)
+        return Root.of(np.vstack([self.matrix, other.matrix, bridge]))
+
+    def select(self, columns: Array, gain: Array) -> Root:
+        return Root(self.matrix[:, columns] * gain)
+
+    def plus_row(self, row: Array) -> Root:
+        return Root(np.vstack([self.matrix, row]))
+
+
+@dataclass(frozen=True)
+class Sketch(Storable):
+    """(S B)' for a thin B, with the mean times B, which the merge needs in place of B."""
+
+    matrix: Array
+    projected_mean: Array
+
+    def merge(self, other: Sketch, bridge: Array, first: float, second: float) -> Sketch:
+        step = other.projected_mean - self.projected_mean
+        share = second / (first + second)
+        merged = np.multiply.outer(
+            (step * np.sqrt(first * share)).astype(self.matrix.dtype), bridge.astype(self.matrix.dtype)
+        )
+        merged += self.matrix
+        merged += other.matrix
+        return Sketch(merged, self.projected_mean + share * step)
+
+
+Scatter: TypeAlias = Gram | Root
+
+
+def as_gram(scatter: Scatter) -> Gram:
+    return scatter if isinstance(scatter, Gram) else Gram(scatter.matrix.T @ scatter.matrix)
+
+
+def well_conditioned(gram: Array, floor: float) -> bool:
+    """Whether every eigenvalue of the correlation matrix is above `floor`."""
+    lowered = gram.copy()
+    lowered.flat[:: len(gram) + 1] *= 1 - floor
+    try:
+        return bool(np.isfinite(np.linalg.cholesky(lowered).diagonal()).all())
+    except np.linalg.LinAlgError:
+        return False
+
+
+def mean_and_gram(values: Array, single: bool) -> tuple[Array, Array] | None:
+    """The mean and scatter of complete rows, or None if some value is not finite.
+
+    With `single`, products are taken in float32 and summed in float64 wherever that provably loses nothing.
+    """
+    with np.errstate(all="ignore"):
+        # A mean taken about the first row is exact for a constant column, whose scatter is then exactly zero.
+        shift = values[0] + (values[:: max(1, len(values) // 32)] - values[0]).mean(axis=0)
+        if not np.isfinite(shift).all():
+            return None
+        found = _shifted_gram(values, shift, np.float32) if single and values.dtype == np.float32 else None
+        return found or _shifted_gram(values, shift, np.float64)
+
+
+def _shifted_gram(values: Array, shift: Array, dtype: DTypeLike) -> tuple[Array, Array] | None:
+    width, single = values.shape[1], dtype == np.float32
+    gram, total = np.zeros((width, width)), np.zeros(width)
+    buffer = np.empty((min(CACHE_ROWS, len(values)), width), dtype)
+    ones = np.ones(len(buffer), dtype)
+    for start in range(0, len(values), CACHE_ROWS):
+        rows = values[start : start + CACHE_ROWS]
+        shifted = np.subtract(rows, shift, out=buffer[: len(rows)], dtype=dtype)
+        total += ones[: len(rows)] @ shifted
+        if not np.isfinite(total).all():
+            return None
+        gram += shifted.T @ shifted
+        if single and start == 0 and 4 * width < len(rows) and not well_conditioned(gram, SINGLE_FLOOR / 4):
+            return None  # give up early on data that would fail the check below
+    offset = total / len(values)
+    gram -= np.multiply.outer(total, offset)
+    if single and not (gram.diagonal().min() > 1e-28 * len(values) and well_conditioned(gram, SINGLE_FLOOR)):
+        return None
+    return shift + offset, gram

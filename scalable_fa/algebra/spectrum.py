@@ -1,0 +1,112 @@
+"""Eigenvalues and eigenvectors of a covariance, down to its numerical rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.linalg
+
+from scalable_fa.algebra.scatter import Gram, Scatter
+from scalable_fa.algebra.types import Array, Storable
+
+EPSILON = float(np.finfo(np.float64).eps)
+GRAM_RESOLUTION = 1e-9  # an eigenvalue this far below the largest still has six good digits
+
+
+@dataclass(frozen=True)
+class Spectrum(Storable):
+    """Leading eigenvalues (falling, ddof=0), their eigenvectors as rows, and the variance in all other directions."""
+
+    values: Array
+    vectors: Array
+    rest: float
+
+    @property
+    def total(self) -> float:
+        return float(self.values.sum() + self.rest)
+
+    def leading(self, count: int) -> Spectrum:
+        return Spectrum(
+            self.values[:count], self.vectors[:count].copy(), self.rest + float(self.values[count:].sum())
+        )
+
+    def isotropic(self) -> tuple[Array, float]:
+        """PPCA's loadings (D, L) and noise. The noise averages over all D - L other directions, null ones too."""
+        count, width = self.vectors.shape
+        noise = max(self.rest / max(width - count, 1), 1e-12 * float(self.values[-1]))
+        return self.vectors.T * np.sqrt(np.maximum(self.values - noise, 0)), noise
+
+
+def rounding_variance(mean: Array, variance: Array, epsilon: float) -> Array:
+    """For each feature, the variance that storage and a little arithmetic at precision `epsilon` can make."""
+    return epsilon**2 * (mean**2 / 4 + 64 * len(variance) * variance) * (variance > 0)
+
+
+def leading_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
+    """The largest eigenvalues of a symmetric matrix, falling, and their eigenvectors as rows."""
+    width = len(matrix)
+    if width < 48 or 4 * count > width:
+        values, vectors = np.linalg.eigh(matrix)
+    else:
+        values, vectors = scipy.linalg.eigh(
+            matrix, subset_by_index=(width - count, width - 1), check_finite=False
+        )
+    return values[::-1][:count], vectors.T[::-1][:count]
+
+
+def decompose(covariance: Scatter, wanted: int, rounding: Array) -> tuple[Spectrum, int]:
+    """At least `wanted` eigenpairs, or all that stand above rounding; and how many of them are accurate.
+
+    The count is one more than the number of pairs when nothing lies hidden beyond the last.
+    """
+    if isinstance(covariance, Gram):
+        values, vectors = leading_eigenpairs(covariance.matrix, wanted)
+        rest, floor = np.trace(covariance.matrix) - values.sum(), 100 * GRAM_RESOLUTION * values[0]
+    else:
+        values, vectors = _singular_pairs(covariance.matrix)
+        rest, floor = values[wanted:].sum(), 1e-16 * values[0]
+        values, vectors = values[:wanted], vectors[:wanted]
+    floor = max(floor, rounding.max())
+    if values[-1] > floor and (rest > floor or wanted == len(rounding)):
+        return Spectrum(values, vectors, float(rest) if rest > floor else 0.0), len(values) + 1
+    return _to_numerical_rank(covariance, rounding)
+
+
+def _singular_pairs(root: Array) -> tuple[Array, Array]:
+    singular, vectors = np.linalg.svd(root, full_matrices=False)[1:]
+    return singular**2, vectors
+
+
+def _to_numerical_rank(covariance: Scatter, rounding: Array) -> tuple[Spectrum, int]:
+    """Judge rank on the correlation scale, where a feature in small units is not mistaken for rounding."""
+    is_gram, matrix = isinstance(covariance, Gram), covariance.matrix
+    deviation = np.sqrt(matrix.diagonal() if is_gram else np.einsum("nd,nd->d", matrix, matrix))
+    varying = np.flatnonzero(deviation > 0)
+    deviation = deviation[varying]
+    correlation = covariance.select(varying, 1 / deviation).matrix
+    values, vectors = (
+        leading_eigenpairs(correlation, len(varying)) if is_gram else _singular_pairs(correlation)
+    )
+    stored = vectors**2 @ (rounding[varying] / deviation**2)
+    computed = values[0] * (16 * EPSILON * np.sqrt(len(varying)) if is_gram else 1e4 * EPSILON**2)
+    real = values > stored + computed
+    real[0] = True
+    blurred = is_gram & (values < GRAM_RESOLUTION * values[0]) & (values + computed > stored)
+    root = np.zeros((real.sum(), len(rounding)))
+    root[:, varying] = np.sqrt(values[real, None]) * vectors[real] * deviation
+    accurate = int(np.argmax(blurred)) if blurred.any() else len(root) + 1
+    return Spectrum(*_singular_pairs(root), 0.0), accurate
+
+
+def canonical_signs(rows: Array) -> Array:
+    """The signs that make positive each row's first entry within 1e-6 of its largest magnitude."""
+    size = np.abs(np.nan_to_num(rows))
+    first = np.argmax(size >= (1 - 1e-6) * size.max(axis=-1, keepdims=True), axis=-1)
+    return np.where(np.take_along_axis(rows, first[..., None], axis=-1)[..., 0] < 0, -1.0, 1.0)
+
+
+def symmetric_power(matrix: Array, power: float) -> Array:
+    """A power of each positive definite matrix in a stack."""
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * np.maximum(values, 1e-300)[..., None, :] ** power) @ vectors.mT
