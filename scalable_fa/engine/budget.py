@@ -1,0 +1,220 @@
+"""How much memory there is, and how to cut a matrix into bands of rows that stay within it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import dask
+import numpy as np
+from dask.base import get_scheduler
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes, parse_bytes
+
+from scalable_fa.engine.matrix import Chunks, Matrix
+
+MIB = 2**20
+BASELINE = (
+    240 * MIB
+)  # Python and the libraries. A constant, so that the same budget always gives the same plan
+SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
+BAND_BYTES = 8 * MIB  # enough work to hide the cost of a task
+PANEL_BYTES = 8 * MIB
+KEEP_FROM = 64 * MIB  # a smaller input is read again in a few hundredths of a second
+MOST_TASKS = 4096  # in a pass
+COPIES = 3  # of a band as it is read: the stored bytes, the decoded chunk and the assembled rows
+
+
+def active_client() -> Any:
+    """The `distributed.Client` that Dask would compute with, or None."""
+    owner = getattr(get_scheduler(), "__self__", None)
+    return owner if hasattr(owner, "scheduler_info") else None
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The memory budget and threads of one process that runs tasks, and the budget of this one."""
+
+    memory: int
+    threads: int
+    driver_memory: int
+    client: Any = None
+    slots: int = 1  # tasks that run at once, over all processes
+
+    @classmethod
+    def find(cls, local: bool = False) -> Resources:
+        given, client = _configured_memory(), None if local else active_client()
+        own = given or int(SHARE * _memory_limit())
+        workers = list(client.scheduler_info(n_workers=-1)["workers"].values()) if client else []
+        if not workers:
+            threads = dask.config.get("num_workers", None) or CPU_COUNT
+            return cls(own, threads, own, client, threads)
+        limit = min(SHARE * worker["memory_limit"] or own for worker in workers)
+        threads = [worker["nthreads"] for worker in workers]
+        return cls(given or max(int(limit), BASELINE + 128 * MIB), max(threads), own, client, sum(threads))
+
+
+def _configured_memory() -> int | None:
+    setting = dask.config.get("scalable_fa.memory", None)
+    if setting is None:
+        return None
+    try:
+        size = parse_bytes(setting)
+    except (ValueError, AttributeError):
+        size = 0
+    if size <= 0:
+        raise ValueError(f'The memory budget {setting!r} is not a size. Give one such as "4GiB".')
+    return size
+
+
+def _memory_limit() -> int:
+    """The least of the machine's memory, the cgroup's and rlimit's limits, and what Slurm gave the job."""
+    from distributed.system import MEMORY_LIMIT
+
+    # Slurm's cgroup is not the root one that distributed looks at.
+    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
+    job = (int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) * MIB
+    return min(MEMORY_LIMIT, job or MEMORY_LIMIT)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Bytes that a kind of pass takes: a kernel's scratch for each row, one statistic, and what the solver holds."""
+
+    row: int
+    statistic: int = 0
+    solver: int = 0
+    panel: int = PANEL_BYTES
+    output: int = 0  # for each row of a band, in a map
+
+    @property
+    def panel_rows(self) -> int:
+        """As many as stay in cache, yet enough that making and merging a statistic is not the main cost."""
+        return max(1, max(self.panel, 2 * self.statistic) // self.row)
+
+    def working(self, rows: int) -> int:
+        return self.row * min(rows, self.panel_rows) + 3 * self.statistic + self.output * rows
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Bands along each sample axis, threads to use, whether chunks must first be regrouped, and the peak in bytes."""
+
+    chunks: Chunks
+    threads: int
+    regroup: bool
+    peak: int
+
+
+def schedule(matrix: Matrix, needs: list[Needs], resources: Resources, least_bands: int = 1) -> Schedule:
+    """The quickest way to run each kind of pass in `needs` within the budget, or a MemoryError with the numbers."""
+    rows, width = matrix.shape
+    target = max(
+        BAND_BYTES // max(width * matrix.dtype.itemsize, needs[0].output // 3),
+        max(need.panel_rows for need in needs) // 2,
+        1,
+    )
+    if resources.client:
+        least_bands = max(least_bands, 4 * resources.slots)
+    target = max(1, min(target, rows // least_bands))
+    # A worker's threads are not ours to turn down.
+    counts = (
+        [resources.threads]
+        if resources.client
+        else sorted({-(-resources.threads // 2**n) for n in range(12)})[::-1]
+    )
+    solver, least = BASELINE + max(need.solver for need in needs), math.inf
+    for regroup in (False, True) if any(part.chunks for part in matrix.parts) else (False,):
+        for threads, shrink in itertools.product(counts, (1, 4, 16, 64)):
+            chunks = _bands(matrix, max(1, target // shrink), regroup)
+            peak = _peak(matrix, needs, chunks, threads, regroup, resources)
+            if peak <= resources.memory and solver <= resources.driver_memory:
+                return Schedule(chunks, threads, regroup, peak)
+            least = min(least, peak)
+    raise MemoryError(_refusal(matrix, needs, int(max(solver, least)), resources))
+
+
+def bands_per_task(matrix: Matrix, needs: Needs, bands: int, slots: int) -> int:
+    """Fold bands where statistics are large or tasks many; but not a Dask array's, as a task holds all its inputs."""
+    if any(part.is_graph and not part.gathered for part in (*matrix.parts, *filter(None, [matrix.weights]))):
+        return 1
+    amortised = min(16 * needs.statistic * bands // matrix.nbytes, bands // (4 * slots))
+    return max(1, amortised, math.ceil(bands / MOST_TASKS))
+
+
+def _bands(matrix: Matrix, target: int, anywhere: bool) -> Chunks:
+    """Fuse stored chunks into bands of about `target` rows, cutting only where every part has a chunk's edge."""
+    smallest: list[np.ndarray | None] = []
+    for axis in range(len(matrix.sample_shape)):
+        edges = [
+            np.cumsum((0, *part.chunks[part.sample_axes[axis]]))
+            for part in matrix.parts
+            if part.chunks and not anywhere
+        ]
+        smallest.append(np.diff(np.unique(reduce(np.intersect1d, edges))) if edges else None)
+    extents = [1 if sizes is None else int(sizes.max()) for sizes in smallest]
+    chunks: list[tuple[int, ...]] = []
+    for axis in reversed(range(len(extents))):
+        wanted = max(1, target // math.prod(extents[:axis] + extents[axis + 1 :]))
+        chunks.insert(0, _fuse(smallest[axis], matrix.sample_shape[axis], wanted))
+        extents[axis] = max(chunks[0])
+    return tuple(chunks)
+
+
+def _fuse(sizes: np.ndarray | None, length: int, wanted: int) -> tuple[int, ...]:
+    if sizes is None:
+        return (wanted,) * (length // wanted) + ((length % wanted,) if length % wanted else ())
+    fused: list[int] = []
+    for size in sizes.tolist():
+        if fused and fused[-1] + size <= wanted:
+            fused[-1] += size
+        else:
+            fused.append(size)
+    return tuple(fused)
+
+
+def _peak(
+    matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regroup: bool, resources: Resources
+) -> int:
+    rows, bands = math.prod(map(max, chunks)), math.prod(map(len, chunks))
+    busy = min(threads, bands)
+    reading = COPIES * rows * sum(part.width * part.item_bytes for part in matrix.parts)
+    running = 0
+    for need in needs:
+        waiting = math.ceil(
+            math.log2(bands / bands_per_task(matrix, need, bands, resources.slots))
+        )  # for a sibling
+        held = waiting * need.statistic + (need.statistic if resources.client else need.solver)
+        running = max(running, busy * (reading + need.working(rows)) + held)
+    parking = regroup * threads * COPIES * max(part.chunk_bytes for part in matrix.parts)
+    return BASELINE + max(running, parking)
+
+
+def _refusal(matrix: Matrix, needs: list[Needs], least: int, resources: Resources) -> str:
+    chunk = max(part.chunk_bytes for part in matrix.parts)
+    model = max(need.solver + need.working(1) for need in needs)
+    remedy = (
+        "store the data in smaller chunks"
+        if COPIES * chunk > model
+        else "ask for fewer components or features"
+    )
+    if resources.client:
+        remedy = f"give each worker more memory or fewer threads, or {remedy}"
+    return (
+        f"This needs about {format_bytes(least)} and the memory budget is {format_bytes(resources.memory)}: Python "
+        f"takes {format_bytes(BASELINE)}, the model {format_bytes(model)}, and one stored chunk is {format_bytes(chunk)}, "
+        f"held up to {COPIES} times. Raise the budget (scalable_fa.memory, or --memory), or {remedy}."
+    )
+
+
+def require_memory(size: int, what: str, remedy: str) -> None:
+    """Refuse to build something that the budget cannot hold."""
+    budget = Resources.find(local=True).memory
+    if BASELINE + size > budget:
+        raise MemoryError(
+            f"{what} takes {format_bytes(size)}, and the memory budget is {format_bytes(budget)}. {remedy}, or raise the budget."
+        )

@@ -1,0 +1,173 @@
+"""A solver's progress on disk: finished stages, the state of the running one, and part of the running pass.
+
+Each is one `.npz` file of plain arrays with a JSON outline, replaced atomically. Nothing is pickled.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import time
+import uuid
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from scalable_fa.algebra.types import Array, Storable
+
+T = TypeVar("T")
+FORMAT_VERSION = 1
+STRETCHES = 16  # that a pass is cut into, so that part of it can be saved
+SAVE_EVERY = 1.0  # seconds, at most
+
+
+class TryLaterError(RuntimeError):
+    """Another run holds a lock, or the input is still being written."""
+
+
+@contextmanager
+def exclusive(lock: Path, what: object) -> Iterator[None]:
+    try:
+        held = FileLock(lock, timeout=0).acquire()
+    except Timeout:
+        raise TryLaterError(f"Another run is using {what}. Try again when it has ended.") from None
+    with held:
+        yield
+
+
+class Checkpoint:
+    """Saves to `folder`. Without one it saves nothing, and solvers run the same code."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
+        self.latest = ""  # names the running pass: the last state saved, and a mark for each pass since
+
+    @classmethod
+    @contextmanager
+    def open(cls, folder: str | os.PathLike[str], identity: dict[str, Any]) -> Iterator[Checkpoint]:
+        """Lock a folder, and refuse it if it was begun for another `identity`."""
+        if "://" in str(folder):
+            raise ValueError("A checkpoint must be a folder on a local or shared disk, not a URL.")
+        path = Path(folder).expanduser()
+        path.mkdir(parents=True, exist_ok=True)
+        with exclusive(path / "lock", f"the checkpoint {folder}"):
+            checkpoint = cls(path)
+            begun = json.loads(checkpoint.once("identity", lambda: json.dumps(identity)))
+            if changed := [
+                name
+                for name, value in json.loads(json.dumps(identity)).items()
+                if begun.get(name, value) != value
+            ]:
+                raise ValueError(
+                    f"The checkpoint {folder} belongs to another fit: it differs in {', '.join(changed)}. "
+                    "Use another folder, or delete this one to start again."
+                )
+            yield checkpoint
+
+    def once(self, stage: str, compute: Callable[[], T]) -> T:
+        """The saved result of a stage, or else compute and save it."""
+        if (found := self._load(stage)) is not None:
+            self.latest = found[0]
+            return found[1]
+        return self._advance(stage, compute())
+
+    def iterate(
+        self, stage: str, start: Callable[[], T], step: Callable[[T], T], finished: Callable[[T], bool]
+    ) -> T:
+        """Step from the saved state, or else from `start()`, saving each state."""
+        state = self.once(stage, start)
+        while not finished(state):
+            state = self._advance(stage, step(state))
+        return state
+
+    def in_stretches(
+        self, name: str, groups: list[range], slots: int, reduce: Callable[[list[range]], Any]
+    ) -> Any:
+        """`reduce(groups)`, resumed and saved as it goes. `name` tells this pass and its bands from any other."""
+        if self.folder is None:
+            return reduce(groups)
+        self.latest += "+"
+        tag = f"{self.latest} {name} {len(groups[0])}"
+        found = self._load("pass")
+        done, total = found[1] if found and found[0] == tag else (0, None)
+        length = min(max(math.ceil(len(groups) / STRETCHES), 2 * slots), 64 * slots)
+        saved_at, unsaved = time.monotonic(), None
+        try:
+            for start in range(done, len(groups), length):
+                part = reduce(groups[start : start + length])
+                total = part if total is None else total.merge(part)
+                unsaved = (min(start + length, len(groups)), total)
+                if time.monotonic() - saved_at > SAVE_EVERY:
+                    self._save("pass", tag, unsaved)
+                    saved_at, unsaved = time.monotonic(), None
+        except BaseException:
+            if unsaved is not None:
+                self._save("pass", tag, unsaved)
+            raise
+        return total
+
+    def _advance(self, stage: str, state: T) -> T:
+        if self.folder is not None:
+            self.latest = uuid.uuid4().hex
+            self._save(stage, self.latest, state)
+        return state
+
+    def _save(self, stage: str, tag: str, value: Any) -> None:
+        assert self.folder is not None
+        arrays: dict[str, Any] = {}
+        outline = {"format_version": FORMAT_VERSION, "tag": tag, "value": _outline(value, arrays)}
+        draft = self.folder / "draft"
+        with draft.open("wb") as stream:
+            np.savez(stream, outline=json.dumps(outline), allow_pickle=False, **arrays)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(self.folder / f"{stage}.npz")
+
+    def _load(self, stage: str) -> tuple[str, Any] | None:
+        if self.folder is None or not (path := self.folder / f"{stage}.npz").exists():
+            return None
+        try:
+            with path.open("rb") as stream, np.load(stream) as arrays:
+                outline = json.loads(str(arrays["outline"]))
+                if outline["format_version"] <= FORMAT_VERSION:
+                    return outline["tag"], _rebuild(outline["value"], arrays)
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise ValueError(
+                f"The checkpoint file {path} is damaged. Delete the folder to start again."
+            ) from error
+        raise ValueError(
+            f"The checkpoint {self.folder} was written by a newer scalable-fa. Upgrade to resume it."
+        )
+
+
+def _outline(value: Any, arrays: dict[str, Array]) -> Any:
+    if isinstance(value, np.ndarray):
+        arrays[name := f"a{len(arrays)}"] = value
+        return {"array": name}
+    if isinstance(value, Storable) and dataclasses.is_dataclass(value):
+        fields = {
+            field.name: _outline(getattr(value, field.name), arrays) for field in dataclasses.fields(value)
+        }
+        return {"type": type(value).__name__, "fields": fields}
+    if isinstance(value, tuple):
+        return [_outline(item, arrays) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _rebuild(outline: Any, arrays: Any) -> Any:
+    if isinstance(outline, list):
+        return tuple(_rebuild(item, arrays) for item in outline)
+    if not isinstance(outline, dict):
+        return outline
+    if "array" in outline:
+        return arrays[outline["array"]]
+    return Storable.registry[outline["type"]](
+        **{name: _rebuild(item, arrays) for name, item in outline["fields"].items()}
+    )

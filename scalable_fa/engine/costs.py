@@ -1,0 +1,66 @@
+"""What each kind of pass costs in memory, from shapes alone. Tests hold measured peaks under these figures."""
+
+from __future__ import annotations
+
+from scalable_fa.algebra.packed import packed_length
+from scalable_fa.engine.budget import MIB, Needs
+from scalable_fa.engine.matrix import Matrix
+
+FLOAT = 8
+
+
+def single_precision(matrix: Matrix, form: str | None) -> bool:
+    """Whether float32 products are worth their checks, and there are enough of them for rounding to average out."""
+    rows, width = matrix.shape
+    return matrix.dtype.itemsize == 4 and (rows >= 2**18 if form == "gram" else rows * width >= 2**24)
+
+
+def krylov_width(count: int, features: int) -> int:
+    return min(max(2 * count, count + 8), features)
+
+
+def krylov_depth(block_bytes: int) -> int:
+    """Blocks in the basis before a restart: three keep most of Krylov's speed, and small ones may as well be more."""
+    return min(max(16 * MIB // block_bytes, 3), 12)
+
+
+def survey_needs(form: str | None, shape: tuple[int, int], count: int = 0, spectrum: bool = True) -> Needs:
+    """A first pass, and the decomposition or Krylov iteration that follows it."""
+    rows, width = shape
+    vectors = 6 * width * FLOAT
+    if form == "gram":
+        square = width * width * FLOAT
+        return Needs(2 * width * FLOAT, square + vectors, (7 if spectrum else 1) * square, 64 * MIB)
+    if form == "root":
+        root = min(rows + rows // 8 + 1, width) * width * FLOAT
+        return Needs(4 * width * FLOAT, (root if rows > width else root // 4) + vectors, 8 * root, 64 * MIB)
+    if form == "sketch":
+        block = krylov_width(count, width) * width * FLOAT
+        return Needs(
+            2 * width * FLOAT, block + vectors, (4 * krylov_depth(block) + 4) * block + 3 * vectors, 64 * MIB
+        )
+    return Needs(2 * width * FLOAT, vectors, 3 * vectors)
+
+
+def em_needs(width: int, count: int, clusters: int = 1, gaps: bool = False) -> Needs:
+    parameters = clusters * (count + 2) * width * FLOAT
+    row = (3 * width + 6 * clusters * (count + 2)) * FLOAT
+    if not gaps:
+        return Needs(row, parameters, 14 * parameters)
+    packed = clusters * packed_length(count + 1) * FLOAT
+    return Needs(
+        row + 2 * width * FLOAT + 5 * packed,
+        parameters + packed * width,
+        14 * parameters + 2 * packed * width + 24 * MIB,
+    )
+
+
+def map_needs(width: int, count: int, clusters: int = 1) -> Needs:
+    """Any per-row result, gaps included."""
+    row = 8 * width + clusters * (6 * (count + 2) + 4 * packed_length(count))
+    return Needs(row * FLOAT, 0, 5 * clusters * (count + 2) * width * FLOAT, 32 * MIB)
+
+
+def sweep_needs(count: int) -> Needs:
+    """ICA's sweep over reduced data."""
+    return Needs(4 * count * FLOAT, count * count * FLOAT, 40 * count * count * FLOAT + 16 * MIB, 2 * MIB)

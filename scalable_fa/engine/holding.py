@@ -1,0 +1,43 @@
+"""Keeping a part for later passes, and bringing its rows together: in memory, in scratch, or on the workers."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import replace
+
+import dask
+import numpy as np
+from dask.core import flatten
+
+from scalable_fa.engine.budget import Resources, Schedule
+from scalable_fa.engine.matrix import Chunks, Part
+from scalable_fa.engine.run import progress_bar, run, sending_parameters
+from scalable_fa.engine.scratch import Scratch
+from scalable_fa.engine.tiles import Mosaic, edges_of
+
+
+def regrouped(part: Part, chunks: Chunks, resources: Resources) -> Part:
+    """A lazy part that can be read in bands of `chunks`, decoding each stored chunk once."""
+    if part.chunks is None:
+        return part
+    if resources.client:  # workers spill for themselves, and need share no disk
+        return Part(part.as_dask().rechunk(part.row_chunks(chunks)), part.sample_axes)
+    array = part.as_dask()
+    parked = array.map_blocks(Scratch(part.sample_axes[0]), meta=array._meta, name=f"park-{uuid.uuid4().hex}")
+    return Part(parked, part.sample_axes, gathered=True)
+
+
+def hold(part: Part, schedule: Schedule, resources: Resources, on_disk: bool, label: str) -> Part:
+    """Read a part now. What workers hold keeps its recipe, so it is made again if one of them dies."""
+    if on_disk or (resources.client and schedule.regroup):
+        part = regrouped(part, schedule.chunks, resources)
+    array = part.as_dask(schedule.chunks)
+    if resources.client:
+        with sending_parameters():
+            return Part(resources.client.persist(array), part.sample_axes)
+    keys = list(flatten(array.__dask_keys__()))
+    (optimised,) = dask.optimize(array)
+    with progress_bar(label, len(keys)) as advance:
+        tiles = run(dict(optimised.__dask_graph__()), keys, keys, advance, None, schedule.threads)
+    mosaic = Mosaic(array.shape, array.dtype, edges_of(array.chunks), np.ndindex(array.numblocks), tiles)
+    return replace(part, source=mosaic, in_memory=not on_disk, gathered=False)

@@ -1,0 +1,87 @@
+"""Hand a graph to Dask's threads or to the active client, and show its progress."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import dask
+import dask.threaded
+from dask.base import get_scheduler
+from dask.callbacks import Callback
+from dask.task_spec import Task, TaskRef
+
+from scalable_fa.engine.blas import one_blas_thread
+
+
+def progress_wanted() -> bool:
+    setting = dask.config.get("scalable_fa.progress", None)
+    return (sys.stderr.isatty() or "ipykernel" in sys.modules) if setting is None else bool(setting)
+
+
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[], None] | None]:
+    """A function to call as each of `total` steps ends, or None if no bar is wanted."""
+    if not progress_wanted():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=console.is_terminal or console.is_jupyter) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda: bar.advance(task)
+
+
+def run(
+    graph: Mapping[Any, Any],
+    keys: list[Any],
+    steps: Sequence[Any],
+    advance: Callable[[], None] | None,
+    client: Any,
+    threads: int,
+) -> Sequence[Any]:
+    """Compute `keys`, calling `advance` as each of `steps` ends."""
+    if client is not None:
+        return _run_on_cluster(graph, keys, steps, advance, client)
+    counted = set(steps)
+    callbacks = list(Callback.active)
+    if advance:
+        callbacks.append(Callback(posttask=lambda key, *_: advance() if key in counted else None)._callback)
+    # Statistics and scratch files are this process's, so a pool of processes or a client is never used here.
+    get = dask.get if get_scheduler() is dask.get else dask.threaded.get
+    with one_blas_thread():
+        return get(graph, keys, num_workers=threads, callbacks=callbacks)
+
+
+def _run_on_cluster(
+    graph: Mapping[Any, Any],
+    keys: list[Any],
+    steps: Sequence[Any],
+    advance: Callable[[], None] | None,
+    client: Any,
+) -> Sequence[Any]:
+    from distributed import as_completed
+
+    # Watching the steps themselves would pin their results in the workers' memory.
+    ticks = {(f"tick-{key[0]}", *key[1:]): key for key in steps} if advance else {}
+    graph = {**graph, **{tick: Task(tick, _forget, TaskRef(key)) for tick, key in ticks.items()}}
+    with sending_parameters():
+        futures = client.get(graph, [*keys, *ticks], sync=False)
+    if advance:
+        for tick in as_completed(futures[len(keys) :]):
+            tick.result()
+            advance()
+    return client.gather(futures[: len(keys)])
+
+
+def sending_parameters() -> dask.config.set:
+    """Parameters travel inside the graph on purpose: unlike scattered data, they then outlive any worker."""
+    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GiB"})
+
+
+def _forget(_: Any) -> None:
+    return None

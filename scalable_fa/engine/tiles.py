@@ -1,0 +1,132 @@
+"""Reading a box out of an array that is held in tiles or in a raw file."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import DTypeLike
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.engine.matrix import Box, Chunks
+
+
+def is_sparse(values: Any) -> bool:
+    return hasattr(values, "tocsr")
+
+
+def dense(values: Any, dtype: DTypeLike) -> Array:
+    """A sparse, masked or plain array as plain floats, with NaN for masked entries."""
+    if is_sparse(values):
+        values = values.tocsr().toarray()
+    elif np.ma.isMaskedArray(values):
+        values = values.astype(dtype).filled(np.nan)
+    return np.asarray(values, dtype)
+
+
+def edges_of(chunks: Chunks) -> tuple[Array, ...]:
+    return tuple(np.cumsum((0, *sizes)) for sizes in chunks)
+
+
+def overlapping(edges: Sequence[Array], box: Box) -> Iterator[tuple[int, ...]]:
+    """The grid positions of the tiles that a box touches."""
+    spans = [
+        [
+            index
+            for index in range(
+                np.searchsorted(cuts, side.start, "right") - 1, np.searchsorted(cuts, side.stop)
+            )
+            if cuts[index] < cuts[index + 1]
+        ]
+        for cuts, side in zip(edges, box, strict=True)
+    ]
+    return itertools.product(*spans)
+
+
+def assemble(edges: Sequence[Array], box: Box, tile: Callable[[tuple[int, ...]], Any]) -> Any:
+    """Cut a box out of a grid of tiles, holding one tile at a time. Within one tile there is no copy."""
+    positions = list(overlapping(edges, box))
+    whole: Array | None = None
+    sparse_rows: dict[int, list[Any]] = {}
+    for position in positions:
+        starts = [int(cuts[index]) for cuts, index in zip(edges, position, strict=True)]
+        common = [
+            (max(side.start, start), min(side.stop, int(cuts[index + 1])))
+            for side, start, cuts, index in zip(box, starts, edges, position, strict=True)
+        ]
+        source = tile(position)
+        take = tuple(
+            slice(low - start, high - start) for (low, high), start in zip(common, starts, strict=True)
+        )
+        piece = scipy.sparse.csr_array(source.tocsr())[take] if is_sparse(source) else source[take]
+        if len(positions) == 1:
+            return piece
+        if is_sparse(piece):
+            sparse_rows.setdefault(position[0], []).append(piece)
+            continue
+        if np.ma.isMaskedArray(piece):
+            piece = dense(piece, np.result_type(piece.dtype, np.float32))
+        if whole is None:
+            whole = np.empty([side.stop - side.start for side in box], piece.dtype)
+        whole = whole.astype(np.result_type(whole, piece), copy=False)
+        whole[
+            tuple(
+                slice(low - side.start, high - side.start)
+                for (low, high), side in zip(common, box, strict=True)
+            )
+        ] = piece
+    if sparse_rows and whole is not None:
+        raise TypeError(
+            "The Dask array mixes sparse and dense blocks. Make them all of one kind with map_blocks."
+        )
+    return scipy.sparse.block_array(list(sparse_rows.values()), format="csr") if sparse_rows else whole
+
+
+class Mosaic:
+    """Some or all of the tiles of an array, indexed as the whole array would be."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype, edges: Any, positions: Any, tiles: Sequence[Any]
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.edges = [np.asarray(cuts) for cuts in edges]
+        self.tiles = dict(zip(map(tuple, positions), tiles, strict=True))
+
+    def __getitem__(self, box: Box) -> Any:
+        return assemble(self.edges, box, self.tiles.__getitem__)
+
+
+@dataclass(frozen=True)
+class RawFile:
+    """An uncompressed array in a file. Each read maps it afresh, so its pages never pile up as resident memory."""
+
+    path: str
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: Literal["C", "F"] = "C"
+
+    @classmethod
+    def behind(cls, mapped: np.memmap) -> RawFile:
+        return cls(
+            str(mapped.filename),
+            mapped.offset,
+            mapped.shape,
+            mapped.dtype,
+            "C" if mapped.flags.c_contiguous else "F",
+        )
+
+    def __getitem__(self, box: Box) -> Array:
+        if self.order == "C":
+            return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[box])
+        # A band of rows touches pages all over a column-major file, so map a few columns at a time.
+        values = np.empty([side.stop - side.start for side in box], self.dtype)
+        for start in range(box[-1].start, box[-1].stop, 16):
+            columns = slice(start, min(start + 16, box[-1].stop))
+            mapped = np.memmap(self.path, self.dtype, "r", self.offset, self.shape, "F")
+            values[..., start - box[-1].start : columns.stop - box[-1].start] = mapped[(*box[:-1], columns)]
+        return values
