@@ -1,0 +1,144 @@
+"""Where each column of the matrix came from, so that results get their labels back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from scalable_fa.algebra.types import Array
+
+
+@dataclass(frozen=True)
+class Field:
+    """One variable: its feature dimensions, which are flattened in C order, and its attributes."""
+
+    name: Hashable
+    dims: tuple[Hashable, ...]
+    shape: tuple[int, ...]
+    attrs: Mapping[Hashable, Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The features of an input. `coords` holds the coordinates that do not vary from sample to sample."""
+
+    kind: Literal["array", "dataarray", "dataset"]
+    fields: tuple[Field, ...]
+    coords: xr.Dataset
+    sample_dims: tuple[Hashable, ...]
+
+    @classmethod
+    def plain(cls, width: int, columns: pd.Index | None = None) -> Layout:
+        """The layout of a matrix. pandas' default numbering of columns is no label."""
+        coords = {}
+        if columns is not None and not (
+            isinstance(columns, pd.RangeIndex) and columns.equals(pd.RangeIndex(width))
+        ):
+            numeric = columns.dtype.kind in "iuf"
+            coords["feature"] = (
+                np.asarray(columns) if numeric else np.array([str(name) for name in columns], object)
+            )
+        return cls(
+            "array", (Field(None, ("feature",), (width,), {}),), xr.Dataset(coords=coords), ("sample",)
+        )
+
+    @property
+    def width(self) -> int:
+        return sum(field.size for field in self.fields)
+
+    def spans(self) -> Iterator[tuple[Field, slice]]:
+        start = 0
+        for field in self.fields:
+            yield field, slice(start, start := start + field.size)
+
+    def coords_of(self, field: Field) -> xr.Coordinates:
+        return self.coords.drop_dims(set(self.coords.dims) - set(field.dims)).coords
+
+    def column_labels(self) -> pd.Index | None:
+        """The labels of a table's columns, or None if the features are not one labelled list."""
+        if len(self.fields) == 1 and len(self.fields[0].dims) == 1:
+            return self.coords.indexes.get(self.fields[0].dims[0])
+        if self.kind == "dataset" and not any(field.dims for field in self.fields):
+            return pd.Index([field.name for field in self.fields])
+        return None
+
+    def name_of(self, column: int) -> str:
+        """A feature's name, such as `A1` or `sst[lat=2.5, lon=120.0]`."""
+        field, span = next((field, span) for field, span in self.spans() if column < span.stop)
+        position = np.unravel_index(column - span.start, field.shape)
+        where = ", ".join(
+            f"{dim}={self._labels(dim)[at] if dim in self.coords else at}"
+            for dim, at in zip(field.dims, position, strict=True)
+        )
+        return f"{field.name or ''}[{where}]" if where else str(field.name)
+
+    def _labels(self, dim: Hashable) -> Array:
+        return self.coords.variables[dim].values
+
+    def feature_index(self) -> pd.Index:
+        """A name for each feature."""
+        if (labels := self.column_labels()) is not None:
+            return labels.rename("feature")
+        names = (
+            f"x{column}" if self.kind == "array" else self.name_of(column) for column in range(self.width)
+        )
+        return pd.Index(list(names), name="feature")
+
+    def label(
+        self,
+        values: Any,
+        dims: tuple[Hashable, ...],
+        coords: Mapping[Any, Any] | None = None,
+        attrs: bool = True,
+    ) -> Any:
+        """Values whose last axis is the features, as a DataArray or Dataset with `dims` in front."""
+        labelled = {}
+        for field, span in self.spans():
+            piece = values[..., span]
+            if isinstance(piece, da.Array):  # block by block, as Dask's reshape may rechunk
+                lead = tuple(range(len(dims)))
+                piece = da.blockwise(
+                    _unflatten,
+                    (*lead, *field.dims),
+                    piece,
+                    (*lead, -1),
+                    field.shape,
+                    None,
+                    concatenate=True,
+                    new_axes=dict(zip(field.dims, field.shape, strict=True)),
+                    meta=np.empty((0,) * (len(dims) + len(field.dims)), piece.dtype),
+                )
+            else:
+                piece = _unflatten(piece, field.shape)
+            array = xr.DataArray(
+                piece, self.coords_of(field), (*dims, *field.dims), attrs=dict(field.attrs) if attrs else None
+            )
+            labelled[field.name] = array.assign_coords(coords or {})
+            labelled[field.name].name = field.name
+        return xr.Dataset(labelled) if self.kind == "dataset" else labelled[self.fields[0].name]
+
+    def spread(self, field: Field, array: xr.DataArray) -> Array:
+        """An array over some of a field's dimensions, as one value for each of its features."""
+        return (
+            array.variable.set_dims(dict(zip(field.dims, field.shape, strict=True)))
+            .transpose(*field.dims)
+            .values.ravel()
+        )
+
+    def units(self) -> set[str]:
+        return {str(field.attrs["units"]) for field in self.fields if "units" in field.attrs}
+
+
+def _unflatten(values: Array, shape: tuple[int, ...]) -> Array:
+    return values.reshape((*values.shape[:-1], *shape))

@@ -1,0 +1,275 @@
+"""Paths, globs and URLs as lazy arrays."""
+
+from __future__ import annotations
+
+import glob
+import io
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import fsspec
+import numpy as np
+import xarray as xr
+import zarr
+from dask.array.core import normalize_chunks
+
+from scalable_fa.data.conventions import choose_variables
+from scalable_fa.data.stored import ZarrSource
+from scalable_fa.engine.tiles import Mosaic, RawFile
+
+CHUNK_BYTES = 2**24
+
+
+def shown(path: object) -> str:
+    """A path or URL without any password or signature in it."""
+    text = str(path)
+    return re.sub(r"\?\S*=.*", "", re.sub(r"://[^/]*@", "://", text)) if "://" in text else text
+
+
+def filesystem(
+    path: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
+) -> tuple[Any, str]:
+    try:
+        return fsspec.core.url_to_fs(os.fspath(path), **(storage_options or {}))
+    except ImportError as error:
+        raise ValueError(
+            f"Cannot reach {shown(path)}: {error}. For s3://, install scalable-fa's s3 extra."
+        ) from None
+
+
+def is_local(files: Any) -> bool:
+    return "local" in files.protocol
+
+
+def zarr_store(files: Any, path: str, read_only: bool = False) -> Any:
+    if is_local(files):
+        return zarr.storage.LocalStore(path, read_only=read_only)
+    return zarr.storage.FsspecStore.from_mapper(files.get_mapper(path), read_only=read_only)
+
+
+def is_zarr(files: Any, path: str) -> bool:
+    return any(files.exists(f"{path}/{name}") for name in ("zarr.json", ".zarray", ".zgroup"))
+
+
+def open_data(
+    path: str | os.PathLike[str],
+    variables: str | Sequence[str] | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> xr.Dataset | da.Array:
+    """Open data lazily.
+
+    Parameters
+    ----------
+    path
+        A path, glob or fsspec URL of Zarr stores, NetCDF files or `.npy` files. The files of a glob are joined
+        by their coordinates or, where they are bare arrays, by rows in the natural order of their names.
+    variables
+        The variables to keep. By default all but bounds and grid mappings.
+    storage_options
+        Passed to fsspec, and never saved or logged.
+
+    Returns
+    -------
+    A CF-decoded `xarray.Dataset`, or a Dask array for a bare Zarr array or `.npy` files.
+    """
+    files, target = filesystem(path, storage_options)
+    files.invalidate_cache()
+    names = (
+        [target]
+        if files.exists(target)
+        else sorted(files.glob(target), key=_natural)
+        if glob.has_magic(target)
+        else []
+    )
+    if not names:
+        raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")
+    wanted = [variables] if isinstance(variables, str) else list(variables or [])
+    opened = {name: _open_one(files, name.rstrip("/"), wanted) for name in names}
+    if all(isinstance(item, xr.Dataset) for item in opened.values()):
+        return _join_datasets({name: choose_variables(item, wanted) for name, item in opened.items()})
+    if wanted:
+        raise ValueError(f"{shown(path)} is a bare array and has no variables. Leave out the variable names.")
+    return _join_arrays(opened)
+
+
+def _natural(name: str) -> list[Any]:
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))]
+
+
+def _open_one(files: Any, path: str, wanted: list[str]) -> Any:
+    if is_zarr(files, path):
+        return _open_zarr(zarr_store(files, path, read_only=True), path, wanted)
+    if files.isdir(path):
+        raise ValueError(
+            f"The folder {shown(path)} is not a Zarr store, or not a finished one. For the files in it, use a glob."
+        )
+    if path.endswith(".npy"):
+        return _open_npy(files, path)
+    try:
+        dataset = (
+            xr.open_dataset(path, engine="netcdf4", cache=False)
+            if is_local(files)
+            else _open_remote(files, path)
+        )
+    except (OSError, ValueError) as error:
+        if isinstance(error, PermissionError):
+            raise
+        raise ValueError(
+            f"Cannot open {shown(path)} as a NetCDF file ({error}). Inputs are Zarr stores, NetCDF files and .npy files."
+        ) from None
+    return dataset.assign({name: chunked(item.variable) for name, item in dataset.data_vars.items()})
+
+
+def _open_remote(files: Any, path: str) -> xr.Dataset:
+    """The netCDF4 library reads only local files; these two engines read ranges of a remote one."""
+    engine = "scipy" if files.cat_file(path, 0, 3) == b"CDF" else "h5netcdf"
+    return xr.open_dataset(files.open(path), engine=engine, cache=False)
+
+
+def chunked(variable: xr.Variable) -> xr.Variable:
+    """A variable of a file in Dask chunks that are whole stored chunks, several along the first dimension."""
+    if not variable.ndim or not variable.size or variable.dtype.kind not in "biuf":
+        return variable
+    stored = variable.encoding.get("preferred_chunks") or {variable.dims[0]: 1}
+    sizes = [min(stored.get(dim, size), size) for dim, size in variable.sizes.items()]
+    for axis in reversed(range(variable.ndim)):
+        room = max(1, CHUNK_BYTES // (int(np.prod(sizes)) * variable.dtype.itemsize))
+        sizes[axis] = min(sizes[axis] * room, variable.shape[axis])
+    return variable.chunk(dict(zip(variable.dims, sizes, strict=True)), name=f"read-{os.urandom(16).hex()}")
+
+
+def _open_zarr(store: Any, path: str, wanted: list[str]) -> Any:
+    try:
+        node = zarr.open(store, mode="r")
+        if isinstance(node, zarr.Array):
+            return node
+        # Consolidated metadata goes stale when a store grows, so it is only for stores that cannot be listed.
+        arrays = dict(zarr.open_group(store, mode="r", use_consolidated=False).arrays())
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"The metadata of the Zarr store {shown(path)} is damaged ({error}).") from None
+    unnamed = [name for name, array in arrays.items() if array.ndim and not _has_dimension_names(array)]
+    if not unnamed:
+        return xr.open_zarr(store, consolidated=False if arrays else None)
+    # A group made with Zarr alone: its first axis is the samples.
+    if unknown := set(wanted) - set(arrays):
+        raise ValueError(
+            f"There is no variable {min(unknown)!r}. The variables are: {', '.join(sorted(arrays))}."
+        )
+    chosen = wanted or sorted(name for name in unnamed if arrays[name].ndim == 2)
+    if not wanted and len(chosen) != 1:
+        raise ValueError(
+            f"The arrays of {shown(path)} have no dimension names. Choose among: {', '.join(sorted(arrays))} (--var)."
+        )
+    labelled = {
+        name: (["sample", *(f"{name}_{axis}" for axis in range(1, arrays[name].ndim))], _lazy(arrays[name]))
+        for name in chosen
+    }
+    return xr.Dataset(labelled)
+
+
+def _has_dimension_names(array: zarr.Array) -> bool:
+    return bool(getattr(array.metadata, "dimension_names", None) or "_ARRAY_DIMENSIONS" in array.attrs)
+
+
+def _lazy(source: Any) -> da.Array:
+    if isinstance(source, zarr.Array):
+        chunks = ZarrSource(source).chunks if source.dtype.kind in "biuf" else source.chunks
+    else:
+        chunks = normalize_chunks(("auto", *source.shape[1:]), source.shape, CHUNK_BYTES, source.dtype)
+    return da.from_array(
+        source, chunks, name=False, fancy=False, meta=np.empty((0,) * len(source.shape), source.dtype)
+    )
+
+
+@dataclass(frozen=True)
+class RemoteFile(RawFile):
+    """A `.npy` file in C order, read by ranges of rows."""
+
+    files: Any = None
+
+    def __getitem__(self, box: tuple[slice, ...]) -> np.ndarray:
+        row = int(np.prod(self.shape[1:])) * self.dtype.itemsize
+        raw = self.files.cat_file(
+            self.path, self.offset + box[0].start * row, self.offset + box[0].stop * row
+        )
+        return np.frombuffer(raw, self.dtype).reshape(-1, *self.shape[1:])[(slice(None), *box[1:])]
+
+
+def _open_npy(files: Any, path: str) -> RawFile:
+    try:
+        if is_local(files):
+            return RawFile.behind(np.lib.format.open_memmap(path, mode="r"))
+        header = io.BytesIO(files.cat_file(path, 0, 2**14))
+        np.lib.format.read_magic(header)
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(header)
+        if fortran:
+            raise ValueError("a remote file must be in C order")
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"Cannot open {shown(path)} as a .npy array of numbers ({error}).") from None
+    return RemoteFile(path, header.tell(), shape, dtype, files=files)
+
+
+def _join_arrays(opened: dict[str, Any]) -> da.Array:
+    first_name, first = next(iter(opened.items()))
+    for name, item in opened.items():
+        if (
+            isinstance(item, xr.Dataset)
+            or isinstance(first, xr.Dataset)
+            or item.shape[1:] != first.shape[1:]
+            or not item.shape
+        ):
+            raise ValueError(
+                f"The files disagree: {shown(name)} does not have the columns of {shown(first_name)}."
+            )
+    items = list(opened.values())
+    if not all(isinstance(item, RawFile) for item in items):
+        return _lazy(first) if len(items) == 1 else da.concatenate([_lazy(item) for item in items])
+    edges = [np.cumsum([0, *(item.shape[0] for item in items)]), *([0, size] for size in first.shape[1:])]
+    positions = [(index, *(0,) * (len(first.shape) - 1)) for index in range(len(items))]
+    dtype = np.result_type(*(item.dtype for item in items))
+    return _lazy(Mosaic((int(edges[0][-1]), *first.shape[1:]), dtype, edges, positions, items))
+
+
+def _join_datasets(opened: dict[str, xr.Dataset]) -> xr.Dataset:
+    """Files may each hold some of the times, some of the variables, or both."""
+    if len(opened) == 1:
+        return next(iter(opened.values()))
+    units: dict[Any, tuple[Any, str]] = {}
+    for path, dataset in opened.items():
+        for name, variable in dataset.data_vars.items():
+            expected, where = units.setdefault(name, (variable.attrs.get("units"), path))
+            if variable.attrs.get("units") != expected:
+                found = variable.attrs.get("units")
+                raise ValueError(
+                    f"The files disagree: {name!r} has units {expected!r} in {shown(where)} and {found!r} in {shown(path)}."
+                )
+    try:
+        joined = xr.combine_by_coords(
+            list(opened.values()),
+            data_vars="minimal",
+            coords="minimal",
+            compat="equals",
+            join="exact",
+            combine_attrs="override",
+        )
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"The files disagree, in their grids, variables or times, and cannot be joined: {error}"
+        ) from None
+    assert isinstance(joined, xr.Dataset)
+    for dim, index in joined.indexes.items():
+        if index.has_duplicates:
+            raise ValueError(
+                f"The files disagree: they overlap along {dim!r}, at {index[index.duplicated()][0]}."
+            )
+    for name, variable in joined.data_vars.items():
+        pieces = [dataset[name].size for dataset in opened.values() if name in dataset]
+        if variable.size not in (sum(pieces), max(pieces)):
+            raise ValueError(
+                f"The files disagree: together they do not cover one grid of {name!r} exactly once."
+            )
+    return joined

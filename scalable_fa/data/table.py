@@ -1,0 +1,201 @@
+"""Any input as a `Table`: a matrix for the engine, and the labels to put on its results."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from scalable_fa.data.conventions import choose_variables, listing, sample_dimensions
+from scalable_fa.data.layout import Field, Layout
+from scalable_fa.data.matching import match
+from scalable_fa.data.opening import chunked, open_data
+from scalable_fa.data.sources import as_part
+from scalable_fa.engine.matrix import Matrix, Part
+
+Dims = Hashable | Sequence[Hashable] | None
+ONE_SAMPLE = "__sample__"  # the dimension lent to an input that is a single map
+
+
+@dataclass(frozen=True)
+class Table:
+    """`labels` is the xarray input cut down to the variables in use, or None for an unlabelled one."""
+
+    matrix: Matrix
+    layout: Layout
+    lazy: bool
+    labels: xr.Dataset | None = None
+
+    @property
+    def sized(self) -> bool:
+        return not math.isnan(self.matrix.shape[0])
+
+    def with_sizes(self) -> Table:
+        """The table with its row count known, which for some Dask arrays costs a pass."""
+        if self.sized:
+            return self
+        parts = tuple(
+            replace(part, source=part.source.copy().compute_chunk_sizes()) for part in self.matrix.parts
+        )
+        _check_shape((parts[0].sample_shape[0], self.layout.width))
+        return replace(self, matrix=replace(self.matrix, parts=parts))
+
+    def per_row(self, values: Any, name: str, dim: str | None = None) -> Any:
+        """A result for each sample, along an optional extra dimension, with the input's sample coordinates."""
+        if self.labels is None:
+            return values
+        dims = (*self.layout.sample_dims, *filter(None, [dim]))
+        result = xr.DataArray(values, self.sample_coords(), dims, name=name)
+        result.name = name
+        return self.without_lent(result.assign_coords({dim: np.arange(values.shape[-1])}) if dim else result)
+
+    def like_input(self, values: Any) -> Any:
+        """Values for each sample and each of the model's features, arranged and labelled as the input is."""
+        if self.matrix.order is not None:
+            back = np.argsort(self.matrix.order)
+            values = (
+                values.map_blocks(np.take, back, axis=-1, meta=values._meta)
+                if isinstance(values, da.Array)
+                else values[..., back]
+            )
+        if self.labels is None:
+            return values
+        flat = replace(self.layout, kind="dataset").label(values, self.layout.sample_dims)
+        variables = {
+            name: flat[name].variable.transpose(*item.dims)
+            for name, item in self.labels.data_vars.items()
+            if name in flat
+        }
+        if self.layout.kind == "dataset":
+            return self.without_lent(xr.Dataset(variables, self.labels.coords, self.labels.attrs))
+        (original,) = self.labels.data_vars.values()
+        variable = flat[self.layout.fields[0].name].variable.transpose(*original.dims)
+        result = xr.DataArray(variable, self.labels.coords)
+        result.name = self.layout.fields[0].name
+        return self.without_lent(result)
+
+    def sample_coords(self) -> xr.Coordinates:
+        assert self.labels is not None
+        others = set(self.labels.dims) - set(self.layout.sample_dims)
+        return self.labels.coords.to_dataset().drop_dims(others, errors="ignore").coords
+
+    @staticmethod
+    def without_lent(result: Any) -> Any:
+        return result.squeeze(ONE_SAMPLE, drop=True) if ONE_SAMPLE in result.dims else result
+
+
+def open_table(data: Any, dim: Dims = None) -> Table:
+    """An input to fit."""
+    data = _opened(data)
+    if not isinstance(data, xr.DataArray | xr.Dataset):
+        return _unlabelled(data)
+    dataset = _as_dataset(data)
+    dims = sample_dimensions(dataset, dim)
+    names = [name for name, variable in dataset.data_vars.items() if set(dims) <= set(variable.dims)]
+    if not names:
+        raise ValueError(f"No variable has all of the sample dimensions {listing(dims)}.")
+    # Dates and short labels beside the data are not numeric variables, but complex ones are numbers left out.
+    names = [name for name in names if dataset[name].dtype.kind in "biufc"] or names
+    return _labelled(dataset, names, dims, isinstance(data, xr.Dataset))
+
+
+def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Table:
+    """An input to a fitted model, with its columns in the model's order."""
+    data = _opened(data)
+    if expected.kind == "array" or not isinstance(data, xr.DataArray | xr.Dataset):
+        table = open_table(data, dim)
+    else:
+        dataset = _as_dataset(data)
+        names = _counterparts(dataset, expected, isinstance(data, xr.Dataset))
+        samples = [
+            [name for name in dataset[key].dims if name not in item.dims]
+            for key, item in zip(names, expected.fields, strict=True)
+        ]
+        if any(set(dims) != set(samples[0]) for dims in samples):
+            raise ValueError(f"The variables {listing(names)} do not all have the same sample dimensions.")
+        if not samples[0]:
+            dataset, samples[0] = dataset[names].expand_dims(ONE_SAMPLE), [ONE_SAMPLE]
+        table = _labelled(dataset, names, tuple(samples[0]), isinstance(data, xr.Dataset))
+    return replace(table, matrix=replace(table.matrix, order=match(expected, table.layout, who)))
+
+
+def _counterparts(dataset: xr.Dataset, expected: Layout, named: bool) -> list[Hashable]:
+    names = [item.name for item in expected.fields]
+    if len(names) == len(dataset.data_vars) == 1 and not (named and expected.kind == "dataset"):
+        return list(dataset.data_vars)
+    if absent := [name for name in names if name not in dataset.data_vars]:
+        raise ValueError(
+            f"The model needs the variables {listing(absent)}, and the data has {listing(dataset.data_vars)}."
+        )
+    return names
+
+
+def _opened(data: Any) -> Any:
+    return open_data(data) if isinstance(data, str | os.PathLike) else data
+
+
+def _as_dataset(data: xr.DataArray | xr.Dataset) -> xr.Dataset:
+    if isinstance(data, xr.DataArray):
+        return data.to_dataset(
+            name="__values__" if data.name is None or data.name in data.coords else data.name
+        )
+    if not (dataset := choose_variables(data, [])).data_vars:
+        raise ValueError("The dataset has no data variables.")
+    return dataset
+
+
+def _unlabelled(data: Any) -> Table:
+    if isinstance(data, da.Array) and data.ndim == 2 and math.isnan(data.shape[1]):
+        data = data.copy().compute_chunk_sizes()
+    part = as_part(data)
+    shape = part.source.shape
+    if len(shape) != 2:
+        remedy = "Reshape your data to (samples, features)" + (
+            ", or pass an xarray.DataArray." if len(shape) > 2 else "."
+        )
+        raise ValueError(
+            f"Expected a 2-D array, but the input has {len(shape)} dimensions, with shape {shape}. {remedy}"
+        )
+    _check_shape(shape)
+    frame = isinstance(data, pd.DataFrame)
+    layout = Layout.plain(shape[1], data.columns if frame else None)
+    return Table(Matrix((part,)), layout, not part.in_memory and not isinstance(data, np.ndarray))
+
+
+def _labelled(
+    dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, ...], is_dataset: bool
+) -> Table:
+    dataset = dataset[names]
+    parts: list[Part] = []
+    fields = []
+    for name in names:
+        variable = dataset[name].variable
+        values = variable.data if variable.chunks or variable._in_memory else chunked(variable).data
+        shown = None if name == "__values__" else name
+        parts.append(
+            as_part(values, f"variable {name!r}" if shown else "the input", variable.get_axis_num(dims))
+        )
+        sizes = {dim: size for dim, size in variable.sizes.items() if dim not in dims}
+        fields.append(Field(shown, tuple(sizes), tuple(sizes.values()), dict(variable.attrs)))
+    matrix = Matrix(tuple(parts))
+    _check_shape((matrix.shape[0], min(part.width for part in parts)))
+    coords = (
+        dataset.coords.to_dataset().drop_dims(dims, errors="ignore").compute().copy(deep=True).drop_encoding()
+    )
+    layout = Layout("dataset" if is_dataset else "dataarray", tuple(fields), coords, dims)
+    return Table(matrix, layout, any(dataset[name].chunks for name in names), dataset)
+
+
+def _check_shape(shape: tuple[int, ...]) -> None:
+    for size, noun in zip(shape, ("sample", "feature"), strict=True):
+        if size == 0:
+            raise ValueError(
+                f"The input is empty: it has 0 {noun}(s) (shape={shape}) while a minimum of 1 is required."
+            )

@@ -1,0 +1,145 @@
+"""Writing results to Zarr."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import xarray as xr
+import zarr
+from dask.core import flatten
+
+from scalable_fa.data.publishing import PathLike, publish
+from scalable_fa.engine.budget import Resources
+from scalable_fa.engine.run import progress_bar, run
+
+
+def write(
+    result: Any, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None
+) -> None:
+    """Compute a result into a Zarr store, which appears at `path` only when it is whole.
+
+    An array becomes a bare Zarr array, and a DataArray or Dataset a group; `open_data` opens either. After an
+    interruption, call it again.
+    """
+    if not isinstance(result, xr.DataArray | xr.Dataset | da.Array | np.ndarray):
+        raise TypeError(
+            f"Cannot write a {type(result).__name__}: pass an array, a DataArray or a Dataset. For a model, use save."
+        )
+    with publish(path, overwrite, storage_options) as store:
+        if isinstance(result, xr.DataArray):
+            result = result.to_dataset(name="values" if result.name is None else result.name)
+        if isinstance(result, xr.Dataset):
+            _write_dataset(result, store)
+        else:
+            array = _regular(da.asarray(result))
+            config: Any = {"write_empty_chunks": True}
+            target = zarr.create_array(
+                store,
+                shape=array.shape,
+                chunks=array.chunksize,
+                dtype=array.dtype,
+                fill_value=_fill(array),
+                config=config,
+            )
+            _store([array], [target])
+
+
+def _fill(array: Any) -> Any:
+    return np.nan if array.dtype.kind == "f" else None
+
+
+def _regular(array: da.Array) -> da.Array:
+    """Zarr needs chunks of one size."""
+    if math.isnan(array.size):
+        array = array.copy().compute_chunk_sizes()
+    return array.rechunk(tuple(max(1, size) for size in array.chunksize))
+
+
+def _write_dataset(dataset: xr.Dataset, store: Any) -> None:
+    dataset = storable(dataset)
+    lazy = {
+        name: _regular(item.data)
+        for name, item in dataset.data_vars.items()
+        if item.chunks and item.dtype.kind in "iuf"
+    }
+    dataset = dataset.assign({name: dataset[name].variable.copy(data=array) for name, array in lazy.items()})
+    dataset = dataset.assign(
+        {name: item.variable.compute() for name, item in dataset.data_vars.items() if name not in lazy}
+    )
+    dataset = dataset.assign_coords(
+        {name: item.variable.compute() for name, item in dataset.coords.items() if item.chunks}
+    )
+    with consolidating():
+        dataset.to_zarr(store, mode="w", zarr_format=3, compute=False, write_empty_chunks=True)
+    group = zarr.open_group(store, mode="r+", use_consolidated=False)
+    targets: list[Any] = [group[str(name)] for name in lazy]
+    _store(list(lazy.values()), [target.with_config({"write_empty_chunks": True}) for target in targets])
+
+
+def _store(arrays: list[da.Array], targets: list[Any]) -> None:
+    if not arrays:
+        return
+    resources = Resources.find()
+    stored = da.store(arrays, targets, lock=False, compute=False)
+    stored = dask.optimize(*(stored if isinstance(stored, tuple | list) else [stored]))
+    graph = {key: task for item in stored for key, task in item.__dask_graph__().items()}
+    keys = [key for item in stored for key in flatten(item.__dask_keys__())]
+    threads = min([resources.threads, *(limit for array in arrays for limit in _thread_limits(array))])
+    with progress_bar("writing", len(keys)) as advance:
+        run(graph, keys, keys, advance, resources.client, threads)
+
+
+def _thread_limits(array: da.Array) -> Iterator[int]:
+    """The threads that the budget allowed when the lazy results in this graph were planned."""
+    for layer in array.dask.layers.values():
+        if layer.collection_annotations and "threads" in layer.collection_annotations:
+            yield layer.collection_annotations["threads"]
+
+
+@contextmanager
+def consolidating() -> Iterator[None]:
+    """Consolidated metadata lets `xr.open_zarr` open a store without a warning, but Zarr warns when writing it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Consolidated metadata")
+        yield
+
+
+def storable(dataset: xr.Dataset) -> xr.Dataset:
+    """A dataset with nothing that Zarr cannot hold, and no encoding left over from the input's file."""
+    stacked = [dim for dim, index in dataset.indexes.items() if dim in dataset.dims and index.nlevels > 1]
+    dataset = dataset.reset_index(stacked).drop_encoding()
+    dataset = dataset.assign_coords(
+        {
+            name: item.variable.astype(object)
+            for name, item in dataset.coords.items()
+            if item.dtype.kind in "US" and item.ndim
+        }
+    )
+    dataset.attrs = plain_attributes(dataset.attrs)
+    for variable in dataset.variables.values():
+        variable.attrs = plain_attributes(variable.attrs)
+        if variable.attrs.get("bounds") not in dataset.variables:
+            variable.attrs.pop("bounds", None)
+    return dataset
+
+
+def plain_attributes(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key): plain(value) for key, value in attrs.items()}
+
+
+def plain(value: Any) -> Any:
+    """A value as JSON can hold it."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return plain_attributes(value)
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else str(value)
