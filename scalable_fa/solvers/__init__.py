@@ -1,0 +1,1 @@
+"""Loops of passes. They get blocks and statistics, never labels."""

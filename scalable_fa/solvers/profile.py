@@ -1,0 +1,105 @@
+"""Factor analysis of a correlation matrix R by its profile likelihood.
+
+For noise Psi, the best loadings come from the leading eigenpairs (theta, v) of R / sqrt(Psi Psi'), which leaves a
+smooth function of the D noise variances to minimise.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.optimize
+
+from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
+from scalable_fa.algebra.spectrum import leading_eigenpairs
+from scalable_fa.algebra.types import Array
+from scalable_fa.engine.costs import krylov_width
+from scalable_fa.solvers.em import Climb
+from scalable_fa.solvers.krylov import Krylov
+
+DENSE_TO = 600  # features; beyond, a Krylov search from the last eigenvectors beats a dense decomposition
+
+
+@dataclass
+class _Profile:
+    correlation: Array
+    count: int
+    recent: Array | None = None
+
+    def pairs(self, noise: Array) -> tuple[Array, Array]:
+        """theta - 1 where it is positive, and the eigenvectors."""
+        values, vectors = self._eigenpairs(noise**-0.5)
+        return np.maximum(values[: self.count] - 1, 0), vectors[: self.count]
+
+    def _eigenpairs(self, root: Array) -> tuple[Array, Array]:
+        if (recent := self.recent) is not None:
+            krylov = Krylov(lambda block, _: (block * root) @ self.correlation * root, self.count, 1e-10)
+            if (search := krylov.run(lambda: recent, False, 30)).converged:
+                self.recent = search.vectors(len(recent))
+                return search.values, self.recent
+        large = len(root) > DENSE_TO
+        width = krylov_width(self.count, len(root)) if large else self.count
+        values, vectors = leading_eigenpairs(self.correlation * root * root[:, None], width)
+        self.recent = vectors if large else None
+        return values, vectors
+
+    def deviance(self, noise: Array) -> tuple[float, Array]:
+        """-2 log-likelihood a row, less D log 2 pi, and its gradient in log(noise)."""
+        excess, vectors = self.pairs(noise)
+        value = (np.log(noise) + 1 / noise).sum() + (np.log1p(excess) - excess).sum()
+        return float(value), excess @ vectors**2 + 1 - 1 / noise
+
+    def model(self, noise: Array) -> Factors:
+        excess, vectors = self.pairs(noise)
+        return Factors.single(vectors.T * np.sqrt(excess) * np.sqrt(noise)[:, None], noise)
+
+
+def fit_profile(
+    correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000
+) -> Climb:
+    profile, history = _Profile(correlation, count), list[float]()
+    start = np.clip(_first_guess(correlation, count), floor, 1)
+    # In log(noise) the problem is well scaled, but its gradient fades on the way to a Heywood case. An offset keeps it alive.
+    offset = start / 10
+
+    def objective(point: Array) -> tuple[float, Array]:
+        noise = np.maximum(np.exp(point) - offset, floor)
+        value, gradient = profile.deviance(noise)
+        return value, gradient * (noise + offset) / noise
+
+    found = scipy.optimize.minimize(
+        objective,
+        np.log(start + offset),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=scipy.optimize.Bounds(np.log(floor + offset), np.log(1 + offset)),
+        callback=lambda intermediate_result: history.append(intermediate_result.fun),
+        options={
+            "maxiter": max_iter,
+            "maxfun": 20 * max_iter,
+            "gtol": tol,
+            "ftol": 1e-15,
+            "maxcor": 20,
+            "maxls": 8,
+        },
+    )
+    noise = np.maximum(np.exp(found.x) - offset, floor)
+    slope = np.where((noise < floor * (1 + 1e-6)) & (found.jac > 0), 0, found.jac)
+    # The search ends when rounding hides any further gain, which comes sooner where the noise is tiny.
+    reachable = max(tol, 1e-3, 30 * np.sqrt(np.finfo(float).eps * (1 / noise).sum()))
+    converged = found.status != 1 and bool(np.abs(slope).max() <= reachable)
+    likelihoods = -(np.array(history or [found.fun]) + len(noise) * LOG_TWO_PI) / 2
+    return Climb(model := profile.model(noise), model, likelihoods, converged=converged)
+
+
+def _first_guess(correlation: Array, count: int) -> Array:
+    """What regression on the other features leaves unexplained; if that is nothing, what the leading components do."""
+    try:
+        unexplained = 1 / (np.linalg.inv(np.linalg.cholesky(correlation)) ** 2).sum(axis=0)
+        if unexplained.min() > 1e-10:
+            return (1 - count / (2 * len(correlation))) * unexplained
+    except np.linalg.LinAlgError:
+        pass
+    values, vectors = leading_eigenpairs(correlation, count)
+    return np.maximum(1 - values @ vectors**2, 0.01)

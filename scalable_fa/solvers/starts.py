@@ -1,0 +1,178 @@
+"""Starting points for a mixture, found on a sample in memory."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import dask.threaded
+import numpy as np
+from dask.task_spec import Task
+from sklearn.cluster import KMeans, kmeans_plusplus
+from sklearn.exceptions import ConvergenceWarning
+
+from scalable_fa.algebra.em import NOISE_MODELS
+from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.panel import Rows
+from scalable_fa.algebra.types import Array
+from scalable_fa.engine.blas import one_blas_thread
+from scalable_fa.solvers.em import EM, Climb, in_memory
+
+TRIAL_STEPS = 12  # enough to tell a promising start from a poor one
+FINALISTS = 3
+
+
+@dataclass(frozen=True)
+class Starts:
+    rows: Rows
+    clusters: int
+    count: int
+    noise_model: str
+    floor: float
+
+    def best(
+        self, number: int, tol: float, max_iter: int, threads: int, generator: np.random.Generator
+    ) -> Factors:
+        """Run every start briefly and the most promising to `tol`; then try moving clusters to where they are needed."""
+        seeds = generator.integers(2**31, size=number if self.clusters > 1 else 1).tolist()
+        partitions = [PARTITIONS[index % len(PARTITIONS)](self, seed) for index, seed in enumerate(seeds)]
+        models = [self.from_labels(labels) for labels in partitions]
+        trials = sorted(
+            self._climb_all(models, 1e-3, min(TRIAL_STEPS, max_iter), threads), key=self._merit, reverse=True
+        )
+        best = max(
+            self._climb_all([trial.proposal for trial in trials[:FINALISTS]], tol, max_iter, threads),
+            key=self._merit,
+        )
+        for _ in range(self.clusters if self.clusters > 1 else 0):
+            moved = [self.from_labels(labels) for labels in self._moves(best.model, generator)]
+            trial = max(self._climb_all(moved, 1e-3, min(TRIAL_STEPS, max_iter), threads), key=self._merit)
+            sound, likelihood = self._merit(best)
+            if self._merit(trial) <= (sound, likelihood + 10 * tol + 1e-3):
+                break
+            best = max([trial, *self._climb_all([trial.proposal], tol, max_iter, threads)], key=self._merit)
+        return best.model
+
+    def _climb_all(self, models: list[Factors], tol: float, max_iter: int, threads: int) -> list[Climb]:
+        em = EM(in_memory(self.rows), float(self.rows.weights.sum()), self.noise_model, self.floor)
+        graph = {
+            f"start-{index}": Task(f"start-{index}", em.run, partial(replace, model), tol, max_iter)
+            for index, model in enumerate(models)
+        }
+        large = self.rows.values.size > 2**17  # on small arrays, threads only queue for the interpreter
+        with one_blas_thread():
+            return list(
+                dask.threaded.get(graph, list(graph), num_workers=threads)
+                if large
+                else dask.get(graph, list(graph))
+            )
+
+    def _merit(self, climb: Climb) -> tuple[bool, float]:
+        """A cluster that hugs a few rows can have any likelihood, so it loses to every start that has none."""
+        enough = min(5 * (self.count + 1), len(self.rows) / (4 * self.clusters))
+        return bool(climb.proposal.weights.min() * len(self.rows) >= enough), float(climb.history[-1])
+
+    def from_labels(self, labels: Array) -> Factors:
+        """Roughly PPCA on each cluster's rows. A cluster with none borrows them all."""
+        members = [
+            self.rows.take(labels == label) if (labels == label).any() else self.rows
+            for label in range(self.clusters)
+        ]
+        means, loadings, residual = map(
+            np.array, zip(*(_local_plane(rows, self.count) for rows in members), strict=True)
+        )
+        sizes = np.array(
+            [
+                max(self.rows.weights[labels == label].sum(), 1e-3 * self.rows.weights.mean())
+                for label in range(self.clusters)
+            ]
+        )
+        share, tied = np.broadcast_to(sizes[:, None], residual.shape), NOISE_MODELS[self.noise_model]
+        residual = np.maximum(residual, 0.1 * sizes @ residual / sizes.sum())
+        noise = (share * residual).sum(tied, keepdims=True) / share.sum(tied, keepdims=True)
+        return Factors(
+            sizes / sizes.sum(),
+            means,
+            loadings,
+            np.maximum(np.broadcast_to(noise, means.shape), max(self.floor, 1e-8)),
+        )
+
+    def _moves(self, model: Factors, generator: np.random.Generator) -> list[Array]:
+        """Partitions that dissolve the cluster that is least missed, and split one of those that fit their rows worst."""
+        step = max(1, 2**18 // (model.loadings.shape[0] * (self.count + 1) ** 2 + self.rows.values.shape[1]))
+        copy = replace(model)
+        joint = np.hstack(
+            [
+                copy.posterior(self.rows.take(slice(start, start + step))).log_joint
+                for start in range(0, len(self.rows), step)
+            ]
+        )
+        runner_up, labels = np.argsort(joint, axis=0)[-2:]
+        each, weights = np.arange(len(labels)), self.rows.weights
+        sizes = np.bincount(labels, weights, self.clusters)
+        missed = np.bincount(labels, weights * (joint[labels, each] - joint[runner_up, each]), self.clusters)
+        spare = np.argmin(sizes if not self._merit(Climb(model, model, np.zeros(1)))[0] else missed)
+        misfit = np.bincount(
+            labels, weights * (joint.max(axis=0).mean() - joint[labels, each]), self.clusters
+        )
+        remaining, moves = np.where(labels == spare, runner_up, labels), []
+        for rank in (misfit, sizes):
+            crowded = np.argmax(np.where(np.arange(self.clusters) == spare, -np.inf, rank))
+            side = (self.rows.values - model.means[crowded]) @ (
+                model.loadings[crowded] @ generator.standard_normal(self.count)
+            )
+            moves.append(np.where((remaining == crowded) & (side > 0), spare, remaining))
+        return moves
+
+
+def _local_plane(rows: Rows, count: int) -> tuple[Array, Array, Array]:
+    """The mean, loadings and residual variances of some rows, by a few steps of subspace iteration."""
+    share = rows.weights / rows.weights.sum()
+    coverage = 1.0 if rows.observed is None else np.maximum(share @ rows.observed, 1e-3)
+    mean = share @ rows.values / coverage
+    centred = (rows.values - mean) * np.sqrt(share)[:, None]
+    if rows.observed is not None:
+        centred *= rows.observed / np.sqrt(coverage)
+    variance, width = (centred**2).sum(axis=0), len(mean)
+    basis = np.random.default_rng(0).standard_normal((width, min(count + 4, width)))
+    for _ in range(3):
+        basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
+    values, turn = np.linalg.eigh((projected := centred @ basis).T @ projected)
+    values, vectors = values[::-1][:count], (basis @ turn)[:, ::-1][:, :count]
+    noise = max(variance.sum() - values.sum(), 0) / max(width - count, 1)
+    loadings = vectors * np.sqrt(np.maximum(values - noise, 1e-3 * variance.mean() + 1e-12))
+    return mean, loadings, np.maximum(variance - (loadings**2).sum(axis=1), 0.01 * variance)
+
+
+def _kmeans(starts: Starts, seed: int, values: Array | None = None) -> Array:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        means = KMeans(starts.clusters, n_init=1, max_iter=20, random_state=seed)
+        return means.fit_predict(
+            starts.rows.values if values is None else values, sample_weight=starts.rows.weights
+        )
+
+
+def _directions(starts: Starts, seed: int) -> Array:
+    """k-means on the rows' directions from the centre, which a far outlier cannot capture."""
+    centred = starts.rows.values - np.median(starts.rows.values[:1001], axis=0)
+    return _kmeans(starts, seed, centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-300))
+
+
+def _random(starts: Starts, seed: int) -> Array:
+    """No geometry at all, for clusters that share a centre and differ in their planes."""
+    return np.random.default_rng(seed).permutation(len(starts.rows)) % starts.clusters
+
+
+def _neighbourhoods(starts: Starts, seed: int) -> Array:
+    """The cells around spread-out rows."""
+    values = starts.rows.values
+    centres = kmeans_plusplus(values, starts.clusters, sample_weight=starts.rows.weights, random_state=seed)[
+        0
+    ]
+    return np.argmax(values @ centres.T - (centres**2).sum(axis=1) / 2, axis=1)
+
+
+PARTITIONS: list[Callable[[Starts, int], Array]] = [_kmeans, _random, _directions, _neighbourhoods]
