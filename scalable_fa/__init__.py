@@ -1,0 +1,59 @@
+"""PCA, probabilistic PCA, factor analysis, mixtures of factor analysers and ICA for data larger than memory."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from scalable_fa import accessor as accessor
+
+if TYPE_CHECKING:
+    from scalable_fa import plot as plot
+    from scalable_fa.data.opening import open_data as open_data
+    from scalable_fa.data.summary import Summary as Summary
+    from scalable_fa.data.summary import summarize as summarize
+    from scalable_fa.data.writing import write as write
+    from scalable_fa.engine.checkpoint import TryLaterError as TryLaterError
+    from scalable_fa.models.factor_analysis import FactorAnalysis as FactorAnalysis
+    from scalable_fa.models.ica import ICA as ICA
+    from scalable_fa.models.mixture import MixtureOfFactorAnalyzers as MixtureOfFactorAnalyzers
+    from scalable_fa.models.pca import PCA as PCA
+    from scalable_fa.models.ppca import PPCA as PPCA
+    from scalable_fa.models.registry import load as load
+    from scalable_fa.operations.planning import plan as plan
+    from scalable_fa.operations.selection import select as select
+    from scalable_fa.reporting import report as report
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that the command line starts without SciPy, scikit-learn and Dask.
+_HOMES = {
+    "PCA": "scalable_fa.models.pca",
+    "PPCA": "scalable_fa.models.ppca",
+    "FactorAnalysis": "scalable_fa.models.factor_analysis",
+    "MixtureOfFactorAnalyzers": "scalable_fa.models.mixture",
+    "ICA": "scalable_fa.models.ica",
+    "Summary": "scalable_fa.data.summary",
+    "summarize": "scalable_fa.data.summary",
+    "open_data": "scalable_fa.data.opening",
+    "write": "scalable_fa.data.writing",
+    "load": "scalable_fa.models.registry",
+    "plan": "scalable_fa.operations.planning",
+    "select": "scalable_fa.operations.selection",
+    "report": "scalable_fa.reporting",
+    "TryLaterError": "scalable_fa.engine.checkpoint",
+    "ConvergenceWarning": "sklearn.exceptions",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return importlib.import_module("scalable_fa.plot")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'scalable_fa' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "plot", "__version__"]

@@ -1,0 +1,109 @@
+"""Running a fitted model's functions over a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from scalable_fa.algebra.panel import Panel
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.opening import open_data
+from scalable_fa.data.sources import as_part
+from scalable_fa.data.table import Table, match_table, open_table
+from scalable_fa.data.weights import row_values
+from scalable_fa.engine.blocks import Blocks, S
+from scalable_fa.engine.budget import Needs, Resources, schedule
+from scalable_fa.engine.costs import map_needs
+from scalable_fa.engine.reader import RowMap
+
+
+def map_rows(
+    table: Table, function: Callable[[Panel], Array], tail: tuple[int, ...], needs: Needs, dtype: Any = None
+) -> Any:
+    """A result for each row: a Dask array if the table is lazy, and otherwise computed here and now."""
+    matrix = table.matrix
+    if not table.sized:
+        mapper = RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs.panel_rows)
+        rows = matrix.parts[0].source.rechunk({1: -1})
+        chunks, meta = (
+            (rows.chunks[0], *((size,) for size in tail)),
+            np.empty((0,) * (1 + len(tail)), mapper.dtype),
+        )
+        return rows.map_blocks(
+            mapper.of_block, chunks=chunks, meta=meta, drop_axis=1, new_axis=list(range(1, 1 + len(tail)))
+        )
+    resources = Resources.find(local=not table.lazy)
+    # A block of the result is held with the copy that a writer compresses.
+    needs = replace(needs, output=3 * int(np.prod(tail)) * matrix.dtype.itemsize)
+    blocks = Blocks(matrix, schedule(matrix, [needs], resources), resources)
+    return (blocks.map if table.lazy else blocks.collect)(function, tail, needs, dtype)
+
+
+def reduce_rows(table: Table, kernel: Callable[[Panel], S], needs: Needs, label: str) -> S:
+    resources = Resources.find(local=table.matrix.in_memory)
+    return (
+        Blocks(table.matrix, schedule(table.matrix, [needs], resources), resources)
+        .prepared()
+        .reduce(kernel, needs, label)
+    )
+
+
+def decode_scores(
+    scores: Any, layout: Layout, count: int, decode: Callable[[Panel], Array], beside: Any = None
+) -> Any:
+    """Map scores to features. `beside` is one more value for each row, which `decode` gets as a last column."""
+    if isinstance(scores, str) or hasattr(scores, "__fspath__"):
+        scores = open_data(scores)
+    if isinstance(scores, xr.Dataset) and "scores" in scores:
+        scores = scores["scores"]
+    if isinstance(scores, xr.DataArray) and "component" in scores.dims:
+        if scores.sizes["component"] != count:
+            raise ValueError(
+                f"The scores have {scores.sizes['component']} components, but the model has {count}."
+            )
+        expected = open_table(
+            xr.DataArray(np.zeros((1, count)), {"component": np.arange(count)}, ("_", "component")), "_"
+        ).layout
+        table = match_table(scores, expected, "the model")
+    else:
+        table = open_table(scores)
+        if table.layout.width != count:
+            raise ValueError(
+                f"The scores have {table.layout.width} columns, but the model has {count} components."
+            )
+    dtype = table.matrix.dtype
+    if beside is not None:
+        table = _with_column(table.with_sizes(), beside)
+    values = map_rows(table, decode, (layout.width,), map_needs(layout.width, count), dtype)
+    return (
+        values
+        if table.labels is None
+        else table.without_lent(layout.label(values, table.layout.sample_dims, table.sample_coords()))
+    )
+
+
+def _with_column(table: Table, column: Any) -> Table:
+    matrix = table.matrix
+    values = (
+        np.broadcast_to(column, matrix.sample_shape)
+        if np.isscalar(column)
+        else row_values(table, column, "clusters")
+    )
+    part = as_part(values, "clusters", tuple(range(len(matrix.sample_shape))))
+    order = None if matrix.order is None else np.append(matrix.order, len(matrix.order))
+    return replace(table, matrix=replace(matrix, parts=(*matrix.parts, part), order=order))
+
+
+def squared_error(reconstruct: Callable[[Panel], Array], panel: Panel) -> Array:
+    return (panel.values - reconstruct(panel)) ** 2
+
+
+def row_means(function: Callable[[Panel], Array], panel: Panel) -> Array:
+    values = function(panel)
+    count = (~np.isnan(values)).sum(axis=1)
+    return np.nansum(values, axis=1) / np.where(count, count, np.nan)

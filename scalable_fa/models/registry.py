@@ -1,0 +1,27 @@
+"""The estimators by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from scalable_fa.data.publishing import PathLike
+from scalable_fa.models import storage
+from scalable_fa.models.base import Model
+from scalable_fa.models.factor_analysis import FactorAnalysis
+from scalable_fa.models.ica import ICA
+from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
+from scalable_fa.models.pca import PCA
+from scalable_fa.models.ppca import PPCA
+
+MODELS: dict[str, type[Model]] = {
+    "pca": PCA,
+    "ppca": PPCA,
+    "fa": FactorAnalysis,
+    "mfa": MixtureOfFactorAnalyzers,
+    "ica": ICA,
+}
+
+
+def load(path: PathLike, storage_options: dict[str, Any] | None = None) -> Any:
+    """Open a model that `save` wrote. It is checked for damage, and no code in it is run."""
+    return storage.load(path, {model.__name__: model for model in MODELS.values()}, storage_options)

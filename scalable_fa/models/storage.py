@@ -1,0 +1,229 @@
+"""Models on disk: plain arrays and JSON in a Zarr group, with a checksum of every file. See `docs/formats.md`."""
+
+from __future__ import annotations
+
+import json
+import time
+import zlib
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+import zarr
+from zarr.core.sync import sync
+from zarr.storage import StorePath
+
+from scalable_fa.algebra.moments import Moments
+from scalable_fa.algebra.scatter import Gram, Root
+from scalable_fa.data.layout import Field, Layout
+from scalable_fa.data.opening import shown
+from scalable_fa.data.publishing import PathLike, publish, readable
+from scalable_fa.data.summary import Summary
+from scalable_fa.data.writing import consolidating, plain, storable
+from scalable_fa.models.describing import facts, quantities
+
+FORMAT_VERSION = 1
+MOMENT_VECTORS = ("seen", "holes", "count", "mean", "squares")
+
+
+class DamagedModelError(ValueError):
+    pass
+
+
+def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None) -> None:
+    layout, summary = model.layout_, getattr(model, "summary_", None)
+    fields = [
+        {"name": item.name, "dims": item.dims, "shape": item.shape, "attrs": item.attrs}
+        for item in layout.fields
+    ]
+    description = {
+        "format_version": FORMAT_VERSION,
+        "model": next(
+            kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("scalable_fa.")
+        ),
+        "parameters": {name: _parameter(value) for name, value in model.get_params(deep=False).items()},
+        "fitted": {name: "NaN" if value != value else value for name, value in facts(model).items()},
+        "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims},
+    }
+    groups = {
+        "": xr.Dataset({name.rstrip("_"): item for name, item in quantities(model).items()}),
+        "coordinates": layout.coords,
+    }
+    if summary is not None:
+        groups["summary"] = _summary_to_dataset(summary)
+    with publish(path, overwrite, storage_options) as store, consolidating():
+        for group, dataset in groups.items():
+            storable(dataset).to_zarr(
+                store,
+                group=group or None,
+                mode="a",
+                zarr_format=3,
+                consolidated=False,
+                write_empty_chunks=True,
+            )
+        content = plain(description)
+        checksums = {**_checksums(store), "description": _digest(content)}
+        zarr.open_group(store, mode="r+").attrs.update({**content, "checksums": checksums})
+        zarr.consolidate_metadata(store)
+
+
+def _parameter(value: Any) -> Any:
+    """Arrays of weights are rebuilt from the fitted ones; a start and a generator are not kept."""
+    if isinstance(value, tuple) and all(isinstance(item, str) for item in value):
+        return {"tuple": value}
+    if (
+        value is None
+        or np.isscalar(value)
+        or (isinstance(value, list) and all(isinstance(item, str) for item in value) and len(value) < 32)
+    ):
+        return value
+    return {"omitted": "labelled" if isinstance(value, xr.DataArray | xr.Dataset | pd.Series) else "plain"}
+
+
+def _checksums(store: Any) -> dict[str, int]:
+    """Of every key but the metadata of groups. Zarr itself would read a lost chunk as zeros or NaN."""
+
+    async def read() -> dict[str, int]:
+        keys = sorted(
+            [key async for key in store.list() if key not in ("zarr.json", "coordinates/zarr.json")]
+        )
+        contents = {key: await StorePath(store, key).get() for key in keys}
+        return {
+            key: zlib.crc32(content.to_bytes()) for key, content in contents.items() if content is not None
+        }
+
+    return sync(read())
+
+
+def _digest(content: dict[str, Any]) -> int:
+    return zlib.crc32(
+        json.dumps(
+            [content[name] for name in ("model", "parameters", "fitted", "layout")], sort_keys=True
+        ).encode()
+    )
+
+
+def _summary_to_dataset(summary: Summary) -> xr.Dataset:
+    moments = summary.moments
+    assert isinstance(moments.scatter, Gram | Root)
+    arrays: dict[str, Any] = {name: ("feature", getattr(moments, name)) for name in MOMENT_VECTORS}
+    arrays["scatter" if isinstance(moments.scatter, Gram) else "root"] = (
+        ("row", "feature"),
+        moments.scatter.matrix,
+    )
+    return xr.Dataset(
+        arrays,
+        attrs={
+            "size": moments.size,
+            "weight": moments.weight,
+            "whole": moments.whole,
+            "epsilon": summary.epsilon,
+        },
+    )
+
+
+def _summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
+    scatter = Gram(dataset["scatter"].values) if "scatter" in dataset else Root(dataset["root"].values)
+    vectors, attrs = {name: dataset[name].values for name in MOMENT_VECTORS}, dataset.attrs
+    return Summary(
+        Moments(attrs["size"], attrs["weight"], scatter=scatter, whole=attrs["whole"], **vectors),
+        layout,
+        attrs["epsilon"],
+    )
+
+
+def load(path: PathLike, classes: dict[str, type], storage_options: dict[str, Any] | None = None) -> Any:
+    try:
+        return _load(path, classes, storage_options)
+    except DamagedModelError:  # or replaced by an update while it was being read
+        time.sleep(0.05)
+        return _load(path, classes, storage_options)
+
+
+def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, Any] | None) -> Any:
+    store = readable(path, storage_options)
+    try:
+        content: dict[str, Any] = dict(zarr.open(store, mode="r").attrs)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedModelError(
+            f"The model at {shown(path)} is damaged: its zarr.json cannot be read ({error})."
+        ) from None
+    if "format_version" not in content:
+        raise ValueError(f"{shown(path)} is a Zarr store but not a scalable-fa model.")
+    if content["format_version"] != FORMAT_VERSION:
+        raise ValueError(
+            f"The model at {shown(path)} has format version {content['format_version']}, which is newer than this "
+            f"scalable-fa reads ({FORMAT_VERSION}). Upgrade scalable-fa."
+        )
+    try:
+        model = _rebuild(store, content, classes)
+        found = {
+            **_checksums(store),
+            "description": _digest(content),
+        }  # last, so that it also notices a replacement
+        changed = [key for key, value in content["checksums"].items() if found.get(key) != value]
+    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, FileNotFoundError) as error:
+        raise DamagedModelError(
+            f"The model at {shown(path)} is damaged ({error!r}). Copy it again, or refit."
+        ) from None
+    if changed:
+        raise DamagedModelError(
+            f"The model at {shown(path)} is damaged: {changed[0]} is missing or changed. Copy it again, or refit."
+        )
+    return model
+
+
+def _rebuild(store: Any, content: dict[str, Any], classes: dict[str, type]) -> Any:
+    def group(name: str | None) -> xr.Dataset:
+        return xr.open_zarr(store, group=name, consolidated=False, chunks=None).load().drop_encoding()
+
+    described = content["layout"]
+    fields = tuple(
+        Field(item["name"], tuple(item["dims"]), tuple(item["shape"]), item["attrs"])
+        for item in described["fields"]
+    )
+    coords = group("coordinates")
+    texts = {name: item.astype(object) for name, item in coords.variables.items() if item.dtype.kind == "T"}
+    layout = Layout(
+        described["kind"],
+        fields,
+        coords.set_coords(list(coords.data_vars)).assign_coords(texts),
+        tuple(described["sample_dims"]),
+    )
+    model = classes[content["model"]]()
+    state = {name: np.nan if value == "NaN" else value for name, value in content["fitted"].items()}
+    state |= {
+        f"{name}_": item.values.astype(object) if item.dtype.kind == "T" else item.values
+        for name, item in group(None).data_vars.items()
+    }
+    vars(model).update(
+        {name: value for name, value in state.items() if name.endswith("_") and not name.startswith("_")},
+        layout_=layout,
+    )
+    if hasattr(model, "partial_fit"):
+        model.summary_ = (
+            _summary_from_dataset(group("summary"), layout)
+            if "summary/zarr.json" in content["checksums"]
+            else None
+        )
+    return model.set_params(
+        **{name: _restored(name, value, model) for name, value in content["parameters"].items()}
+    )
+
+
+def _restored(name: str, value: Any, model: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if "tuple" in value:
+        return tuple(value["tuple"])
+    if name != "feature_weights":
+        return None
+    weights, layout = model.feature_weights_.copy(), model.layout_
+    if value["omitted"] == "plain":
+        return weights
+    return (
+        pd.Series(weights, layout.column_labels())
+        if layout.kind == "array"
+        else layout.label(weights, (), attrs=False)
+    )
