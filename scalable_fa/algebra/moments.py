@@ -95,8 +95,10 @@ class Survey:
     def _plain(self, panel: Panel) -> Moments | None:
         """The quick way for complete, unweighted rows. None if it does not apply."""
         size, width = panel.values.shape
-        if panel.weights is not None or not (
-            self.form == "gram" or (self.form == "root" and size > 2 * width)
+        if (
+            not size
+            or panel.weights is not None
+            or not (self.form == "gram" or (self.form == "root" and size > 2 * width))
         ):
             return None
         found = mean_and_gram(panel.values, self.single and self.form == "gram")

@@ -74,26 +74,28 @@ class Layout:
         return None
 
     def name_of(self, column: int) -> str:
-        """A feature's name, such as `A1` or `sst[lat=2.5, lon=120.0]`."""
+        """A feature's name, such as `A1`, `x3` or `sst[lat=2.5, lon=120.0]`."""
+        if (labels := self.column_labels()) is not None:
+            return str(labels[column])
+        if self.kind == "array":
+            return f"x{column}"
         field, span = next((field, span) for field, span in self.spans() if column < span.stop)
-        position = np.unravel_index(column - span.start, field.shape)
+        position = dict(zip(field.dims, np.unravel_index(column - span.start, field.shape), strict=True))
+        variables = self.coords.variables
         where = ", ".join(
-            f"{dim}={self._labels(dim)[at] if dim in self.coords else at}"
-            for dim, at in zip(field.dims, position, strict=True)
+            f"{dim}={variables[dim].values[at] if dim in variables else at!s}" for dim, at in position.items()
         )
         return f"{field.name or ''}[{where}]" if where else str(field.name)
 
-    def _labels(self, dim: Hashable) -> Array:
-        return self.coords.variables[dim].values
-
-    def feature_index(self) -> pd.Index:
-        """A name for each feature."""
-        if (labels := self.column_labels()) is not None:
-            return labels.rename("feature")
-        names = (
-            f"x{column}" if self.kind == "array" else self.name_of(column) for column in range(self.width)
+    def feature_index(self, columns: Array | None = None) -> pd.Index:
+        """A name for each feature, or for some."""
+        columns = np.arange(self.width) if columns is None else columns
+        labels = self.column_labels()
+        return pd.Index(
+            [self.name_of(column) for column in columns] if labels is None else list(labels[columns]),
+            name="feature",
+            tupleize_cols=False,
         )
-        return pd.Index(list(names), name="feature")
 
     def label(
         self,

@@ -33,9 +33,15 @@ from scalable_fa.engine.budget import Needs, Resources
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.costs import map_needs
 from scalable_fa.models import applying, describing, storage
-from scalable_fa.models.components import Components, check_components, check_limit, is_integer
+from scalable_fa.models.components import (
+    Components,
+    check_components,
+    check_limit,
+    integer_or_none,
+    is_integer,
+)
 from scalable_fa.models.estimation import Stopping
-from scalable_fa.models.strategy import Route, Strategy, choose
+from scalable_fa.models.strategy import Route, Strategy, choose, gap_route
 from scalable_fa.models.training import Training
 
 RowFunction = Callable[[Panel], Array]
@@ -88,6 +94,11 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _limit(self, shape: tuple[int, int]) -> int:
         return min(shape)
+
+    def _gap_route(self, shape: tuple[int, int]) -> Route | None:
+        """The route that the fit changes to if the first pass finds gaps."""
+        count = integer_or_none(self.n_components)
+        return gap_route(shape, count) if count and self.missing == "marginalize" else None
 
     def _depends_on_scale(self) -> bool:
         return True

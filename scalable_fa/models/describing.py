@@ -6,6 +6,7 @@ import html
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
@@ -84,6 +85,18 @@ def to_dataset(model: Any) -> xr.Dataset:
     return dataset.assign_coords(
         {dim: np.arange(dataset.sizes[dim]) for dim in ("cluster", "component") if dim in dataset.dims}
     )
+
+
+def strongest_loadings(model: Any, all_to: int, otherwise: int) -> pd.DataFrame:
+    """`loadings()`, with FA's uniqueness: of every feature if there are at most `all_to`, else of the strongest few."""
+    loadings = model._standardised_loadings().T
+    columns = np.flatnonzero(~np.isnan(loadings[:, 0]))
+    if len(loadings) > all_to:
+        columns = np.sort(
+            columns[np.argsort(-np.abs(loadings[columns]).max(axis=1), kind="stable")[:otherwise]]
+        )
+    table = pd.DataFrame(loadings[columns], model.layout_.feature_index(columns))
+    return table.assign(uniqueness=model.uniqueness_[columns]) if hasattr(model, "uniqueness_") else table
 
 
 def overview(model: Any) -> dict[str, str]:

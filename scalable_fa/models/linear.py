@@ -113,10 +113,13 @@ class Linear(Density, Alignable):
     def loadings(self) -> pd.DataFrame:
         """Standardised loadings: a named row for each feature and a column for each component."""
         self._require_fit()
-        standardised = over(self._unit_loadings()[0], self._deviation())
+        standardised = self._standardised_loadings()
         return pd.DataFrame(
             standardised.T, self.layout_.feature_index(), pd.RangeIndex(self.n_components_, name="component")
         )
+
+    def _standardised_loadings(self) -> Array:
+        return over(self._unit_loadings()[0], self._deviation())
 
     def rotate(self, method: str) -> Self:
         """A copy with "varimax", "quartimax", "promax" or "oblimin" components, and the same fit to the data."""

@@ -131,6 +131,9 @@ class MixtureOfFactorAnalyzers(Generative):
             )
         ]
 
+    def _gap_route(self, shape: tuple[int, int]) -> Route:
+        return self._routes(shape, gaps=True)[0]
+
     def _fit(self, training: Training, table: Table) -> None:
         shape, labels = table.matrix.shape, self._given_labels(table)
         size = self._sample_size(shape)
@@ -146,7 +149,7 @@ class MixtureOfFactorAnalyzers(Generative):
             features.isotropic(features.varying) if self.noise == "isotropic" else features.correlation()
         )
         if features.gaps:
-            training.reroute(self._routes(shape, gaps=True)[0])
+            training.reroute(self._gap_route(shape))
         if (
             labels is None and 2 * moments.size < shape[0] and len(chosen) < shape[0]
         ):  # most rows are empty or left out

@@ -1,0 +1,33 @@
+"""The `scalable-fa` command. Commands import the numerical libraries only when they run."""
+
+from __future__ import annotations
+
+import typer
+
+from scalable_fa.cli import applying, demo, fitting, inspecting
+
+app = typer.Typer(
+    help="PCA, probabilistic PCA, factor analysis, mixtures of factor analysers and ICA for data larger than memory.",
+    epilog="Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 written but not converged, 75 try later.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    demo.demo,
+    fitting.fit,
+    applying.transform,
+    applying.impute,
+    applying.score,
+    applying.predict,
+    applying.remove,
+    fitting.plan,
+    inspecting.info,
+    inspecting.report,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    app(prog_name="scalable-fa")

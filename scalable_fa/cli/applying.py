@@ -1,0 +1,161 @@
+"""The commands that run a saved model over data."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+import xarray as xr
+
+import scalable_fa as sfa
+from scalable_fa.cli.fitting import check_output
+from scalable_fa.cli.flags import Input, Output, Overwrite, Saved, command
+from scalable_fa.cli.running import Running
+
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", help="A sample dimension, if the model was fitted to a bare array."),
+]
+
+
+@contextmanager
+def _opened(
+    method: str,
+    saved: str,
+    source: str,
+    output: str | None,
+    overwrite: bool,
+    dim: list[str] | None,
+    running: Running,
+) -> Iterator[tuple[Any, Any]]:
+    from scalable_fa.data.integrity import absent_chunks_warning
+    from scalable_fa.data.opening import shown
+    from scalable_fa.models.registry import MODELS
+
+    model, data = sfa.load(saved), sfa.open_data(source, running.var)
+    if not hasattr(model, method):
+        able = ", ".join(name for name, kind in MODELS.items() if hasattr(kind, method))
+        raise ValueError(
+            f"{shown(saved)} holds a {type(model).__name__} model, which cannot {method}. Fit one of: {able}."
+        )
+    model.dim = dim or model.dim
+    if output is not None:
+        check_output(output, overwrite, source, saved)
+    with running.started():
+        for warning in absent_chunks_warning(model._open(data)):
+            warnings.warn(warning, stacklevel=1)
+        yield model, data
+    if output is not None:
+        running.say(f"Wrote {shown(output)}")
+
+
+def _named(result: Any, *dims: str) -> Any:
+    """A result with dimension names, if the input had none to give."""
+    return result if isinstance(result, xr.DataArray | xr.Dataset) else (("sample", *dims), result)
+
+
+@command
+def transform(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    running: Running,
+    method: Annotated[str | None, typer.Option(help="'bartlett' for fa, 'map' for ica.")] = None,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each row's scores, as the variable `scores`."""
+    with _opened("transform", saved, source, output, overwrite, dim, running) as (model, data):
+        sfa.write(
+            xr.Dataset({"scores": _named(model.transform(data, method), "component")}), output, overwrite
+        )
+
+
+@command
+def impute(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    running: Running,
+    std: Annotated[
+        bool, typer.Option("--std", help="Also write the predictive deviation, as NAME_std.")
+    ] = False,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the input with its gaps filled."""
+    with _opened("impute", saved, source, output, overwrite, dim, running) as (model, data):
+        result = model.impute(data, std)
+        if std:
+            filled, spread = (
+                item if isinstance(item, xr.Dataset) else xr.Dataset({"values": _named(item, "feature")})
+                for item in result
+            )
+            result = filled.assign({f"{name}_std": item for name, item in spread.items()})
+        sfa.write(result, output, overwrite)
+
+
+@command
+def score(
+    saved: Saved,
+    source: Input,
+    running: Running,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="Write each row's, as the variable `log_likelihood`.")
+    ] = None,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Print the mean log-likelihood of a row, or write each row's."""
+    with _opened("score", saved, source, output, overwrite, dim, running) as (model, data):
+        if output is None:
+            typer.echo(model.score(data))
+        else:
+            sfa.write(xr.Dataset({"log_likelihood": _named(model.score_samples(data))}), output, overwrite)
+
+
+@command
+def predict(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    running: Running,
+    proba: Annotated[
+        bool, typer.Option("--proba", help="Write each cluster's `probability` instead.")
+    ] = False,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each row's likeliest cluster under a mixture, as the variable `cluster`."""
+    with _opened("predict", saved, source, output, overwrite, dim, running) as (model, data):
+        result = (
+            {"probability": _named(model.predict_proba(data), "cluster")}
+            if proba
+            else {"cluster": _named(model.predict(data))}
+        )
+        sfa.write(xr.Dataset(result), output, overwrite)
+
+
+@command
+def remove(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    exclude: Annotated[
+        list[str], typer.Option(help="Source numbers to remove, such as 0,3; may be repeated.")
+    ],
+    running: Running,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the input without some of its ICA sources."""
+    pieces = [piece.strip() for text in exclude for piece in text.split(",")]
+    with _opened("remove", saved, source, output, overwrite, dim, running) as (model, data):
+        sfa.write(
+            model.remove(data, [int(piece) if piece.isdecimal() else piece for piece in pieces]),
+            output,
+            overwrite,
+        )

@@ -1,0 +1,122 @@
+"""What surrounds every command: its settings, its log, and turning errors and signals into exit codes."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+FAILED, BAD_INPUT, NOT_CONVERGED, TRY_LATER = 1, 2, 3, 75
+log = logging.getLogger("scalable_fa")
+
+
+@dataclass(frozen=True)
+class Running:
+    """The flags of every command that reads data."""
+
+    var: Annotated[
+        list[str] | None, typer.Option(help="A variable to use; repeat for several. Default: all.")
+    ] = None
+    memory: Annotated[str | None, typer.Option(help="The memory budget of each process, such as 4GiB.")] = (
+        None
+    )
+    cluster: Annotated[str | None, typer.Option(help="'local', a scheduler's address, or a YAML file.")] = (
+        None
+    )
+    allow_absent_chunks: Annotated[
+        bool, typer.Option("--allow-absent-chunks", help="The store is sparse on purpose.")
+    ] = False
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")] = False
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """Apply the settings and connect to the cluster."""
+        import dask
+
+        given = {
+            "memory": self.memory,
+            "allow_absent_chunks": self.allow_absent_chunks or None,
+            "progress": False if self.quiet else None,
+        }
+        log.setLevel(logging.WARNING if self.quiet or sys.stderr.isatty() else logging.INFO)
+        with ExitStack() as stack:
+            stack.enter_context(
+                dask.config.set(
+                    {f"scalable_fa.{name}": value for name, value in given.items() if value is not None}
+                )
+            )
+            if self.cluster is not None:
+                from scalable_fa.operations.cluster import connect
+
+                stack.enter_context(connect(self.cluster))
+            yield
+
+    def say(self, text: str) -> None:
+        if not self.quiet:
+            typer.echo(text)
+
+
+class Stopped(BaseException):
+    """A signal asked the command to stop. Like KeyboardInterrupt, it passes through handlers of errors."""
+
+
+def _stop(number: int, _: Any) -> NoReturn:
+    signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
+    raise Stopped(number)
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Errors become a sentence on stderr and an exit code."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        logging.Formatter(
+            "%(message)s" if sys.stderr.isatty() else "%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S"
+        )
+    )
+    log.addHandler(handler)
+    earlier = {number: signal.signal(number, _stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning("warning: %s", message)
+            yield
+    except typer.Exit:
+        raise
+    except Stopped as stop:
+        _fail(
+            f"stopped by {signal.Signals(stop.args[0]).name}. Earlier results and any checkpoint are kept.",
+            128 + stop.args[0],
+        )
+    except Exception as error:
+        _fail(f"error: {_sentence(error)}", _exit_code(error))
+    finally:
+        log.removeHandler(handler)
+        for number, action in earlier.items():
+            signal.signal(number, action)
+
+
+def _exit_code(error: Exception) -> int:
+    from scalable_fa.engine.checkpoint import TryLaterError
+
+    if isinstance(error, TryLaterError):
+        return TRY_LATER
+    return BAD_INPUT if isinstance(error, ValueError | TypeError | FileNotFoundError) else FAILED
+
+
+def _sentence(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    expected = isinstance(error, ValueError | TypeError | OSError | MemoryError | RuntimeError | ImportError)
+    return str(error) if expected and str(error) else repr(error)
+
+
+def _fail(text: str, code: int) -> NoReturn:
+    typer.echo(f"scalable-fa: {text}", err=True)
+    raise typer.Exit(code) from None
