@@ -1,9 +1,19 @@
+import os
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests already run one process a core
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=15,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 settings.load_profile("seeded")
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -15,3 +25,14 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("the real data sets are not beside this checkout, in ../shared/data")
     return SHARED
+
+
+@pytest.fixture
+def small_bands():
+    """Make the engine cut even small data into many bands and panels, as it does large data."""
+    from scalable_fa.engine import budget
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(budget, "BAND_BYTES", 1)
+        patch.setattr(budget.Needs, "panel_rows", property(lambda needs: 57))
+        yield

@@ -1,0 +1,149 @@
+import json
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose, assert_array_equal
+
+import scalable_fa as sfa
+from scalable_fa.algebra.contrast import amari_distance
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def mixed(kinds, rows=30_000, width=None, noise=0.0, seed=0):
+    rng = np.random.default_rng(seed)
+    draw = {
+        "l": lambda: rng.laplace(0, 0.5**0.5, rows),
+        "u": lambda: rng.uniform(-(3**0.5), 3**0.5, rows),
+        "g": lambda: rng.normal(size=rows),
+    }
+    sources = np.column_stack([draw[kind]() for kind in kinds])
+    mixing = rng.normal(size=(width or len(kinds), len(kinds)))
+    return sources @ mixing.T + 2 + noise * rng.normal(size=(rows, len(mixing))), mixing, sources
+
+
+def best_correlation(sources, reference):
+    return np.abs(np.corrcoef(reference, sources.T)[0, 1:]).max()
+
+
+@pytest.mark.parametrize(
+    ("kinds", "prior"),
+    [
+        ("llllll", "laplace"),
+        ("uuuuuu", "uniform"),
+        ("llllll", "auto"),
+        ("uuuuuu", "auto"),
+        ("lululu", "auto"),
+    ],
+)
+def test_planted_sources(kinds, prior):
+    X, mixing, _ = mixed(kinds)
+    ica = sfa.ICA(prior=prior).fit(X)
+    assert amari_distance(ica.components_, mixing) < 0.01
+    assert [name[0] for name in ica.priors_[np.abs(ica.components_ @ mixing).argmax(0)]] == list(kinds)
+    assert ((ica.kurtosis_ > 0) == (ica.priors_ == "laplace")).all()
+    assert_allclose(np.cov(ica.transform(X).T, ddof=0), np.eye(6), atol=1e-9)
+    assert_allclose(ica.reconstruct(X), X, atol=1e-9)
+    assert (np.diff(np.linalg.norm(ica.mixing_, axis=0)) < 0).all()
+    assert (ica.mixing_.max(0) == np.abs(ica.mixing_).max(0)).all()
+    assert ica.explained_variance_ratio_.sum() == pytest.approx(1)
+
+
+def test_chunking_seeds_and_samples_agree():
+    X, mixing, _ = mixed("llul", 50_000, 10, 0.05)
+    expected = sfa.ICA(4).fit(X)
+    assert_allclose(
+        sfa.ICA(4, random_state=5).fit(da.from_array(X, (7000, 3))).mixing_, expected.mixing_, atol=1e-5
+    )
+    assert (sfa.ICA(4, n_init=3).fit(X).stability_ > 0.999).all()
+    sampled = sfa.ICA(4, max_samples=5000).fit(X)
+    assert 0 < amari_distance(sampled.components_, expected.mixing_) < 0.03
+    assert (sampled.n_passes_, expected.stability_) == (2, None)
+
+
+@pytest.mark.parametrize("shape", [(20_000, 12), (1100, 1500)])
+@pytest.mark.parametrize("reduction", ["pca", "fa"])
+def test_reductions(shape, reduction):
+    X, mixing, _ = mixed("llu", *shape, noise=np.linspace(0.1, 0.4, shape[1]))
+    ica = sfa.ICA(3, reduction=reduction).fit(X)
+    assert amari_distance(ica.components_, mixing) < 2 / shape[0] ** 0.5
+    assert_allclose(ica.components_ @ ica.mixing_, np.eye(3), atol=1e-8)
+    assert_allclose(ica.transform(X).std(0), 1, atol=1e-6)
+    if reduction == "fa":
+        assert_allclose(ica.noise_variance_**0.5, np.linspace(0.1, 0.4, shape[1]), rtol=0.15)
+
+
+def test_warnings_and_refusals():
+    with pytest.warns(UserWarning, match="look Gaussian"):
+        sfa.ICA().fit(mixed("lgg")[0])
+    sfa.ICA().fit(mixed("llg")[0])
+    with pytest.warns(UserWarning, match="contradicts the data"):
+        sfa.ICA(prior="laplace").fit(mixed("uuu")[0])
+    with pytest.raises(ValueError, match="every rotation of independent Gaussians"):
+        sfa.ICA(prior="gaussian").fit(np.eye(3))
+    with pytest.raises(ValueError, match="cannot marginalize"):
+        sfa.ICA(missing="marginalize").fit(np.eye(3))
+
+
+@pytest.mark.parametrize("kinds", ["lll", "uuu"])
+def test_map_is_the_posterior_mode(kinds):
+    X = mixed(kinds, 5000, 8, 0.7)[0]
+    ica = sfa.ICA(3).fit(X)
+    for row, found in zip(X[:10], ica.transform(X[:10], method="map"), strict=True):
+        # s = plus - minus makes the Laplace term smooth.
+        def cost(parts, row=row):
+            misfit = row - ica.mean_ - ica.mixing_ @ (parts[:3] - parts[3:])
+            return misfit @ misfit / (2 * ica.noise_variance_) + (kinds == "lll") * 2**0.5 * parts.sum()
+
+        best = scipy.optimize.minimize(
+            cost, np.zeros(6), bounds=[(0, None if kinds == "lll" else 3**0.5)] * 6, tol=1e-14
+        ).x
+        assert_allclose(found, best[:3] - best[3:], atol=1e-4)
+    X = mixed(kinds, 20_000, 8, 1e-4)[0]
+    ica = sfa.ICA(3).fit(X)
+    assert np.median(np.abs(ica.transform(X, method="map") - ica.transform(X))) < 1e-6
+
+
+def test_find_and_remove_a_source():
+    X, mixing, sources = mixed("lllu", 20_000, 6, 0.01)
+    ica = sfa.ICA(4).fit(X)
+    order, correlation = ica.find_sources(X, sources[:, 1], return_correlation=True)
+    assert correlation[0] == pytest.approx(np.corrcoef(ica.transform(X)[:, order[0]], sources[:, 1])[0, 1])
+    assert np.abs(ica.remove(X, order[:1]) - (X - np.outer(sources[:, 1], mixing[:, 1]))).mean() < 0.03
+    assert_array_equal(ica.remove(X, []), X)
+    for exclude in ([4], [-1], [0.5], "a"):
+        with pytest.raises(ValueError, match="from 0 to 3"):
+            ica.remove(X, exclude)
+    with pytest.raises(ValueError, match="one value for each row"):
+        ica.find_sources(X, sources[1:, 0])
+
+
+def test_tesla_survive_beside_volts():
+    X, mixing, _ = mixed("llllll")
+    units = np.repeat([1e-5, 1e-13], 3)
+    ica = sfa.ICA().fit((X * units).astype(np.float32))
+    assert amari_distance(ica.components_, mixing * units[:, None]) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:.*look Gaussian")
+def test_foetal_ecg(shared):
+    X = pd.read_csv(shared / "ica/foetal_ecg.csv").iloc[:, 1:]
+    row = json.loads((shared / "ica/ica_reference.json").read_text())["foetal_ecg"][
+        "published_jade_foetal_unmixing_row"
+    ]
+    assert best_correlation(sfa.ICA().fit_transform(X), (X / X.std()).to_numpy() @ row) > 0.98
+
+
+@pytest.mark.filterwarnings("ignore:.*look Gaussian")
+def test_eeg_blink(shared):
+    eeg = np.load(shared / "ica/eeglab_epochs_ica.npz")
+    raw = eeg["data"].reshape(-1, 32)
+    X = (raw * 1e-6).astype(np.float32)
+    X -= X.mean(1, keepdims=True)
+    ica = sfa.ICA().fit(X)
+    assert (ica.n_components_, ica.n_passes_) == (31, 2)
+    assert best_correlation(ica.transform(X), raw @ (eeg["icaweights"] @ eeg["icasphere"])[2]) > 0.95
+    assert_array_equal(ica.remove(X, []), X)
