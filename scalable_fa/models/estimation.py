@@ -115,6 +115,8 @@ def fit_diagonal(training: Training, wanted: Components, floor: float, stopping:
             training, scaling, wanted, min(training.moments.size - 2, ledermann_bound(width))
         )
         return _by_em(training, scaling, count, "shared", floor, stopping)
+    if wanted == "minka":
+        wanted = _minka_for_factors(training, scaling, floor)
     spectrum = leading_spectrum(training, scaling, None if wanted == "bic" else wanted, stopping).spectrum
     count = len(spectrum.values)
     if wanted in (None, "bic"):
@@ -137,6 +139,15 @@ def fit_diagonal(training: Training, wanted: Components, floor: float, stopping:
         if len(fits) - np.argmin([criterion for criterion, _ in fits]) > 3:
             break
     return min(fits, key=lambda pair: pair[0])[1]
+
+
+def _minka_for_factors(training: Training, scaling: Scaling, floor: float) -> Components:
+    """Minka's rule assumes equal noise, so it is applied to features divided by a pilot fit's noise."""
+    if training.route.solver != "profile":
+        return require_integer("minka", "on wide data")
+    noise = fit_diagonal(training, "bic", max(floor, 1e-3), Stopping()).model.noise[0]
+    levelled = replace(scaling, gain=scaling.gain / np.sqrt(noise))
+    return len(leading_spectrum(training, levelled, "minka", Stopping()).spectrum.values)
 
 
 def _count_for_em(training: Training, scaling: Scaling, wanted: Components, default: int) -> int:

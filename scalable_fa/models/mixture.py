@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+from sklearn.utils import ClassifierTags
 
 from scalable_fa.algebra.dimension import loading_parameters
 from scalable_fa.algebra.em import NOISE_MODELS
@@ -167,18 +168,13 @@ class MixtureOfFactorAnalyzers(Generative):
         starts = Starts(rows, self.n_clusters, count, self.noise, self.min_uniqueness)
 
         def start() -> Factors:
+            tol, steps = (1e-5, 200) if whole else (1e-3, 40)
+            effort = (tol, min(self.max_iter, steps), training.stream.schedule.threads)
             if labels is not None:
-                return starts.from_labels(labels[sample.index[usable]])
+                return starts.given(labels[sample.index[usable]], *effort)
             if self.init is not None:
                 return self._given_model(training, scaling)
-            threads = training.stream.schedule.threads
-            return starts.best(
-                self.n_init,
-                1e-5 if whole else 1e-3,
-                min(self.max_iter, 200 if whole else 40),
-                threads,
-                training.seeded(3),
-            )
+            return starts.best(self.n_init, *effort, training.seeded(3))
 
         expect = in_memory(rows) if whole else streamed(training.stream, scaling, features.gaps)
         # Stop when the whole data set, not one row, gains next to nothing: far less than its parameters' own sampling error.
@@ -288,6 +284,12 @@ class MixtureOfFactorAnalyzers(Generative):
         clusters, width = len(self.weights_), int(self._modelled().sum())
         noises = np.zeros((clusters, width)).sum(NOISE_MODELS[self.noise]).size
         return clusters - 1 + clusters * (width + loading_parameters(width, self.n_components_)) + noises
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        # scikit-learn looks here for the width of `predict_proba`, even on an estimator that is no classifier.
+        tags.classifier_tags = ClassifierTags(multi_class=self.n_clusters != 2)
+        return tags
 
     def _modelled(self) -> Array:
         return self.noise_variance_[0] > 0

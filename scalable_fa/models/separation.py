@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -83,7 +84,7 @@ def separate(
     """The rotation, each source's stability over the starts, and whether it converged. It reads the input once."""
     blocks, count, checkpoint = training.stream, len(white.whitening), training.checkpoint
     rows, single = blocks.matrix.shape[0], training.single(white.scaling) and _spread(white) < 100
-    project = Projection(white.scaling, white.whitening, single=single)
+    project = partial(_project, Projection(white.scaling, white.whitening, single=single))
     needs, tol = (
         Needs(16 * blocks.matrix.shape[1], panel=4 * 2**20),
         stopping.tolerance(1e-5 if single else 1e-7),
@@ -125,7 +126,16 @@ def _spread(white: Whitener) -> float:
     return float(lengths.max() / lengths.min())
 
 
-def _pick_projected(project: Projection, chosen: Array, panel: Panel) -> Panel:
+def _project(projection: Projection, panel: Panel) -> Array:
+    """A row of weight zero is left out, whatever it holds."""
+    if panel.weights is None:
+        return projection(panel)
+    scores = np.full((len(panel.values), len(projection.matrix)), np.nan)
+    scores[panel.weights > 0] = projection(panel.weighted())
+    return scores
+
+
+def _pick_projected(project: Callable[[Panel], Array], chosen: Array, panel: Panel) -> Panel:
     some = pick(chosen, panel)
     return replace(some, values=project(some))
 

@@ -12,12 +12,13 @@ import numpy as np
 import scipy.optimize
 
 from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
-from scalable_fa.algebra.spectrum import leading_eigenpairs
+from scalable_fa.algebra.spectrum import EPSILON, leading_eigenpairs
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.costs import krylov_width
 from scalable_fa.solvers.em import Climb
 from scalable_fa.solvers.krylov import Krylov
 
+NEWTON_FLOPS = 2e7  # for one Hessian
 DENSE_TO = 600  # features; beyond, a Krylov search from the last eigenvectors beats a dense decomposition
 
 
@@ -50,17 +51,52 @@ class _Profile:
         value = (np.log(noise) + 1 / noise).sum() + (np.log1p(excess) - excess).sum()
         return float(value), excess @ vectors**2 + 1 - 1 / noise
 
+    def expansion(self, noise: Array) -> tuple[float, Array, Array]:
+        """`deviance` and its Hessian, by perturbing the eigenpairs that the factors leave out."""
+        theta, vectors = leading_eigenpairs(self.correlation / np.sqrt(np.outer(noise, noise)), len(noise))
+        kept = int((theta[: self.count] > 1).sum())
+        left, rest = theta[kept:], vectors[kept:]
+        hessian = (rest.T * left @ rest) * (rest.T @ rest)
+        for value, vector in zip(theta[:kept], vectors, strict=False):
+            coupling = (left - 1) * (left + value) / np.minimum(left - value, -1e-12)
+            hessian += (rest.T * coupling @ rest) * np.outer(vector, vector)
+        deviance = np.log(noise).sum() + np.log(theta[:kept]).sum() + kept + left.sum()
+        return float(deviance), (1 - left) @ rest**2, hessian
+
     def model(self, noise: Array) -> Factors:
         excess, vectors = self.pairs(noise)
         return Factors.single(vectors.T * np.sqrt(excess) * np.sqrt(noise)[:, None], noise)
 
 
-def fit_profile(
-    correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000
-) -> Climb:
+def fit_profile(correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000) -> Climb:
+    """L-BFGS-B, finished by Newton's method where the Hessian is cheap: Heywood cases are badly conditioned."""
     profile, history = _Profile(correlation, count), list[float]()
-    start = np.clip(_first_guess(correlation, count), floor, 1)
-    # In log(noise) the problem is well scaled, but its gradient fades on the way to a Heywood case. An offset keeps it alive.
+    small = count * len(correlation) ** 3 <= NEWTON_FLOPS
+    noise = np.clip(_first_guess(correlation, count), floor, 1)
+    rough = (max(tol, 1e-4), min(max_iter, 50)) if small else (tol, max_iter)
+    noise = _quasi_newton(profile, noise, floor, *rough, history)
+    if small:
+        noise = _newton(profile, noise, floor, tol, max_iter, history)
+    value, gradient = profile.deviance(noise)
+    slope = np.abs(gradient[_free(noise, gradient, floor)]).max(initial=0)
+    # The search ends when rounding hides any further gain, which comes sooner where the noise is tiny.
+    reachable = max(1e-3, 30 * np.sqrt(_blur(noise))) if len(history) < max_iter else 0
+    likelihoods = -(np.minimum.accumulate(history or [value]) + len(noise) * LOG_TWO_PI) / 2
+    return Climb(model := profile.model(noise), model, likelihoods, converged=bool(slope <= max(tol, reachable)))
+
+
+def _blur(noise: Array) -> float:
+    """The rounding error of the deviance."""
+    return EPSILON * float((1 / noise).sum())
+
+
+def _free(noise: Array, gradient: Array, floor: float) -> Array:
+    return (noise > floor * (1 + 1e-6)) | (gradient < 0)
+
+
+def _quasi_newton(profile: _Profile, start: Array, floor: float, tol: float, max_iter: int, history: list[float]) -> Array:
+    # In log(noise) the problem is well scaled, but its gradient fades on the way to a Heywood case. An
+    # offset keeps it alive.
     offset = start / 10
 
     def objective(point: Array) -> tuple[float, Array]:
@@ -75,22 +111,31 @@ def fit_profile(
         method="L-BFGS-B",
         bounds=scipy.optimize.Bounds(np.log(floor + offset), np.log(1 + offset)),
         callback=lambda intermediate_result: history.append(intermediate_result.fun),
-        options={
-            "maxiter": max_iter,
-            "maxfun": 20 * max_iter,
-            "gtol": tol,
-            "ftol": 1e-15,
-            "maxcor": 20,
-            "maxls": 8,
-        },
+        options={"maxiter": max_iter, "maxfun": 20 * max_iter, "gtol": tol, "ftol": 1e-15, "maxcor": 20},
     )
-    noise = np.maximum(np.exp(found.x) - offset, floor)
-    slope = np.where((noise < floor * (1 + 1e-6)) & (found.jac > 0), 0, found.jac)
-    # The search ends when rounding hides any further gain, which comes sooner where the noise is tiny.
-    reachable = max(tol, 1e-3, 30 * np.sqrt(np.finfo(float).eps * (1 / noise).sum()))
-    converged = found.status != 1 and bool(np.abs(slope).max() <= reachable)
-    likelihoods = -(np.array(history or [found.fun]) + len(noise) * LOG_TWO_PI) / 2
-    return Climb(model := profile.model(noise), model, likelihoods, converged=converged)
+    return np.maximum(np.exp(found.x) - offset, floor)
+
+
+def _newton(profile: _Profile, noise: Array, floor: float, tol: float, max_iter: int, history: list[float]) -> Array:
+    value, gradient, hessian = profile.expansion(noise)
+    while len(history) < max_iter:
+        free = _free(noise, gradient, floor)
+        if (slope := np.abs(gradient[free]).max(initial=0)) <= tol * min(1, 1e3 * noise.min()):
+            break
+        curvatures, axes = np.linalg.eigh(hessian[np.ix_(free, free)])
+        step = np.zeros(len(noise))
+        step[free] = -axes @ (gradient[free] @ axes / np.maximum(np.abs(curvatures), max(slope / 3, 1e-8)))
+        for length in 0.25 ** np.arange(6):
+            trial = np.maximum(noise * np.exp(length * step), floor)
+            found = profile.expansion(trial)
+            flatter = np.abs(found[1][_free(trial, found[1], floor)]).max(initial=0) < 0.9 * slope
+            if found[0] < value + (100 if flatter else -1) * _blur(noise):
+                break
+        else:
+            break
+        noise, (value, gradient, hessian) = trial, found
+        history.append(value)
+    return noise
 
 
 def _first_guess(correlation: Array, count: int) -> Array:

@@ -55,6 +55,13 @@ class Starts:
             best = max([trial, *self._climb_all([trial.proposal], tol, max_iter, threads)], key=self._merit)
         return best.model
 
+    def given(self, labels: Array, tol: float, max_iter: int, threads: int) -> Factors:
+        """From a partition. Which optimum EM finds depends on the first noise too, so two are tried."""
+        model = self.from_labels(labels)
+        level = np.broadcast_to(model.noise.mean(axis=1, keepdims=True), model.noise.shape).copy()
+        models = [model] if self.noise_model == "isotropic" else [model, replace(model, noise=level)]
+        return max(self._climb_all(models, tol, max_iter, threads), key=self._merit).model
+
     def _climb_all(self, models: list[Factors], tol: float, max_iter: int, threads: int) -> list[Climb]:
         em = EM(in_memory(self.rows), float(self.rows.weights.sum()), self.noise_model, self.floor)
         graph = {
