@@ -110,15 +110,16 @@ class Layout:
             piece = values[..., span]
             if isinstance(piece, da.Array):  # block by block, as Dask's reshape may rechunk
                 lead = tuple(range(len(dims)))
+                tail = range(len(dims), len(dims) + len(field.dims))  # Dask sorts these, so all are numbers
                 piece = da.blockwise(
                     _unflatten,
-                    (*lead, *field.dims),
+                    (*lead, *tail),
                     piece,
                     (*lead, -1),
                     field.shape,
                     None,
                     concatenate=True,
-                    new_axes=dict(zip(field.dims, field.shape, strict=True)),
+                    new_axes=dict(zip(tail, field.shape, strict=True)),
                     meta=np.empty((0,) * (len(dims) + len(field.dims)), piece.dtype),
                 )
             else:
