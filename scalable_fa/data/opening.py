@@ -153,7 +153,9 @@ def _open_zarr(store: Any, path: str, wanted: list[str]) -> Any:
         raise ValueError(f"The metadata of the Zarr store {shown(path)} is damaged ({error}).") from None
     unnamed = [name for name, array in arrays.items() if array.ndim and not _has_dimension_names(array)]
     if not unnamed:
-        return xr.open_zarr(store, consolidated=False if arrays else None)
+        group = xr.open_zarr(store, consolidated=False if arrays else None)
+        # Zarr lists arrays as their metadata arrives, which would order the features anew at every opening.
+        return xr.Dataset({name: group[name] for name in sorted(group.data_vars)}, group.coords, group.attrs)
     # A group made with Zarr alone: its first axis is the samples.
     if unknown := set(wanted) - set(arrays):
         raise ValueError(
