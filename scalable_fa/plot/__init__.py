@@ -1,0 +1,12 @@
+"""Matplotlib figures of fitted models and their scores.
+
+Each function returns its `Axes`, or an array of them if it can draw several panels. `ax` is where to draw:
+as many `Axes` as there are panels, or an empty `Figure` to divide. By default it is a new pyplot figure.
+"""
+
+from scalable_fa.plot.clouds import scatter
+from scalable_fa.plot.diagnostics import convergence, loadings, scree
+from scalable_fa.plot.panels import patterns
+from scalable_fa.plot.series import scores, sources
+
+__all__ = ["convergence", "loadings", "patterns", "scatter", "scores", "scree", "sources"]

@@ -1,0 +1,32 @@
+"""Checks of the arguments that the plots share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from scalable_fa.data.conventions import listing
+from scalable_fa.models.base import Model
+from scalable_fa.models.components import is_integer
+
+
+def check_model(model: Any, plot: str, attribute: str = "components_", applies_to: str = "") -> None:
+    """Refuse anything but a fitted model that has this attribute."""
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"{plot} needs a fitted model, not {type(model).__name__}. sfa.load opens a saved one."
+        )
+    model._require_fit()
+    if not hasattr(model, attribute):
+        raise TypeError(f"{plot} does not apply to {type(model).__name__}, only to {applies_to}.")
+
+
+def choose(wanted: Any, count: int, default: int, name: str = "components") -> list[int]:
+    """One number or several, out of `count`; for None, the first `default`."""
+    if wanted is None:
+        return list(range(min(count, default)))
+    numbers = list(wanted) if np.iterable(wanted) else [wanted]
+    if not numbers or not all(is_integer(number) and 0 <= number < count for number in numbers):
+        raise ValueError(f"{name} must be numbers from 0 to {count - 1}, not {listing(numbers)}.")
+    return [int(number) for number in numbers]

@@ -1,0 +1,92 @@
+"""Plots of a fit as a whole: its spectrum, its loadings and its climb."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.models.base import check_count
+from scalable_fa.models.describing import strongest_loadings
+from scalable_fa.plot.arguments import check_model, choose
+from scalable_fa.plot.canvas import INK, add_colorbar, diverging, named_ticks, one_axes, reach, whole_ticks
+from scalable_fa.plot.text import literal
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_MARKERS = 60
+
+
+def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Axes:
+    """Each component's share of the variance.
+
+    An unrotated PCA gets North's error bars, for `n_effective` independent samples (by default all).
+    Components whose bars overlap are not told apart by the data.
+    """
+    check_model(model, "scree", "explained_variance_ratio_", "PCA, PPCA, FactorAnalysis and ICA")
+    shares, errors = 100 * model.explained_variance_ratio_, north_errors(model, n_effective)
+    ax, numbers = one_axes(ax), np.arange(len(shares))
+    style: dict[str, Any] = {"marker": "o", "markersize": 4} if len(shares) <= MOST_MARKERS else {}
+    ax.plot(numbers, shares, color=INK, linewidth=1, **style)
+    if errors is not None:
+        bars: dict[str, Any] = {"capsize": 3, "errorevery": -(-len(shares) // MOST_MARKERS)}
+        ax.errorbar(numbers, shares, 100 * errors, fmt="none", color=INK, label="North's error", **bars)
+        ax.legend(frameon=False, loc="upper right")
+    ax.set(xlabel="source" if hasattr(model, "mixing_") else "component", ylabel="variance explained [%]")
+    ax.set_ylim(bottom=min(0, shares.min()))
+    whole_ticks(ax.xaxis)
+    return ax
+
+
+def north_errors(model: Any, n_effective: float | None = None) -> Array | None:
+    """North's errors as shares of the variance. They are about eigenvalues, which a rotation loses."""
+    if hasattr(model, "eigenvalue_errors") and not hasattr(model, "rotation_"):
+        return model.eigenvalue_errors(n_effective) / model.total_variance_
+    if n_effective is not None:
+        raise ValueError("n_effective sets North's errors, which only an unrotated PCA has.")
+    return None
+
+
+def loadings(model: Any, components: Any = None, *, max_features: int = 40, ax: Any = None) -> Axes:
+    """A heat map of standardised loadings: by default, of the strongest features on 20 components."""
+    check_model(model, "loadings", "loadings", "PCA, PPCA and FactorAnalysis; use patterns")
+    check_count("max_features", max_features)
+    chosen = choose(components, model.n_components_, 20)
+    table = strongest_loadings(model, max_features, max_features)[chosen]
+    values, names = table.to_numpy(), [literal(name, 56) for name in table.index]
+    width = 2.2 + 0.08 * max(map(len, names)) + 0.5 * min(len(chosen), 14)
+    ax = one_axes(ax, (width, 1.5 + 0.2 * min(len(names), 60)))
+    limit = max(1, reach(values))  # oblique loadings can pass 1
+    image = ax.imshow(values, aspect="auto", interpolation="nearest", **diverging(limit))
+    add_colorbar(ax, image, "standardised loading")
+    if len(chosen) <= 12 and len(names) <= 60:
+        _write_salient(ax, values, limit)
+    step = -(-len(names) // 60)
+    ax.set_yticks(range(0, len(names), step), names[::step], fontsize="small")
+    named_ticks(ax.xaxis, len(chosen), lambda at: str(chosen[at]), 21)
+    left_out = len(names) < np.isfinite(model.mean_).sum()
+    ax.set(xlabel="component", ylabel=f"feature (the strongest {len(names)})" if left_out else "feature")
+    return ax
+
+
+def _write_salient(ax: Axes, values: Array, limit: float) -> None:
+    """Print the loadings that are customarily interpreted: those of 0.3 or more."""
+    for row, column in np.argwhere(np.abs(values) >= 0.3):
+        value = values[row, column]
+        colour = "white" if abs(value) > 0.6 * limit else "black"
+        ax.text(column, row, f"{value:.2f}", ha="center", va="center", color=colour, fontsize="x-small")
+
+
+def convergence(model: Any, *, ax: Any = None) -> Axes:
+    """The mean log-likelihood at each iteration."""
+    check_model(model, "convergence", "history_", "PPCA, FactorAnalysis and MixtureOfFactorAnalyzers")
+    ax, count = one_axes(ax), len(model.history_)
+    marker = "o" if count <= MOST_MARKERS else ""
+    ax.plot(np.arange(1, count + 1), model.history_, color=INK, marker=marker, markersize=4)
+    ax.set(xlabel="iteration", ylabel="log-likelihood per row")
+    ax.set_title(f"{model.solver_}: {'converged' if model.converged_ else 'not converged'}", size="medium")
+    ax.ticklabel_format(axis="y", useOffset=False)
+    whole_ticks(ax.xaxis)
+    return ax

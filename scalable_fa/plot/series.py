@@ -1,0 +1,108 @@
+"""Scores and sources along their samples."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.models.base import check_count
+from scalable_fa.plot.arguments import check_model, choose
+from scalable_fa.plot.canvas import INK, MASKED, grid_of_axes, named_ticks, require
+from scalable_fa.plot.scoring import columns, labelled_scores, score_label, share_read
+from scalable_fa.plot.text import axis_label, literal, position_text
+from scalable_fa.plot.thinning import MAX_ROWS, extremes, read_rows
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MOST_DIVIDERS = 40
+
+
+def scores(
+    source: Any, X: Any = None, components: Any = None, *, max_rows: int = MAX_ROWS, ax: Any = None
+) -> Array:
+    """Scores as series, one panel for each of `components` (by default the first four).
+
+    Parameters
+    ----------
+    source, X : a fitted model and the data to score; or, alone, a result of `transform` or its path
+        Several sample dimensions are laid end to end, with time running fastest.
+    max_rows : int
+        Of a longer lazy result, only this many rows are read, in eight stretches from its start to its end.
+        No spike among the rows that are read is lost.
+    """
+    labelled = labelled_scores(source, X)
+    return _draw(source, labelled, choose(components, labelled.shape[-1], 4), max_rows, ax)
+
+
+def sources(
+    model: Any,
+    X: Any,
+    components: Any = None,
+    *,
+    method: str | None = None,
+    max_rows: int = MAX_ROWS,
+    ax: Any = None,
+) -> Array:
+    """ICA's sources (by default the first ten), as `scores` draws them, each with its prior and kurtosis."""
+    check_model(model, "sources", "mixing_", "ICA; use scores")
+    chosen = choose(components, model.n_components_, 10)
+    axes = _draw(model, labelled_scores(model, X, method), chosen, max_rows, ax)
+    for panel, number in zip(axes, chosen, strict=True):
+        note = f"{model.priors_[number]}\nkurtosis {model.kurtosis_[number]:.1f}"
+        panel.text(1.01, 0.5, note, transform=panel.transAxes, va="center", size="small", color="0.3")
+    return axes
+
+
+def _draw(model: Any, labelled: xr.DataArray, chosen: list[int], max_rows: int, ax: Any) -> Array:
+    check_count("max_rows", max_rows)
+    rows, (values,) = read_rows([columns(labelled, chosen)], labelled.shape[:-1], max_rows)
+    height = 0.7 + len(chosen) * (1.3 if len(chosen) <= 4 else 0.9)
+    axes = grid_of_axes(ax, (len(chosen), 1), (9, height), sharex=True)[:, 0]
+    note = share_read(len(rows), labelled)
+    along, joins = None if note else _coordinate(labelled), _joins(labelled, rows)
+    for panel, number, series in zip(axes, chosen, values.T, strict=True):
+        kept = extremes(series)
+        panel.axhline(0, color=MASKED, linewidth=0.6)
+        panel.plot(kept if along is None else along[kept], series[kept], color=INK, linewidth=0.8)
+        panel.set_ylabel(score_label(model, labelled, number).replace(" (", "\n("), size="small")
+        panel.margins(x=0)
+        _mark_samples(panel, labelled, rows, along, joins)
+    names = ", ".join(axis_label(labelled, dim) for dim in labelled.dims[:-1])
+    axes[-1].set_xlabel(f"{names} ({note}, in stretches)" if note else names)
+    return axes
+
+
+def _coordinate(labelled: xr.DataArray) -> Array | None:
+    """The samples' coordinate, if there is just one and Matplotlib can lay it along an axis."""
+    index = labelled.indexes.get(labelled.dims[0])
+    if labelled.ndim > 2 or index is None or not isinstance(index.dtype, np.dtype):
+        return None
+    ordered = index.dtype.kind in "iufM" and (index.is_monotonic_increasing or index.is_monotonic_decreasing)
+    return index.to_numpy() if ordered else None
+
+
+def _joins(labelled: xr.DataArray, rows: Array) -> Array:
+    """The positions at which a new stretch starts or, if all rows are there, a new epoch or member."""
+    skips = np.flatnonzero(np.diff(rows) != 1) + 1
+    return skips if len(skips) else np.arange(labelled.shape[-2], len(rows), labelled.shape[-2])
+
+
+def _mark_samples(ax: Axes, labelled: xr.DataArray, rows: Array, along: Array | None, joins: Array) -> None:
+    def name(at: int) -> str:
+        place = zip(labelled.dims, np.unravel_index(rows[at], labelled.shape[:-1]), strict=False)
+        return "\n".join(literal(position_text(labelled, dim, int(index)), 20) for dim, index in place)
+
+    if along is None:
+        named_ticks(ax.xaxis, len(rows), name)
+    elif along.dtype.kind == "M":
+        dates = require("matplotlib.dates")
+        locator = dates.AutoDateLocator(minticks=3, maxticks=7)
+        ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+    if 0 < len(joins) <= MOST_DIVIDERS:
+        ax.vlines(joins - 0.5, 0, 1, transform=ax.get_xaxis_transform(), color="0.2", linewidth=0.6, zorder=3)
+    if len(joins) > 1:
+        ax.set_xticks(np.r_[0, joins][:: -(-(len(joins) + 1) // 6)])
