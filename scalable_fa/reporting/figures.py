@@ -1,0 +1,104 @@
+"""The figures of a report, drawn without pyplot and so without a display."""
+
+from __future__ import annotations
+
+import base64
+import io
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from scalable_fa import plot
+from scalable_fa.plot.canvas import require
+from scalable_fa.plot.diagnostics import north_errors
+from scalable_fa.plot.panels import MOST_VIEWS
+from scalable_fa.reporting.tables import first_of
+
+DOTS_PER_INCH = 120
+MOST_PATTERNS = 6
+CORRELATION = "The correlation of each feature with the component."
+REGRESSION = "The change in each feature, in its own units, for one deviation of the component."
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A PNG in base 64, whose size depends on its pixels and not on the data. `width` is in CSS pixels."""
+
+    caption: str
+    png: str
+    width: int
+
+
+def _picture(caption: str, draw: Callable[..., Any]) -> Picture:
+    figure, buffer = require("matplotlib.figure").Figure(layout="constrained"), io.BytesIO()
+    with warnings.catch_warnings():
+        # The font lacks some scripts. The tables, which the browser sets, still show such names.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        draw(ax=figure)
+        figure.savefig(buffer, format="png", dpi=DOTS_PER_INCH, metadata={"Software": None})
+    return Picture(caption, base64.b64encode(buffer.getvalue()).decode(), round(90 * figure.get_figwidth()))
+
+
+def spectrum(model: Any) -> list[Picture]:
+    if not hasattr(model, "explained_variance_ratio_"):
+        return []
+    caption = "The share of the variance that each component explains."
+    if north_errors(model) is not None:
+        caption += (
+            " Components whose bars overlap may be mixtures of one another. "
+            "The bars assume independent samples, so they are too short for autocorrelated ones."
+        )
+    return [_picture(caption, partial(plot.scree, model))]
+
+
+def patterns(model: Any) -> list[Picture]:
+    fields = model.layout_.fields
+    table = model.layout_.kind == "array" or not any(field.dims for field in fields)
+    notes = " Grey marks masked features." if np.isnan(model.mean_).any() else ""
+    notes += "" if table else first_of(MOST_VIEWS, len(fields), "variables")
+    if hasattr(model, "weights_"):
+        return _cluster_patterns(model, notes)
+    if table and hasattr(model, "loadings") and model.n_features_in_ <= 40:
+        caption = "Standardised loadings." + first_of(20, model.n_components_, "components")
+        return [_picture(caption, partial(plot.loadings, model))]
+    count = min(model.n_components_, MOST_PATTERNS if table or len(fields) == 1 else 4)
+    # A table's columns may be in any units, so only their correlations can share an axis.
+    kind, caption = ("correlation", CORRELATION) if table else ("regression", REGRESSION)
+    caption += notes + first_of(count, model.n_components_, "components")
+    return [_picture(caption, partial(plot.patterns, model, range(count), kind=kind))]
+
+
+def _cluster_patterns(model: Any, notes: str) -> list[Picture]:
+    count = min(len(model.weights_), MOST_PATTERNS)
+    draw = partial(plot.patterns, model, clusters=range(count))
+    notes += first_of(count, len(model.weights_), "clusters")
+    means = "Each cluster's mean less the overall mean, in deviations of each feature."
+    planes = "Within each cluster, the correlation of each feature with the leading factors."
+    return [
+        _picture(means + notes, partial(draw, kind="mean")),
+        _picture(planes + notes, partial(draw, kind="correlation")),
+    ]
+
+
+def scores(model: Any, X: Any) -> list[Picture]:
+    if hasattr(model, "mixing_"):
+        return [_picture("The leading sources, each of unit variance.", partial(plot.sources, model, X))]
+    local = (
+        " Each row is placed by the factors of its likeliest cluster." if hasattr(model, "weights_") else ""
+    )
+    pictures = [_picture("The scores on the leading components." + local, partial(plot.scores, model, X))]
+    if model.n_components_ > 1:
+        pictures.append(
+            _picture("The first two against each other." + local, partial(plot.scatter, model, X))
+        )
+    return pictures
+
+
+def convergence(model: Any) -> list[Picture]:
+    if len(getattr(model, "history_", [])) < 2:
+        return []
+    return [_picture("The log-likelihood at each iteration.", partial(plot.convergence, model))]

@@ -1,0 +1,105 @@
+"""Filling the template, and putting the page in place."""
+
+from __future__ import annotations
+
+import os
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import scalable_fa
+from scalable_fa.data.opening import shown
+from scalable_fa.data.publishing import OutputExistsError, PathLike
+from scalable_fa.models.describing import overview
+from scalable_fa.plot.arguments import check_model
+from scalable_fa.plot.canvas import require
+from scalable_fa.plot.text import shorten
+from scalable_fa.reporting import figures, inputs, results
+from scalable_fa.reporting.tables import LONGEST
+
+NAMES = {
+    "PCA": "Principal component analysis",
+    "PPCA": "Probabilistic PCA",
+    "FactorAnalysis": "Factor analysis",
+    "MixtureOfFactorAnalyzers": "Mixture of factor analysers",
+    "ICA": "Independent component analysis",
+}
+
+
+def report(
+    model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None, title: str | None = None
+) -> Path:
+    """Write one HTML page about a fitted model. It needs no network and runs no scripts.
+
+    Parameters
+    ----------
+    path : a local file
+        It appears whole or not at all. An existing one is replaced only with `overwrite`.
+    X : anything that `transform` takes, optional
+        Data whose scores to draw. A model keeps no rows, so without it the page shows none.
+    title : str, optional
+        The heading, in place of the model's name.
+    """
+    check_model(model, "report")
+    if "://" in os.fspath(path):
+        raise ValueError(f"A report is written to a local file, not to {shown(path)}.")
+    target = Path(path).expanduser()
+    _check_free(target, overwrite)
+    _write(target, _render(model, X, title), overwrite)
+    return target
+
+
+def _render(model: Any, X: Any, title: str | None) -> str:
+    jinja = require("jinja2")
+    environment = jinja.Environment(
+        autoescape=True, undefined=jinja.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8")
+    kind = type(model).__name__
+    sections = {
+        "Components": [*figures.spectrum(model), *results.components(model)],
+        "Patterns": [*figures.patterns(model), *results.features(model)],
+        "Scores": [] if X is None else figures.scores(model, X),
+        "Diagnostics": [results.diagnostics(model), *figures.convergence(model)],
+        "Data": inputs.data(model.layout_, model.mean_),
+        "Parameters": [inputs.parameters(model)],
+    }
+    if hasattr(model, "weights_"):
+        sections = {"Clusters": sections.pop("Components"), **sections}
+    return environment.from_string(template).render(
+        title=title or NAMES.get(kind, kind),
+        kind=kind,
+        version=scalable_fa.__version__,
+        overview={name: shorten(text, LONGEST) for name, text in overview(model).items()},
+        warnings=model.warnings_,
+        sections={name: items for name, items in sections.items() if items},
+    )
+
+
+def _check_free(target: Path, overwrite: bool) -> None:
+    if target.exists() and not target.is_file():
+        raise OutputExistsError(f"{target} exists and is not a file. Name a page, such as report.html.")
+    if target.exists() and not overwrite:
+        raise OutputExistsError(
+            f"{target} already exists. Choose another path, or pass overwrite=True (--overwrite)."
+        )
+
+
+def _write(target: Path, page: str, overwrite: bool) -> None:
+    final = target.resolve()  # write through a link, not over it
+    draft = final.with_name(f".report-{os.urandom(4).hex()}.partial")
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("xb") as file:
+            file.write(page.encode("utf-8", "replace"))
+            file.flush()
+            os.fsync(file.fileno())
+        _check_free(target, overwrite)  # drawing takes seconds, in which a file may have appeared
+        draft.replace(final)
+    except OutputExistsError:
+        raise
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot write {target}: {error.strerror or error}") from error
+    finally:
+        if draft.exists():
+            draft.unlink()

@@ -1,0 +1,162 @@
+"""What came out of a fit, as tables."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.models.describing import strongest_loadings
+from scalable_fa.models.latent import over
+from scalable_fa.plot.diagnostics import north_errors
+from scalable_fa.plot.text import shorten
+from scalable_fa.reporting.tables import LONGEST, MOST_COLUMNS, MOST_ROWS, Table, first_of, formatted
+
+STRONGEST = 15  # features listed when there are too many to list all
+SALIENT = 0.3
+PER_COMPONENT = {
+    "explained_variance_": ("variance", ".5g"),
+    "kurtosis_": ("excess kurtosis", ".2f"),
+    "stability_": ("stability", ".3f"),
+    "congruence_": ("congruence", ".3f"),
+}
+
+
+def components(model: Any) -> list[Table]:
+    return [_clusters(model)] if hasattr(model, "weights_") else [_shares(model), *_correlations(model)]
+
+
+def _shares(model: Any) -> Table:
+    shares, noun = model.explained_variance_ratio_, "source" if hasattr(model, "mixing_") else "component"
+    columns = {noun: [str(number) for number in range(len(shares))], "share": formatted(shares, ".2%")}
+    if (errors := north_errors(model)) is not None:
+        columns["North's error"] = formatted(errors, ".2%")
+    columns["cumulative"] = formatted(np.cumsum(shares), ".2%")
+    for attribute, (name, style) in PER_COMPONENT.items():
+        if (values := getattr(model, attribute, None)) is not None:
+            columns[name] = formatted(values, style)
+    if hasattr(model, "priors_"):
+        columns["prior"] = list(model.priors_)
+    whole = "the standardised features' variance" if hasattr(model, "uniqueness_") else "the total variance"
+    caption = f"Each {noun}'s share of {whole}." + first_of(MOST_ROWS, len(shares), f"{noun}s")
+    return Table.of_columns(caption, {name: cells[:MOST_ROWS] for name, cells in columns.items()})
+
+
+def _correlations(model: Any) -> list[Table]:
+    """The correlations between components, after an oblique rotation or a change of prior."""
+    covariance = getattr(model, "prior_covariance_", np.eye(1))[:MOST_COLUMNS, :MOST_COLUMNS]
+    matrix = covariance / np.sqrt(np.outer(covariance.diagonal(), covariance.diagonal()))
+    if np.allclose(matrix, np.eye(len(matrix)), atol=1e-6):
+        return []
+    numbers = [str(number) for number in range(len(matrix))]
+    columns = {number: formatted(row, "z.2f") for number, row in zip(numbers, matrix, strict=True)}
+    caption = "Correlations between the components." + first_of(
+        len(matrix), model.n_components_, "components"
+    )
+    return [Table.of_columns(caption, {"component": numbers, **columns})]
+
+
+def _clusters(model: Any) -> Table:
+    weights = model.weights_[:MOST_ROWS]
+    signal = np.array([np.nansum(loadings**2) for loadings in model.components_[:MOST_ROWS]])
+    noise = np.nansum(model.noise_variance_[:MOST_ROWS], axis=1)
+    columns = {
+        "cluster": [str(number) for number in range(len(weights))],
+        "weight": formatted(weights, ".2%"),
+        "rows": formatted(weights * model.n_samples_, ",.0f"),
+        "variance": formatted(signal + noise, ".4g"),
+        "in its plane": formatted(signal / (signal + noise), ".1%"),
+    }
+    caption = "Each cluster's size, its total variance, and the share of that which its factors explain."
+    return Table.of_columns(caption + first_of(len(weights), len(model.weights_), "clusters"), columns)
+
+
+def features(model: Any) -> list[Table]:
+    """Numbers for named features. A grid's cells are better read from its maps."""
+    if any(sum(size > 1 for size in field.shape) > 1 for field in model.layout_.fields):
+        return []
+    if hasattr(model, "loadings"):
+        return [_loadings(model)]
+    return [_means(model) if hasattr(model, "means_") else _mixing(model)]
+
+
+def _loadings(model: Any) -> Table:
+    frame = strongest_loadings(model, MOST_ROWS, STRONGEST)
+    values = frame[list(range(min(model.n_components_, MOST_COLUMNS)))].to_numpy().T
+    caption = f"Standardised loadings on each component, in bold from {SALIENT}."
+    table = _by_feature(model, caption, frame.index, values, "z.2f", "components")
+    if "uniqueness" in frame:
+        cells = formatted(frame["uniqueness"], ".3f")
+        rows = [[*row, cell] for row, cell in zip(table.rows, cells, strict=True)]
+        table = replace(table, header=[*table.header, "uniqueness"], rows=rows)
+    salient = frozenset((int(row), int(column) + 1) for column, row in np.argwhere(np.abs(values) >= SALIENT))
+    return replace(table, salient=salient)
+
+
+def _mixing(model: Any) -> Table:
+    values = model._unit_loadings()[1][:MOST_COLUMNS]
+    chosen = _strongest(np.abs(values).max(axis=0))
+    names, caption = model.layout_.feature_index(chosen), "Each feature's correlation with each source."
+    return _by_feature(model, caption, names, values[:, chosen], "z.2f", "sources")
+
+
+def _means(model: Any) -> Table:
+    spread = np.ptp(model.means_, axis=0) * model.feature_weights_ / model.scale_
+    chosen = _strongest(over(spread, np.sqrt(model.feature_variance_)))
+    names, caption = model.layout_.feature_index(chosen), "Each cluster's mean, in the input's units."
+    return _by_feature(model, caption, names, model.means_[:MOST_COLUMNS, chosen], ".5g", "clusters")
+
+
+def _strongest(strength: Array) -> Array:
+    known = np.flatnonzero(~np.isnan(strength))
+    if len(strength) <= MOST_ROWS:
+        return known
+    return np.sort(known[np.argsort(-strength[known], kind="stable")[:STRONGEST]])
+
+
+def _by_feature(model: Any, caption: str, names: Any, values: Array, style: str, things: str) -> Table:
+    caption += first_of(len(values), len(model.components_), things)
+    if len(names) < (count := np.isfinite(model.mean_).sum()):
+        caption += f" Only the {len(names)} of {count:,} features that stand out most are listed."
+    columns = {str(number): formatted(row, style) for number, row in enumerate(values)}
+    return Table.of_columns(caption, {"feature": [shorten(name, 80) for name in names], **columns})
+
+
+def diagnostics(model: Any) -> Table:
+    lines = {
+        "solver": model.solver_,
+        "converged": "yes" if model.converged_ else "NO",
+        "iterations": f"{model.n_iter_:,}",
+        "passes over the data": f"{model.n_passes_:,}",
+    }
+    if constant := int((model.feature_variance_ == 0).sum()):
+        lines["constant features"] = f"{constant:,}"
+    if isinstance(model.noise_variance_, float):
+        lines["noise variance"] = f"{model.noise_variance_:.5g}"
+    if hasattr(model, "log_likelihood_"):
+        lines |= _criteria(model)
+    if hasattr(model, "uniqueness_"):
+        lines |= _uniqueness(model)
+    return Table.of_pairs("How the fit went.", lines)
+
+
+def _criteria(model: Any) -> dict[str, str]:
+    total, free = model.log_likelihood_ * model.n_samples_, model.n_parameters_
+    return {
+        "total log-likelihood": f"{total:,.2f}",
+        "free parameters": f"{free:,}",
+        "AIC": f"{2 * free - 2 * total:,.2f}",
+        "BIC": f"{free * np.log(model.n_samples_) - 2 * total:,.2f}",
+    }
+
+
+def _uniqueness(model: Any) -> dict[str, str]:
+    flagged = np.flatnonzero(model.heywood_)
+    names = shorten(", ".join(model.layout_.name_of(column) for column in flagged[:MOST_ROWS]), LONGEST)
+    least, middle, most = np.nanpercentile(model.uniqueness_, [0, 50, 100])
+    return {
+        "uniqueness": f"{least:.3g} to {most:.3g}, median {middle:.3g}",
+        "Heywood cases": f"{len(flagged):,}: {names}" if len(flagged) else "none",
+    }
