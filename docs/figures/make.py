@@ -1,0 +1,78 @@
+"""Draw the manual's figures from synthetic data: `python docs/figures/make.py`."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+from PIL import Image
+
+import scalable_fa as sfa
+
+
+def ocean(generator: np.random.Generator) -> xr.DataArray:
+    """Twenty years of an equatorial swing and a northern seesaw, around a continent."""
+    time = xr.date_range("2000", periods=240, freq="MS")
+    lat = xr.DataArray(np.arange(-59, 60, 2.0), dims="lat", attrs={"units": "°N"})
+    lon = xr.DataArray(np.arange(121, 290, 2.0), dims="lon", attrs={"units": "°E"})
+    month = xr.DataArray(np.arange(len(time)), dims="time")
+
+    def bump(north: float, east: float, height: float, width: float) -> xr.DataArray:
+        return np.exp(-(((lat - north) / height) ** 2) - ((lon - east) / width) ** 2)
+
+    swing = (np.sin(month / 7) + 0.6 * np.sin(month / 4.3)) * (
+        2 * bump(0, 230, 13, 45) - bump(0, 140, 25, 22)
+    )
+    seesaw = np.cos(month / 19) * (1.4 * bump(42, 175, 12, 30) - bump(22, 205, 9, 30))
+    sst = swing + seesaw + 0.4 * generator.normal(size=swing.shape)
+    sst = sst.where(bump(55, 285, 38, 42) + bump(-30, 135, 13, 22) < 0.37)
+    return sst.assign_coords(time=time, lat=lat, lon=lon).rename("sst").assign_attrs(units="K")
+
+
+def eofs(generator: np.random.Generator) -> Figure:
+    sst = ocean(generator)
+    model = sst.fa.pca(2, feature_weights="coslat")
+    figure = Figure((9, 4.6), layout="constrained")
+    axes = figure.subplots(2, 2, height_ratios=(2, 1))
+    sfa.plot.patterns(model, kind="regression", ax=axes[0])
+    sfa.plot.scores(model, sst, ax=axes[1])
+    axes[1, 0].set_xlabel("time")
+    return figure
+
+
+def planes(generator: np.random.Generator) -> Figure:
+    angle, height = np.pi * generator.uniform(1.5, 4, 4000), generator.uniform(0, 12, 4000)
+    roll = np.c_[angle * np.cos(angle), height, angle * np.sin(angle)] + 0.2 * generator.normal(
+        size=(4000, 3)
+    )
+    figure = Figure((9, 4.4), layout="constrained")
+    for place, clusters in enumerate((1, 10), start=1):
+        model = sfa.MixtureOfFactorAnalyzers(clusters, 2, noise="isotropic").fit(roll)
+        ax = figure.add_subplot(1, 2, place, projection="3d")
+        ax.scatter(*roll.T, c=[f"C{label}" for label in model.predict(roll)], s=2, linewidths=0)
+        for cluster, (mean, loadings) in enumerate(zip(model.means_, model.components_, strict=True)):
+            # Evenly spread rows end at the root of 3 deviations.
+            corners = mean + 3**0.5 * np.array([[[-1, -1], [-1, 1]], [[1, -1], [1, 1]]]) @ loadings
+            style = {"color": f"C{cluster}", "alpha": 0.35, "edgecolor": "0.2", "shade": False}
+            ax.plot_surface(*corners.T, linewidth=0.6, **style)
+        error = model.reconstruction_error(roll)
+        ax.set_title(f"n_clusters={clusters}: reconstruction error {error:.2g}")
+        ax.set(xlim=(-13, 13), ylim=(-1, 13), zlim=(-13, 13))
+        ax.set_box_aspect((26, 14, 26), zoom=1.3)
+        ax.view_init(14, -68)
+        ax.set_axis_off()
+    return figure
+
+
+def save(figure: Figure, name: str) -> None:
+    """With a palette, which keeps the file small."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, dpi=100)
+    picture = Image.open(buffer).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+    picture.save(Path(__file__).with_name(name), optimize=True)
+
+
+if __name__ == "__main__":
+    save(eofs(np.random.default_rng(0)), "eofs.png")
+    save(planes(np.random.default_rng(0)), "planes.png")
