@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
+import zlib
+from pathlib import Path
 from typing import Any
 
 import dask
+import dask.array as da
 import numpy as np
 from zarr.core.sync import sync
+from zarr.storage import LocalStore
 
-from scalable_fa.data.stored import ZarrSource, zarr_of
+from scalable_fa.data.stored import ZarrSource, behind, zarr_of
 from scalable_fa.data.table import Table
 from scalable_fa.engine.matrix import Box, Part
-from scalable_fa.engine.tiles import dense
+from scalable_fa.engine.tiles import Mosaic, RawFile, dense
 
 SIZED_CHUNKS = 2000  # whose stored sizes enter a fingerprint
+CHECKSUMMED_TO = 2**28  # bytes on a local disk, which take a fraction of a second
+JOINING = ("original-", "array-", "open_dataset-", "concatenate-")  # layers that leave out no chunk
 
 
 def absent_chunks_allowed() -> bool:
@@ -23,19 +30,34 @@ def absent_chunks_allowed() -> bool:
 
 def absent_chunks(table: Table) -> str | None:
     """A description of the chunks that are not in the store and would read as a number, if there are any."""
-    for part in () if absent_chunks_allowed() else table.matrix.parts:
-        stored = zarr_of(part.source)
+    parts = () if absent_chunks_allowed() else table.matrix.parts
+    for source in (source for part in parts for source in _sources(part)):
+        stored = zarr_of(source)
         if stored is None or not (absent := stored.absent()):
             continue
         position = next(position for position in stored.positions() if stored.key(position) == absent[0])
         corner = tuple(
             slice(at * step, at * step + 1) for at, step in zip(position, stored.stored_shape, strict=True)
         )
-        if not np.isnan(fill := float(part.source[corner].item())):
+        if not np.isnan(fill := float(source[corner].item())):
             total = sum(1 for _ in stored.positions())
             where = f" of {stored.array.basename!r}" if stored.array.path else ""
-            return f"{len(absent)} of the {total} chunks{where} are absent from the store (such as {absent[0]}) and read as {fill:g}"
+            return (
+                f"{len(absent)} of the {total} chunks{where} are absent from the store "
+                f"(such as {absent[0]}) and read as {fill:g}"
+            )
     return None
+
+
+def _sources(part: Part) -> list[Any]:
+    """What a part reads whole: its own source, or each of the stores that a glob has joined."""
+    if not part.is_graph:
+        return [part.source]
+    layers = part.source.dask.layers
+    if not all(name.startswith(JOINING) for name in layers):
+        return []
+    wrapped = [layer[name] for name, layer in layers.items() if name.startswith("original-")]
+    return [behind(da.from_array(item, -1, name=False, meta=part.source._meta)) for item in wrapped]
 
 
 def absent_chunks_warning(table: Table) -> list[Warning]:
@@ -49,14 +71,14 @@ def absent_chunks_warning(table: Table) -> list[Warning]:
 
 
 def fingerprint(table: Table) -> str:
-    """A digest of all of an input in memory; of any other, its first, middle and last rows and its chunks' sizes."""
+    """A digest of all of an input in memory; of any other, of three of its chunks and how it is stored."""
     digest = hashlib.sha256(repr((table.matrix.sample_shape, table.layout.width)).encode())
     for part in (*table.matrix.parts, *filter(None, [table.matrix.weights])):
         for box in _probes(part):
             values = part.source[box]
             digest.update(dense(values.compute() if part.is_graph else values, np.float64).tobytes())
-        if (stored := zarr_of(part.source)) is not None:
-            digest.update(repr(_sizes(stored)).encode())
+        for source in _sources(part):
+            digest.update(repr(_storage(source)).encode())
     return digest.hexdigest()
 
 
@@ -85,8 +107,29 @@ def _probes(part: Part) -> list[Box]:
     return [box for index, box in enumerate(boxes) if box not in boxes[:index]]
 
 
+def _storage(source: Any) -> list[Any]:
+    """Evidence from the stored bytes. Times are the last resort, because a copy of the input changes them."""
+    stored, files = zarr_of(source), _local_files(source)
+    if files and (sizes := [_size(path) for path in files]) and sum(filter(None, sizes)) <= CHECKSUMMED_TO:
+        return [size and zlib.crc32(path.read_bytes()) for path, size in zip(files, sizes, strict=True)]
+    if stored is not None and (stored.array.compressors or not files):
+        return _sizes(stored)
+    return [int(path.stat().st_mtime) for path in files if path.exists()]
+
+
+def _local_files(source: Any) -> list[Path]:
+    if (stored := zarr_of(source)) is not None and isinstance(store := stored.array.store, LocalStore):
+        return [store.root / stored.array.path / stored.key(position) for position in stored.positions()]
+    tiles = source.tiles.values() if isinstance(source, Mosaic) else [source]
+    return [Path(tile.path) for tile in tiles if type(tile) is RawFile]
+
+
+def _size(path: Path) -> int | None:
+    return path.stat().st_size if path.exists() else None
+
+
 def _sizes(stored: ZarrSource) -> list[Any]:
-    """The compressed size of a chunk changes with almost any change to its values."""
+    """A chunk's compressed size changes when it gets new values, though not with every small edit."""
 
     async def size(key: str) -> int | None:
         try:
@@ -94,5 +137,8 @@ def _sizes(stored: ZarrSource) -> list[Any]:
         except FileNotFoundError:
             return None
 
+    async def sizes(keys: list[str]) -> list[int | None]:
+        return await asyncio.gather(*map(size, keys))
+
     keys = [stored.key(position) for position in stored.positions()]
-    return [sync(size(key)) for key in keys[:: -(-len(keys) // SIZED_CHUNKS)]]
+    return sync(sizes(keys[:: -(-len(keys) // SIZED_CHUNKS)]))

@@ -42,6 +42,14 @@ def exclusive(lock: Path, what: object) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot write the checkpoint {folder}: {error.strerror}") from error
+
+
 class Checkpoint:
     """Saves to `folder`. Without one it saves nothing, and solvers run the same code."""
 
@@ -56,9 +64,15 @@ class Checkpoint:
         if "://" in str(folder):
             raise ValueError("A checkpoint must be a folder on a local or shared disk, not a URL.")
         path = Path(folder).expanduser()
-        path.mkdir(parents=True, exist_ok=True)
+        with _writing(path):
+            path.mkdir(parents=True, exist_ok=True)
         with exclusive(path / "lock", f"the checkpoint {folder}"):
             checkpoint = cls(path)
+            if not (path / "identity.npz").exists() and any(path.glob("*.npz")):
+                raise ValueError(
+                    f"The folder {folder} holds .npz files that cannot be told to be this fit's. "
+                    "Give the checkpoint a folder of its own."
+                )
             begun = json.loads(checkpoint.once("identity", lambda: json.dumps(identity)))
             if changed := [
                 name
@@ -90,7 +104,7 @@ class Checkpoint:
     def in_stretches(
         self, name: str, groups: list[range], slots: int, reduce: Callable[[list[range]], Any]
     ) -> Any:
-        """`reduce(groups)`, resumed and saved as it goes. `name` tells this pass and its bands from any other."""
+        """`reduce(groups)`, resumed and saved as it goes. `name` tells this pass from any other."""
         if self.folder is None:
             return reduce(groups)
         self.latest += "+"
@@ -124,11 +138,14 @@ class Checkpoint:
         arrays: dict[str, Any] = {}
         outline = {"format_version": FORMAT_VERSION, "tag": tag, "value": _outline(value, arrays)}
         draft = self.folder / "draft"
-        with draft.open("wb") as stream:
-            np.savez(stream, outline=json.dumps(outline), allow_pickle=False, **arrays)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(self.folder / f"{stage}.npz")
+        try:
+            with _writing(self.folder), draft.open("wb") as stream:
+                np.savez(stream, outline=json.dumps(outline), allow_pickle=False, **arrays)
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(self.folder / f"{stage}.npz")
+        finally:
+            draft.unlink(missing_ok=True)  # on a full disk, the room that it took is needed
 
     def _load(self, stage: str) -> tuple[str, Any] | None:
         if self.folder is None or not (path := self.folder / f"{stage}.npz").exists():
