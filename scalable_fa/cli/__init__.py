@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from scalable_fa.cli import applying, demo, fitting, inspecting
+from scalable_fa.cli import applying, demo, fitting, inspecting, updating
 
 app = typer.Typer(
     help="PCA, probabilistic PCA, factor analysis, mixtures of factor analysers and ICA for data larger than memory.",
@@ -22,6 +22,7 @@ for command in (
     applying.score,
     applying.predict,
     applying.remove,
+    updating.update,
     fitting.plan,
     inspecting.info,
     inspecting.report,

@@ -1,0 +1,192 @@
+"""An input that grows along one dimension: its rows by range, and the stored objects that hold them."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+import zarr
+
+from scalable_fa.data.conventions import is_time
+from scalable_fa.data.opening import _natural, _open_one, filesystem, is_zarr, open_data, shown
+from scalable_fa.data.publishing import PathLike
+from scalable_fa.data.sources import as_part
+from scalable_fa.data.stored import DecodedSource, ZarrSource, zarr_of
+from scalable_fa.data.table import Dims, Table, open_table
+from scalable_fa.engine.checkpoint import TryLaterError
+from scalable_fa.engine.matrix import Part
+
+VERSION_KEYS = ("size", "mtime", "ETag", "etag", "LastModified", "last_modified", "updated")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A chunk or a file, with room for the rows from `first` to `stop`. `version` is None if it is absent.
+
+    A chunk has its `variable`, and its grid position along the other axes as its `column`.
+    """
+
+    path: str
+    first: int
+    stop: int
+    version: str | None
+    variable: Variable | None = None
+    column: tuple[int, ...] = ()
+
+    @property
+    def place(self) -> str:
+        """What it holds, in words that stay the same when the input is moved."""
+        return f"{self.first} {self.variable.name if self.variable else ''} {self.column}"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A stored array, and the axis along which it grows."""
+
+    name: str
+    source: ZarrSource | DecodedSource
+    axis: int
+
+
+@dataclass(frozen=True)
+class Growth:
+    """A row here is one step along `dim`, whatever other sample dimensions there are."""
+
+    source: PathLike
+    storage_options: dict[str, Any] | None
+    data: Any
+    table: Table
+
+    @classmethod
+    def open(
+        cls,
+        source: PathLike,
+        variables: Sequence[str] | None,
+        dim: Dims,
+        storage_options: dict[str, Any] | None = None,
+    ) -> Growth:
+        try:
+            data = open_data(source, variables, storage_options)
+        except ValueError as error:
+            if "conflicting sizes" not in str(error):
+                raise
+            # An append lengthens one array after another, and xarray has no class for this error.
+            raise TryLaterError(
+                f"The arrays of {shown(source)} differ in length, so it seems to be half written ({error})."
+            ) from None
+        return cls(source, storage_options, data, open_table(data, dim))
+
+    @cached_property
+    def dim(self) -> Hashable:
+        """The sample dimension that grows: time if that is one, else the first."""
+        dims, labels = self.table.layout.sample_dims, self.table.labels
+        return next((name for name in dims if labels is not None and is_time(labels, name)), dims[0])
+
+    @property
+    def sizes(self) -> dict[Hashable, int]:
+        return dict(zip(self.table.layout.sample_dims, self.table.matrix.sample_shape, strict=True))
+
+    @property
+    def length(self) -> int:
+        return self.sizes[self.dim]
+
+    @property
+    def index(self) -> pd.Index | None:
+        return None if self.table.labels is None else self.table.labels.indexes.get(self.dim)
+
+    @cached_property
+    def files(self) -> Any:
+        return filesystem(self.source, self.storage_options)[0]
+
+    def rows(self, start: int, stop: int) -> Any:
+        """Some rows, lazily, labelled as the input is."""
+        labels, parts = self.table.labels, self.table.matrix.parts
+        if (start, stop) == (0, self.length):  # an untouched view is read without a graph
+            return self.data
+        if labels is None:
+            return _through_reader(parts[0], self.data)[start:stop]
+        variables = {
+            name: item.variable.copy(data=_through_reader(part, item.data))
+            for (name, item), part in zip(labels.data_vars.items(), parts, strict=True)
+        }
+        return labels.assign(variables).isel({self.dim: slice(start, stop)})
+
+    def values(self, start: int, stop: int) -> list[np.ndarray]:
+        """Some rows of each variable, in memory."""
+        rows = self.rows(start, stop)
+        names = [field.name for field in self.table.layout.fields]
+        arrays = [rows] if self.table.labels is None else [rows[name].data for name in names]
+        return [np.asarray(array) for array in arrays]
+
+    def pieces(self) -> list[Piece]:
+        """Every chunk or file as it is now, from a listing."""
+        self.files.invalidate_cache()
+        return [piece for member in self._members for piece in self._pieces_of(*member)]
+
+    @cached_property
+    def _members(self) -> list[tuple[str, int, int, list[Variable] | None]]:
+        """Each store or file of a glob: its path, its range of rows, and its arrays if it is a store."""
+        target = filesystem(self.source, self.storage_options)[1].rstrip("/")
+        if self.files.exists(target) or not glob.has_magic(target):
+            return [(target, 0, self.length, self._variables(target, self.data))]
+        members, stop = [], 0
+        for path in sorted((name.rstrip("/") for name in self.files.glob(target)), key=_natural):
+            opened = _open_one(self.files, path, [])
+            if (span := self._span(opened, stop)) is not None:
+                members.append((path, *span, self._variables(path, opened)))
+                stop = span[1]
+        return members
+
+    def _span(self, opened: Any, after: int) -> tuple[int, int] | None:
+        if not isinstance(opened, xr.Dataset):
+            return after, after + opened.shape[0]
+        if self.index is None or self.dim not in opened.indexes:
+            return (0, self.length) if self.dim in opened.dims else None
+        found = self.index.get_indexer(opened.indexes[self.dim])
+        # A file that came since the input was opened waits for the next update.
+        return (int(found[found >= 0].min()), int(found.max()) + 1) if (found >= 0).any() else None
+
+    def _variables(self, path: str, opened: Any) -> list[Variable] | None:
+        if not is_zarr(self.files, path):
+            return None
+        if isinstance(opened, zarr.Array | da.Array):
+            return [Variable("", as_part(opened).source, 0)]
+        names = [field.name for field in self.table.layout.fields if field.name in opened]
+        return [
+            Variable(str(name), as_part(opened[name].data).source, opened[name].dims.index(self.dim))
+            for name in names
+        ]
+
+    def _pieces_of(
+        self, path: str, first: int, stop: int, variables: list[Variable] | None
+    ) -> Iterator[Piece]:
+        if variables is None:
+            yield Piece(path, first, stop, _version(self.files.info(path)))
+        for variable in variables or ():
+            yield from self._chunks_of(variable, path, first)
+
+    def _chunks_of(self, variable: Variable, path: str, first: int) -> Iterator[Piece]:
+        stored, axis = zarr_of(variable.source), variable.axis
+        assert stored is not None
+        folder, step = f"{path}/{stored.array.path}".rstrip("/"), stored.stored_shape[axis]
+        listed = self.files.find(folder, detail=True)
+        for position in stored.positions():
+            key, start = f"{folder}/{stored.key(position)}", first + position[axis] * step
+            version = _version(listed[key]) if key in listed else None
+            yield Piece(key, start, start + step, version, variable, position[:axis] + position[axis + 1 :])
+
+
+def _version(info: dict[str, Any]) -> str:
+    return " ".join(str(info[key]) for key in VERSION_KEYS if key in info)
+
+
+def _through_reader(part: Part, array: Any) -> Any:
+    """A slice of a Zarr array would otherwise lose our reader, which is faster and names a corrupt chunk."""
+    return array if zarr_of(part.source) is None else part.as_dask()

@@ -1,0 +1,267 @@
+"""A scheduled update: fold the new rows of a growing input into a model. See `docs/unattended.md`.
+
+All that must agree with the model is its attribute `update_`, so saving it is the one step that commits.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import dask
+import numpy as np
+import xarray as xr
+from sklearn.base import clone
+
+from scalable_fa.data.matching import match
+from scalable_fa.data.publishing import PathLike, check_output
+from scalable_fa.data.weights import feature_weights
+from scalable_fa.data.writing import plain, write
+from scalable_fa.engine.checkpoint import TryLaterError, exclusive
+from scalable_fa.models.linear import Linear
+from scalable_fa.models.registry import load
+from scalable_fa.operations.growth import Growth, Piece
+from scalable_fa.operations.readiness import check_still, check_written
+from scalable_fa.operations.records import Record, drift, history, write_record
+from scalable_fa.operations.seal import Seal
+
+FORMAT_VERSION = 1
+LATEST = "latest.zarr"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one run did: the records of any model that it published, and of any scores that it wrote."""
+
+    rows: int
+    held_back: int
+    published: Record | None = None
+    scored: Record | None = None
+
+
+def update(
+    estimator: Any,
+    source: PathLike,
+    state: PathLike,
+    *,
+    variables: Sequence[str] | None = None,
+    holdback: int = 0,
+    frozen: bool = False,
+    score: bool = False,
+    rebuild: bool = False,
+    storage_options: dict[str, Any] | None = None,
+) -> Outcome:
+    """Bring the model at `state/latest.zarr` up to date with `source`, reading only the new rows.
+
+    Parameters
+    ----------
+    estimator : PCA, PPCA or FactorAnalysis
+        The settings. It is not changed.
+    holdback
+        How many of the newest rows to leave for later.
+    score
+        Write the new rows' scores under the model as it was before them, to `state/scores`.
+    frozen
+        Score the new rows and keep the model. A later update still folds them.
+    rebuild
+        Start again from the first row. The old model stays until the new one is whole.
+    """
+    _check_request(estimator, state, holdback, frozen, rebuild)
+    folder = Path(state).expanduser()
+    _make_folder(folder)
+    with exclusive(folder / "lock", f"the state {state}"):
+        previous = _previous(folder, rebuild)
+        if frozen and previous is None:
+            raise ValueError(f"There is no model in {state} to keep frozen. Run once without --frozen.")
+        growth = Growth.open(source, variables, estimator.dim, storage_options)
+        run = _Run(estimator, growth, growth.pieces(), folder, previous, rebuild or previous is None)
+        stop = max(growth.length - holdback, 0)
+        run.check_continues()
+        scored = run.score(stop) if (score or frozen) and not run.afresh else None
+        published = None if frozen else run.fold(stop)
+    return Outcome(stop if published else run.seal.rows, growth.length - stop, published, scored)
+
+
+def _check_request(estimator: Any, state: PathLike, holdback: int, frozen: bool, rebuild: bool) -> None:
+    if not isinstance(estimator, Linear):
+        raise ValueError("Only pca, ppca and fa can be updated, as only they need no more than a covariance.")
+    if estimator.solver in ("em", "krylov"):
+        raise ValueError(
+            f"--solver {estimator.solver} reads all the rows, so it cannot update. Leave it out."
+        )
+    if "://" in str(state):
+        raise ValueError("The state must be a folder on a local or shared disk, where it can be locked.")
+    if holdback < 0:
+        raise ValueError(f"--holdback must not be negative, but it is {holdback}.")
+    if frozen and rebuild:
+        raise ValueError("--frozen keeps the model and --rebuild replaces it. Choose one.")
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise OSError(error.errno, f"Cannot write {folder}: {error.strerror}") from error
+
+
+def _previous(folder: Path, rebuild: bool) -> Any:
+    """The published model, with any record that a crash kept from being written put beside it."""
+    try:
+        model = load(folder / LATEST)
+        _check_state(model, folder / LATEST)
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        if rebuild:
+            return None
+        raise ValueError(f"{error} To start again, pass --rebuild.") from None
+    write_record(folder, model.update_["record"])
+    return model
+
+
+def _check_state(model: Any, path: Path) -> None:
+    if not hasattr(model, "update_"):
+        raise ValueError(f"{path} was not written by update, so there is no telling which rows it holds.")
+    if model.update_["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"{path} was updated by a newer scalable-fa. Upgrade to go on from it.")
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One run under the lock. When it starts `afresh`, `previous` is only something to align with."""
+
+    estimator: Any
+    growth: Growth
+    pieces: list[Piece]
+    folder: Path
+    previous: Any
+    afresh: bool
+
+    @property
+    def seal(self) -> Seal:
+        return Seal() if self.afresh else Seal(**self.previous.update_["seal"])
+
+    def check_continues(self) -> None:
+        if self.afresh:
+            return
+        begun = self.previous.update_["settings"]
+        for name, value in self._settings().items():
+            if begun.get(name, value) != value:
+                raise ValueError(
+                    f"The state in {self.folder} was built with {name}={begun[name]!r}, and this run has "
+                    f"{value!r}. Use the same settings, or pass --rebuild to start again with the new ones."
+                )
+        try:
+            match(self.previous.layout_, self.growth.table.layout, "the model")
+        except ValueError as error:
+            raise ValueError(f"{error} To start again, pass --rebuild.") from None
+        self.seal.check(self.growth, self.pieces)
+
+    def _settings(self) -> dict[str, Any]:
+        """What the state belongs to. `max_iter` may change, to help a fit that stops short."""
+        growth, given = self.growth, self.estimator.get_params(deep=False)
+        del given["max_iter"]
+        if not isinstance(given["feature_weights"], str | None):
+            layout = growth.table.layout if self.afresh else self.previous.layout_
+            weights = feature_weights(layout, given["feature_weights"])
+            given["feature_weights"] = hashlib.sha256(weights.astype("<f8").tobytes()).hexdigest()[:16]
+        if not isinstance(given["random_state"], int | np.integer | None):
+            given["random_state"] = None
+        settings = {
+            "model": type(self.estimator).__name__,
+            **given,
+            "dim": growth.dim,
+            "other_sample_dims": {dim: size for dim, size in growth.sizes.items() if dim != growth.dim},
+            "variables": sorted(str(field.name) for field in growth.table.layout.fields if field.name),
+        }
+        return json.loads(json.dumps(plain(settings)))
+
+    def score(self, stop: int) -> Record | None:
+        """The names of the stores already written say where to begin, so no count can get out of step."""
+        record = self.previous.update_["record"]
+        prefix = f"{record['built_at_update']:06d}"
+        done = (self.folder / "scores").glob(f"{prefix}-{'[0-9]' * 12}-{'[0-9]' * 12}.zarr")
+        start = max([self.seal.rows, *(int(path.stem.rpartition("-")[2]) for path in done)])
+        if stop <= start:
+            return None
+        path = self.folder / "scores" / f"{prefix}-{start:012d}-{stop:012d}.zarr"
+        check_written(self.growth, self.pieces, self.seal, start, stop)
+        write(self._scores(start, stop).assign_attrs(update=record["update"]), path)
+        return {"first_row": start, "rows_scored": stop - start, "path": str(path)}
+
+    def _scores(self, start: int, stop: int) -> xr.Dataset:
+        rows, dim = self.growth.rows(start, stop), self.growth.dim
+        scores, likelihood = self.previous.transform(rows), self.previous.score_samples(rows)
+        if not isinstance(scores, xr.DataArray):
+            scores, likelihood = ((dim, "component"), scores), ((dim,), likelihood)
+        found = xr.Dataset({"scores": scores, "log_likelihood": likelihood})
+        return found if dim in found.coords else found.assign_coords({dim: np.arange(start, stop)})
+
+    def fold(self, stop: int) -> Record | None:
+        start = self.seal.rows
+        if stop <= start:
+            if self.afresh and self.previous is not None:
+                raise ValueError("--holdback leaves no rows to rebuild from, so the model was kept.")
+            return None
+        check_output(self.folder / LATEST, overwrite=True)
+        check_written(self.growth, self.pieces, self.seal, start, stop)
+        # Sealed before it is read, so that a write in between can raise an alarm but never hide from one.
+        seal = self.seal.extended(self.growth, self.pieces, stop)
+        model, moved = self._aligned(self._fitted(start, stop))
+        check_still(self.growth, self.pieces, seal)
+        record = self._record(model, start, stop, moved)
+        model.update_ = {
+            "format_version": FORMAT_VERSION,
+            "settings": self._settings(),
+            "record": record,
+            "seal": dataclasses.asdict(seal),
+        }
+        model.save(self.folder / LATEST, overwrite=True)
+        write_record(self.folder, record)
+        return record
+
+    def _fitted(self, start: int, stop: int) -> Any:
+        model = clone(self.estimator)
+        if not self.afresh:
+            model.summary_ = self.previous.summary_
+        with dask.config.set({"scalable_fa.allow_absent_chunks": True}):  # they have been judged already
+            model.partial_fit(self.growth.rows(start, stop))
+        if not model.__sklearn_is_fitted__():
+            raise TryLaterError(
+                f"The first {stop} row(s) are too few, or too alike, for a model. Wait for more."
+            )
+        return model
+
+    def _aligned(self, model: Any) -> tuple[Any, Record | None]:
+        if self.previous is not None:
+            with suppress(*([ValueError] if self.afresh else [])):  # a rebuild may be of other features
+                aligned = model.align_to(self.previous)
+                same = match(self.previous.layout_, model.layout_, "the model") is None
+                return aligned, drift(self.previous, aligned) if same else None
+        return model, None
+
+    def _record(self, model: Any, start: int, stop: int, moved: Record | None) -> Record:
+        number, index = (
+            1 + max((item["update"] for item in history(self.folder)), default=0),
+            self.growth.index,
+        )
+        return {
+            "update": number,
+            "built_at_update": number if self.afresh else self.previous.update_["record"]["built_at_update"],
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "first_row": start,
+            "rows_added": stop - start,
+            "rows": stop,
+            "last_label": None if index is None else str(index[stop - 1]),
+            "n_samples": model.n_samples_,
+            "n_components": int(model.n_components_),
+            "converged": model.converged_,
+            "drift": moved,
+        }
