@@ -14,6 +14,7 @@ from dask.callbacks import Callback
 from dask.task_spec import Task, TaskRef
 
 from scalable_fa.engine.blas import one_blas_thread
+from scalable_fa.engine.waiting import gather
 
 
 def progress_wanted() -> bool:
@@ -64,18 +65,27 @@ def _run_on_cluster(
     advance: Callable[[], None] | None,
     client: Any,
 ) -> Sequence[Any]:
-    from distributed import as_completed
-
     # Watching the steps themselves would pin their results in the workers' memory.
     ticks = {(f"tick-{key[0]}", *key[1:]): key for key in steps} if advance else {}
     graph = {**graph, **{tick: Task(tick, _forget, TaskRef(key)) for tick, key in ticks.items()}}
     with sending_parameters():
         futures = client.get(graph, [*keys, *ticks], sync=False)
-    if advance:
-        for tick in as_completed(futures[len(keys) :]):
-            tick.result()
+    waiting = set(futures[len(keys) :])
+
+    def count(ended: bool = False) -> None:
+        for tick in [tick for tick in waiting if ended or tick.status == "finished"]:
+            waiting.remove(tick)
+            tick.release()  # or the step would run again if the tick's worker died
+            assert advance is not None
             advance()
-    return client.gather(futures[: len(keys)])
+
+    try:
+        results = gather(client, futures[: len(keys)], count)
+        count(ended=True)
+        return results
+    finally:
+        for future in futures:  # a traceback that is kept must not keep the cluster at work
+            future.release()
 
 
 def sending_parameters() -> dask.config.set:

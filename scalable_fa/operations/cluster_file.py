@@ -1,0 +1,115 @@
+"""Reading a cluster's YAML file. It is in the format of Dask's config, which by itself ignores a misspelt key."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import dask
+import yaml
+from dask.utils import parse_bytes
+from distributed import Scheduler
+
+from scalable_fa.operations.jobs import SYSTEMS, jobqueue
+
+OWN_KEYS = {
+    **dict.fromkeys(["memory", "progress", "allow_absent_chunks", "wait_timeout"]),
+    "cluster": dict.fromkeys(["workers", "threads", "memory", "jobs"]),
+}
+# Mappings whose keys are the user's own.
+OPEN = ("environ", "pre-spawn-environ", "default-task-durations", "resources")
+# dask-jobqueue's old names, whose values would go into a script unquoted.
+RETIRED = ("extra", "env-extra", "job-extra")
+COUNTS = ("workers", "threads", "jobs", "cores", "processes", "job-cpu")
+
+
+def read_cluster_file(path: Path) -> dict[str, Any]:
+    """The settings in a file, with every key known and spelt as Dask spells it."""
+    try:
+        settings = yaml.safe_load(path.read_text())
+        if not isinstance(settings, dict):
+            raise ValueError("it holds no settings. Start from a file in cluster_configs/")
+        if "apiVersion" in settings:
+            raise ValueError(
+                "it is a Kubernetes manifest. Apply it with kubectl, and give --cluster its scheduler's address"
+            )
+        settings = _checked(settings, _known_keys("jobqueue" in settings), "")
+        _check_kind(settings)
+    except (yaml.YAMLError, ValueError, IsADirectoryError) as error:
+        raise ValueError(f"Cannot use the cluster file {path}: {' '.join(str(error).split())}.") from None
+    return settings
+
+
+def batch_system(settings: Mapping[str, Any]) -> str | None:
+    return next(iter(settings.get("jobqueue", ())), None)
+
+
+def _known_keys(with_jobs: bool) -> dict[str, Any]:
+    if with_jobs:
+        jobqueue()  # importing it adds its defaults
+    known = dask.config.merge(*dask.config.defaults)
+    options = dict.fromkeys(set(inspect.signature(Scheduler).parameters) - {"kwargs"})
+    systems = {
+        system: {key: value for key, value in keys.items() if key not in RETIRED}
+        | {"scheduler-options": options}
+        for system, keys in known.get("jobqueue", {}).items()
+        if system in SYSTEMS
+    }
+    return {**known, "jobqueue": systems, "scalable_fa": OWN_KEYS}
+
+
+def _checked(given: Mapping[Any, Any], known: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    checked = {}
+    for written, value in given.items():
+        key = dask.config.canonical_name(str(written), dict(known))
+        if key not in known:
+            close = difflib.get_close_matches(key, known, 1)
+            hint = f"The nearest is {close[0]}" if close else f"The keys there are {', '.join(sorted(known))}"
+            raise ValueError(f"{prefix}{written} is not a setting. {hint}")
+        if isinstance(known[key], dict):
+            if not isinstance(value, dict | None):
+                raise ValueError(f"{prefix}{key} must hold keys and values, not {value!r}")
+            value = (value or {}) if key in OPEN else _checked(value or {}, known[key], f"{prefix}{key}.")
+        elif isinstance(known[key], list) and not isinstance(value, list):
+            raise ValueError(f"{prefix}{key} must be a list, not {value!r}")
+        elif value is not None and prefix.startswith(("jobqueue.", "scalable_fa.")):
+            _check_value(key, value, f"{prefix}{key}")
+        checked[key] = value
+    return checked
+
+
+def _check_value(key: str, value: Any, name: str) -> None:
+    if key in COUNTS and not (type(value) is int and value > 0):
+        raise ValueError(f"{name} must be a whole number above 0, not {value!r}")
+    if key == "walltime" and not isinstance(value, str):
+        raise ValueError(
+            f'{name} needs quotes, as in "12:00:00": without them YAML reads a number of seconds'
+        )
+    if key == "memory" and not _is_size(value):
+        raise ValueError(f"{name} must be a size such as 4GiB, not {value!r}")
+
+
+def _is_size(value: Any) -> bool:
+    try:
+        return parse_bytes(value) > 0
+    except (ValueError, AttributeError):
+        return False
+
+
+def _check_kind(settings: Mapping[str, Any]) -> None:
+    """Keys that this kind of cluster would ignore are as misleading as misspelt ones."""
+    if len(systems := settings.get("jobqueue", ())) > 1:
+        raise ValueError(f"it describes both {' and '.join(systems)}. Keep one in each file")
+    system, size = batch_system(settings), set(settings.get("scalable_fa", {}).get("cluster", ()))
+    if system and (local := size - {"jobs"}):
+        raise ValueError(
+            f"scalable_fa.cluster.{min(local)} is for a local cluster. Set scalable_fa.cluster.jobs, and cores, "
+            f"processes and memory under jobqueue.{system}"
+        )
+    if not system and "jobs" in size:
+        raise ValueError(
+            "scalable_fa.cluster.jobs needs a jobqueue section. For a local cluster, set workers"
+        )

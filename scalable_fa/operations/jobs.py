@@ -1,0 +1,149 @@
+"""Workers as the jobs of a batch system, through dask-jobqueue."""
+
+from __future__ import annotations
+
+import logging
+import re
+import shlex
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import dask
+from dask.utils import parse_timedelta
+
+SYSTEMS = {"slurm": "SLURMCluster", "pbs": "PBSCluster"}
+# These go into directives, which have no quoting that every batch system shares, or serve the scheduler as well.
+WORDS = (
+    *("name", "queue", "account", "walltime", "job-mem", "resource-spec", "log-directory"),
+    *("interface", "death-timeout", "worker-command"),
+)
+RETRY = 60.0  # seconds after a refusal
+log = logging.getLogger("scalable_fa")
+
+
+def jobqueue() -> Any:
+    """Imported late, because the import writes into Dask's config folder."""
+    try:
+        import dask_jobqueue
+    except ImportError:
+        raise ImportError("Slurm and PBS need dask-jobqueue. Install scalable-fa's hpc extra.") from None
+    return dask_jobqueue
+
+
+def job_options(system: str) -> dict[str, Any]:
+    """The keywords of a job that Dask's config describes. dask-jobqueue pastes each into a shell script as it is."""
+    settings = dask.config.get(f"jobqueue.{system}")
+    _check_job(system, settings)
+    folder = settings["local-directory"]
+    # A job reads no file of ours, so the workers' settings, TLS among them, travel in the way that a nanny's do.
+    inherited = {"distributed": dask.config.get("distributed")}
+    return {
+        "processes": settings["processes"] or settings["cores"],
+        "protocol": "tls://" if dask.config.get("distributed.comm.require-encryption") else "tcp://",
+        "python": shlex.quote(str(settings["python"] or sys.executable)),
+        "local_directory": folder and shlex.quote(str(folder)),
+        "worker_extra_args": [shlex.quote(str(argument)) for argument in settings["worker-extra-args"]],
+        "job_script_prologue": [
+            f"export DASK_INTERNAL_INHERIT_CONFIG={dask.config.serialize(_changed(inherited))}",
+            *map(str, settings["job-script-prologue"]),
+        ],
+    }
+
+
+def _changed(settings: dict[str, Any], defaults: Any = None) -> dict[str, Any]:
+    """The settings that differ from Dask's defaults."""
+    defaults = dask.config.merge(*dask.config.defaults) if defaults is None else defaults
+    return {
+        key: _changed(value, defaults.get(key) or {}) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if value != defaults.get(key)
+    }
+
+
+def _check_job(system: str, settings: dict[str, Any]) -> None:
+    if not (settings["cores"] and settings["memory"]):
+        raise ValueError(f"Set the cores and memory of one job under jobqueue.{system}.")
+    if settings["cores"] % (settings["processes"] or 1):
+        raise ValueError(
+            f"jobqueue.{system}.cores must be a multiple of processes, or cores would stay idle."
+        )
+    for key in WORDS:
+        if (value := settings.get(key)) is not None and not re.fullmatch(r"[\w@%+=:,./-]+", str(value)):
+            raise ValueError(
+                f"jobqueue.{system}.{key} is {value!r}. It goes into a job script, so it may hold only letters, "
+                "digits and _@%+=:,./-"
+            )
+    for line in (settings["shebang"], *settings["job-extra-directives"]):
+        if len(str(line).splitlines()) != 1:
+            raise ValueError(f"A directive under jobqueue.{system} must be one line, not {line!r}.")
+
+
+@contextmanager
+def job_cluster(system: str) -> Iterator[Any]:
+    """A scheduler in this process, and `scalable_fa.cluster.jobs` jobs that are cancelled when the block ends."""
+    kind, options = getattr(jobqueue(), SYSTEMS[system]), job_options(system)
+    if not shutil.which(submit := kind.job_cls.submit_command):
+        raise RuntimeError(f"There is no {submit} command here. Run this where you can submit jobs.")
+    scheduler = {
+        "dashboard_address": "127.0.0.1:0",
+        **dask.config.get(f"jobqueue.{system}.scheduler-options"),
+    }
+    jobs = dask.config.get("scalable_fa.cluster.jobs", None) or 1
+    with kind(scheduler_options=scheduler, **options) as cluster:
+        _submit(cluster, jobs)
+        with _replacing(cluster, jobs):
+            yield cluster
+
+
+def _submit(cluster: Any, jobs: int) -> None:
+    """Bring the number of jobs up to `jobs`. Left to itself, `scale` only logs a refusal."""
+
+    async def scale() -> None:
+        while len(cluster.worker_spec) < jobs:
+            cluster.worker_spec.update(job := cluster.new_worker_spec())
+            try:
+                await cluster
+            except RuntimeError as error:
+                await cluster.scale_down(list(job))
+                reason = " ".join(str(error).rpartition("stderr:")[2].split())
+                raise RuntimeError(f"The batch system refused a worker job: {reason}") from error
+
+    cluster.sync(scale)
+
+
+@contextmanager
+def _replacing(cluster: Any, jobs: int) -> Iterator[None]:
+    """Submit a job for each one that ends. `adapt` does not, as it counts an ended job as one still queued."""
+    stop = threading.Event()
+    thread = threading.Thread(target=_replace_ended, args=(cluster, jobs, stop), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _replace_ended(cluster: Any, jobs: int, stop: threading.Event) -> None:
+    # Long enough for a nanny to restart a worker that died in a job that goes on.
+    grace = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
+    last_seen: dict[str, float] = {}
+    while not stop.wait(0.5):
+        now, workers = time.monotonic(), cluster.observed
+        for job, spec in list(cluster.worker_spec.items()):
+            if any(job + suffix in workers for suffix in spec.get("group", [""])):
+                last_seen[job] = now
+            elif now - last_seen.get(job, now) > grace:
+                log.info("the workers of job %s have ended; submitting another", job)
+                cluster.sync(cluster.scale_down, [job])
+                del last_seen[job]  # the next job takes the same name
+        try:
+            _submit(cluster, jobs)
+        except RuntimeError as error:
+            log.warning("warning: %s", error)
+            stop.wait(RETRY)
