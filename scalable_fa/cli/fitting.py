@@ -19,10 +19,13 @@ def check_output(output: str, overwrite: bool, *inputs: str | None) -> None:
     from scalable_fa.data import publishing
     from scalable_fa.data.opening import shown
 
+    target = Path(output).expanduser().resolve()
     for path in filter(None, inputs):
-        if Path(path).expanduser().resolve().is_relative_to(Path(output).expanduser().resolve()):
+        used = Path(path).expanduser().resolve()
+        if used.is_relative_to(target) or (target.is_relative_to(used) and used.name.endswith(".zarr")):
             raise ValueError(
-                f"The output {shown(output)} would replace {shown(path)}, which this command uses. Choose another path."
+                f"The output {shown(output)} would replace {shown(path)} or lie inside it, and this command "
+                "uses that. Choose another path."
             )
     publishing.check_output(output, overwrite)
 

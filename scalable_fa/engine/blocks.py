@@ -26,6 +26,7 @@ from scalable_fa.engine.holding import hold, regrouped
 from scalable_fa.engine.matrix import Matrix, Part
 from scalable_fa.engine.reader import Reader, RowMap, Statistic, fold, fold_task, merge
 from scalable_fa.engine.run import progress_bar, run
+from scalable_fa.engine.scratch import Scratch
 from scalable_fa.engine.tiles import Mosaic, edges_of, overlapping
 
 S = TypeVar("S", bound=Statistic)
@@ -34,9 +35,14 @@ log = logging.getLogger("scalable_fa")
 
 @dataclass
 class Tally:
-    """Real reads of the input, shared by everything derived from it."""
+    """Real reads of the input and the scratch in use, shared by everything derived from it."""
 
     passes: int = 0
+    scratch: list[Scratch] = field(default_factory=list)
+
+    def free_scratch(self) -> None:
+        while self.scratch:
+            self.scratch.pop().close()
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class Blocks:
         if not any(moved):
             return self
         parts = tuple(
-            self._hold(part, regroup and not keep, "reading") if move else part
+            self._hold(part, regroup and (bool(client) or not keep), "reading") if move else part
             for part, move in zip(self.matrix.parts, moved, strict=True)
         )
         copied = all(moved) and not self.matrix.in_memory
@@ -74,7 +80,13 @@ class Blocks:
         return replace(self, matrix=replace(self.matrix, parts=parts), original=not copied)
 
     def _hold(self, part: Part, on_disk: bool, label: str) -> Part:
-        return hold(part, self.schedule, self.resources, on_disk, label)
+        scratch = Scratch(part.sample_axes[0]) if on_disk else None
+        self.tally.scratch += filter(None, [scratch])
+        try:
+            return hold(part, self.schedule, self.resources, scratch, label)
+        except BaseException:
+            self.tally.free_scratch()
+            raise
 
     def derive(
         self, function: Callable[[Panel], Array], width: int, needs: Needs, dtype: DTypeLike, on_disk: bool
@@ -115,7 +127,10 @@ class Blocks:
     ) -> da.Array:
         """A lazy array with the sample axes and then `tail`."""
         if self.schedule.regroup and self.original:
-            parts = tuple(regrouped(part, self.schedule.chunks, self.resources) for part in self.matrix.parts)
+            parts = tuple(
+                regrouped(part, self.schedule.chunks, self.resources, Scratch(part.sample_axes[0]))
+                for part in self.matrix.parts
+            )
             return replace(self, matrix=replace(self.matrix, parts=parts), original=False).map(
                 function, tail, needs, dtype
             )

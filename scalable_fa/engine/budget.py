@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import sys
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -18,13 +19,14 @@ from dask.utils import format_bytes, parse_bytes
 from scalable_fa.engine.matrix import Chunks, Matrix
 
 MIB = 2**20
-BASELINE = (
-    240 * MIB
-)  # Python and the libraries. A constant, so that the same budget always gives the same plan
+# Python and the libraries. It is not measured, so that the same budget always gives the same plan. Dask
+# loads Numba where `sparse` is installed.
+BASELINE = (320 if "numba" in sys.modules else 240) * MIB
 SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
 BAND_BYTES = 8 * MIB  # enough work to hide the cost of a task
 PANEL_BYTES = 8 * MIB
 KEEP_FROM = 64 * MIB  # a smaller input is read again in a few hundredths of a second
+MOST_BANDS = 2**20
 MOST_TASKS = 4096  # in a pass
 COPIES = 3  # of a band as it is read: the stored bytes, the decoded chunk and the assembled rows
 
@@ -130,7 +132,7 @@ def schedule(matrix: Matrix, needs: list[Needs], resources: Resources, least_ban
     solver, least = BASELINE + max(need.solver for need in needs), math.inf
     for regroup in (False, True) if any(part.chunks for part in matrix.parts) else (False,):
         for threads, shrink in itertools.product(counts, (1, 4, 16, 64)):
-            chunks = _bands(matrix, max(1, target // shrink), regroup)
+            chunks = _bands(matrix, max(1, target // shrink, rows // MOST_BANDS), regroup)
             peak = _peak(matrix, needs, chunks, threads, regroup, resources)
             if peak <= resources.memory and solver <= resources.driver_memory:
                 return Schedule(chunks, threads, regroup, peak)

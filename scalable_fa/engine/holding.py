@@ -16,21 +16,21 @@ from scalable_fa.engine.scratch import Scratch
 from scalable_fa.engine.tiles import Mosaic, edges_of
 
 
-def regrouped(part: Part, chunks: Chunks, resources: Resources) -> Part:
+def regrouped(part: Part, chunks: Chunks, resources: Resources, scratch: Scratch) -> Part:
     """A lazy part that can be read in bands of `chunks`, decoding each stored chunk once."""
     if part.chunks is None:
         return part
     if resources.client:  # workers spill for themselves, and need share no disk
         return Part(part.as_dask().rechunk(part.row_chunks(chunks)), part.sample_axes)
     array = part.as_dask()
-    parked = array.map_blocks(Scratch(part.sample_axes[0]), meta=array._meta, name=f"park-{uuid.uuid4().hex}")
+    parked = array.map_blocks(scratch, meta=array._meta, name=f"park-{uuid.uuid4().hex}")
     return Part(parked, part.sample_axes, gathered=True)
 
 
-def hold(part: Part, schedule: Schedule, resources: Resources, on_disk: bool, label: str) -> Part:
-    """Read a part now. What workers hold keeps its recipe, so it is made again if one of them dies."""
-    if on_disk or (resources.client and schedule.regroup):
-        part = regrouped(part, schedule.chunks, resources)
+def hold(part: Part, schedule: Schedule, resources: Resources, scratch: Scratch | None, label: str) -> Part:
+    """Read a part now, into `scratch` or else memory. What workers hold keeps its recipe, so it is made again if one of them dies."""
+    if scratch is not None:
+        part = regrouped(part, schedule.chunks, resources, scratch)
     array = part.as_dask(schedule.chunks)
     if resources.client:
         with sending_parameters():
@@ -40,4 +40,4 @@ def hold(part: Part, schedule: Schedule, resources: Resources, on_disk: bool, la
     with progress_bar(label, len(keys)) as advance:
         tiles = run(dict(optimised.__dask_graph__()), keys, keys, advance, None, schedule.threads)
     mosaic = Mosaic(array.shape, array.dtype, edges_of(array.chunks), np.ndindex(array.numblocks), tiles)
-    return replace(part, source=mosaic, in_memory=not on_disk, gathered=False)
+    return replace(part, source=mosaic, in_memory=scratch is None, gathered=False)

@@ -43,6 +43,11 @@ class Scratch:
         self.lock = threading.Lock()
         self.current: Any = lambda: None
 
+    def close(self) -> None:
+        """Free the space now, even if a traceback still holds some tiles."""
+        if (file := self.current()) is not None:
+            file.stream.close()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Scratch, (self.lead,)
 

@@ -180,14 +180,12 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
         # On small matrices, NumPy's and SciPy's thread pools only get in each other's way.
         with saving as checkpoint, one_blas_thread() if matrix.shape[1] <= 512 else nullcontext():
-            training.strategy = strategy
-            training.blocks = Blocks(matrix, strategy.schedule, resources, checkpoint, tally).prepared(
-                strategy.keep
-            )
             try:
+                training.start(Blocks(matrix, strategy.schedule, resources, checkpoint, tally), strategy)
                 yield training, table
             finally:
-                training.blocks = None  # a traceback that is kept must not keep the scratch alive
+                training.blocks = training.unread = None
+                tally.free_scratch()
         self.n_passes_ = tally.passes
 
     def _begin(self, layout: Layout, route: Route, epsilon: float) -> Training:

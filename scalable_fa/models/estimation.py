@@ -57,7 +57,7 @@ def leading_spectrum(
     count = integer_or_none(wanted) or resolve(wanted, spectrum, training.variance(scaling), training)
     if refine and accurate < min(limit, count + (wanted is None)):
         route = spectral_route("tsqr", "root", (training.moments.size, training.layout.width), None)
-        if training.blocks and training.fits(route.needs[0]):
+        if training.blocks and training.fits(route):
             training.reroute(route)
             training.survey("root")
             return leading_spectrum(training, scaling, wanted, stopping)

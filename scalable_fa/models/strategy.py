@@ -62,10 +62,14 @@ def choose(
         wanted = route.passes > 3 and not (route.streams or checkpointing or matrix.in_memory)
         keep = wanted and matrix.nbytes >= KEEP_FROM and kept <= resources.memory
         return Strategy(route, found, keep, on_disk, kept if keep else peak)
-    hint = ' A solver that builds no D x D matrix needs less: use solver="auto" and an integer n_components.'
-    raise MemoryError(
-        f"{refusals[-1]}{hint if routes[-1].form in ('gram', 'root') and matrix.shape[1] > 1024 else ''}"
-    )
+    if routes[-1].form in ("gram", "root") and matrix.shape[1] > COVARIANCE_ALWAYS_TO:
+        remedy = 'Ask for an integer n_components with solver="auto", which then builds no D x D matrix.'
+        raise SpectrumOutOfReachError(f"{refusals[-1]} {remedy}")
+    raise refusals[-1]
+
+
+class SpectrumOutOfReachError(MemoryError, ValueError):
+    """The whole spectrum does not fit the budget: more memory would do, and so would other parameters."""
 
 
 def spectral_forms(shape: tuple[int, int], count: int | None) -> list[str]:

@@ -17,7 +17,6 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import Summary, check_moments
 from scalable_fa.engine.blocks import Blocks
-from scalable_fa.engine.budget import Needs
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.costs import krylov_width, single_precision, survey_needs
 from scalable_fa.models.strategy import Route, Strategy, choose
@@ -36,6 +35,7 @@ class Training:
     route: Route
     epsilon: float
     blocks: Blocks | None = None
+    unread: Blocks | None = None  # the input itself, where `blocks` may be a copy
     strategy: Strategy | None = None
     growing: bool = False  # more rows may come, so too few of them is no fault
     notes: list[Warning] = field(default_factory=list)
@@ -126,16 +126,34 @@ class Training:
             features = replace(features, missing="none")
         self.moments, self.features = moments, features
 
+    def start(self, blocks: Blocks, strategy: Strategy) -> None:
+        self.strategy, self.unread, self.blocks = strategy, blocks, blocks.prepared(strategy.keep)
+
     def reroute(self, route: Route) -> None:
-        """Change course after the first pass, if the budget allows."""
-        blocks = self.stream
-        self.route, schedule = (
-            route,
-            choose([route], blocks.matrix, blocks.resources, blocks.checkpoint.folder is not None).schedule,
-        )
-        self.blocks = replace(blocks, schedule=schedule)
-        if schedule.regroup:
+        """Change course after the first pass, if the budget allows. A copy kept in memory may have to go."""
+        assert self.strategy is not None
+        assert self.unread is not None
+        kept = self.stream.matrix.nbytes if self.strategy.keep else 0
+        if kept and not self.fits(route, kept):
+            self.blocks, self.strategy, kept = self.unread, replace(self.strategy, keep=False), 0
+        schedule = self._choose(route, kept).schedule
+        self.route, self.blocks = route, replace(self.stream, schedule=schedule)
+        if schedule.regroup or self.stream.matrix is self.unread.matrix:
             self.blocks = self.blocks.prepared()
+
+    def fits(self, route: Route, beside: int = 0) -> bool:
+        try:
+            self._choose(route, beside)
+        except MemoryError:
+            return False
+        return True
+
+    def _choose(self, route: Route, beside: int) -> Strategy:
+        blocks, resources = self.stream, self.stream.resources
+        resources = replace(
+            resources, memory=resources.memory - beside * resources.threads // resources.slots
+        )
+        return choose([route], blocks.matrix, resources, blocks.checkpoint.folder is not None)
 
     def covariance(self, scaling: Scaling) -> Scatter:
         """The covariance (ddof=0) of the scaled rows, from the first pass."""
@@ -157,13 +175,6 @@ class Training:
         return single_precision(self.stream.matrix, None) and bool(
             (np.abs(np.log10(scaling.gain)) < 14).all()
         )
-
-    def fits(self, needs: Needs) -> bool:
-        try:
-            choose([Route("", None, (needs,), 1)], self.stream.matrix, self.stream.resources)
-        except MemoryError:
-            return False
-        return True
 
 
 class TooFewRowsError(ValueError):

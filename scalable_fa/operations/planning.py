@@ -69,9 +69,8 @@ def plan(model: Model, X: Any) -> Plan:
     if any(part.is_graph for part in matrix.parts):
         assumptions.append("computing a Dask chunk takes no more than three times its size")
     # What this process holds beyond a fresh one is the caller's: it is outside the budget, but part of the peak.
-    held = 0 if resources.client else max(0, psutil.Process().memory_info().rss - BASELINE + 32 * 2**20)
+    peak += 0 if resources.client else max(0, psutil.Process().memory_info().rss - BASELINE)
     scratch = strategy.schedule.regroup * matrix.nbytes + strategy.held_on_disk * route.held
-    peak = peak + held if held > 64 * 2**20 else peak
     return Plan(
         route.solver,
         strategy.passes,

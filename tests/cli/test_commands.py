@@ -1,0 +1,146 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose
+from typer.testing import CliRunner
+
+import scalable_fa as sfa
+from scalable_fa.cli import app
+from scalable_fa.cli.flags import Settings
+from scalable_fa.models.registry import MODELS
+from tests.planted import hide, linear, stored
+
+X = linear()
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored("x.zarr", X, (200, 12))
+
+
+def run(line, code=0):
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_fit_transform_info_plan(name):
+    run(f"fit x.zarr --model {name} -k 3 --standardize -o model.zarr")
+    run("transform model.zarr x.zarr -o scores.zarr")
+    expected = MODELS[name](n_components=3, standardize=True).fit(X)
+    assert_allclose(xr.open_zarr("scores.zarr").scores, expected.transform(X), atol=1e-6)
+    assert "600 samples" in run("info model.zarr").stdout
+    assert json.loads(run("info model.zarr --json").stdout)["n_components"] == 3
+    assert json.loads(run(f"plan x.zarr --model {name} -k 3 --json").stdout)["solver"] == expected.solver_
+
+
+def test_every_parameter_has_a_flag():
+    assert {name for kind in MODELS.values() for name in kind().get_params()} <= set(
+        Settings.__dataclass_fields__
+    )
+
+
+def test_impute_score_predict_remove():
+    np.save("gappy.npy", gappy := hide(X, 0.1))
+    np.save("weights.npy", weights := np.arange(600) % 3)
+    run("fit gappy.npy --model fa -k 3 --rotation promax --sample-weight weights.npy -o fa.zarr")
+    model = sfa.load("fa.zarr")
+    assert model.n_samples_ == weights.sum()
+    assert all(
+        title in run("info fa.zarr").stdout for title in ("uniqueness", "SS loadings", "Factor correlations")
+    )
+    run("impute fa.zarr gappy.npy -o filled.zarr")
+    assert_allclose(sfa.open_data("filled.zarr"), model.impute(gappy))
+    run("impute fa.zarr gappy.npy -o filled.zarr --std --overwrite")
+    assert_allclose(xr.open_zarr("filled.zarr")["values_std"], model.impute(gappy, return_std=True)[1])
+    assert float(run("score fa.zarr x.zarr").stdout) == pytest.approx(model.score(X))
+    run("score fa.zarr x.zarr -o rows.zarr")
+    assert_allclose(xr.open_zarr("rows.zarr").log_likelihood, model.score_samples(X))
+    run("fit x.zarr --model mfa -k 2 --n-clusters 2 -o first.zarr")
+    run("fit x.zarr --model mfa -k 2 --init first.zarr -o mfa.zarr")
+    run("predict mfa.zarr x.zarr -o clusters.zarr")
+    assert (xr.open_zarr("clusters.zarr").cluster == sfa.load("mfa.zarr").predict(X)).all()
+    run("fit x.zarr --model ica -k 3 -o ica.zarr")
+    run("remove ica.zarr x.zarr --exclude 0,2 -o clean.zarr")
+    assert_allclose(sfa.open_data("clean.zarr"), sfa.load("ica.zarr").remove(X, [0, 2]))
+
+
+def test_variables_and_dimensions():
+    field = xr.DataArray(X.reshape(20, 30, 3, 4), {"lat": [0, 30, 60]}, ("year", "day", "lat", "lon"))
+    xr.Dataset({"a": field, "b": field + 1}).to_netcdf("field.nc")
+    run("fit field.nc --model pca -k 0.9 --var a --dim year --dim day --feature-weights coslat -o model.zarr")
+    run("transform model.zarr field.nc -o scores.zarr")
+    expected = field.fa.pca(0.9, dim=("year", "day"), feature_weights="coslat").transform(field)
+    xr.testing.assert_allclose(xr.open_zarr("scores.zarr").scores.compute(), expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "complaint"),
+    [
+        ("fit absent.zarr --model pca -o out", 2, "absent.zarr"),
+        ("fit x.zarr --model pca -k 13 -o out", 2, "the limit is 12"),
+        ("fit x.zarr --model pca -k many -o out", 2, "'minka'"),
+        ("fit x.zarr --model pca --rotation varimax -o out", 2, "--rotation does not apply"),
+        ("fit x.zarr --model pca --memory 10MB -o out", 1, "--memory"),
+        ("fit x.zarr --model pca -o model.zarr", 2, "--overwrite"),
+        ("fit x.zarr --model pca -o x.zarr --overwrite", 2, "would replace"),
+        ("fit x.zarr --model pca -o x.zarr/out", 2, "inside"),
+        ("fit infinite.npy --model fa -k 1 -o out", 2, "infinity at row 0, column 1"),
+        ("fit text.npy --model pca -o out", 2, "text"),
+        ("fit cube.npy --model pca -o out", 2, "3 dimensions"),
+        ("fit empty.npy --model pca -o out", 2, "empty"),
+        ("transform model.zarr infinite.npy -o out", 2, "expecting 12 features"),
+        ("transform x.zarr x.zarr -o out", 2, "not a scalable-fa model"),
+        ("predict model.zarr x.zarr -o out", 2, "cannot predict"),
+        ("info absent.zarr", 2, "absent.zarr"),
+    ],
+)
+def test_errors_are_a_sentence_and_an_exit_code(line, code, complaint, tmp_path):
+    sfa.PCA(2).fit(X).save("model.zarr")
+    for name, values in {
+        "infinite": [[0, np.inf], [1, 2]],
+        "text": [["a"], ["b"]],
+        "cube": np.ones((2, 2, 2)),
+        "empty": np.ones((0, 2)),
+    }.items():
+        np.save(name, values)
+    before = sorted(tmp_path.rglob("*"))
+    (error,) = run(line, code).stderr.splitlines()
+    assert complaint in error
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.filterwarnings("default")
+def test_an_unconverged_fit_is_written_and_exits_3():
+    assert (
+        "had not converged"
+        in run("fit x.zarr --model fa -k 3 --solver em --max-iter 2 -o model.zarr", 3).stderr
+    )
+    assert not sfa.load("model.zarr").converged_
+
+
+def test_the_demo_and_the_commands_that_it_suggests(monkeypatch):
+    lines = run("demo --rows 40000").stdout.splitlines()
+    assert float(next(line for line in lines if line.startswith("ICA")).split()[6]) < 0.02
+    (folder,) = (shlex.split(line)[1] for line in lines if line.startswith("  cd "))
+    monkeypatch.chdir(folder)
+    for line in lines[-3:]:
+        run(line.removeprefix("  scalable-fa "))
+    assert xr.open_zarr("scores.zarr").scores.shape == (1797, 6)
+    shutil.rmtree(folder)
+
+
+def test_help_needs_no_numerical_library():
+    check = "import sys, scalable_fa.cli; print(sorted({'scipy', 'sklearn', 'distributed', 'zarr'} & set(sys.modules)))"
+    assert (
+        subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout
+        == "[]\n"
+    )

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import scalable_fa as sfa
+from tests.planted import clustered, counted, hide, linear
+
+X = linear(1500, 15)
+
+
+@pytest.mark.parametrize("criterion", ["bic", "aic", "cv"])
+@pytest.mark.parametrize("kind", [sfa.PCA, sfa.PPCA, sfa.FactorAnalysis])
+def test_a_whole_grid_costs_one_pass(kind, criterion):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(1500, 3)) @ rng.normal(size=(3, 15)) + rng.normal(size=(1500, 15))
+    array, reads = counted(values, (400, 15))
+    found = sfa.select(kind(), array, criterion, n_components=range(1, 6))
+    assert (found.best.n_components_, found.best.n_passes_, reads()) == (3, 1, 1)
+    assert found.table.n_components.tolist() == [1, 2, 3, 4, 5]
+    assert found.table.bic[2] == pytest.approx(kind(3).fit(values).bic(values))
+
+
+def test_folds_from_summaries_equal_folds_by_refitting():
+    weights = np.arange(1500) % 3
+    quick = sfa.select(sfa.PPCA(), X, "cv", sample_weight=weights, n_components=[1, 3])
+    slow = sfa.select(
+        sfa.PPCA(),
+        counted(X, (400, 15))[0],
+        "cv",
+        sample_weight=weights,
+        n_components=[1, 3],
+        solver=["closed_form"],
+    )
+    assert_allclose(quick.table.cv, slow.table.cv)
+    assert (quick.table.cv < quick.table.log_likelihood).all()
+
+
+def test_gaps_and_mixtures():
+    assert (
+        sfa.select(sfa.FactorAnalysis(tol=1e-5), hide(X, 0.1), n_components=[2, 3, 4]).best.n_components_ == 3
+    )
+    values = clustered(900, 10, 3, 2, spread=2)[0]
+    mixture = sfa.MixtureOfFactorAnalyzers(n_components=2, n_init=2, tol=1e-4)
+    assert sfa.select(mixture, values, n_clusters=range(1, 6)).best.n_clusters == 3
+    assert sfa.select(mixture, values, "cv", folds=2, n_clusters=[1, 3]).best.n_clusters == 3
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="no likelihood"):
+        sfa.select(sfa.ICA(), X, n_components=[1])
+    with pytest.raises(ValueError, match="'bic', 'aic', 'cv'"):
+        sfa.select(sfa.PCA(), X, "mdl", n_components=[1])
+    with pytest.raises(ValueError, match="values to choose"):
+        sfa.select(sfa.PCA(), X)
