@@ -10,7 +10,7 @@ import ctypes
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +44,11 @@ def check_output(path: PathLike, overwrite: bool, storage_options: dict[str, Any
     with _explained(path):
         if is_local(files):
             Path(probe).parent.mkdir(parents=True, exist_ok=True)
-        files.pipe_file(probe, b"0")
-        files.rm_file(probe)
+        try:
+            files.pipe_file(probe, b"0")
+        finally:  # a full disk takes the name but not the byte
+            with suppress(OSError):
+                files.rm_file(probe)
 
 
 def _check_free(files: Any, target: str, overwrite: bool, path: PathLike) -> None:
