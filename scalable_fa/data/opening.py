@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -139,7 +140,22 @@ def chunked(variable: xr.Variable) -> xr.Variable:
     for axis in reversed(range(variable.ndim)):
         room = max(1, CHUNK_BYTES // (int(np.prod(sizes)) * variable.dtype.itemsize))
         sizes[axis] = min(sizes[axis] * room, variable.shape[axis])
-    return variable.chunk(dict(zip(variable.dims, sizes, strict=True)), name=f"read-{os.urandom(16).hex()}")
+    read = partial(_read_box, shown(variable.encoding.get("source", "the input")))
+    return variable.chunk(
+        dict(zip(variable.dims, sizes, strict=True)),
+        name=f"read-{os.urandom(16).hex()}",
+        from_array_kwargs={"getitem": read},
+    )
+
+
+def _read_box(path: str, array: Any, box: tuple[slice, ...]) -> np.ndarray:
+    try:
+        return np.asarray(array[box])
+    except RuntimeError as error:  # the netCDF library names neither the file nor the place
+        where = ", ".join(f"{side.start}:{side.stop}" for side in box)
+        raise ValueError(
+            f"A chunk within [{where}] of {path} is corrupt ({error}). Restore the file or write it again."
+        ) from error
 
 
 def _open_zarr(store: Any, path: str, wanted: list[str]) -> Any:
