@@ -11,6 +11,9 @@ demo: $(VENV)/base.stamp
 test: $(VENV)/dev.stamp
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
+kill-test: $(VENV)/dev.stamp
+	KILL_TRIALS=30 $(BIN)/python -m pytest -s tests/unattended/test_signals.py -k sigkill
+
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,0 +1,81 @@
+import configparser
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+from tests.unattended.helpers import ocean, planted, stored
+
+WORKFLOWS = Path(__file__).resolve().parents[2] / "workflows"
+
+
+def run(script, *arguments):
+    """The script's exit code."""
+    with mock.patch.object(sys, "argv", [script, *map(str, arguments)]), mock.patch("logging.basicConfig"):
+        try:
+            runpy.run_path(str(WORKFLOWS / script), run_name="__main__")
+        except SystemExit as stop:
+            return stop.code
+    return 0
+
+
+def test_the_nightly_update_finds_a_planted_anomaly():
+    rows, nightly = planted(1200, 20), ("nightly_update.py", "in.zarr", "state", "-k", 2)
+    rows[1111, 4] += 15
+    array = stored("in.zarr", rows[:1000], (300, 20))
+    assert run(*nightly) == 0
+    array.resize(rows.shape)
+    assert run(*nightly) == 75
+    array[1000:] = rows[1000:]
+    assert run(*nightly) == run(*nightly) == 0
+    (listed,) = Path("state/scores").glob("*.csv")
+    assert pd.read_csv(listed)["sample"].tolist() == [1111]
+
+
+def test_cron_and_systemd_run_the_same_command():
+    unit = configparser.ConfigParser()
+    unit.read(WORKFLOWS / "nightly_update.service")
+    line = (WORKFLOWS / "nightly_update.cron").read_text().splitlines()[-1]
+    assert line.split(maxsplit=5)[5].startswith(unit["Service"]["ExecStart"])
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_accepts_the_units():
+    units = [Path("nightly_update.service"), Path("nightly_update.timer")]
+    for unit in units:
+        unit.write_text((WORKFLOWS / unit).read_text().replace("/opt/fa/venv/bin/python", sys.executable))
+    checked = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
+    assert checked.returncode == 0 and "nightly_update" not in checked.stderr, checked.stderr
+
+
+def test_gap_filling_recovers_hidden_values():
+    truth = ocean(300).sst
+    clouds = np.random.default_rng(1).random(truth.shape) < 0.2
+    for number, days in enumerate((slice(150), slice(150, None))):
+        truth.where(~clouds).isel(time=days).to_netcdf(f"sst-{number}.nc")
+    assert run("fill_gaps.py", "sst-*.nc", "sst", "filled.zarr", "-k", 2) == 0
+    filled = xr.open_zarr("filled.zarr").load()
+    assert filled.sst.isnull().equals(truth.isnull())
+    assert filled.sst.where(~clouds).equals(truth.where(~clouds))
+    assert 0.85 < ((filled.sst - truth).where(clouds) / filled.sst_std).std() < 1.15
+    assert (filled.sst - truth).where(clouds).std() < 0.6 * truth.std()
+
+
+def test_artefact_removal_takes_out_the_blinks():
+    generator = np.random.default_rng(0)
+    blinks, mixing = 20.0 * (generator.random(5000) < 0.02), generator.normal(size=(4, 4))
+    brain = generator.laplace(size=(5000, 3)) @ mixing[:3]
+    recorded = {
+        "eeg": (("time", "channel"), brain + np.outer(blinks, mixing[3])),
+        "eog": ("time", blinks + generator.normal(size=5000)),
+    }
+    xr.Dataset(recorded).to_zarr("in.zarr", consolidated=False)
+    assert run("remove_artefacts.py", "in.zarr", "eeg", "eog", "cleaned.zarr") == 0
+    assert (xr.open_zarr("cleaned.zarr").eeg.values - brain).std(axis=0).max() < 0.1 * brain.std()
