@@ -29,7 +29,7 @@ class ZarrSource:
     """A Zarr array, read about twice as fast as through its own pipeline, which copies each chunk on one thread."""
 
     def __init__(self, array: zarr.Array) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, np.dtype(array.dtype)
+        self.array, self.shape, self.dtype = _anchored(array), array.shape, np.dtype(array.dtype)
         self.stored_shape = array.shards or array.chunks  # of what one key holds
         small = math.prod(self.stored_shape) * self.dtype.itemsize <= WHOLE_SHARDS_TO
         self.unit = self.stored_shape if small else array.chunks
@@ -50,6 +50,7 @@ class ZarrSource:
         return self.array.vindex
 
     def __getitem__(self, box: Any) -> Array:
+        _check_visible(self.array.store)
         if not all(isinstance(side, slice) and side.step in (None, 1) for side in box):
             return self.array[box]
         box = tuple(slice(*side.indices(size)[:2]) for side, size in zip(box, self.shape, strict=True))
@@ -113,6 +114,23 @@ class ZarrSource:
             return []
         present = sync(listed())
         return [key for key in map(self.key, self.positions(box)) if key not in present]
+
+
+def _anchored(array: zarr.Array) -> zarr.Array:
+    """The same array by an absolute path, since a worker may run in another folder."""
+    store = array.store
+    if type(store) is not zarr.storage.LocalStore or store.root.is_absolute():
+        return array
+    place = zarr.storage.StorePath(zarr.storage.LocalStore(store.root.absolute(), read_only=True), array.path)
+    return zarr.Array(zarr.AsyncArray(array.metadata, place))
+
+
+def _check_visible(store: Any) -> None:
+    """Zarr would read every chunk of a store that is not there as the fill value."""
+    if isinstance(store, zarr.storage.LocalStore) and not store.root.exists():
+        raise FileNotFoundError(
+            f"The store {store.root} is gone, or not on this machine. On a cluster, every worker must see it."
+        )
 
 
 def _plain_codec(array: zarr.Array) -> Any:
