@@ -94,6 +94,8 @@ def _store(arrays: list[da.Array], targets: list[Any]) -> None:
     threads = min([resources.threads, *(limit for array in arrays for limit in _thread_limits(array))])
     with progress_bar("writing", len(keys)) as advance:
         run(graph, keys, keys, advance, resources.client, threads)
+    if resources.client and any(item.nchunks_initialized < item.nchunks for item in targets if item.size):
+        raise OSError("Some chunks of the result did not arrive: every worker must see the output folder.")
 
 
 def _thread_limits(array: da.Array) -> Iterator[int]:
