@@ -34,12 +34,36 @@ def shown(path: object) -> str:
 def filesystem(
     path: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
 ) -> tuple[Any, str]:
+    if re.match(r"s3a?://[^/]*[:@]", str(path)) and "://arn:" not in str(path):
+        raise ValueError("An s3:// URL cannot hold keys. Give them in AWS_* variables or storage_options.")
     try:
-        return fsspec.core.url_to_fs(os.fspath(path), **(storage_options or {}))
+        files, target = fsspec.core.url_to_fs(os.fspath(path), **(storage_options or {}))
     except ImportError as error:
         raise ValueError(
             f"Cannot reach {shown(path)}: {error}. For s3://, install scalable-fa's s3 extra."
         ) from None
+    if "s3" in files.protocol:
+        _check_access(files, target, path)
+    return files, target
+
+
+def _check_access(files: Any, target: str, path: object) -> None:
+    """S3 says only "Forbidden", and its longer answers can quote the key."""
+    from botocore import exceptions
+
+    try:
+        files.exists(f"{target.rstrip('/')}/zarr.json")
+    except (PermissionError, exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
+        raise PermissionError(
+            f"No access to {shown(path)}: the credentials are missing, wrong, or may not read and list it. "
+            "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or storage_options."
+        ) from None
+    except exceptions.ConnectionError:
+        raise ConnectionError(
+            f"The object store of {shown(path)} does not answer. Check the network and AWS_ENDPOINT_URL."
+        ) from None
+    except exceptions.ParamValidationError:
+        raise ValueError(f"{shown(path)} does not begin with a valid bucket name.") from None
 
 
 def is_local(files: Any) -> bool:
@@ -127,7 +151,7 @@ def _open_one(files: Any, path: str, wanted: list[str]) -> Any:
 
 def _open_remote(files: Any, path: str) -> xr.Dataset:
     """The netCDF4 library reads only local files; these two engines read ranges of a remote one."""
-    engine = "scipy" if files.cat_file(path, 0, 3) == b"CDF" else "h5netcdf"
+    engine = "scipy" if files.cat_file(path, start=0, end=3) == b"CDF" else "h5netcdf"
     return xr.open_dataset(files.open(path), engine=engine, cache=False)
 
 
@@ -212,7 +236,7 @@ class RemoteFile(RawFile):
     def __getitem__(self, box: tuple[slice, ...]) -> np.ndarray:
         row = int(np.prod(self.shape[1:])) * self.dtype.itemsize
         raw = self.files.cat_file(
-            self.path, self.offset + box[0].start * row, self.offset + box[0].stop * row
+            self.path, start=self.offset + box[0].start * row, end=self.offset + box[0].stop * row
         )
         return np.frombuffer(raw, self.dtype).reshape(-1, *self.shape[1:])[(slice(None), *box[1:])]
 
@@ -221,7 +245,7 @@ def _open_npy(files: Any, path: str) -> RawFile:
     try:
         if is_local(files):
             return RawFile.behind(np.lib.format.open_memmap(path, mode="r"))
-        header = io.BytesIO(files.cat_file(path, 0, 2**14))
+        header = io.BytesIO(files.cat_file(path, start=0, end=2**14))
         np.lib.format.read_magic(header)
         shape, fortran, dtype = np.lib.format.read_array_header_1_0(header)
         if fortran:
