@@ -1,7 +1,7 @@
 """Putting a Zarr store in place so that it never looks complete before it is.
 
-A store is built inside a hidden sibling folder. On a disk it is then renamed into place. An object store cannot
-rename, so the keys are copied, with the root metadata, which makes it a store, last.
+A store is built inside a hidden sibling folder. On a disk it is then renamed into place. An object store
+cannot rename, so the keys are copied, with the root metadata, which makes it a store, last.
 """
 
 from __future__ import annotations
@@ -52,6 +52,8 @@ def check_output(path: PathLike, overwrite: bool, storage_options: dict[str, Any
 
 
 def _check_free(files: Any, target: str, overwrite: bool, path: PathLike) -> None:
+    if "/" not in target:  # the draft goes beside the target
+        raise ValueError(f"{shown(path)} is a whole bucket. Add a name for the store, such as result.zarr.")
     if is_zarr(files, target):
         if not overwrite:
             raise OutputExistsError(
@@ -61,7 +63,8 @@ def _check_free(files: Any, target: str, overwrite: bool, path: PathLike) -> Non
         interrupted = not is_local(files) and files.exists(f"{_workshop(target)}/ready")
         if not interrupted:
             raise OutputExistsError(
-                f"{shown(path)} exists and is not a Zarr store, so it is never overwritten. Choose another path."
+                f"{shown(path)} exists and is not a Zarr store, so it is never overwritten. "
+                "Choose another path."
             )
 
 
@@ -75,7 +78,7 @@ def _explained(path: PathLike) -> Iterator[None]:
 
 @contextmanager
 def publish(path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None) -> Iterator[Any]:
-    """Yield an empty Zarr store, and move it to `path` if the block ends well. Otherwise `path` is as it was."""
+    """Yield an empty Zarr store, and move it to `path` if the block ends well; else `path` is as it was."""
     files, target = _located(path, storage_options)
     _check_free(files, target, overwrite, path)
     with (_on_disk if is_local(files) else _in_bucket)(files, target, overwrite, path) as draft:
@@ -138,18 +141,28 @@ def _flush_one(path: Path) -> None:
 
 @contextmanager
 def _in_bucket(files: Any, target: str, overwrite: bool, path: PathLike) -> Iterator[str]:
-    draft, ready = f"{_workshop(target)}/new", f"{_workshop(target)}/ready"
-    if files.exists(ready) and not is_zarr(files, target):
-        _copy_store(files, draft, target)
+    # A name of its own, so that a worker still writing for a run that failed cannot reach into this draft.
+    name = os.urandom(8).hex()
+    draft, ready = f"{_workshop(target)}/{name}", f"{_workshop(target)}/ready"
+    if (finished := _finished_draft(files, target)) and not is_zarr(files, target):
+        _copy_store(files, finished, target)
     _remove(files, _workshop(target), first=("ready",))
     try:
         yield draft
     except BaseException:
         _remove(files, draft)
         raise
-    files.pipe_file(ready, b"1")
+    files.pipe_file(ready, name.encode())
     _copy_store(files, draft, target)
     _remove(files, _workshop(target), first=("ready",))
+
+
+def _finished_draft(files: Any, target: str) -> str | None:
+    """The whole store that a run was copying to `target` when it died."""
+    try:
+        return f"{_workshop(target)}/{files.cat_file(f'{_workshop(target)}/ready').decode()}"
+    except FileNotFoundError:
+        return None
 
 
 def _batches(files: Any, folder: str, special: tuple[str, ...]) -> list[list[str]]:
@@ -175,10 +188,11 @@ def _remove(files: Any, folder: str, first: tuple[str, ...] = ROOTS) -> None:
 def readable(path: PathLike, storage_options: dict[str, Any] | None = None) -> Any:
     """The store at `path` or, if a run died while replacing it, the whole one that it left."""
     files, target = _located(path, storage_options)
-    spare = _workshop(target) + ("/new" if files.exists(f"{_workshop(target)}/ready") else "/old")
-    for candidate in (target, spare):
-        if is_zarr(files, candidate):
-            return zarr_store(files, candidate, read_only=True)
+    if is_zarr(files, target):
+        return zarr_store(files, target, read_only=True)
+    spare = f"{_workshop(target)}/old" if is_local(files) else _finished_draft(files, target)
+    if spare and is_zarr(files, spare):
+        return zarr_store(files, spare, read_only=True)
     if files.exists(target):
         raise ValueError(f"{shown(path)} is not a Zarr store, or is damaged: it has no zarr.json.")
     raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")
