@@ -84,8 +84,8 @@ def _run_on_cluster(
         count(ended=True)
         return results
     finally:
-        for future in futures:  # a traceback that is kept must not keep the cluster at work
-            future.release()
+        for tick in waiting:  # a traceback that is kept must not keep the cluster at work
+            tick.release()
 
 
 def sending_parameters() -> dask.config.set:

@@ -34,7 +34,7 @@ def wait_timeout(default: float = WAIT) -> float:
 
 
 def gather(client: Any, futures: Sequence[Any], meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
-    """The results of `futures`, or an error that says what became of the cluster."""
+    """The results of `futures`, which are then released, or an error that says what went wrong."""
     from distributed import KilledWorker
     from distributed.client import FutureCancelledError
 
@@ -48,19 +48,20 @@ def gather(client: Any, futures: Sequence[Any], meanwhile: Callable[[], None] = 
         return pending.result()
     except KilledWorker as error:
         raise RuntimeError(
-            f"{error.allowed_failures + 1} workers in turn died while running one task, most often for lack of "
-            "memory. See their logs; give them more, or lower the budget (scalable_fa.memory, or --memory)."
+            f"{error.allowed_failures + 1} workers in turn died on one task, most often for lack of memory. "
+            "See their logs; give them more, or lower the budget (scalable_fa.memory, or --memory)."
         ) from error
     except FutureCancelledError as error:
         if error.reason == "scheduler-connection-lost":
             raise watch.lost() from error
         raise
     finally:
-        pending.cancel()
+        for future in futures:  # which also ends the gathering; cancelling that would log a traceback
+            future.release()
 
 
 class _Watch:
-    """Notices a cluster that stays without workers. Its tasks stay queued, so an adaptive one sees the demand."""
+    """Notices a cluster that stays without workers. Tasks stay queued, for an adaptive one to see."""
 
     def __init__(self, client: Any) -> None:
         self.client, self.address = client, client.scheduler.address
@@ -77,8 +78,9 @@ class _Watch:
         limit = wait_timeout(WAIT_IN_QUEUE if self._queued() else WAIT)
         if now - self.staffed > limit:
             raise TimeoutError(
-                f"The cluster at {self.address} has had no workers for {format_time(limit)}. Check that they start "
-                "and can reach that address, or raise scalable_fa.wait_timeout (DASK_SCALABLE_FA__WAIT_TIMEOUT)."
+                f"The cluster at {self.address} has had no workers for {format_time(limit)}. Check that "
+                "they start and can reach that address, or raise scalable_fa.wait_timeout "
+                "(DASK_SCALABLE_FA__WAIT_TIMEOUT)."
             )
         if not self.announced:
             log.info("waiting up to %s for a worker", format_time(limit))
@@ -86,7 +88,7 @@ class _Watch:
 
     def lost(self) -> ConnectionError:
         return ConnectionError(
-            f"The connection to the scheduler at {self.address} was lost. Run this again; with a checkpoint it resumes."
+            f"The scheduler at {self.address} was lost. Run this again; with a checkpoint it resumes."
         )
 
     def _has_workers(self) -> bool:

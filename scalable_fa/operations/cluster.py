@@ -31,8 +31,8 @@ log = logging.getLogger("scalable_fa")
 def connect(spec: str) -> Iterator[Client]:
     """Run the block on a cluster that has at least one worker.
 
-    `spec` is "local", a scheduler's address, or a YAML file like those in `cluster_configs/`. A cluster that is
-    started here ends with the block; one that is reached by address goes on.
+    `spec` is "local", a scheduler's address, or a YAML file like those in `cluster_configs/`. A cluster
+    that is started here ends with the block; one that is reached by address goes on.
     """
     with ExitStack() as stack:
         if ADDRESS.fullmatch(spec):
@@ -52,7 +52,7 @@ def _file(spec: str) -> Path:
     path = Path(spec).expanduser()
     if path.suffix not in (".yaml", ".yml"):
         raise ValueError(
-            f"The cluster {spec!r} is not 'local', a scheduler's address such as tcp://HOST:8786, or a .yaml file."
+            f"The cluster {spec!r} is not 'local', an address such as tcp://HOST:8786, or a .yaml file."
         )
     return path
 
@@ -72,15 +72,15 @@ def _reach(address: str) -> Client:
         return Client(address.rstrip("/"), timeout=limit)
     except OSError as error:
         raise TimeoutError(
-            f"No scheduler answered at {address} within {format_time(limit)}. Check the address, that the scheduler "
-            "is running, and that both sides use TLS or neither does."
+            f"No scheduler answered at {address} within {format_time(limit)}. Check the address, that the "
+            "scheduler is running, and that both sides use TLS or neither does."
         ) from error
 
 
 def _await_workers(client: Client, expected: int) -> None:
     # A task, where `wait_for_workers` would wait for ever on an adaptive cluster that has shrunk to nothing.
     gather(client, [client.submit(int, pure=False)])
-    # Passes are cut into tasks for the workers present at the start, so those close behind are worth a moment.
+    # Passes are cut into tasks for the workers present at the start, so wait a moment for the rest.
     deadline = time.monotonic() + min(STRAGGLERS, wait_timeout())
     while len(threads := client.nthreads()) < expected and time.monotonic() < deadline:
         time.sleep(0.2)
@@ -122,7 +122,7 @@ def _local_workers() -> dict[str, Any]:
 @contextmanager
 def _environment_kept() -> Iterator[None]:
     """Starting a worker writes its one-thread variables into this process's environment."""
-    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"]
+    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED", "__DASK_PARENT_PID"]
     before = {name: os.environ.get(name) for name in names}
     try:
         yield

@@ -1,4 +1,4 @@
-"""Reading a cluster's YAML file. It is in the format of Dask's config, which by itself ignores a misspelt key."""
+"""Reading a cluster's YAML file. Its format is that of Dask's config, which ignores a misspelt key."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def read_cluster_file(path: Path) -> dict[str, Any]:
             raise ValueError("it holds no settings. Start from a file in cluster_configs/")
         if "apiVersion" in settings:
             raise ValueError(
-                "it is a Kubernetes manifest. Apply it with kubectl, and give --cluster its scheduler's address"
+                "it is a Kubernetes manifest. Apply it with kubectl, and give --cluster its address"
             )
         settings = _checked(settings, _known_keys("jobqueue" in settings), "")
         _check_kind(settings)
@@ -106,8 +106,8 @@ def _check_kind(settings: Mapping[str, Any]) -> None:
     system, size = batch_system(settings), set(settings.get("scalable_fa", {}).get("cluster", ()))
     if system and (local := size - {"jobs"}):
         raise ValueError(
-            f"scalable_fa.cluster.{min(local)} is for a local cluster. Set scalable_fa.cluster.jobs, and cores, "
-            f"processes and memory under jobqueue.{system}"
+            f"scalable_fa.cluster.{min(local)} is for a local cluster. Set scalable_fa.cluster.jobs, and "
+            f"cores, processes and memory under jobqueue.{system}"
         )
     if not system and "jobs" in size:
         raise ValueError(

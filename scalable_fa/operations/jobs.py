@@ -15,9 +15,10 @@ from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
+from distributed import Status
 
 SYSTEMS = {"slurm": "SLURMCluster", "pbs": "PBSCluster"}
-# These go into directives, which have no quoting that every batch system shares, or serve the scheduler as well.
+# These go into directives, for which batch systems share no quoting, or serve the scheduler as well.
 WORDS = (
     *("name", "queue", "account", "walltime", "job-mem", "resource-spec", "log-directory"),
     *("interface", "death-timeout", "worker-command"),
@@ -36,11 +37,11 @@ def jobqueue() -> Any:
 
 
 def job_options(system: str) -> dict[str, Any]:
-    """The keywords of a job that Dask's config describes. dask-jobqueue pastes each into a shell script as it is."""
+    """The keywords of the job in Dask's config. dask-jobqueue pastes each into a shell script as it is."""
     settings = dask.config.get(f"jobqueue.{system}")
     _check_job(system, settings)
     folder = settings["local-directory"]
-    # A job reads no file of ours, so the workers' settings, TLS among them, travel in the way that a nanny's do.
+    # A job reads no file of ours, so the workers' settings, TLS among them, travel as a nanny's do.
     inherited = {"distributed": dask.config.get("distributed")}
     return {
         "processes": settings["processes"] or settings["cores"],
@@ -75,8 +76,8 @@ def _check_job(system: str, settings: dict[str, Any]) -> None:
     for key in WORDS:
         if (value := settings.get(key)) is not None and not re.fullmatch(r"[\w@%+=:,./-]+", str(value)):
             raise ValueError(
-                f"jobqueue.{system}.{key} is {value!r}. It goes into a job script, so it may hold only letters, "
-                "digits and _@%+=:,./-"
+                f"jobqueue.{system}.{key} is {value!r}. It goes into a job script, so it may hold "
+                "only letters, digits and _@%+=:,./-"
             )
     for line in (settings["shebang"], *settings["job-extra-directives"]):
         if len(str(line).splitlines()) != 1:
@@ -85,7 +86,7 @@ def _check_job(system: str, settings: dict[str, Any]) -> None:
 
 @contextmanager
 def job_cluster(system: str) -> Iterator[Any]:
-    """A scheduler in this process, and `scalable_fa.cluster.jobs` jobs that are cancelled when the block ends."""
+    """A scheduler in this process, and `scalable_fa.cluster.jobs` jobs that end with the block."""
     kind, options = getattr(jobqueue(), SYSTEMS[system]), job_options(system)
     if not shutil.which(submit := kind.job_cls.submit_command):
         raise RuntimeError(f"There is no {submit} command here. Run this where you can submit jobs.")
@@ -109,6 +110,8 @@ def _submit(cluster: Any, jobs: int) -> None:
             try:
                 await cluster
             except RuntimeError as error:
+                for name in job:  # closing a cluster fails on a job that is neither started nor failed
+                    cluster.workers[name].status = Status.failed
                 await cluster.scale_down(list(job))
                 reason = " ".join(str(error).rpartition("stderr:")[2].split())
                 raise RuntimeError(f"The batch system refused a worker job: {reason}") from error
@@ -118,7 +121,7 @@ def _submit(cluster: Any, jobs: int) -> None:
 
 @contextmanager
 def _replacing(cluster: Any, jobs: int) -> Iterator[None]:
-    """Submit a job for each one that ends. `adapt` does not, as it counts an ended job as one still queued."""
+    """Submit a job for each one that ends. `adapt` would count an ended job as still queued."""
     stop = threading.Event()
     thread = threading.Thread(target=_replace_ended, args=(cluster, jobs, stop), daemon=True)
     thread.start()
