@@ -1,0 +1,50 @@
+#!/bin/bash
+# A fit that outlasts Slurm's time limit: shortly before it, the job stops, requeues itself and later resumes.
+#
+#   sbatch slurm_fit.sbatch INPUT MODEL.zarr --model fa -k 16 [other flags of `scalable-fa fit`]
+#
+# `scalable-fa` must be on the PATH. Progress is kept in MODEL.zarr.checkpoint, or in $CHECKPOINT, on a disk that
+# all nodes see; delete it when you have the model. For more than one node, add --cluster slurm.yaml.
+#
+#SBATCH --job-name=scalable-fa
+#SBATCH --time=04:00:00
+#SBATCH --cpus-per-task=2
+#SBATCH --mem=6G
+#SBATCH --requeue
+#SBATCH --signal=B:USR1@120
+#SBATCH --open-mode=append
+set -u
+
+input=${1:?give the input, the model to write, and the flags of scalable-fa fit}
+model=${2:?give the model to write}
+shift 2
+checkpoint=${CHECKPOINT:-${model%/}.checkpoint}
+restarts=${SLURM_RESTART_COUNT:-0}
+most_restarts=${MOST_RESTARTS:-20}
+
+# An earlier attempt that got as far as a checkpoint found the output free, so a model there now is its own.
+if ((restarts > 0)) && [[ -d $checkpoint ]]; then
+  set -- "$@" --overwrite
+fi
+
+# In the background, because bash runs a trap only between commands.
+scalable-fa fit "$input" --output "$model" --checkpoint "$checkpoint" "$@" &
+fit=$!
+out_of_time=false
+trap 'out_of_time=true; kill -TERM "$fit"' USR1
+# On scancel or preemption Slurm signals the fit itself, and decides about requeueing. Just let the fit finish saving.
+trap : TERM
+
+while kill -0 "$fit" 2>/dev/null; do wait "$fit"; done
+wait "$fit"
+status=$?
+
+if $out_of_time && ((status == 143)); then
+  if ((restarts < most_restarts)); then
+    echo "Out of time: requeueing, to resume from $checkpoint."
+    scontrol requeue "$SLURM_JOB_ID"
+  else
+    echo "Out of time after $restarts restarts. Submit the job again to resume from $checkpoint." >&2
+  fi
+fi
+exit "$status"
