@@ -20,6 +20,7 @@ from dask.array.core import normalize_chunks
 
 from scalable_fa.data.conventions import choose_variables
 from scalable_fa.data.stored import ZarrSource
+from scalable_fa.engine.budget import require_memory
 from scalable_fa.engine.tiles import Mosaic, RawFile
 
 CHUNK_BYTES = 2**24
@@ -150,9 +151,14 @@ def _open_one(files: Any, path: str, wanted: list[str]) -> Any:
 
 
 def _open_remote(files: Any, path: str) -> xr.Dataset:
-    """The netCDF4 library reads only local files; these two engines read ranges of a remote one."""
-    engine = "scipy" if files.cat_file(path, start=0, end=3) == b"CDF" else "h5netcdf"
-    return xr.open_dataset(files.open(path), engine=engine, cache=False)
+    """The netCDF4 library reads only local files; h5netcdf reads ranges of a remote one."""
+    if files.cat_file(path, start=0, end=3) != b"CDF":
+        return xr.open_dataset(files.open(path), engine="h5netcdf", cache=False)
+    # SciPy's reader takes in the whole file anyway, and cannot be sent to a worker.
+    what = f"Reading the remote NetCDF-3 file {shown(path)}"
+    require_memory(3 * files.size(path), what, "Copy it to a disk, or convert it to NetCDF-4 or Zarr")
+    with files.open(path) as stream:
+        return xr.load_dataset(stream, engine="scipy")
 
 
 def chunked(variable: xr.Variable) -> xr.Variable:
