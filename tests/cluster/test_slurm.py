@@ -1,0 +1,101 @@
+"""Real jobs. They run only beside a throwaway Slurm that says so: see `.ci/run`."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import scalable_fa as sfa
+from scalable_fa.operations.cluster import connect
+from tests.cluster.support import CONFIGS, ROOT, assert_same, command, edited, planted, require, stored, until
+
+LOOPBACK = {"jobqueue.slurm.scheduler-options.host": "127.0.0.1", "scalable_fa.wait_timeout": "90s"}
+
+
+@pytest.fixture(autouse=True)
+def slurm(tmp_path, monkeypatch):
+    wanted = os.environ.get("SCALABLE_FA_TEST_SLURM") and shutil.which("sbatch")
+    require(wanted, "needs a Slurm made for tests, and SCALABLE_FA_TEST_SLURM=1; see docs/clusters.md")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+
+
+def ask(*arguments):
+    return subprocess.run(arguments, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def no_jobs():
+    return not ask("squeue", "--noheader")
+
+
+def fit(cluster):
+    data = stored("data.zarr", planted())
+    return command("fit", data, "--model", "fa", "-k", 3, "-o", "model.zarr", "--cluster", cluster)
+
+
+def test_a_fit_through_the_shipped_file_with_more_jobs_than_the_queue_can_start(tmp_path):
+    done = fit(edited("slurm.yaml", tmp_path, LOOPBACK))
+    assert done.returncode == 0 and "2 workers with 2 threads" in done.stderr, done.stderr
+    assert_same(sfa.load("model.zarr"), sfa.FactorAnalysis(3).fit(planted()), 1e-5)
+    until(no_jobs)
+
+
+def test_tls_as_the_file_explains_it_and_jobs_that_end_are_replaced(tmp_path):
+    text = (CONFIGS / "slurm.yaml").read_text()
+    subprocess.run(re.search(r"\(umask.*\)", text)[0], shell=True, check=True, capture_output=True)
+    start = text.index("  # comm:")
+    (tmp_path / "tls.yaml").write_text(
+        text[:start] + text[start:].replace("  # ", "  ").replace("/path/to", str(tmp_path))
+    )
+    changes = {
+        "scalable_fa.cluster.jobs": 1,
+        "distributed.deploy.lost-worker-timeout": "1s",
+        "jobqueue.slurm.worker-extra-args": ["--lifetime", "12s", "--dashboard-address", "127.0.0.1:0"],
+    }
+    values = planted(gaps=0.05)
+    calm, names = sfa.PPCA(3).fit(values), set()
+    with connect(edited(tmp_path / "tls.yaml", tmp_path, LOOPBACK | changes)) as client:
+        assert all(address.startswith("tls://") for address in client.nthreads())
+        while len(names) < 2:  # so that one of these fits sees every worker go
+            assert_same(sfa.PPCA(3).fit(values), calm)
+            names.add(client.submit(os.getenv, "SLURM_JOB_ID", pure=False).result(60))
+    until(no_jobs)
+
+
+def test_a_job_that_slurm_refuses_gives_the_reason(tmp_path):
+    done = fit(edited("slurm.yaml", tmp_path, LOOPBACK | {"jobqueue.slurm.queue": "nowhere"}))
+    assert done.returncode == 1 and "invalid partition" in done.stderr.lower(), done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_jobs_that_never_start_time_out_and_are_cancelled(tmp_path):
+    held = {"jobqueue.slurm.job-extra-directives": ["--hold"], "scalable_fa.wait_timeout": "2s"}
+    done = fit(edited("slurm.yaml", tmp_path, LOOPBACK | held))
+    assert done.returncode == 1 and "no workers" in done.stderr and "Traceback" not in done.stderr
+    until(no_jobs)
+
+
+def test_the_workflow_requeues_when_time_runs_out_and_resumes(tmp_path):
+    data, log = stored("my data.zarr", planted(60_000, 32, gaps=0.2), (4000, -1)), tmp_path / "log"
+    flags = ["--model", "fa", "-k", "8", "--tol", "0", "--max-iter", "40"]
+    script = str(ROOT / "workflows" / "slurm_fit.sbatch")
+    job = ask("sbatch", "--parsable", "--output", str(log), script, data, "my model.zarr", *flags)
+    until(lambda: log.exists() and "pass 8" in log.read_text())
+    ask("scancel", "--batch", "--signal", "USR1", job)  # what --signal sends before the time limit
+    until(lambda: ask("squeue", "--noheader", "--format", "%T") == "PENDING")
+    assert "SIGTERM" in log.read_text() and not Path("my model.zarr").exists()
+    # A requeued job waits two minutes. The node refuses one that returns in the second that it left.
+    ask("scontrol", "update", f"JobId={job}", "StartTime=now+5")
+    until(no_jobs, 180)
+    record = ask("scontrol", "show", "job", job)
+    assert "Restarts=1" in record and "ExitCode=3:0" in record, record + log.read_text()
+    with pytest.warns(UserWarning, match="not converged"):
+        calm = sfa.FactorAnalysis(8, tol=0, max_iter=40).fit(data, checkpoint="calm")
+    resumed = sfa.load("my model.zarr")
+    np.testing.assert_allclose(resumed.history_, calm.history_, rtol=1e-9)
+    assert resumed.n_passes_ <= calm.n_passes_ - 7
