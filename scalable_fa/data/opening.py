@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import glob
 import io
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -159,6 +161,15 @@ def _open_remote(files: Any, path: str) -> xr.Dataset:
     require_memory(3 * files.size(path), what, "Copy it to a disk, or convert it to NetCDF-4 or Zarr")
     with files.open(path) as stream:
         return xr.load_dataset(stream, engine="scipy")
+
+
+@atexit.register
+def _close_remote() -> None:
+    """HDF5 closes what is left after Python has ended, and crashes on a file that is read through Python."""
+    if h5py := sys.modules.get("h5py"):
+        for file in map(h5py.File, h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)):
+            if file and file.driver == "fileobj":
+                file.close()
 
 
 def chunked(variable: xr.Variable) -> xr.Variable:
