@@ -7,6 +7,7 @@ import pickle
 import shutil
 import socket
 import subprocess
+import sys
 import traceback
 from contextlib import ExitStack
 from unittest import mock
@@ -167,6 +168,17 @@ def test_files_in_a_bucket_on_threads_and_on_workers(files, options, tmp_path, k
     assert_same(sfa.PCA(3).fit(data), expected)
     with connect("local"):
         assert_same(sfa.PCA(3).fit(data), expected)
+
+
+def test_python_ends_cleanly_with_a_remote_netcdf_file_still_open(files, options, tmp_path):
+    record().to_netcdf(tmp_path / "open.nc")
+    files.put_file(str(tmp_path / "open.nc"), "bucket/open.nc")
+    script = f"""
+import threading, time, scalable_fa as sfa
+data = sfa.open_data("s3://bucket/open.nc", None, {options!r})
+threading.Thread(target=lambda kept: time.sleep(60), args=[data], daemon=True).start()
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=120).returncode == 0
 
 
 def test_the_command_takes_its_keys_from_the_environment(files, options, tmp_path):
