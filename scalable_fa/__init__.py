@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from scalable_fa.models.registry import load as load
     from scalable_fa.operations.planning import plan as plan
     from scalable_fa.operations.selection import select as select
+    from scalable_fa.operations.update import update as update
     from scalable_fa.reporting import report as report
 
 __version__ = "0.1.0"
@@ -40,6 +41,7 @@ _HOMES = {
     "load": "scalable_fa.models.registry",
     "plan": "scalable_fa.operations.planning",
     "select": "scalable_fa.operations.selection",
+    "update": "scalable_fa.operations.update",
     "report": "scalable_fa.reporting",
     "TryLaterError": "scalable_fa.engine.checkpoint",
     "ConvergenceWarning": "sklearn.exceptions",

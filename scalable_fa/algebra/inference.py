@@ -102,7 +102,7 @@ class Inference:
 
     def _gappy(self, panel: Panel) -> Array:
         gaps = panel.gaps(self.scaling.present)
-        return np.zeros(len(panel.values), bool) if gaps is None else gaps.any(axis=1)
+        return np.zeros(len(panel.values), bool) if gaps is None else np.any(gaps, axis=1)
 
     @property
     def _filling(self) -> Inference:

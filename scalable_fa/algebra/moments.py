@@ -116,11 +116,11 @@ class Survey:
     def _general(self, panel: Panel) -> Moments:
         whole, width = self.missing == "drop_rows", panel.values.shape[1]
         gaps = panel.gaps()
-        seen = np.full(width, len(panel.values) > 0) if gaps is None else ~gaps.all(axis=0)
+        seen = np.full(width, len(panel.values) > 0) if gaps is None else ~np.all(gaps, axis=0)
         if gaps is not None:
             if self.missing == "raise":
                 refuse_gaps(panel, gaps if self.masked is None else gaps & ~self.masked)
-            usable = ~gaps.all(axis=1)
+            usable = ~np.all(gaps, axis=1)
             if whole:
                 usable &= ~(gaps & seen).any(axis=1)
             panel, gaps = panel.take(usable), gaps[usable]
@@ -159,7 +159,7 @@ class Survey:
     def _scatter(self, centred: Array, mean: Array) -> Gram | Root | Sketch | None:
         if self.probe is not None:
             probe = self.probe.astype(centred.dtype, copy=False)
-            return Sketch((probe @ centred.T) @ centred, (probe @ mean.astype(probe.dtype)).astype(float))
+            return Sketch((centred @ probe.T).T @ centred, (probe @ mean.astype(probe.dtype)).astype(float))
         if self.form is None:
             return None
         return Gram(centred.T @ centred) if self.form == "gram" else Root.of(centred)

@@ -93,7 +93,7 @@ class Rows:
 
     def split(self) -> Iterator[Rows]:
         """Complete rows apart from the others, since they share one posterior covariance."""
-        complete = None if self.observed is None else self.observed.all(axis=1)
+        complete = None if self.observed is None else np.all(self.observed, axis=1)
         if complete is None or complete.mean() < 0.1:
             yield self
             return
@@ -142,7 +142,7 @@ class Scaling(Storable):
             refuse_gaps(panel, gaps, self.present)
         if self.missing == "fill":
             return np.ones(len(gaps), bool)
-        return ~(gaps.any(axis=1) if self.missing == "drop_rows" else gaps.all(axis=1))
+        return ~(np.any(gaps, axis=1) if self.missing == "drop_rows" else np.all(gaps, axis=1))
 
 
 def refuse_gaps(panel: Panel, gaps: Array, columns: Array | None = None) -> None:

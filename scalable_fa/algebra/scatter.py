@@ -53,7 +53,7 @@ class Root(Storable):
 
     @classmethod
     def of(cls, rows: Array) -> Root:
-        return cls(np.linalg.qr(rows, mode="r") if len(rows) > rows.shape[1] else rows)
+        return cls(np.asarray(np.linalg.qr(rows, mode="r")) if len(rows) > rows.shape[1] else rows)
 
     def merge(self, other: Scatter, bridge: Array) -> Scatter:
         if isinstance(other, Gram):

@@ -90,7 +90,7 @@ class Settings:
             given["standardize"] = given.pop("standardize_by")
         if foreign := sorted(set(given) - set(estimator.get_params())):
             raise ValueError(f"--{foreign[0].replace('_', '-')} does not apply to --model {self.model}.")
-        readers = {"n_components": _number, "dim": _one_or_all, "feature_weights": _weights, "init": _start}
+        readers: dict[str, Callable[[Any], Any]] = {"n_components": _number, "dim": _one_or_all, "feature_weights": _weights, "init": _start}
         estimator.set_params(
             **{name: readers[name](value) if name in readers else value for name, value in given.items()}
         )

@@ -92,7 +92,7 @@ class Layout:
         columns = np.arange(self.width) if columns is None else columns
         labels = self.column_labels()
         return pd.Index(
-            [self.name_of(column) for column in columns] if labels is None else list(labels[columns]),
+            [self.name_of(int(column)) for column in columns] if labels is None else list(labels[columns]),
             name="feature",
             tupleize_cols=False,
         )

@@ -287,7 +287,7 @@ def _join_arrays(opened: dict[str, Any]) -> da.Array:
     items = list(opened.values())
     if not all(isinstance(item, RawFile) for item in items):
         return _lazy(first) if len(items) == 1 else da.concatenate([_lazy(item) for item in items])
-    edges = [np.cumsum([0, *(item.shape[0] for item in items)]), *([0, size] for size in first.shape[1:])]
+    edges: list[Any] = [np.cumsum([0, *(item.shape[0] for item in items)]), *([0, size] for size in first.shape[1:])]
     positions = [(index, *(0,) * (len(first.shape) - 1)) for index in range(len(items))]
     dtype = np.result_type(*(item.dtype for item in items))
     return _lazy(Mosaic((int(edges[0][-1]), *first.shape[1:]), dtype, edges, positions, items))

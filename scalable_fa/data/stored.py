@@ -33,7 +33,7 @@ class ZarrSource:
         self.stored_shape = array.shards or array.chunks  # of what one key holds
         small = math.prod(self.stored_shape) * self.dtype.itemsize <= WHOLE_SHARDS_TO
         self.unit = self.stored_shape if small else array.chunks
-        self.codec = (
+        self.codec: Any = (
             _plain_codec(array) if math.prod(array.chunks) * self.dtype.itemsize >= DIRECT_FROM else None
         )
 
@@ -52,7 +52,7 @@ class ZarrSource:
     def __getitem__(self, box: Any) -> Array:
         _check_visible(self.array.store)
         if not all(isinstance(side, slice) and side.step in (None, 1) for side in box):
-            return self.array[box]
+            return np.asarray(self.array[box])
         box = tuple(slice(*side.indices(size)[:2]) for side, size in zip(box, self.shape, strict=True))
         edges = [
             np.arange(0, size + step, step) for size, step in zip(self.shape, self.stored_shape, strict=True)
@@ -60,7 +60,7 @@ class ZarrSource:
         if self.codec is not None and all(side.stop > side.start for side in box):
             return assemble(edges, box, self._decoded)
         try:
-            return self.array[box]
+            return np.asarray(self.array[box])
         except (OSError, MemoryError):
             raise
         except Exception:

@@ -55,7 +55,7 @@ def _fill(array: Any) -> Any:
     return np.nan if array.dtype.kind == "f" else None
 
 
-def _regular(array: da.Array) -> da.Array:
+def _regular(array: da.Array) -> Any:
     """Zarr needs chunks of one size."""
     if math.isnan(array.size):
         array = array.copy().compute_chunk_sizes()

@@ -123,7 +123,7 @@ class Blocks:
         return statistic
 
     def map(
-        self, function: Callable[[Panel], Array], tail: tuple[int, ...], needs: Needs, dtype: DTypeLike = None
+        self, function: Callable[[Panel], Array], tail: tuple[int, ...], needs: Needs, dtype: DTypeLike | None = None
     ) -> da.Array:
         """A lazy array with the sample axes and then `tail`."""
         if self.schedule.regroup and self.original:
@@ -151,7 +151,7 @@ class Blocks:
         return array
 
     def collect(
-        self, function: Callable[[Panel], Array], tail: tuple[int, ...], needs: Needs, dtype: DTypeLike = None
+        self, function: Callable[[Panel], Array], tail: tuple[int, ...], needs: Needs, dtype: DTypeLike | None = None
     ) -> Array:
         """`map`, computed now."""
         if math.prod(self._reader.grid) > 1 or self._arrays:
@@ -202,7 +202,7 @@ class Blocks:
         return [*self.matrix.parts, *filter(None, [self._weights])]
 
     @cached_property
-    def _arrays(self) -> list[da.Array]:
+    def _arrays(self) -> list[Any]:
         return [part.source for part in self._parts if part.is_graph]
 
     @cached_property

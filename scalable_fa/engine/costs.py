@@ -42,16 +42,22 @@ def survey_needs(form: str | None, shape: tuple[int, int], count: int = 0, spect
     return Needs(2 * width * FLOAT, vectors, 3 * vectors)
 
 
+def em_memory(parameter_bytes: int) -> int:
+    """Past steps that the acceleration remembers."""
+    return min(max(32 * MIB // parameter_bytes, 3), 11)
+
+
 def em_needs(width: int, count: int, clusters: int = 1, gaps: bool = False) -> Needs:
     parameters = clusters * (count + 2) * width * FLOAT
+    held = (4 * em_memory(parameters) + 10) * parameters
     row = (3 * width + 6 * clusters * (count + 2)) * FLOAT
     if not gaps:
-        return Needs(row, parameters, 14 * parameters)
+        return Needs(row, parameters, held)
     packed = clusters * packed_length(count + 1) * FLOAT
     return Needs(
         row + 2 * width * FLOAT + 5 * packed,
         parameters + packed * width,
-        14 * parameters + 2 * packed * width + 24 * MIB,
+        held + 2 * packed * width + 24 * MIB,
     )
 
 

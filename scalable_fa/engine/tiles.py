@@ -24,7 +24,7 @@ def dense(values: Any, dtype: DTypeLike) -> Array:
     if is_sparse(values):
         values = values.tocsr().toarray()
     elif np.ma.isMaskedArray(values):
-        values = values.astype(dtype).filled(np.nan)
+        values = np.ma.filled(values.astype(dtype), np.nan)
     return np.asarray(values, dtype)
 
 

@@ -13,7 +13,8 @@ from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.scatter import Gram, Root, as_gram
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary, refuse_gaps
-from scalable_fa.models.base import Model, check_count, generator_of
+from scalable_fa.models.base import Model
+from scalable_fa.models.parameters import check_count, generator_of
 from scalable_fa.models.training import Training
 
 

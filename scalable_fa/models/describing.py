@@ -102,12 +102,14 @@ def strongest_loadings(model: Any, all_to: int, otherwise: int) -> pd.DataFrame:
 def overview(model: Any) -> dict[str, str]:
     """The few lines that say what a fit is."""
     masked = int(np.isnan(model.mean_).sum())
+    passes = f"{model.n_passes_} pass" + "es" * (model.n_passes_ != 1)
+    iterations = f"{model.n_iter_} iteration" + "s" * (model.n_iter_ != 1)
     lines = {
         "data": f"{model.n_samples_:,} samples, {model.n_features_in_:,} features"
         + (f" ({masked:,} masked)" if masked else ""),
         "components": f"{model.n_components_}"
         + (f", {model.rotation_} rotation" if hasattr(model, "rotation_") else ""),
-        "solver": f"{model.solver_}: {model.n_passes_} pass(es), {model.n_iter_} iteration(s), "
+        "solver": f"{model.solver_}: {passes}, {iterations}, "
         + ("converged" if model.converged_ else "NOT converged"),
     }
     if hasattr(model, "weights_"):

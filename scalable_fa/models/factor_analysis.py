@@ -16,12 +16,12 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import listing
 from scalable_fa.data.summary import Summary, refuse_gaps
 from scalable_fa.data.table import Dims
-from scalable_fa.models.base import check_uniqueness
 from scalable_fa.models.components import Components, integer_or_none, require_integer
 from scalable_fa.models.estimation import fit_diagonal
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.latent import over
 from scalable_fa.models.linear import shares
+from scalable_fa.models.parameters import check_uniqueness
 from scalable_fa.models.strategy import Route, diagonal_routes, em_route, spectral_route
 from scalable_fa.models.training import Training
 

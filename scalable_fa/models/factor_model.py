@@ -13,9 +13,10 @@ from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.spectrum import symmetric_power
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget import require_memory
-from scalable_fa.models.base import RowFunction, check_choice
+from scalable_fa.models.base import RowFunction
 from scalable_fa.models.density import Generative
 from scalable_fa.models.linear import Linear
+from scalable_fa.models.parameters import check_choice
 from scalable_fa.models.training import Training
 from scalable_fa.solvers.em import Climb
 

@@ -21,9 +21,10 @@ from scalable_fa.data.table import Dims, Table
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.costs import sweep_needs
 from scalable_fa.models import applying
-from scalable_fa.models.base import RowFunction, check_choice, check_count
+from scalable_fa.models.base import RowFunction
 from scalable_fa.models.components import Components, integer_or_none, is_integer
 from scalable_fa.models.latent import Alignable, over
+from scalable_fa.models.parameters import check_choice, check_count
 from scalable_fa.models.separation import WARM_ROWS, reduce_by_fa, reduce_by_pca, separate
 from scalable_fa.models.strategy import Route, diagonal_routes, spectral_forms, spectral_route
 from scalable_fa.models.training import Training

@@ -16,10 +16,10 @@ from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary, refuse_gaps
 from scalable_fa.data.table import Table, match_table, open_table
-from scalable_fa.models.base import check_choice
 from scalable_fa.models.components import check_limit, integer_or_none
 from scalable_fa.models.density import Density
 from scalable_fa.models.latent import Alignable, over
+from scalable_fa.models.parameters import check_choice
 from scalable_fa.models.strategy import Route, spectral_route
 from scalable_fa.models.training import TooFewRowsError, Training
 
@@ -104,7 +104,10 @@ class Linear(Density, Alignable):
         route = spectral_route(
             "", "root" if self.solver == "tsqr" else "gram", (2**62, table.layout.width), None
         )
-        with self._training(table, sample_weight, None, route, earlier and earlier.layout) as (training, _):
+        with self._training(table, sample_weight, None, route, earlier.layout if earlier else None) as (
+            training,
+            _,
+        ):
             moments = training.first_pass(route.form)[0]
         return Summary(moments, training.layout, training.epsilon), training.notes
 
@@ -136,7 +139,7 @@ class Linear(Density, Alignable):
         turn, converged = find_rotation(standardised.T, method)
         turn = turn[:, np.argsort(-((turn.T @ standardised) ** 2).sum(axis=1), kind="stable")]
         turn = turn * canonical_signs(turn.T @ over(unrotated, self._sign_scale()))
-        vars(self).pop("congruence_", None)
+        self.__dict__.pop("congruence_", None)
         self.rotation_matrix_, self.rotation_ = turn, method
         self._set_loadings(turn.T @ unrotated, np.linalg.inv(turn.T @ turn))
         return converged

@@ -23,10 +23,11 @@ from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget import BASELINE, Resources
 from scalable_fa.engine.costs import em_needs, survey_needs
 from scalable_fa.models import applying
-from scalable_fa.models.base import RowFunction, check_choice, check_count, check_uniqueness
+from scalable_fa.models.base import RowFunction
 from scalable_fa.models.components import cut_to_rank
 from scalable_fa.models.density import Generative
 from scalable_fa.models.latent import over
+from scalable_fa.models.parameters import check_choice, check_count, check_uniqueness
 from scalable_fa.models.strategy import Route
 from scalable_fa.models.training import Training
 from scalable_fa.solvers.em import EM, Climb, in_memory, streamed
@@ -51,7 +52,7 @@ class MixtureOfFactorAnalyzers(Generative):
     n_init : int
         Starts to try.
     init : a label for each row, or a fitted mixture, optional
-        The one start to use.
+        Start from this partition, or from this model, instead.
     min_uniqueness : float
         The floor on the noise, as a share of each feature's overall variance.
     standardize, dim, feature_weights, missing, tol, max_iter, random_state
@@ -165,16 +166,15 @@ class MixtureOfFactorAnalyzers(Generative):
             cut_to_rank(self.n_components, len(scaling.columns), training),
         )
         self._check_distinct(rows, whole)
-        starts = Starts(rows, self.n_clusters, count, self.noise, self.min_uniqueness)
+        threads = training.stream.schedule.threads
+        starts = Starts(rows, whole, self.n_clusters, count, self.noise, self.min_uniqueness, threads)
 
         def start() -> Factors:
-            tol, steps = (1e-5, 200) if whole else (1e-3, 40)
-            effort = (tol, min(self.max_iter, steps), training.stream.schedule.threads)
             if labels is not None:
-                return starts.given(labels[sample.index[usable]], *effort)
+                return starts.given(labels[sample.index[usable]], self.n_init, training.seeded(3))
             if self.init is not None:
                 return self._given_model(training, scaling)
-            return starts.best(self.n_init, *effort, training.seeded(3))
+            return starts.best(self.n_init, training.seeded(3))
 
         expect = in_memory(rows) if whole else streamed(training.stream, scaling, features.gaps)
         # Stop when the whole data set, not one row, gains next to nothing: far less than its parameters' own sampling error.

@@ -14,10 +14,11 @@ from scalable_fa.algebra.spectrum import Spectrum, canonical_signs
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
-from scalable_fa.models.base import RowFunction, check_choice
+from scalable_fa.models.base import RowFunction
 from scalable_fa.models.components import Components, integer_or_none, require_integer
 from scalable_fa.models.estimation import Leading, fit_isotropic, leading_spectrum
 from scalable_fa.models.linear import Linear, shares
+from scalable_fa.models.parameters import check_choice
 from scalable_fa.models.strategy import Route, spectral_forms, spectral_route
 from scalable_fa.models.training import Training
 

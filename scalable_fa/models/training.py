@@ -82,7 +82,7 @@ class Training:
             else None
         )
         masked = None if self.weights.all() else self.weights == 0
-        kernels = [
+        kernels: list[Callable[[Panel], Any]] = [
             Survey(form, self.missing, masked, probe, single_precision(matrix, form)),
             *filter(None, [beside]),
         ]

@@ -25,10 +25,10 @@ from scalable_fa.data.weights import feature_weights, row_values, with_sample_we
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.budget import Needs, Resources, schedule
 from scalable_fa.engine.costs import survey_needs
-from scalable_fa.models.base import check_choice, generator_of
 from scalable_fa.models.components import is_integer
 from scalable_fa.models.density import Density
 from scalable_fa.models.linear import Linear
+from scalable_fa.models.parameters import check_choice, generator_of
 from scalable_fa.models.strategy import spectral_forms
 
 # Parameters that leave the raw moments as they are, so that one pass serves every value.

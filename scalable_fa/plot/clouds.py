@@ -10,7 +10,7 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import listing
-from scalable_fa.models.base import check_count
+from scalable_fa.models.parameters import check_count
 from scalable_fa.plot.arguments import choose
 from scalable_fa.plot.canvas import (
     INK,

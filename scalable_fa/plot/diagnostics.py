@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.base import check_count
 from scalable_fa.models.describing import strongest_loadings
+from scalable_fa.models.parameters import check_count
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, add_colorbar, diverging, named_ticks, one_axes, reach, whole_ticks
 from scalable_fa.plot.text import literal

@@ -11,8 +11,8 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import listing
-from scalable_fa.models.base import check_choice
 from scalable_fa.models.latent import over
+from scalable_fa.models.parameters import check_choice
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import grid_of_axes
 from scalable_fa.plot.fields import draw_field, panel_size

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.base import check_count
+from scalable_fa.models.parameters import check_count
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, MASKED, grid_of_axes, named_ticks, require
 from scalable_fa.plot.scoring import columns, labelled_scores, score_label, share_read

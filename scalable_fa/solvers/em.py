@@ -1,13 +1,11 @@
-"""The one EM driver: SQUAREM extrapolation with a guard that keeps the likelihood from falling.
-
-SQUAREM is from Varadhan and Roland (2008).
-"""
+"""The one EM driver: Anderson acceleration, with a guard that keeps the likelihood from falling."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,21 +15,26 @@ from scalable_fa.algebra.panel import Panel, Rows, Scaling
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.engine.costs import em_needs
+from scalable_fa.engine.costs import em_memory, em_needs
+
+# Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the hill: until a
+# step gains less than this for each row and feature.
+SETTLED = 1e-4
 
 
 @dataclass(frozen=True)
 class Climb(Storable):
     """The best `model` so far, whose mean log-likelihood ends `history`, and the M-step's `proposal` from it.
 
-    `before` is the model of which `model` was the plain EM step, if it was; the three then give a direction.
+    `recent` holds the last few (proposal, proposal - model) pairs as vectors. `trust` is the share of the
+    next extrapolation to take.
     """
 
     model: Factors
     proposal: Factors
     history: Array
-    before: Factors | None = None
-    stride: float = 4.0
+    recent: tuple[tuple[Array, Array], ...] = ()
+    trust: float = 1.0
     converged: bool = False
 
 
@@ -67,37 +70,34 @@ class EM:
 
     def _step(self, tol: float, climb: Climb) -> Climb:
         """One pass, at the proposal or at a leap beyond it."""
-        leap, stride = self._extrapolate(climb)
-        model = leap or climb.proposal
+        reached = em.flatten(climb.proposal)
+        recent = (*climb.recent, (reached, reached - em.flatten(climb.model)))[-em_memory(reached.nbytes) :]
+        last_gain = np.diff(climb.history[-2:]).sum()  # zero at first, and after a leap that failed
+        leaping = 0 < last_gain < SETTLED * climb.model.noise.shape[1] and len(recent) > 1
+        model = climb.proposal
+        if leaping:
+            model = em.unflatten(reached + climb.trust * _anderson(recent), model, self.floor)
         likelihood, proposal = self._evaluate(model)
         gain = likelihood - climb.history[-1]
         if not gain >= 0:  # a leap too far; after a plain step it can only be rounding, at the top
-            history = np.append(climb.history, climb.history[-1])
-            converged = leap is None and bool(np.isfinite(gain))
-            return replace(
-                climb, history=history, before=None, stride=max(2.0, climb.stride / 4), converged=converged
-            )
-        before = None if leap else climb.model
-        return Climb(
-            model,
-            proposal,
-            np.append(climb.history, likelihood),
-            before,
-            stride,
-            leap is None and bool(gain < tol),
-        )
+            history, at_top = np.append(climb.history, climb.history[-1]), not leaping and gain > -np.inf
+            return replace(climb, history=history, trust=climb.trust / 4, converged=bool(at_top))
+        # A timid step gains little even far from the top.
+        converged = gain < (tol if climb.trust == 1 else tol / 10)
+        trust = min(1.0, climb.trust * (2 if leaping else 1))
+        return Climb(model, proposal, np.append(climb.history, likelihood), recent, trust, bool(converged))
 
-    def _extrapolate(self, climb: Climb) -> tuple[Factors | None, float]:
-        if climb.before is None:
-            return None, climb.stride
-        origin, middle = em.flatten(climb.before), em.flatten(climb.model)
-        step = middle - origin
-        bend = em.flatten(climb.proposal) - middle - step
-        length = min(float(np.linalg.norm(step) / max(float(np.linalg.norm(bend)), 1e-300)), climb.stride)
-        if length < 1.2:  # plain EM is fast here, and its gain is the one that tells when to stop
-            return None, climb.stride
-        leap = em.unflatten(origin + 2 * length * step + length**2 * bend, climb.model, self.floor)
-        return leap, climb.stride * (4 if length == climb.stride else 1)
+
+def _anderson(recent: tuple[tuple[Array, Array], ...]) -> Array:
+    """From the last proposal to the mix of recent ones whose EM step would be least, were EM linear."""
+    proposals, steps = zip(*recent, strict=True)
+    changes = np.diff(steps, axis=0)
+    lengths = np.maximum(np.linalg.norm(changes, axis=1), 1e-300)
+    changes /= lengths[:, None]
+    mix = np.linalg.solve(changes @ changes.T + 1e-10 * np.eye(len(changes)), changes @ steps[-1]) / lengths
+    leap = sum(share * (old - new) for share, (old, new) in zip(mix, pairwise(proposals), strict=True))
+    # A leap against EM's own step aims at a saddle that EM is leaving: leave it faster instead.
+    return np.asarray(leap if (leap + steps[-1]) @ steps[-1] > 0 else -leap)
 
 
 def _kernel(scaling: Scaling, model: Factors, panel: Panel) -> em.Expectations:

@@ -125,7 +125,7 @@ def orthonormal(block: Array, against: Array | None = None) -> Array:
 
 def _product(scaling: Scaling, block: Array, panel: Panel) -> Sums:
     rows = scaling.rows(panel.weighted(), block.dtype)[0]
-    scores = (block @ rows.values.T) * rows.weights.astype(block.dtype)
+    scores = (rows.values @ block.T).T * rows.weights.astype(block.dtype)
     return Sums(((scores @ rows.values).astype(np.float64, copy=False),))
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 
 import dask.threaded
 import numpy as np
@@ -20,66 +21,88 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blas import one_blas_thread
 from scalable_fa.solvers.em import EM, Climb, in_memory
 
-TRIAL_STEPS = 12  # enough to tell a promising start from a poor one
+TRIAL = (1e-3, 12)  # a tolerance and steps: enough to tell a promising start from a poor one
 FINALISTS = 3
 
 
 @dataclass(frozen=True)
+class Attempt:
+    """EM on the sample, from `origin`. Attempts compare by `merit`."""
+
+    origin: Factors
+    climb: Climb
+    merit: tuple[bool, float]
+
+
+@dataclass(frozen=True)
 class Starts:
+    """`whole` says that the sample is all the data."""
+
     rows: Rows
+    whole: bool
     clusters: int
     count: int
     noise_model: str
     floor: float
+    threads: int
 
-    def best(
-        self, number: int, tol: float, max_iter: int, threads: int, generator: np.random.Generator
-    ) -> Factors:
-        """Run every start briefly and the most promising to `tol`; then try moving clusters to where they are needed."""
+    def best(self, number: int, generator: np.random.Generator) -> Factors:
+        """Try every start briefly and finish the most promising; then move clusters to where they are needed."""
         seeds = generator.integers(2**31, size=number if self.clusters > 1 else 1).tolist()
         partitions = [PARTITIONS[index % len(PARTITIONS)](self, seed) for index, seed in enumerate(seeds)]
-        models = [self.from_labels(labels) for labels in partitions]
-        trials = sorted(
-            self._climb_all(models, 1e-3, min(TRIAL_STEPS, max_iter), threads), key=self._merit, reverse=True
-        )
-        best = max(
-            self._climb_all([trial.proposal for trial in trials[:FINALISTS]], tol, max_iter, threads),
-            key=self._merit,
-        )
+        trials = self._attempt([self.from_labels(labels) for labels in partitions], *TRIAL)
+        best = self._finish([trial.climb.proposal for trial in trials[:FINALISTS]])
         for _ in range(self.clusters if self.clusters > 1 else 0):
-            moved = [self.from_labels(labels) for labels in self._moves(best.model, generator)]
-            trial = max(self._climb_all(moved, 1e-3, min(TRIAL_STEPS, max_iter), threads), key=self._merit)
-            sound, likelihood = self._merit(best)
-            if self._merit(trial) <= (sound, likelihood + 10 * tol + 1e-3):
+            moves = self._moves(best.climb.model, generator)
+            trial = self._attempt([self.from_labels(labels) for labels in moves], *TRIAL)[0]
+            if trial.merit <= (best.merit[0], best.merit[1] + (1e-3 if self.whole else 1e-2)):
                 break
-            best = max([trial, *self._climb_all([trial.proposal], tol, max_iter, threads)], key=self._merit)
-        return best.model
+            best = max(trial, self._finish([trial.climb.proposal]), key=attrgetter("merit"))
+        return self._handed_on(best)
 
-    def given(self, labels: Array, tol: float, max_iter: int, threads: int) -> Factors:
-        """From a partition. Which optimum EM finds depends on the first noise too, so two are tried."""
+    def given(self, labels: Array, number: int, generator: np.random.Generator) -> Factors:
+        """From a partition. Each cluster's own fit has local optima, so other noises and planes are tried too."""
         model = self.from_labels(labels)
+        if self.noise_model == "isotropic":  # PPCA has none
+            return model
         level = np.broadcast_to(model.noise.mean(axis=1, keepdims=True), model.noise.shape).copy()
-        models = [model] if self.noise_model == "isotropic" else [model, replace(model, noise=level)]
-        return max(self._climb_all(models, tol, max_iter, threads), key=self._merit).model
+        wider = replace(self, count=min(self.count + 2, model.noise.shape[1])).from_labels(labels).loadings
+        turns = np.linalg.qr(generator.standard_normal((number, self.clusters, wider.shape[2], self.count)))[
+            0
+        ]
+        others = [replace(model, loadings=wider @ turn, noise=level) for turn in turns]
+        return self._handed_on(self._finish([model, replace(model, noise=level), *others][:number]))
 
-    def _climb_all(self, models: list[Factors], tol: float, max_iter: int, threads: int) -> list[Climb]:
+    def _handed_on(self, attempt: Attempt) -> Factors:
+        """Where the sample is all the data, the fit proper climbs again, under the user's limits and on record."""
+        return attempt.origin if self.whole else attempt.climb.model
+
+    def _finish(self, models: list[Factors]) -> Attempt:
+        return self._attempt(models, *((1e-5, 200) if self.whole else (1e-3, 40)))[0]
+
+    def _attempt(self, models: list[Factors], tol: float, steps: int) -> list[Attempt]:
+        """Climb from each model, and sort the best first."""
         em = EM(in_memory(self.rows), float(self.rows.weights.sum()), self.noise_model, self.floor)
+        keys = [f"start-{index}" for index in range(len(models))]
         graph = {
-            f"start-{index}": Task(f"start-{index}", em.run, partial(replace, model), tol, max_iter)
-            for index, model in enumerate(models)
+            key: Task(key, em.run, partial(replace, model), tol, steps)
+            for key, model in zip(keys, models, strict=True)
         }
         large = self.rows.values.size > 2**17  # on small arrays, threads only queue for the interpreter
         with one_blas_thread():
-            return list(
-                dask.threaded.get(graph, list(graph), num_workers=threads)
-                if large
-                else dask.get(graph, list(graph))
+            climbs = (
+                dask.threaded.get(graph, keys, num_workers=self.threads) if large else dask.get(graph, keys)
             )
+        attempts = [
+            Attempt(model, climb, (self._sound(climb.proposal), float(climb.history[-1])))
+            for model, climb in zip(models, climbs, strict=True)
+        ]
+        return sorted(attempts, key=attrgetter("merit"), reverse=True)
 
-    def _merit(self, climb: Climb) -> tuple[bool, float]:
+    def _sound(self, model: Factors) -> bool:
         """A cluster that hugs a few rows can have any likelihood, so it loses to every start that has none."""
         enough = min(5 * (self.count + 1), len(self.rows) / (4 * self.clusters))
-        return bool(climb.proposal.weights.min() * len(self.rows) >= enough), float(climb.history[-1])
+        return bool(model.weights.min() * len(self.rows) >= enough)
 
     def from_labels(self, labels: Array) -> Factors:
         """Roughly PPCA on each cluster's rows. A cluster with none borrows them all."""
@@ -120,7 +143,7 @@ class Starts:
         each, weights = np.arange(len(labels)), self.rows.weights
         sizes = np.bincount(labels, weights, self.clusters)
         missed = np.bincount(labels, weights * (joint[labels, each] - joint[runner_up, each]), self.clusters)
-        spare = np.argmin(sizes if not self._merit(Climb(model, model, np.zeros(1)))[0] else missed)
+        spare = np.argmin(missed if self._sound(model) else sizes)
         misfit = np.bincount(
             labels, weights * (joint.max(axis=0).mean() - joint[labels, each]), self.clusters
         )

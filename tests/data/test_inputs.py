@@ -82,7 +82,8 @@ def test_every_kind_of_input(name, tmp_path, small_bands):
     data, (variances, vectors) = make(tmp_path), dense_pca(X, 3)
     pca = sfa.PCA(3).fit(data)
     assert_allclose(pca.explained_variance_, variances)
-    assert isinstance(scores := pca.transform(data), result)
+    scores = pca.transform(data)
+    assert isinstance(scores, result)
     assert_allclose(scores, (X - X.mean(0)) @ vectors.T, atol=1e-9)
     sfa.write(scores, tmp_path / "scores.zarr")
     assert_allclose(sfa.PCA(3).fit(tmp_path / "scores.zarr").explained_variance_, variances)
@@ -93,7 +94,7 @@ def test_every_kind_of_input(name, tmp_path, small_bands):
     "dtype", ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", "longdouble"]
 )
 def test_every_real_dtype(dtype):
-    values = (X > X.mean(0) if dtype == "bool" else X * 8 + 120).astype(dtype)
+    values = (X.mean(0) < X if dtype == "bool" else X * 8 + 120).astype(dtype)
     values.flags.writeable = False
     pca = sfa.PCA(3).fit(values)
     assert_allclose(pca.explained_variance_, dense_pca(values, 3)[0])

@@ -53,7 +53,7 @@ def test_planted_sources(kinds, prior):
 
 
 def test_chunking_seeds_and_samples_agree():
-    X, mixing, _ = mixed("llul", 50_000, 10, 0.05)
+    X = mixed("llul", 50_000, 10, 0.05)[0]
     expected = sfa.ICA(4).fit(X)
     assert_allclose(
         sfa.ICA(4, random_state=5).fit(da.from_array(X, (7000, 3))).mixing_, expected.mixing_, atol=1e-5
