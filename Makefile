@@ -14,6 +14,14 @@ test: $(VENV)/dev.stamp
 kill-test: $(VENV)/dev.stamp
 	KILL_TRIALS=30 $(BIN)/python -m pytest -s tests/unattended/test_signals.py -k sigkill
 
+# A wheel goes into a clean environment outside the checkout, with no extras, and must run the demo.
+wheel-test: | $(BIN)/python
+	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir "$$away" .; \
+	$(PYTHON) -m venv "$$away/env"; cd "$$away"; \
+	env/bin/python -m pip install --quiet ./*.whl; \
+	TMPDIR="$$away" env/bin/scalable-fa demo
+
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
