@@ -32,9 +32,7 @@ def draw(results: Results, path: Path) -> None:
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "left", "right"]].set_visible(False)
     for position, ratio in enumerate(ratios):
-        axes.text(
-            1.07, position, f"{ratio:.2f}", transform=axes.get_yaxis_transform(), ha="right", va="center"
-        )
+        axes.text(1.07, position, f"{ratio:.2f}", transform=axes.get_yaxis_transform(), ha="right", va="center")
 
     bars = [Patch(color=_FASTER, label="ours is faster"), Patch(color=_SLOWER, label="ours is slower")]
     figure.legend(handles=[*bars, marks], loc="outside upper right", ncols=3, frameon=False)

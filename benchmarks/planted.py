@@ -47,9 +47,7 @@ def mixture(shape: tuple[int, int], n_components: int, n_clusters: int) -> tuple
         rows = labels == cluster
         data[rows] += rng.normal(size=(rows.sum(), n_components)) @ loadings[cluster] + means[cluster]
 
-    densities = [
-        _log_density(data, mean, w.T @ w + np.diag(noise)) for mean, w in zip(means, loadings, strict=True)
-    ]
+    densities = [_log_density(data, mean, w.T @ w + np.diag(noise)) for mean, w in zip(means, loadings, strict=True)]
     return data, {"log_likelihood": special.logsumexp(densities, axis=0, b=1 / n_clusters).mean()}
 
 

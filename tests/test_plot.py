@@ -39,9 +39,7 @@ def ticks(axis):
 @pytest.fixture(scope="module")
 def table():
     generator = np.random.default_rng(0)
-    values = generator.laplace(size=(300, 2)) @ generator.normal(size=(2, 6)) + generator.normal(
-        size=(300, 6)
-    )
+    values = generator.laplace(size=(300, 2)) @ generator.normal(size=(2, 6)) + generator.normal(size=(300, 6))
     return pd.DataFrame(values, columns=list("abcdef"))
 
 
@@ -52,9 +50,7 @@ def pca(table):
 
 @pytest.fixture(scope="module")
 def mixture(table):
-    return sfa.MixtureOfFactorAnalyzers(2, 2, n_init=1, tol=1e-2).fit(
-        table + 30 * (table.index < 100)[:, None]
-    )
+    return sfa.MixtureOfFactorAnalyzers(2, 2, n_init=1, tol=1e-2).fit(table + 30 * (table.index < 100)[:, None])
 
 
 def test_scree_bars_are_norths_errors(pca):

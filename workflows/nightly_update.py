@@ -39,9 +39,7 @@ def main() -> int:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
 
     try:
-        outcome = update(
-            sfa.FactorAnalysis(given.k), given.store, given.state, holdback=given.holdback, score=True
-        )
+        outcome = update(sfa.FactorAnalysis(given.k), given.store, given.state, holdback=given.holdback, score=True)
     except sfa.TryLaterError as reason:
         log.warning("%s", reason)
         return 75

@@ -28,9 +28,7 @@ def main() -> None:
     model = sfa.ICA(given.k).fit(signals, checkpoint=checkpoint)
     sources, correlations = model.find_sources(signals, recording[given.reference], return_correlation=True)
     artefacts = sources[abs(correlations) >= given.threshold]
-    logging.info(
-        "removing sources %s; the strongest correlations are %s", artefacts, correlations[:5].round(2)
-    )
+    logging.info("removing sources %s; the strongest correlations are %s", artefacts, correlations[:5].round(2))
     sfa.write(model.remove(signals, artefacts), given.output, overwrite=True)
     shutil.rmtree(checkpoint)
     logging.info("wrote %s", given.output)

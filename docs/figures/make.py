@@ -21,9 +21,7 @@ def ocean(generator: np.random.Generator) -> xr.DataArray:
     def bump(north: float, east: float, height: float, width: float) -> xr.DataArray:
         return np.exp(-(((lat - north) / height) ** 2) - ((lon - east) / width) ** 2)
 
-    swing = (np.sin(month / 7) + 0.6 * np.sin(month / 4.3)) * (
-        2 * bump(0, 230, 13, 45) - bump(0, 140, 25, 22)
-    )
+    swing = (np.sin(month / 7) + 0.6 * np.sin(month / 4.3)) * (2 * bump(0, 230, 13, 45) - bump(0, 140, 25, 22))
     seesaw = np.cos(month / 19) * (1.4 * bump(42, 175, 12, 30) - bump(22, 205, 9, 30))
     sst = swing + seesaw + 0.4 * generator.normal(size=swing.shape)
     sst = sst.where(bump(55, 285, 38, 42) + bump(-30, 135, 13, 22) < 0.37)
@@ -43,9 +41,7 @@ def eofs(generator: np.random.Generator) -> Figure:
 
 def planes(generator: np.random.Generator) -> Figure:
     angle, height = np.pi * generator.uniform(1.5, 4, 4000), generator.uniform(0, 12, 4000)
-    roll = np.c_[angle * np.cos(angle), height, angle * np.sin(angle)] + 0.2 * generator.normal(
-        size=(4000, 3)
-    )
+    roll = np.c_[angle * np.cos(angle), height, angle * np.sin(angle)] + 0.2 * generator.normal(size=(4000, 3))
     figure = Figure((9, 4.4), layout="constrained")
     for place, clusters in enumerate((1, 10), start=1):
         model = sfa.MixtureOfFactorAnalyzers(clusters, 2, noise="isotropic").fit(roll)

@@ -93,9 +93,7 @@ def _noise_edge(variances: Array, n_samples: float) -> float:
     return float(point * (1 + np.sum(variances / (point - variances)) / n_samples))
 
 
-def _best_size(
-    evidence: Callable[[Array, float], Array], eigenvalues: Array, n_samples: float, n_features: int
-) -> int:
+def _best_size(evidence: Callable[[Array, float], Array], eigenvalues: Array, n_samples: float, n_features: int) -> int:
     """Maximise a PPCA evidence, given for sizes 1 to rank - 1, within the span of the data.
 
     Zero eigenvalues would reward any model that drives the noise to zero, so they are left out. A few come

@@ -80,9 +80,7 @@ def _expect_alike(model: Factors, rows: Rows) -> Expectations:
         latent[:, :-1, :-1] += share.sum(axis=1)[:, None, None] * (posterior.root.mT @ posterior.root)
         return Expectations(log_likelihood, cross, share @ squares, latent, latent, None)
     second = _second_moments(posterior, augmented, share)
-    partial = (second.reshape(-1, len(rows)) @ rows.observed.astype(np.float64)).reshape(
-        *second.shape[:2], -1
-    )
+    partial = (second.reshape(-1, len(rows)) @ rows.observed.astype(np.float64)).reshape(*second.shape[:2], -1)
     latent = packed.unpack(second.sum(axis=2)).transpose(2, 0, 1)
     return Expectations(log_likelihood, cross, share @ squares, latent, np.zeros_like(latent), partial)
 
@@ -101,9 +99,7 @@ def maximize(found: Expectations, model: Factors, noise_model: str, floor: float
     """The M-step, with parameter expansion: the factors' own mean and covariance are fitted, then folded into W."""
     coefficients, residual, count = _regress(found, model)
     tied = NOISE_MODELS[noise_model]
-    noise = (residual + INERTIA * model.noise).sum(tied, keepdims=True) / (count + INERTIA).sum(
-        tied, keepdims=True
-    )
+    noise = (residual + INERTIA * model.noise).sum(tied, keepdims=True) / (count + INERTIA).sum(tied, keepdims=True)
     latent = found.latent + INERTIA * np.eye(found.latent.shape[1])
     sizes = latent[:, -1, -1]
     latent = latent / sizes[:, None, None]
@@ -133,9 +129,7 @@ def _regress(found: Expectations, model: Factors) -> tuple[Array, Array, Array]:
             some = slice(start, start + step)
             each = normal[:, None] + packed.unpack(found.partial[..., some]).transpose(2, 3, 0, 1)
             coefficients[:, some] = np.linalg.solve(each, target[:, some, :, None])[..., 0]
-    explained = np.einsum("kdl,kdl->kd", coefficients, target) - INERTIA * np.einsum(
-        "kdl,kdl->kd", last, last
-    )
+    explained = np.einsum("kdl,kdl->kd", coefficients, target) - INERTIA * np.einsum("kdl,kdl->kd", last, last)
     return coefficients, np.maximum(found.squares - explained, 0), count
 
 

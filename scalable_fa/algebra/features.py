@@ -27,9 +27,7 @@ class Features:
     missing: str
 
     @classmethod
-    def of(
-        cls, moments: Moments, weights: Array, groups: Array | None, missing: str, center: bool
-    ) -> Features:
+    def of(cls, moments: Moments, weights: Array, groups: Array | None, missing: str, center: bool) -> Features:
         used = (moments.count > 0) & (weights > 0)
         if missing == "drop_features":
             used &= moments.holes == 0

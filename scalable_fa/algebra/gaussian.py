@@ -54,9 +54,7 @@ class Factors(Storable):
     @classmethod
     def single(cls, loadings: Array, noise: Array | float) -> Factors:
         width = len(loadings)
-        return cls(
-            np.ones(1), np.zeros((1, width)), loadings[None], np.broadcast_to(noise, (1, width)).copy()
-        )
+        return cls(np.ones(1), np.zeros((1, width)), loadings[None], np.broadcast_to(noise, (1, width)).copy())
 
     @cached_property
     def _linear(self) -> Array:
@@ -99,9 +97,7 @@ class Factors(Storable):
         else:
             mask = rows.observed.astype(np.float64).T
             constant = (self._constant.reshape(-1, width) @ mask).reshape(linear.shape)
-            root = packed.inverse_root_of_identity_plus(
-                (self._information @ mask).reshape(-1, clusters, len(rows))
-            )
+            root = packed.inverse_root_of_identity_plus((self._information @ mask).reshape(-1, clusters, len(rows)))
             whitened = np.einsum("ijkn,kjn->kin", root, linear[:, :-1] - constant[:, :-1])
             means = np.einsum("ijkn,kin->kjn", root, whitened)
             log_root = np.log(root.diagonal()).sum(axis=2)
@@ -115,11 +111,7 @@ class Factors(Storable):
     def _residual_deviance(self, rows: Rows, means: Array) -> Array:
         deviance = np.einsum("kln,kln->kn", means, means)
         for cluster, noise in enumerate(self.noise):
-            terms = (
-                (rows.values - self.decode(cluster, means[cluster].T)) ** 2 / noise
-                + np.log(noise)
-                + LOG_TWO_PI
-            )
+            terms = (rows.values - self.decode(cluster, means[cluster].T)) ** 2 / noise + np.log(noise) + LOG_TWO_PI
             deviance[cluster] += (terms if rows.observed is None else terms * rows.observed).sum(axis=1)
         return deviance
 

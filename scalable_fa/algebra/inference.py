@@ -170,6 +170,4 @@ def weighted_total(function: Callable[[Panel], Array], panel: Panel) -> Sums:
     values = function(panel) if len(panel.values) else np.zeros(0)
     known = ~np.isnan(values.reshape(len(values), -1 if len(values) else 1))
     weights = np.ones(len(values)) if panel.weights is None else panel.weights
-    return Sums(
-        (weights @ np.where(known, values.reshape(known.shape), 0).sum(axis=1), weights @ known.sum(axis=1))
-    )
+    return Sums((weights @ np.where(known, values.reshape(known.shape), 0).sum(axis=1), weights @ known.sum(axis=1)))

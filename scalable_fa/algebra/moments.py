@@ -66,9 +66,7 @@ class Moments(Storable):
         return None
 
     def reorder(self, order: Array) -> Moments:
-        scatter = (
-            self.scatter.select(order, np.ones(len(order))) if isinstance(self.scatter, Gram | Root) else None
-        )
+        scatter = self.scatter.select(order, np.ones(len(order))) if isinstance(self.scatter, Gram | Root) else None
         vectors = {name: getattr(self, name)[order] for name in ("seen", "holes", "count", "mean", "squares")}
         return replace(self, scatter=scatter, **vectors)
 
@@ -130,14 +128,10 @@ class Survey:
         weight = size if panel.weights is None else float(panel.weights.sum())
         holes = np.zeros(width) if gaps is None else gaps.sum(axis=0, dtype=np.int32).astype(float)
         count = weight - holes if panel.weights is None or gaps is None else panel.weights @ ~gaps
-        with np.errstate(
-            over="ignore", invalid="ignore"
-        ):  # overflow is reported once, from the merged moments
+        with np.errstate(over="ignore", invalid="ignore"):  # overflow is reported once, from the merged moments
             mean, centred = self._centre(panel, gaps, count)
             squares = np.einsum("nd,nd->d", centred, centred, dtype=np.float64)
-            return Moments(
-                size, weight, seen, holes, count, mean, squares, self._scatter(centred, mean), whole
-            )
+            return Moments(size, weight, seen, holes, count, mean, squares, self._scatter(centred, mean), whole)
 
     def _centre(self, panel: Panel, gaps: Array | None, count: Array) -> tuple[Array, Array]:
         """The mean, and the rows about it times the roots of their weights, with zero in the gaps."""
@@ -172,9 +166,7 @@ class Several(Storable):
     items: tuple[Any, ...]
 
     def merge(self, other: Several) -> Several:
-        return Several(
-            tuple(first.merge(second) for first, second in zip(self.items, other.items, strict=True))
-        )
+        return Several(tuple(first.merge(second) for first, second in zip(self.items, other.items, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -30,27 +30,21 @@ class Panel(Storable):
     def take(self, rows: Array | slice) -> Panel:
         if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
             return self
-        return Panel(
-            self.values[rows], self.index[rows], None if self.weights is None else self.weights[rows]
-        )
+        return Panel(self.values[rows], self.index[rows], None if self.weights is None else self.weights[rows])
 
     def weighted(self) -> Panel:
         """The rows that count: a weight of zero is the same as leaving the row out."""
         return self if self.weights is None else self.take(self.weights > 0)
 
     def merge(self, other: Panel) -> Panel:
-        weights = (
-            None if self.weights is None or other.weights is None else np.r_[self.weights, other.weights]
-        )
+        weights = None if self.weights is None or other.weights is None else np.r_[self.weights, other.weights]
         return Panel(np.concatenate([self.values, other.values]), np.r_[self.index, other.index], weights)
 
     def refuse(self, bad: Array, kind: str, remedy: str, columns: Array | None = None) -> None:
         """Raise if any entry is `bad`, which covers `columns`."""
         if bad.any():
             row, column = np.argwhere(bad)[0]
-            raise BadValueError(
-                kind, int(self.index[row]), int(column if columns is None else columns[column]), remedy
-            )
+            raise BadValueError(kind, int(self.index[row]), int(column if columns is None else columns[column]), remedy)
 
     def gaps(self, columns: Array | None = None) -> Array | None:
         """Where `columns` are missing, or None if nowhere. An infinity is an error."""
@@ -87,9 +81,7 @@ class Rows:
         return len(self.values)
 
     def take(self, rows: Array | slice) -> Rows:
-        return Rows(
-            self.values[rows], None if self.observed is None else self.observed[rows], self.weights[rows]
-        )
+        return Rows(self.values[rows], None if self.observed is None else self.observed[rows], self.weights[rows])
 
     def split(self) -> Iterator[Rows]:
         """Complete rows apart from the others, since they share one posterior covariance."""

@@ -201,9 +201,7 @@ _ORTHOGONAL = _Geometry(_nearest_orthogonal, np.asarray, _orthogonal_tangent)
 _OBLIQUE = _Geometry(_unit_columns, _inverse_transpose, _oblique_tangent)
 
 
-def _search(
-    rows: Array, criterion_of: Callable[[Array], Criterion], geometry: _Geometry
-) -> tuple[Array, bool]:
+def _search(rows: Array, criterion_of: Callable[[Array], Criterion], geometry: _Geometry) -> tuple[Array, bool]:
     """Descend roughly from several starts on a sample of the rows, then finish the best on all of them."""
     rng = np.random.default_rng(0)
     screen, criterion = criterion_of(_sample(rows, rng)), criterion_of(rows)

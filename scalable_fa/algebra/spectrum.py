@@ -27,9 +27,7 @@ class Spectrum(Storable):
         return float(self.values.sum() + self.rest)
 
     def leading(self, count: int) -> Spectrum:
-        return Spectrum(
-            self.values[:count], self.vectors[:count].copy(), self.rest + float(self.values[count:].sum())
-        )
+        return Spectrum(self.values[:count], self.vectors[:count].copy(), self.rest + float(self.values[count:].sum()))
 
     def isotropic(self) -> tuple[Array, float]:
         """PPCA's loadings (D, L) and noise. The noise averages over all D - L other directions, null ones too."""
@@ -49,9 +47,7 @@ def leading_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
     if width < 48 or 4 * count > width:
         values, vectors = np.linalg.eigh(matrix)
     else:
-        values, vectors = scipy.linalg.eigh(
-            matrix, subset_by_index=(width - count, width - 1), check_finite=False
-        )
+        values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(width - count, width - 1), check_finite=False)
     return values[::-1][:count], vectors.T[::-1][:count]
 
 
@@ -85,9 +81,7 @@ def _to_numerical_rank(covariance: Scatter, rounding: Array) -> tuple[Spectrum, 
     varying = np.flatnonzero(deviation > 0)
     deviation = deviation[varying]
     correlation = covariance.select(varying, 1 / deviation).matrix
-    values, vectors = (
-        leading_eigenpairs(correlation, len(varying)) if is_gram else _singular_pairs(correlation)
-    )
+    values, vectors = leading_eigenpairs(correlation, len(varying)) if is_gram else _singular_pairs(correlation)
     stored = vectors**2 @ (rounding[varying] / deviation**2)
     computed = values[0] * (16 * EPSILON * np.sqrt(len(varying)) if is_gram else 1e4 * EPSILON**2)
     real = values > stored + computed

@@ -69,9 +69,7 @@ def transform(
 ) -> None:
     """Write each row's scores, as the variable `scores`."""
     with _opened("transform", saved, source, output, overwrite, dim, running) as (model, data):
-        sfa.write(
-            xr.Dataset({"scores": _named(model.transform(data, method), "component")}), output, overwrite
-        )
+        sfa.write(xr.Dataset({"scores": _named(model.transform(data, method), "component")}), output, overwrite)
 
 
 @command
@@ -80,9 +78,7 @@ def impute(
     source: Input,
     output: Output,
     running: Running,
-    std: Annotated[
-        bool, typer.Option("--std", help="Also write the predictive deviation, as NAME_std.")
-    ] = False,
+    std: Annotated[bool, typer.Option("--std", help="Also write the predictive deviation, as NAME_std.")] = False,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -123,9 +119,7 @@ def predict(
     source: Input,
     output: Output,
     running: Running,
-    proba: Annotated[
-        bool, typer.Option("--proba", help="Write each cluster's `probability` instead.")
-    ] = False,
+    proba: Annotated[bool, typer.Option("--proba", help="Write each cluster's `probability` instead.")] = False,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -144,9 +138,7 @@ def remove(
     saved: Saved,
     source: Input,
     output: Output,
-    exclude: Annotated[
-        list[str], typer.Option(help="Source numbers to remove, such as 0,3; may be repeated.")
-    ],
+    exclude: Annotated[list[str], typer.Option(help="Source numbers to remove, such as 0,3; may be repeated.")],
     running: Running,
     dim: Dims = None,
     overwrite: Overwrite = False,

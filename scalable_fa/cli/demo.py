@@ -23,7 +23,8 @@ def demo(rows: Annotated[int, typer.Option(min=1000, help="Rows of planted data.
     with tempfile.TemporaryDirectory(prefix="scalable-fa-demo-") as folder:
         store = Path(folder) / "planted.zarr"
         typer.echo(
-            f"Writing {rows:,} x {FEATURES} values ({rows * FEATURES * 4 / 1e6:.0f} MB) with {SOURCES} planted sources to a temporary store.\n"
+            f"Writing {rows:,} x {FEATURES} values ({rows * FEATURES * 4 / 1e6:.0f} MB) with {SOURCES} planted "
+            "sources to a temporary store.\n"
         )
         mixing = _plant(store, rows)
         typer.echo(f"{'model':<16}{'passes':>6}{'time':>9}{'peak memory':>13}   distance from the truth")
@@ -43,12 +44,10 @@ def _plant(store: Path, rows: int) -> np.ndarray:
     mean, noise = generator.uniform(-5, 5, FEATURES), np.sqrt(generator.uniform(0.2, 2, FEATURES))
     lazy = da.random.default_rng(0)
     sources = lazy.laplace(0, 0.5**0.5, (rows, SOURCES), chunks=(CHUNK_ROWS, -1)).astype(np.float32)
-    values = lazy.standard_normal((rows, FEATURES), chunks=(CHUNK_ROWS, -1)).astype(
+    values = lazy.standard_normal((rows, FEATURES), chunks=(CHUNK_ROWS, -1)).astype(np.float32) * noise.astype(
         np.float32
-    ) * noise.astype(np.float32)
-    signal = sources.map_blocks(
-        np.matmul, mixing.T.astype(np.float32), chunks=values.chunks, dtype=np.float32
     )
+    signal = sources.map_blocks(np.matmul, mixing.T.astype(np.float32), chunks=values.chunks, dtype=np.float32)
     sfa.write(values + signal + mean.astype(np.float32), store)
     return mixing
 
@@ -68,9 +67,7 @@ def _peak_megabytes() -> float:
     import resource
     import sys
 
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-    )
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def _real_data() -> None:
@@ -80,8 +77,10 @@ def _real_data() -> None:
     sfa.write(load_digits().data, folder / "digits.zarr")
     pca = sfa.PCA(0.9).fit(folder / "digits.zarr")
     typer.echo(
-        f"\nReal data: scikit-learn's {pca.n_samples_:,} handwritten digits (Alpaydin and Kaynak, UCI), from a Zarr store.\n"
-        f"{pca.n_components_} of {pca.n_features_in_} principal components hold {pca.explained_variance_ratio_.sum():.1%} of the variance.\n\n"
+        f"\nReal data: scikit-learn's {pca.n_samples_:,} handwritten digits (Alpaydin and Kaynak, UCI), from a "
+        "Zarr store.\n"
+        f"{pca.n_components_} of {pca.n_features_in_} principal components hold "
+        f"{pca.explained_variance_ratio_.sum():.1%} of the variance.\n\n"
         f"That store is kept for you. Try:\n\n  cd {shlex.quote(str(folder))}\n"
         "  scalable-fa fit digits.zarr --model fa -k 6 --rotation varimax -o model.zarr\n"
         "  scalable-fa info model.zarr\n"

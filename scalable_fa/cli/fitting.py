@@ -39,9 +39,7 @@ def fit(
     sample_weight: Annotated[
         str | None, typer.Option(help="A .npy, Zarr or NetCDF file with a weight for each row.")
     ] = None,
-    checkpoint: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Keep progress here; a rerun resumes.")
-    ] = None,
+    checkpoint: Annotated[str | None, typer.Option(metavar="DIR", help="Keep progress here; a rerun resumes.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Fit a model and save it."""

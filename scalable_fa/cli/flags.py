@@ -15,9 +15,7 @@ from typer import Option
 
 from scalable_fa.cli.running import guarded
 
-Input = Annotated[
-    str, typer.Argument(metavar="INPUT", help="A path, URL or quoted glob of Zarr, NetCDF or .npy data.")
-]
+Input = Annotated[str, typer.Argument(metavar="INPUT", help="A path, URL or quoted glob of Zarr, NetCDF or .npy data.")]
 Saved = Annotated[str, typer.Argument(metavar="MODEL", help="A model that `fit` saved.")]
 Output = Annotated[str, Option("--output", "-o", help="Where to write the result.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing result.")]
@@ -38,22 +36,16 @@ class Settings:
     model: Annotated[Kind, Option("--model", help="The model to fit.")]
     n_components: Annotated[
         str | None,
-        Option(
-            "--n-components", "-k", help="An integer, a variance fraction, or minka, scree, parallel or bic."
-        ),
+        Option("--n-components", "-k", help="An integer, a variance fraction, or minka, scree, parallel or bic."),
     ] = None
-    dim: Annotated[
-        list[str] | None, Option(help="A sample dimension; repeat for several. Default: time.")
-    ] = None
+    dim: Annotated[list[str] | None, Option(help="A sample dimension; repeat for several. Default: time.")] = None
     standardize: Annotated[
         bool | None, Option("--standardize/--no-standardize", help="Divide each feature by its deviation.")
     ] = None
     standardize_by: Annotated[
         str | None, Option(help="One scale for each 'variable', or for each value of a coordinate.")
     ] = None
-    feature_weights: Annotated[
-        str | None, Option(help="'coslat', or a .npy, Zarr or NetCDF file of weights.")
-    ] = None
+    feature_weights: Annotated[str | None, Option(help="'coslat', or a .npy, Zarr or NetCDF file of weights.")] = None
     missing: Annotated[str | None, Option(help="marginalize, drop_rows, drop_features or raise.")] = None
     solver: Annotated[
         str | None, Option(help="pca: covariance, tsqr, krylov, em. ppca: closed_form, em. fa: profile, em.")
@@ -62,16 +54,12 @@ class Settings:
     max_iter: Annotated[int | None, Option(help="The most iterations.")] = None
     random_state: Annotated[int | None, Option(help="The seed. Default: 0.")] = None
     center: Annotated[bool | None, Option("--center/--no-center", help="pca: subtract the mean.")] = None
-    whiten: Annotated[bool | None, Option("--whiten/--no-whiten", help="pca: scores of unit variance.")] = (
-        None
-    )
+    whiten: Annotated[bool | None, Option("--whiten/--no-whiten", help="pca: scores of unit variance.")] = None
     rotation: Annotated[str | None, Option(help="fa: varimax, quartimax, promax or oblimin.")] = None
     min_uniqueness: Annotated[float | None, Option(help="fa, mfa: the floor on noise over variance.")] = None
     n_clusters: Annotated[int | None, Option(help="mfa: the number of clusters.")] = None
     noise: Annotated[str | None, Option(help="mfa: shared, per_cluster or isotropic.")] = None
-    init: Annotated[str | None, Option(help="mfa: a saved mixture, or a file of labels, to start from.")] = (
-        None
-    )
+    init: Annotated[str | None, Option(help="mfa: a saved mixture, or a file of labels, to start from.")] = None
     n_init: Annotated[int | None, Option(help="mfa, ica: the number of starts.")] = None
     prior: Annotated[str | None, Option(help="ica: auto, laplace or uniform.")] = None
     reduction: Annotated[str | None, Option(help="ica: pca or fa.")] = None
@@ -80,17 +68,18 @@ class Settings:
     def estimator(self) -> Any:
         from scalable_fa.models.registry import MODELS
 
-        given = {
-            name: value
-            for name, value in dataclasses.asdict(self).items()
-            if value is not None and value != []
-        }
+        given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None and value != []}
         estimator = MODELS[given.pop("model")]()
         if "standardize_by" in given:
             given["standardize"] = given.pop("standardize_by")
         if foreign := sorted(set(given) - set(estimator.get_params())):
             raise ValueError(f"--{foreign[0].replace('_', '-')} does not apply to --model {self.model}.")
-        readers: dict[str, Callable[[Any], Any]] = {"n_components": _number, "dim": _one_or_all, "feature_weights": _weights, "init": _start}
+        readers: dict[str, Callable[[Any], Any]] = {
+            "n_components": _number,
+            "dim": _one_or_all,
+            "feature_weights": _weights,
+            "init": _start,
+        }
         estimator.set_params(
             **{name: readers[name](value) if name in readers else value for name, value in given.items()}
         )
@@ -133,11 +122,7 @@ def read_values(path: str) -> Any:
 def command(function: Callable[..., None]) -> Callable[..., None]:
     """Guard a command, and spread each of its dataclass arguments into one flag for each field."""
     hints = get_type_hints(function, include_extras=True)
-    groups = {
-        name: hint
-        for name, hint in hints.items()
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint)
-    }
+    groups = {name: hint for name, hint in hints.items() if isinstance(hint, type) and dataclasses.is_dataclass(hint)}
 
     def flags(owner: Any) -> list[inspect.Parameter]:
         types = get_type_hints(owner, include_extras=True)
@@ -147,16 +132,13 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def run(**values: Any) -> None:
         built = {
-            name: group(**{item.name: values.pop(item.name) for item in flags(group)})
-            for name, group in groups.items()
+            name: group(**{item.name: values.pop(item.name) for item in flags(group)}) for name, group in groups.items()
         }
         with guarded():
             function(**values, **built)
 
     parameters = [
-        flag
-        for item in flags(function)
-        for flag in (flags(groups[item.name]) if item.name in groups else [item])
+        flag for item in flags(function) for flag in (flags(groups[item.name]) if item.name in groups else [item])
     ]
     vars(run).update(__signature__=inspect.Signature(parameters))
     run.__annotations__ = {item.name: item.annotation for item in parameters}

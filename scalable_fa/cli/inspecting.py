@@ -56,7 +56,8 @@ def _loadings(model: Any, cutoff: float) -> str:
     if "uniqueness" in loadings:
         table["uniqueness"] = loadings["uniqueness"].map("{:.3f}".format)
     some = "" if model.n_features_in_ <= TABLE_FEATURES else f", of the {len(table)} strongest features"
-    return f"Loadings (standardised, blank under {cutoff:g}{some})\n{table.rename_axis(index=None, columns=None).to_string()}"
+    text = table.rename_axis(index=None, columns=None).to_string()
+    return f"Loadings (standardised, blank under {cutoff:g}{some})\n{text}"
 
 
 def _components(model: Any) -> str:
@@ -75,9 +76,7 @@ def _components(model: Any) -> str:
         if getattr(model, name, None) is not None:
             rows[title] = getattr(model, name)
     table = pd.DataFrame(rows).map(
-        lambda value: (
-            value if isinstance(value, str) else f"{value:.3f}" if 1e-3 < abs(value) < 1e5 else f"{value:.3g}"
-        )
+        lambda value: value if isinstance(value, str) else f"{value:.3f}" if 1e-3 < abs(value) < 1e5 else f"{value:.3g}"
     )
     return (table.T if len(table) <= 8 else table).to_string()
 
@@ -88,9 +87,7 @@ def _as_json(model: Any) -> dict[str, Any]:
 
     arrays = {name: values for name, (_, values) in quantities(model).items() if values.size <= JSON_VALUES}
     parameters = {
-        name: value
-        for name, value in model.get_params().items()
-        if name != "feature_weights" or not np.ndim(value)
+        name: value for name, value in model.get_params().items() if name != "feature_weights" or not np.ndim(value)
     }
     fitted = {name.rstrip("_"): value for name, value in (facts(model) | arrays).items()}
     whole = {

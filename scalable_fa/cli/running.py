@@ -21,15 +21,9 @@ log = logging.getLogger("scalable_fa")
 class Running:
     """The flags of every command that reads data."""
 
-    var: Annotated[
-        list[str] | None, typer.Option(help="A variable to use; repeat for several. Default: all.")
-    ] = None
-    memory: Annotated[str | None, typer.Option(help="The memory budget of each process, such as 4GiB.")] = (
-        None
-    )
-    cluster: Annotated[str | None, typer.Option(help="'local', a scheduler's address, or a YAML file.")] = (
-        None
-    )
+    var: Annotated[list[str] | None, typer.Option(help="A variable to use; repeat for several. Default: all.")] = None
+    memory: Annotated[str | None, typer.Option(help="The memory budget of each process, such as 4GiB.")] = None
+    cluster: Annotated[str | None, typer.Option(help="'local', a scheduler's address, or a YAML file.")] = None
     allow_absent_chunks: Annotated[
         bool, typer.Option("--allow-absent-chunks", help="The store is sparse on purpose.")
     ] = False
@@ -48,9 +42,7 @@ class Running:
         log.setLevel(logging.WARNING if self.quiet or sys.stderr.isatty() else logging.INFO)
         with ExitStack() as stack:
             stack.enter_context(
-                dask.config.set(
-                    {f"scalable_fa.{name}": value for name, value in given.items() if value is not None}
-                )
+                dask.config.set({f"scalable_fa.{name}": value for name, value in given.items() if value is not None})
             )
             if self.cluster is not None:
                 from scalable_fa.operations.cluster import connect
@@ -77,9 +69,7 @@ def guarded() -> Iterator[None]:
     """Errors become a sentence on stderr and an exit code."""
     handler = logging.StreamHandler()
     handler.setFormatter(
-        logging.Formatter(
-            "%(message)s" if sys.stderr.isatty() else "%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S"
-        )
+        logging.Formatter("%(message)s" if sys.stderr.isatty() else "%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S")
     )
     log.addHandler(handler)
     earlier = {number: signal.signal(number, _stop) for number in (signal.SIGTERM, signal.SIGINT)}

@@ -23,9 +23,7 @@ def update(
     state: Annotated[str, Option(metavar="DIR", help="Where the model is kept, as DIR/latest.zarr.")],
     settings: Settings,
     running: Running,
-    holdback: Annotated[
-        int, Option(metavar="ROWS", help="Leave this many of the newest rows for later.")
-    ] = 0,
+    holdback: Annotated[int, Option(metavar="ROWS", help="Leave this many of the newest rows for later.")] = 0,
     frozen: Annotated[bool, Option("--frozen", help="Keep the model, and only score the new rows.")] = False,
     score: Annotated[bool, Option("--score", help="Score the new rows before folding them in.")] = False,
     rebuild: Annotated[bool, Option("--rebuild", help="Start again from the first row.")] = False,

@@ -23,9 +23,7 @@ def supporting(dataset: xr.Dataset) -> set[Hashable]:
     names: set[Hashable] = set()
     for name, variable in dataset.variables.items():
         for key in ("bounds", "climatology", "grid_mapping"):
-            names.update(
-                str(variable.attrs.get(key, variable.encoding.get(key, ""))).replace(":", " ").split()
-            )
+            names.update(str(variable.attrs.get(key, variable.encoding.get(key, ""))).replace(":", " ").split())
         if str(name).endswith(("_bnds", "_bounds")) or "grid_mapping_name" in variable.attrs:
             names.add(name)
     return names & set(dataset.data_vars)
@@ -90,7 +88,5 @@ def sample_dimensions(dataset: xr.Dataset, dim: Hashable | Sequence[Hashable] | 
     widest = max(dataset.data_vars.values(), key=lambda variable: variable.ndim)
     if not times and (widest.ndim == 2 or len(dims) == 1):
         return (widest.dims[0],)
-    cause = (
-        "Several dimensions look like time" if times else "There is no time dimension to take as the samples"
-    )
+    cause = "Several dimensions look like time" if times else "There is no time dimension to take as the samples"
     raise ValueError(f"{cause}. Name the sample dimensions with dim= (or --dim), from: {listing(dims)}.")

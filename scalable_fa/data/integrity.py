@@ -36,9 +36,7 @@ def absent_chunks(table: Table) -> str | None:
         if stored is None or not (absent := stored.absent()):
             continue
         position = next(position for position in stored.positions() if stored.key(position) == absent[0])
-        corner = tuple(
-            slice(at * step, at * step + 1) for at, step in zip(position, stored.stored_shape, strict=True)
-        )
+        corner = tuple(slice(at * step, at * step + 1) for at, step in zip(position, stored.stored_shape, strict=True))
         if not np.isnan(fill := float(source[corner].item())):
             total = sum(1 for _ in stored.positions())
             where = f" of {stored.array.basename!r}" if stored.array.path else ""
@@ -63,11 +61,7 @@ def _sources(part: Part) -> list[Any]:
 def absent_chunks_warning(table: Table) -> list[Warning]:
     remedy = "If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)."
     absent = absent_chunks(table)
-    return (
-        [UserWarning(f"{absent}. If the store is half written, this result is wrong. {remedy}")]
-        if absent
-        else []
-    )
+    return [UserWarning(f"{absent}. If the store is half written, this result is wrong. {remedy}")] if absent else []
 
 
 def fingerprint(table: Table) -> str:

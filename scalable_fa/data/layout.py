@@ -42,16 +42,10 @@ class Layout:
     def plain(cls, width: int, columns: pd.Index | None = None) -> Layout:
         """The layout of a matrix. pandas' default numbering of columns is no label."""
         coords = {}
-        if columns is not None and not (
-            isinstance(columns, pd.RangeIndex) and columns.equals(pd.RangeIndex(width))
-        ):
+        if columns is not None and not (isinstance(columns, pd.RangeIndex) and columns.equals(pd.RangeIndex(width))):
             numeric = columns.dtype.kind in "iuf"
-            coords["feature"] = (
-                np.asarray(columns) if numeric else np.array([str(name) for name in columns], object)
-            )
-        return cls(
-            "array", (Field(None, ("feature",), (width,), {}),), xr.Dataset(coords=coords), ("sample",)
-        )
+            coords["feature"] = np.asarray(columns) if numeric else np.array([str(name) for name in columns], object)
+        return cls("array", (Field(None, ("feature",), (width,), {}),), xr.Dataset(coords=coords), ("sample",))
 
     @property
     def width(self) -> int:

@@ -55,11 +55,7 @@ def positions(wanted: pd.Index, given: pd.Index, complaint: str) -> Array:
         return np.arange(len(wanted))
     if given.has_duplicates or wanted.has_duplicates:
         raise ValueError(f"{complaint}: some labels are repeated, so they must be in the same order.")
-    if (
-        wanted.dtype.kind in "iuf"
-        and given.dtype.kind in "iuf"
-        and "f" in (wanted.dtype.kind, given.dtype.kind)
-    ):
+    if wanted.dtype.kind in "iuf" and given.dtype.kind in "iuf" and "f" in (wanted.dtype.kind, given.dtype.kind):
         values, rising = wanted.to_numpy(float), np.argsort(given.to_numpy(float))
         tolerance = min(2e-7 * np.abs(values).max(), 0.1 * np.diff(np.sort(values)).min(initial=np.inf))
         found = pd.Index(given.to_numpy(float)[rising]).get_indexer(values, "nearest", tolerance=tolerance)
@@ -81,26 +77,16 @@ def _match_field(expected: Layout, field: Field, found: Layout, other: Field) ->
     complaint = f"The grid of {name} is not the model's"
     sizes = [dict(zip(item.dims, item.shape, strict=True)) for item in (field, other)]
     if sizes[0] != sizes[1]:
-        raise ValueError(
-            f"{complaint}: it has dimensions {sizes[1]} where the model has {sizes[0]}. Regrid it first."
-        )
+        raise ValueError(f"{complaint}: it has dimensions {sizes[1]} where the model has {sizes[0]}. Regrid it first.")
     takes = {dim: _along(expected, found, dim, size, complaint) for dim, size in sizes[0].items()}
     for key, coordinate in expected.coords_of(field).items():  # such as the latitudes of a curvilinear grid
         if key in found.coords and key not in takes and coordinate.dtype.kind == "f" and coordinate.ndim:
             theirs = found.coords[key].variable
             comparable = set(theirs.dims) == set(coordinate.dims)
-            theirs = (
-                theirs.isel(takes, missing_dims="ignore").transpose(*coordinate.dims)
-                if comparable
-                else theirs
-            )
-            if comparable and not np.allclose(
-                coordinate.values, theirs.values, rtol=1e-6, atol=0, equal_nan=True
-            ):
+            theirs = theirs.isel(takes, missing_dims="ignore").transpose(*coordinate.dims) if comparable else theirs
+            if comparable and not np.allclose(coordinate.values, theirs.values, rtol=1e-6, atol=0, equal_nan=True):
                 raise ValueError(f"{complaint}: its coordinate {key!r} differs. Regrid it first.")
-    columns = (
-        np.arange(other.size).reshape(other.shape).transpose([other.dims.index(dim) for dim in field.dims])
-    )
+    columns = np.arange(other.size).reshape(other.shape).transpose([other.dims.index(dim) for dim in field.dims])
     return np.ravel(columns[np.ix_(*takes.values())])
 
 

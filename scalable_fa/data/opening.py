@@ -34,17 +34,13 @@ def shown(path: object) -> str:
     return re.sub(r"\?\S*=.*", "", re.sub(r"://[^/]*@", "://", text)) if "://" in text else text
 
 
-def filesystem(
-    path: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
-) -> tuple[Any, str]:
+def filesystem(path: str | os.PathLike[str], storage_options: dict[str, Any] | None = None) -> tuple[Any, str]:
     if re.match(r"s3a?://[^/]*[:@]", str(path)) and "://arn:" not in str(path):
         raise ValueError("An s3:// URL cannot hold keys. Give them in AWS_* variables or storage_options.")
     try:
         files, target = fsspec.core.url_to_fs(os.fspath(path), **(storage_options or {}))
     except ImportError as error:
-        raise ValueError(
-            f"Cannot reach {shown(path)}: {error}. For s3://, install scalable-fa's s3 extra."
-        ) from None
+        raise ValueError(f"Cannot reach {shown(path)}: {error}. For s3://, install scalable-fa's s3 extra.") from None
     if "s3" in files.protocol:
         _check_access(files, target, path)
     return files, target
@@ -107,11 +103,7 @@ def open_data(
     files, target = filesystem(path, storage_options)
     files.invalidate_cache()
     names = (
-        [target]
-        if files.exists(target)
-        else sorted(files.glob(target), key=_natural)
-        if glob.has_magic(target)
-        else []
+        [target] if files.exists(target) else sorted(files.glob(target), key=_natural) if glob.has_magic(target) else []
     )
     if not names:
         raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")
@@ -138,16 +130,13 @@ def _open_one(files: Any, path: str, wanted: list[str]) -> Any:
     if path.endswith(".npy"):
         return _open_npy(files, path)
     try:
-        dataset = (
-            xr.open_dataset(path, engine="netcdf4", cache=False)
-            if is_local(files)
-            else _open_remote(files, path)
-        )
+        dataset = xr.open_dataset(path, engine="netcdf4", cache=False) if is_local(files) else _open_remote(files, path)
     except (OSError, ValueError) as error:
         if isinstance(error, PermissionError):
             raise
         raise ValueError(
-            f"Cannot open {shown(path)} as a NetCDF file ({error}). Inputs are Zarr stores, NetCDF files and .npy files."
+            f"Cannot open {shown(path)} as a NetCDF file ({error}). Inputs are Zarr stores, NetCDF files "
+            "and .npy files."
         ) from None
     return dataset.assign({name: chunked(item.variable) for name, item in dataset.data_vars.items()})
 
@@ -215,9 +204,7 @@ def _open_zarr(store: Any, path: str, wanted: list[str]) -> Any:
         return xr.Dataset({name: group[name] for name in sorted(group.data_vars)}, group.coords, group.attrs)
     # A group made with Zarr alone: its first axis is the samples.
     if unknown := set(wanted) - set(arrays):
-        raise ValueError(
-            f"There is no variable {min(unknown)!r}. The variables are: {', '.join(sorted(arrays))}."
-        )
+        raise ValueError(f"There is no variable {min(unknown)!r}. The variables are: {', '.join(sorted(arrays))}.")
     chosen = wanted or sorted(name for name in unnamed if arrays[name].ndim == 2)
     if not wanted and len(chosen) != 1:
         raise ValueError(
@@ -239,9 +226,7 @@ def _lazy(source: Any) -> da.Array:
         chunks = ZarrSource(source).chunks if source.dtype.kind in "biuf" else source.chunks
     else:
         chunks = normalize_chunks(("auto", *source.shape[1:]), source.shape, CHUNK_BYTES, source.dtype)
-    return da.from_array(
-        source, chunks, name=False, fancy=False, meta=np.empty((0,) * len(source.shape), source.dtype)
-    )
+    return da.from_array(source, chunks, name=False, fancy=False, meta=np.empty((0,) * len(source.shape), source.dtype))
 
 
 @dataclass(frozen=True)
@@ -281,9 +266,7 @@ def _join_arrays(opened: dict[str, Any]) -> da.Array:
             or item.shape[1:] != first.shape[1:]
             or not item.shape
         ):
-            raise ValueError(
-                f"The files disagree: {shown(name)} does not have the columns of {shown(first_name)}."
-            )
+            raise ValueError(f"The files disagree: {shown(name)} does not have the columns of {shown(first_name)}.")
     items = list(opened.values())
     if not all(isinstance(item, RawFile) for item in items):
         return _lazy(first) if len(items) == 1 else da.concatenate([_lazy(item) for item in items])
@@ -304,7 +287,8 @@ def _join_datasets(opened: dict[str, xr.Dataset]) -> xr.Dataset:
             if variable.attrs.get("units") != expected:
                 found = variable.attrs.get("units")
                 raise ValueError(
-                    f"The files disagree: {name!r} has units {expected!r} in {shown(where)} and {found!r} in {shown(path)}."
+                    f"The files disagree: {name!r} has units {expected!r} in {shown(where)} and {found!r} in "
+                    f"{shown(path)}."
                 )
     try:
         joined = xr.combine_by_coords(
@@ -322,13 +306,9 @@ def _join_datasets(opened: dict[str, xr.Dataset]) -> xr.Dataset:
     assert isinstance(joined, xr.Dataset)
     for dim, index in joined.indexes.items():
         if index.has_duplicates:
-            raise ValueError(
-                f"The files disagree: they overlap along {dim!r}, at {index[index.duplicated()][0]}."
-            )
+            raise ValueError(f"The files disagree: they overlap along {dim!r}, at {index[index.duplicated()][0]}.")
     for name, variable in joined.data_vars.items():
         pieces = [dataset[name].size for dataset in opened.values() if name in dataset]
         if variable.size not in (sum(pieces), max(pieces)):
-            raise ValueError(
-                f"The files disagree: together they do not cover one grid of {name!r} exactly once."
-            )
+            raise ValueError(f"The files disagree: together they do not cover one grid of {name!r} exactly once.")
     return joined

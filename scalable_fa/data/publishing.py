@@ -63,8 +63,7 @@ def _check_free(files: Any, target: str, overwrite: bool, path: PathLike) -> Non
         interrupted = not is_local(files) and files.exists(f"{_workshop(target)}/ready")
         if not interrupted:
             raise OutputExistsError(
-                f"{shown(path)} exists and is not a Zarr store, so it is never overwritten. "
-                "Choose another path."
+                f"{shown(path)} exists and is not a Zarr store, so it is never overwritten. Choose another path."
             )
 
 
@@ -120,10 +119,7 @@ def _exchange(first: Path, second: Path) -> bool:
     """Swap two folders in one step, on Linux file systems that can. Python has no call for it."""
     current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return (
-        rename is not None
-        and rename(current_folder, bytes(first), current_folder, bytes(second), exchange) == 0
-    )
+    return rename is not None and rename(current_folder, bytes(first), current_folder, bytes(second), exchange) == 0
 
 
 def _flush(folder: Path) -> None:
@@ -169,9 +165,7 @@ def _batches(files: Any, folder: str, special: tuple[str, ...]) -> list[list[str
     """The names in a folder that are special, and then the others."""
     files.invalidate_cache()
     names = [key.removeprefix(f"{folder}/") for key in files.find(folder)]
-    return list(
-        filter(None, ([name for name in names if (name in special) == wanted] for wanted in (True, False)))
-    )
+    return list(filter(None, ([name for name in names if (name in special) == wanted] for wanted in (True, False))))
 
 
 def _copy_store(files: Any, source: str, target: str) -> None:

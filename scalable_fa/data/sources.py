@@ -1,4 +1,4 @@
-"""Each kind of unlabelled array as a `Part` that the engine can slice. A new input type is one more case in `as_part`."""
+"""Each kind of unlabelled array as a `Part` that the engine can slice."""
 
 from __future__ import annotations
 
@@ -30,9 +30,7 @@ def check_real(dtype: Any, what: str) -> None:
         )
     if dtype.kind not in "biuf":
         kind = "text" if dtype.kind in "OSUT" else "not real numbers"
-        raise NonNumericError(
-            f"The values of {what} are {kind} ({dtype}). Convert them to numbers, or leave them out."
-        )
+        raise NonNumericError(f"The values of {what} are {kind} ({dtype}). Convert them to numbers, or leave them out.")
 
 
 def as_part(array: Any, what: str = "the input", sample_axes: tuple[int, ...] = (0,)) -> Part:
@@ -91,9 +89,7 @@ class FrameSource:
         frame = frame.copy(deep=False)
         for position, (name, dtype) in enumerate(frame.dtypes.items()):
             if dtype == np.dtype(object):
-                frame.isetitem(
-                    position, _from_objects(frame.iloc[:, position].to_numpy(), f"column {name!r}")
-                )
+                frame.isetitem(position, _from_objects(frame.iloc[:, position].to_numpy(), f"column {name!r}"))
             else:
                 check_real(dtype, f"column {name!r}")
         narrow = all(str(dtype).lower() in ("float32", "float16") for dtype in frame.dtypes)

@@ -33,9 +33,7 @@ class ZarrSource:
         self.stored_shape = array.shards or array.chunks  # of what one key holds
         small = math.prod(self.stored_shape) * self.dtype.itemsize <= WHOLE_SHARDS_TO
         self.unit = self.stored_shape if small else array.chunks
-        self.codec: Any = (
-            _plain_codec(array) if math.prod(array.chunks) * self.dtype.itemsize >= DIRECT_FROM else None
-        )
+        self.codec: Any = _plain_codec(array) if math.prod(array.chunks) * self.dtype.itemsize >= DIRECT_FROM else None
 
     @property
     def chunks(self) -> Chunks:
@@ -54,9 +52,7 @@ class ZarrSource:
         if not all(isinstance(side, slice) and side.step in (None, 1) for side in box):
             return np.asarray(self.array[box])
         box = tuple(slice(*side.indices(size)[:2]) for side, size in zip(box, self.shape, strict=True))
-        edges = [
-            np.arange(0, size + step, step) for size, step in zip(self.shape, self.stored_shape, strict=True)
-        ]
+        edges = [np.arange(0, size + step, step) for size, step in zip(self.shape, self.stored_shape, strict=True)]
         if self.codec is not None and all(side.stop > side.start for side in box):
             return assemble(edges, box, self._decoded)
         try:
@@ -85,9 +81,7 @@ class ZarrSource:
         return self._through_zarr(position) if (raw[-len(_UNWRITTEN) :] == _UNWRITTEN).all() else values
 
     def _through_zarr(self, position: tuple[int, ...]) -> Array:
-        box = tuple(
-            slice(at * step, (at + 1) * step) for at, step in zip(position, self.stored_shape, strict=True)
-        )
+        box = tuple(slice(at * step, (at + 1) * step) for at, step in zip(position, self.stored_shape, strict=True))
         try:
             return np.asarray(self.array[box])
         except (OSError, MemoryError):
@@ -141,22 +135,12 @@ def _plain_codec(array: zarr.Array) -> Any:
     if metadata.zarr_format == 2:
         plain = metadata.order == "C" and not metadata.filters
         return (
-            metadata.compressor
-            if plain and isinstance(metadata.compressor, numcodecs.Zstd | numcodecs.Blosc)
-            else None
+            metadata.compressor if plain and isinstance(metadata.compressor, numcodecs.Zstd | numcodecs.Blosc) else None
         )
     first, *rest = (codec.to_dict() for codec in metadata.codecs)
-    if (
-        first["name"] != "bytes"
-        or first.get("configuration", {}).get("endian", "little") != "little"
-        or len(rest) != 1
-    ):
+    if first["name"] != "bytes" or first.get("configuration", {}).get("endian", "little") != "little" or len(rest) != 1:
         return None
-    return (
-        {"zstd": numcodecs.Zstd(), "blosc": numcodecs.Blosc()}.get(rest[0]["name"])
-        if np.little_endian
-        else None
-    )
+    return {"zstd": numcodecs.Zstd(), "blosc": numcodecs.Blosc()}.get(rest[0]["name"]) if np.little_endian else None
 
 
 @dataclass(frozen=True)
@@ -208,10 +192,4 @@ def behind(array: da.Array) -> ZarrSource | DecodedSource | None:
 
 
 def zarr_of(source: Any) -> ZarrSource | None:
-    return (
-        source.stored
-        if isinstance(source, DecodedSource)
-        else source
-        if isinstance(source, ZarrSource)
-        else None
-    )
+    return source.stored if isinstance(source, DecodedSource) else source if isinstance(source, ZarrSource) else None

@@ -69,9 +69,7 @@ class Summary:
             raise ValueError(
                 'Only one of these summaries was made with missing="drop_rows". Use one policy for all rows.'
             )
-        return Summary(
-            self.moments.merge(other.ordered_as(self.layout)), self.layout, max(self.epsilon, other.epsilon)
-        )
+        return Summary(self.moments.merge(other.ordered_as(self.layout)), self.layout, max(self.epsilon, other.epsilon))
 
     def __radd__(self, other: object) -> Summary:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # so that sum() works
@@ -85,22 +83,13 @@ class Summary:
 
     @classmethod
     def from_covariance(cls, matrix: Any, n_samples: float, mean: Any = None) -> Summary:
-        """From a published covariance (ddof=1) or correlation matrix: an array, or a DataFrame that names the features."""
+        """From a published covariance (ddof=1) or correlation matrix. A DataFrame also names the features."""
         columns = matrix.columns if isinstance(matrix, pd.DataFrame) else None
-        if (
-            columns is not None
-            and matrix.index.is_unique
-            and set(matrix.index) == set(columns)
-            and columns.is_unique
-        ):
+        if columns is not None and matrix.index.is_unique and set(matrix.index) == set(columns) and columns.is_unique:
             matrix = matrix.loc[columns]
         covariance = _checked_covariance(matrix)
         width = len(covariance)
-        if not (
-            np.isscalar(n_samples)
-            and isinstance(n_samples, int | float | np.number)
-            and 1 < n_samples < np.inf
-        ):
+        if not (np.isscalar(n_samples) and isinstance(n_samples, int | float | np.number) and 1 < n_samples < np.inf):
             raise ValueError(f"n_samples must be a number above 1, not {n_samples!r}.")
         if isinstance(mean, pd.Series) and columns is not None and not isinstance(mean.index, pd.RangeIndex):
             mean = mean.iloc[positions(columns, mean.index, "The mean does not cover the columns")]
@@ -128,15 +117,11 @@ def _checked_covariance(matrix: Any) -> Array:
         raise ValueError(f"A covariance matrix must be square, but this one has shape {source.shape}.")
     covariance = dense(source[:, :], np.float64)
     if not np.isfinite(covariance).all() or (covariance.diagonal() < 0).any():
-        raise ValueError(
-            "A covariance matrix must be finite, with both triangles filled in and no negative variance."
-        )
+        raise ValueError("A covariance matrix must be finite, with both triangles filled in and no negative variance.")
     deviation = np.sqrt(np.where(covariance.diagonal() > 0, covariance.diagonal(), 1))
     correlation = covariance / np.outer(deviation, deviation)
     if np.abs(correlation - correlation.T).max() > 1e-6:
-        raise ValueError(
-            "A covariance matrix must be symmetric. If it holds one triangle, fill in the other."
-        )
+        raise ValueError("A covariance matrix must be symmetric. If it holds one triangle, fill in the other.")
     if np.linalg.eigvalsh(correlation)[0] < -1e-6 * len(correlation):
         raise ValueError(
             "The matrix is not positive semi-definite, so it is not the covariance of any data. Check its entries."
@@ -149,9 +134,7 @@ def check_policy(missing: Any) -> None:
         raise ValueError(f"missing must be one of {', '.join(map(repr, POLICIES))}, not {missing!r}.")
 
 
-def summarize(
-    X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: str = "marginalize"
-) -> Summary:
+def summarize(X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: str = "marginalize") -> Summary:
     """Reduce data to a `Summary` in one pass.
 
     Masked features and empty rows are skipped. Scattered gaps have no exact summary, so they are an error unless
@@ -164,9 +147,7 @@ def summarize(
     matrix, resources = table.matrix, Resources.find()
     needs = survey_needs("gram", matrix.shape, spectrum=False)
     blocks = Blocks(matrix, schedule(matrix, [needs], resources), resources).prepared()
-    moments = blocks.reduce(
-        Survey("gram", missing, single=single_precision(matrix, "gram")), needs, "moments"
-    )
+    moments = blocks.reduce(Survey("gram", missing, single=single_precision(matrix, "gram")), needs, "moments")
     check_moments(moments, table.layout)
     if missing == "marginalize":
         refuse_gaps(moments, table.layout, "A Summary")
@@ -182,15 +163,15 @@ def check_moments(moments: Moments, layout: Layout) -> None:
         )
     if not np.isfinite(moments.squares).all():
         name = layout.name_of(int(np.argmin(np.isfinite(moments.squares))))
-        raise ValueError(
-            f"The values of {name} are too large to square. Rescale them, or mark fill values as NaN."
-        )
+        raise ValueError(f"The values of {name} are too large to square. Rescale them, or mark fill values as NaN.")
 
 
 def refuse_gaps(moments: Moments, layout: Layout, who: str, columns: Array | None = None) -> None:
     gappy = np.flatnonzero((moments.holes > 0) & (moments.count > 0))
     if len(gappy := gappy if columns is None else np.intersect1d(gappy, columns)):
         raise ValueError(
-            f"{who} needs complete rows, but {len(gappy)} feature(s) have missing values (NaN), such as {layout.name_of(gappy[0])}. "
-            'Use missing="drop_rows" or "drop_features", or fit the data itself with solver="auto", which marginalises gaps.'
+            f"{who} needs complete rows, but {len(gappy)} feature(s) have missing values (NaN), such as "
+            f"{layout.name_of(gappy[0])}. "
+            'Use missing="drop_rows" or "drop_features", or fit the data itself with solver="auto", which '
+            "marginalises gaps."
         )

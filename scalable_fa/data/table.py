@@ -41,9 +41,7 @@ class Table:
         """The table with its row count known, which for some Dask arrays costs a pass."""
         if self.sized:
             return self
-        parts = tuple(
-            replace(part, source=part.source.copy().compute_chunk_sizes()) for part in self.matrix.parts
-        )
+        parts = tuple(replace(part, source=part.source.copy().compute_chunk_sizes()) for part in self.matrix.parts)
         _check_shape((parts[0].sample_shape[0], self.layout.width))
         return replace(self, matrix=replace(self.matrix, parts=parts))
 
@@ -143,9 +141,7 @@ def _opened(data: Any) -> Any:
 
 def _as_dataset(data: xr.DataArray | xr.Dataset) -> xr.Dataset:
     if isinstance(data, xr.DataArray):
-        return data.to_dataset(
-            name="__values__" if data.name is None or data.name in data.coords else data.name
-        )
+        return data.to_dataset(name="__values__" if data.name is None or data.name in data.coords else data.name)
     if not (dataset := choose_variables(data, [])).data_vars:
         raise ValueError("The dataset has no data variables.")
     return dataset
@@ -169,9 +165,7 @@ def _unlabelled(data: Any) -> Table:
     return Table(Matrix((part,)), layout, not part.in_memory and not isinstance(data, np.ndarray))
 
 
-def _labelled(
-    dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, ...], is_dataset: bool
-) -> Table:
+def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, ...], is_dataset: bool) -> Table:
     dataset = dataset[names]
     parts: list[Part] = []
     fields = []
@@ -179,16 +173,12 @@ def _labelled(
         variable = dataset[name].variable
         values = variable.data if variable.chunks or variable._in_memory else chunked(variable).data
         shown = None if name == "__values__" else name
-        parts.append(
-            as_part(values, f"variable {name!r}" if shown else "the input", variable.get_axis_num(dims))
-        )
+        parts.append(as_part(values, f"variable {name!r}" if shown else "the input", variable.get_axis_num(dims)))
         sizes = {dim: size for dim, size in variable.sizes.items() if dim not in dims}
         fields.append(Field(shown, tuple(sizes), tuple(sizes.values()), dict(variable.attrs)))
     matrix = Matrix(tuple(parts))
     _check_shape((matrix.shape[0], min(part.width for part in parts)))
-    coords = (
-        dataset.coords.to_dataset().drop_dims(dims, errors="ignore").compute().copy(deep=True).drop_encoding()
-    )
+    coords = dataset.coords.to_dataset().drop_dims(dims, errors="ignore").compute().copy(deep=True).drop_encoding()
     layout = Layout("dataset" if is_dataset else "dataarray", tuple(fields), coords, dims)
     return Table(matrix, layout, any(dataset[name].chunks for name in names), dataset)
 

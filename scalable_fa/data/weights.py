@@ -34,9 +34,7 @@ def row_values(table: Table, values: Any, what: str) -> Any:
     elif np.isnan(values.shape).any():
         values = values.copy().compute_chunk_sizes()
     if values.shape not in (shape, (table.matrix.shape[0],)):
-        raise ValueError(
-            f"{what} has shape {values.shape}, but it needs one value for each row: shape {shape}."
-        )
+        raise ValueError(f"{what} has shape {values.shape}, but it needs one value for each row: shape {shape}.")
     return values if values.shape == shape else values.reshape(shape)
 
 
@@ -57,16 +55,10 @@ def _reindexed(array: xr.DataArray, labels: xr.Dataset, sizes: dict[Any, int], w
         if dim in array.indexes and dim in labels.indexes:
             if not array.indexes[dim].equals(labels.indexes[dim]):
                 array = array.isel(
-                    {
-                        dim: positions(
-                            labels.indexes[dim], array.indexes[dim], f"{what} does not cover {dim!r}"
-                        )
-                    }
+                    {dim: positions(labels.indexes[dim], array.indexes[dim], f"{what} does not cover {dim!r}")}
                 )
         elif array.sizes[dim] != sizes[dim]:
-            raise ValueError(
-                f"{what} has length {array.sizes[dim]} along {dim!r}, where the data has {sizes[dim]}."
-            )
+            raise ValueError(f"{what} has length {array.sizes[dim]} along {dim!r}, where the data has {sizes[dim]}.")
     return array
 
 
@@ -85,9 +77,7 @@ def feature_weights(layout: Layout, given: Any) -> Array:
         and (labels := layout.column_labels()) is not None
         and not isinstance(given.index, pd.RangeIndex)
     ):
-        weights = given.to_numpy()[
-            positions(labels, given.index, "feature_weights does not cover the columns")
-        ]
+        weights = given.to_numpy()[positions(labels, given.index, "feature_weights does not cover the columns")]
     else:
         weights = _positional(layout, np.asarray(given))
     check_real(weights.dtype, "feature_weights")
@@ -137,9 +127,7 @@ def _root_cosine(layout: Layout, field: Field) -> Array:
     if str(latitude.attrs.get("units")).startswith("rad"):
         degrees = np.rad2deg(degrees)
     if (degrees > 90 + 1e-4).any():
-        raise ValueError(
-            f"The latitude {latitude.name!r} goes beyond 90 degrees. Correct it, or pass the weights."
-        )
+        raise ValueError(f"The latitude {latitude.name!r} goes beyond 90 degrees. Correct it, or pass the weights.")
     return np.sqrt(np.where(degrees < 90 - 1e-5, np.cos(np.deg2rad(degrees)), 0.0))
 
 
@@ -152,7 +140,8 @@ def scale_groups(layout: Layout, standardize: Any) -> Array | None:
     names = [*layout.coords.coords, *(dim for field in layout.fields for dim in field.dims)]
     if not isinstance(standardize, str) or standardize not in names:
         raise ValueError(
-            f'standardize must be True, False, "variable" or a coordinate ({listing(dict.fromkeys(names))}), not {standardize!r}.'
+            f'standardize must be True, False, "variable" or a coordinate ({listing(dict.fromkeys(names))}), not '
+            f"{standardize!r}."
         )
     groups, offset = [], 0
     for field in layout.fields:  # each variable has its own groups, as its units are its own

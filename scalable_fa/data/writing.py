@@ -20,9 +20,7 @@ from scalable_fa.engine.budget import Resources
 from scalable_fa.engine.run import progress_bar, run
 
 
-def write(
-    result: Any, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None
-) -> None:
+def write(result: Any, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None) -> None:
     """Compute a result into a Zarr store, which appears at `path` only when it is whole.
 
     An array becomes a bare Zarr array, and a DataArray or Dataset a group; `open_data` opens either. After an

@@ -145,9 +145,7 @@ class Blocks:
         graph = HighLevelGraph.from_collections(name, layer, dependencies=self._arrays)
         chunks = (*self.schedule.chunks, *((size,) for size in tail))
         array = da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), mapper.dtype))
-        array.dask.layers[name].collection_annotations["threads"] = (
-            self.schedule.threads
-        )  # for `write` to honour
+        array.dask.layers[name].collection_annotations["threads"] = self.schedule.threads  # for `write` to honour
         return array
 
     def collect(
@@ -178,9 +176,7 @@ class Blocks:
         level, fan_in = leaves, 2 if needs.statistic > MIB else 8
         while len(level) > 1:
             parents = [(f"merge-{token}", len(level), start) for start in range(0, len(level), fan_in)]
-            graph.update(
-                {key: Task(key, merge, *map(TaskRef, level[key[2] : key[2] + fan_in])) for key in parents}
-            )
+            graph.update({key: Task(key, merge, *map(TaskRef, level[key[2] : key[2] + fan_in])) for key in parents})
             level = parents
         return run(graph, level, leaves, advance, self.resources.client, self.schedule.threads)[0]
 
@@ -192,9 +188,7 @@ class Blocks:
     def _weights(self) -> Part | None:
         weights = self.matrix.weights
         if weights is not None and (weights.chunks or self.resources.client):
-            return Part(
-                weights.as_dask(self.schedule.chunks).rechunk(self.schedule.chunks), weights.sample_axes
-            )
+            return Part(weights.as_dask(self.schedule.chunks).rechunk(self.schedule.chunks), weights.sample_axes)
         return weights
 
     @property
@@ -235,17 +229,14 @@ class Blocks:
 
     @cached_property
     def _tile_edges(self) -> dict[int, tuple[Array, ...]]:
-        return {
-            number: edges_of(part.source.chunks) for number, part in enumerate(self._parts) if part.is_graph
-        }
+        return {number: edges_of(part.source.chunks) for number, part in enumerate(self._parts) if part.is_graph}
 
     def _mosaic(self, key: Any, number: int, tiles: list[Any]) -> Task:
         """A task that joins some tiles of a Dask array. It carries only their own edges, to keep the graph small."""
         source = self._parts[number].source
         first, last = tiles[0][1:], tiles[-1][1:]
         edges = [
-            cuts[low : high + 2].tolist()
-            for cuts, low, high in zip(self._tile_edges[number], first, last, strict=True)
+            cuts[low : high + 2].tolist() for cuts, low, high in zip(self._tile_edges[number], first, last, strict=True)
         ]
         positions = [[at - low for at, low in zip(tile[1:], first, strict=True)] for tile in tiles]
         return Task(key, Mosaic, source.shape, source.dtype, edges, positions, List(*map(TaskRef, tiles)))
@@ -255,9 +246,7 @@ class Blocks:
         for number, part in enumerate(self._parts):
             if part.is_graph and not part.gathered:
                 touched = overlapping(self._tile_edges[number], part.box(self._reader.box(band)))
-                sources.append(
-                    self._mosaic(None, number, [(part.source.name, *position) for position in touched])
-                )
+                sources.append(self._mosaic(None, number, [(part.source.name, *position) for position in touched]))
             else:
                 sources.append(TaskRef(f"source-{self._token}-{number}"))
         return List(*sources)

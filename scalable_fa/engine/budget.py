@@ -125,9 +125,7 @@ def schedule(matrix: Matrix, needs: list[Needs], resources: Resources, least_ban
     target = max(1, min(target, rows // least_bands))
     # A worker's threads are not ours to turn down.
     counts = (
-        [resources.threads]
-        if resources.client
-        else sorted({-(-resources.threads // 2**n) for n in range(12)})[::-1]
+        [resources.threads] if resources.client else sorted({-(-resources.threads // 2**n) for n in range(12)})[::-1]
     )
     solver, least = BASELINE + max(need.solver for need in needs), math.inf
     for regroup in (False, True) if any(part.chunks for part in matrix.parts) else (False,):
@@ -179,17 +177,13 @@ def _fuse(sizes: np.ndarray | None, length: int, wanted: int) -> tuple[int, ...]
     return tuple(fused)
 
 
-def _peak(
-    matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regroup: bool, resources: Resources
-) -> int:
+def _peak(matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regroup: bool, resources: Resources) -> int:
     rows, bands = math.prod(map(max, chunks)), math.prod(map(len, chunks))
     busy = min(threads, bands)
     reading = COPIES * rows * sum(part.width * part.item_bytes for part in matrix.parts)
     running = 0
     for need in needs:
-        waiting = math.ceil(
-            math.log2(bands / bands_per_task(matrix, need, bands, resources.slots))
-        )  # for a sibling
+        waiting = math.ceil(math.log2(bands / bands_per_task(matrix, need, bands, resources.slots)))  # for a sibling
         held = waiting * need.statistic + (need.statistic if resources.client else need.solver)
         running = max(running, busy * (reading + need.working(rows)) + held)
     parking = regroup * threads * COPIES * max(part.chunk_bytes for part in matrix.parts)
@@ -199,16 +193,13 @@ def _peak(
 def _refusal(matrix: Matrix, needs: list[Needs], least: int, resources: Resources) -> str:
     chunk = max(part.chunk_bytes for part in matrix.parts)
     model = max(need.solver + need.working(1) for need in needs)
-    remedy = (
-        "store the data in smaller chunks"
-        if COPIES * chunk > model
-        else "ask for fewer components or features"
-    )
+    remedy = "store the data in smaller chunks" if COPIES * chunk > model else "ask for fewer components or features"
     if resources.client:
         remedy = f"give each worker more memory or fewer threads, or {remedy}"
     return (
         f"This needs about {format_bytes(least)} and the memory budget is {format_bytes(resources.memory)}: Python "
-        f"takes {format_bytes(BASELINE)}, the model {format_bytes(model)}, and one stored chunk is {format_bytes(chunk)}, "
+        f"takes {format_bytes(BASELINE)}, the model {format_bytes(model)}, and one stored chunk is "
+        f"{format_bytes(chunk)}, "
         f"held up to {COPIES} times. Raise the budget (scalable_fa.memory, or --memory), or {remedy}."
     )
 
@@ -218,5 +209,6 @@ def require_memory(size: int, what: str, remedy: str) -> None:
     budget = Resources.find(local=True).memory
     if BASELINE + size > budget:
         raise MemoryError(
-            f"{what} takes {format_bytes(size)}, and the memory budget is {format_bytes(budget)}. {remedy}, or raise the budget."
+            f"{what} takes {format_bytes(size)}, and the memory budget is {format_bytes(budget)}. {remedy}, or "
+            "raise the budget."
         )

@@ -75,9 +75,7 @@ class Checkpoint:
                 )
             begun = json.loads(checkpoint.once("identity", lambda: json.dumps(identity)))
             if changed := [
-                name
-                for name, value in json.loads(json.dumps(identity)).items()
-                if begun.get(name, value) != value
+                name for name, value in json.loads(json.dumps(identity)).items() if begun.get(name, value) != value
             ]:
                 raise ValueError(
                     f"The checkpoint {folder} belongs to another fit: it differs in {', '.join(changed)}. "
@@ -92,18 +90,14 @@ class Checkpoint:
             return found[1]
         return self._advance(stage, compute())
 
-    def iterate(
-        self, stage: str, start: Callable[[], T], step: Callable[[T], T], finished: Callable[[T], bool]
-    ) -> T:
+    def iterate(self, stage: str, start: Callable[[], T], step: Callable[[T], T], finished: Callable[[T], bool]) -> T:
         """Step from the saved state, or else from `start()`, saving each state."""
         state = self.once(stage, start)
         while not finished(state):
             state = self._advance(stage, step(state))
         return state
 
-    def in_stretches(
-        self, name: str, groups: list[range], slots: int, reduce: Callable[[list[range]], Any]
-    ) -> Any:
+    def in_stretches(self, name: str, groups: list[range], slots: int, reduce: Callable[[list[range]], Any]) -> Any:
         """`reduce(groups)`, resumed and saved as it goes. `name` tells this pass from any other."""
         if self.folder is None:
             return reduce(groups)
@@ -156,12 +150,8 @@ class Checkpoint:
                 if outline["format_version"] <= FORMAT_VERSION:
                     return outline["tag"], _rebuild(outline["value"], arrays)
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise ValueError(
-                f"The checkpoint file {path} is damaged. Delete the folder to start again."
-            ) from error
-        raise ValueError(
-            f"The checkpoint {self.folder} was written by a newer scalable-fa. Upgrade to resume it."
-        )
+            raise ValueError(f"The checkpoint file {path} is damaged. Delete the folder to start again.") from error
+        raise ValueError(f"The checkpoint {self.folder} was written by a newer scalable-fa. Upgrade to resume it.")
 
 
 def _outline(value: Any, arrays: dict[str, Array]) -> Any:
@@ -169,9 +159,7 @@ def _outline(value: Any, arrays: dict[str, Array]) -> Any:
         arrays[name := f"a{len(arrays)}"] = value
         return {"array": name}
     if isinstance(value, Storable) and dataclasses.is_dataclass(value):
-        fields = {
-            field.name: _outline(getattr(value, field.name), arrays) for field in dataclasses.fields(value)
-        }
+        fields = {field.name: _outline(getattr(value, field.name), arrays) for field in dataclasses.fields(value)}
         return {"type": type(value).__name__, "fields": fields}
     if isinstance(value, tuple):
         return [_outline(item, arrays) for item in value]

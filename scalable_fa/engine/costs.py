@@ -36,9 +36,7 @@ def survey_needs(form: str | None, shape: tuple[int, int], count: int = 0, spect
         return Needs(4 * width * FLOAT, (root if rows > width else root // 4) + vectors, 8 * root, 64 * MIB)
     if form == "sketch":
         block = krylov_width(count, width) * width * FLOAT
-        return Needs(
-            2 * width * FLOAT, block + vectors, (4 * krylov_depth(block) + 4) * block + 3 * vectors, 64 * MIB
-        )
+        return Needs(2 * width * FLOAT, block + vectors, (4 * krylov_depth(block) + 4) * block + 3 * vectors, 64 * MIB)
     return Needs(2 * width * FLOAT, vectors, 3 * vectors)
 
 

@@ -28,7 +28,7 @@ def regrouped(part: Part, chunks: Chunks, resources: Resources, scratch: Scratch
 
 
 def hold(part: Part, schedule: Schedule, resources: Resources, scratch: Scratch | None, label: str) -> Part:
-    """Read a part now, into `scratch` or else memory. What workers hold keeps its recipe, so it is made again if one of them dies."""
+    """Read a part now, into `scratch` or else memory. What a worker holds is made again if it dies."""
     if scratch is not None:
         part = regrouped(part, schedule.chunks, resources, scratch)
     array = part.as_dask(schedule.chunks)

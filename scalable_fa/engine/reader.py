@@ -48,15 +48,11 @@ class Reader:
 
     def box(self, band: int) -> Box:
         position = np.unravel_index(band, self.grid)
-        return tuple(
-            slice(int(cuts[at]), int(cuts[at + 1])) for cuts, at in zip(self.edges, position, strict=True)
-        )
+        return tuple(slice(int(cuts[at]), int(cuts[at + 1])) for cuts, at in zip(self.edges, position, strict=True))
 
     def panels(self, band: int, sources: Sequence[Any], most: int) -> Iterator[Panel]:
         box = self.box(band)
-        tables = [
-            _read(Part(source, axes), box) for source, axes in zip(sources, self.sample_axes, strict=True)
-        ]
+        tables = [_read(Part(source, axes), box) for source, axes in zip(sources, self.sample_axes, strict=True)]
         weights = checked_weights(tables.pop()[:, 0]) if self.weighted else None
         lengths = [int(cuts[-1]) for cuts in self.edges]
         index = np.ravel_multi_index(np.ogrid[box], lengths).ravel()
@@ -86,9 +82,7 @@ def checked_weights(weights: Any) -> Array:
     return weights
 
 
-def fold(
-    kernel: Callable[[Panel], Any], reader: Reader, bands: range, sources: Sequence[Any], most: int
-) -> Any:
+def fold(kernel: Callable[[Panel], Any], reader: Reader, bands: range, sources: Sequence[Any], most: int) -> Any:
     """The merged statistic of some bands."""
     return reduce(merge, (kernel(panel) for band in bands for panel in reader.panels(band, sources, most)))
 

@@ -75,9 +75,7 @@ class Scratch:
 class Parked:
     """A tile in a scratch file."""
 
-    def __init__(
-        self, file: ScratchFile, offset: int, lead: int, shape: tuple[int, ...], dtype: np.dtype
-    ) -> None:
+    def __init__(self, file: ScratchFile, offset: int, lead: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.file, self.offset, self.lead, self.shape, self.dtype = file, offset, lead, shape, dtype
 
     def __getitem__(self, box: Box) -> Array:

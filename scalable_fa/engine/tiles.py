@@ -37,9 +37,7 @@ def overlapping(edges: Sequence[Array], box: Box) -> Iterator[tuple[int, ...]]:
     spans = [
         [
             index
-            for index in range(
-                np.searchsorted(cuts, side.start, "right") - 1, np.searchsorted(cuts, side.stop)
-            )
+            for index in range(np.searchsorted(cuts, side.start, "right") - 1, np.searchsorted(cuts, side.stop))
             if cuts[index] < cuts[index + 1]
         ]
         for cuts, side in zip(edges, box, strict=True)
@@ -59,9 +57,7 @@ def assemble(edges: Sequence[Array], box: Box, tile: Callable[[tuple[int, ...]],
             for side, start, cuts, index in zip(box, starts, edges, position, strict=True)
         ]
         source = tile(position)
-        take = tuple(
-            slice(low - start, high - start) for (low, high), start in zip(common, starts, strict=True)
-        )
+        take = tuple(slice(low - start, high - start) for (low, high), start in zip(common, starts, strict=True))
         piece = scipy.sparse.csr_array(source.tocsr())[take] if is_sparse(source) else source[take]
         if len(positions) == 1:
             return piece
@@ -74,15 +70,10 @@ def assemble(edges: Sequence[Array], box: Box, tile: Callable[[tuple[int, ...]],
             whole = np.empty([side.stop - side.start for side in box], piece.dtype)
         whole = whole.astype(np.result_type(whole, piece), copy=False)
         whole[
-            tuple(
-                slice(low - side.start, high - side.start)
-                for (low, high), side in zip(common, box, strict=True)
-            )
+            tuple(slice(low - side.start, high - side.start) for (low, high), side in zip(common, box, strict=True))
         ] = piece
     if sparse_rows and whole is not None:
-        raise TypeError(
-            "The Dask array mixes sparse and dense blocks. Make them all of one kind with map_blocks."
-        )
+        raise TypeError("The Dask array mixes sparse and dense blocks. Make them all of one kind with map_blocks.")
     return scipy.sparse.block_array(list(sparse_rows.values()), format="csr") if sparse_rows else whole
 
 

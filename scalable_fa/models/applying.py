@@ -53,9 +53,7 @@ def reduce_rows(table: Table, kernel: Callable[[Panel], S], needs: Needs, label:
     )
 
 
-def decode_scores(
-    scores: Any, layout: Layout, count: int, decode: Callable[[Panel], Array], beside: Any = None
-) -> Any:
+def decode_scores(scores: Any, layout: Layout, count: int, decode: Callable[[Panel], Array], beside: Any = None) -> Any:
     """Map scores to features. `beside` is one more value for each row, which `decode` gets as a last column."""
     if isinstance(scores, str) or hasattr(scores, "__fspath__"):
         scores = open_data(scores)
@@ -63,9 +61,7 @@ def decode_scores(
         scores = scores["scores"]
     if isinstance(scores, xr.DataArray) and "component" in scores.dims:
         if scores.sizes["component"] != count:
-            raise ValueError(
-                f"The scores have {scores.sizes['component']} components, but the model has {count}."
-            )
+            raise ValueError(f"The scores have {scores.sizes['component']} components, but the model has {count}.")
         expected = open_table(
             xr.DataArray(np.zeros((1, count)), {"component": np.arange(count)}, ("_", "component")), "_"
         ).layout
@@ -73,9 +69,7 @@ def decode_scores(
     else:
         table = open_table(scores)
         if table.layout.width != count:
-            raise ValueError(
-                f"The scores have {table.layout.width} columns, but the model has {count} components."
-            )
+            raise ValueError(f"The scores have {table.layout.width} columns, but the model has {count} components.")
     dtype = table.matrix.dtype
     if beside is not None:
         table = _with_column(table.with_sizes(), beside)
@@ -90,9 +84,7 @@ def decode_scores(
 def _with_column(table: Table, column: Any) -> Table:
     matrix = table.matrix
     values = (
-        np.broadcast_to(column, matrix.sample_shape)
-        if np.isscalar(column)
-        else row_values(table, column, "clusters")
+        np.broadcast_to(column, matrix.sample_shape) if np.isscalar(column) else row_values(table, column, "clusters")
     )
     part = as_part(values, "clusters", tuple(range(len(matrix.sample_shape))))
     order = None if matrix.order is None else np.append(matrix.order, len(matrix.order))

@@ -53,9 +53,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def transform(self, X: Any, method: str | None = None) -> Any:
         """The scores of each row, lazy if `X` is. `method` is "bartlett" for FA or "map" for ICA."""
         table = self._open(X)
-        return table.per_row(
-            self._map(table, self._scores(method), (self.n_components_,)), "scores", "component"
-        )
+        return table.per_row(self._map(table, self._scores(method), (self.n_components_,)), "scores", "component")
 
     def inverse_transform(self, Z: Any) -> Any:
         """Scores back to the input's units, and to its labels if `Z` is a DataArray."""
@@ -76,9 +74,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         table = self._open(X)
         squared = partial(applying.squared_error, self._reconstruction())
         if per_row:
-            return table.per_row(
-                self._map(table, partial(applying.row_means, squared), ()), "reconstruction_error"
-            )
+            return table.per_row(self._map(table, partial(applying.row_means, squared), ()), "reconstruction_error")
         total, count = self._total(table, squared)
         return total / count
 
@@ -110,9 +106,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _total(self, table: Table, function: RowFunction, sample_weight: Any = None) -> tuple[float, float]:
         """One pass to the sum of a function's values, and their number."""
         table = with_sample_weight(table.with_sizes(), sample_weight)
-        total, count = applying.reduce_rows(
-            table, partial(weighted_total, function), self._needs, "scoring"
-        ).terms
+        total, count = applying.reduce_rows(table, partial(weighted_total, function), self._needs, "scoring").terms
         if not count:
             raise ValueError(
                 "There is nothing to score: every row is missing, left out for its gaps, or has weight zero."
@@ -126,9 +120,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _scaling(self) -> Scaling:
         columns = np.flatnonzero(self._modelled())
         gain = self.feature_weights_[columns] / self.scale_[columns]
-        return Scaling(
-            np.flatnonzero(~np.isnan(self.mean_)), columns, self.mean_[columns], gain, self.missing
-        )
+        return Scaling(np.flatnonzero(~np.isnan(self.mean_)), columns, self.mean_[columns], gain, self.missing)
 
     # Results
 
@@ -156,9 +148,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self._require_fit()
         return describing.to_dataset(self)
 
-    def save(
-        self, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None
-    ) -> None:
+    def save(self, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None) -> None:
         """Write the model to a Zarr folder, which `sfa.load` and `xarray.open_zarr` open."""
         self._require_fit()
         storage.save(self, path, overwrite, storage_options)

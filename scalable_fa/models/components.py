@@ -40,7 +40,8 @@ def check_components(wanted: Any) -> None:
 def check_limit(wanted: Any, limit: int, shape: tuple[int, int]) -> None:
     if limit < 1 or (is_integer(wanted) and wanted > limit):
         raise ValueError(
-            f"n_components={wanted} is too many: with {shape[0]} sample(s) and {shape[1]} feature(s), the limit is {limit}."
+            f"n_components={wanted} is too many: with {shape[0]} sample(s) and {shape[1]} feature(s), the "
+            f"limit is {limit}."
         )
 
 

@@ -30,9 +30,7 @@ DIMENSIONS: dict[str, tuple[str, ...]] = {
 def quantities(model: Any) -> dict[str, tuple[tuple[str, ...], Array]]:
     """The fitted arrays, with their dimensions."""
     arrays = {
-        name: value
-        for name, value in vars(model).items()
-        if name in DIMENSIONS and isinstance(value, np.ndarray)
+        name: value for name, value in vars(model).items() if name in DIMENSIONS and isinstance(value, np.ndarray)
     }
     return {
         name: (("cluster",) * (value.ndim - len(DIMENSIONS[name])) + DIMENSIONS[name], value)
@@ -72,13 +70,9 @@ def to_dataset(model: Any) -> xr.Dataset:
     if hasattr(model, "eigenvalue_errors"):
         variables["eigenvalue_errors"] = ("component", model.eigenvalue_errors())
     known = {name.rstrip("_"): value for name, value in facts(model).items()}
-    variables |= {
-        name: value for name, value in known.items() if isinstance(value, float) and name != "n_samples"
-    }
+    variables |= {name: value for name, value in known.items() if isinstance(value, float) and name != "n_samples"}
     attrs = {
-        name: int(value) if isinstance(value, bool) else value
-        for name, value in known.items()
-        if name not in variables
+        name: int(value) if isinstance(value, bool) else value for name, value in known.items() if name not in variables
     }
     attrs = {name: value for name, value in attrs.items() if isinstance(value, str | int | float)}
     dataset = xr.Dataset(variables, attrs={"model": type(model).__name__, **attrs})
@@ -92,9 +86,7 @@ def strongest_loadings(model: Any, all_to: int, otherwise: int) -> pd.DataFrame:
     loadings = model._standardised_loadings().T
     columns = np.flatnonzero(~np.isnan(loadings[:, 0]))
     if len(loadings) > all_to:
-        columns = np.sort(
-            columns[np.argsort(-np.abs(loadings[columns]).max(axis=1), kind="stable")[:otherwise]]
-        )
+        columns = np.sort(columns[np.argsort(-np.abs(loadings[columns]).max(axis=1), kind="stable")[:otherwise]])
     table = pd.DataFrame(loadings[columns], model.layout_.feature_index(columns))
     return table.assign(uniqueness=model.uniqueness_[columns]) if hasattr(model, "uniqueness_") else table
 
@@ -109,8 +101,7 @@ def overview(model: Any) -> dict[str, str]:
         + (f" ({masked:,} masked)" if masked else ""),
         "components": f"{model.n_components_}"
         + (f", {model.rotation_} rotation" if hasattr(model, "rotation_") else ""),
-        "solver": f"{model.solver_}: {passes}, {iterations}, "
-        + ("converged" if model.converged_ else "NOT converged"),
+        "solver": f"{model.solver_}: {passes}, {iterations}, " + ("converged" if model.converged_ else "NOT converged"),
     }
     if hasattr(model, "weights_"):
         lines["cluster weights"] = ", ".join(f"{weight:.3f}" for weight in model.weights_)
@@ -119,16 +110,12 @@ def overview(model: Any) -> dict[str, str]:
     if hasattr(model, "log_likelihood_"):
         lines["log-likelihood"] = f"{model.log_likelihood_:.6g} a row"
     if np.isfinite(getattr(model, "chi_square_", np.nan)):
-        lines["chi-square"] = (
-            f"{model.chi_square_:.3f} on {model.dof_} degrees of freedom, p = {model.p_value_:.3g}"
-        )
+        lines["chi-square"] = f"{model.chi_square_:.3f} on {model.dof_} degrees of freedom, p = {model.p_value_:.3g}"
     return lines
 
 
 def as_html(model: Any) -> str:
     lines = [*overview(model).items(), *(("warning", text) for text in model.warnings_)]
     cell = 'style="text-align:left"'
-    rows = "".join(
-        f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>" for name, text in lines
-    )
+    rows = "".join(f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>" for name, text in lines)
     return f"<table><caption {cell}><b>{type(model).__name__}</b></caption>{rows}</table>"

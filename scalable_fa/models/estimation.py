@@ -88,9 +88,7 @@ def _by_krylov(
         )
         block /= np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-300)
         # A little noise restores any direction that the sketch, made before the scales were known, has lost.
-        return block + training.seeded(1).standard_normal(block.shape, np.float32) * (
-            0.01 / np.sqrt(block.shape[1])
-        )
+        return block + training.seeded(1).standard_normal(block.shape, np.float32) * (0.01 / np.sqrt(block.shape[1]))
 
     search = krylov.run(start, single, stopping.max_iter, training.checkpoint)
     values, vectors = search.values[:count], search.vectors(count)
@@ -111,9 +109,7 @@ def fit_diagonal(training: Training, wanted: Components, floor: float, stopping:
     scaling = training.features.correlation()
     width = len(scaling.columns)
     if training.features.gaps or training.route.form == "sketch":
-        count = _count_for_em(
-            training, scaling, wanted, min(training.moments.size - 2, ledermann_bound(width))
-        )
+        count = _count_for_em(training, scaling, wanted, min(training.moments.size - 2, ledermann_bound(width)))
         return _by_em(training, scaling, count, "shared", floor, stopping)
     if wanted == "minka":
         wanted = _minka_for_factors(training, scaling, floor)
@@ -125,17 +121,13 @@ def fit_diagonal(training: Training, wanted: Components, floor: float, stopping:
         count = require_integer(wanted, "on wide data") if wanted == "bic" else count
         return _by_em(training, scaling, count, "shared", floor, stopping, spectrum.leading(count))
     correlation = as_gram(training.covariance(scaling)).matrix
-    fit = partial(
-        fit_profile, correlation, floor=floor, tol=stopping.tolerance(1e-9), max_iter=stopping.max_iter
-    )
+    fit = partial(fit_profile, correlation, floor=floor, tol=stopping.tolerance(1e-9), max_iter=stopping.max_iter)
     if wanted != "bic":
         return fit(count)
     fits: list[tuple[float, Climb]] = []
     for size in range(1, count + 1):
         climb, weight = fit(size), training.moments.weight
-        fits.append(
-            (loading_parameters(width, size) * np.log(weight) - 2 * weight * climb.history[-1], climb)
-        )
+        fits.append((loading_parameters(width, size) * np.log(weight) - 2 * weight * climb.history[-1], climb))
         if len(fits) - np.argmin([criterion for criterion, _ in fits]) > 3:
             break
     return min(fits, key=lambda pair: pair[0])[1]
@@ -202,9 +194,7 @@ def _filled_gram(scaling: Scaling, panel: Panel) -> Sums:
     return Sums((values.T @ values,))
 
 
-def _start_with_gaps(
-    training: Training, scaling: Scaling, count: int, diagonal: bool, floor: float
-) -> Factors:
+def _start_with_gaps(training: Training, scaling: Scaling, count: int, diagonal: bool, floor: float) -> Factors:
     """From the covariance with gaps set to the mean, corrected for the shrinkage that this causes."""
     blocks, weight, variance = training.stream, training.moments.weight, training.variance(scaling)
     coverage = training.features.coverage[scaling.columns]

@@ -86,9 +86,7 @@ class Estimator(BaseEstimator):
 
     # Fitting
 
-    def fit(
-        self, X: Any, y: None = None, sample_weight: Any = None, *, checkpoint: PathLike | None = None
-    ) -> Self:
+    def fit(self, X: Any, y: None = None, sample_weight: Any = None, *, checkpoint: PathLike | None = None) -> Self:
         """Fit the model.
 
         Parameters
@@ -141,17 +139,11 @@ class Estimator(BaseEstimator):
         tally, resources = Tally(int(not table.sized)), Resources.find()
         table = with_sample_weight(table.with_sizes(), sample_weight)
         matrix = table.matrix
-        strategy = (
-            choose([route], matrix, resources)
-            if route
-            else self._strategy(table, resources, folder is not None)
-        )
+        strategy = choose([route], matrix, resources) if route else self._strategy(table, resources, folder is not None)
         training = self._begin(layout or table.layout, strategy.route, float(np.finfo(matrix.dtype).eps))
         training.notes += absent_chunks_warning(table)
         saving = (
-            nullcontext(Checkpoint())
-            if folder is None
-            else Checkpoint.open(folder, self._identity(table, training))
+            nullcontext(Checkpoint()) if folder is None else Checkpoint.open(folder, self._identity(table, training))
         )
         # On small matrices, NumPy's and SciPy's thread pools only get in each other's way.
         with saving as checkpoint, one_blas_thread() if matrix.shape[1] <= 512 else nullcontext():
@@ -175,7 +167,8 @@ class Estimator(BaseEstimator):
         unweighted = self.feature_weights is None or isinstance(self.feature_weights, str)
         if groups is None and unweighted and self._depends_on_scale() and len(units := layout.units()) > 1:
             training.note(
-                f"The variables have different units ({', '.join(sorted(units))}), and the largest numbers will dominate "
+                f"The variables have different units ({', '.join(sorted(units))}), and the largest numbers "
+                "will dominate "
                 'this fit. Pass standardize="variable" or standardize=True.'
             )
         self.n_passes_ = 0

@@ -98,9 +98,7 @@ class FactorAnalysis(FactorModel):
 
     def _routes(self, shape: tuple[int, int]) -> list[Route]:
         if self.solver == "em":
-            return [
-                em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)
-            ]
+            return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)]
         count = integer_or_none(self.n_components)
         return (
             [spectral_route("profile", "gram", shape, count)]
@@ -122,9 +120,7 @@ class FactorAnalysis(FactorModel):
 
     def _set_noise(self, training: Training, columns: Array, noise: Array) -> None:
         self.noise_variance_ = training.features.widen(noise, columns)
-        self.uniqueness_ = training.features.widen(
-            noise / self.feature_variance_[columns], columns, constant=1.0
-        )
+        self.uniqueness_ = training.features.widen(noise / self.feature_variance_[columns], columns, constant=1.0)
         self.heywood_ = self.uniqueness_ <= max(HEYWOOD, self.min_uniqueness) * (1 + 1e-6)
         if len(flagged := np.flatnonzero(self.heywood_)):
             names = listing(training.layout.name_of(column) for column in flagged[:13])
@@ -142,12 +138,7 @@ class FactorAnalysis(FactorModel):
                 f"{count} factor(s) are more than {width} features can identify (at most {ledermann_bound(width)}), "
                 "so the loadings and uniquenesses are not unique."
             )
-        if (
-            self.dof_ < 0
-            or weight <= width
-            or training.features.gaps
-            or not isinstance(training.moments.scatter, Gram)
-        ):
+        if self.dof_ < 0 or weight <= width or training.features.gaps or not isinstance(training.moments.scatter, Gram):
             return
         correlation = as_gram(training.covariance(training.features.correlation())).matrix
         if well_conditioned(correlation, 1e-13):
@@ -162,9 +153,7 @@ class FactorAnalysis(FactorModel):
         return self._deviation()
 
     def _shares(self) -> Array:
-        return (
-            shares(over(self.components_, self._deviation()), self.prior_covariance_) / self._modelled().sum()
-        )
+        return shares(over(self.components_, self._deviation()), self.prior_covariance_) / self._modelled().sum()
 
     @property
     def n_parameters_(self) -> int:

@@ -103,7 +103,8 @@ class ICA(Alignable):
         super()._check_parameters()
         if self.missing == "marginalize":
             raise ValueError(
-                'ICA cannot marginalize missing values. Use missing="drop_rows" or "drop_features", or impute them with PPCA.'
+                'ICA cannot marginalize missing values. Use missing="drop_rows" or "drop_features", or impute '
+                "them with PPCA."
             )
         check_count("n_init", self.n_init)
         if self.max_samples is not None:
@@ -139,9 +140,7 @@ class ICA(Alignable):
         self.components_ = features.widen(descent.rotation @ white.whitening / units, columns)
         self.mixing_ = features.widen(mixing, columns).T
         noise = white.noise * units**2
-        self.noise_variance_: Any = (
-            features.widen(noise, columns) if self.reduction == "fa" else float(noise.mean())
-        )
+        self.noise_variance_: Any = features.widen(noise, columns) if self.reduction == "fa" else float(noise.mean())
         self.explained_variance_ratio_ = (mixing**2).sum(axis=1) / np.nansum(self.feature_variance_)
         self.priors_ = np.where(descent.signs > 0, "laplace", "uniform").astype(object)
         self.kurtosis_, self.stability_ = descent.contrast.kurtosis, stability if self.n_init > 1 else None
@@ -221,9 +220,7 @@ class ICA(Alignable):
             raise ValueError(
                 "The reference is constant or missing wherever the sources are known, so it correlates with nothing."
             )
-        correlation = over(
-            moments.scatter.matrix[-1, :-1], np.sqrt(moments.squares[:-1] * moments.squares[-1])
-        )
+        correlation = over(moments.scatter.matrix[-1, :-1], np.sqrt(moments.squares[:-1] * moments.squares[-1]))
         order = np.argsort(-np.abs(correlation), kind="stable")
         return (order, correlation[order]) if return_correlation else order
 

@@ -59,9 +59,7 @@ class Alignable(Model):
             for axis in (axis for axis, dim in enumerate(dims) if dim in ("component", "other_component")):
                 values = np.take(values, order, axis)
                 if name in SIGNED:
-                    values = values * np.expand_dims(
-                        signs, [other for other in range(len(dims)) if other != axis]
-                    )
+                    values = values * np.expand_dims(signs, [other for other in range(len(dims)) if other != axis])
                 setattr(self, name, values)
 
 

@@ -46,9 +46,7 @@ class Linear(Density, Alignable):
             )
         shape = (summary.moments.size, summary.layout.width)
         check_limit(self.n_components, self._limit((shape[1] + 1, shape[1]) if growing else shape), shape)
-        training = self._begin(
-            summary.layout, Route(self._dense_solver(summary), "gram", (), 0), summary.epsilon
-        )
+        training = self._begin(summary.layout, Route(self._dense_solver(summary), "gram", (), 0), summary.epsilon)
         training.growing, self.summary_ = growing, summary
         if self.missing != "drop_features":
             refuse_gaps(
@@ -75,7 +73,8 @@ class Linear(Density, Alignable):
         earlier = getattr(self, "summary_", None)
         if self.solver in ("em", "krylov") or (earlier is None and self.__sklearn_is_fitted__()):
             raise ValueError(
-                "partial_fit goes on from a covariance, which this model does not keep: it is fitted by EM or Krylov, or "
+                "partial_fit goes on from a covariance, which this model does not keep: it is fitted by EM "
+                "or Krylov, or "
                 'had gaps. Use fit on all the rows, or start again with solver="auto" and partial_fit.'
             )
         draft = self._blank()
@@ -93,17 +92,13 @@ class Linear(Density, Alignable):
         draft.n_passes_ = passes
         return self._become(draft, training)
 
-    def _summarize(
-        self, X: Any, sample_weight: Any, earlier: Summary | None
-    ) -> tuple[Summary, list[Warning]]:
+    def _summarize(self, X: Any, sample_weight: Any, earlier: Summary | None) -> tuple[Summary, list[Warning]]:
         table = (
             open_table(X, self.dim)
             if earlier is None
             else match_table(X, earlier.layout, type(self).__name__, self.dim)
         )
-        route = spectral_route(
-            "", "root" if self.solver == "tsqr" else "gram", (2**62, table.layout.width), None
-        )
+        route = spectral_route("", "root" if self.solver == "tsqr" else "gram", (2**62, table.layout.width), None)
         with self._training(table, sample_weight, None, route, earlier.layout if earlier else None) as (
             training,
             _,

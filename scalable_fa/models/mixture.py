@@ -147,14 +147,10 @@ class MixtureOfFactorAnalyzers(Generative):
         moments, sample = training.first_pass(None, beside=partial(pick, chosen))
         training.adopt(moments)
         features = training.features
-        scaling = (
-            features.isotropic(features.varying) if self.noise == "isotropic" else features.correlation()
-        )
+        scaling = features.isotropic(features.varying) if self.noise == "isotropic" else features.correlation()
         if features.gaps:
             training.reroute(self._gap_route(shape))
-        if (
-            labels is None and 2 * moments.size < shape[0] and len(chosen) < shape[0]
-        ):  # most rows are empty or left out
+        if labels is None and 2 * moments.size < shape[0] and len(chosen) < shape[0]:  # most rows are empty or left out
             chosen = choose_rows(shape[0], size * shape[0] // moments.size, training.seeded(2))
             sample = training.stream.reduce(
                 partial(_pick_usable, scaling, chosen), survey_needs(None, shape), "sampling"
@@ -177,7 +173,7 @@ class MixtureOfFactorAnalyzers(Generative):
             return starts.best(self.n_init, training.seeded(3))
 
         expect = in_memory(rows) if whole else streamed(training.stream, scaling, features.gaps)
-        # Stop when the whole data set, not one row, gains next to nothing: far less than its parameters' own sampling error.
+        # Steps in memory are cheap. Passes are not, and stop well within the parameters' sampling error.
         default = 1e-9 if self.n_clusters == 1 else 1e-7 if whole else 1e-7 * max(len(scaling.columns), 10)
         em = EM(expect, moments.weight, self.noise, self.min_uniqueness)
         self._adopt(
@@ -214,7 +210,8 @@ class MixtureOfFactorAnalyzers(Generative):
             self.n_components,
         ):
             raise ValueError(
-                f"init must be a fitted mixture of {self.n_clusters} clusters with {self.n_components} component(s) each."
+                f"init must be a fitted mixture of {self.n_clusters} clusters with {self.n_components} "
+                "component(s) each."
             )
         order = match(training.layout, given.layout_, "the data")
         columns = scaling.columns if order is None else order[scaling.columns]
@@ -246,7 +243,8 @@ class MixtureOfFactorAnalyzers(Generative):
         self.noise_variance_ = features.widen(model.noise, columns)
         if len(starved := np.flatnonzero(self.weights_ * training.moments.weight < self.n_components_ + 1.5)):
             training.note(
-                f"Cluster(s) {listing(starved)} emptied or hold too few rows to fit a plane. Try fewer clusters, or look for outliers."
+                f"Cluster(s) {listing(starved)} emptied or hold too few rows to fit a plane. Try fewer clusters, "
+                "or look for outliers."
             )
 
     def predict(self, X: Any) -> Any:

@@ -85,9 +85,7 @@ class PCA(Linear):
     def _routes(self, shape: tuple[int, int]) -> list[Route]:
         count = integer_or_none(self.n_components)
         if self.solver == "auto":
-            return [
-                spectral_route(SOLVERS[form], form, shape, count) for form in spectral_forms(shape, count)
-            ]
+            return [spectral_route(SOLVERS[form], form, shape, count) for form in spectral_forms(shape, count)]
         if FORMS[self.solver] == "sketch":
             require_integer(self.n_components, f'of solver="{self.solver}"')
         return [spectral_route(self.solver, FORMS[self.solver], shape, count, streams=self.solver == "em")]
@@ -101,9 +99,7 @@ class PCA(Linear):
         if features.gaps:
             found, shift = self._through_ppca(training, scaling)
         else:
-            found = leading_spectrum(
-                training, scaling, self.n_components, self._stopping, refine=self.solver == "auto"
-            )
+            found = leading_spectrum(training, scaling, self.n_components, self._stopping, refine=self.solver == "auto")
             shift = np.zeros(len(scaling.columns))
         self._describe(training, training.route.solver, found.iterations, found.converged)
         spectrum, unit = found.spectrum, (features.gain[scaling.columns[0]] / scaling.gain[0]) ** 2
@@ -131,9 +127,7 @@ class PCA(Linear):
             self._stopping,
         )
         loadings, noise = climb.model.loadings[0], float(climb.model.noise[0, 0])
-        if loadings.shape[1] == width - 1 and (
-            count is None or count >= width
-        ):  # the last axis is what is left
+        if loadings.shape[1] == width - 1 and (count is None or count >= width):  # the last axis is what is left
             loadings = np.pad(loadings, ((0, 0), (0, 1)))
         singular, vectors = np.linalg.svd(loadings.T, full_matrices=False)[1:]
         spectrum = Spectrum(singular**2 + noise, vectors, noise * (width - len(singular)))
@@ -188,9 +182,7 @@ class PCA(Linear):
 
     def _factors(self) -> Factors:
         deviations, axes = self._axes()
-        spectrum = Spectrum(
-            deviations**2 / self._unbiased, axes, self.noise_variance_ * (axes.shape[1] - len(axes))
-        )
+        spectrum = Spectrum(deviations**2 / self._unbiased, axes, self.noise_variance_ * (axes.shape[1] - len(axes)))
         if not spectrum.rest and len(axes) > 1:  # nothing is left for the noise, so the last component is it
             spectrum = spectrum.leading(len(axes) - 1)
         return Factors.single(*spectrum.isotropic())
@@ -204,6 +196,4 @@ class PCA(Linear):
         axes, generator = self._axes()[1], self._generator()[0]
         lengths = np.linalg.norm(generator, axis=1)
         to_scores = np.linalg.inv((generator / lengths[:, None]) @ axes.T) / lengths
-        return linear_scores(
-            Inference(self._scaling(), Factors.single(axes.T, 1.0), self.mean_), False, to_scores
-        )
+        return linear_scores(Inference(self._scaling(), Factors.single(axes.T, 1.0), self.mean_), False, to_scores)

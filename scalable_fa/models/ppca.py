@@ -75,15 +75,10 @@ class PPCA(FactorModel):
 
     def _routes(self, shape: tuple[int, int]) -> list[Route]:
         if self.solver == "em":
-            return [
-                em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)
-            ]
+            return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)]
         count = integer_or_none(self.n_components)
         forms = spectral_forms(shape, count if self.solver == "auto" else None)
-        return [
-            spectral_route("krylov" if form == "sketch" else "closed_form", form, shape, count)
-            for form in forms
-        ]
+        return [spectral_route("krylov" if form == "sketch" else "closed_form", form, shape, count) for form in forms]
 
     def _dense_solver(self, summary: Summary) -> str:
         return "closed_form"
@@ -93,9 +88,7 @@ class PPCA(FactorModel):
         if self.solver == "closed_form":
             refuse_gaps(training.moments, training.layout, 'solver="closed_form"', scaling.columns)
         if solver == "em" or training.features.gaps:
-            self._adopt(
-                training, scaling, fit_isotropic(training, scaling, self.n_components, self._stopping), "em"
-            )
+            self._adopt(training, scaling, fit_isotropic(training, scaling, self.n_components, self._stopping), "em")
             return
         found = leading_spectrum(training, scaling, self.n_components, self._stopping)
         spectrum, width = found.spectrum, len(scaling.columns)
@@ -104,9 +97,7 @@ class PPCA(FactorModel):
         loadings, noise = spectrum.isotropic()
         kept = np.maximum(spectrum.values, noise)
         deviance = (
-            (np.log(kept) + spectrum.values / kept).sum()
-            + (width - len(kept)) * np.log(noise)
-            + spectrum.rest / noise
+            (np.log(kept) + spectrum.values / kept).sum() + (width - len(kept)) * np.log(noise) + spectrum.rest / noise
         )
         model, history = Factors.single(loadings, noise), np.array([-(deviance + width * LOG_TWO_PI) / 2])
         self._adopt(training, scaling, Climb(model, model, history, converged=found.converged), solver)

@@ -38,11 +38,7 @@ class Whitener(Storable):
 def reduce_by_pca(training: Training, wanted: Components) -> Whitener:
     # When everything is kept the scale is free, and only on the correlation scale do tesla survive beside volts.
     everything = wanted is None or wanted == len(training.features.varying)
-    scaling = (
-        training.features.correlation()
-        if everything
-        else training.features.isotropic(training.features.varying)
-    )
+    scaling = training.features.correlation() if everything else training.features.isotropic(training.features.varying)
     found = leading_spectrum(training, scaling, wanted, Stopping())
     spectrum, width = found.spectrum, len(scaling.columns)
     axes, deviations = (
@@ -64,8 +60,7 @@ def reduce_by_fa(training: Training, wanted: Components) -> Whitener:
     bartlett = loadings / noise / information[:count, None]
     if training.route.form == "sketch":
         covariance = (
-            streamed_product(training.stream, scaling, training.moments.weight, count)(bartlett, False)
-            @ bartlett.T
+            streamed_product(training.stream, scaling, training.moments.weight, count)(bartlett, False) @ bartlett.T
         )
     else:
         scatter = training.covariance(scaling).matrix

@@ -34,14 +34,11 @@ class DamagedModelError(ValueError):
 def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None) -> None:
     layout, summary = model.layout_, getattr(model, "summary_", None)
     fields = [
-        {"name": item.name, "dims": item.dims, "shape": item.shape, "attrs": item.attrs}
-        for item in layout.fields
+        {"name": item.name, "dims": item.dims, "shape": item.shape, "attrs": item.attrs} for item in layout.fields
     ]
     description = {
         "format_version": FORMAT_VERSION,
-        "model": next(
-            kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("scalable_fa.")
-        ),
+        "model": next(kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("scalable_fa.")),
         "parameters": {name: _parameter(value) for name, value in model.get_params(deep=False).items()},
         "fitted": {name: "NaN" if value != value else value for name, value in facts(model).items()},
         "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims},
@@ -85,22 +82,16 @@ def _checksums(store: Any) -> dict[str, int]:
     """Of every key but the metadata of groups. Zarr itself would read a lost chunk as zeros or NaN."""
 
     async def read() -> dict[str, int]:
-        keys = sorted(
-            [key async for key in store.list() if key not in ("zarr.json", "coordinates/zarr.json")]
-        )
+        keys = sorted([key async for key in store.list() if key not in ("zarr.json", "coordinates/zarr.json")])
         contents = {key: await StorePath(store, key).get() for key in keys}
-        return {
-            key: zlib.crc32(content.to_bytes()) for key, content in contents.items() if content is not None
-        }
+        return {key: zlib.crc32(content.to_bytes()) for key, content in contents.items() if content is not None}
 
     return sync(read())
 
 
 def _digest(content: dict[str, Any]) -> int:
     return zlib.crc32(
-        json.dumps(
-            [content[name] for name in ("model", "parameters", "fitted", "layout")], sort_keys=True
-        ).encode()
+        json.dumps([content[name] for name in ("model", "parameters", "fitted", "layout")], sort_keys=True).encode()
     )
 
 
@@ -180,8 +171,7 @@ def _rebuild(store: Any, content: dict[str, Any], classes: dict[str, type]) -> A
 
     described = content["layout"]
     fields = tuple(
-        Field(item["name"], tuple(item["dims"]), tuple(item["shape"]), item["attrs"])
-        for item in described["fields"]
+        Field(item["name"], tuple(item["dims"]), tuple(item["shape"]), item["attrs"]) for item in described["fields"]
     )
     coords = group("coordinates")
     texts = {name: item.astype(object) for name, item in coords.variables.items() if item.dtype.kind == "T"}
@@ -203,13 +193,9 @@ def _rebuild(store: Any, content: dict[str, Any], classes: dict[str, type]) -> A
     )
     if hasattr(model, "partial_fit"):
         model.summary_ = (
-            _summary_from_dataset(group("summary"), layout)
-            if "summary/zarr.json" in content["checksums"]
-            else None
+            _summary_from_dataset(group("summary"), layout) if "summary/zarr.json" in content["checksums"] else None
         )
-    return model.set_params(
-        **{name: _restored(name, value, model) for name, value in content["parameters"].items()}
-    )
+    return model.set_params(**{name: _restored(name, value, model) for name, value in content["parameters"].items()})
 
 
 def _restored(name: str, value: Any, model: Any) -> Any:
@@ -223,7 +209,5 @@ def _restored(name: str, value: Any, model: Any) -> Any:
     if value["omitted"] == "plain":
         return weights
     return (
-        pd.Series(weights, layout.column_labels())
-        if layout.kind == "array"
-        else layout.label(weights, (), attrs=False)
+        pd.Series(weights, layout.column_labels()) if layout.kind == "array" else layout.label(weights, (), attrs=False)
     )

@@ -41,16 +41,12 @@ class Strategy:
         return 1 if self.keep or self.schedule.regroup else self.route.passes
 
 
-def choose(
-    routes: list[Route], matrix: Matrix, resources: Resources, checkpointing: bool = False
-) -> Strategy:
+def choose(routes: list[Route], matrix: Matrix, resources: Resources, checkpointing: bool = False) -> Strategy:
     """The first route that fits the budget."""
     refusals = []
     for route in routes:
         try:
-            found = schedule(
-                matrix, list(route.needs), resources, 16 if checkpointing and not matrix.in_memory else 1
-            )
+            found = schedule(matrix, list(route.needs), resources, 16 if checkpointing and not matrix.in_memory else 1)
         except MemoryError as refusal:
             refusals.append(refusal)
             continue
@@ -85,13 +81,9 @@ def spectral_forms(shape: tuple[int, int], count: int | None) -> list[str]:
     return dense + (short if rows <= 3 * krylov_width(count, width) else []) + ["sketch"]
 
 
-def spectral_route(
-    solver: str, form: str, shape: tuple[int, int], count: int | None, streams: bool = False
-) -> Route:
+def spectral_route(solver: str, form: str, shape: tuple[int, int], count: int | None, streams: bool = False) -> Route:
     needs = survey_needs(form, shape, count or 0)
-    return Route(
-        solver, form, (needs,), {"sketch": 12 if solver == "em" else 6}.get(form, 1), streams=streams
-    )
+    return Route(solver, form, (needs,), {"sketch": 12 if solver == "em" else 6}.get(form, 1), streams=streams)
 
 
 def em_route(form: str, shape: tuple[int, int], count: int | None, streams: bool) -> Route:
@@ -102,16 +94,12 @@ def em_route(form: str, shape: tuple[int, int], count: int | None, streams: bool
 def gap_route(shape: tuple[int, int], count: int) -> Route:
     """EM over the observed entries, once the first pass has found gaps."""
     form = "gram" if shape[1] <= SMALL_GRAM_TO else "sketch"
-    return Route(
-        "em", form, (survey_needs(form, shape, count), em_needs(shape[1], count, gaps=True)), 10, streams=True
-    )
+    return Route("em", form, (survey_needs(form, shape, count), em_needs(shape[1], count, gaps=True)), 10, streams=True)
 
 
 def diagonal_routes(shape: tuple[int, int], count: int | None) -> list[Route]:
     """Factor analysis: the profile likelihood where the covariance is at hand, else EM."""
     return [
-        spectral_route("profile", form, shape, count)
-        if form == "gram"
-        else em_route(form, shape, count, streams=False)
+        spectral_route("profile", form, shape, count) if form == "gram" else em_route(form, shape, count, streams=False)
         for form in spectral_forms(shape, count)
     ]

@@ -113,16 +113,10 @@ class Training:
             raise TooFewRowsError(f"A fit needs at least 2 samples, but the input has {cause}.")
         features = Features.of(moments, self.weights, self.groups, self.missing, self.center)
         if not len(features.present):
-            raise ValueError(
-                'No feature is left: each is masked, or has a gap and missing="drop_features" drops it.'
-            )
+            raise ValueError('No feature is left: each is masked, or has a gap and missing="drop_features" drops it.')
         if not len(features.varying):
             raise TooFewRowsError("Every feature is constant, so there is no variance to explain.")
-        if (
-            self.blocks
-            and moments.size == self.blocks.matrix.shape[0]
-            and not moments.holes[features.present].any()
-        ):
+        if self.blocks and moments.size == self.blocks.matrix.shape[0] and not moments.holes[features.present].any():
             features = replace(features, missing="none")
         self.moments, self.features = moments, features
 
@@ -150,9 +144,7 @@ class Training:
 
     def _choose(self, route: Route, beside: int) -> Strategy:
         blocks, resources = self.stream, self.stream.resources
-        resources = replace(
-            resources, memory=resources.memory - beside * resources.threads // resources.slots
-        )
+        resources = replace(resources, memory=resources.memory - beside * resources.threads // resources.slots)
         return choose([route], blocks.matrix, resources, blocks.checkpoint.folder is not None)
 
     def covariance(self, scaling: Scaling) -> Scatter:
@@ -172,9 +164,7 @@ class Training:
 
     def single(self, scaling: Scaling) -> bool:
         """Whether later passes may multiply in float32, which also needs values that it can square."""
-        return single_precision(self.stream.matrix, None) and bool(
-            (np.abs(np.log10(scaling.gain)) < 14).all()
-        )
+        return single_precision(self.stream.matrix, None) and bool((np.abs(np.log10(scaling.gain)) < 14).all())
 
 
 class TooFewRowsError(ValueError):

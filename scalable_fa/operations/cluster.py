@@ -51,9 +51,7 @@ def connect(spec: str) -> Iterator[Client]:
 def _file(spec: str) -> Path:
     path = Path(spec).expanduser()
     if path.suffix not in (".yaml", ".yml"):
-        raise ValueError(
-            f"The cluster {spec!r} is not 'local', an address such as tcp://HOST:8786, or a .yaml file."
-        )
+        raise ValueError(f"The cluster {spec!r} is not 'local', an address such as tcp://HOST:8786, or a .yaml file.")
     return path
 
 
@@ -84,9 +82,7 @@ def _await_workers(client: Client, expected: int) -> None:
     deadline = time.monotonic() + min(STRAGGLERS, wait_timeout())
     while len(threads := client.nthreads()) < expected and time.monotonic() < deadline:
         time.sleep(0.2)
-    log.info(
-        "%d workers with %d threads at %s", len(threads), sum(threads.values()), client.scheduler.address
-    )
+    log.info("%d workers with %d threads at %s", len(threads), sum(threads.values()), client.scheduler.address)
 
 
 @contextmanager

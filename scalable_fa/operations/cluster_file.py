@@ -33,9 +33,7 @@ def read_cluster_file(path: Path) -> dict[str, Any]:
         if not isinstance(settings, dict):
             raise ValueError("it holds no settings. Start from a file in cluster_configs/")
         if "apiVersion" in settings:
-            raise ValueError(
-                "it is a Kubernetes manifest. Apply it with kubectl, and give --cluster its address"
-            )
+            raise ValueError("it is a Kubernetes manifest. Apply it with kubectl, and give --cluster its address")
         settings = _checked(settings, _known_keys("jobqueue" in settings), "")
         _check_kind(settings)
     except (yaml.YAMLError, ValueError, IsADirectoryError) as error:
@@ -53,8 +51,7 @@ def _known_keys(with_jobs: bool) -> dict[str, Any]:
     known = dask.config.merge(*dask.config.defaults)
     options = dict.fromkeys(set(inspect.signature(Scheduler).parameters) - {"kwargs"})
     systems = {
-        system: {key: value for key, value in keys.items() if key not in RETIRED}
-        | {"scheduler-options": options}
+        system: {key: value for key, value in keys.items() if key not in RETIRED} | {"scheduler-options": options}
         for system, keys in known.get("jobqueue", {}).items()
         if system in SYSTEMS
     }
@@ -85,9 +82,7 @@ def _check_value(key: str, value: Any, name: str) -> None:
     if key in COUNTS and not (type(value) is int and value > 0):
         raise ValueError(f"{name} must be a whole number above 0, not {value!r}")
     if key == "walltime" and not isinstance(value, str):
-        raise ValueError(
-            f'{name} needs quotes, as in "12:00:00": without them YAML reads a number of seconds'
-        )
+        raise ValueError(f'{name} needs quotes, as in "12:00:00": without them YAML reads a number of seconds')
     if key == "memory" and not _is_size(value):
         raise ValueError(f"{name} must be a size such as 4GiB, not {value!r}")
 
@@ -110,6 +105,4 @@ def _check_kind(settings: Mapping[str, Any]) -> None:
             f"cores, processes and memory under jobqueue.{system}"
         )
     if not system and "jobs" in size:
-        raise ValueError(
-            "scalable_fa.cluster.jobs needs a jobqueue section. For a local cluster, set workers"
-        )
+        raise ValueError("scalable_fa.cluster.jobs needs a jobqueue section. For a local cluster, set workers")

@@ -160,13 +160,10 @@ class Growth:
             return [Variable("", as_part(opened).source, 0)]
         names = [field.name for field in self.table.layout.fields if field.name in opened]
         return [
-            Variable(str(name), as_part(opened[name].data).source, opened[name].dims.index(self.dim))
-            for name in names
+            Variable(str(name), as_part(opened[name].data).source, opened[name].dims.index(self.dim)) for name in names
         ]
 
-    def _pieces_of(
-        self, path: str, first: int, stop: int, variables: list[Variable] | None
-    ) -> Iterator[Piece]:
+    def _pieces_of(self, path: str, first: int, stop: int, variables: list[Variable] | None) -> Iterator[Piece]:
         if variables is None:
             yield Piece(path, first, stop, _version(self.files.info(path)))
         for variable in variables or ():

@@ -70,9 +70,7 @@ def _check_job(system: str, settings: dict[str, Any]) -> None:
     if not (settings["cores"] and settings["memory"]):
         raise ValueError(f"Set the cores and memory of one job under jobqueue.{system}.")
     if settings["cores"] % (settings["processes"] or 1):
-        raise ValueError(
-            f"jobqueue.{system}.cores must be a multiple of processes, or cores would stay idle."
-        )
+        raise ValueError(f"jobqueue.{system}.cores must be a multiple of processes, or cores would stay idle.")
     for key in WORDS:
         if (value := settings.get(key)) is not None and not re.fullmatch(r"[\w@%+=:,./-]+", str(value)):
             raise ValueError(

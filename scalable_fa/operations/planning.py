@@ -33,7 +33,8 @@ class Plan:
             f"input     {self.shape[0]:,} samples x {self.shape[1]:,} features",
             f"solver    {self.solver}",
             f"passes    {self.passes}",
-            f"peak      {format_bytes(self.peak_bytes)} of a budget of {format_bytes(self.budget_bytes)}, on {self.threads} thread(s)",
+            f"peak      {format_bytes(self.peak_bytes)} of a budget of {format_bytes(self.budget_bytes)}, on "
+            f"{self.threads} thread(s)",
             f"scratch   {format_bytes(self.scratch_bytes)}",
         ]
         return "\n".join([*lines, *(f"assumes   {text}" for text in self.assumptions)])

@@ -93,17 +93,13 @@ def _reads_as_nan(piece: Piece) -> bool:
     source, axis = piece.variable.source, piece.variable.axis
     stored: Any = zarr_of(source)
     position = (*piece.column[:axis], 0, *piece.column[axis:])
-    corner = tuple(
-        slice(at * step, at * step + 1) for at, step in zip(position, stored.stored_shape, strict=True)
-    )
+    corner = tuple(slice(at * step, at * step + 1) for at, step in zip(position, stored.stored_shape, strict=True))
     return bool(np.isnan(source[corner]).all())
 
 
 def _check_filled(growth: Growth, row: int) -> None:
     table = growth.table
-    for part, field, values in zip(
-        table.matrix.parts, table.layout.fields, growth.values(row, row + 1), strict=True
-    ):
+    for part, field, values in zip(table.matrix.parts, table.layout.fields, growth.values(row, row + 1), strict=True):
         stored = zarr_of(part.source)
         fill = np.nan if stored is None else stored.array.fill_value or 0
         # A lone number may well be zero, or missing.

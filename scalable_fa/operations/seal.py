@@ -91,9 +91,7 @@ class Seal:
         most = max(1, EDGE_BYTES * growth.length // matrix.nbytes)
         start = max(min((piece.first for piece in edge), default=self.rows), self.rows - most)
         fresh = [
-            piece
-            for piece in edge
-            if piece.variable is None and fresh_from <= piece.first and piece.stop <= self.rows
+            piece for piece in edge if piece.variable is None and fresh_from <= piece.first and piece.stop <= self.rows
         ]
         return replace(
             self,
@@ -152,10 +150,7 @@ def _contents(growth: Growth, pieces: list[Piece], known: dict[str, str] | None 
     batches = [paths[start::BATCHES] for start in range(min(len(paths), BATCHES))]
     tasks = [dask.delayed(_checksums)(growth.files, dask.delayed(batch, traverse=False)) for batch in batches]
     found = {path: value for batch in dask.compute(*tasks) for path, value in batch.items()}
-    return [
-        known.get(_version(piece)) or _mark(f"{piece.place} {found.get(piece.path)}".encode())
-        for piece in pieces
-    ]
+    return [known.get(_version(piece)) or _mark(f"{piece.place} {found.get(piece.path)}".encode()) for piece in pieces]
 
 
 def _checksums(files: Any, paths: list[str]) -> dict[str, int]:

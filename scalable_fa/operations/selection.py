@@ -85,9 +85,7 @@ def select(
         raise ValueError("Give the values to choose among, such as n_components=range(1, 9).")
     settings = list(ParameterGrid(values))
     candidates = [_candidate(model, setting) for setting in settings]
-    splits = _Splits.of(
-        model, X, sample_weight, folds if criterion == "cv" else 0, set(grid) <= AFTER_THE_PASS
-    )
+    splits = _Splits.of(model, X, sample_weight, folds if criterion == "cv" else 0, set(grid) <= AFTER_THE_PASS)
     rows, best = [], None
     for setting, candidate in zip(settings, candidates, strict=True):
         with warnings.catch_warnings(record=True) as caught:
@@ -98,11 +96,7 @@ def select(
             best = (
                 loss,
                 candidate,
-                {
-                    str(item.message): item.message
-                    for item in caught
-                    if str(item.message) in candidate.warnings_
-                },
+                {str(item.message): item.message for item in caught if str(item.message) in candidate.warnings_},
             )
         else:
             candidate.__dict__.clear()  # a grid of large models must not be held at once
@@ -164,9 +158,7 @@ class _Splits:
 
     def assess(self, candidate: Any) -> dict[str, Any]:
         """Leaves the candidate fitted to the whole data."""
-        held_out = [
-            candidate.fit(train[0], sample_weight=train[1])._likelihood(*test) for train, test in self.folds
-        ]
+        held_out = [candidate.fit(train[0], sample_weight=train[1])._likelihood(*test) for train, test in self.folds]
         candidate.fit(self.whole[0], sample_weight=self.whole[1])
         known = hasattr(candidate, "log_likelihood_")
         total, count = (
@@ -191,7 +183,7 @@ class _Splits:
 
 
 def _fold_of(seed: int, folds: int, index: Array) -> Array:
-    """Each run of `folds` rows gives one to every fold, from a random start, so that folds are equal and follow no cycle."""
+    """Each run of `folds` rows gives one to every fold, from a random start: equal folds with no cycle."""
     return (index + (row_hash(index // folds, seed) * folds).astype(int)) % folds
 
 
@@ -200,9 +192,7 @@ def _by_fold(survey: Survey, fold_of: Callable[[Array], Array], folds: int, pane
     return Several(tuple(survey(panel.take(labels == fold)) for fold in range(folds)))
 
 
-def _summaries(
-    model: Any, table: Table, fold_of: Callable[[Array], Array], folds: int
-) -> list[Summary] | None:
+def _summaries(model: Any, table: Table, fold_of: Callable[[Array], Array], folds: int) -> list[Summary] | None:
     """One summary for each fold, from one pass; None if they do not fit the budget or the data has gaps."""
     matrix, resources, one = table.matrix, Resources.find(), survey_needs("gram", table.matrix.shape)
     needs = Needs(2 * one.row, folds * one.statistic, one.solver + 2 * folds * one.statistic, one.panel)

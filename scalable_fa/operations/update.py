@@ -93,9 +93,7 @@ def _check_request(estimator: Any, state: PathLike, holdback: int, frozen: bool,
     if not isinstance(estimator, Linear):
         raise ValueError("Only pca, ppca and fa can be updated, as only they need no more than a covariance.")
     if estimator.solver in ("em", "krylov"):
-        raise ValueError(
-            f"--solver {estimator.solver} reads all the rows, so it cannot update. Leave it out."
-        )
+        raise ValueError(f"--solver {estimator.solver} reads all the rows, so it cannot update. Leave it out.")
     if "://" in str(state):
         raise ValueError("The state must be a folder on a local or shared disk, where it can be locked.")
     if holdback < 0:
@@ -234,9 +232,7 @@ class _Run:
         with dask.config.set({"scalable_fa.allow_absent_chunks": True}):  # they have been judged already
             model.partial_fit(self.growth.rows(start, stop))
         if not model.__sklearn_is_fitted__():
-            raise TryLaterError(
-                f"The first {stop} row(s) are too few, or too alike, for a model. Wait for more."
-            )
+            raise TryLaterError(f"The first {stop} row(s) are too few, or too alike, for a model. Wait for more.")
         return model
 
     def _aligned(self, model: Any) -> tuple[Any, Record | None]:

@@ -14,9 +14,7 @@ from scalable_fa.models.components import is_integer
 def check_model(model: Any, plot: str, attribute: str = "components_", applies_to: str = "") -> None:
     """Refuse anything but a fitted model that has this attribute."""
     if not isinstance(model, Model):
-        raise TypeError(
-            f"{plot} needs a fitted model, not {type(model).__name__}. sfa.load opens a saved one."
-        )
+        raise TypeError(f"{plot} needs a fitted model, not {type(model).__name__}. sfa.load opens a saved one.")
     model._require_fit()
     if not hasattr(model, attribute):
         raise TypeError(f"{plot} does not apply to {type(model).__name__}, only to {applies_to}.")

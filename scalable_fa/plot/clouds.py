@@ -91,9 +91,7 @@ def _per_row(color: Any, labelled: xr.DataArray) -> Any:
     sizes = dict(list(labelled.sizes.items())[:-1])
     if isinstance(color, str):
         if color not in labelled.coords:
-            raise ValueError(
-                f"There is no coordinate {color!r}. The scores have: {listing(labelled.coords)}."
-            )
+            raise ValueError(f"There is no coordinate {color!r}. The scores have: {listing(labelled.coords)}.")
         color = labelled[color]
     if isinstance(color, xr.DataArray) and set(color.dims) <= set(sizes):
         return xr.align(labelled, color, join="left", copy=False)[1].variable.set_dims(sizes).data
@@ -120,9 +118,7 @@ def _coloured(ax: Axes, points: Array, values: Array, title: str, dots: dict[str
         named_ticks(bar.ax.yaxis, len(classes), lambda at: literal(value_text(classes[at]), 20))
 
 
-def _by_class(
-    ax: Axes, points: Array, codes: Array, classes: Array, title: str, dots: dict[str, Any]
-) -> None:
+def _by_class(ax: Axes, points: Array, codes: Array, classes: Array, title: str, dots: dict[str, Any]) -> None:
     pairs = require("matplotlib").colormaps["tab20"].colors
     # The strong colours come first, and the last one is for a missing label, whose code is -1.
     palette = np.array([*pairs[::2], *pairs[1::2], (0.85, 0.85, 0.85)])
@@ -130,6 +126,4 @@ def _by_class(
     line = require("matplotlib.lines").Line2D
     keys = [line([], [], marker="o", linestyle="", color=colour) for colour in palette[: len(classes)]]
     names = [literal(value_text(name), 24) for name in classes]
-    ax.legend(
-        keys, names, title=title, frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small"
-    )
+    ax.legend(keys, names, title=title, frameon=False, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")

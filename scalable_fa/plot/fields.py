@@ -101,9 +101,7 @@ def _lay(axis: Axis, field: xr.DataArray, dim: Hashable, picks: Array) -> Array:
     return picks
 
 
-def _stations(
-    ax: Axes, field: xr.DataArray, east: xr.DataArray, north: xr.DataArray, colours: dict[str, Any]
-) -> Any:
+def _stations(ax: Axes, field: xr.DataArray, east: xr.DataArray, north: xr.DataArray, colours: dict[str, Any]) -> Any:
     kept = at_random(field.size, MOST_STATIONS)
     ax.set(xlabel=axis_label(field, east.name), ylabel=axis_label(field, north.name))
     dots: dict[str, Any] = {"s": np.clip(20_000 / len(kept), 3, 40), "linewidths": 0.3 * (len(kept) < 1000)}

@@ -24,9 +24,7 @@ def is_longitude(name: Hashable, variable: Any) -> bool:
     )
 
 
-def find_coordinate(
-    field: xr.DataArray, test: Callable[[Hashable, Any], bool], ndim: int
-) -> xr.DataArray | None:
+def find_coordinate(field: xr.DataArray, test: Callable[[Hashable, Any], bool], ndim: int) -> xr.DataArray | None:
     """The first numeric coordinate with this many dimensions that passes the test."""
     found = (item for name, item in field.coords.items() if item.ndim == ndim and test(name, item))
     return next((item for item in found if item.dtype.kind in "iuf"), None)

@@ -64,9 +64,7 @@ def patterns(
     axes = grid_of_axes(ax, shape, (shape[1] * width, shape[0] * height))
     for row, subject in zip(axes.reshape(len(subjects), -1), subjects, strict=True):
         for panel, (field, where) in zip(row, views, strict=True):
-            draw_field(
-                panel, field.isel(subject), _quantity(field, kind), 1 if kind == "correlation" else None
-            )
+            draw_field(panel, field.isel(subject), _quantity(field, kind), 1 if kind == "correlation" else None)
             panel.set_title("\n".join(filter(None, [_subject_label(model, subject), where])), size="medium")
     return axes
 
@@ -74,9 +72,7 @@ def patterns(
 def _fields(model: Any, kind: str, variables: Any) -> list[xr.DataArray]:
     labelled = _cluster_anomalies(model) if kind == "mean" else model.patterns(kind)
     fields = dict(labelled.items()) if isinstance(labelled, xr.Dataset) else {labelled.name: labelled}
-    names = (
-        list(fields) if variables is None else [variables] if isinstance(variables, str) else list(variables)
-    )
+    names = list(fields) if variables is None else [variables] if isinstance(variables, str) else list(variables)
     if not names or any(name not in fields for name in names):
         known = listing(name for name in fields if name is not None)
         raise ValueError(f"The model does not have the variables {listing(names)}. It has: {known}.")

@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 MOST_DIVIDERS = 40
 
 
-def scores(
-    source: Any, X: Any = None, components: Any = None, *, max_rows: int = MAX_ROWS, ax: Any = None
-) -> Array:
+def scores(source: Any, X: Any = None, components: Any = None, *, max_rows: int = MAX_ROWS, ax: Any = None) -> Array:
     """Scores as series, one panel for each of `components` (by default the first four).
 
     Parameters

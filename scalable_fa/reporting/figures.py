@@ -87,14 +87,10 @@ def _cluster_patterns(model: Any, notes: str) -> list[Picture]:
 def scores(model: Any, X: Any) -> list[Picture]:
     if hasattr(model, "mixing_"):
         return [_picture("The leading sources, each of unit variance.", partial(plot.sources, model, X))]
-    local = (
-        " Each row is placed by the factors of its likeliest cluster." if hasattr(model, "weights_") else ""
-    )
+    local = " Each row is placed by the factors of its likeliest cluster." if hasattr(model, "weights_") else ""
     pictures = [_picture("The scores on the leading components." + local, partial(plot.scores, model, X))]
     if model.n_components_ > 1:
-        pictures.append(
-            _picture("The first two against each other." + local, partial(plot.scatter, model, X))
-        )
+        pictures.append(_picture("The first two against each other." + local, partial(plot.scatter, model, X)))
     return pictures
 
 

@@ -76,8 +76,7 @@ def _extent(values: Array) -> str:
 def _attributes(fields: tuple[Field, ...]) -> Table:
     found = [(field, key) for field in fields for key in field.attrs if key not in ("units", "long_name")]
     rows = [
-        [_name(field), shorten(key, LONGEST), shorten(field.attrs[key], LONGEST)]
-        for field, key in found[:MOST_ROWS]
+        [_name(field), shorten(key, LONGEST), shorten(field.attrs[key], LONGEST)] for field, key in found[:MOST_ROWS]
     ]
     caption = "Other attributes of the variables." + first_of(len(rows), len(found), "attributes")
     return Table(caption, ["variable", "attribute", "value"], rows, numeric=False)

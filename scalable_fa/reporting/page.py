@@ -26,9 +26,7 @@ NAMES = {
 }
 
 
-def report(
-    model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None, title: str | None = None
-) -> Path:
+def report(model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None, title: str | None = None) -> Path:
     """Write one HTML page about a fitted model. It needs no network and runs no scripts.
 
     Parameters
@@ -80,9 +78,7 @@ def _check_free(target: Path, overwrite: bool) -> None:
     if target.exists() and not target.is_file():
         raise OutputExistsError(f"{target} exists and is not a file. Name a page, such as report.html.")
     if target.exists() and not overwrite:
-        raise OutputExistsError(
-            f"{target} already exists. Choose another path, or pass overwrite=True (--overwrite)."
-        )
+        raise OutputExistsError(f"{target} already exists. Choose another path, or pass overwrite=True (--overwrite).")
 
 
 def _write(target: Path, page: str, overwrite: bool) -> None:

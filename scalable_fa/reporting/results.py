@@ -52,9 +52,7 @@ def _correlations(model: Any) -> list[Table]:
         return []
     numbers = [str(number) for number in range(len(matrix))]
     columns = {number: formatted(row, "z.2f") for number, row in zip(numbers, matrix, strict=True)}
-    caption = "Correlations between the components." + first_of(
-        len(matrix), model.n_components_, "components"
-    )
+    caption = "Correlations between the components." + first_of(len(matrix), model.n_components_, "components")
     return [Table.of_columns(caption, {"component": numbers, **columns})]
 
 

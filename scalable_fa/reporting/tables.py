@@ -24,9 +24,7 @@ class Table:
 
     @classmethod
     def of_columns(cls, caption: str, columns: Mapping[str, Iterable[str]], numeric: bool = True) -> Table:
-        return cls(
-            caption, list(columns), [list(row) for row in zip(*columns.values(), strict=True)], numeric
-        )
+        return cls(caption, list(columns), [list(row) for row in zip(*columns.values(), strict=True)], numeric)
 
     @classmethod
     def of_pairs(cls, caption: str, pairs: Mapping[str, str]) -> Table:

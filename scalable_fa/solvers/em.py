@@ -110,9 +110,7 @@ def streamed(blocks: Blocks, scaling: Scaling, gaps: bool) -> Callable[[Factors]
     def expect(model: Factors) -> em.Expectations:
         clusters, width, count = model.loadings.shape
         # The copy keeps what the kernel caches out of the models that the driver holds on to.
-        return blocks.reduce(
-            partial(_kernel, scaling, replace(model)), em_needs(width, count, clusters, gaps), "EM"
-        )
+        return blocks.reduce(partial(_kernel, scaling, replace(model)), em_needs(width, count, clusters, gaps), "EM")
 
     return expect
 
@@ -123,9 +121,7 @@ def in_memory(rows: Rows) -> Callable[[Factors], em.Expectations]:
     def expect(model: Factors) -> em.Expectations:
         clusters, width, count = model.loadings.shape
         step, copy = em_needs(width, count, clusters, rows.observed is not None).panel_rows, replace(model)
-        parts = (
-            em.expect(copy, rows.take(slice(start, start + step))) for start in range(0, len(rows), step)
-        )
+        parts = (em.expect(copy, rows.take(slice(start, start + step))) for start in range(0, len(rows), step))
         return reduce(em.Expectations.merge, parts)
 
     return expect

@@ -92,9 +92,7 @@ class Krylov:
             return Search(vectors, False, basis, basis[:0], coordinates, values, iterations)
         if self.power:
             pending = np.linalg.qr((residuals + values[:, None] * vectors).T)[0].T
-            return Search(
-                pending, search.single, basis, basis[:0], coordinates, values, iterations, converged
-            )
+            return Search(pending, search.single, basis, basis[:0], coordinates, values, iterations, converged)
         if not fresh and len(basis) + width > width * krylov_depth(vectors.nbytes):
             previous = np.pad(search.coordinates, ((0, 0), (0, len(basis) - len(search.basis))))
             shrink = np.linalg.qr(np.vstack([coordinates, previous]).T)[0].T
@@ -129,9 +127,7 @@ def _product(scaling: Scaling, block: Array, panel: Panel) -> Sums:
     return Sums(((scores @ rows.values).astype(np.float64, copy=False),))
 
 
-def streamed_product(
-    blocks: Blocks, scaling: Scaling, weight: float, count: int
-) -> Callable[[Array, bool], Array]:
+def streamed_product(blocks: Blocks, scaling: Scaling, weight: float, count: int) -> Callable[[Array, bool], Array]:
     """The product with the covariance of the scaled rows, in one pass. Gaps count as the mean."""
     needs = survey_needs("sketch", blocks.matrix.shape, count)
     centring = replace(scaling, gain=np.ones_like(scaling.gain))  # scaling the thin side is far less work

@@ -73,9 +73,7 @@ class Picard:
         )
 
     def _contrast(self, rotation: Array) -> Contrast:
-        return Contrast.of(
-            self.blocks.reduce(partial(sweep, rotation), sweep_needs(len(rotation)), "unmixing")
-        )
+        return Contrast.of(self.blocks.reduce(partial(sweep, rotation), sweep_needs(len(rotation)), "unmixing"))
 
     def _signs(self, contrast: Contrast) -> Array:
         if self.prior == "auto":

@@ -68,9 +68,7 @@ class _Profile:
         return Factors.single(vectors.T * np.sqrt(excess) * np.sqrt(noise)[:, None], noise)
 
 
-def fit_profile(
-    correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000
-) -> Climb:
+def fit_profile(correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000) -> Climb:
     """L-BFGS-B, finished by Newton's method where the Hessian is cheap: Heywood cases are badly conditioned."""
     profile, history = _Profile(correlation, count), list[float]()
     small = count * len(correlation) ** 3 <= NEWTON_FLOPS
@@ -84,9 +82,7 @@ def fit_profile(
     # The search ends when rounding hides any further gain, which comes sooner where the noise is tiny.
     reachable = max(1e-3, 30 * np.sqrt(_blur(noise))) if len(history) < max_iter else 0
     likelihoods = -(np.minimum.accumulate(history or [value]) + len(noise) * LOG_TWO_PI) / 2
-    return Climb(
-        model := profile.model(noise), model, likelihoods, converged=bool(slope <= max(tol, reachable))
-    )
+    return Climb(model := profile.model(noise), model, likelihoods, converged=bool(slope <= max(tol, reachable)))
 
 
 def _blur(noise: Array) -> float:
@@ -122,9 +118,7 @@ def _quasi_newton(
     return np.maximum(np.exp(found.x) - offset, floor)
 
 
-def _newton(
-    profile: _Profile, noise: Array, floor: float, tol: float, max_iter: int, history: list[float]
-) -> Array:
+def _newton(profile: _Profile, noise: Array, floor: float, tol: float, max_iter: int, history: list[float]) -> Array:
     value, gradient, hessian = profile.expansion(noise)
     while len(history) < max_iter:
         free = _free(noise, gradient, floor)

@@ -9,11 +9,7 @@ from scalable_fa.algebra.types import Array
 
 
 def choose_rows(total: int, size: int, generator: np.random.Generator) -> Array:
-    return (
-        np.arange(total)
-        if total <= size
-        else np.sort(generator.choice(total, size, replace=False, shuffle=False))
-    )
+    return np.arange(total) if total <= size else np.sort(generator.choice(total, size, replace=False, shuffle=False))
 
 
 def pick(chosen: Array, panel: Panel) -> Panel:
@@ -34,9 +30,6 @@ def choose_within_labels(labels: Array, size: int, generator: np.random.Generato
     quotas = [max(size * len(group) // len(labels), size // (4 * len(groups)), 1) for group in groups]
     return np.sort(
         np.concatenate(
-            [
-                group[choose_rows(len(group), quota, generator)]
-                for group, quota in zip(groups, quotas, strict=True)
-            ]
+            [group[choose_rows(len(group), quota, generator)] for group, quota in zip(groups, quotas, strict=True)]
         )
     )

@@ -67,9 +67,7 @@ class Starts:
             return model
         level = np.broadcast_to(model.noise.mean(axis=1, keepdims=True), model.noise.shape).copy()
         wider = replace(self, count=min(self.count + 2, model.noise.shape[1])).from_labels(labels).loadings
-        turns = np.linalg.qr(generator.standard_normal((number, self.clusters, wider.shape[2], self.count)))[
-            0
-        ]
+        turns = np.linalg.qr(generator.standard_normal((number, self.clusters, wider.shape[2], self.count)))[0]
         others = [replace(model, loadings=wider @ turn, noise=level) for turn in turns]
         return self._handed_on(self._finish([model, replace(model, noise=level), *others][:number]))
 
@@ -85,14 +83,11 @@ class Starts:
         em = EM(in_memory(self.rows), float(self.rows.weights.sum()), self.noise_model, self.floor)
         keys = [f"start-{index}" for index in range(len(models))]
         graph = {
-            key: Task(key, em.run, partial(replace, model), tol, steps)
-            for key, model in zip(keys, models, strict=True)
+            key: Task(key, em.run, partial(replace, model), tol, steps) for key, model in zip(keys, models, strict=True)
         }
         large = self.rows.values.size > 2**17  # on small arrays, threads only queue for the interpreter
         with one_blas_thread():
-            climbs = (
-                dask.threaded.get(graph, keys, num_workers=self.threads) if large else dask.get(graph, keys)
-            )
+            climbs = dask.threaded.get(graph, keys, num_workers=self.threads) if large else dask.get(graph, keys)
         attempts = [
             Attempt(model, climb, (self._sound(climb.proposal), float(climb.history[-1])))
             for model, climb in zip(models, climbs, strict=True)
@@ -107,8 +102,7 @@ class Starts:
     def from_labels(self, labels: Array) -> Factors:
         """Roughly PPCA on each cluster's rows. A cluster with none borrows them all."""
         members = [
-            self.rows.take(labels == label) if (labels == label).any() else self.rows
-            for label in range(self.clusters)
+            self.rows.take(labels == label) if (labels == label).any() else self.rows for label in range(self.clusters)
         ]
         means, loadings, residual = map(
             np.array, zip(*(_local_plane(rows, self.count) for rows in members), strict=True)
@@ -130,7 +124,7 @@ class Starts:
         )
 
     def _moves(self, model: Factors, generator: np.random.Generator) -> list[Array]:
-        """Partitions that dissolve the cluster that is least missed, and split one of those that fit their rows worst."""
+        """Partitions that dissolve the least missed cluster, and split the worst fitting or the largest."""
         step = max(1, 2**18 // (model.loadings.shape[0] * (self.count + 1) ** 2 + self.rows.values.shape[1]))
         copy = replace(model)
         joint = np.hstack(
@@ -144,9 +138,7 @@ class Starts:
         sizes = np.bincount(labels, weights, self.clusters)
         missed = np.bincount(labels, weights * (joint[labels, each] - joint[runner_up, each]), self.clusters)
         spare = np.argmin(missed if self._sound(model) else sizes)
-        misfit = np.bincount(
-            labels, weights * (joint.max(axis=0).mean() - joint[labels, each]), self.clusters
-        )
+        misfit = np.bincount(labels, weights * (joint.max(axis=0).mean() - joint[labels, each]), self.clusters)
         remaining, moves = np.where(labels == spare, runner_up, labels), []
         for rank in (misfit, sizes):
             crowded = np.argmax(np.where(np.arange(self.clusters) == spare, -np.inf, rank))
@@ -180,9 +172,7 @@ def _kmeans(starts: Starts, seed: int, values: Array | None = None) -> Array:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         means = KMeans(starts.clusters, n_init=1, max_iter=20, random_state=seed)
-        return means.fit_predict(
-            starts.rows.values if values is None else values, sample_weight=starts.rows.weights
-        )
+        return means.fit_predict(starts.rows.values if values is None else values, sample_weight=starts.rows.weights)
 
 
 def _directions(starts: Starts, seed: int) -> Array:
@@ -199,9 +189,7 @@ def _random(starts: Starts, seed: int) -> Array:
 def _neighbourhoods(starts: Starts, seed: int) -> Array:
     """The cells around spread-out rows."""
     values = starts.rows.values
-    centres = kmeans_plusplus(values, starts.clusters, sample_weight=starts.rows.weights, random_state=seed)[
-        0
-    ]
+    centres = kmeans_plusplus(values, starts.clusters, sample_weight=starts.rows.weights, random_state=seed)[0]
     return np.argmax(values @ centres.T - (centres**2).sum(axis=1) / 2, axis=1)
 
 

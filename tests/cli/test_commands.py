@@ -43,9 +43,7 @@ def test_fit_transform_info_plan(name):
 
 
 def test_every_parameter_has_a_flag():
-    assert {name for kind in MODELS.values() for name in kind().get_params()} <= set(
-        Settings.__dataclass_fields__
-    )
+    assert {name for kind in MODELS.values() for name in kind().get_params()} <= set(Settings.__dataclass_fields__)
 
 
 def test_impute_score_predict_remove():
@@ -54,9 +52,7 @@ def test_impute_score_predict_remove():
     run("fit gappy.npy --model fa -k 3 --rotation promax --sample-weight weights.npy -o fa.zarr")
     model = sfa.load("fa.zarr")
     assert model.n_samples_ == weights.sum()
-    assert all(
-        title in run("info fa.zarr").stdout for title in ("uniqueness", "SS loadings", "Factor correlations")
-    )
+    assert all(title in run("info fa.zarr").stdout for title in ("uniqueness", "SS loadings", "Factor correlations"))
     run("impute fa.zarr gappy.npy -o filled.zarr")
     assert_allclose(sfa.open_data("filled.zarr"), model.impute(gappy))
     run("impute fa.zarr gappy.npy -o filled.zarr --std --overwrite")
@@ -120,10 +116,7 @@ def test_errors_are_a_sentence_and_an_exit_code(line, code, complaint, tmp_path)
 
 @pytest.mark.filterwarnings("default")
 def test_an_unconverged_fit_is_written_and_exits_3():
-    assert (
-        "had not converged"
-        in run("fit x.zarr --model fa -k 3 --solver em --max-iter 2 -o model.zarr", 3).stderr
-    )
+    assert "had not converged" in run("fit x.zarr --model fa -k 3 --solver em --max-iter 2 -o model.zarr", 3).stderr
     assert not sfa.load("model.zarr").converged_
 
 
@@ -140,7 +133,4 @@ def test_the_demo_and_the_commands_that_it_suggests(monkeypatch):
 
 def test_help_needs_no_numerical_library():
     check = "import sys, scalable_fa.cli; print(sorted({'scipy', 'sklearn', 'distributed', 'zarr'} & set(sys.modules)))"
-    assert (
-        subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout
-        == "[]\n"
-    )
+    assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout == "[]\n"

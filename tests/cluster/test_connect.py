@@ -130,9 +130,7 @@ def test_a_mistake_in_a_file_is_named(tmp_path, key, value, message):
         pass
 
 
-@pytest.mark.parametrize(
-    ("system", "directive"), [("slurm", "#SBATCH -t 01"), ("pbs", "#PBS -l walltime=01")]
-)
+@pytest.mark.parametrize(("system", "directive"), [("slurm", "#SBATCH -t 01"), ("pbs", "#PBS -l walltime=01")])
 def test_job_scripts_keep_text_as_text_and_suit_the_worker_command(tmp_path, system, directive):
     folder, python = "it's $(hostname) `id`; a *folder", tmp_path / "my python"
     python.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')

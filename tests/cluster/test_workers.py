@@ -248,9 +248,7 @@ def stalling(marker):
 
 
 @pytest.mark.parametrize(("name", "gaps", "everyone"), [("fa-em", 0.1, False), ("ica", 0, True)])
-def test_workers_killed_in_the_middle_of_a_pass(
-    on_workers, cluster, tmp_path, monkeypatch, name, gaps, everyone
-):
+def test_workers_killed_in_the_middle_of_a_pass(on_workers, cluster, tmp_path, monkeypatch, name, gaps, everyone):
     """ICA's workers hold the projected rows, so these must be made again."""
     data, marker = stored(tmp_path / "data.zarr", planted(gaps=gaps)), tmp_path / "pid"
     with on_workers():

@@ -90,9 +90,7 @@ def test_every_kind_of_input(name, tmp_path, small_bands):
     assert np.asarray(pca.score_samples(data)).mean() == pytest.approx(pca.score(data))
 
 
-@pytest.mark.parametrize(
-    "dtype", ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", "longdouble"]
-)
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", "longdouble"])
 def test_every_real_dtype(dtype):
     values = (X.mean(0) < X if dtype == "bool" else X * 8 + 120).astype(dtype)
     values.flags.writeable = False
@@ -131,9 +129,7 @@ def test_a_corrupt_chunk_is_named(tmp_path, rows, damage):
     stored(tmp_path / "x", values, (rows, 4))
     stored(tmp_path / "other", values, (rows // 2, 4))
     chunk = tmp_path / "x/c/1/0"
-    chunk.write_bytes(
-        chunk.read_bytes()[:-9] if damage == "truncated" else (tmp_path / "other/c/0/0").read_bytes()
-    )
+    chunk.write_bytes(chunk.read_bytes()[:-9] if damage == "truncated" else (tmp_path / "other/c/0/0").read_bytes())
     with pytest.raises(ValueError, match="chunk c/1/0 of the input is corrupt"):
         sfa.PCA(2).fit(tmp_path / "x")
 
@@ -156,9 +152,7 @@ def test_summaries_merge():
     for kind in (sfa.PCA, sfa.PPCA, sfa.FactorAnalysis):
         model = kind(2).fit(total)
         assert model.n_passes_ == 0
-        assert_allclose(
-            model.transform(frame), kind(2).fit_transform(frame, sample_weight=weights), atol=1e-5
-        )
+        assert_allclose(model.transform(frame), kind(2).fit_transform(frame, sample_weight=weights), atol=1e-5)
 
 
 def test_bad_summaries():

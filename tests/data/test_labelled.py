@@ -77,9 +77,7 @@ def test_every_model_equals_its_fit_to_the_bare_matrix(ds, method, chunks, tmp_p
 def test_new_data_is_matched_by_label(ds):
     model = ds.fa.ppca(2, feature_weights="coslat")
     scores = model.transform(ds)
-    shuffled = (
-        ds[["air", "sst"]].isel(lat=slice(None, None, -1), station=[2, 0, 1, 5, 4, 3]).transpose("lon", ...)
-    )
+    shuffled = ds[["air", "sst"]].isel(lat=slice(None, None, -1), station=[2, 0, 1, 5, 4, 3]).transpose("lon", ...)
     shuffled = shuffled.assign_coords(lat=[90, 60, 0, -30.1]).chunk(lat=1)
     xr.testing.assert_allclose(model.transform(shuffled), scores)
     assert_allclose(model.reconstruct(shuffled).sst, model.reconstruct(ds).sst[:, ::-1].transpose("lon", ...))
@@ -88,9 +86,7 @@ def test_new_data_is_matched_by_label(ds):
     assert model.transform(ensemble).dims == ("member", "lead", "component")
     xr.testing.assert_allclose(model.transform(ds.isel(time=3)), scores[3])
     xr.testing.assert_allclose(model.inverse_transform(scores[3]).sst, model.reconstruct(ds.isel(time=3)).sst)
-    xr.testing.assert_allclose(
-        model.inverse_transform(scores.chunk(time=50).T[::-1]).sst, model.reconstruct(ds).sst
-    )
+    xr.testing.assert_allclose(model.inverse_transform(scores.chunk(time=50).T[::-1]).sst, model.reconstruct(ds).sst)
     assert model.sample(7).sst.dims == ("sample", "lat", "lon")
     for other, complaint in [
         (ds.assign_coords(lon=ds.lon + 1), "grid of 'sst'.*'lon'"),
@@ -112,9 +108,7 @@ def test_several_sample_dimensions_and_no_coordinates(small_bands):
         3, dim=["epoch", "tick"], sample_weight=xr.DataArray(weights, dims="epoch")
     )
     expected = sfa.PCA(3).fit_transform(X, sample_weight=weights.repeat(30))
-    assert_allclose(
-        model.transform(epochs).transpose("epoch", "tick", ...).values.reshape(600, 3), expected, atol=1e-9
-    )
+    assert_allclose(model.transform(epochs).transpose("epoch", "tick", ...).values.reshape(600, 3), expected, atol=1e-9)
     assert model.reconstruct(epochs).dims == epochs.dims
     with pytest.raises(ValueError, match=r"no time dimension.*'tick', 'channel', 'epoch'"):
         epochs.fa.pca(2)
@@ -207,9 +201,7 @@ def test_five_real_files_against_eofs(shared, weighting):
 @pytest.mark.parametrize("weighting", ["equal", "latitude", "area"])
 def test_eofs_published_solutions(shared, weighting):
     published = np.load(shared / "climate/eofs_test_reference.npz")
-    sst = xr.DataArray(
-        published["sst"], {name: published[name] for name in ("time", "latitude", "longitude")}
-    )
+    sst = xr.DataArray(published["sst"], {name: published[name] for name in ("time", "latitude", "longitude")})
     weights = {"equal": None, "latitude": "coslat", "area": published["weights.area"]}[weighting]
     model = sst.fa.pca(feature_weights=weights)
     signs = np.sign((model.transform(sst).values * published[f"pcs.{weighting}"]).sum(0))[:, None, None]

@@ -92,9 +92,7 @@ def test_a_large_input_is_kept_between_sweeps_if_it_fits():
 def test_refusals_come_before_any_read():
     never = da.empty((10**9, 50_000), chunks=(10**5, 50_000), dtype="f4")
     with dask.config.set({"scalable_fa.memory": "1GiB"}):
-        with pytest.raises(
-            MemoryError, match=r"budget is 1\.00 GiB.*one stored chunk is 18\.63 GiB.*smaller chunks"
-        ):
+        with pytest.raises(MemoryError, match=r"budget is 1\.00 GiB.*one stored chunk is 18\.63 GiB.*smaller chunks"):
             sfa.PCA(3).fit(never)
         wide = zarr.create_array({}, shape=(10**5, 50_000), chunks=(50, 50_000), dtype="f4")
         assert [sfa.plan(kind(3), wide).solver for kind in (sfa.PCA, sfa.PPCA, sfa.FactorAnalysis)] == [
@@ -173,7 +171,14 @@ def test_measured_peaks_stay_under_the_plan_and_the_budget(model, shape, chunks,
     X = rng.laplace(size=(shape[0], 6)).astype("f4") @ rng.standard_normal((6, shape[1]), "f4")
     X += rng.standard_normal(shape, "f4")
     stored(tmp_path / "x.zarr", hide(X, gaps) if gaps else X, chunks)
-    command = [sys.executable, "-c", MEASURE, model, str(tmp_path / "x.zarr"), str(limit := budget.BASELINE + 160 * MIB)]
+    command = [
+        sys.executable,
+        "-c",
+        MEASURE,
+        model,
+        str(tmp_path / "x.zarr"),
+        str(limit := budget.BASELINE + 160 * MIB),
+    ]
     planned, fitted, written = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert fitted <= planned <= limit
     assert written <= limit

@@ -32,9 +32,7 @@ def matched(found, expected):
 @pytest.mark.parametrize("name", ["harman74_4", "ability_2", "harman23_2", "harman23_3"])
 def test_published_matrices_against_r(shared, factanal, name):
     case = factanal[name]
-    summary = sfa.Summary.from_covariance(
-        pd.read_csv(shared / "fa" / case["file"], index_col=0), case["n_obs"]
-    )
+    summary = sfa.Summary.from_covariance(pd.read_csv(shared / "fa" / case["file"], index_col=0), case["n_obs"])
     fa = sfa.FactorAnalysis(case["factors"], min_uniqueness=0.005).fit(summary)
     assert_allclose(fa.uniqueness_, case["tight"]["uniquenesses"], atol=1e-4)
     assert list(fa.feature_names_in_[fa.heywood_]) == (["arm.span"] if name == "harman23_3" else [])
@@ -92,16 +90,12 @@ def test_likelihood_equals_a_dense_gaussian_under_any_chunking(kind, solver, sma
     model = kind(3, **options).fit(X)
     expected = dense_log_density(X, model.mean_, model.get_covariance())
     assert_allclose(model.score_samples(X), expected)
-    assert_allclose(
-        [model.log_likelihood_, model.history_[-1], model.score(sfa.summarize(X))], expected.mean()
-    )
+    assert_allclose([model.log_likelihood_, model.history_[-1], model.score(sfa.summarize(X))], expected.mean())
     assert (np.diff(model.history_) >= 0).all()
     assert model.bic(X) == pytest.approx(
         -2 * expected.sum() + (20 + 57 + (1 if kind is sfa.PPCA else 20)) * np.log(300)
     )
-    assert_allclose(
-        kind(3, **options).fit(da.from_array(X, (41, 7))).components_, model.components_, atol=1e-6
-    )
+    assert_allclose(kind(3, **options).fit(da.from_array(X, (41, 7))).components_, model.components_, atol=1e-6)
     assert_allclose(kind(3, **options | {"solver": "auto"}).fit(X).components_, model.components_, atol=1e-3)
 
 
@@ -110,9 +104,7 @@ def test_fa_does_not_depend_on_units(solver, gaps):
     X = linear(500, 20, gaps=gaps)
     expected = sfa.FactorAnalysis(3, solver=solver).fit(X)
     for units in (1e-13, np.geomspace(1e-13, 1e6, 20)):
-        assert_allclose(
-            sfa.FactorAnalysis(3, solver=solver).fit(X * units).loadings(), expected.loadings(), atol=1e-4
-        )
+        assert_allclose(sfa.FactorAnalysis(3, solver=solver).fit(X * units).loadings(), expected.loadings(), atol=1e-4)
 
 
 def test_fa_is_canonical():
@@ -141,9 +133,7 @@ def test_wide_models():
     assert ppca.score(X) == pytest.approx(ppca.log_likelihood_)
     fa = sfa.FactorAnalysis(3).fit(X)
     assert fa.solver_ == "em"
-    assert fa.log_likelihood_ == pytest.approx(
-        sfa.FactorAnalysis(3, solver="profile").fit(X).log_likelihood_, abs=1e-5
-    )
+    assert fa.log_likelihood_ == pytest.approx(sfa.FactorAnalysis(3, solver="profile").fit(X).log_likelihood_, abs=1e-5)
 
 
 def test_unidentified_factors_warn():
@@ -159,8 +149,7 @@ def test_ppca_shrinks_and_tends_to_pca():
         X = linear(noise=noise)
         ppca, projected = sfa.PPCA(3).fit(X), sfa.PCA(3).fit(X).reconstruct(X)
         assert (
-            np.linalg.norm(ppca.reconstruct(X) - ppca.mean_, axis=1)
-            < np.linalg.norm(projected - ppca.mean_, axis=1)
+            np.linalg.norm(ppca.reconstruct(X) - ppca.mean_, axis=1) < np.linalg.norm(projected - ppca.mean_, axis=1)
         ).all()
         assert ppca.score(X) == pytest.approx(ppca.log_likelihood_, abs=1e-5)
         distances.append(np.abs(ppca.reconstruct(X) - projected).max())

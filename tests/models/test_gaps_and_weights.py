@@ -35,9 +35,7 @@ def test_gaps_equal_dense_conditioning(kind, share, small_bands):
     assert not deviation[~np.isnan(X)].any()
     for row in np.flatnonzero(np.isnan(X).any(1))[:20]:
         gap = np.isnan(X[row])
-        assert_allclose(
-            (filled[row, gap], deviation[row, gap]), dense_conditional(X[row], model.mean_, covariance)
-        )
+        assert_allclose((filled[row, gap], deviation[row, gap]), dense_conditional(X[row], model.mean_, covariance))
     assert_allclose(model.inverse_transform(model.transform(X))[np.isnan(X)], filled[np.isnan(X)])
 
 
@@ -57,9 +55,7 @@ def test_pca_goes_through_ppca_and_scores_by_least_squares():
     assert pca.score(X) == pytest.approx(sfa.PPCA(3).fit(X).score(X))
     for row, scores in zip(X[:20], pca.transform(X), strict=False):
         seen = ~np.isnan(row)
-        assert_allclose(
-            scores, np.linalg.lstsq(pca.components_.T[seen], (row - pca.mean_)[seen])[0], atol=1e-7
-        )
+        assert_allclose(scores, np.linalg.lstsq(pca.components_.T[seen], (row - pca.mean_)[seen])[0], atol=1e-7)
 
 
 @pytest.mark.parametrize("model", ALL, ids=repr)
@@ -151,18 +147,14 @@ def test_integer_weights_equal_repeated_rows(model, gaps, small_bands):
         assert found.bic(X, sample_weight=weights) == pytest.approx(expected.bic(repeated))
 
 
-@pytest.mark.parametrize(
-    "model", [sfa.PCA(3), sfa.PCA(3, solver="krylov"), sfa.PPCA(3), sfa.ICA(3)], ids=repr
-)
+@pytest.mark.parametrize("model", [sfa.PCA(3), sfa.PCA(3, solver="krylov"), sfa.PPCA(3), sfa.ICA(3)], ids=repr)
 def test_feature_weights_scale_and_mask(model):
     X, weights = linear(), np.r_[0, np.linspace(1, 3, 11)]
     expected = clone(model).fit((X * weights)[:, 1:])
     X[3, 0] = np.nan
     found = clone(model).set_params(feature_weights=weights).fit(X)
     assert_allclose(found.components_[:, 1:], expected.components_, atol=1e-5)
-    assert_allclose(
-        found.reconstruct(X)[:, 1:] * weights[1:], expected.reconstruct((X * weights)[:, 1:]), atol=1e-4
-    )
+    assert_allclose(found.reconstruct(X)[:, 1:] * weights[1:], expected.reconstruct((X * weights)[:, 1:]), atol=1e-4)
     assert np.isnan(found.mean_[0])
 
 

@@ -55,9 +55,7 @@ def test_planted_sources(kinds, prior):
 def test_chunking_seeds_and_samples_agree():
     X = mixed("llul", 50_000, 10, 0.05)[0]
     expected = sfa.ICA(4).fit(X)
-    assert_allclose(
-        sfa.ICA(4, random_state=5).fit(da.from_array(X, (7000, 3))).mixing_, expected.mixing_, atol=1e-5
-    )
+    assert_allclose(sfa.ICA(4, random_state=5).fit(da.from_array(X, (7000, 3))).mixing_, expected.mixing_, atol=1e-5)
     assert (sfa.ICA(4, n_init=3).fit(X).stability_ > 0.999).all()
     sampled = sfa.ICA(4, max_samples=5000).fit(X)
     assert 0 < amari_distance(sampled.components_, expected.mixing_) < 0.03

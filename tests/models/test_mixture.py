@@ -90,9 +90,7 @@ def test_wine(shared, noise, code, least, from_classes):
     assert np.bincount(model.predict(X), minlength=3).min() >= 10
     assert (
         model.n_parameters_
-        == json.loads((shared / "mixture/mfa_reference.json").read_text())["cases"][f"wine_{code}"][
-            "n_parameters"
-        ]
+        == json.loads((shared / "mixture/mfa_reference.json").read_text())["cases"][f"wine_{code}"]["n_parameters"]
     )
     assert Mixture(3, 2, noise=noise, init=wine["Type"]).fit(X).score(X) * 178 >= from_classes
 

@@ -22,9 +22,7 @@ def cuts(length):
 @given(data=st.data())
 def test_every_solver_under_every_chunking_equals_the_dense_svd(solver, shape, data, small_bands):
     X = linear(*shape, seed=data.draw(st.integers(0, 99)))
-    pca = sfa.PCA(3, solver=solver).fit(
-        da.from_array(X, (data.draw(cuts(shape[0])), data.draw(cuts(shape[1]))))
-    )
+    pca = sfa.PCA(3, solver=solver).fit(da.from_array(X, (data.draw(cuts(shape[0])), data.draw(cuts(shape[1])))))
     variances, vectors = dense_pca(X, 3)
     assert_allclose(pca.explained_variance_, variances, rtol=1e-6)
     assert_allclose(pca.components_, vectors, atol=1e-4)
@@ -120,9 +118,7 @@ def test_standardize_center_whiten(solver):
     assert_allclose(np.cov(pca.transform(X).T), np.eye(3), atol=1e-6)
     assert_allclose(pca.inverse_transform(pca.transform(X)), pca.reconstruct(X))
     X = linear()
-    assert_allclose(
-        sfa.PCA(3, solver=solver, center=False).fit(X).singular_values_, np.linalg.svd(X)[1][:3], rtol=1e-6
-    )
+    assert_allclose(sfa.PCA(3, solver=solver, center=False).fit(X).singular_values_, np.linalg.svd(X)[1][:3], rtol=1e-6)
 
 
 def test_numbers_of_components():

@@ -41,9 +41,7 @@ def test_a_model_comes_back_whole(model, tmp_path):
 
 def test_any_damage_is_noticed(tmp_path):
     sfa.FactorAnalysis(2).fit(X).save(tmp_path / "good")
-    files = sorted(
-        path.relative_to(tmp_path / "good") for path in (tmp_path / "good").rglob("*") if path.is_file()
-    )
+    files = sorted(path.relative_to(tmp_path / "good") for path in (tmp_path / "good").rglob("*") if path.is_file())
     for number, name in enumerate(files[::3] + files[-1:]):
         copy = shutil.copytree(tmp_path / "good", tmp_path / f"copy{number}")
         (copy / name).unlink() if number % 2 else (copy / name).write_bytes((copy / name).read_bytes()[:-5])

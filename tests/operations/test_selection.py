@@ -36,9 +36,7 @@ def test_folds_from_summaries_equal_folds_by_refitting():
 
 
 def test_gaps_and_mixtures():
-    assert (
-        sfa.select(sfa.FactorAnalysis(tol=1e-5), hide(X, 0.1), n_components=[2, 3, 4]).best.n_components_ == 3
-    )
+    assert sfa.select(sfa.FactorAnalysis(tol=1e-5), hide(X, 0.1), n_components=[2, 3, 4]).best.n_components_ == 3
     values = clustered(900, 10, 3, 2, spread=2)[0]
     mixture = sfa.MixtureOfFactorAnalyzers(n_components=2, n_init=2, tol=1e-4)
     assert sfa.select(mixture, values, n_clusters=range(1, 6)).best.n_clusters == 3

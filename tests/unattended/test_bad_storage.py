@@ -73,10 +73,7 @@ def test_a_corrupt_chunk_of_a_variable_is_named_and_the_earlier_result_kept():
     cli("transform", "model.zarr", "in.zarr", "-o", "out.zarr")
     before = snapshot(Path("out.zarr"))
     Path("in.zarr/sst/c/1/1/0").write_bytes(b"garbage")
-    assert (
-        "sst/c/1/1/0"
-        in cli("transform", "model.zarr", "in.zarr", "-o", "out.zarr", "--overwrite", code=2).stderr
-    )
+    assert "sst/c/1/1/0" in cli("transform", "model.zarr", "in.zarr", "-o", "out.zarr", "--overwrite", code=2).stderr
     assert snapshot(Path("out.zarr")) == before
 
 

@@ -115,9 +115,7 @@ def test_a_larger_max_iter_goes_on(name, monkeypatch):
 
 
 def test_a_finished_checkpoint_needs_no_pass():
-    first, second = (
-        sfa.FactorAnalysis(3, solver="em").fit(saved(ROWS), checkpoint="saved") for _ in range(2)
-    )
+    first, second = (sfa.FactorAnalysis(3, solver="em").fit(saved(ROWS), checkpoint="saved") for _ in range(2))
     assert first.n_passes_ > second.n_passes_ == 0
 
 

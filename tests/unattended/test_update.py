@@ -158,9 +158,7 @@ def test_an_old_file_is_not_read_again(monkeypatch):
     update("part*.npy")
     write_part("npy", 2, slice(50, 90))
     summed, checksums = [], seal._checksums
-    monkeypatch.setattr(
-        seal, "_checksums", lambda files, paths: summed.extend(paths) or checksums(files, paths)
-    )
+    monkeypatch.setattr(seal, "_checksums", lambda files, paths: summed.extend(paths) or checksums(files, paths))
     update("part*.npy")
     assert [Path(path).name for path in summed] == ["part2.npy"]
 
@@ -264,8 +262,7 @@ def test_land_is_told_from_an_unwritten_chunk():
     stored_ocean("in.zarr", ocean(40))
     assert not Path("in.zarr/sst/c/0/0/0").exists()
     assert (
-        "fixed mask"
-        in cli("update", "in.zarr", "--model", "pca", "-k", 2, "--state", "state", "--holdback", 20).stderr
+        "fixed mask" in cli("update", "in.zarr", "--model", "pca", "-k", 2, "--state", "state", "--holdback", 20).stderr
     )
     Path("in.zarr/sst/c/2/1/0").unlink()
     assert_refused("1 of the 16 chunks", code=75)
