@@ -112,7 +112,6 @@ def test_every_real_dtype(dtype):
         {"zarr_format": 2, "order": "F"},
         {"shards": (600, 600)},
     ],
-    ids=str,
 )
 def test_direct_reads_equal_zarrs_own(options, tmp_path):
     values = np.random.default_rng(0).random((700, 500), np.float32)
