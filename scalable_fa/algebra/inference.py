@@ -89,7 +89,7 @@ class Inference:
 
     def impute_with_deviation(self, panel: Panel) -> Array:
         """(n, 2, D): the filled rows, and the predictive deviation, which is 0 where a value was observed."""
-        deviation = np.repeat(self.centre[None] * 0, len(panel.values), axis=0)
+        deviation = np.repeat(np.abs(self.centre[None] * 0), len(panel.values), axis=0)
         if (gappy := self._gappy(panel)).any():
             variance = self._filling._each(panel.take(gappy), self.scaling.gain.shape, self._variance)
             deviation[np.ix_(gappy, self.scaling.columns)] = np.sqrt(variance) / self.scaling.gain

@@ -59,7 +59,9 @@ def resolve(wanted: Components, spectrum: Spectrum, variances: Array, training: 
     if wanted is None:
         return rank
     if isinstance(wanted, str):
-        return RULES[wanted](spectrum.values, training.moments.weight, variances[variances > 0])
+        moments, variances = training.moments, variances[variances > 0]
+        wide = moments.size <= len(variances)  # repeating a row adds nothing to the rank
+        return RULES[wanted](spectrum.values, moments.size if wide else moments.weight, variances)
     if is_integer(wanted):
         return cut_to_rank(int(wanted), rank, training)
     return min(int(np.searchsorted(np.cumsum(spectrum.values), (wanted - 1e-12) * spectrum.total)) + 1, rank)

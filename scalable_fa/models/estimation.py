@@ -12,17 +12,18 @@ from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.moments import Sums
 from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.scatter import Sketch, as_gram
-from scalable_fa.algebra.spectrum import Spectrum, decompose, leading_eigenpairs
+from scalable_fa.algebra.spectrum import GRAM_RESOLUTION, Spectrum, decompose, leading_eigenpairs
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.costs import krylov_width, survey_needs
 from scalable_fa.models.components import Components, cut_to_rank, integer_or_none, require_integer, resolve
-from scalable_fa.models.strategy import gap_route, spectral_route
+from scalable_fa.models.strategy import gap_routes, spectral_route, surplus_factors
 from scalable_fa.models.training import Training
 from scalable_fa.solvers.em import EM, Climb, streamed
 from scalable_fa.solvers.krylov import Krylov, streamed_product
 from scalable_fa.solvers.profile import fit_profile
 
-ISOTROPIC_FLOOR = 1e-10  # of the mean variance
+ISOTROPIC_FLOOR = 1e-10  # of the median variance
+HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local optima
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,10 @@ def _by_krylov(
     search = krylov.run(start, single, stopping.max_iter, training.checkpoint)
     values, vectors = search.values[:count], search.vectors(count)
     rank = max(1, int((values > 1e-13 * values[0] + vectors**2 @ training.rounding(scaling)).sum()))
+    # Where most features are dwarfed by a few, a low rank is the solver's limit and not the data's.
+    hidden = rank < count and 0 < np.median(training.variance(scaling)) < GRAM_RESOLUTION * values[0]
+    if hidden or values[rank - 1] < GRAM_RESOLUTION * values[0]:
+        training.note("The variances span too many decades for this solver to keep six digits. Pass standardize=True.")
     count = cut_to_rank(count, rank, training)
     rest = max(float(training.variance(scaling).sum() - values[:count].sum()), 0.0)
     return Leading(Spectrum(values[:count], vectors[:count], rest), search.iterations, search.converged)
@@ -101,7 +106,15 @@ def _by_krylov(
 def fit_isotropic(training: Training, scaling: Scaling, wanted: Components, stopping: Stopping) -> Climb:
     """PPCA by EM."""
     count = _count_for_em(training, scaling, wanted, min(training.moments.size - 2, len(scaling.columns) - 1))
-    return _by_em(training, scaling, count, "isotropic", ISOTROPIC_FLOOR, stopping)
+    variance = training.variance(scaling)
+    floor = max(ISOTROPIC_FLOOR * float(np.median(variance[variance > 0])), 1e-15)
+    climb = _by_em(training, scaling, count, "isotropic", floor, stopping)
+    if climb.model.noise[0, 0] < 2 * floor:
+        training.note(
+            f"The noise is too small to resolve: the data's numerical rank is at most {count}, or a few features "
+            "dwarf the rest. Ask for fewer components, or pass standardize=True."
+        )
+    return climb
 
 
 def fit_diagonal(training: Training, wanted: Components, floor: float, stopping: Stopping) -> Climb:
@@ -160,17 +173,29 @@ def _by_em(
     known: Spectrum | None = None,
 ) -> Climb:
     gaps, diagonal = training.features.gaps, noise_model != "isotropic"
+    surplus = 0
     if gaps:
-        training.reroute(gap_route(training.stream.matrix.shape, count))
+        roomy, lean = gap_routes(training.stream.matrix.shape, count)
+        heavy = training.features.coverage[scaling.columns].mean() < 1 - HEAVY_GAPS
+        if heavy and training.fits(roomy):
+            surplus = max(0, min(surplus_factors(count), min(len(scaling.columns), training.moments.size) - 2 - count))
+        training.reroute(roomy if surplus else lean)
     elif known is None:
         known = _by_krylov(
             training, scaling, count, Stopping(1e-3 if diagonal else 1e-4, 3 if diagonal else 6), power=False
         ).spectrum
 
     def start() -> Factors:
-        if known is None:
-            return _start_with_gaps(training, scaling, count, diagonal, floor)
-        return _start_from(known, training.variance(scaling), diagonal, floor)
+        if known is not None:
+            return _start_from(known, training.variance(scaling), diagonal, floor)
+        guess = partial(_start_with_gaps, training, scaling, count + surplus, diagonal, floor)
+        if not surplus:
+            return guess()
+        # Where rows overlap little, as under clouds, distant features can settle on factors that disagree.
+        # Spare factors give them a way round, and are then dropped.
+        rough = em.run(guess, 1e-3 * len(scaling.columns), 25, training.checkpoint, "spare-").proposal
+        rough = rough.canonical(np.ones(len(scaling.columns)))
+        return replace(rough, loadings=rough.loadings[..., :count])
 
     em = EM(streamed(training.stream, scaling, gaps), training.moments.weight, noise_model, floor)
     # A row's likelihood is a sum over its features, so a gain means less the more of them there are.
@@ -212,8 +237,8 @@ def _start_with_gaps(training: Training, scaling: Scaling, count: int, diagonal:
         shape = (krylov_width(count, len(variance)), len(variance))
         search = krylov.run(lambda: training.seeded(1).standard_normal(shape), False, 4, training.checkpoint)
         values, vectors = search.values[:count], search.vectors(count)
-    rest = max(variance.sum() - values.sum(), 0.01 * variance.mean() * (len(variance) - count))
-    start = _start_from(Spectrum(np.maximum(values, 1e-6), vectors, rest), variance, diagonal, floor)
+    rest = max(variance.sum() - values.sum(), 0.01 * np.median(variance) * (len(variance) - count))
+    start = _start_from(Spectrum(np.maximum(values, floor), vectors, rest), variance, diagonal, floor)
     if diagonal and training.route.form == "gram" and np.linalg.eigvalsh(covariance)[0] > 0:
         model = fit_profile(covariance, count, max(floor, 0.01 * start.noise.min()), 1e-7).model
         return model if np.linalg.norm(model.loadings[0], axis=0).all() else start

@@ -35,7 +35,7 @@ from scalable_fa.models.components import (
 )
 from scalable_fa.models.estimation import Stopping
 from scalable_fa.models.parameters import check_choice, check_count, generator_of
-from scalable_fa.models.strategy import Route, Strategy, choose, gap_route
+from scalable_fa.models.strategy import Route, Strategy, choose, gap_routes
 from scalable_fa.models.training import Training
 
 
@@ -76,10 +76,13 @@ class Estimator(BaseEstimator):
     def _limit(self, shape: tuple[int, int]) -> int:
         return min(shape)
 
-    def _gap_route(self, shape: tuple[int, int]) -> Route | None:
-        """The route that the fit changes to if the first pass finds gaps."""
+    def _solver_of(self, route: Route) -> str:
+        return route.solver
+
+    def _gap_routes(self, shape: tuple[int, int]) -> list[Route]:
+        """The routes that the fit may change to if the first pass finds gaps."""
         count = integer_or_none(self.n_components)
-        return gap_route(shape, count) if count and self.missing == "marginalize" else None
+        return gap_routes(shape, count) if count and self.missing == "marginalize" else []
 
     def _depends_on_scale(self) -> bool:
         return True

@@ -22,7 +22,7 @@ from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.latent import over
 from scalable_fa.models.linear import shares
 from scalable_fa.models.parameters import check_uniqueness
-from scalable_fa.models.strategy import Route, diagonal_routes, em_route, spectral_route
+from scalable_fa.models.strategy import Route, diagonal_routes, em_route, spectral_forms, spectral_route
 from scalable_fa.models.training import Training
 
 HEYWOOD = 0.005
@@ -100,6 +100,12 @@ class FactorAnalysis(FactorModel):
         if self.solver == "em":
             return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)]
         count = integer_or_none(self.n_components)
+        if (
+            self.solver == "auto"
+            and self.n_components in ("bic", "minka")
+            and "gram" not in spectral_forms(shape, None)
+        ):
+            require_integer(self.n_components, "on wide data")
         return (
             [spectral_route("profile", "gram", shape, count)]
             if self.solver == "profile"

@@ -69,6 +69,7 @@ class FactorModel(Generative, Linear):
             raise ValueError("The prior covariance must be symmetric and positive definite.")
         change = symmetric_power(covariance, -0.5) @ symmetric_power(self.prior_covariance_, 0.5)
         changed = copy.deepcopy(self)
+        changed.__dict__.pop("congruence_", None)
         changed._set_loadings(change @ self.components_, covariance, mean)
         if hasattr(self, "rotation_matrix_"):
             changed.rotation_matrix_ = self.rotation_matrix_ @ change.T

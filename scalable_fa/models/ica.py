@@ -125,6 +125,9 @@ class ICA(Alignable):
             for route in (diagonal_routes(shape, count) if self.reduction == "fa" else reductions)
         ]
 
+    def _solver_of(self, route: Route) -> str:
+        return "picard"
+
     def _fit(self, training: Training, table: Table) -> None:
         training.survey(training.route.form, integer_or_none(self.n_components))
         reducer = reduce_by_fa if self.reduction == "fa" else reduce_by_pca
@@ -155,6 +158,8 @@ class ICA(Alignable):
                 f"Sources {listing(np.flatnonzero(gaussian))} look Gaussian, so any rotation of them fits as well. "
                 "Do not interpret them one by one, or ask for fewer components."
             )
+        if self.stability_ is not None and len(unstable := np.flatnonzero((self.stability_ < 0.9) & ~gaussian)):
+            training.note(f"Sources {listing(unstable)} differ from start to start, so do not rely on them.")
         wrong = ((descent.signs * descent.contrast.peakedness)[order] < 0) & ~gaussian
         if self.prior != "auto" and wrong.any():
             training.note(
@@ -183,6 +188,11 @@ class ICA(Alignable):
             return unmix
         weighted = mixing.T / noise
         gram, laplace = weighted @ mixing, self.priors_ == "laplace"
+        if np.linalg.cond(gram) > 1e10:
+            raise ValueError(
+                "The sources differ too much in size for one noise level to describe them all, as when channels have "
+                'different units. For method="map", fit with standardize=True or reduction="fa".'
+            )
         best_fit = replace(unmix, matrix=np.linalg.solve(gram, weighted))
         return lambda panel: posterior_mode(gram, best_fit(panel), laplace)
 

@@ -89,6 +89,8 @@ class Linear(Density, Alignable):
                 total,
             )
         training.notes += [note for note in notes if str(note) not in map(str, training.notes)]
+        if hasattr(self, "rotation_") and not hasattr(draft, "rotation_"):  # it was rotated after its fit
+            draft._rotate(self.rotation_)
         draft.n_passes_ = passes
         return self._become(draft, training)
 

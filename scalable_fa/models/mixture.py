@@ -14,7 +14,7 @@ from scalable_fa.algebra.dimension import loading_parameters
 from scalable_fa.algebra.em import NOISE_MODELS
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.inference import Decoder
-from scalable_fa.algebra.panel import Panel, Rows, Scaling
+from scalable_fa.algebra.panel import Panel, Scaling, select_columns
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import listing
 from scalable_fa.data.matching import match
@@ -133,8 +133,8 @@ class MixtureOfFactorAnalyzers(Generative):
             )
         ]
 
-    def _gap_route(self, shape: tuple[int, int]) -> Route:
-        return self._routes(shape, gaps=True)[0]
+    def _gap_routes(self, shape: tuple[int, int]) -> list[Route]:
+        return self._routes(shape, gaps=True)
 
     def _fit(self, training: Training, table: Table) -> None:
         shape, labels = table.matrix.shape, self._given_labels(table)
@@ -149,7 +149,7 @@ class MixtureOfFactorAnalyzers(Generative):
         features = training.features
         scaling = features.isotropic(features.varying) if self.noise == "isotropic" else features.correlation()
         if features.gaps:
-            training.reroute(self._gap_route(shape))
+            training.reroute(self._gap_routes(shape)[0])
         if labels is None and 2 * moments.size < shape[0] and len(chosen) < shape[0]:  # most rows are empty or left out
             chosen = choose_rows(shape[0], size * shape[0] // moments.size, training.seeded(2))
             sample = training.stream.reduce(
@@ -161,7 +161,7 @@ class MixtureOfFactorAnalyzers(Generative):
             len(rows) == moments.size,
             cut_to_rank(self.n_components, len(scaling.columns), training),
         )
-        self._check_distinct(rows, whole)
+        self._check_distinct(select_columns(sample.values[usable], scaling.columns), whole)
         threads = training.stream.schedule.threads
         starts = Starts(rows, whole, self.n_clusters, count, self.noise, self.min_uniqueness, threads)
 
@@ -182,9 +182,8 @@ class MixtureOfFactorAnalyzers(Generative):
             em.run(start, self._stopping.tolerance(default), self.max_iter, training.checkpoint),
         )
 
-    def _check_distinct(self, rows: Rows, whole: bool) -> None:
-        key = rows.values @ np.random.default_rng(0).standard_normal(rows.values.shape[1])
-        distinct = len(np.unique(key.round(9)))
+    def _check_distinct(self, rows: Array, whole: bool) -> None:
+        distinct = len({hash(row.tobytes()) for row in rows})
         if distinct < self.n_clusters:
             where = "" if whole else f" among {len(rows)} drawn from across it"
             raise ValueError(
@@ -241,6 +240,12 @@ class MixtureOfFactorAnalyzers(Generative):
         self.means_ = self.mean_ + features.widen(model.means / features.gain[columns], columns)
         self.components_ = features.widen(model.loadings.mT, columns)
         self.noise_variance_ = features.widen(model.noise, columns)
+        if len(floored := columns[np.any(climb.model.noise < 1.01 * self.min_uniqueness, axis=0)]):
+            training.note(
+                f"The noise is held up by min_uniqueness in {listing(map(training.layout.name_of, floored[:13]))}. "
+                "That is harmless for a feature that is constant within a cluster. If clusters lie far apart or "
+                "there are far outliers, lower min_uniqueness."
+            )
         if len(starved := np.flatnonzero(self.weights_ * training.moments.weight < self.n_components_ + 1.5)):
             training.note(
                 f"Cluster(s) {listing(starved)} emptied or hold too few rows to fit a plane. Try fewer clusters, "
@@ -282,6 +287,11 @@ class MixtureOfFactorAnalyzers(Generative):
         clusters, width = len(self.weights_), int(self._modelled().sum())
         noises = np.zeros((clusters, width)).sum(NOISE_MODELS[self.noise]).size
         return clusters - 1 + clusters * (width + loading_parameters(width, self.n_components_)) + noises
+
+    def __sklearn_clone__(self) -> Any:
+        copy = super().__sklearn_clone__()
+        copy.init = self.init  # a starting mixture must stay fitted
+        return copy
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

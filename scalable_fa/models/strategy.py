@@ -91,10 +91,17 @@ def em_route(form: str, shape: tuple[int, int], count: int | None, streams: bool
     return Route("em", form, needs, 10, streams=streams)
 
 
-def gap_route(shape: tuple[int, int], count: int) -> Route:
-    """EM over the observed entries, once the first pass has found gaps."""
+def surplus_factors(count: int) -> int:
+    return min(max(count, 2), 6)
+
+
+def gap_routes(shape: tuple[int, int], count: int) -> list[Route]:
+    """EM over the observed entries, once the first pass has found gaps: with room for spare factors, and without."""
     form = "gram" if shape[1] <= SMALL_GRAM_TO else "sketch"
-    return Route("em", form, (survey_needs(form, shape, count), em_needs(shape[1], count, gaps=True)), 10, streams=True)
+    return [
+        Route("em", form, (survey_needs(form, shape, size), em_needs(shape[1], size, gaps=True)), 10, streams=True)
+        for size in (count + surplus_factors(count), count)
+    ]
 
 
 def diagonal_routes(shape: tuple[int, int], count: int | None) -> list[Route]:

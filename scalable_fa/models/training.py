@@ -118,6 +118,11 @@ class Training:
             raise TooFewRowsError("Every feature is constant, so there is no variance to explain.")
         if self.blocks and moments.size == self.blocks.matrix.shape[0] and not moments.holes[features.present].any():
             features = replace(features, missing="none")
+        if len(lone := features.present[moments.size - moments.holes[features.present] == 1]):
+            self.note(
+                f"{len(lone)} feature(s), such as {self.layout.name_of(lone[0])}, are observed only once and so pass "
+                "for constants. Mask them with a feature weight of 0."
+            )
         self.moments, self.features = moments, features
 
     def start(self, blocks: Blocks, strategy: Strategy) -> None:

@@ -52,12 +52,12 @@ def plan(model: Model, X: Any) -> Plan:
     strategy = model._strategy(table, resources)
     route, peak = strategy.route, strategy.peak
     assumptions = ["the data has no gaps, other than masked features and empty rows"]
-    if (gappy := model._gap_route(matrix.shape)) is not None:
+    if gappy := model._gap_routes(matrix.shape):
         outcome = "with gaps this fit would not meet the budget"
         with suppress(MemoryError):
             extra = strategy.peak - strategy.schedule.peak
-            peak = max(peak, min(choose([gappy], matrix, resources).schedule.peak + extra, resources.memory))
-            outcome = f"with gaps it takes about {gappy.passes} passes of EM, within the same peak"
+            peak = max(peak, min(choose(gappy, matrix, resources).schedule.peak + extra, resources.memory))
+            outcome = f"with gaps it takes about {gappy[0].passes} passes of EM, within the same peak"
         assumptions[0] += f"; {outcome}"
     if route.passes > 2:
         assumptions.append(
@@ -73,7 +73,7 @@ def plan(model: Model, X: Any) -> Plan:
     peak += 0 if resources.client else max(0, psutil.Process().memory_info().rss - BASELINE)
     scratch = strategy.schedule.regroup * matrix.nbytes + strategy.held_on_disk * route.held
     return Plan(
-        route.solver,
+        model._solver_of(route),
         strategy.passes,
         peak,
         resources.memory,

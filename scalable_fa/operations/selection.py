@@ -68,7 +68,8 @@ def select(
     """Fit `model` at every combination of the values in `grid`, such as `n_components=range(1, 9)`.
 
     For PCA, PPCA and FA on complete tall data the whole grid, with all its folds, costs one pass. Rows go to folds
-    at random, by the model's `random_state`.
+    at random, by the model's `random_state`. On wide data, BIC and AIC pass over models with half as many components
+    as rows, or more.
     """
     check_choice("criterion", criterion, ("bic", "aic", "cv"))
     if not isinstance(model, Density):
@@ -86,12 +87,15 @@ def select(
     settings = list(ParameterGrid(values))
     candidates = [_candidate(model, setting) for setting in settings]
     splits = _Splits.of(model, X, sample_weight, folds if criterion == "cv" else 0, set(grid) <= AFTER_THE_PASS)
-    rows, best = [], None
+    rows, best, used = [], None, set()
     for setting, candidate in zip(settings, candidates, strict=True):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             rows.append({**setting, **splits.assess(candidate)})
-        loss = -rows[-1]["cv"] if criterion == "cv" else rows[-1][criterion]
+        used.add((round(candidate.n_samples_, 6), int(np.isnan(candidate.mean_).sum())))
+        if len(used) > 1:
+            raise ValueError("These candidates use different rows or features, so their likelihoods do not compare.")
+        loss = (False, -rows[-1]["cv"]) if criterion == "cv" else (_saturated(candidate), rows[-1][criterion])
         if best is None or loss < best[0]:
             best = (
                 loss,
@@ -107,10 +111,15 @@ def select(
     return Selection(best[1], pd.DataFrame(rows), criterion)
 
 
+def _saturated(model: Any) -> bool:
+    """With no more rows than features, the likelihood rises without bound as the components near the rank."""
+    summary = getattr(model, "summary_", None)
+    rows = summary.moments.size if summary else model.n_samples_
+    return bool(rows <= model._modelled().sum() and 2 * model.n_components_ >= rows)
+
+
 def _candidate(model: Any, setting: dict[str, Any]) -> Any:
     candidate = clone(model).set_params(**setting)
-    if hasattr(model, "init") and "init" not in setting:
-        candidate.init = model.init  # `clone` would forget that a starting mixture is fitted
     candidate._check_parameters()
     return candidate
 

@@ -48,17 +48,22 @@ class EM:
     floor: float
 
     def run(
-        self, start: Callable[[], Factors], tol: float, max_iter: int, checkpoint: Checkpoint | None = None
+        self,
+        start: Callable[[], Factors],
+        tol: float,
+        max_iter: int,
+        checkpoint: Checkpoint | None = None,
+        stage: str = "",
     ) -> Climb:
         checkpoint = checkpoint or Checkpoint()
 
         def first() -> Climb:
-            model = checkpoint.once("start", start)
+            model = checkpoint.once(f"{stage}start", start)
             likelihood, proposal = self._evaluate(model)
             return Climb(model, proposal, np.array([likelihood]))
 
         return checkpoint.iterate(
-            "em",
+            f"{stage}em",
             first,
             partial(self._step, tol),
             lambda climb: climb.converged or len(climb.history) >= max_iter,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.optimize
 
+from scalable_fa.algebra.dimension import ledermann_bound
 from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.spectrum import EPSILON, leading_eigenpairs
 from scalable_fa.algebra.types import Array
@@ -18,6 +19,7 @@ from scalable_fa.engine.costs import krylov_width
 from scalable_fa.solvers.em import Climb
 from scalable_fa.solvers.krylov import Krylov
 
+SEVERAL_STARTS_TO = 48  # features
 NEWTON_FLOPS = 2e7  # for one Hessian
 DENSE_TO = 600  # features; beyond, a Krylov search from the last eigenvectors beats a dense decomposition
 
@@ -69,10 +71,21 @@ class _Profile:
 
 
 def fit_profile(correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000) -> Climb:
+    """Small problems, where local optima are common and fits are cheap, get more than one start."""
+    starts = [_first_guess(correlation, count)]
+    if len(correlation) <= SEVERAL_STARTS_TO and count <= ledermann_bound(len(correlation)):
+        starts += [_unexplained(correlation, count), *np.random.default_rng(0).uniform(0.1, 0.9, (2, len(correlation)))]
+    best, *others = (_climb(correlation, count, start, floor, tol, max_iter) for start in starts)
+    for other in others:
+        best = other if other.history[-1] > best.history[-1] + 1e-6 else best
+    return best
+
+
+def _climb(correlation: Array, count: int, start: Array, floor: float, tol: float, max_iter: int) -> Climb:
     """L-BFGS-B, finished by Newton's method where the Hessian is cheap: Heywood cases are badly conditioned."""
     profile, history = _Profile(correlation, count), list[float]()
     small = count * len(correlation) ** 3 <= NEWTON_FLOPS
-    noise = np.clip(_first_guess(correlation, count), floor, 1)
+    noise = np.clip(start, floor, 1)
     rough = (max(tol, 1e-4), min(max_iter, 50)) if small else (tol, max_iter)
     noise = _quasi_newton(profile, noise, floor, *rough, history)
     if small:
@@ -148,5 +161,9 @@ def _first_guess(correlation: Array, count: int) -> Array:
             return (1 - count / (2 * len(correlation))) * unexplained
     except np.linalg.LinAlgError:
         pass
+    return _unexplained(correlation, count)
+
+
+def _unexplained(correlation: Array, count: int) -> Array:
     values, vectors = leading_eigenpairs(correlation, count)
     return np.maximum(1 - values @ vectors**2, 0.01)

@@ -166,3 +166,11 @@ def test_samples_follow_the_model(kind):
     assert_allclose(draw.mean(0), model.mean_, atol=0.02)
     assert (model.sample(5, random_state=1) == model.sample(5, random_state=1)).all()
     assert (model.sample(5, random_state=1) != model.sample(5, random_state=2)).all()
+
+
+def test_the_profile_solver_escapes_a_local_optimum():
+    rng = np.random.default_rng(22)
+    width, _ = rng.integers(7, 14), rng.integers(1, 4)
+    noise, rng = rng.uniform(0.2, 1.5, width), np.random.default_rng(22)
+    X = rng.normal(size=(150, 3)) @ rng.normal(size=(3, width)) + noise * rng.normal(size=(150, width))
+    assert sfa.FactorAnalysis(2).fit(X).log_likelihood_ * 150 > -3145

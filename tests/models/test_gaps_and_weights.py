@@ -185,3 +185,44 @@ def test_partial_fit_refuses_what_it_cannot_do_exactly():
         model.partial_fit(hide(X, 0.1))
     assert_array_equal(model.components_, before)
     assert model.partial_fit(X).n_samples_ == 1200
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_large_patches_of_gaps_do_not_trap_em(seed):
+    rng = np.random.default_rng(seed)
+    loadings = rng.normal(size=(3, 100))
+    X = rng.normal(size=(300, 3)) @ loadings + 0.5 * rng.normal(size=(300, 100))
+    cloudy = X.copy()
+    for row in cloudy:
+        row[(np.arange(75) + rng.integers(100)) % 100] = np.nan
+    assert sfa.PPCA(3).fit(cloudy).log_likelihood_ > sfa.PPCA(3).fit(X).score(cloudy)
+
+
+def test_one_gap_changes_little_beside_a_huge_column():
+    X = linear(300, 40) * np.r_[1e6, np.ones(39)]
+    expected = sfa.PPCA(3).fit(X).noise_variance_
+    assert sfa.PPCA(3, solver="em").fit(X).noise_variance_ == pytest.approx(expected, rel=1e-2)
+    X[0, 5] = np.nan
+    assert sfa.PPCA(3).fit(X).noise_variance_ == pytest.approx(expected, rel=1e-2)
+
+
+def test_what_gaps_hide_is_warned_of():
+    X = linear(200, 8, noise=0)
+    X[0, 0] = np.nan
+    with pytest.warns(UserWarning, match="rank is at most 5"):
+        sfa.PPCA(5).fit(X)
+    X = linear()
+    X[1:, 0] = np.nan
+    with pytest.warns(UserWarning, match="such as x0, are observed only once"):
+        sfa.FactorAnalysis(3).fit(X)
+
+
+def test_weights_do_not_fool_a_rule_on_wide_data():
+    X = linear(20, 60, noise=0.2)
+    assert sfa.PCA("minka").fit(X, sample_weight=np.full(20, 2)).n_components_ == 3
+
+
+def test_partial_fit_keeps_a_rotation():
+    X = linear()
+    grown = sfa.PPCA(3).fit(X[:300]).rotate("varimax").partial_fit(X[300:])
+    assert_allclose(grown.components_, sfa.PPCA(3).fit(X).rotate("varimax").components_, atol=1e-6)

@@ -145,3 +145,9 @@ def test_eeg_blink(shared):
     assert (ica.n_components_, ica.n_passes_) == (31, 2)
     assert best_correlation(ica.transform(X), raw @ (eeg["icaweights"] @ eeg["icasphere"])[2]) > 0.95
     assert_array_equal(ica.remove(X, []), X)
+
+
+def test_map_refuses_one_noise_for_unlike_units():
+    X = mixed("llllll", 5000, 8, 0.01)[0] * np.repeat([1e-5, 1e-13], 4)
+    with pytest.raises(ValueError, match="standardize=True"):
+        sfa.ICA(6).fit(X).transform(X, method="map")

@@ -158,3 +158,10 @@ def test_reconstruction_error_is_the_mean_squared_difference():
     pca = sfa.PCA(3).fit(X)
     assert_allclose(pca.reconstruction_error(X), ((X - pca.reconstruct(X)) ** 2).mean())
     assert_allclose(pca.reconstruction_error(X, per_row=True), ((X - pca.reconstruct(X)) ** 2).mean(1))
+
+
+@pytest.mark.parametrize("factor", [1e6, 1e8])
+def test_krylov_says_when_it_cannot_keep_six_digits(factor):
+    with pytest.warns(UserWarning) as caught:
+        sfa.PCA(3, solver="krylov").fit(linear(300, 40) * np.r_[factor, np.ones(39)])
+    assert "too many decades" in str(caught[0].message)

@@ -50,3 +50,9 @@ def test_refusals():
         sfa.select(sfa.PCA(), X, "mdl", n_components=[1])
     with pytest.raises(ValueError, match="values to choose"):
         sfa.select(sfa.PCA(), X)
+    with pytest.raises(ValueError, match="different rows"):
+        sfa.select(sfa.PPCA(2), hide(X, 0.02), missing=["marginalize", "drop_rows"])
+
+
+def test_a_saturated_model_does_not_win_on_wide_data():
+    assert sfa.select(sfa.PPCA(), linear(30, 100), n_components=range(1, 30)).best.n_components_ == 3
