@@ -5,17 +5,43 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+import cftime
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "lat_rho"}
 LATITUDE_UNITS = {"degrees_north", "degree_north", "degree_n", "degrees_n", "degreen", "degreesn"}
+LONGITUDE_NAMES = {"lon", "long", "longitude", "lons", "nav_lon", "xlong", "tlong", "tlon", "lon_rho"}
+LONGITUDE_UNITS = {"degrees_east", "degree_east", "degree_e", "degrees_e", "degreee", "degreese"}
 TIME_NAMES = {"time", "t", "times", "date", "datetime", "valid_time", "time_counter"}
 
 
 def listing(names: Iterable[Any]) -> str:
     texts = [repr(name.item() if isinstance(name, np.generic) else name) for name in names]
     return ", ".join(texts[:12]) + (", ..." if len(texts) > 12 else "") or "none"
+
+
+def plain_labels(labels: pd.Index) -> pd.Index:
+    """Labels as they are stored and compared: numbers, times in UTC, or else text."""
+    if isinstance(labels, pd.MultiIndex):
+        return pd.MultiIndex.from_arrays([plain_labels(labels.get_level_values(at)) for at in range(labels.nlevels)])
+    if isinstance(labels, pd.CategoricalIndex) or labels.dtype == object:
+        if any(isinstance(label, cftime.datetime) for label in labels[:1]):
+            return labels
+        labels = pd.Index(list(labels), tupleize_cols=False)
+    if isinstance(labels, pd.DatetimeIndex):
+        return labels.tz_convert(None) if labels.tz else labels
+    if labels.dtype.kind in "biufcm":
+        return labels if isinstance(labels.dtype, np.dtype) else pd.Index(labels.to_numpy())
+    texts = (label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label) for label in labels)
+    return pd.Index(list(texts), dtype=object).where(~labels.isna(), "")
+
+
+def labels_of(variable: xr.Variable) -> pd.Index:
+    """A coordinate's plain labels, flattened."""
+    values = variable.to_index() if variable.ndim == 1 else pd.Index(variable.values.ravel(), tupleize_cols=False)
+    return plain_labels(values)
 
 
 def supporting(dataset: xr.Dataset) -> set[Hashable]:
@@ -29,21 +55,61 @@ def supporting(dataset: xr.Dataset) -> set[Hashable]:
     return names & set(dataset.data_vars)
 
 
-def choose_variables(dataset: xr.Dataset, wanted: Sequence[Hashable]) -> xr.Dataset:
-    """The wanted variables, or all that are data. A latitude stored as a variable becomes a coordinate."""
+def check_variables(datasets: Sequence[xr.Dataset], wanted: Sequence[Hashable]) -> None:
     for name in wanted:
-        if name not in dataset.data_vars:
-            names = (name for name in dataset.data_vars if name not in supporting(dataset))
+        if not any(name in dataset.data_vars for dataset in datasets):
+            names = dict.fromkeys(key for item in datasets for key in item.drop_vars(supporting(item)).data_vars)
             raise ValueError(f"There is no variable {name!r}. The variables are: {listing(names)}.")
-    grids = [
-        name
-        for name, item in dataset.data_vars.items()
-        if name not in wanted and item.ndim == 2 and is_latitude(name, item)
-    ]
-    dataset = dataset.set_coords(
-        [name for name in grids if not any(is_time(dataset, dim) for dim in dataset[name].dims)]
-    )
+
+
+def choose_variables(dataset: xr.Dataset, wanted: Sequence[Hashable]) -> xr.Dataset:
+    """The wanted variables, or all that are data. A grid's latitude and longitude become coordinates."""
+    dataset = dataset.set_coords([name for name in dataset.data_vars if name not in wanted and _is_grid(dataset, name)])
     return dataset[list(dict.fromkeys(wanted))] if wanted else dataset.drop_vars(supporting(dataset))
+
+
+def _is_grid(dataset: xr.Dataset, name: Hashable) -> bool:
+    item = dataset[name]
+    if not _is_position(name, item) or any(is_time(dataset, dim) for dim in item.dims):
+        return False
+    # In a table, whose variables all have one dimension, a latitude is a column like any other.
+    spanned = any(set(item.dims) < set(other.dims) for other in dataset.data_vars.values())
+    return item.ndim == 2 or (item.ndim == 1 and spanned)
+
+
+def with_time_steps(datasets: dict[str, xr.Dataset]) -> dict[str, xr.Dataset]:
+    """Files that each hold one time, as a scalar coordinate, with that as a dimension."""
+    first = next(iter(datasets.values()))
+    times = [
+        name
+        for name in first.coords
+        if is_time(first, name)
+        and all(name in item.coords and not item[name].ndim for item in datasets.values())
+        and any(item[name].values != first[name].values for item in datasets.values())
+    ]
+    if not times or any(is_time(first, dim) for dim in first.dims):
+        return datasets
+    dim = "time" if "time" in times else times[0]
+
+    def stepped(dataset: xr.Dataset) -> xr.Dataset:
+        grid = [name for name, item in dataset.data_vars.items() if item.ndim and _is_position(name, item)]
+        others = {name: dataset[name].variable.set_dims([dim]) for name in times if name != dim}
+        return dataset.set_coords(grid).expand_dims([dim]).assign_coords(others)
+
+    return {path: stepped(dataset) for path, dataset in datasets.items()}
+
+
+def _is_position(name: Hashable, variable: Any) -> bool:
+    return is_latitude(name, variable) or is_longitude(name, variable)
+
+
+def is_longitude(name: Hashable, variable: Any) -> bool:
+    attrs = variable.attrs
+    return (
+        attrs.get("standard_name") == "longitude"
+        or str(attrs.get("units")).lower() in LONGITUDE_UNITS
+        or str(name).lower() in LONGITUDE_NAMES
+    )
 
 
 def is_latitude(name: Hashable, variable: Any) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import dask.array as da
@@ -37,6 +37,7 @@ class Layout:
     fields: tuple[Field, ...]
     coords: xr.Dataset
     sample_dims: tuple[Hashable, ...]
+    numbered: bool = False  # a DataFrame with pandas' default columns
 
     @classmethod
     def plain(cls, width: int, columns: pd.Index | None = None) -> Layout:
@@ -45,7 +46,8 @@ class Layout:
         if columns is not None and not (isinstance(columns, pd.RangeIndex) and columns.equals(pd.RangeIndex(width))):
             numeric = columns.dtype.kind in "iuf"
             coords["feature"] = np.asarray(columns) if numeric else np.array([str(name) for name in columns], object)
-        return cls("array", (Field(None, ("feature",), (width,), {}),), xr.Dataset(coords=coords), ("sample",))
+        fields = (Field(None, ("feature",), (width,), {}),)
+        return cls("array", fields, xr.Dataset(coords=coords), ("sample",), columns is not None and not coords)
 
     @property
     def width(self) -> int:
@@ -66,6 +68,19 @@ class Layout:
         if self.kind == "dataset" and not any(field.dims for field in self.fields):
             return pd.Index([field.name for field in self.fields])
         return None
+
+    def labels_against(self, others: pd.Index | None) -> pd.Index | None:
+        """The column labels. Default numbers count as labels against the same numbers in another order."""
+        numbers = pd.RangeIndex(self.width)
+        if self.numbered and others is not None and is_permutation(numbers, others):
+            return numbers
+        return self.column_labels()
+
+    def avoiding(self, taken: Collection[Hashable]) -> Layout:
+        """The layout with other names for its dimensions and coordinates that a result needs for itself."""
+        names = renaming([*self.coords.coords, *(dim for field in self.fields for dim in field.dims)], taken)
+        fields = tuple(replace(field, dims=tuple(names.get(dim, dim) for dim in field.dims)) for field in self.fields)
+        return replace(self, fields=fields, coords=renamed(self.coords, names))
 
     def name_of(self, column: int) -> str:
         """A feature's name, such as `A1`, `x3` or `sst[lat=2.5, lon=120.0]`."""
@@ -135,6 +150,25 @@ class Layout:
 
     def units(self) -> set[str]:
         return {str(field.attrs["units"]) for field in self.fields if "units" in field.attrs}
+
+
+def is_permutation(first: pd.Index, second: pd.Index) -> bool:
+    return len(first) == len(second) and first.is_unique and second.is_unique and bool(first.isin(second).all())
+
+
+def renaming(names: Iterable[Hashable], taken: Collection[Hashable]) -> dict[Hashable, Hashable]:
+    """A free name, such as `input_component`, for each that is taken."""
+    names = list(names)
+
+    def free(name: Hashable) -> Hashable:
+        return free(f"input_{name}") if name in taken or name in names else name
+
+    return {name: free(name) for name in names if name in taken}
+
+
+def renamed(dataset: xr.Dataset, names: Mapping[Hashable, Hashable]) -> xr.Dataset:
+    present = {old: new for old, new in names.items() if old in dataset.variables or old in dataset.dims}
+    return dataset.rename(present) if present else dataset
 
 
 def _unflatten(values: Array, shape: tuple[int, ...]) -> Array:

@@ -6,9 +6,10 @@ from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import listing
+from scalable_fa.data.conventions import labels_of, listing, plain_labels
 from scalable_fa.data.layout import Field, Layout
 
 
@@ -33,7 +34,7 @@ def match(expected: Layout, found: Layout, who: str) -> Array | None:
 
 
 def _match_columns(expected: Layout, found: Layout, who: str) -> Array:
-    wanted, given = expected.column_labels(), found.column_labels()
+    wanted, given = expected.labels_against(found.column_labels()), found.labels_against(expected.column_labels())
     labelled = wanted is not None and given is not None
     if expected.width != found.width:
         detail = (
@@ -51,6 +52,9 @@ def _match_columns(expected: Layout, found: Layout, who: str) -> Array:
 
 def positions(wanted: pd.Index, given: pd.Index, complaint: str) -> Array:
     """Where each wanted label is among the given ones. Floats match to float32's precision."""
+    if wanted.equals(given):
+        return np.arange(len(wanted))
+    wanted, given = plain_labels(wanted), plain_labels(given)
     if wanted.equals(given):
         return np.arange(len(wanted))
     if given.has_duplicates or wanted.has_duplicates:
@@ -80,17 +84,34 @@ def _match_field(expected: Layout, field: Field, found: Layout, other: Field) ->
         raise ValueError(f"{complaint}: it has dimensions {sizes[1]} where the model has {sizes[0]}. Regrid it first.")
     takes = {dim: _along(expected, found, dim, size, complaint) for dim, size in sizes[0].items()}
     for key, coordinate in expected.coords_of(field).items():  # such as the latitudes of a curvilinear grid
-        if key in found.coords and key not in takes and coordinate.dtype.kind == "f" and coordinate.ndim:
+        if key in found.coords and key not in takes and coordinate.ndim:
             theirs = found.coords[key].variable
             comparable = set(theirs.dims) == set(coordinate.dims)
             theirs = theirs.isel(takes, missing_dims="ignore").transpose(*coordinate.dims) if comparable else theirs
-            if comparable and not np.allclose(coordinate.values, theirs.values, rtol=1e-6, atol=0, equal_nan=True):
+            if comparable and not _same(coordinate.variable, theirs):
                 raise ValueError(f"{complaint}: its coordinate {key!r} differs. Regrid it first.")
     columns = np.arange(other.size).reshape(other.shape).transpose([other.dims.index(dim) for dim in field.dims])
     return np.ravel(columns[np.ix_(*takes.values())])
 
 
 def _along(expected: Layout, found: Layout, dim: Hashable, size: int, complaint: str) -> Array:
-    if dim not in expected.coords.indexes or dim not in found.coords.indexes:
-        return np.arange(size)
-    return positions(expected.coords.indexes[dim], found.coords.indexes[dim], f"{complaint} along {dim!r}")
+    """By the index or else by a coordinate that names each feature, such as a station's number."""
+    if dim in expected.coords.indexes and dim in found.coords.indexes:
+        return positions(expected.coords.indexes[dim], found.coords.indexes[dim], f"{complaint} along {dim!r}")
+    for key, ours in sorted(expected.coords.variables.items(), key=lambda item: item[1].dtype.kind == "f"):
+        theirs = found.coords.variables.get(key)
+        if theirs is None or not ours.dims == theirs.dims == (dim,):
+            continue
+        if (labels := labels_of(ours)).is_unique and not labels.isna().any():
+            if _same(ours, theirs):
+                break
+            return positions(labels, labels_of(theirs), f"{complaint}: its coordinate {key!r} differs")
+    return np.arange(size)
+
+
+def _same(ours: xr.Variable, theirs: xr.Variable) -> bool:
+    first, second = labels_of(ours), labels_of(theirs)
+    kinds = {first.dtype.kind, second.dtype.kind}
+    if "f" in kinds and kinds <= set("iuf"):
+        return np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
+    return first.equals(second)

@@ -8,7 +8,8 @@ import io
 import os
 import re
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,12 +21,14 @@ import xarray as xr
 import zarr
 from dask.array.core import normalize_chunks
 
-from scalable_fa.data.conventions import choose_variables
+from scalable_fa.data.conventions import check_variables, choose_variables, listing, with_time_steps
 from scalable_fa.data.stored import ZarrSource
 from scalable_fa.engine.budget import require_memory
 from scalable_fa.engine.tiles import Mosaic, RawFile
 
 CHUNK_BYTES = 2**24
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value")
+NETCDF_FILL = 9.969209968386869e36  # what an unwritten float holds
 
 
 def shown(path: object) -> str:
@@ -101,28 +104,42 @@ def open_data(
     A CF-decoded `xarray.Dataset`, or a Dask array for a bare Zarr array or `.npy` files.
     """
     files, target = filesystem(path, storage_options)
-    files.invalidate_cache()
-    names = (
-        [target] if files.exists(target) else sorted(files.glob(target), key=_natural) if glob.has_magic(target) else []
-    )
-    if not names:
+    if not (names := members(files, target)):
         raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")
     wanted = [variables] if isinstance(variables, str) else list(variables or [])
-    opened = {name: _open_one(files, name.rstrip("/"), wanted) for name in names}
+    opened = {name: open_one(files, name.rstrip("/"), wanted) for name in names}
     if all(isinstance(item, xr.Dataset) for item in opened.values()):
-        return _join_datasets({name: choose_variables(item, wanted) for name, item in opened.items()})
+        check_variables(list(opened.values()), wanted)
+        return _join_datasets(
+            {
+                name: choose_variables(item, own)
+                for name, item in with_time_steps(opened).items()
+                if (own := [key for key in wanted if key in item.data_vars]) or not wanted
+            }
+        )
     if wanted:
         raise ValueError(f"{shown(path)} is a bare array and has no variables. Leave out the variable names.")
     return _join_arrays(opened)
 
 
-def _natural(name: str) -> list[Any]:
+def members(files: Any, target: str) -> list[str]:
+    """What is at a path, or matches a glob."""
+    files.invalidate_cache()
+    if files.exists(target):
+        return [target]
+    return sorted(files.glob(target), key=natural_order) if glob.has_magic(target) else []
+
+
+def natural_order(name: str) -> list[Any]:
+    """A sort key that puts 2 before 10."""
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))]
 
 
-def _open_one(files: Any, path: str, wanted: list[str]) -> Any:
+def open_one(files: Any, path: str, wanted: list[str]) -> Any:
+    """One store or file: a Dataset, or a bare array."""
     if is_zarr(files, path):
-        return _open_zarr(zarr_store(files, path, read_only=True), path, wanted)
+        opened = _open_zarr(zarr_store(files, path, read_only=True), path, wanted)
+        return _within_group(files, path, opened) if isinstance(opened, zarr.Array) else opened
     if files.isdir(path):
         raise ValueError(
             f"The folder {shown(path)} is not a Zarr store, or not a finished one. For the files in it, use a glob."
@@ -130,7 +147,7 @@ def _open_one(files: Any, path: str, wanted: list[str]) -> Any:
     if path.endswith(".npy"):
         return _open_npy(files, path)
     try:
-        dataset = xr.open_dataset(path, engine="netcdf4", cache=False) if is_local(files) else _open_remote(files, path)
+        dataset = _decoded(partial(xr.decode_cf, _open_netcdf(files, path)))
     except (OSError, ValueError) as error:
         if isinstance(error, PermissionError):
             raise
@@ -138,18 +155,49 @@ def _open_one(files: Any, path: str, wanted: list[str]) -> Any:
             f"Cannot open {shown(path)} as a NetCDF file ({error}). Inputs are Zarr stores, NetCDF files "
             "and .npy files."
         ) from None
+    if not dataset.data_vars and is_local(files):
+        with xr.backends.NetCDF4DataStore.open(path) as root:
+            _refuse_groups(path, list(root.ds.groups), "Open one with xarray.open_dataset(path, group=...)")
     return dataset.assign({name: chunked(item.variable) for name, item in dataset.data_vars.items()})
+
+
+def _refuse_groups(path: str, groups: list[str], remedy: str) -> None:
+    if groups:
+        raise ValueError(f"{shown(path)} has no variables, only the groups {listing(sorted(groups))}. {remedy}.")
+
+
+def _decoded(decode: Callable[..., xr.Dataset]) -> xr.Dataset:
+    """Times that have no place in a calendar, such as "months since", stay numbers."""
+    with warnings.catch_warnings():
+        # Neither is a fault: a year 1 is often written "1-1-1", and every fill value is a gap.
+        warnings.filterwarnings("ignore", "Ambiguous reference date|variable .* has multiple fill values")
+        try:
+            return decode()
+        except (ValueError, OverflowError) as error:
+            if isinstance(error, ValueError) and "unable to decode time" not in str(error):
+                raise
+            return decode(decode_times=False)
+
+
+def _open_netcdf(files: Any, path: str) -> xr.Dataset:
+    """Undecoded, with the fill value that NetCDF uses where a file names none."""
+    local = is_local(files)
+    raw = xr.open_dataset(path, engine="netcdf4", cache=False, decode_cf=False) if local else _open_remote(files, path)
+    for item in raw.data_vars.values():
+        if item.dtype.kind == "f":
+            item.attrs.setdefault("_FillValue", item.dtype.type(NETCDF_FILL))
+    return raw
 
 
 def _open_remote(files: Any, path: str) -> xr.Dataset:
     """The netCDF4 library reads only local files; h5netcdf reads ranges of a remote one."""
     if files.cat_file(path, start=0, end=3) != b"CDF":
-        return xr.open_dataset(files.open(path), engine="h5netcdf", cache=False)
+        return xr.open_dataset(files.open(path), engine="h5netcdf", cache=False, decode_cf=False)
     # SciPy's reader takes in the whole file anyway, and cannot be sent to a worker.
     what = f"Reading the remote NetCDF-3 file {shown(path)}"
     require_memory(3 * files.size(path), what, "Copy it to a disk, or convert it to NetCDF-4 or Zarr")
     with files.open(path) as stream:
-        return xr.load_dataset(stream, engine="scipy")
+        return xr.load_dataset(stream, engine="scipy", decode_cf=False)
 
 
 @atexit.register
@@ -197,11 +245,17 @@ def _open_zarr(store: Any, path: str, wanted: list[str]) -> Any:
         arrays = dict(zarr.open_group(store, mode="r", use_consolidated=False).arrays())
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"The metadata of the Zarr store {shown(path)} is damaged ({error}).") from None
+    if not arrays:
+        _refuse_groups(path, list(node.group_keys()), "Add one of them to the path")
     unnamed = [name for name, array in arrays.items() if array.ndim and not _has_dimension_names(array)]
-    if not unnamed:
-        group = xr.open_zarr(store, consolidated=False if arrays else None)
+    if not unnamed or (wanted and set(wanted) <= set(arrays) - set(unnamed)):
+        if unnamed or any(map(_fills_with_zero, arrays.values())):
+            named = _NamedArrays.open_group(store, mode="r", consolidated=False)
+            group = _decoded(partial(xr.open_dataset, named, engine="store", chunks={}))
+        else:
+            group = _decoded(partial(xr.open_zarr, store, consolidated=False if arrays else None))
         # Zarr lists arrays as their metadata arrives, which would order the features anew at every opening.
-        return xr.Dataset({name: group[name] for name in sorted(group.data_vars)}, group.coords, group.attrs)
+        return xr.Dataset({name: group[name] for name in sorted(group.data_vars, key=str)}, group.coords, group.attrs)
     # A group made with Zarr alone: its first axis is the samples.
     if unknown := set(wanted) - set(arrays):
         raise ValueError(f"There is no variable {min(unknown)!r}. The variables are: {', '.join(sorted(arrays))}.")
@@ -211,10 +265,46 @@ def _open_zarr(store: Any, path: str, wanted: list[str]) -> Any:
             f"The arrays of {shown(path)} have no dimension names. Choose among: {', '.join(sorted(arrays))} (--var)."
         )
     labelled = {
-        name: (["sample", *(f"{name}_{axis}" for axis in range(1, arrays[name].ndim))], _lazy(arrays[name]))
+        name: (
+            ["sample", *(f"{name}_{axis}" for axis in range(1, arrays[name].ndim))],
+            _lazy(arrays[name]),
+            _packing(arrays[name]),
+        )
         for name in chosen
     }
-    return xr.Dataset(labelled)
+    return xr.decode_cf(xr.Dataset(labelled))
+
+
+def _within_group(files: Any, path: str, array: zarr.Array) -> zarr.Array | xr.Dataset:
+    """A variable that was named by its own path, decoded and labelled as it is in its group."""
+    parent, _, name = path.rpartition("/")
+    if not (_has_dimension_names(array) or _packing(array)) or not is_zarr(files, parent):
+        return array
+    group = _open_zarr(zarr_store(files, parent, read_only=True), parent, [name])
+    return choose_variables(group, [name]) if name in group.data_vars else array
+
+
+def _packing(array: zarr.Array) -> dict[str, Any]:
+    return {key: array.attrs[key] for key in PACKING if isinstance(array.attrs.get(key), int | float)}
+
+
+def _fills_with_zero(array: zarr.Array) -> bool:
+    return array.metadata.zarr_format == 2 and array.dtype.kind in "biuf" and array.fill_value == 0
+
+
+class _NamedArrays(xr.backends.ZarrStore):
+    """The arrays of a group that have dimension names. Zarr 2's default fill value, 0, does not mark a gap."""
+
+    __slots__ = ()
+
+    def get_variables(self) -> dict[str, xr.Variable]:
+        variables = {}
+        for name, array in self.arrays():
+            if not array.ndim or _has_dimension_names(array):
+                variables[name] = self.open_store_variable(name)
+                if _fills_with_zero(array):
+                    variables[name].attrs.pop("_FillValue", None)
+        return variables
 
 
 def _has_dimension_names(array: zarr.Array) -> bool:
@@ -282,7 +372,9 @@ def _join_datasets(opened: dict[str, xr.Dataset]) -> xr.Dataset:
         return next(iter(opened.values()))
     units: dict[Any, tuple[Any, str]] = {}
     for path, dataset in opened.items():
-        for name, variable in dataset.data_vars.items():
+        for name, variable in dataset.variables.items():
+            if name in dataset.coords and " since " not in str(variable.attrs.get("units")):
+                continue
             expected, where = units.setdefault(name, (variable.attrs.get("units"), path))
             if variable.attrs.get("units") != expected:
                 found = variable.attrs.get("units")
@@ -307,8 +399,8 @@ def _join_datasets(opened: dict[str, xr.Dataset]) -> xr.Dataset:
     for dim, index in joined.indexes.items():
         if index.has_duplicates:
             raise ValueError(f"The files disagree: they overlap along {dim!r}, at {index[index.duplicated()][0]}.")
-    for name, variable in joined.data_vars.items():
+    for name, whole in joined.data_vars.items():
         pieces = [dataset[name].size for dataset in opened.values() if name in dataset]
-        if variable.size not in (sum(pieces), max(pieces)):
+        if whole.size not in (sum(pieces), max(pieces)):
             raise ValueError(f"The files disagree: together they do not cover one grid of {name!r} exactly once.")
     return joined

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Number
 from typing import Any
 
 import dask.array as da
@@ -14,7 +16,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.conventions import choose_variables, listing, sample_dimensions
-from scalable_fa.data.layout import Field, Layout
+from scalable_fa.data.layout import Field, Layout, renamed, renaming
 from scalable_fa.data.matching import match
 from scalable_fa.data.opening import chunked, open_data
 from scalable_fa.data.sources import as_part
@@ -49,8 +51,10 @@ class Table:
         """A result for each sample, along an optional extra dimension, with the input's sample coordinates."""
         if self.labels is None:
             return values
-        dims = (*self.layout.sample_dims, *filter(None, [dim]))
-        result = xr.DataArray(values, self.sample_coords(), dims, name=name)
+        coords = self.sample_coords()
+        names = renaming([*coords, *self.layout.sample_dims], [name, dim])
+        dims = (*(names.get(key, key) for key in self.layout.sample_dims), *filter(None, [dim]))
+        result = xr.DataArray(values, renamed(coords.to_dataset(), names).coords, dims, name=name)
         result.name = name
         return self.without_lent(result.assign_coords({dim: np.arange(values.shape[-1])}) if dim else result)
 
@@ -100,8 +104,14 @@ def open_table(data: Any, dim: Dims = None) -> Table:
     if not names:
         raise ValueError(f"No variable has all of the sample dimensions {listing(dims)}.")
     # Dates and short labels beside the data are not numeric variables, but complex ones are numbers left out.
-    names = [name for name in names if dataset[name].dtype.kind in "biufc"] or names
+    names = [name for name in names if _holds_numbers(dataset[name].variable)] or names
     return _labelled(dataset, names, dims, isinstance(data, xr.Dataset))
+
+
+def _holds_numbers(variable: xr.Variable) -> bool:
+    if variable.dtype != object or not variable._in_memory:
+        return variable.dtype.kind in "biufc"
+    return any(isinstance(value, Number | np.bool_) and value == value for value in variable.values.flat)
 
 
 def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Table:
@@ -112,6 +122,12 @@ def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Tabl
     else:
         dataset = _as_dataset(data)
         names = _counterparts(dataset, expected, isinstance(data, xr.Dataset))
+        for key, item in zip(names, expected.fields, strict=True):
+            if absent := [name for name in item.dims if name not in dataset[key].dims]:
+                raise ValueError(
+                    f"The grid of the data is not the model's: it has dimensions {listing(dataset[key].dims)} and "
+                    f"lacks {listing(absent)}. If only the names differ, rename them; otherwise regrid it first."
+                )
         samples = [
             [name for name in dataset[key].dims if name not in item.dims]
             for key, item in zip(names, expected.fields, strict=True)
@@ -142,6 +158,8 @@ def _opened(data: Any) -> Any:
 def _as_dataset(data: xr.DataArray | xr.Dataset) -> xr.Dataset:
     if isinstance(data, xr.DataArray):
         return data.to_dataset(name="__values__" if data.name is None or data.name in data.coords else data.name)
+    if {"format_version", "checksums"} <= set(data.attrs):
+        raise ValueError("The input is a saved model, not data. Give the path of the data; sfa.load opens a model.")
     if not (dataset := choose_variables(data, [])).data_vars:
         raise ValueError("The dataset has no data variables.")
     return dataset
@@ -173,6 +191,12 @@ def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, 
         variable = dataset[name].variable
         values = variable.data if variable.chunks or variable._in_memory else chunked(variable).data
         shown = None if name == "__values__" else name
+        if _zeros_are_masked(variable.encoding):
+            warnings.warn(
+                f"xarray reads every 0 of {shown or 'the input'!r} as missing, because 0 is its Zarr 2 fill value. "
+                "If the zeros are data, open the store with sfa.open_data.",
+                stacklevel=2,
+            )
         parts.append(as_part(values, f"variable {name!r}" if shown else "the input", variable.get_axis_num(dims)))
         sizes = {dim: size for dim, size in variable.sizes.items() if dim not in dims}
         fields.append(Field(shown, tuple(sizes), tuple(sizes.values()), dict(variable.attrs)))
@@ -181,6 +205,11 @@ def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, 
     coords = dataset.coords.to_dataset().drop_dims(dims, errors="ignore").compute().copy(deep=True).drop_encoding()
     layout = Layout("dataset" if is_dataset else "dataarray", tuple(fields), coords, dims)
     return Table(matrix, layout, any(dataset[name].chunks for name in names), dataset)
+
+
+def _zeros_are_masked(encoding: dict[Any, Any]) -> bool:
+    from_zarr_2 = "compressors" in encoding and "serializer" not in encoding
+    return from_zarr_2 and encoding.get("_FillValue") == 0
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:

@@ -11,7 +11,7 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import is_latitude, listing
-from scalable_fa.data.layout import Field, Layout
+from scalable_fa.data.layout import Field, Layout, is_permutation
 from scalable_fa.data.matching import positions
 from scalable_fa.data.sources import as_part, check_real
 from scalable_fa.data.table import Table
@@ -28,6 +28,10 @@ def row_values(table: Table, values: Any, what: str) -> Any:
             )
         values = _reindexed(values, table.labels, dict(zip(dims, shape, strict=True)), what)
         return values.variable.set_dims(dict(zip(dims, shape, strict=True))).transpose(*dims).data
+    if isinstance(values, pd.Series) and table.labels is not None and len(dims) == 1:
+        index = table.labels.indexes.get(dims[0])
+        if index is not None and index.nlevels == values.index.nlevels and is_permutation(index, values.index):
+            values = values.reindex(index)
     values = values.data if isinstance(values, xr.DataArray) else values
     if not hasattr(values, "chunks"):
         values = np.asanyarray(values)
@@ -66,6 +70,8 @@ def feature_weights(layout: Layout, given: Any) -> Array:
     """One weight for each feature."""
     if given is None:
         return np.ones(layout.width)
+    if isinstance(given, xr.DataArray) and layout.kind == "array" and given.ndim == 1:
+        given = given.to_series()
     if isinstance(given, str):
         if given != "coslat":
             raise ValueError(f'feature_weights must be an array, a DataArray or "coslat", not {given!r}.')
@@ -74,12 +80,12 @@ def feature_weights(layout: Layout, given: Any) -> Array:
         weights = np.concatenate([_broadcast(layout, field, given) for field in layout.fields])
     elif (
         isinstance(given, pd.Series)
-        and (labels := layout.column_labels()) is not None
-        and not isinstance(given.index, pd.RangeIndex)
+        and (labels := layout.labels_against(given.index)) is not None
+        and (not isinstance(given.index, pd.RangeIndex) or is_permutation(labels, given.index))
     ):
         weights = given.to_numpy()[positions(labels, given.index, "feature_weights does not cover the columns")]
     else:
-        weights = _positional(layout, np.asarray(given))
+        weights = _positional(layout, np.ma.filled(given, 0) if np.ma.isMaskedArray(given) else np.asarray(given))
     check_real(weights.dtype, "feature_weights")
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError("feature_weights must be finite and not negative. Use 0 to mask a feature.")

@@ -15,6 +15,8 @@ import xarray as xr
 import zarr
 from dask.core import flatten
 
+from scalable_fa.data.conventions import labels_of, listing
+from scalable_fa.data.layout import renamed
 from scalable_fa.data.publishing import PathLike, publish
 from scalable_fa.engine.budget import Resources
 from scalable_fa.engine.run import progress_bar, run
@@ -61,6 +63,8 @@ def _regular(array: da.Array) -> Any:
 
 
 def _write_dataset(dataset: xr.Dataset, store: Any) -> None:
+    if slashed := [name for name in dataset.variables if "/" in str(name)]:
+        raise ValueError(f"A name in Zarr cannot contain '/'. Rename {listing(slashed)} first.")
     dataset = storable(dataset)
     lazy = {
         name: _regular(item.data)
@@ -113,13 +117,14 @@ def consolidating() -> Iterator[None]:
 
 def storable(dataset: xr.Dataset) -> xr.Dataset:
     """A dataset with nothing that Zarr cannot hold, and no encoding left over from the input's file."""
-    stacked = [dim for dim, index in dataset.indexes.items() if dim in dataset.dims and index.nlevels > 1]
-    dataset = dataset.reset_index(stacked).drop_encoding()
+    dataset = dataset.reset_index(list(stacked_levels(dataset))).drop_encoding()
+    names = [*dataset.variables, *dataset.dims]
+    dataset = renamed(dataset, {name: str(name) for name in names if not isinstance(name, str)})
     dataset = dataset.assign_coords(
         {
-            name: item.variable.astype(object)
+            name: _plain_coordinate(item.variable)
             for name, item in dataset.coords.items()
-            if item.dtype.kind in "US" and item.ndim
+            if not isinstance(item.dtype, np.dtype) or item.dtype.kind in "OSU"
         }
     )
     dataset.attrs = plain_attributes(dataset.attrs)
@@ -128,6 +133,20 @@ def storable(dataset: xr.Dataset) -> xr.Dataset:
         if variable.attrs.get("bounds") not in dataset.variables:
             variable.attrs.pop("bounds", None)
     return dataset
+
+
+def stacked_levels(dataset: xr.Dataset) -> dict[Any, list[Any]]:
+    """The levels of each dimension that has a MultiIndex."""
+    return {
+        dim: list(index.names) for dim, index in dataset.indexes.items() if dim in dataset.dims and index.nlevels > 1
+    }
+
+
+def _plain_coordinate(variable: xr.Variable) -> xr.Variable:
+    values = labels_of(variable).to_numpy().reshape(variable.shape)
+    if not values.ndim and isinstance(values.item(), str):  # xarray would make one object a string of fixed width
+        values = values.astype(np.dtypes.StringDType())
+    return xr.Variable(variable.dims, values, variable.attrs)
 
 
 def plain_attributes(attrs: Mapping[Any, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ DIMENSIONS: dict[str, tuple[str, ...]] = {
     "weights_": ("cluster",),
     "history_": ("iteration",),
 }
+RANGES = ("valid_range", "valid_min", "valid_max", "actual_range")  # true of the data, but not of a pattern
 
 
 def quantities(model: Any) -> dict[str, tuple[tuple[str, ...], Array]]:
@@ -47,19 +49,28 @@ def facts(model: Any) -> dict[str, Any]:
 def label_components(layout: Layout, values: Array, keep_attrs: bool) -> Any:
     dims = ("cluster", "component")[3 - values.ndim :]
     coords = {dim: np.arange(size) for dim, size in zip(dims, values.shape, strict=False)}
-    return layout.label(values.copy(), dims, coords, keep_attrs)
+    fields = tuple(
+        replace(field, attrs={key: value for key, value in field.attrs.items() if key not in RANGES})
+        for field in layout.fields
+    )
+    return replace(layout, fields=fields).avoiding(dims).label(values.copy(), dims, coords, keep_attrs)
 
 
 def to_dataset(model: Any) -> xr.Dataset:
     """Quantities over a Dataset's features get one variable for each of its own, such as `components_sst`."""
     variables: dict[str, Any] = {}
-    for attribute, (dims, values) in quantities(model).items():
+    arrays = quantities(model)
+    ours = {dim for dims, _ in arrays.values() for dim in dims if dim != "feature"}
+    layout = model.layout_.avoiding(
+        {*ours, "eigenvalue_errors", *(key.rstrip("_") for key in (*arrays, *facts(model)))}
+    )
+    for attribute, (dims, values) in arrays.items():
         name = attribute.rstrip("_")
         if "feature" not in dims:
             variables[name] = (dims, values.copy())
             continue
         others = tuple(dim for dim in dims if dim != "feature")
-        labelled = model.layout_.label(
+        labelled = layout.label(
             np.moveaxis(values, dims.index("feature"), -1).copy(), others, attrs=name in ("mean", "means")
         )
         variables |= (
@@ -77,7 +88,7 @@ def to_dataset(model: Any) -> xr.Dataset:
     attrs = {name: value for name, value in attrs.items() if isinstance(value, str | int | float)}
     dataset = xr.Dataset(variables, attrs={"model": type(model).__name__, **attrs})
     return dataset.assign_coords(
-        {dim: np.arange(dataset.sizes[dim]) for dim in ("cluster", "component") if dim in dataset.dims}
+        {dim: np.arange(dataset.sizes[dim]) for dim in ("cluster", "component") if dim in ours}
     )
 
 

@@ -6,6 +6,7 @@ import json
 import time
 import zlib
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import pandas as pd
@@ -16,11 +17,11 @@ from zarr.storage import StorePath
 
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.scatter import Gram, Root
-from scalable_fa.data.layout import Field, Layout
+from scalable_fa.data.layout import Field, Layout, renamed
 from scalable_fa.data.opening import shown
 from scalable_fa.data.publishing import PathLike, publish, readable
 from scalable_fa.data.summary import Summary
-from scalable_fa.data.writing import consolidating, plain, storable
+from scalable_fa.data.writing import consolidating, plain, stacked_levels, storable
 from scalable_fa.models.describing import facts, quantities
 
 FORMAT_VERSION = 1
@@ -36,16 +37,18 @@ def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str,
     fields = [
         {"name": item.name, "dims": item.dims, "shape": item.shape, "attrs": item.attrs} for item in layout.fields
     ]
+    coords, notes = _coordinates_to_store(layout.coords)
+    notes |= {"numbered": True} if layout.numbered else {}
     description = {
         "format_version": FORMAT_VERSION,
         "model": next(kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("scalable_fa.")),
         "parameters": {name: _parameter(value) for name, value in model.get_params(deep=False).items()},
         "fitted": {name: "NaN" if value != value else value for name, value in facts(model).items()},
-        "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims},
+        "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims, **notes},
     }
     groups = {
         "": xr.Dataset({name.rstrip("_"): item for name, item in quantities(model).items()}),
-        "coordinates": layout.coords,
+        "coordinates": coords,
     }
     if summary is not None:
         groups["summary"] = _summary_to_dataset(summary)
@@ -63,6 +66,33 @@ def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str,
         checksums = {**_checksums(store), "description": _digest(content)}
         zarr.open_group(store, mode="r+").attrs.update({**content, "checksums": checksums})
         zarr.consolidate_metadata(store)
+
+
+def _coordinates_to_store(coords: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
+    """The coordinates under names that Zarr allows, and notes on whatever else it takes to restore them."""
+    stacked = stacked_levels(coords)
+    coords = coords.reset_index(list(stacked))
+    awkward = (name for name in (*coords.variables, *coords.dims) if not isinstance(name, str) or "/" in name)
+    names: dict[Any, Any] = {name: quote(str(name), safe="") for name in awkward}
+    coords = renamed(coords, names)
+    notes = {
+        "stacked": list(stacked.items()),
+        "escaped": {stored: name for name, stored in names.items()},
+        "undecoded": [name for name, item in coords.variables.items() if "since" in str(item.attrs.get("units"))],
+    }
+    return coords, {key: note for key, note in notes.items() if note}
+
+
+def _stored_coordinates(store: Any, notes: dict[str, Any]) -> xr.Dataset:
+    coords = _group(store, "coordinates", decode_times=dict.fromkeys(notes.get("undecoded", ()), False) or True)
+    texts = {name: item.astype(object) for name, item in coords.variables.items() if item.dtype.kind == "T"}
+    coords = renamed(coords.set_coords(list(coords.data_vars)).assign_coords(texts), notes.get("escaped", {}))
+    return coords.set_index(dict(notes["stacked"])) if "stacked" in notes else coords
+
+
+def _group(store: Any, name: str | None, decode_times: Any = True) -> xr.Dataset:
+    dataset = xr.open_zarr(store, group=name, consolidated=False, chunks=None, decode_times=decode_times)
+    return dataset.load().drop_encoding()
 
 
 def _parameter(value: Any) -> Any:
@@ -166,26 +196,22 @@ def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, A
 
 
 def _rebuild(store: Any, content: dict[str, Any], classes: dict[str, type]) -> Any:
-    def group(name: str | None) -> xr.Dataset:
-        return xr.open_zarr(store, group=name, consolidated=False, chunks=None).load().drop_encoding()
-
     described = content["layout"]
     fields = tuple(
         Field(item["name"], tuple(item["dims"]), tuple(item["shape"]), item["attrs"]) for item in described["fields"]
     )
-    coords = group("coordinates")
-    texts = {name: item.astype(object) for name, item in coords.variables.items() if item.dtype.kind == "T"}
     layout = Layout(
         described["kind"],
         fields,
-        coords.set_coords(list(coords.data_vars)).assign_coords(texts),
+        _stored_coordinates(store, described),
         tuple(described["sample_dims"]),
+        described.get("numbered", False),
     )
     model = classes[content["model"]]()
     state = {name: np.nan if value == "NaN" else value for name, value in content["fitted"].items()}
     state |= {
         f"{name}_": item.values.astype(object) if item.dtype.kind == "T" else item.values
-        for name, item in group(None).data_vars.items()
+        for name, item in _group(store, None).data_vars.items()
     }
     vars(model).update(
         {name: value for name, value in state.items() if name.endswith("_") and not name.startswith("_")},
@@ -193,7 +219,9 @@ def _rebuild(store: Any, content: dict[str, Any], classes: dict[str, type]) -> A
     )
     if hasattr(model, "partial_fit"):
         model.summary_ = (
-            _summary_from_dataset(group("summary"), layout) if "summary/zarr.json" in content["checksums"] else None
+            _summary_from_dataset(_group(store, "summary"), layout)
+            if "summary/zarr.json" in content["checksums"]
+            else None
         )
     return model.set_params(**{name: _restored(name, value, model) for name, value in content["parameters"].items()})
 

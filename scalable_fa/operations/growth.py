@@ -15,7 +15,7 @@ import xarray as xr
 import zarr
 
 from scalable_fa.data.conventions import is_time
-from scalable_fa.data.opening import _natural, _open_one, filesystem, is_zarr, open_data, shown
+from scalable_fa.data.opening import filesystem, is_zarr, natural_order, open_data, open_one, shown
 from scalable_fa.data.publishing import PathLike
 from scalable_fa.data.sources import as_part
 from scalable_fa.data.stored import DecodedSource, ZarrSource, zarr_of
@@ -137,8 +137,10 @@ class Growth:
         if self.files.exists(target) or not glob.has_magic(target):
             return [(target, 0, self.length, self._variables(target, self.data))]
         members, stop = [], 0
-        for path in sorted((name.rstrip("/") for name in self.files.glob(target)), key=_natural):
-            opened = _open_one(self.files, path, [])
+        for path in sorted((name.rstrip("/") for name in self.files.glob(target)), key=natural_order):
+            opened = open_one(self.files, path, [])
+            if isinstance(opened, xr.Dataset) and self.dim in opened.coords and self.dim not in opened.dims:
+                opened = opened.expand_dims(self.dim)
             if (span := self._span(opened, stop)) is not None:
                 members.append((path, *span, self._variables(path, opened)))
                 stop = span[1]
@@ -171,7 +173,12 @@ class Growth:
 
     def _chunks_of(self, variable: Variable, path: str, first: int) -> Iterator[Piece]:
         stored, axis = zarr_of(variable.source), variable.axis
-        assert stored is not None
+        if stored is None:
+            raise ValueError(
+                f"Cannot follow the chunks of {shown(path)}. Store it with a named {self.dim!r} dimension."
+            )
+        if not self.files.exists(f"{path}/{stored.array.path}"):  # the path is the variable's own
+            path = path.removesuffix(f"/{stored.array.path}")
         folder, step = f"{path}/{stored.array.path}".rstrip("/"), stored.stored_shape[axis]
         listed = self.files.find(folder, detail=True)
         for position in stored.positions():
