@@ -27,7 +27,7 @@ for command in (
     inspecting.info,
     inspecting.report,
 ):
-    app.command()(command)
+    app.command(short_help=command.__doc__)(command)
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from scalable_fa.cli.running import Running
 
 Dims = Annotated[
     list[str] | None,
-    typer.Option("--dim", help="A sample dimension, if the model was fitted to a bare array."),
+    typer.Option("--dim", metavar="NAME", help="A sample dimension, if the model was fitted to a bare array."),
 ]
 
 
@@ -38,9 +38,7 @@ def _opened(
     model, data = sfa.load(saved), sfa.open_data(source, running.var)
     if not hasattr(model, method):
         able = ", ".join(name for name, kind in MODELS.items() if hasattr(kind, method))
-        raise ValueError(
-            f"{shown(saved)} holds a {type(model).__name__} model, which cannot {method}. Fit one of: {able}."
-        )
+        raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")
     model.dim = dim or model.dim
     if output is not None:
         check_output(output, overwrite, source, saved)
@@ -90,6 +88,8 @@ def impute(
                 item if isinstance(item, xr.Dataset) else xr.Dataset({"values": _named(item, "feature")})
                 for item in result
             )
+            if taken := [f"{name}_std" for name in spread if f"{name}_std" in filled]:
+                raise ValueError(f"--std would replace the input's own {taken[0]!r}. Rename that, or leave out --std.")
             result = filled.assign({f"{name}_std": item for name, item in spread.items()})
         sfa.write(result, output, overwrite)
 
@@ -138,7 +138,9 @@ def remove(
     saved: Saved,
     source: Input,
     output: Output,
-    exclude: Annotated[list[str], typer.Option(help="Source numbers to remove, such as 0,3; may be repeated.")],
+    exclude: Annotated[
+        list[str], typer.Option(metavar="NUMBERS", help="Source numbers to remove, such as 0,3; may be repeated.")
+    ],
     running: Running,
     dim: Dims = None,
     overwrite: Overwrite = False,

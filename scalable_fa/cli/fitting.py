@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from pathlib import Path
-from typing import Annotated
+from pathlib import Path, PurePath
+from typing import Annotated, Any
 
 import typer
 
@@ -14,19 +14,42 @@ from scalable_fa.cli.flags import Input, Output, Overwrite, Settings, command, r
 from scalable_fa.cli.running import NOT_CONVERGED, Running
 
 
-def check_output(output: str, overwrite: bool, *inputs: str | None) -> None:
-    """Find a bad output before the work, and never replace what the command reads."""
-    from scalable_fa.data import publishing
-    from scalable_fa.data.opening import shown
+def check_apart(output: str, *inputs: str | None) -> None:
+    """Never replace what the command reads, nor write into it."""
+    from scalable_fa.data.opening import filesystem, is_local, is_zarr, members, shown
 
-    target = Path(output).expanduser().resolve()
+    def place(files: Any, name: str) -> PurePath:
+        return Path(name).resolve() if is_local(files) else PurePath(files.unstrip_protocol(name))
+
+    target = place(*filesystem(output))
     for path in filter(None, inputs):
-        used = Path(path).expanduser().resolve()
-        if used.is_relative_to(target) or (target.is_relative_to(used) and used.name.endswith(".zarr")):
-            raise ValueError(
-                f"The output {shown(output)} would replace {shown(path)} or lie inside it, and this command "
-                "uses that. Choose another path."
+        files, pattern = filesystem(path)
+        for name in members(files, pattern) or [pattern]:
+            used = place(files, name)
+            inside = target.is_relative_to(used) and is_zarr(files, name)
+            # A variable is read with the coordinates beside it in its group.
+            group = name.rstrip("/").rpartition("/")[0]
+            beside = (
+                target.parent == used.parent and is_zarr(files, group) and _is_array(files, f"{group}/{target.name}")
             )
+            if used.is_relative_to(target) or inside or beside:
+                raise ValueError(
+                    f"The output {shown(output)} would replace {shown(path)} or lie inside it, and this command "
+                    "uses that. Choose another path."
+                )
+
+
+def _is_array(files: Any, path: str) -> bool:
+    if files.exists(f"{path}/zarr.json"):
+        return json.loads(files.cat_file(f"{path}/zarr.json")).get("node_type") == "array"
+    return files.exists(f"{path}/.zarray")
+
+
+def check_output(output: str, overwrite: bool, *inputs: str | None) -> None:
+    """Find a bad output before the work."""
+    from scalable_fa.data import publishing
+
+    check_apart(output, *inputs)
     publishing.check_output(output, overwrite)
 
 
@@ -47,7 +70,8 @@ def fit(
     from scalable_fa.data.opening import shown
 
     model, data = settings.estimator(), sfa.open_data(source, running.var)
-    check_output(output, overwrite, source, checkpoint)
+    weights = None if settings.feature_weights == "coslat" else settings.feature_weights
+    check_output(output, overwrite, source, checkpoint, sample_weight, weights, settings.init)
     with running.started():
         model.fit(data, sample_weight=sample_weight and read_values(sample_weight), checkpoint=checkpoint)
     model.save(output, overwrite)

@@ -38,7 +38,9 @@ class Settings:
         str | None,
         Option("--n-components", "-k", help="An integer, a variance fraction, or minka, scree, parallel or bic."),
     ] = None
-    dim: Annotated[list[str] | None, Option(help="A sample dimension; repeat for several. Default: time.")] = None
+    dim: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A sample dimension; repeat for several. Default: time.")
+    ] = None
     standardize: Annotated[
         bool | None, Option("--standardize/--no-standardize", help="Divide each feature by its deviation.")
     ] = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 import typer
 
 import scalable_fa as sfa
+from scalable_fa.cli.fitting import check_apart
 from scalable_fa.cli.flags import Output, Overwrite, Saved, command
 
 TABLE_FEATURES = 100  # beyond this, only the features with the largest loadings are listed
@@ -102,5 +104,18 @@ def _as_json(model: Any) -> dict[str, Any]:
 @command
 def report(saved: Saved, output: Output, overwrite: Overwrite = False) -> None:
     """Write one self-contained HTML page about a model."""
+    if "://" not in output:  # which `report` itself refuses
+        check_apart(output, saved)
+        _check_page(Path(output).expanduser())
     sfa.report(sfa.load(saved), output, overwrite=overwrite)
     typer.echo(f"Wrote {output}")
+
+
+def _check_page(path: Path) -> None:
+    if not path.is_file():
+        return
+    with path.open("rb") as stream:
+        start = stream.read(1024).lower()
+    named = path.resolve().suffix.lower() in (".html", ".htm")
+    if start and not named and not start.lstrip().startswith((b"<!doctype html", b"<html")):
+        raise ValueError(f"{path} exists and is not an HTML page, so it is never overwritten. Choose another path.")

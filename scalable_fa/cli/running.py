@@ -21,7 +21,9 @@ log = logging.getLogger("scalable_fa")
 class Running:
     """The flags of every command that reads data."""
 
-    var: Annotated[list[str] | None, typer.Option(help="A variable to use; repeat for several. Default: all.")] = None
+    var: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A variable to use; repeat for several. Default: all.")
+    ] = None
     memory: Annotated[str | None, typer.Option(help="The memory budget of each process, such as 4GiB.")] = None
     cluster: Annotated[str | None, typer.Option(help="'local', a scheduler's address, or a YAML file.")] = None
     allow_absent_chunks: Annotated[

@@ -134,3 +134,45 @@ def test_the_demo_and_the_commands_that_it_suggests(monkeypatch):
 def test_help_needs_no_numerical_library():
     check = "import sys, scalable_fa.cli; print(sorted({'scipy', 'sklearn', 'distributed', 'zarr'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_overwrite_spares_everything_that_is_read(tmp_path):
+    xr.Dataset({"v": (("time", "x"), X)}, {"x": np.arange(12)}).to_zarr("store", consolidated=False)
+    sfa.write(np.ones(600), "rows.zarr")
+    sfa.write(np.ones(12), "columns.zarr")
+    np.save("x.npy", X)
+    run("fit x.zarr --model mfa -k 1 --n-init 1 -o model.zarr")
+    for line in (
+        "transform model.zarr 'x*.zarr' -o x.zarr",
+        f"fit file://{tmp_path}/x.zarr --model pca -o x.zarr",
+        f"fit x.zarr --model pca -o file://{tmp_path}/x.zarr",
+        "fit store --model pca -o store/v",
+        "fit store/v --model pca -o store/x",
+        "fit x.zarr --model pca --sample-weight rows.zarr -o rows.zarr",
+        "fit x.zarr --model pca --feature-weights columns.zarr -o columns.zarr",
+        "fit x.zarr --model mfa -k 1 --init model.zarr -o model.zarr",
+        "report model.zarr -o model.zarr/zarr.json",
+        "report model.zarr -o x.npy",
+    ):
+        assert "Choose another path" in run(f"{line} --overwrite", 2).stderr
+
+
+def test_std_does_not_replace_a_variable():
+    xr.Dataset({"v": (("time", "x"), X[:, :6]), "v_std": (("time", "x"), X[:, 6:])}).to_netcdf("both.nc")
+    run("fit both.nc --model ppca -k 2 -o model.zarr")
+    assert "'v_std'" in run("impute model.zarr both.nc --std -o out.zarr", 2).stderr
+
+
+def test_help_is_whole():
+    assert "..." not in run("--help").stdout.partition("Commands:")[2]
+    assert "list[" not in run("fit --help").stdout + run("remove --help").stdout
+
+
+def test_update_follows_a_variable_and_single_steps():
+    data = xr.Dataset({"v": (("time", "x"), X[:20])}, {"time": np.arange(20)})
+    data.to_zarr("group.zarr", consolidated=False)
+    for step in range(20):
+        data.isel(time=step).to_netcdf(f"step{step}.nc")
+    for state, source in enumerate(("group.zarr/v", "'step*.nc'")):
+        run(f"update {source} --model pca -k 2 --state {state}")
+        assert_allclose(sfa.load(f"{state}/latest.zarr").mean_, X[:20].mean(0))
