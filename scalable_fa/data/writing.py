@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import dask
@@ -85,16 +86,43 @@ def _write_dataset(dataset: xr.Dataset, store: Any) -> None:
     _store(list(lazy.values()), [target.with_config({"write_empty_chunks": True}) for target in targets])
 
 
+class _Gate:
+    """Dask's threads run on after one has failed. Once this is closed, none of them writes into a removed draft."""
+
+    def __init__(self) -> None:
+        self.changed, self.writers, self.closed = threading.Condition(), 0, False
+
+    def acquire(self) -> None:
+        with self.changed:
+            if self.closed:
+                raise RuntimeError("The write has ended.")
+            self.writers += 1
+
+    def release(self) -> None:
+        with self.changed:
+            self.writers -= 1
+            self.changed.notify_all()
+
+    def close(self) -> None:
+        with self.changed:
+            self.closed = True
+            self.changed.wait_for(lambda: not self.writers)
+
+    def __dask_tokenize__(self) -> int:
+        return id(self)
+
+
 def _store(arrays: list[da.Array], targets: list[Any]) -> None:
     if not arrays:
         return
     resources = Resources.find()
-    stored = da.store(arrays, targets, lock=False, compute=False)
+    gate: Any = _Gate()
+    stored = da.store(arrays, targets, lock=False if resources.client else gate, compute=False)
     stored = dask.optimize(*(stored if isinstance(stored, tuple | list) else [stored]))
     graph = {key: task for item in stored for key, task in item.__dask_graph__().items()}
     keys = [key for item in stored for key in flatten(item.__dask_keys__())]
     threads = min([resources.threads, *(limit for array in arrays for limit in _thread_limits(array))])
-    with progress_bar("writing", len(keys)) as advance:
+    with closing(gate), progress_bar("writing", len(keys)) as advance:
         run(graph, keys, keys, advance, resources.client, threads)
     if resources.client and any(item.nchunks_initialized < item.nchunks for item in targets if item.size):
         raise OSError("Some chunks of the result did not arrive: every worker must see the output folder.")

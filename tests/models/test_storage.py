@@ -1,5 +1,6 @@
 import json
 import shutil
+import time
 
 import dask.array as da
 import numpy as np
@@ -77,12 +78,16 @@ def test_nothing_is_overwritten_unasked(tmp_path):
 def test_a_failed_write_leaves_what_was_there(tmp_path):
     def failing(block, block_id=None):
         if block_id[0] == 3:
+            time.sleep(0.05)
             raise RuntimeError("lost")
+        if block_id[0] in (2, 4):  # still at work when the other fails
+            time.sleep(0.1)
         return block
 
     broken = da.zeros((10, 2), chunks=2).map_blocks(failing, dtype=float)
     with pytest.raises(RuntimeError, match="lost"):
         sfa.write(broken, tmp_path / "out")
+    time.sleep(0.2)
     assert not list(tmp_path.iterdir())
     sfa.write(da.ones((10, 2), chunks=((3, 1, 6), 2)), tmp_path / "out")
     with pytest.raises(RuntimeError, match="lost"):
