@@ -21,6 +21,7 @@ from scalable_fa.engine.matrix import Box, Chunks
 from scalable_fa.engine.tiles import assemble, edges_of, overlapping
 
 DIRECT_FROM = 2**18  # bytes a chunk; Zarr's own reader is better at fetching many small ones at once
+HUGE_FROM = 2**23  # NumPy reads such a chunk into huge pages, where `bytes` takes a fault every 4 kB
 WHOLE_SHARDS_TO = 2**26
 _UNWRITTEN = np.frombuffer(b"\xa5\x17\xc3\x5e\xff\x9b\x7f\xd2" * 2, np.uint8)
 
@@ -68,17 +69,25 @@ class ZarrSource:
         return self.array.metadata.encode_chunk_key(position)
 
     def _decoded(self, position: tuple[int, ...]) -> Array:
-        stored = sync((self.array.store_path / self.key(position)).get())
+        stored = self._stored_bytes(position)
         if stored is None:
             return self._through_zarr(position)
         values = np.empty(self.stored_shape, self.dtype)
         raw = values.reshape(-1).view(np.uint8)
         raw[-len(_UNWRITTEN) :] = _UNWRITTEN  # a codec does not complain if its output is short
         try:
-            self.codec.decode(stored.as_numpy_array(), out=raw)
+            self.codec.decode(stored, out=raw)
         except (ValueError, RuntimeError):
             return self._through_zarr(position)
         return self._through_zarr(position) if (raw[-len(_UNWRITTEN) :] == _UNWRITTEN).all() else values
+
+    def _stored_bytes(self, position: tuple[int, ...]) -> Array | None:
+        place, store = self.array.store_path / self.key(position), self.array.store
+        if type(store) is zarr.storage.LocalStore and math.prod(self.stored_shape) * self.dtype.itemsize >= HUGE_FROM:
+            file = store.root / place.path
+            return np.fromfile(file, np.uint8) if file.is_file() else None
+        found = sync(place.get())
+        return None if found is None else found.as_numpy_array()
 
     def _through_zarr(self, position: tuple[int, ...]) -> Array:
         box = tuple(slice(at * step, (at + 1) * step) for at, step in zip(position, self.stored_shape, strict=True))

@@ -7,11 +7,13 @@ import math
 import os
 import sys
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
+from pathlib import Path
 from typing import Any
 
 import dask
 import numpy as np
+import psutil
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
@@ -74,13 +76,21 @@ def _configured_memory() -> int | None:
 
 
 def _memory_limit() -> int:
-    """The least of the machine's memory, the cgroup's and rlimit's limits, and what Slurm gave the job."""
-    from distributed.system import MEMORY_LIMIT
-
-    # Slurm's cgroup is not the root one that distributed looks at.
+    """The least of the machine's, the container's and the Slurm job's. Importing distributed for it takes 0.5 s."""
     per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
     job = (int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) * MIB
-    return min(MEMORY_LIMIT, job or MEMORY_LIMIT)
+    return min(filter(None, [job, *_machine_limits()]))
+
+
+@cache
+def _machine_limits() -> list[int]:
+    """Physical memory, and the limits of this process's control group and those above it, as PBS and Docker set."""
+    files = [Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
+    if (membership := Path("/proc/self/cgroup")).exists():
+        own = Path(membership.read_text().strip().rpartition(":/")[2])
+        files += [Path("/sys/fs/cgroup", group, "memory.max") for group in (own, *own.parents)]
+    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return [psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())]
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ def test_direct_reads_equal_zarrs_own(options, tmp_path):
         assert_array_equal(source[box], values[box])
 
 
-@pytest.mark.parametrize("rows", [50, 2**15])
+@pytest.mark.parametrize("rows", [50, 2**15, 2**18])
 @pytest.mark.parametrize("damage", ["truncated", "short"])
 def test_a_corrupt_chunk_is_named(tmp_path, rows, damage):
     values = linear(3 * rows, 4)
