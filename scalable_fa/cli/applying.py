@@ -32,7 +32,7 @@ def _opened(
     running: Running,
 ) -> Iterator[tuple[Any, Any]]:
     from scalable_fa.data.integrity import absent_chunks_warning
-    from scalable_fa.data.opening import shown
+    from scalable_fa.data.locations import shown
     from scalable_fa.models.registry import MODELS
 
     model, data = sfa.load(saved), sfa.open_data(source, running.var)

@@ -16,7 +16,7 @@ from scalable_fa.cli.running import NOT_CONVERGED, Running
 
 def check_apart(output: str, *inputs: str | None) -> None:
     """Never replace what the command reads, nor write into it."""
-    from scalable_fa.data.opening import filesystem, is_local, is_zarr, members, shown
+    from scalable_fa.data.locations import filesystem, is_local, is_zarr, members, shown
 
     def place(files: Any, name: str) -> PurePath:
         return Path(name).resolve() if is_local(files) else PurePath(files.unstrip_protocol(name))
@@ -67,7 +67,7 @@ def fit(
 ) -> None:
     """Fit a model and save it."""
     from scalable_fa.cli.inspecting import overview_lines
-    from scalable_fa.data.opening import shown
+    from scalable_fa.data.locations import shown
 
     model, data = settings.estimator(), sfa.open_data(source, running.var)
     weights = None if settings.feature_weights == "coslat" else settings.feature_weights

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import cftime
 import numpy as np
 import pandas as pd
 import xarray as xr
+
+from scalable_fa.data.locations import shown
 
 LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "lat_rho"}
 LATITUDE_UNITS = {"degrees_north", "degree_north", "degree_n", "degrees_n", "degreen", "degreesn"}
@@ -50,7 +53,8 @@ def supporting(dataset: xr.Dataset) -> set[Hashable]:
     for name, variable in dataset.variables.items():
         for key in ("bounds", "climatology", "grid_mapping"):
             names.update(str(variable.attrs.get(key, variable.encoding.get(key, ""))).replace(":", " ").split())
-        if str(name).endswith(("_bnds", "_bounds")) or "grid_mapping_name" in variable.attrs:
+        vertices = str(name).endswith(("_bnds", "_bounds")) and variable.ndim > 1 and variable.shape[-1] in (2, 4)
+        if vertices or "grid_mapping_name" in variable.attrs:
             names.add(name)
     return names & set(dataset.data_vars)
 
@@ -156,3 +160,21 @@ def sample_dimensions(dataset: xr.Dataset, dim: Hashable | Sequence[Hashable] | 
         return (widest.dims[0],)
     cause = "Several dimensions look like time" if times else "There is no time dimension to take as the samples"
     raise ValueError(f"{cause}. Name the sample dimensions with dim= (or --dim), from: {listing(dims)}.")
+
+
+def with_times(decode: Callable[..., xr.Dataset]) -> xr.Dataset:
+    """Times that have no place in a calendar, such as "months since", stay numbers."""
+    with warnings.catch_warnings():
+        # Neither is a fault: a year 1 is often written "1-1-1", and every fill value is a gap.
+        warnings.filterwarnings("ignore", "Ambiguous reference date|variable .* has multiple fill values")
+        try:
+            return decode()
+        except (ValueError, OverflowError) as error:
+            if isinstance(error, ValueError) and "unable to decode time" not in str(error):
+                raise
+            return decode(decode_times=False)
+
+
+def refuse_groups(path: str, groups: list[str], remedy: str) -> None:
+    if groups:
+        raise ValueError(f"{shown(path)} has no variables, only the groups {listing(sorted(groups))}. {remedy}.")

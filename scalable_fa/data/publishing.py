@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from scalable_fa.data.opening import filesystem, is_local, is_zarr, shown, zarr_store
+from scalable_fa.data.locations import filesystem, is_local, is_zarr, shown, zarr_store
 from scalable_fa.engine.checkpoint import exclusive
 
 PathLike = str | os.PathLike[str]

@@ -12,11 +12,14 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 import zarr
+from dask.array.core import normalize_chunks
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.stored import ZarrSource, behind, origin
 from scalable_fa.engine.matrix import Box, Part
 from scalable_fa.engine.tiles import Mosaic, RawFile, is_sparse
+
+CHUNK_BYTES = 2**24  # of the Dask chunks given to a file that has none
 
 
 class NonNumericError(TypeError, ValueError):
@@ -101,3 +104,11 @@ class FrameSource:
 
     def __getitem__(self, box: Box) -> Array:
         return self.frame.iloc[box].to_numpy(self.dtype, na_value=np.nan)
+
+
+def lazily(source: Any) -> da.Array:
+    if isinstance(source, zarr.Array):
+        chunks = ZarrSource(source).chunks if source.dtype.kind in "biuf" else source.chunks
+    else:
+        chunks = normalize_chunks(("auto", *source.shape[1:]), source.shape, CHUNK_BYTES, source.dtype)
+    return da.from_array(source, chunks, name=False, fancy=False, meta=np.empty((0,) * len(source.shape), source.dtype))

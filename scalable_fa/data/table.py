@@ -18,7 +18,8 @@ import xarray as xr
 from scalable_fa.data.conventions import choose_variables, listing, sample_dimensions
 from scalable_fa.data.layout import Field, Layout, renamed, renaming
 from scalable_fa.data.matching import match
-from scalable_fa.data.opening import chunked, open_data
+from scalable_fa.data.netcdf import chunked
+from scalable_fa.data.opening import open_data
 from scalable_fa.data.sources import as_part
 from scalable_fa.engine.matrix import Matrix, Part
 

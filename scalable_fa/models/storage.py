@@ -18,7 +18,7 @@ from zarr.storage import StorePath
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.scatter import Gram, Root
 from scalable_fa.data.layout import Field, Layout, renamed
-from scalable_fa.data.opening import shown
+from scalable_fa.data.locations import shown
 from scalable_fa.data.publishing import PathLike, publish, readable
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.writing import consolidating, plain, stacked_levels, storable

@@ -15,7 +15,8 @@ import xarray as xr
 import zarr
 
 from scalable_fa.data.conventions import is_time
-from scalable_fa.data.opening import filesystem, is_zarr, natural_order, open_data, open_one, shown
+from scalable_fa.data.locations import filesystem, is_zarr, natural_order, shown
+from scalable_fa.data.opening import open_data, open_one
 from scalable_fa.data.publishing import PathLike
 from scalable_fa.data.sources import as_part
 from scalable_fa.data.stored import DecodedSource, ZarrSource, zarr_of

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from scalable_fa.data.integrity import absent_chunks_allowed
-from scalable_fa.data.opening import shown
+from scalable_fa.data.locations import shown
 from scalable_fa.data.stored import zarr_of
 from scalable_fa.engine.checkpoint import TryLaterError
 from scalable_fa.operations.growth import Growth, Piece

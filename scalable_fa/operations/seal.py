@@ -17,7 +17,7 @@ import dask
 import numpy as np
 import pandas as pd
 
-from scalable_fa.data.opening import shown
+from scalable_fa.data.locations import shown
 from scalable_fa.operations.growth import Growth, Piece
 
 STRETCHES = 256

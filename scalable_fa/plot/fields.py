@@ -10,9 +10,9 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import is_latitude
+from scalable_fa.data.conventions import is_latitude, is_longitude
 from scalable_fa.plot import canvas
-from scalable_fa.plot.geography import continuous, corners, find_coordinate, gathered, is_longitude
+from scalable_fa.plot.geography import continuous, corners, find_coordinate, gathered
 from scalable_fa.plot.text import axis_label, literal, position_text
 from scalable_fa.plot.thinning import at_random, extremes
 

@@ -9,19 +9,9 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import is_latitude, is_time
+from scalable_fa.data.conventions import is_latitude, is_longitude, is_time
 
-LONGITUDE_NAMES = {"lon", "long", "longitude", "lons", "nav_lon", "xlong", "tlong", "tlon", "lon_rho"}
-LONGITUDE_UNITS = {"degrees_east", "degree_east", "degree_e", "degrees_e", "degreee", "degreese"}
 SEAM = 90  # degrees of longitude between neighbours that only a fold or a pole explains
-
-
-def is_longitude(name: Hashable, variable: Any) -> bool:
-    return (
-        variable.attrs.get("standard_name") == "longitude"
-        or str(variable.attrs.get("units")).lower() in LONGITUDE_UNITS
-        or str(name).lower() in LONGITUDE_NAMES
-    )
 
 
 def find_coordinate(field: xr.DataArray, test: Callable[[Hashable, Any], bool], ndim: int) -> xr.DataArray | None:

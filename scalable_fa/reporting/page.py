@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import scalable_fa
-from scalable_fa.data.opening import shown
+from scalable_fa.data.locations import shown
 from scalable_fa.data.publishing import OutputExistsError, PathLike
 from scalable_fa.models.describing import overview
 from scalable_fa.plot.arguments import check_model

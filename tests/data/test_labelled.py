@@ -231,3 +231,15 @@ def test_ppca_fills_a_real_field(shared):
     )
     assert error(filled) < 0.3 * error(gappy.mean("time"))
     assert (filled.isnull() == sst.isnull()).all()
+
+
+def test_a_truncated_classic_file_is_refused(ds, tmp_path):
+    path = tmp_path / "half.nc"
+    ds[["sst"]].to_netcdf(path, format="NETCDF3_64BIT")
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(ValueError, match="shorter than its header says"):
+        sfa.open_data(path)
+
+
+def test_a_name_alone_does_not_make_bounds(ds):
+    assert ds[["sst"]].rename(sst="out_of_bounds").fa.pca(2).n_features_in_ == 20
