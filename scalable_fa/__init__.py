@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from scalable_fa import accessor as accessor
+import wrapt
 
 if TYPE_CHECKING:
     from scalable_fa import plot as plot
@@ -47,6 +47,9 @@ _HOMES = {
     "ConvergenceWarning": "sklearn.exceptions",
 }
 __all__ = list(_HOMES)
+
+# The accessor is registered as soon as anything has imported xarray, which takes several times as long as `--help`.
+wrapt.register_post_import_hook(lambda _: importlib.import_module("scalable_fa.accessor"), "xarray")
 
 
 def __getattr__(name: str) -> Any:

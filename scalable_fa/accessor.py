@@ -1,4 +1,4 @@
-"""The `.fa` accessor on DataArray and Dataset."""
+"""The `.fa` accessor on DataArray and Dataset. Each method imports its own model, to keep start-up short."""
 
 from __future__ import annotations
 
@@ -19,30 +19,36 @@ class Accessor:
         self._data = data
 
     def _fit(
-        self, name: str, *arguments: Any, sample_weight: Any = None, checkpoint: Any = None, **parameters: Any
+        self, estimator: Any, *arguments: Any, sample_weight: Any = None, checkpoint: Any = None, **parameters: Any
     ) -> Any:
-        from scalable_fa.models.registry import MODELS
-
-        return MODELS[name](*arguments, **parameters).fit(
-            self._data, sample_weight=sample_weight, checkpoint=checkpoint
-        )
+        return estimator(*arguments, **parameters).fit(self._data, sample_weight=sample_weight, checkpoint=checkpoint)
 
     def pca(self, n_components: Any = None, **options: Any) -> PCA:
         """Fit `PCA`; for a field, its EOFs."""
-        return self._fit("pca", n_components, **options)
+        from scalable_fa.models.pca import PCA
+
+        return self._fit(PCA, n_components, **options)
 
     def ppca(self, n_components: Any = None, **options: Any) -> PPCA:
         """Fit `PPCA`."""
-        return self._fit("ppca", n_components, **options)
+        from scalable_fa.models.ppca import PPCA
+
+        return self._fit(PPCA, n_components, **options)
 
     def factor_analysis(self, n_components: Any = None, **options: Any) -> FactorAnalysis:
         """Fit `FactorAnalysis`."""
-        return self._fit("fa", n_components, **options)
+        from scalable_fa.models.factor_analysis import FactorAnalysis
+
+        return self._fit(FactorAnalysis, n_components, **options)
 
     def mixture(self, n_clusters: int = 2, n_components: int = 1, **options: Any) -> MixtureOfFactorAnalyzers:
         """Fit `MixtureOfFactorAnalyzers`."""
-        return self._fit("mfa", n_clusters, n_components, **options)
+        from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
+
+        return self._fit(MixtureOfFactorAnalyzers, n_clusters, n_components, **options)
 
     def ica(self, n_components: Any = None, **options: Any) -> ICA:
         """Fit `ICA`."""
-        return self._fit("ica", n_components, **options)
+        from scalable_fa.models.ica import ICA
+
+        return self._fit(ICA, n_components, **options)

@@ -45,9 +45,8 @@ def mixture(trial: Trial) -> None:
 def accessor(trial: Trial) -> None:
     import xarray as xr
 
-    # The package loads lazily: pay for its imports before the clock starts.
-    _ = sfa.PCA, xr.Dataset().fa
     with _settings(trial):
+        trial.measurement.planned_bytes = int(sfa.plan(sfa.PCA(trial.n_components), trial.path).peak_bytes)
         model = trial.time(lambda: xr.open_zarr(trial.path, consolidated=False).fa.pca(trial.n_components))
     trial.measurement.passes = int(model.n_passes_)
     trial.judge(errors.singular_values, model.singular_values_)

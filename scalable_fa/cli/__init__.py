@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from scalable_fa.cli import applying, demo, fitting, inspecting, updating
+from scalable_fa.cli import applying, fitting, inspecting, updating
 
 app = typer.Typer(
     help="PCA, probabilistic PCA, factor analysis, mixtures of factor analysers and ICA for data larger than memory.",
@@ -15,7 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    demo.demo,
+    fitting.demo,
     fitting.fit,
     applying.transform,
     applying.impute,

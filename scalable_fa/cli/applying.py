@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
-import xarray as xr
 
 import scalable_fa as sfa
 from scalable_fa.cli.fitting import check_output
@@ -50,9 +49,13 @@ def _opened(
         running.say(f"Wrote {shown(output)}")
 
 
-def _named(result: Any, *dims: str) -> Any:
-    """A result with dimension names, if the input had none to give."""
-    return result if isinstance(result, xr.DataArray | xr.Dataset) else (("sample", *dims), result)
+def _dataset(result: Any, name: str, *dims: str) -> Any:
+    """A result as a Dataset, with these names where the input had none to give."""
+    import xarray as xr
+
+    if isinstance(result, xr.Dataset):
+        return result
+    return xr.Dataset({name: result if isinstance(result, xr.DataArray) else (("sample", *dims), result)})
 
 
 @command
@@ -67,7 +70,7 @@ def transform(
 ) -> None:
     """Write each row's scores, as the variable `scores`."""
     with _opened("transform", saved, source, output, overwrite, dim, running) as (model, data):
-        sfa.write(xr.Dataset({"scores": _named(model.transform(data, method), "component")}), output, overwrite)
+        sfa.write(_dataset(model.transform(data, method), "scores", "component"), output, overwrite)
 
 
 @command
@@ -84,10 +87,7 @@ def impute(
     with _opened("impute", saved, source, output, overwrite, dim, running) as (model, data):
         result = model.impute(data, std)
         if std:
-            filled, spread = (
-                item if isinstance(item, xr.Dataset) else xr.Dataset({"values": _named(item, "feature")})
-                for item in result
-            )
+            filled, spread = (_dataset(item, "values", "feature") for item in result)
             if taken := [f"{name}_std" for name in spread if f"{name}_std" in filled]:
                 raise ValueError(f"--std would replace the input's own {taken[0]!r}. Rename that, or leave out --std.")
             result = filled.assign({f"{name}_std": item for name, item in spread.items()})
@@ -110,7 +110,7 @@ def score(
         if output is None:
             typer.echo(model.score(data))
         else:
-            sfa.write(xr.Dataset({"log_likelihood": _named(model.score_samples(data))}), output, overwrite)
+            sfa.write(_dataset(model.score_samples(data), "log_likelihood"), output, overwrite)
 
 
 @command
@@ -126,11 +126,11 @@ def predict(
     """Write each row's likeliest cluster under a mixture, as the variable `cluster`."""
     with _opened("predict", saved, source, output, overwrite, dim, running) as (model, data):
         result = (
-            {"probability": _named(model.predict_proba(data), "cluster")}
+            _dataset(model.predict_proba(data), "probability", "cluster")
             if proba
-            else {"cluster": _named(model.predict(data))}
+            else _dataset(model.predict(data), "cluster")
         )
-        sfa.write(xr.Dataset(result), output, overwrite)
+        sfa.write(result, output, overwrite)
 
 
 @command

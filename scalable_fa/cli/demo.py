@@ -1,25 +1,28 @@
-"""`demo`: the main job from end to end, on planted and on real data."""
+"""What `demo` runs: the main job from end to end, on planted and on real data."""
 
 from __future__ import annotations
 
+import resource
 import shlex
+import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
+import dask.array as da
 import numpy as np
 import typer
+from scipy.linalg import subspace_angles
+from sklearn.datasets import load_digits
 
 import scalable_fa as sfa
-from scalable_fa.cli.flags import command
+from scalable_fa.algebra.contrast import amari_distance
 
 FEATURES, SOURCES, CHUNK_ROWS = 128, 8, 2**15
 
 
-@command
-def demo(rows: Annotated[int, typer.Option(min=1000, help="Rows of planted data.")] = 655_360) -> None:
-    """Fit four models to a planted store and one to real data, and show what to try next."""
+def run(rows: int) -> None:
     with tempfile.TemporaryDirectory(prefix="scalable-fa-demo-") as folder:
         store = Path(folder) / "planted.zarr"
         typer.echo(
@@ -37,8 +40,6 @@ def demo(rows: Annotated[int, typer.Option(min=1000, help="Rows of planted data.
 
 
 def _plant(store: Path, rows: int) -> np.ndarray:
-    import dask.array as da
-
     generator = np.random.default_rng(0)
     mixing = generator.standard_normal((FEATURES, SOURCES)) * 0.85 ** np.arange(SOURCES)
     mean, noise = generator.uniform(-5, 5, FEATURES), np.sqrt(generator.uniform(0.2, 2, FEATURES))
@@ -53,10 +54,6 @@ def _plant(store: Path, rows: int) -> np.ndarray:
 
 
 def _distance(model: Any, mixing: np.ndarray) -> str:
-    from scipy.linalg import subspace_angles
-
-    from scalable_fa.algebra.contrast import amari_distance
-
     if isinstance(model, sfa.ICA):
         return f"{amari_distance(model.components_, mixing):.4f} Amari distance to the planted sources"
     return f"{np.degrees(subspace_angles(model.components_.T, mixing).max()):.2f} degrees from the planted subspace"
@@ -64,15 +61,10 @@ def _distance(model: Any, mixing: np.ndarray) -> str:
 
 def _peak_megabytes() -> float:
     """Of this process so far."""
-    import resource
-    import sys
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
 def _real_data() -> None:
-    from sklearn.datasets import load_digits
-
     folder = Path(tempfile.mkdtemp(prefix="scalable-fa-digits-"))
     sfa.write(load_digits().data, folder / "digits.zarr")
     pca = sfa.PCA(0.9).fit(folder / "digits.zarr")

@@ -1,4 +1,4 @@
-"""`fit` and `plan`."""
+"""`demo`, `fit` and `plan`."""
 
 from __future__ import annotations
 
@@ -54,6 +54,14 @@ def check_output(output: str, overwrite: bool, *inputs: str | None) -> None:
 
 
 @command
+def demo(rows: Annotated[int, typer.Option(min=1000, help="Rows of planted data.")] = 655_360) -> None:
+    """Fit four models to a planted store and one to real data, and show what to try next."""
+    from scalable_fa.cli.demo import run
+
+    run(rows)
+
+
+@command
 def fit(
     source: Input,
     output: Output,
@@ -66,7 +74,7 @@ def fit(
     overwrite: Overwrite = False,
 ) -> None:
     """Fit a model and save it."""
-    from scalable_fa.cli.inspecting import overview_lines
+    from scalable_fa.cli.printing import overview_lines
     from scalable_fa.data.locations import shown
 
     model, data = settings.estimator(), sfa.open_data(source, running.var)

@@ -132,7 +132,7 @@ def test_the_demo_and_the_commands_that_it_suggests(monkeypatch):
 
 
 def test_help_needs_no_numerical_library():
-    check = "import sys, scalable_fa.cli; print(sorted({'scipy', 'sklearn', 'distributed', 'zarr'} & set(sys.modules)))"
+    check = "import sys, scalable_fa.cli; print(sorted({'numpy', 'dask', 'xarray'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 

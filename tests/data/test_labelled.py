@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import dask.array as da
 import numpy as np
@@ -243,3 +245,10 @@ def test_a_truncated_classic_file_is_refused(ds, tmp_path):
 
 def test_a_name_alone_does_not_make_bounds(ds):
     assert ds[["sst"]].rename(sst="out_of_bounds").fa.pca(2).n_features_in_ == 20
+
+
+@pytest.mark.parametrize("modules", ["xarray, scalable_fa", "scalable_fa, xarray", "scalable_fa.accessor, xarray"])
+def test_the_accessor_is_there_in_any_order_of_imports(modules):
+    check = f"import {modules}; print(type(xarray.Dataset().fa).__name__, type(xarray.DataArray().fa).__name__)"
+    done = subprocess.run([sys.executable, "-W", "error", "-c", check], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("Accessor Accessor\n", "")

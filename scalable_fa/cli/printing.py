@@ -1,0 +1,80 @@
+"""A fitted model as text for a terminal, or as JSON."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from scalable_fa.data.writing import plain
+from scalable_fa.models.describing import facts, overview, quantities, strongest_loadings
+
+TABLE_FEATURES = 100  # beyond this, only the features with the largest loadings are listed
+JSON_VALUES = 10_000
+
+
+def overview_lines(model: Any) -> list[str]:
+    return [type(model).__name__, *(f"  {name:<19}{text}" for name, text in overview(model).items())]
+
+
+def as_text(model: Any, cutoff: float) -> str:
+    sections = ["\n".join(overview_lines(model))]
+    if hasattr(model, "loadings"):
+        sections.append(_loadings(model, cutoff))
+    if hasattr(model, "explained_variance_ratio_"):
+        sections.append(_components(model))
+    covariance = getattr(model, "prior_covariance_", np.eye(1))
+    if not np.allclose(covariance, np.eye(len(covariance))):
+        title = "Factor correlations" if np.allclose(covariance.diagonal(), 1) else "Factor covariance"
+        sections.append(f"{title}\n{pd.DataFrame(covariance).to_string(float_format='{:.3f}'.format)}")
+    text = "\n\n".join([*sections, *(f"Warning: {text}" for text in model.warnings_)])
+    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text)  # names are only text
+
+
+def _loadings(model: Any, cutoff: float) -> str:
+    loadings = strongest_loadings(model, TABLE_FEATURES, 20)
+    table = loadings.map(lambda value: f"{value:.3f}" if abs(value) >= cutoff else "")
+    if "uniqueness" in loadings:
+        table["uniqueness"] = loadings["uniqueness"].map("{:.3f}".format)
+    some = "" if model.n_features_in_ <= TABLE_FEATURES else f", of the {len(table)} strongest features"
+    text = table.rename_axis(index=None, columns=None).to_string()
+    return f"Loadings (standardised, blank under {cutoff:g}{some})\n{text}"
+
+
+def _components(model: Any) -> str:
+    ratio, rows = model.explained_variance_ratio_, {}
+    if hasattr(model, "uniqueness_"):
+        rows["SS loadings"] = (model.loadings() ** 2).sum().to_numpy()
+    if hasattr(model, "explained_variance_"):
+        rows["Variance"] = model.explained_variance_
+    rows |= {"Proportion Var": ratio, "Cumulative Var": ratio.cumsum()}
+    for title, name in (
+        ("Prior", "priors_"),
+        ("Excess kurtosis", "kurtosis_"),
+        ("Stability", "stability_"),
+        ("Congruence", "congruence_"),
+    ):
+        if getattr(model, name, None) is not None:
+            rows[title] = getattr(model, name)
+    table = pd.DataFrame(rows).map(
+        lambda value: value if isinstance(value, str) else f"{value:.3f}" if 1e-3 < abs(value) < 1e5 else f"{value:.3g}"
+    )
+    return (table.T if len(table) <= 8 else table).to_string()
+
+
+def as_json(model: Any) -> str:
+    arrays = {name: values for name, (_, values) in quantities(model).items() if values.size <= JSON_VALUES}
+    parameters = {
+        name: value for name, value in model.get_params().items() if name != "feature_weights" or not np.ndim(value)
+    }
+    fitted = {name.rstrip("_"): value for name, value in (facts(model) | arrays).items()}
+    whole = {
+        "model": type(model).__name__,
+        "parameters": parameters,
+        "n_features": model.n_features_in_,
+        **fitted,
+    }
+    without_nan = json.loads(json.dumps(plain(whole)), parse_constant=lambda _: None)
+    return json.dumps(without_nan, indent=2)
