@@ -56,6 +56,7 @@ def em_needs(width: int, count: int, clusters: int = 1, gaps: bool = False) -> N
         row + 2 * width * FLOAT + 5 * packed,
         parameters + packed * width,
         held + 2 * packed * width + 24 * MIB,
+        24 * MIB,  # the posterior takes many short vector steps, between which threads queue for the interpreter
     )
 
 
