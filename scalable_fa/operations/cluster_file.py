@@ -29,7 +29,7 @@ COUNTS = ("workers", "threads", "jobs", "cores", "processes", "job-cpu")
 def read_cluster_file(path: Path) -> dict[str, Any]:
     """The settings in a file, with every key known and spelt as Dask spells it."""
     try:
-        settings = yaml.safe_load(path.read_text())
+        settings = yaml.safe_load(path.read_bytes())
         if not isinstance(settings, dict):
             raise ValueError("it holds no settings. Start from a file in cluster_configs/")
         if "apiVersion" in settings:

@@ -157,3 +157,10 @@ def test_the_kubernetes_manifest_gives_arguments_that_dask_takes(tls):
         arguments = [re.sub(r"/tls/\w+\.pem", os.devnull, item) for item in container["args"][2:]]
         parsed = program.make_context(role, arguments).params
         assert bool(parsed["tls_cert"]) == ("volumeMounts" in container) == tls
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_cluster_file_reads_the_same_in_any_unicode_encoding(tmp_path, encoding):
+    path = tmp_path / "cluster.yaml"
+    path.write_text("# Zürich\ntemporary-directory: /données\n", encoding=encoding, newline="\r\n")
+    assert read_cluster_file(path) == {"temporary-directory": "/données"}
