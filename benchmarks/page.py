@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import chart, tables
+from benchmarks import chart, projection, tables
 from benchmarks.runner import Results
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -28,6 +28,7 @@ def write(results: Results, repeats: int, page: Path = PAGE) -> None:
         f"Measured with `--repeats {repeats}` on {_hardware()}.\n{_versions()}.",
         f"![The other's time over ours, for each row of the speed table]({picture.name})",
         tables.render(results),
+        projection.render(results),
         _END + after,
     ]
     page.write_text("\n\n".join(parts), encoding="utf-8")
