@@ -22,7 +22,7 @@ from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.latent import over
 from scalable_fa.models.linear import shares
 from scalable_fa.models.parameters import check_uniqueness
-from scalable_fa.models.strategy import Route, diagonal_routes, em_route, spectral_forms, spectral_route
+from scalable_fa.models.strategy import SMALL_GRAM_TO, Route, diagonal_routes, em_route, spectral_forms, spectral_route
 from scalable_fa.models.training import Training
 
 HEYWOOD = 0.005
@@ -98,7 +98,10 @@ class FactorAnalysis(FactorModel):
 
     def _routes(self, shape: tuple[int, int]) -> list[Route]:
         if self.solver == "em":
-            return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)]
+            asked = require_integer(self.n_components, 'of solver="em"')
+            # The chi-square test needs the correlation matrix, so the first pass sums it where it is small.
+            forms = ["gram", "sketch"] if shape[1] <= min(SMALL_GRAM_TO, shape[0]) else ["sketch"]
+            return [em_route(form, shape, asked, streams=True) for form in forms]
         count = integer_or_none(self.n_components)
         if (
             self.solver == "auto"

@@ -10,7 +10,7 @@ from scalable_fa.engine.matrix import Matrix
 
 COVARIANCE_ALWAYS_TO = 1024  # features
 COVARIANCE_TALL_TO = 4096  # beyond this a D x D decomposition costs more than Krylov's passes
-SMALL_GRAM_TO = 512  # features for which EM with gaps starts from a whole covariance matrix
+SMALL_GRAM_TO = 512  # features for which EM starts from a whole covariance matrix, of at most 2 MiB
 
 
 @dataclass(frozen=True)

@@ -174,3 +174,9 @@ def test_the_profile_solver_escapes_a_local_optimum():
     noise, rng = rng.uniform(0.2, 1.5, width), np.random.default_rng(22)
     X = rng.normal(size=(150, 3)) @ rng.normal(size=(3, width)) + noise * rng.normal(size=(150, width))
     assert sfa.FactorAnalysis(2).fit(X).log_likelihood_ * 150 > -3145
+
+
+def test_em_gives_the_chi_square_test_too(bfi):
+    fa = sfa.FactorAnalysis(5, solver="em").fit(bfi.dropna())
+    assert (fa.solver_, fa.n_passes_) == ("em", fa.n_iter_ + 1)
+    assert (fa.chi_square_, fa.dof_) == (pytest.approx(1490.587, abs=2e-3), 185)
