@@ -5,6 +5,7 @@ import textwrap
 from benchmarks import comparisons, workloads
 from benchmarks.contenders import Contender
 from benchmarks.runner import Results
+from scalable_fa.engine.budget import MOST_TASKS
 
 TERABYTE, WORKERS = 10**12, 100
 
@@ -21,9 +22,9 @@ def render(results: Results) -> str:
         "This is arithmetic on the figures above; nothing was run on more than one machine. "
         f"One single-thread worker fits PCA at {rate / 1e6:.0f} MB/s, so a hundred need {working:.0f} s for a pass "
         f"over a terabyte shaped like `tall` ({TERABYTE // tall.chunk_bytes:,} chunks). A pass over a Zarr store has "
-        "at most 4,096 reading tasks, however many chunks there are. If each task costs what it does with the "
-        f"64 KiB chunks, the largest graph above takes the scheduler {scheduling:.0f} s, which overlaps the work. So "
-        f"{limit} delivers about {WORKERS * rate / 1e9:.0f} GB/s. The scheduler's time equals the work's at about "
+        f"at most {MOST_TASKS:,} reading tasks, however many chunks there are. If each task costs what it does with "
+        f"the 64 KiB chunks, the largest graph above takes the scheduler {scheduling:.0f} s, which overlaps the work. "
+        f"So {limit} delivers about {WORKERS * rate / 1e9:.0f} GB/s. The scheduler's time equals the work's at about "
         f"{WORKERS * working / scheduling:.0f} workers. A Dask array that you have transformed keeps its own tasks, "
         "at least one for each chunk, and meets that limit sooner."
     )
