@@ -11,9 +11,8 @@ if TYPE_CHECKING:
     from scalable_fa import plot as plot
     from scalable_fa.data.opening import open_data as open_data
     from scalable_fa.data.summary import Summary as Summary
-    from scalable_fa.data.summary import summarize as summarize
     from scalable_fa.data.writing import write as write
-    from scalable_fa.engine.checkpoint import TryLaterError as TryLaterError
+    from scalable_fa.engine.files import TryLaterError as TryLaterError
     from scalable_fa.models.factor_analysis import FactorAnalysis as FactorAnalysis
     from scalable_fa.models.ica import ICA as ICA
     from scalable_fa.models.mixture import MixtureOfFactorAnalyzers as MixtureOfFactorAnalyzers
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from scalable_fa.models.registry import load as load
     from scalable_fa.operations.planning import plan as plan
     from scalable_fa.operations.selection import select as select
+    from scalable_fa.operations.summarizing import summarize as summarize
     from scalable_fa.operations.update import update as update
     from scalable_fa.reporting import report as report
 
@@ -35,7 +35,7 @@ _HOMES = {
     "MixtureOfFactorAnalyzers": "scalable_fa.models.mixture",
     "ICA": "scalable_fa.models.ica",
     "Summary": "scalable_fa.data.summary",
-    "summarize": "scalable_fa.data.summary",
+    "summarize": "scalable_fa.operations.summarizing",
     "open_data": "scalable_fa.data.opening",
     "write": "scalable_fa.data.writing",
     "load": "scalable_fa.models.registry",
@@ -43,7 +43,7 @@ _HOMES = {
     "select": "scalable_fa.operations.selection",
     "update": "scalable_fa.operations.update",
     "report": "scalable_fa.reporting",
-    "TryLaterError": "scalable_fa.engine.checkpoint",
+    "TryLaterError": "scalable_fa.engine.files",
     "ConvergenceWarning": "sklearn.exceptions",
 }
 __all__ = list(_HOMES)

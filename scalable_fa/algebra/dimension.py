@@ -3,16 +3,55 @@
 Every rule is ``rule(eigenvalues, n_samples, variances)``: the falling non-zero eigenvalues of the covariance
 (ddof=0), the number of rows, and the covariance's diagonal. It returns a number from 1 to
 ``len(eigenvalues)`` that does not depend on the overall scale.
+
+Minka (2000), Automatic choice of dimensionality for PCA, NeurIPS 13. Zhu and Ghodsi (2006), Automatic dimensionality
+selection from the scree plot via the use of profile likelihood, Comput. Statist. Data Anal. 51. Dobriban and Owen
+(2019), Deterministic parallel analysis, J. R. Statist. Soc. B 81.
 """
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import gammaln
 
 from scalable_fa.algebra.types import Array
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """A model's log-likelihood on some rows, and the information criteria that follow from it.
+
+    Attributes
+    ----------
+    total : float
+        The sum over the rows.
+    n_samples : float
+        The number of rows, or the sum of their weights.
+    n_parameters : int
+        The model's free parameters.
+    """
+
+    total: float
+    n_samples: float
+    n_parameters: int
+
+    @property
+    def mean(self) -> float:
+        """The log-likelihood of an average row."""
+        return self.total / self.n_samples
+
+    @property
+    def aic(self) -> float:
+        """The criterion of Akaike (1974), A new look at the statistical model identification. Lower is better."""
+        return 2 * self.n_parameters - 2 * self.total
+
+    @property
+    def bic(self) -> float:
+        """The criterion of Schwarz (1978), Estimating the dimension of a model. Lower is better."""
+        return self.n_parameters * float(np.log(self.n_samples)) - 2 * self.total
 
 
 def loading_parameters(n_features: int, n_components: int) -> int:
@@ -119,8 +158,9 @@ def _log_likelihoods(spectrum: Array, n_samples: float) -> Array:
 
 
 def _schwarz_evidence(spectrum: Array, n_samples: float) -> Array:
-    parameters = np.array([loading_parameters(len(spectrum), size) for size in range(1, len(spectrum))])
-    return _log_likelihoods(spectrum, n_samples) - parameters * math.log(n_samples) / 2
+    totals = enumerate(_log_likelihoods(spectrum, n_samples), start=1)
+    fits = (Likelihood(total, n_samples, loading_parameters(len(spectrum), size)) for size, total in totals)
+    return np.array([-fit.bic / 2 for fit in fits])
 
 
 def _laplace_evidence(spectrum: Array, n_samples: float) -> Array:
@@ -149,7 +189,8 @@ def _log_curvatures(spectrum: Array, n_samples: float) -> Array:
     def log_inverse_gaps(larger: Array, smaller: Array) -> float:
         return float(np.sum(log_gaps(larger, smaller) - np.log(larger) - np.log(smaller)))
 
-    curvatures, running = np.empty(len(spectrum) - 1), 0.0
+    curvatures = np.empty(len(spectrum) - 1)
+    running = 0.0
     for last, noise in enumerate(_noise_levels(spectrum)):
         kept, rest = spectrum[: last + 1], spectrum[last + 1 :]
         running += log_gaps(kept[-1], rest).sum() + log_inverse_gaps(kept[:-1], kept[-1])

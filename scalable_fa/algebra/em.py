@@ -2,6 +2,9 @@
 
 With v = (z, 1), each feature is regressed on v over the rows where it is observed. This is exact maximum likelihood
 for the observed entries.
+
+Rubin and Thayer (1982), EM algorithms for ML factor analysis, Psychometrika 47. Liu, Rubin and Wu (1998), Parameter
+expansion to accelerate EM: the PX-EM algorithm, Biometrika 85.
 """
 
 from __future__ import annotations
@@ -17,8 +20,32 @@ from scalable_fa.algebra.panel import Rows
 from scalable_fa.algebra.spectrum import symmetric_power
 from scalable_fa.algebra.types import Array, Storable
 
-# A noise model is the axes of the (K, D) variances that it ties together.
-NOISE_MODELS: dict[str, tuple[int, ...]] = {"shared": (0,), "per_cluster": (), "isotropic": (1,)}
+
+@dataclass(frozen=True)
+class NoiseModel:
+    """Which of the (K, D) noise variances are one and the same parameter.
+
+    Noise that is the same for all features makes a fit depend on their units.
+    """
+
+    same_for_clusters: bool
+    same_for_features: bool
+
+    @property
+    def tied_axes(self) -> tuple[int, ...]:
+        """The axes along which the variances are pooled."""
+        return tuple(axis for axis, same in enumerate((self.same_for_clusters, self.same_for_features)) if same)
+
+    def count(self, clusters: int, width: int) -> int:
+        """The number of free variances."""
+        return (1 if self.same_for_clusters else clusters) * (1 if self.same_for_features else width)
+
+
+NOISE_MODELS = {
+    "shared": NoiseModel(same_for_clusters=True, same_for_features=False),
+    "per_cluster": NoiseModel(same_for_clusters=False, same_for_features=False),
+    "isotropic": NoiseModel(same_for_clusters=False, same_for_features=True),
+}
 
 # Each regression is pulled to its last value with the weight of this many rows. That cannot lower the likelihood,
 # and it leaves alone a feature that some cluster never observes.
@@ -98,7 +125,7 @@ def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Arr
 def maximize(found: Expectations, model: Factors, noise_model: str, floor: float) -> Factors:
     """The M-step, with parameter expansion: the factors' own mean and covariance are fitted, then folded into W."""
     coefficients, residual, count = _regress(found, model)
-    tied = NOISE_MODELS[noise_model]
+    tied = NOISE_MODELS[noise_model].tied_axes
     noise = (residual + INERTIA * model.noise).sum(tied, keepdims=True) / (count + INERTIA).sum(tied, keepdims=True)
     latent = found.latent + INERTIA * np.eye(found.latent.shape[1])
     sizes = latent[:, -1, -1]

@@ -11,6 +11,11 @@ from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.types import Array
 
 
+def safe_divide(values: Array, deviation: Array) -> Array:
+    """`values / deviation`, where a constant feature gives 0."""
+    return values / np.where(deviation == 0, np.inf, deviation)
+
+
 @dataclass(frozen=True)
 class Features:
     """Vectors over all D features, in input units. `present` lists those that are not masked.

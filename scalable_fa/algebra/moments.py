@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.panel import Panel, refuse_gaps, zero_gaps
-from scalable_fa.algebra.scatter import CHOLESKY_FLOOR, Gram, Root, Sketch, mean_and_gram, well_conditioned
+from scalable_fa.algebra.scatter import CHOLESKY_FLOOR, Gram, Root, Scatter, Sketch, mean_and_gram, well_conditioned
 from scalable_fa.algebra.types import Array, Storable
 
 
@@ -35,7 +36,50 @@ class Moments(Storable):
         zeros = np.zeros(len(seen))
         return cls(0, 0.0, seen, zeros, zeros, zeros, zeros, None, whole)
 
+    @property
+    def form(self) -> str | None:
+        """The form of the scatter: "gram", "root", "sketch" or None."""
+        return None if self.scatter is None else self.scatter.form
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the scatter holds the whole covariance."""
+        return isinstance(self.scatter, Gram | Root)
+
+    @property
+    def exact_scatter(self) -> Scatter:
+        """The scatter, for a caller who knows that it `is_exact`."""
+        assert isinstance(self.scatter, Gram | Root)
+        return self.scatter
+
+    def check(self) -> None:
+        """Raise if there are no usable rows, or their squares have overflowed."""
+        if not self.seen.any():
+            raise ValueError("There is nothing to fit: all values are missing, or have weight zero.")
+        if not self.size:
+            raise ValueError(
+                'Every row has a missing value, so missing="drop_rows" leaves none. '
+                "Use another policy, or fill the gaps."
+            )
+        if len(huge := np.flatnonzero(~np.isfinite(self.squares))):
+            text = "The values of {feature} are too large to square. Rescale them, or mark fill values as NaN."
+            raise FeatureError(Note.about(huge, text))
+
+    def refuse_gaps(self, who: str, columns: Array | None = None) -> None:
+        """Raise if any of `columns`, by default all, has scattered gaps, which `who` cannot handle."""
+        gappy = np.flatnonzero((self.holes > 0) & (self.count > 0))
+        if columns is not None:
+            gappy = np.intersect1d(gappy, columns)
+        if len(gappy):
+            text = (
+                f"{who} needs complete rows, but {len(gappy)} feature(s) have missing values (NaN), such as "
+                '{feature}. Use missing="drop_rows" or "drop_features", or fit the data itself with solver="auto", '
+                "which marginalises gaps."
+            )
+            raise FeatureError(Note.about(gappy, text))
+
     def merge(self, other: Moments) -> Moments:
+        """The moments of both sets of rows."""
         seen = self.seen | other.seen
         # Rows that lack a feature seen elsewhere looked whole in their own panel, and turn out not to be.
         kept = [part for part in (self, other) if part.size and (not self.whole or (part.seen == seen).all())]
@@ -66,7 +110,7 @@ class Moments(Storable):
         return None
 
     def reorder(self, order: Array) -> Moments:
-        scatter = self.scatter.select(order, np.ones(len(order))) if isinstance(self.scatter, Gram | Root) else None
+        scatter = self.exact_scatter.select(order, np.ones(len(order))) if self.is_exact else None
         vectors = {name: getattr(self, name)[order] for name in ("seen", "holes", "count", "mean", "squares")}
         return replace(self, scatter=scatter, **vectors)
 
@@ -106,13 +150,16 @@ class Survey:
         if self.form == "root" and not well_conditioned(gram, CHOLESKY_FLOOR):
             return None
         scatter = Gram(gram) if self.form == "gram" else Root(np.linalg.cholesky(gram).T)
-        seen, holes, count = np.ones(width, bool), np.zeros(width), np.full(width, float(size))
+        seen = np.ones(width, bool)
+        holes = np.zeros(width)
+        count = np.full(width, float(size))
         return Moments(
             size, size, seen, holes, count, mean, gram.diagonal().copy(), scatter, self.missing == "drop_rows"
         )
 
     def _general(self, panel: Panel) -> Moments:
-        whole, width = self.missing == "drop_rows", panel.values.shape[1]
+        whole = self.missing == "drop_rows"
+        width = panel.values.shape[1]
         gaps = panel.gaps()
         seen = np.full(width, len(panel.values) > 0) if gaps is None else ~np.all(gaps, axis=0)
         if gaps is not None:

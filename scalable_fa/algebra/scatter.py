@@ -1,13 +1,14 @@
 """Three forms of the scatter matrix S = Y'Y of centred rows Y, each with a merge.
 
 Two groups with different means have the scatter Sa + Sb + b b', where the "bridge" b is the difference of the
-means times the root of na nb / (na + nb).
+means times the root of na nb / (na + nb): Chan, Golub and LeVeque (1983), Algorithms for computing the sample
+variance, Amer. Statist. 37.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -28,11 +29,21 @@ class Gram(Storable):
     """S itself."""
 
     matrix: Array
+    form: ClassVar[str] = "gram"
+
+    @property
+    def gram(self) -> Array:
+        """S."""
+        return self.matrix
+
+    def projected(self, rows: Array) -> Array:
+        """B S B' for a thin B."""
+        return rows @ self.matrix @ rows.T
 
     def merge(self, other: Scatter, bridge: Array) -> Gram:
         merged = np.multiply.outer(bridge, bridge)
         merged += self.matrix
-        merged += as_gram(other).matrix
+        merged += other.gram
         return Gram(merged)
 
     def select(self, columns: Array, gain: Array) -> Gram:
@@ -47,9 +58,23 @@ class Gram(Storable):
 
 @dataclass(frozen=True)
 class Root(Storable):
-    """R with R'R = S and at most D rows. It resolves singular values twice as many decades down as S does."""
+    """R with R'R = S and at most D rows. It resolves singular values twice as many decades down as S does.
+
+    Merging these is the tall-skinny QR of Demmel, Grigori, Hoemmen and Langou (2012), Communication-optimal parallel
+    and sequential QR and LU factorizations, SIAM J. Sci. Comput. 34.
+    """
 
     matrix: Array
+    form: ClassVar[str] = "root"
+
+    @property
+    def gram(self) -> Array:
+        """S."""
+        return self.matrix.T @ self.matrix
+
+    def projected(self, rows: Array) -> Array:
+        """B S B' for a thin B."""
+        return (rows @ self.matrix.T) @ (self.matrix @ rows.T)
 
     @classmethod
     def of(cls, rows: Array) -> Root:
@@ -73,6 +98,7 @@ class Sketch(Storable):
 
     matrix: Array
     projected_mean: Array
+    form: ClassVar[str] = "sketch"
 
     def merge(self, other: Sketch, bridge: Array, first: float, second: float) -> Sketch:
         step = other.projected_mean - self.projected_mean
@@ -86,10 +112,6 @@ class Sketch(Storable):
 
 
 Scatter: TypeAlias = Gram | Root
-
-
-def as_gram(scatter: Scatter) -> Gram:
-    return scatter if isinstance(scatter, Gram) else Gram(scatter.matrix.T @ scatter.matrix)
 
 
 def well_conditioned(gram: Array, floor: float) -> bool:
@@ -117,8 +139,10 @@ def mean_and_gram(values: Array, single: bool) -> tuple[Array, Array] | None:
 
 
 def _shifted_gram(values: Array, shift: Array, dtype: DTypeLike) -> tuple[Array, Array] | None:
-    width, single = values.shape[1], dtype == np.float32
-    gram, total = np.zeros((width, width)), np.zeros(width)
+    width = values.shape[1]
+    single = dtype == np.float32
+    gram = np.zeros((width, width))
+    total = np.zeros(width)
     buffer = np.empty((min(CACHE_ROWS, len(values)), width), dtype)
     ones = np.ones(len(buffer), dtype)
     for start in range(0, len(values), CACHE_ROWS):

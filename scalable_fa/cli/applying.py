@@ -32,17 +32,18 @@ def _opened(
 ) -> Iterator[tuple[Any, Any]]:
     from scalable_fa.data.integrity import absent_chunks_warning
     from scalable_fa.data.locations import shown
-    from scalable_fa.models.registry import MODELS
+    from scalable_fa.models.registry import ABLE, MODELS
 
-    model, data = sfa.load(saved), sfa.open_data(source, running.var)
-    if not hasattr(model, method):
-        able = ", ".join(name for name, kind in MODELS.items() if hasattr(kind, method))
+    model = sfa.load(saved)
+    data = sfa.open_data(source, running.var)
+    if not isinstance(model, ABLE[method]):
+        able = ", ".join(name for name, kind in MODELS.items() if issubclass(kind, ABLE[method]))
         raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")
     model.dim = dim or model.dim
     if output is not None:
         check_output(output, overwrite, source, saved)
     with running.started():
-        for warning in absent_chunks_warning(model._open(data)):
+        for warning in absent_chunks_warning(model.match_input(data)):
             warnings.warn(warning, stacklevel=1)
         yield model, data
     if output is not None:

@@ -77,7 +77,8 @@ def fit(
     from scalable_fa.cli.printing import overview_lines
     from scalable_fa.data.locations import shown
 
-    model, data = settings.estimator(), sfa.open_data(source, running.var)
+    model = settings.estimator()
+    data = sfa.open_data(source, running.var)
     weights = None if settings.feature_weights == "coslat" else settings.feature_weights
     check_output(output, overwrite, source, checkpoint, sample_weight, weights, settings.init)
     with running.started():
@@ -96,7 +97,8 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Predict the solver, passes and peak memory of a fit, from metadata alone."""
-    model, data = settings.estimator(), sfa.open_data(source, running.var)
+    model = settings.estimator()
+    data = sfa.open_data(source, running.var)
     with running.started():
         found = sfa.plan(model, data)
     typer.echo(json.dumps(dataclasses.asdict(found), indent=2) if as_json else found)

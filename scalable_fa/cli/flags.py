@@ -85,7 +85,7 @@ class Settings:
         estimator.set_params(
             **{name: readers[name](value) if name in readers else value for name, value in given.items()}
         )
-        estimator._check_parameters()
+        estimator.problem()
         return estimator
 
 

@@ -9,7 +9,11 @@ import numpy as np
 import pandas as pd
 
 from scalable_fa.data.writing import plain
-from scalable_fa.models.describing import facts, overview, quantities, strongest_loadings
+from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.factor_analysis import FactorAnalysis
+from scalable_fa.models.linear import Linear
+from scalable_fa.models.overview import overview, strongest_loadings
+from scalable_fa.models.quantities import arrays, facts, listed_by_component
 
 TABLE_FEATURES = 100  # beyond this, only the features with the largest loadings are listed
 JSON_VALUES = 10_000
@@ -21,11 +25,11 @@ def overview_lines(model: Any) -> list[str]:
 
 def as_text(model: Any, cutoff: float) -> str:
     sections = ["\n".join(overview_lines(model))]
-    if hasattr(model, "loadings"):
+    if isinstance(model, Linear):
         sections.append(_loadings(model, cutoff))
-    if hasattr(model, "explained_variance_ratio_"):
+    if isinstance(model, Decomposition):
         sections.append(_components(model))
-    covariance = getattr(model, "prior_covariance_", np.eye(1))
+    covariance = model.fitted_attributes().get("prior_covariance_", np.eye(1))
     if not np.allclose(covariance, np.eye(len(covariance))):
         title = "Factor correlations" if np.allclose(covariance.diagonal(), 1) else "Factor covariance"
         sections.append(f"{title}\n{pd.DataFrame(covariance).to_string(float_format='{:.3f}'.format)}")
@@ -44,20 +48,13 @@ def _loadings(model: Any, cutoff: float) -> str:
 
 
 def _components(model: Any) -> str:
-    ratio, rows = model.explained_variance_ratio_, {}
-    if hasattr(model, "uniqueness_"):
+    ratio = model.explained_variance_ratio_
+    rows = {}
+    if isinstance(model, FactorAnalysis):
         rows["SS loadings"] = (model.loadings() ** 2).sum().to_numpy()
-    if hasattr(model, "explained_variance_"):
-        rows["Variance"] = model.explained_variance_
+    for quantity, values in listed_by_component(model.fitted_attributes()).items():
+        rows[quantity.title.capitalize()] = values
     rows |= {"Proportion Var": ratio, "Cumulative Var": ratio.cumsum()}
-    for title, name in (
-        ("Prior", "priors_"),
-        ("Excess kurtosis", "kurtosis_"),
-        ("Stability", "stability_"),
-        ("Congruence", "congruence_"),
-    ):
-        if getattr(model, name, None) is not None:
-            rows[title] = getattr(model, name)
     table = pd.DataFrame(rows).map(
         lambda value: value if isinstance(value, str) else f"{value:.3f}" if 1e-3 < abs(value) < 1e5 else f"{value:.3g}"
     )
@@ -65,11 +62,12 @@ def _components(model: Any) -> str:
 
 
 def as_json(model: Any) -> str:
-    arrays = {name: values for name, (_, values) in quantities(model).items() if values.size <= JSON_VALUES}
+    attributes = model.fitted_attributes()
+    small = {name: values for name, (_, values) in arrays(attributes).items() if values.size <= JSON_VALUES}
     parameters = {
         name: value for name, value in model.get_params().items() if name != "feature_weights" or not np.ndim(value)
     }
-    fitted = {name.rstrip("_"): value for name, value in (facts(model) | arrays).items()}
+    fitted = {name.rstrip("_"): value for name, value in (facts(attributes) | small).items()}
     whole = {
         "model": type(model).__name__,
         "parameters": parameters,

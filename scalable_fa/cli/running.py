@@ -95,7 +95,7 @@ def guarded() -> Iterator[None]:
 
 
 def _exit_code(error: Exception) -> int:
-    from scalable_fa.engine.checkpoint import TryLaterError
+    from scalable_fa.engine.files import TryLaterError
 
     if isinstance(error, TryLaterError):
         return TRY_LATER

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import cftime
@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.data.locations import shown
 
 LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "lat_rho"}
@@ -18,11 +19,6 @@ LATITUDE_UNITS = {"degrees_north", "degree_north", "degree_n", "degrees_n", "deg
 LONGITUDE_NAMES = {"lon", "long", "longitude", "lons", "nav_lon", "xlong", "tlong", "tlon", "lon_rho"}
 LONGITUDE_UNITS = {"degrees_east", "degree_east", "degree_e", "degrees_e", "degreee", "degreese"}
 TIME_NAMES = {"time", "t", "times", "date", "datetime", "valid_time", "time_counter"}
-
-
-def listing(names: Iterable[Any]) -> str:
-    texts = [repr(name.item() if isinstance(name, np.generic) else name) for name in names]
-    return ", ".join(texts[:12]) + (", ..." if len(texts) > 12 else "") or "none"
 
 
 def plain_labels(labels: pd.Index) -> pd.Index:

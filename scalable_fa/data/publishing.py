@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from scalable_fa.data.locations import filesystem, is_local, is_zarr, shown, zarr_store
-from scalable_fa.engine.checkpoint import exclusive
+from scalable_fa.engine.files import exclusive
 
 PathLike = str | os.PathLike[str]
 ROOTS = ("zarr.json", ".zgroup", ".zarray")

@@ -18,53 +18,53 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from scalable_fa.algebra.types import Array, Storable
+from scalable_fa.engine.files import exclusive, naming_failures, replacing
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
-STRETCHES = 16  # that a pass is cut into, so that part of it can be saved
+INSTALMENTS = 16  # that a pass is cut into, so that part of it can be saved
 SAVE_EVERY = 1.0  # seconds, at most
 
 
-class TryLaterError(RuntimeError):
-    """Another run holds a lock, or the input is still being written."""
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What stored work belongs to: JSON `values` by name, and the `defaults` of those that are parameters."""
+
+    values: dict[str, Any]
+    defaults: dict[str, Any]
+
+    def differences(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """The stored values that are not these. Work from before a parameter existed was done at its default."""
+        earlier = self.defaults | stored
+        return {name: earlier.get(name) for name, value in self.values.items() if earlier.get(name) != value}
 
 
-@contextmanager
-def exclusive(lock: Path, what: object) -> Iterator[None]:
-    try:
-        held = FileLock(lock, timeout=0).acquire()
-    except Timeout:
-        raise TryLaterError(f"Another run is using {what}. Try again when it has ended.") from None
-    with held:
-        yield
+@dataclasses.dataclass
+class _Progress:
+    """What all scopes of a checkpoint share in one run."""
+
+    latest: str = ""  # names the running pass: the last state saved, and a mark for each pass since
+    stages: set[str] = dataclasses.field(default_factory=set)
 
 
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot write the checkpoint {folder}: {error.strerror}") from error
-
-
+@dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """Saves to `folder`. Without one it saves nothing, and solvers run the same code."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folder = folder
-        self.latest = ""  # names the running pass: the last state saved, and a mark for each pass since
+    folder: Path | None = None
+    prefix: str = ""
+    progress: _Progress = dataclasses.field(default_factory=_Progress)
 
     @classmethod
     @contextmanager
-    def open(cls, folder: str | os.PathLike[str], identity: dict[str, Any]) -> Iterator[Checkpoint]:
+    def open(cls, folder: str | os.PathLike[str], identity: Identity) -> Iterator[Checkpoint]:
         """Lock a folder, and refuse it if it was begun for another `identity`."""
         if "://" in str(folder):
             raise ValueError("A checkpoint must be a folder on a local or shared disk, not a URL.")
         path = Path(folder).expanduser()
-        with _writing(path):
+        with naming_failures(f"the checkpoint {path}"):
             path.mkdir(parents=True, exist_ok=True)
         with exclusive(path / "lock", f"the checkpoint {folder}"):
             checkpoint = cls(path)
@@ -73,20 +73,26 @@ class Checkpoint:
                     f"The folder {folder} holds .npz files that cannot be told to be this fit's. "
                     "Give the checkpoint a folder of its own."
                 )
-            begun = json.loads(checkpoint.once("identity", lambda: json.dumps(identity)))
-            if changed := [
-                name for name, value in json.loads(json.dumps(identity)).items() if begun.get(name, value) != value
-            ]:
+            begun = json.loads(checkpoint.once("identity", lambda: json.dumps(identity.values)))
+            if changed := identity.differences(begun):
                 raise ValueError(
                     f"The checkpoint {folder} belongs to another fit: it differs in {', '.join(changed)}. "
                     "Use another folder, or delete this one to start again."
                 )
             yield checkpoint
 
+    def scoped(self, name: str) -> Checkpoint:
+        """The same checkpoint with stage names of its own, for a solver that runs more than once in a fit."""
+        return dataclasses.replace(self, prefix=f"{self.prefix}{name}-")
+
     def once(self, stage: str, compute: Callable[[], T]) -> T:
         """The saved result of a stage, or else compute and save it."""
-        if (found := self._load(stage)) is not None:
-            self.latest = found[0]
+        name = self.prefix + stage
+        if name in self.progress.stages:
+            raise RuntimeError(f"The stage {name!r} would get an earlier one's answer. Use Checkpoint.scoped.")
+        self.progress.stages.add(name)
+        if (found := self._load(name)) is not None:
+            self.progress.latest = found[0]
             return found[1]
         return self._advance(stage, compute())
 
@@ -97,24 +103,26 @@ class Checkpoint:
             state = self._advance(stage, step(state))
         return state
 
-    def in_stretches(self, name: str, groups: list[range], slots: int, reduce: Callable[[list[range]], Any]) -> Any:
-        """`reduce(groups)`, resumed and saved as it goes. `name` tells this pass from any other."""
+    def in_stretches(self, name: str, tasks: list[range], slots: int, reduce: Callable[[list[range]], Any]) -> Any:
+        """`reduce(tasks)`, resumed and saved as it goes. `name` tells this pass from any other."""
         if self.folder is None:
-            return reduce(groups)
-        self.latest += "+"
-        tag = f"{self.latest} {name} {len(groups[0])}"
+            return reduce(tasks)
+        self.progress.latest += "+"
+        tag = f"{self.progress.latest} {name} {len(tasks[0])}"
         found = self._load("pass")
         done, total = found[1] if found and found[0] == tag else (0, None)
-        length = min(max(math.ceil(len(groups) / STRETCHES), 2 * slots), 64 * slots)
-        saved_at, unsaved = time.monotonic(), None
+        length = min(max(math.ceil(len(tasks) / INSTALMENTS), 2 * slots), 64 * slots)
+        saved_at = time.monotonic()
+        unsaved = None
         try:
-            for start in range(done, len(groups), length):
-                part = reduce(groups[start : start + length])
-                total = part if total is None else total.merge(part)
-                unsaved = (min(start + length, len(groups)), total)
+            for start in range(done, len(tasks), length):
+                statistic = reduce(tasks[start : start + length])
+                total = statistic if total is None else total.merge(statistic)
+                unsaved = (min(start + length, len(tasks)), total)
                 if time.monotonic() - saved_at > SAVE_EVERY:
                     self._save("pass", tag, unsaved)
-                    saved_at, unsaved = time.monotonic(), None
+                    saved_at = time.monotonic()
+                    unsaved = None
         except BaseException:
             if unsaved is not None:
                 self._save("pass", tag, unsaved)
@@ -123,23 +131,17 @@ class Checkpoint:
 
     def _advance(self, stage: str, state: T) -> T:
         if self.folder is not None:
-            self.latest = uuid.uuid4().hex
-            self._save(stage, self.latest, state)
+            self.progress.latest = uuid.uuid4().hex
+            self._save(self.prefix + stage, self.progress.latest, state)
         return state
 
     def _save(self, stage: str, tag: str, value: Any) -> None:
         assert self.folder is not None
         arrays: dict[str, Any] = {}
         outline = {"format_version": FORMAT_VERSION, "tag": tag, "value": _outline(value, arrays)}
-        draft = self.folder / "draft"
-        try:
-            with _writing(self.folder), draft.open("wb") as stream:
-                np.savez(stream, outline=json.dumps(outline), allow_pickle=False, **arrays)
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(self.folder / f"{stage}.npz")
-        finally:
-            draft.unlink(missing_ok=True)  # on a full disk, the room that it took is needed
+        path = self.folder / f"{stage}.npz"
+        with naming_failures(f"the checkpoint {self.folder}"), replacing(path, locked=True) as stream:
+            np.savez(stream, outline=json.dumps(outline), allow_pickle=False, **arrays)
 
     def _load(self, stage: str) -> tuple[str, Any] | None:
         if self.folder is None or not (path := self.folder / f"{stage}.npz").exists():

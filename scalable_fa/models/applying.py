@@ -18,8 +18,8 @@ from scalable_fa.data.table import Table, match_table, open_table
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.blocks import Blocks, S
 from scalable_fa.engine.budget import Needs, Resources, schedule
-from scalable_fa.engine.costs import map_needs
 from scalable_fa.engine.reader import RowMap
+from scalable_fa.solvers.costs import map_needs
 
 
 def map_rows(

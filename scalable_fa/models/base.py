@@ -1,63 +1,331 @@
-"""What every fitted model does: map rows, and hand out its results."""
+"""`Model`: how every estimator is fitted, and what every fitted one does."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+import warnings
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import xarray as xr
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
 from scalable_fa.algebra.inference import Decoder, weighted_total
+from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.layout import Layout
 from scalable_fa.data.publishing import PathLike
-from scalable_fa.data.table import Table, match_table
-from scalable_fa.data.weights import with_sample_weight
+from scalable_fa.data.summary import Summary
+from scalable_fa.data.table import Dims, Table, match_table, open_table
+from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget import Needs
-from scalable_fa.engine.costs import map_needs
-from scalable_fa.models import applying, describing, storage
-from scalable_fa.models.estimator import Estimator
-from scalable_fa.models.parameters import check_choice
+from scalable_fa.models import applying, checks, fitting, overview, quantities, storage
+from scalable_fa.models.docstrings import with_shared_text
+from scalable_fa.models.fitting import Fitted, Input
+from scalable_fa.models.identity import open_checkpoint
+from scalable_fa.solvers.components import Components
+from scalable_fa.solvers.costs import map_needs
+from scalable_fa.solvers.passes import FirstPass, Treatment
+from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 RowFunction = Callable[[Panel], Array]
 
 
-class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
-    """The base of the five estimators. The public fitted attributes are the whole of a model's state."""
+class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """The base of the estimators. The attributes that end in an underscore are the whole of a fitted model's state.
 
-    # What a model fills in
+    A subclass poses its `_problem`, and turns the solution into `_attributes`. To be used, it gives `_scores`,
+    `_generator` and `unit_loadings`.
+    """
+
+    component_noun: ClassVar[str] = "component"
+    keeps_summary: ClassVar[bool] = False
+    _choices: ClassVar[dict[str, Collection[Any]]] = {}
+
+    n_components: Components
+    standardize: bool | str
+    dim: Dims
+    feature_weights: Any
+    missing: str
+    tol: float | None
+    max_iter: int
+    random_state: Any
+
+    layout_: Layout
+    mean_: Array
+    scale_: Array
+    feature_weights_: Array
+    feature_variance_: Array
+    components_: Array
+    n_components_: int
+    n_features_in_: int
+    n_samples_: float
+    warnings_: list[str]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__doc__ = cls.__doc__ and with_shared_text(cls.__doc__)
+
+    # Fitting
+
+    def fit(self, X: Any, y: None = None, sample_weight: Any = None, *, checkpoint: PathLike | None = None) -> Self:
+        """Fit the model. A fit that fails leaves it as it was.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            Samples by features, of any size.
+        y : None
+            Ignored.
+        sample_weight : array with one value for each sample, optional
+            Frequencies: a weight of 2 equals repeating the row.
+        checkpoint : path, optional
+            A folder in which progress is kept. Running the same fit again resumes from it.
+
+        Returns
+        -------
+        self
+        """
+        problem = self.problem()
+        if isinstance(X, Summary):
+            return self._publish(*self._fit_summary(problem, X, sample_weight), X.layout, passes=0)
+        data = Input.of(open_table(X, self.dim), sample_weight)
+        layout = data.table.layout
+        routes = fitting.routes_for(problem, data.shape)
+        treatment = self.treatment(layout)
+        saving = None if checkpoint is None else open_checkpoint(checkpoint, self, data.table, treatment.weights)
+        with data.passes(routes, self.random_state, saving) as passes:
+            store_notes = data.notes()
+            problem = self._with_start(problem, data.table)
+            first = FirstPass.of_rows(passes, treatment, problem.rider(passes))
+            fitted, notes = self._results(problem, problem.solve(first, passes), layout)
+        return self._publish(fitted, [*store_notes, *notes], layout, passes.count)
+
+    def problem(self) -> Problem:
+        """Check the parameters, and pose them to the solvers.
+
+        Returns
+        -------
+        Problem
+            The settings as plain numbers, with the routes that a fit can take.
+        """
+        checks.check_components(self.n_components)
+        for name, valid in {"missing": checks.POLICIES, **self._choices}.items():
+            checks.check_choice(name, getattr(self, name), valid)
+        checks.check_count("max_iter", self.max_iter)
+        checks.check_tolerance(self.tol)
+        return self._problem(Stopping(self.tol, self.max_iter))
+
+    def treatment(self, layout: Layout) -> Treatment:
+        """Work out what the parameters ask to have done to each feature of an input.
+
+        Parameters
+        ----------
+        layout : Layout
+            The input's features and their labels.
+
+        Returns
+        -------
+        Treatment
+            Each feature's weight and scale group, and the policy for gaps.
+        """
+        weights = feature_weights(layout, self.feature_weights)
+        return Treatment(weights, scale_groups(layout, self.standardize), self.missing)
+
+    def _problem(self, stopping: Stopping) -> Problem:
+        """Check the model's own parameters, and pose its problem."""
+        raise NotImplementedError
+
+    def _with_start(self, problem: Problem, table: Table) -> Problem:
+        """The problem with any start that the user gave, matched to the input by label."""
+        return problem
+
+    def _attributes(self, solution: Solution[Any]) -> tuple[Fitted, list[Note]]:
+        """The model's own fitted attributes and notes. `self` is a draft that has the attributes common to all."""
+        raise NotImplementedError
+
+    def _derived(self) -> Fitted:
+        """The attributes that follow from the others. They are worked out again whenever the components change."""
+        return {}
+
+    def _fit_summary(self, problem: Problem, summary: Summary, sample_weight: Any) -> tuple[Fitted, list[Note]]:
+        raise TypeError(f"{type(self).__name__} needs the rows themselves, not a Summary.")
+
+    def _results(self, problem: Problem, solution: Solution[Any], layout: Layout) -> tuple[Fitted, list[Note]]:
+        """All the fitted attributes that a solution gives, and all the notes on it."""
+        common = fitting.common_attributes(solution, layout)
+        own, own_notes = self._holding(common)._attributes(solution)
+        fitted = common | own
+        fitted |= self._holding(fitted)._derived()
+        weights_given = not isinstance(self.feature_weights, str | None)
+        units = fitting.mixed_units(layout, problem, solution.first.treatment, weights_given)
+        return fitted, [*units, *fitting.common_notes(solution, type(self).__name__), *own_notes]
+
+    def _holding(self, fitted: Fitted) -> Self:
+        """A model with these parameters and those fitted attributes."""
+        for name, value in fitted.items():
+            if isinstance(value, np.ndarray) and name not in quantities.QUANTITIES:
+                raise TypeError(f"The fitted array {name} needs a row in QUANTITIES, in models/quantities.py.")
+        model = copy.copy(self)
+        model.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | fitted
+        return model
+
+    def _publish(self, fitted: Fitted, notes: list[Note], layout: Layout, passes: int) -> Self:
+        """Take on a finished fit in one step, and then warn."""
+        found = fitting.as_warnings(notes, layout)
+        record = {"n_passes_": passes, "warnings_": [str(warning) for warning in found]}
+        self.__dict__ = self._holding(fitted | record).__dict__
+        for warning in found:
+            warnings.warn(warning, stacklevel=3)
+        return self
+
+    # The fitted state
+
+    def fitted_attributes(self) -> Fitted:
+        """Everything that the fit found.
+
+        Returns
+        -------
+        dict
+            The attributes that end in an underscore, by name. It is empty before a fit.
+        """
+        return {name: value for name, value in vars(self).items() if name.endswith("_")}
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the model has components."""
+        return "components_" in vars(self)
+
+    @property
+    def is_rotated(self) -> bool:
+        """Whether the components have been rotated to simple structure."""
+        return "rotation_" in vars(self)
+
+    def require_fit(self) -> None:
+        """Insist that the model is fitted.
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If it is not.
+        """
+        if not self.is_fitted:
+            raise NotFittedError(
+                f"This {type(self).__name__} is not fitted yet. Call fit first, or load a saved model."
+            )
+
+    def modelled_features(self) -> Array:
+        """Tell which features the model describes.
+
+        Returns
+        -------
+        boolean array of shape (n_features,)
+            False for masked features and, except in PCA and PPCA, for constant ones.
+        """
+        return ~np.isnan(self.mean_)
+
+    def unit_loadings(self) -> tuple[Array, Array]:
+        """Describe the components as if each had unit variance.
+
+        Returns
+        -------
+        loadings : array of shape (n_components, n_features)
+            In the model's units. A mixture has one such array for each cluster.
+        correlations : array of the same shape
+            Between each component and each feature.
+        """
+        raise NotImplementedError
 
     def _scores(self, method: str | None) -> RowFunction:
+        """The function from a panel to its scores."""
         raise NotImplementedError
 
     def _generator(self) -> tuple[Array, Array | float]:
-        """(L, D) and (D), which map scores to the model's units."""
+        """The matrix (L, D) and offset (D) that map scores to the modelled features, in the model's units."""
         raise NotImplementedError
 
-    def _unit_loadings(self) -> tuple[Array, Array]:
-        """The loadings (L, D) of unit-variance components, and the features' correlations with them."""
-        raise NotImplementedError
+    def _scaling(self) -> Scaling:
+        columns = np.flatnonzero(self.modelled_features())
+        gain = self.feature_weights_[columns] / self.scale_[columns]
+        return Scaling(np.flatnonzero(~np.isnan(self.mean_)), columns, self.mean_[columns], gain, self.missing)
 
     # Using a fit
+
+    def match_input(self, X: Any) -> Table:
+        """Open new data and match its features to the model's, by label where both have them. No rows are read.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+
+        Returns
+        -------
+        Table
+            The data, with its columns in the model's order.
+        """
+        self.require_fit()
+        return match_table(X, self.layout_, type(self).__name__, self.dim)
 
     def fit_transform(
         self, X: Any, y: None = None, sample_weight: Any = None, *, checkpoint: PathLike | None = None
     ) -> Any:
-        """`fit`, then `transform`."""
+        """Fit the model, and give the scores of the same rows.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by features, of any size.
+        y : None
+            Ignored.
+        sample_weight : array with one value for each sample, optional
+            Frequencies: a weight of 2 equals repeating the row.
+        checkpoint : path, optional
+            A folder in which the fit's progress is kept.
+
+        Returns
+        -------
+        array or DataArray of shape (n_samples, n_components)
+            Labelled if `X` is, and lazy if it is.
+        """
         return self.fit(X, sample_weight=sample_weight, checkpoint=checkpoint).transform(X)
 
     def transform(self, X: Any, method: str | None = None) -> Any:
-        """The scores of each row, lazy if `X` is. `method` is "bartlett" for FA or "map" for ICA."""
-        table = self._open(X)
+        """Give each row's scores on the components.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features.
+        method : str, optional
+            "bartlett" gives the unbiased scores of PPCA and FA, in place of posterior means. "map" gives ICA's
+            likeliest sources under its noise.
+
+        Returns
+        -------
+        array or DataArray of shape (n_samples, n_components)
+            Labelled if `X` is, and lazy if it is. A row that is left out for its gaps is NaN.
+        """
+        table = self.match_input(X)
         return table.per_row(self._map(table, self._scores(method), (self.n_components_,)), "scores", "component")
 
     def inverse_transform(self, Z: Any) -> Any:
-        """Scores back to the input's units, and to its labels if `Z` is a DataArray."""
-        self._require_fit()
+        """Map scores back to features.
+
+        Parameters
+        ----------
+        Z : array, DataArray or path, of shape (n_samples, n_components)
+            Scores, as `transform` gives them.
+
+        Returns
+        -------
+        array, DataArray or Dataset
+            In the input's units; on the training input's grid if `Z` is labelled. Lazy if `Z` is.
+        """
+        self.require_fit()
         matrix, offset = self._generator()
         decoder = Decoder(self._scaling(), self.mean_)
         return applying.decode_scores(
@@ -65,13 +333,36 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         )
 
     def reconstruct(self, X: Any) -> Any:
-        """The part of `X` that the model explains, labelled like `X` and lazy if it is."""
-        table = self._open(X)
+        """Give the part of the data that the model explains.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features.
+
+        Returns
+        -------
+        array, DataArray or Dataset
+            Shaped and labelled like `X`, in its units, and lazy if it is.
+        """
+        table = self.match_input(X)
         return table.like_input(self._map(table, self._reconstruction(), (self.n_features_in_,)))
 
     def reconstruction_error(self, X: Any, per_row: bool = False) -> Any:
-        """The mean squared difference between the observed entries and `reconstruct(X)`; or each row's, lazily."""
-        table = self._open(X)
+        """Give the mean squared difference between the observed entries and their reconstruction.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features.
+        per_row : bool, default False
+            Whether to give each row's own mean.
+
+        Returns
+        -------
+        float; or with `per_row` an array or DataArray of shape (n_samples,), lazy if `X` is
+        """
+        table = self.match_input(X)
         squared = partial(applying.squared_error, self._reconstruction())
         if per_row:
             return table.per_row(self._map(table, partial(applying.row_means, squared), ()), "reconstruction_error")
@@ -79,84 +370,96 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return total / count
 
     def _reconstruction(self) -> RowFunction:
-        scores, (matrix, offset), decoder = (
-            self._scores(None),
-            self._generator(),
-            Decoder(self._scaling(), self.mean_),
-        )
+        scores = self._scores(None)
+        matrix, offset = self._generator()
+        decoder = Decoder(self._scaling(), self.mean_)
         return lambda panel: decoder(scores(panel) @ matrix + offset)
 
-    def _require_fit(self) -> None:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(
-                f"This {type(self).__name__} is not fitted yet. Call fit first, or load a saved model."
-            )
-
-    def _open(self, X: Any) -> Table:
-        self._require_fit()
-        return match_table(X, self.layout_, type(self).__name__, self.dim)
-
-    @property
     def _needs(self) -> Needs:
-        return map_needs(self.n_features_in_, self.n_components_, len(getattr(self, "weights_", [1])))
+        return map_needs(self.n_features_in_, self.n_components_)
 
     def _map(self, table: Table, function: RowFunction, tail: tuple[int, ...], dtype: Any = None) -> Any:
-        return applying.map_rows(table, function, tail, self._needs, dtype)
+        return applying.map_rows(table, function, tail, self._needs(), dtype)
 
     def _total(self, table: Table, function: RowFunction, sample_weight: Any = None) -> tuple[float, float]:
         """One pass to the sum of a function's values, and their number."""
         table = with_sample_weight(table.with_sizes(), sample_weight)
-        total, count = applying.reduce_rows(table, partial(weighted_total, function), self._needs, "scoring").terms
+        total, count = applying.reduce_rows(table, partial(weighted_total, function), self._needs(), "scoring").terms
         if not count:
             raise ValueError(
                 "There is nothing to score: every row is missing, left out for its gaps, or has weight zero."
             )
         return float(total), float(count)
 
-    def _modelled(self) -> Array:
-        """Which features the model describes."""
-        return ~np.isnan(self.mean_)
-
-    def _scaling(self) -> Scaling:
-        columns = np.flatnonzero(self._modelled())
-        gain = self.feature_weights_[columns] / self.scale_[columns]
-        return Scaling(np.flatnonzero(~np.isnan(self.mean_)), columns, self.mean_[columns], gain, self.missing)
-
     # Results
 
     def patterns(self, kind: str = "component") -> xr.DataArray | xr.Dataset:
-        """The components, labelled like the training input.
+        """Give the components on the training input's grid.
 
-        "component" gives them as fitted. "regression" gives the change in each feature, in its own units, for one
-        deviation of the component, and "correlation" the correlation between the two.
+        Parameters
+        ----------
+        kind : "component", "regression" or "correlation"
+            "component" gives them as fitted; for ICA, the mixing patterns. "regression" gives the change in each
+            feature, in its own units, for one deviation of the component, and "correlation" the correlation of the two.
+
+        Returns
+        -------
+        DataArray, or Dataset if the model was fitted to one
+            With the dimension `component`, and for a mixture `cluster`, before those of the features.
         """
-        self._require_fit()
-        check_choice("kind", kind, ("component", "regression", "correlation"))
+        self.require_fit()
+        checks.check_choice("kind", kind, ("component", "regression", "correlation"))
         if kind == "component":
-            values = self.mixing_.T if hasattr(self, "mixing_") else self.components_
+            values = self._component_patterns()
+        elif kind == "correlation":
+            values = self.unit_loadings()[1]
         else:
-            loadings, correlations = self._unit_loadings()
-            values = (
-                correlations
-                if kind == "correlation"
-                else loadings * self.scale_ / np.where(self.feature_weights_, self.feature_weights_, np.nan)
-            )
-        return describing.label_components(self.layout_, values, keep_attrs=kind == "regression")
+            weights = np.where(self.feature_weights_, self.feature_weights_, np.nan)
+            values = self.unit_loadings()[0] * self.scale_ / weights
+        return quantities.label_components(self.layout_, values, keep_attrs=kind == "regression")
+
+    def _component_patterns(self) -> Array:
+        return self.components_
 
     def to_dataset(self) -> xr.Dataset:
-        """Every fitted quantity, with the training input's coordinates."""
-        self._require_fit()
-        return describing.to_dataset(self)
+        """Give every fitted quantity, with the training input's coordinates.
+
+        Returns
+        -------
+        Dataset
+            Named like the attributes, without the underscore. After a fit to a Dataset, a quantity over the features
+            has one variable for each of the input's, such as `components_sst`.
+        """
+        self.require_fit()
+        return quantities.to_dataset(self._exported(), type(self).__name__)
+
+    def _exported(self) -> Fitted:
+        return self.fitted_attributes()
 
     def save(self, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None) -> None:
-        """Write the model to a Zarr folder, which `sfa.load` and `xarray.open_zarr` open."""
-        self._require_fit()
+        """Write the model to a Zarr folder, which `scalable_fa.load` and `xarray.open_zarr` open.
+
+        Parameters
+        ----------
+        path : path or URL
+            The folder appears there only when it is whole.
+        overwrite : bool, default False
+            Whether to replace a Zarr store that is there.
+        storage_options : dict, optional
+            Passed to fsspec, and never saved.
+
+        Returns
+        -------
+        None
+        """
+        self.require_fit()
         storage.save(self, path, overwrite, storage_options)
 
     # scikit-learn's protocol
 
     @property
     def feature_names_in_(self) -> Array:
+        """The features' names, where they are all strings."""
         labels = self.layout_.column_labels()
         if labels is None or not all(isinstance(label, str) for label in labels):
             raise AttributeError(
@@ -169,16 +472,17 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return self.n_components_
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "components_" in vars(self)
+        return self.is_fitted
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan, tags.input_tags.sparse = self.missing != "raise", True
+        tags.input_tags.allow_nan = self.missing != "raise"
+        tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
     def _repr_html_inner(self) -> str:
-        return describing.as_html(self) if self.__sklearn_is_fitted__() else super()._repr_html_inner()
+        return overview.as_html(self) if self.is_fitted else super()._repr_html_inner()
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_inner()}

@@ -5,49 +5,60 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy.special
-from sklearn.exceptions import ConvergenceWarning
 
-from scalable_fa.algebra.dimension import factor_dof, ledermann_bound
-from scalable_fa.algebra.gaussian import LOG_TWO_PI
+from scalable_fa.algebra.dimension import ledermann_bound
+from scalable_fa.algebra.features import safe_divide
+from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rotation import ROTATIONS
-from scalable_fa.algebra.scatter import Gram, as_gram, well_conditioned
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import listing
-from scalable_fa.data.summary import Summary, refuse_gaps
 from scalable_fa.data.table import Dims
-from scalable_fa.models.components import Components, integer_or_none, require_integer
-from scalable_fa.models.estimation import fit_diagonal
-from scalable_fa.models.factor_model import FactorModel
-from scalable_fa.models.latent import over
-from scalable_fa.models.linear import shares
-from scalable_fa.models.parameters import check_uniqueness
-from scalable_fa.models.strategy import SMALL_GRAM_TO, Route, diagonal_routes, em_route, spectral_forms, spectral_route
-from scalable_fa.models.training import Training
+from scalable_fa.models.checks import check_uniqueness
+from scalable_fa.models.fitting import Fitted
+from scalable_fa.models.linear import FactorModel, shares
+from scalable_fa.models.mixins import Generative
+from scalable_fa.solvers.components import Components
+from scalable_fa.solvers.factor import FactorProblem, chi_square_test
+from scalable_fa.solvers.problem import Solution, Stopping
 
-HEYWOOD = 0.005
+HEYWOOD = 0.005  # a uniqueness at or below this is a Heywood case
 
 
-class FactorAnalysis(FactorModel):
-    """x ~ N(mean, W W' + Psi) with Psi diagonal, by maximum likelihood, with gaps marginalised.
+class FactorAnalysis(Generative, FactorModel):
+    """Factor analysis: x ~ N(mean, W W' + Psi) with Psi diagonal, by maximum likelihood, with gaps marginalised.
 
     Parameters
     ----------
-    n_components : int, fraction in (0, 1), "minka", "scree", "parallel", "bic" or None
+    n_components : int, float, str or None, default None
+        A number; a fraction of the variance, between 0 and 1; or a rule: "minka", "scree", "parallel" or "bic".
         Fractions and rules look at the correlation matrix. None keeps the most that the data can identify.
     solver : "auto", "profile" or "em"
-        "profile" takes one pass and D x D memory; "em" a pass an iteration.
-    min_uniqueness : float
+        "profile" takes one pass and memory for n_features squared; "em" takes a pass for each iteration.
+    min_uniqueness : float, default 1e-6
         The floor on each feature's noise, as a share of its variance. R's `factanal` uses 0.005.
     rotation : None, "varimax", "quartimax", "promax" or "oblimin"
-    standardize, dim, feature_weights, missing, tol, max_iter, random_state
-        As for every model; see `docs/reference.md`.
+        Applied after the fit, as `rotate` would.
+    {shared parameters}
 
     Attributes
     ----------
-    components_ : (L, D), the loadings W transposed
-    noise_variance_, uniqueness_, heywood_ : (D)
-    chi_square_, dof_, p_value_ : the test against an unrestricted covariance; NaN where there is none
+    components_ : array of shape (n_components, n_features)
+        The loadings W, transposed. `loadings()` gives them standardised.
+    noise_variance_, uniqueness_, heywood_ : arrays of shape (n_features,)
+        Psi; its share of each feature's variance; and whether that is all but zero.
+    explained_variance_ratio_ : array of shape (n_components,)
+        Shares of the variance of the standardised features.
+    chi_square_, dof_, p_value_ : numbers
+        The test against an unrestricted covariance, with Bartlett's correction; NaN where there is none.
+    prior_mean_, prior_covariance_, posterior_covariance_ : arrays
+        Of the factors; the last given a complete row.
+    log_likelihood_ : float
+        The mean over the training rows. `history_` has its value at each iteration.
+    {shared attributes}
+
+    References
+    ----------
+    Jöreskog (1967), Some contributions to maximum likelihood factor analysis, Psychometrika 32.
 
     Examples
     --------
@@ -75,95 +86,65 @@ class FactorAnalysis(FactorModel):
         max_iter: int = 1000,
         random_state: Any = 0,
     ) -> None:
-        self.n_components, self.solver, self.min_uniqueness, self.rotation = (
-            n_components,
-            solver,
-            min_uniqueness,
-            rotation,
-        )
-        self.standardize, self.dim, self.feature_weights, self.missing = (
-            standardize,
-            dim,
-            feature_weights,
-            missing,
-        )
-        self.tol, self.max_iter, self.random_state = tol, max_iter, random_state
+        self.n_components = n_components
+        self.solver = solver
+        self.min_uniqueness = min_uniqueness
+        self.rotation = rotation
+        self.standardize = standardize
+        self.dim = dim
+        self.feature_weights = feature_weights
+        self.missing = missing
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
 
-    def _check_parameters(self) -> None:
-        super()._check_parameters()
+    def _problem(self, stopping: Stopping) -> FactorProblem:
         check_uniqueness(self.min_uniqueness)
+        return FactorProblem(self.n_components, stopping, self.solver, self.min_uniqueness)
 
-    def _depends_on_scale(self) -> bool:
-        return False
+    def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:
+        features = solution.first.features
+        columns = solution.scaling.columns
+        fitted, noise = self._factor_attributes(solution)
+        uniqueness = features.widen(noise / fitted["feature_variance_"][columns], columns, constant=1.0)
+        heywood = uniqueness <= max(HEYWOOD, self.min_uniqueness) * (1 + 1e-6)
+        fitted |= {"noise_variance_": features.widen(noise, columns), "uniqueness_": uniqueness, "heywood_": heywood}
+        fitted["chi_square_"], fitted["dof_"], fitted["p_value_"] = chi_square_test(solution)
+        notes = _diagnose(np.flatnonzero(heywood), len(columns), fitted["n_components_"])
+        if self.rotation is None:
+            return fitted, notes
+        rotated, rotation_notes = self._holding(fitted)._rotated(self.rotation)
+        return rotated.fitted_attributes(), [*notes, *rotation_notes]
 
-    def _routes(self, shape: tuple[int, int]) -> list[Route]:
-        if self.solver == "em":
-            asked = require_integer(self.n_components, 'of solver="em"')
-            # The chi-square test needs the correlation matrix, so the first pass sums it where it is small.
-            forms = ["gram", "sketch"] if shape[1] <= min(SMALL_GRAM_TO, shape[0]) else ["sketch"]
-            return [em_route(form, shape, asked, streams=True) for form in forms]
-        count = integer_or_none(self.n_components)
-        if (
-            self.solver == "auto"
-            and self.n_components in ("bic", "minka")
-            and "gram" not in spectral_forms(shape, None)
-        ):
-            require_integer(self.n_components, "on wide data")
-        return (
-            [spectral_route("profile", "gram", shape, count)]
-            if self.solver == "profile"
-            else diagonal_routes(shape, count)
-        )
+    def _derived(self) -> Fitted:
+        standardized = safe_divide(self.components_, self._deviation())
+        ratio = shares(standardized, self.prior_covariance_) / self.modelled_features().sum()
+        return super()._derived() | {"explained_variance_ratio_": ratio}
 
-    def _dense_solver(self, summary: Summary) -> str:
-        return "profile"
-
-    def _solve(self, training: Training) -> None:
-        if self.solver == "profile":
-            refuse_gaps(training.moments, training.layout, 'solver="profile"', training.features.present)
-        climb = fit_diagonal(training, self.n_components, self.min_uniqueness, self._stopping)
-        self._adopt(training, training.features.correlation(), climb, training.route.solver)
-        self._test(training, float(climb.history[-1]))
-        if self.rotation is not None and not self._rotate(self.rotation):
-            training.note(f"The {self.rotation} rotation did not converge.", ConvergenceWarning)
-
-    def _set_noise(self, training: Training, columns: Array, noise: Array) -> None:
-        self.noise_variance_ = training.features.widen(noise, columns)
-        self.uniqueness_ = training.features.widen(noise / self.feature_variance_[columns], columns, constant=1.0)
-        self.heywood_ = self.uniqueness_ <= max(HEYWOOD, self.min_uniqueness) * (1 + 1e-6)
-        if len(flagged := np.flatnonzero(self.heywood_)):
-            names = listing(training.layout.name_of(column) for column in flagged[:13])
-            training.note(
-                f"Heywood case: the factors leave almost no noise in {len(flagged)} feature(s): {names}. "
-                "Try fewer factors, or drop features that nearly repeat others."
-            )
-
-    def _test(self, training: Training, likelihood: float) -> None:
-        """The likelihood-ratio test, with Bartlett's correction."""
-        width, count, weight = len(training.features.varying), self.n_components_, training.moments.weight
-        self.dof_, self.chi_square_, self.p_value_ = factor_dof(width, count), np.nan, np.nan
-        if count > ledermann_bound(width):
-            training.note(
-                f"{count} factor(s) are more than {width} features can identify (at most {ledermann_bound(width)}), "
-                "so the loadings and uniquenesses are not unique."
-            )
-        if self.dof_ < 0 or weight <= width or training.features.gaps or not isinstance(training.moments.scatter, Gram):
-            return
-        correlation = as_gram(training.covariance(training.features.correlation())).matrix
-        if well_conditioned(correlation, 1e-13):
-            discrepancy = -2 * likelihood - width * (LOG_TWO_PI + 1) - np.linalg.slogdet(correlation)[1]
-            self.chi_square_ = float(max(discrepancy, 0) * (weight - 1 - (2 * width + 5) / 6 - 2 * count / 3))
-            self.p_value_ = float(scipy.special.chdtrc(self.dof_, self.chi_square_)) if self.dof_ else np.nan
-
-    def _modelled(self) -> Array:
+    def modelled_features(self) -> Array:
         return self.noise_variance_ > 0
 
     def _sign_scale(self) -> Array:
         return self._deviation()
 
-    def _shares(self) -> Array:
-        return shares(over(self.components_, self._deviation()), self.prior_covariance_) / self._modelled().sum()
-
     @property
     def n_parameters_(self) -> int:
-        return self._count_parameters(int(self._modelled().sum()))
+        """The number of free parameters."""
+        return self._count_parameters(int(self.modelled_features().sum()))
+
+
+def _diagnose(heywood: Array, width: int, count: int) -> list[Note]:
+    notes = []
+    if len(heywood):
+        text = (
+            f"Heywood case: the factors leave almost no noise in {len(heywood)} feature(s): {{features}}. "
+            "Try fewer factors, or drop features that nearly repeat others."
+        )
+        notes.append(Note.about(heywood, text))
+    if count > ledermann_bound(width):
+        text = (
+            f"{count} factor(s) are more than {width} features can identify (at most {ledermann_bound(width)}), "
+            "so the loadings and uniquenesses are not unique."
+        )
+        notes.append(Note(text))
+    return notes

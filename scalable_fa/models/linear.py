@@ -1,170 +1,329 @@
-"""What PCA, PPCA and FA share: they need only a `Summary`, and their components can be rotated."""
+"""Models of one covariance matrix: `Linear` for PCA, PPCA and FA, and `FactorModel` for the last two."""
 
 from __future__ import annotations
 
 import copy
 import warnings
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from sklearn.exceptions import ConvergenceWarning
 
 from scalable_fa.algebra.dimension import loading_parameters
+from scalable_fa.algebra.features import safe_divide
+from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.inference import Inference, linear_scores
+from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rotation import ROTATIONS, find_rotation
-from scalable_fa.algebra.spectrum import canonical_signs
+from scalable_fa.algebra.spectrum import canonical_signs, symmetric_power
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.summary import Summary, refuse_gaps
-from scalable_fa.data.table import Table, match_table, open_table
-from scalable_fa.models.components import check_limit, integer_or_none
-from scalable_fa.models.density import Density
-from scalable_fa.models.latent import Alignable, over
-from scalable_fa.models.parameters import check_choice
-from scalable_fa.models.strategy import Route, spectral_route
-from scalable_fa.models.training import TooFewRowsError, Training
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.summary import Summary
+from scalable_fa.data.table import match_table, open_table
+from scalable_fa.engine.budget import require_memory
+from scalable_fa.models.base import RowFunction
+from scalable_fa.models.checks import check_choice, check_limit
+from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.fitting import Fitted, Input, as_warnings, likelihood_attributes, naming_features
+from scalable_fa.solvers.passes import FirstPass, TooFewRowsError, survey
+from scalable_fa.solvers.problem import Problem, Solution
+from scalable_fa.solvers.routes import batch_route
 
 
-class Linear(Density, Alignable):
+class Linear(Decomposition):
+    """A model that needs no more of complete data than a `Summary`, and whose components can be rotated."""
+
+    keeps_summary: ClassVar[bool] = True
+
     solver: str
     summary_: Summary | None
     prior_covariance_: Array
+    rotation_: str
     rotation_matrix_: Array
 
-    def _solve(self, training: Training) -> None:
-        """Set the fitted attributes, once the first pass is made."""
-        raise NotImplementedError
+    @property
+    def summary_form(self) -> str | None:
+        """The form of scatter, "gram" or "root", that the solver can work from; None if it must have rows."""
+        return {"em": None, "krylov": None, "tsqr": "root"}.get(self.solver, "gram")
 
-    def _fit(self, training: Training, table: Table) -> None:
-        training.survey(training.route.form, integer_or_none(self.n_components))
-        self._solve(training)
-        self.summary_ = training.summary
+    def partial_fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
+        """Add rows. The result is exactly the fit to all rows so far; until they allow a fit, they are only kept.
 
-    def _fit_summary(self, summary: Summary, growing: bool = False) -> Training:
-        if self.solver in ("em", "krylov"):
+        It also goes on from a one-pass `fit`, and from `load`.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            More samples, with no scattered gaps unless `missing` drops them.
+        y : None
+            Ignored.
+        sample_weight : array with one value for each sample, optional
+            Frequencies: a weight of 2 equals repeating the row.
+
+        Returns
+        -------
+        self
+        """
+        problem = self.problem()
+        before = self.fitted_attributes()
+        earlier = before.get("summary_")
+        if self.summary_form is None or (earlier is None and self.is_fitted):
+            raise ValueError(
+                "partial_fit goes on from a covariance, which this model does not keep: it is fitted by EM or Krylov, "
+                'or had gaps. Use fit on all the rows, or start again with solver="auto" and partial_fit.'
+            )
+        if isinstance(X, Summary):
+            batch, store_notes, passes = X, list[Note](), 0
+        else:
+            batch, store_notes, passes = self._summarize(X, sample_weight, self.summary_form, earlier)
+        total = batch if earlier is None else earlier + batch
+        fitted: Fitted = {}
+        notes: list[Note] = []
+        if total.moments.size:
+            with suppress(TooFewRowsError):
+                fitted, notes = self._solve_summary(problem, total, growing=True)
+        if self.is_rotated and fitted and "rotation_" not in fitted:  # it was rotated after its fit
+            fitted = self._holding(fitted)._rotated(self.rotation_)[0].fitted_attributes()
+        passes += before.get("n_passes_", 0)
+        return self._publish(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes)
+
+    def _summarize(
+        self, X: Any, sample_weight: Any, form: str, earlier: Summary | None
+    ) -> tuple[Summary, list[Note], int]:
+        """A batch's summary, with the earlier rows' order of features; the notes on its store; and the passes made."""
+        if earlier is None:
+            table = open_table(X, self.dim)
+        else:
+            table = match_table(X, earlier.layout, type(self).__name__, self.dim)
+        layout = table.layout if earlier is None else earlier.layout
+        data = Input.of(table, sample_weight)
+        with data.passes([batch_route(form, data.shape)], layout=layout) as passes:
+            (moments,) = survey(passes, self.treatment(layout))
+        return Summary(moments, layout, passes.epsilon), data.notes(), passes.count
+
+    def _fit_summary(self, problem: Problem, summary: Summary, sample_weight: Any) -> tuple[Fitted, list[Note]]:
+        if sample_weight is not None:
+            raise ValueError("A Summary already holds its weights: pass sample_weight to summarize.")
+        if self.summary_form is None:
             raise ValueError(
                 f'solver="{self.solver}" makes passes over the data, and a Summary has no rows. Use solver="auto".'
             )
-        shape = (summary.moments.size, summary.layout.width)
-        check_limit(self.n_components, self._limit((shape[1] + 1, shape[1]) if growing else shape), shape)
-        training = self._begin(summary.layout, Route(self._dense_solver(summary), "gram", (), 0), summary.epsilon)
-        training.growing, self.summary_ = growing, summary
-        if self.missing != "drop_features":
-            refuse_gaps(
-                summary.moments,
-                summary.layout,
-                "partial_fit" if growing else "A Summary",
-                np.flatnonzero(training.weights),
-            )
-        try:
-            training.adopt(summary.moments)
-        except TooFewRowsError:
-            if growing:
-                return training
-            raise
-        self._solve(training)
-        return training
+        fitted, notes = self._solve_summary(problem, summary, growing=False)
+        return fitted | {"summary_": summary}, notes
 
-    def _dense_solver(self, summary: Summary) -> str:
-        raise NotImplementedError
-
-    def partial_fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
-        """Add rows: the result is exactly the fit to all rows so far. Until they allow a fit, they are only kept."""
-        self._check_parameters()
-        earlier = getattr(self, "summary_", None)
-        if self.solver in ("em", "krylov") or (earlier is None and self.__sklearn_is_fitted__()):
-            raise ValueError(
-                "partial_fit goes on from a covariance, which this model does not keep: it is fitted by EM "
-                "or Krylov, or "
-                'had gaps. Use fit on all the rows, or start again with solver="auto" and partial_fit.'
-            )
-        draft = self._blank()
-        batch, notes = (X, []) if isinstance(X, Summary) else draft._summarize(X, sample_weight, earlier)
-        passes = getattr(self, "n_passes_", 0) + getattr(draft, "n_passes_", 0)
-        total = batch if earlier is None else earlier + batch
-        if total.moments.size:
-            training = draft._fit_summary(total, growing=True)
-        else:
-            training, draft.summary_ = (
-                draft._begin(total.layout, Route("", None, (), 0), total.epsilon),
-                total,
-            )
-        training.notes += [note for note in notes if str(note) not in map(str, training.notes)]
-        if hasattr(self, "rotation_") and not hasattr(draft, "rotation_"):  # it was rotated after its fit
-            draft._rotate(self.rotation_)
-        draft.n_passes_ = passes
-        return self._become(draft, training)
-
-    def _summarize(self, X: Any, sample_weight: Any, earlier: Summary | None) -> tuple[Summary, list[Warning]]:
-        table = (
-            open_table(X, self.dim)
-            if earlier is None
-            else match_table(X, earlier.layout, type(self).__name__, self.dim)
-        )
-        route = spectral_route("", "root" if self.solver == "tsqr" else "gram", (2**62, table.layout.width), None)
-        with self._training(table, sample_weight, None, route, earlier.layout if earlier else None) as (
-            training,
-            _,
-        ):
-            moments = training.first_pass(route.form)[0]
-        return Summary(moments, training.layout, training.epsilon), training.notes
-
-    # Rotation
+    def _solve_summary(self, problem: Problem, summary: Summary, growing: bool) -> tuple[Fitted, list[Note]]:
+        """Fit moments. While they are `growing`, the number of rows sets no limit on the components."""
+        moments = summary.moments
+        layout = summary.layout
+        most = problem.most_components(layout.width)
+        check_limit(self.n_components, most if growing else min(most, moments.size), (moments.size, layout.width))
+        treatment = self.treatment(layout)
+        with naming_features(layout):
+            if self.missing != "drop_features":
+                moments.refuse_gaps("partial_fit" if growing else "A Summary", np.flatnonzero(treatment.weights))
+            first = FirstPass.of_moments(moments, treatment, summary.epsilon, growing)
+            return self._results(problem, problem.solve(first, None), layout)
 
     def loadings(self) -> pd.DataFrame:
-        """Standardised loadings: a named row for each feature and a column for each component."""
-        self._require_fit()
-        standardised = self._standardised_loadings()
-        return pd.DataFrame(
-            standardised.T, self.layout_.feature_index(), pd.RangeIndex(self.n_components_, name="component")
-        )
+        """Give the standardised loadings as a table.
 
-    def _standardised_loadings(self) -> Array:
-        return over(self._unit_loadings()[0], self._deviation())
+        Returns
+        -------
+        DataFrame
+            A named row for each feature, and a column for each component.
+        """
+        standardized = self.standardized_loadings()
+        components = pd.RangeIndex(self.n_components_, name="component")
+        return pd.DataFrame(standardized.T, self.layout_.feature_index(), components)
+
+    def standardized_loadings(self) -> Array:
+        """Give the loadings of features and components that both have unit variance.
+
+        Returns
+        -------
+        array of shape (n_components, n_features)
+        """
+        self.require_fit()
+        return safe_divide(self.unit_loadings()[0], self._deviation())
 
     def rotate(self, method: str) -> Self:
-        """A copy with "varimax", "quartimax", "promax" or "oblimin" components, and the same fit to the data."""
-        self._require_fit()
-        check_choice("rotation", method, ROTATIONS)
-        rotated = copy.deepcopy(self)
-        if not rotated._rotate(method):
-            warnings.warn(f"The {method} rotation did not converge.", ConvergenceWarning, stacklevel=2)
-        return rotated
+        """Rotate the components towards simple structure. The fit to the data stays the same.
 
-    def _rotate(self, method: str) -> bool:
+        Parameters
+        ----------
+        method : "varimax", "quartimax", "promax" or "oblimin"
+            The first two keep the components uncorrelated.
+
+        Returns
+        -------
+        model
+            A copy, with `rotation_`, `rotation_matrix_`, and the components' correlations in `prior_covariance_`.
+        """
+        self.require_fit()
+        check_choice("rotation", method, ROTATIONS)
+        rotated, notes = self._rotated(method)
+        for warning in as_warnings(notes, self.layout_):
+            warnings.warn(warning, stacklevel=2)
+        return copy.deepcopy(rotated)
+
+    def _rotated(self, method: str) -> tuple[Self, list[Note]]:
         unrotated = self._unrotated()
-        standardised = np.nan_to_num(over(unrotated, self._deviation()))
-        turn, converged = find_rotation(standardised.T, method)
-        turn = turn[:, np.argsort(-((turn.T @ standardised) ** 2).sum(axis=1), kind="stable")]
-        turn = turn * canonical_signs(turn.T @ over(unrotated, self._sign_scale()))
-        self.__dict__.pop("congruence_", None)
-        self.rotation_matrix_, self.rotation_ = turn, method
-        self._set_loadings(turn.T @ unrotated, np.linalg.inv(turn.T @ turn))
-        return converged
+        standardized = np.nan_to_num(safe_divide(unrotated, self._deviation()))
+        turn, converged = find_rotation(standardized.T, method)
+        turn = turn[:, np.argsort(-((turn.T @ standardized) ** 2).sum(axis=1), kind="stable")]
+        turn = turn * canonical_signs(turn.T @ safe_divide(unrotated, self._sign_scale()))
+        changes = self._loading_attributes(turn.T @ unrotated, np.linalg.inv(turn.T @ turn))
+        rotated = self._with_components(changes | {"rotation_matrix_": turn, "rotation_": method})
+        return rotated, [] if converged else [Note(f"The {method} rotation did not converge.", about_convergence=True)]
 
     def _unrotated(self) -> Array:
         """The canonical loadings (L, D)."""
         raise NotImplementedError
 
-    def _set_loadings(self, loadings: Array, covariance: Array) -> None:
+    def _loading_attributes(self, loadings: Array, covariance: Array) -> Fitted:
+        """The attributes of components that have these loadings (L, D) and this covariance."""
+        raise NotImplementedError
+
+    def _factors(self) -> Factors:
         raise NotImplementedError
 
     def _deviation(self) -> Array:
+        """Each feature's deviation, in the model's units."""
         return np.sqrt(self.feature_variance_)
 
     def _sign_scale(self) -> Array:
+        """What loadings are divided by before each component's largest is made positive."""
         return np.ones(self.n_features_in_)
 
-    def _correlations(self, loadings: Array, covariance: Array) -> tuple[Array, Array]:
-        """`_unit_loadings`, for components with this covariance."""
+    def _unit_loadings_of(self, covariance: Array) -> tuple[Array, Array]:
+        """`unit_loadings`, for components with this covariance."""
         spread = np.sqrt(covariance.diagonal())[:, None]
-        return loadings * spread, over(covariance @ loadings / spread, self._deviation())
+        return self.components_ * spread, safe_divide(covariance @ self.components_ / spread, self._deviation())
 
     def _count_parameters(self, noises: int) -> int:
-        width = int(self._modelled().sum())
+        width = int(self.modelled_features().sum())
         return width + loading_parameters(width, self._factors().loadings.shape[2]) + noises
+
+
+def summary_of(solution: Solution[Any], layout: Layout) -> Summary | None:
+    """The raw moments behind a solution, if they are whole enough to go on from."""
+    first = solution.first
+    return Summary(first.moments, layout, first.epsilon) if first.moments.is_exact and not first.features.gaps else None
 
 
 def shares(loadings: Array, covariance: Array) -> Array:
     """Each component's part of the variance that they explain together; correlated ones split what they share."""
     known = np.nan_to_num(loadings)
     return (covariance * (known @ known.T)).sum(axis=1)
+
+
+class FactorModel(Linear):
+    """A model u = W (z - prior mean) + noise, with a Gaussian prior on the factors z."""
+
+    noise_variance_: Any
+    prior_mean_: Array
+
+    def _factor_attributes(self, solution: Solution[Factors]) -> tuple[Fitted, Array]:
+        """The attributes but for the noise; and the noise of each modelled feature, in the model's units."""
+        features = solution.first.features
+        columns = solution.scaling.columns
+        model = solution.parameters.rescaled(solution.units)
+        mean = self.mean_.copy()
+        mean[columns] += solution.parameters.means[0] / solution.scaling.gain
+        variance = self.feature_variance_.copy()
+        if features.gaps:  # the observed entries' variance is no longer the estimate
+            variance[columns] = (model.loadings[0] ** 2).sum(axis=1) + model.noise[0]
+        fitted = self.fitted_attributes() | {"mean_": mean, "feature_variance_": variance}
+        loadings = model.canonical(self._holding(fitted)._sign_scale()[columns]).loadings[0].T
+        fitted |= self._loading_attributes(features.widen(loadings, columns), np.eye(len(loadings)))
+        fitted |= likelihood_attributes(solution)
+        fitted |= {"n_components_": len(loadings), "summary_": summary_of(solution, self.layout_)}
+        return fitted, model.noise[0]
+
+    def _loading_attributes(self, loadings: Array, covariance: Array) -> Fitted:
+        return {"components_": loadings, "prior_covariance_": covariance, "prior_mean_": np.zeros(len(loadings))}
+
+    def _derived(self) -> Fitted:
+        factors = self._factors()
+        root = symmetric_power(self.prior_covariance_, 0.5)
+        information = (factors.loadings[0].T / factors.noise[0]) @ factors.loadings[0]
+        return {"posterior_covariance_": root @ np.linalg.inv(np.eye(len(root)) + information) @ root}
+
+    def with_prior(self, mean: Any = None, covariance: Any = None) -> Self:
+        """Give the factors another Gaussian prior. The distribution of the data stays the same.
+
+        Parameters
+        ----------
+        mean : array of shape (n_components,), optional
+            By default zero.
+        covariance : array of shape (n_components, n_components), optional
+            Positive definite. By default the identity.
+
+        Returns
+        -------
+        model
+            A copy.
+        """
+        self.require_fit()
+        mean, covariance = _checked_prior(mean, covariance, self.n_components_)
+        change = symmetric_power(covariance, -0.5) @ symmetric_power(self.prior_covariance_, 0.5)
+        changes = self._loading_attributes(change @ self.components_, covariance) | {"prior_mean_": mean}
+        if self.is_rotated:
+            changes["rotation_matrix_"] = self.rotation_matrix_ @ change.T
+        return copy.deepcopy(self._with_components(changes))
+
+    def get_covariance(self) -> Array:
+        """Give the covariance of the features that the model implies.
+
+        Returns
+        -------
+        array of shape (n_features, n_features)
+            In input units. It is refused if the memory budget cannot hold it.
+        """
+        self.require_fit()
+        width = self.n_features_in_
+        require_memory(8 * width**2, f"A covariance of {width} features", "Use components_ and noise_variance_")
+        units = self.scale_ / np.where(self.feature_weights_, self.feature_weights_, np.nan)
+        loadings = symmetric_power(self.prior_covariance_, 0.5) @ self.components_ * units
+        covariance = loadings.T @ loadings
+        covariance.flat[:: width + 1] += self.noise_variance_ * units**2
+        return covariance
+
+    def unit_loadings(self) -> tuple[Array, Array]:
+        return self._unit_loadings_of(self.prior_covariance_)
+
+    def _factors(self) -> Factors:
+        modelled = self.modelled_features()
+        loadings = self.components_[:, modelled].T @ symmetric_power(self.prior_covariance_, 0.5)
+        return Factors.single(loadings, np.broadcast_to(self.noise_variance_, modelled.shape)[modelled])
+
+    def _scores(self, method: str | None) -> RowFunction:
+        check_choice("method", method, (None, "regression", "bartlett"))
+        inference = Inference(self._scaling(), self._factors(), self.mean_)
+        root = symmetric_power(self.prior_covariance_, 0.5)
+        return linear_scores(inference, method != "bartlett", root, self.prior_mean_)
+
+    def _generator(self) -> tuple[Array, Array | float]:
+        loadings = self.components_[:, self.modelled_features()]
+        return loadings, -self.prior_mean_ @ loadings
+
+    def _unrotated(self) -> Array:
+        modelled = self.modelled_features()
+        loadings = self.components_.copy()
+        loadings[:, modelled] = self._factors().canonical(self._sign_scale()[modelled]).loadings[0].T
+        return loadings
+
+
+def _checked_prior(mean: Any, covariance: Any, count: int) -> tuple[Array, Array]:
+    mean = np.zeros(count) if mean is None else np.array(mean, dtype=float)
+    covariance = np.eye(count) if covariance is None else np.array(covariance, dtype=float)
+    if mean.shape != (count,) or covariance.shape != (count, count) or not np.isfinite(mean).all():
+        raise ValueError(
+            f"The prior needs a finite mean of shape ({count},) and a covariance of shape ({count}, {count})."
+        )
+    largest = np.abs(covariance).max()
+    symmetric = np.isfinite(largest) and np.allclose(covariance, covariance.T, rtol=0, atol=1e-8 * largest)
+    if not symmetric or np.linalg.eigvalsh(covariance)[0] <= 1e-14 * largest:
+        raise ValueError("The prior covariance must be symmetric and positive definite.")
+    return mean, covariance

@@ -6,36 +6,44 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
-from scalable_fa.algebra.types import Array
-from scalable_fa.data.summary import Summary, refuse_gaps
+from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.notes import Note
 from scalable_fa.data.table import Dims
-from scalable_fa.models.components import Components, integer_or_none, is_integer, require_integer
-from scalable_fa.models.estimation import fit_isotropic, leading_spectrum
-from scalable_fa.models.factor_model import FactorModel
-from scalable_fa.models.linear import shares
-from scalable_fa.models.strategy import Route, em_route, spectral_forms, spectral_route
-from scalable_fa.models.training import Training
-from scalable_fa.solvers.em import Climb
+from scalable_fa.models.fitting import Fitted
+from scalable_fa.models.linear import FactorModel, shares
+from scalable_fa.models.mixins import Generative
+from scalable_fa.solvers.components import Components
+from scalable_fa.solvers.pca import PPCAProblem
+from scalable_fa.solvers.problem import Solution, Stopping
 
 
-class PPCA(FactorModel):
-    """x ~ N(mean, W W' + noise I), by maximum likelihood, with gaps marginalised.
+class PPCA(Generative, FactorModel):
+    """Probabilistic PCA: x ~ N(mean, W W' + noise I), by maximum likelihood, with gaps marginalised.
 
     Parameters
     ----------
-    n_components : int, fraction in (0, 1), "minka", "scree", "parallel", "bic" or None
+    n_components : int, float, str or None, default None
+        A number; a fraction of the variance, between 0 and 1; or a rule: "minka", "scree", "parallel" or "bic".
         None keeps one less than the numerical rank.
     solver : "auto", "closed_form" or "em"
         "auto" takes the closed form, from a Krylov search on wide data, and EM where there are gaps.
-    standardize, dim, feature_weights, missing, tol, max_iter, random_state
-        As for every model; see `docs/reference.md`.
+    {shared parameters}
 
     Attributes
     ----------
-    components_ : (L, D), the loadings W transposed
+    components_ : array of shape (n_components, n_features)
+        The loadings W, transposed.
     noise_variance_ : float
-    log_likelihood_ : float, the mean over rows
+    explained_variance_ratio_ : array of shape (n_components,)
+    prior_mean_, prior_covariance_, posterior_covariance_ : arrays
+        Of the factors; the last given a complete row.
+    log_likelihood_ : float
+        The mean over the training rows. `history_` has its value at each iteration.
+    {shared attributes}
+
+    References
+    ----------
+    Tipping and Bishop (1999), Probabilistic principal component analysis, J. R. Statist. Soc. B 61.
 
     Examples
     --------
@@ -61,54 +69,28 @@ class PPCA(FactorModel):
         max_iter: int = 1000,
         random_state: Any = 0,
     ) -> None:
-        self.n_components, self.solver = n_components, solver
-        self.standardize, self.dim, self.feature_weights, self.missing = (
-            standardize,
-            dim,
-            feature_weights,
-            missing,
-        )
-        self.tol, self.max_iter, self.random_state = tol, max_iter, random_state
+        self.n_components = n_components
+        self.solver = solver
+        self.standardize = standardize
+        self.dim = dim
+        self.feature_weights = feature_weights
+        self.missing = missing
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
 
-    def _limit(self, shape: tuple[int, int]) -> int:
-        return min(shape[0], shape[1] - 1)  # the noise needs a direction of its own
+    def _problem(self, stopping: Stopping) -> PPCAProblem:
+        return PPCAProblem(self.n_components, stopping, self.solver)
 
-    def _routes(self, shape: tuple[int, int]) -> list[Route]:
-        if self.solver == "em":
-            return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)]
-        count = integer_or_none(self.n_components)
-        forms = spectral_forms(shape, count if self.solver == "auto" else None)
-        return [spectral_route("krylov" if form == "sketch" else "closed_form", form, shape, count) for form in forms]
+    def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:
+        fitted, noise = self._factor_attributes(solution)
+        return fitted | {"noise_variance_": float(noise[0])}, []
 
-    def _dense_solver(self, summary: Summary) -> str:
-        return "closed_form"
-
-    def _solve(self, training: Training) -> None:
-        scaling, solver = training.features.isotropic(), training.route.solver
-        if self.solver == "closed_form":
-            refuse_gaps(training.moments, training.layout, 'solver="closed_form"', scaling.columns)
-        if solver == "em" or training.features.gaps:
-            self._adopt(training, scaling, fit_isotropic(training, scaling, self.n_components, self._stopping), "em")
-            return
-        found = leading_spectrum(training, scaling, self.n_components, self._stopping)
-        spectrum, width = found.spectrum, len(scaling.columns)
-        if (not spectrum.rest and not is_integer(self.n_components)) or len(spectrum.values) == width:
-            spectrum = spectrum.leading(max(1, len(spectrum.values) - 1))
-        loadings, noise = spectrum.isotropic()
-        kept = np.maximum(spectrum.values, noise)
-        deviance = (
-            (np.log(kept) + spectrum.values / kept).sum() + (width - len(kept)) * np.log(noise) + spectrum.rest / noise
-        )
-        model, history = Factors.single(loadings, noise), np.array([-(deviance + width * LOG_TWO_PI) / 2])
-        self._adopt(training, scaling, Climb(model, model, history, converged=found.converged), solver)
-        self.n_iter_ = found.iterations
-
-    def _set_noise(self, training: Training, columns: Array, noise: Array) -> None:
-        self.noise_variance_ = float(noise[0])
-
-    def _shares(self) -> Array:
-        return shares(self.components_, self.prior_covariance_) / np.nansum(self.feature_variance_)
+    def _derived(self) -> Fitted:
+        ratio = shares(self.components_, self.prior_covariance_) / np.nansum(self.feature_variance_)
+        return super()._derived() | {"explained_variance_ratio_": ratio}
 
     @property
     def n_parameters_(self) -> int:
+        """The number of free parameters."""
         return self._count_parameters(1)

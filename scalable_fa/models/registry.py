@@ -9,6 +9,7 @@ from scalable_fa.models import storage
 from scalable_fa.models.base import Model
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.ica import ICA
+from scalable_fa.models.mixins import Density, Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.pca import PCA
 from scalable_fa.models.ppca import PPCA
@@ -20,8 +21,33 @@ MODELS: dict[str, type[Model]] = {
     "mfa": MixtureOfFactorAnalyzers,
     "ica": ICA,
 }
+# The class of the models that each command applies to.
+ABLE: dict[str, type[Model]] = {
+    "transform": Model,
+    "impute": Generative,
+    "score": Density,
+    "predict": MixtureOfFactorAnalyzers,
+    "remove": ICA,
+}
 
 
 def load(path: PathLike, storage_options: dict[str, Any] | None = None) -> Any:
-    """Open a model that `save` wrote. It is checked for damage, and no code in it is run."""
+    """Open a model that `save` wrote, in this or any earlier release. No code in it is run.
+
+    Parameters
+    ----------
+    path : path or URL
+    storage_options : dict, optional
+        Passed to fsspec.
+
+    Returns
+    -------
+    model
+        Fitted, with the class and parameters that it was saved with.
+
+    Raises
+    ------
+    ValueError
+        If it is damaged, or was written by a newer release.
+    """
     return storage.load(path, {model.__name__: model for model in MODELS.values()}, storage_options)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import time
 import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -22,18 +24,39 @@ from scalable_fa.data.locations import shown
 from scalable_fa.data.publishing import PathLike, publish, readable
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.writing import consolidating, plain, stacked_levels, storable
-from scalable_fa.models.describing import facts, quantities
+from scalable_fa.models.quantities import arrays, facts
 
 FORMAT_VERSION = 1
 MOMENT_VECTORS = ("seen", "holes", "count", "mean", "squares")
 
 
 class DamagedModelError(ValueError):
-    pass
+    """A saved model's files are not what was written."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A saved model before it becomes an object: its class's name, its parameters and its fitted attributes."""
+
+    model: str
+    parameters: dict[str, Any]
+    fitted: dict[str, Any]
+
+
+# For each older format version, the step that brings a model to the next one.
+MIGRATIONS: dict[int, Callable[[Stored], Stored]] = {}
+
+
+def library_class(model: Any) -> type:
+    """A model's class; or, for a user's subclass, ours that it comes from."""
+    return next(kind for kind in type(model).__mro__ if kind.__module__.startswith("scalable_fa."))
 
 
 def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None) -> None:
-    layout, summary = model.layout_, getattr(model, "summary_", None)
+    """Publish a fitted model in the newest format."""
+    fitted = model.fitted_attributes()
+    layout = model.layout_
+    summary = fitted.get("summary_")
     fields = [
         {"name": item.name, "dims": item.dims, "shape": item.shape, "attrs": item.attrs} for item in layout.fields
     ]
@@ -41,13 +64,13 @@ def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str,
     notes |= {"numbered": True} if layout.numbered else {}
     description = {
         "format_version": FORMAT_VERSION,
-        "model": next(kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("scalable_fa.")),
+        "model": library_class(model).__name__,
         "parameters": {name: _parameter(value) for name, value in model.get_params(deep=False).items()},
-        "fitted": {name: "NaN" if value != value else value for name, value in facts(model).items()},
+        "fitted": {name: "NaN" if value != value else value for name, value in facts(fitted).items()},
         "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims, **notes},
     }
     groups = {
-        "": xr.Dataset({name.rstrip("_"): item for name, item in quantities(model).items()}),
+        "": xr.Dataset({name.rstrip("_"): item for name, item in arrays(fitted).items()}),
         "coordinates": coords,
     }
     if summary is not None:
@@ -127,14 +150,10 @@ def _digest(content: dict[str, Any]) -> int:
 
 def _summary_to_dataset(summary: Summary) -> xr.Dataset:
     moments = summary.moments
-    assert isinstance(moments.scatter, Gram | Root)
-    arrays: dict[str, Any] = {name: ("feature", getattr(moments, name)) for name in MOMENT_VECTORS}
-    arrays["scatter" if isinstance(moments.scatter, Gram) else "root"] = (
-        ("row", "feature"),
-        moments.scatter.matrix,
-    )
+    variables: dict[str, Any] = {name: ("feature", getattr(moments, name)) for name in MOMENT_VECTORS}
+    variables["scatter" if moments.form == "gram" else "root"] = (("row", "feature"), moments.exact_scatter.matrix)
     return xr.Dataset(
-        arrays,
+        variables,
         attrs={
             "size": moments.size,
             "weight": moments.weight,
@@ -146,7 +165,8 @@ def _summary_to_dataset(summary: Summary) -> xr.Dataset:
 
 def _summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
     scatter = Gram(dataset["scatter"].values) if "scatter" in dataset else Root(dataset["root"].values)
-    vectors, attrs = {name: dataset[name].values for name in MOMENT_VECTORS}, dataset.attrs
+    vectors = {name: dataset[name].values for name in MOMENT_VECTORS}
+    attrs = dataset.attrs
     return Summary(
         Moments(attrs["size"], attrs["weight"], scatter=scatter, whole=attrs["whole"], **vectors),
         layout,
@@ -155,6 +175,7 @@ def _summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
 
 
 def load(path: PathLike, classes: dict[str, type], storage_options: dict[str, Any] | None = None) -> Any:
+    """Read a model of one of `classes`, check it for damage, and bring it up to the newest format."""
     try:
         return _load(path, classes, storage_options)
     except DamagedModelError:  # or replaced by an update while it was being read
@@ -172,17 +193,15 @@ def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, A
         ) from None
     if "format_version" not in content:
         raise ValueError(f"{shown(path)} is a Zarr store but not a scalable-fa model.")
-    if content["format_version"] != FORMAT_VERSION:
+    if content["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"The model at {shown(path)} has format version {content['format_version']}, which is newer than this "
             f"scalable-fa reads ({FORMAT_VERSION}). Upgrade scalable-fa."
         )
     try:
-        model = _rebuild(store, content, classes)
-        found = {
-            **_checksums(store),
-            "description": _digest(content),
-        }  # last, so that it also notices a replacement
+        stored = _read(store, content)
+        # The checksums come last, so that they also notice a replacement.
+        found = {**_checksums(store), "description": _digest(content)}
         changed = [key for key, value in content["checksums"].items() if found.get(key) != value]
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, FileNotFoundError) as error:
         raise DamagedModelError(
@@ -192,10 +211,12 @@ def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, A
         raise DamagedModelError(
             f"The model at {shown(path)} is damaged: {changed[0]} is missing or changed. Copy it again, or refit."
         )
-    return model
+    for version in range(content["format_version"], FORMAT_VERSION):
+        stored = MIGRATIONS[version](stored)
+    return _rebuild(stored, classes[stored.model])
 
 
-def _rebuild(store: Any, content: dict[str, Any], classes: dict[str, type]) -> Any:
+def _read(store: Any, content: dict[str, Any]) -> Stored:
     described = content["layout"]
     fields = tuple(
         Field(item["name"], tuple(item["dims"]), tuple(item["shape"]), item["attrs"]) for item in described["fields"]
@@ -207,23 +228,23 @@ def _rebuild(store: Any, content: dict[str, Any], classes: dict[str, type]) -> A
         tuple(described["sample_dims"]),
         described.get("numbered", False),
     )
-    model = classes[content["model"]]()
-    state = {name: np.nan if value == "NaN" else value for name, value in content["fitted"].items()}
-    state |= {
-        f"{name}_": item.values.astype(object) if item.dtype.kind == "T" else item.values
-        for name, item in _group(store, None).data_vars.items()
-    }
-    vars(model).update(
-        {name: value for name, value in state.items() if name.endswith("_") and not name.startswith("_")},
-        layout_=layout,
-    )
-    if hasattr(model, "partial_fit"):
-        model.summary_ = (
-            _summary_from_dataset(_group(store, "summary"), layout)
-            if "summary/zarr.json" in content["checksums"]
-            else None
-        )
-    return model.set_params(**{name: _restored(name, value, model) for name, value in content["parameters"].items()})
+    fitted = {name: np.nan if value == "NaN" else value for name, value in content["fitted"].items()}
+    for name, item in _group(store, None).data_vars.items():
+        fitted[f"{name}_"] = item.values.astype(object) if item.dtype.kind == "T" else item.values
+    fitted = {name: value for name, value in fitted.items() if name.endswith("_") and not name.startswith("_")}
+    fitted["layout_"] = layout
+    if "summary/zarr.json" in content["checksums"]:
+        fitted["summary_"] = _summary_from_dataset(_group(store, "summary"), layout)
+    return Stored(content["model"], content["parameters"], fitted)
+
+
+def _rebuild(stored: Stored, kind: Any) -> Any:
+    """A parameter that was not stored keeps its default, and a derived attribute that was not is worked out."""
+    model = kind()
+    vars(model).update({"summary_": None} if kind.keeps_summary else {}, **stored.fitted)
+    model.set_params(**{name: _restored(name, value, model) for name, value in stored.parameters.items()})
+    vars(model).update(model._derived() | stored.fitted)
+    return model
 
 
 def _restored(name: str, value: Any, model: Any) -> Any:
@@ -233,7 +254,8 @@ def _restored(name: str, value: Any, model: Any) -> Any:
         return tuple(value["tuple"])
     if name != "feature_weights":
         return None
-    weights, layout = model.feature_weights_.copy(), model.layout_
+    weights = model.feature_weights_.copy()
+    layout = model.layout_
     if value["omitted"] == "plain":
         return weights
     return (

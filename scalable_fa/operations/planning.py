@@ -12,12 +12,29 @@ from dask.utils import format_bytes
 from scalable_fa.data.table import open_table
 from scalable_fa.engine.budget import BASELINE, Resources
 from scalable_fa.models.base import Model
-from scalable_fa.models.strategy import choose
+from scalable_fa.models.fitting import routes_for
+from scalable_fa.solvers.routes import choose
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The `solver`, the expected `passes` over the input, and a bound on the resident memory of one process."""
+    """What a fit is expected to cost. Print it for a short account.
+
+    Attributes
+    ----------
+    solver : str
+    passes : int
+        Reads of the source.
+    peak_bytes, budget_bytes : int
+        A bound on the resident memory of one process, and the budget that it was planned for.
+    scratch_bytes : int
+        Temporary disk space.
+    shape : (int, int)
+        Samples and features.
+    threads : int
+    assumptions : tuple of str
+        What only reading the data could tell.
+    """
 
     solver: str
     passes: int
@@ -41,18 +58,37 @@ class Plan:
 
 
 def plan(model: Model, X: Any) -> Plan:
-    """Predict how `model.fit(X)` will run, reading no data. Raises the `MemoryError` that the fit would."""
-    model._check_parameters()
-    table, resources = open_table(X, model.dim), Resources.find()
+    """Predict how a fit will run, reading no data.
+
+    Parameters
+    ----------
+    model : estimator
+        It need not be fitted, and is not changed.
+    X : array, DataFrame, xarray object or path
+        What would be passed to `fit`.
+
+    Returns
+    -------
+    Plan
+
+    Raises
+    ------
+    MemoryError
+        If the fit would, as it cannot keep to the budget.
+    """
+    problem = model.problem()
+    table = open_table(X, model.dim)
+    resources = Resources.find()
     if not table.sized:
         raise ValueError(
             "The Dask array's number of rows is unknown, so there is nothing to plan from. Call compute_chunk_sizes()."
         )
     matrix = table.matrix
-    strategy = model._strategy(table, resources)
-    route, peak = strategy.route, strategy.peak
+    strategy = choose(routes_for(problem, matrix.shape), matrix, resources)
+    route = strategy.route
+    peak = strategy.peak
     assumptions = ["the data has no gaps, other than masked features and empty rows"]
-    if gappy := model._gap_routes(matrix.shape):
+    if gappy := problem.gap_routes(matrix.shape, model.missing):
         outcome = "with gaps this fit would not meet the budget"
         with suppress(MemoryError):
             extra = strategy.peak - strategy.schedule.peak
@@ -71,9 +107,9 @@ def plan(model: Model, X: Any) -> Plan:
         assumptions.append("computing a Dask chunk takes no more than three times its size")
     # What this process holds beyond a fresh one is the caller's: it is outside the budget, but part of the peak.
     peak += 0 if resources.client else max(0, psutil.Process().memory_info().rss - BASELINE)
-    scratch = strategy.schedule.regroup * matrix.nbytes + strategy.held_on_disk * route.held
+    scratch = (matrix.nbytes if strategy.schedule.regroup else 0) + (route.held if strategy.held_on_disk else 0)
     return Plan(
-        model._solver_of(route),
+        problem.solver_name(route),
         strategy.passes,
         peak,
         resources.memory,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
@@ -15,21 +15,20 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
-from scalable_fa.algebra.moments import Several, Survey
-from scalable_fa.algebra.panel import Panel, row_hash
+from scalable_fa.algebra.dimension import Likelihood
+from scalable_fa.algebra.moments import Moments
+from scalable_fa.algebra.panel import row_hash
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.integrity import absent_chunks_warning
-from scalable_fa.data.summary import Summary, check_moments
-from scalable_fa.data.table import Table, open_table
-from scalable_fa.data.weights import feature_weights, row_values, with_sample_weight
-from scalable_fa.engine.blocks import Blocks
-from scalable_fa.engine.budget import Needs, Resources, schedule
-from scalable_fa.engine.costs import survey_needs
-from scalable_fa.models.components import is_integer
-from scalable_fa.models.density import Density
+from scalable_fa.data.summary import Summary
+from scalable_fa.data.table import open_table
+from scalable_fa.data.weights import row_values
+from scalable_fa.models.checks import check_choice, generator_of
+from scalable_fa.models.fitting import Input, as_warnings
 from scalable_fa.models.linear import Linear
-from scalable_fa.models.parameters import check_choice, generator_of
-from scalable_fa.models.strategy import spectral_forms
+from scalable_fa.models.mixins import Density, Generative
+from scalable_fa.solvers.components import is_integer
+from scalable_fa.solvers.passes import Folds, survey
+from scalable_fa.solvers.routes import folds_route, spectral_forms
 
 # Parameters that leave the raw moments as they are, so that one pass serves every value.
 AFTER_THE_PASS = {
@@ -46,9 +45,16 @@ AFTER_THE_PASS = {
 
 @dataclass(frozen=True)
 class Selection:
-    """The `best` model, fitted to all the data, and a `table` with a row for each candidate.
+    """The outcome of `select`.
 
-    "bic" and "aic" are best when lowest. "cv" is the mean held-out log-likelihood of a row, best when highest.
+    Attributes
+    ----------
+    best : model
+        The chosen candidate, fitted to all the data.
+    table : DataFrame
+        A row for each candidate. "bic" and "aic" are best when lowest. "cv" is the mean held-out log-likelihood of a
+        row, best when highest, and "cv_error" its standard error.
+    criterion : str
     """
 
     best: Any
@@ -65,11 +71,28 @@ def select(
     sample_weight: Any = None,
     **grid: Iterable[Any],
 ) -> Selection:
-    """Fit `model` at every combination of the values in `grid`, such as `n_components=range(1, 9)`.
+    """Fit a model at every combination of some parameters' values, and choose the best.
 
-    For PCA, PPCA and FA on complete tall data the whole grid, with all its folds, costs one pass. Rows go to folds
-    at random, by the model's `random_state`. On wide data, BIC and AIC pass over models with half as many components
-    as rows, or more.
+    For PCA, PPCA and FA on complete tall data the whole grid, with all its folds, costs one pass. On wide data, BIC and
+    AIC pass over models with half as many components as rows, or more.
+
+    Parameters
+    ----------
+    model : PCA, PPCA, FactorAnalysis or MixtureOfFactorAnalyzers
+        Its other parameters stay as they are. It is not changed.
+    X : array, DataFrame, xarray object, path or Summary
+    criterion : "bic", "aic" or "cv"
+        "cv" is the held-out log-likelihood.
+    folds : int, default 5
+        For "cv". Rows go to folds at random, by the model's `random_state`.
+    sample_weight : array with one value for each sample, optional
+    **grid
+        The values to try, such as ``n_components=range(1, 9)``.
+
+    Returns
+    -------
+    Selection
+        With the `best` model and a `table` of all candidates.
     """
     check_choice("criterion", criterion, ("bic", "aic", "cv"))
     if not isinstance(model, Density):
@@ -87,7 +110,9 @@ def select(
     settings = list(ParameterGrid(values))
     candidates = [_candidate(model, setting) for setting in settings]
     splits = _Splits.of(model, X, sample_weight, folds if criterion == "cv" else 0, set(grid) <= AFTER_THE_PASS)
-    rows, best, used = [], None, set()
+    rows = []
+    best = None
+    used = set()
     for setting, candidate in zip(settings, candidates, strict=True):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -113,14 +138,14 @@ def select(
 
 def _saturated(model: Any) -> bool:
     """With no more rows than features, the likelihood rises without bound as the components near the rank."""
-    summary = getattr(model, "summary_", None)
+    summary = model.fitted_attributes().get("summary_")
     rows = summary.moments.size if summary else model.n_samples_
-    return bool(rows <= model._modelled().sum() and 2 * model.n_components_ >= rows)
+    return bool(rows <= model.modelled_features().sum() and 2 * model.n_components_ >= rows)
 
 
 def _candidate(model: Any, setting: dict[str, Any]) -> Any:
     candidate = clone(model).set_params(**setting)
-    candidate._check_parameters()
+    candidate.problem()
     return candidate
 
 
@@ -138,24 +163,13 @@ class _Splits:
             if folds:
                 raise ValueError('A Summary has no rows to hold out. Use criterion="bic", or pass the data.')
             return cls((X, sample_weight), [])
-        table = open_table(X, model.dim).with_sizes()
+        data = Input.of(open_table(X, model.dim), sample_weight)
+        table = data.table
         fold_of = partial(_fold_of, int(generator_of(model.random_state).integers(2**63)), max(folds, 1))
-        dense = (
-            isinstance(model, Linear)
-            and model.solver not in ("em", "krylov")
-            and "gram" in spectral_forms(table.matrix.shape, 1)
-        )
-        if (
-            shareable
-            and dense
-            and (parts := _summaries(model, with_sample_weight(table, sample_weight), fold_of, max(folds, 1)))
-        ):
+        if shareable and (parts := _summaries(model, data, Folds(max(folds, 1), fold_of))):
             others = [reduce(add, parts[:fold] + parts[fold + 1 :]) for fold in range(folds)]
-            return cls(
-                (reduce(add, parts), None),
-                [((rest, None), (part, None)) for rest, part in zip(others, parts, strict=False)],
-                1,
-            )
+            pairs = [((rest, None), (part, None)) for rest, part in zip(others, parts, strict=False)]
+            return cls((reduce(add, parts), None), pairs, passes=1)
         shape = table.matrix.sample_shape
         labels = da.arange(table.matrix.shape[0], chunks=2**22).map_blocks(fold_of, dtype=int).reshape(shape)
         weights = 1.0 if sample_weight is None else row_values(table, sample_weight, "sample_weight")
@@ -166,29 +180,21 @@ class _Splits:
         )
 
     def assess(self, candidate: Any) -> dict[str, Any]:
-        """Leaves the candidate fitted to the whole data."""
-        held_out = [candidate.fit(train[0], sample_weight=train[1])._likelihood(*test) for train, test in self.folds]
+        """A candidate's row of the table. It leaves the candidate fitted to the whole data."""
+        held_out = [candidate.fit(train[0], sample_weight=train[1]).likelihood(*test) for train, test in self.folds]
         candidate.fit(self.whole[0], sample_weight=self.whole[1])
-        known = hasattr(candidate, "log_likelihood_")
-        total, count = (
-            (candidate.log_likelihood_ * candidate.n_samples_, candidate.n_samples_)
-            if known
-            else candidate._likelihood(*self.whole)
-        )
-        size = candidate.n_parameters_
-        row = {
-            "log_likelihood": total / count,
-            "n_parameters": size,
-            "aic": 2 * (size - total),
-            "bic": size * np.log(count) - 2 * total,
-        }
-        if held_out:
-            totals, counts = np.transpose(held_out)
-            row |= {
-                "cv": totals.sum() / counts.sum(),
-                "cv_error": np.std(totals / counts, ddof=1) / np.sqrt(len(totals)),
-            }
-        return {**row, "converged": candidate.converged_}
+        known = isinstance(candidate, Generative)
+        found = candidate.training_likelihood() if known else candidate.likelihood(*self.whole)
+        row = {"log_likelihood": found.mean, "n_parameters": found.n_parameters, "aic": found.aic, "bic": found.bic}
+        return row | _cross_validated(held_out) | {"converged": candidate.converged_}
+
+
+def _cross_validated(held_out: list[Likelihood]) -> dict[str, float]:
+    if not held_out:
+        return {}
+    totals = np.array([fold.total for fold in held_out])
+    counts = np.array([fold.n_samples for fold in held_out])
+    return {"cv": totals.sum() / counts.sum(), "cv_error": np.std(totals / counts, ddof=1) / np.sqrt(len(totals))}
 
 
 def _fold_of(seed: int, folds: int, index: Array) -> Array:
@@ -196,29 +202,22 @@ def _fold_of(seed: int, folds: int, index: Array) -> Array:
     return (index + (row_hash(index // folds, seed) * folds).astype(int)) % folds
 
 
-def _by_fold(survey: Survey, fold_of: Callable[[Array], Array], folds: int, panel: Panel) -> Several:
-    labels = fold_of(panel.index)
-    return Several(tuple(survey(panel.take(labels == fold)) for fold in range(folds)))
-
-
-def _summaries(model: Any, table: Table, fold_of: Callable[[Array], Array], folds: int) -> list[Summary] | None:
-    """One summary for each fold, from one pass; None if they do not fit the budget or the data has gaps."""
-    matrix, resources, one = table.matrix, Resources.find(), survey_needs("gram", table.matrix.shape)
-    needs = Needs(2 * one.row, folds * one.statistic, one.solver + 2 * folds * one.statistic, one.panel)
+def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:
+    """One summary for each fold, from one pass; None if the model, the budget or gaps in the data rule that out."""
+    form = model.summary_form if isinstance(model, Linear) else None
+    if form is None or "gram" not in spectral_forms(data.shape, 1):
+        return None
+    layout = data.table.layout
     try:
-        blocks = Blocks(matrix, schedule(matrix, [needs], resources), resources)
+        with data.passes([folds_route(form, data.shape, folds.count)]) as passes:
+            parts = survey(passes, model.treatment(layout), folds=folds)
+            total = reduce(Moments.merge, parts)
+            total.check()
     except MemoryError:
         return None
-    weights = feature_weights(table.layout, model.feature_weights)
-    survey = Survey(
-        "root" if model.solver == "tsqr" else "gram", model.missing, None if weights.all() else weights == 0
-    )
-    found = blocks.prepared().reduce(partial(_by_fold, survey, fold_of, folds), needs, "moments")
-    total = reduce(lambda first, second: first.merge(second), found.items)
-    check_moments(total, table.layout)
     gaps = model.missing != "drop_features" and total.holes[total.count > 0].any()
-    if gaps or not all(part.size and (part.seen == total.seen).all() for part in found.items):
+    if gaps or not all(part.size and (part.seen == total.seen).all() for part in parts):
         return None
-    for warning in absent_chunks_warning(table):
+    for warning in as_warnings(data.notes(), layout):
         warnings.warn(warning, stacklevel=4)
-    return [Summary(part, table.layout, float(np.finfo(matrix.dtype).eps)) for part in found.items]
+    return [Summary(part, layout, passes.epsilon) for part in parts]

@@ -8,15 +8,15 @@ import numpy as np
 
 from scalable_fa.data.conventions import listing
 from scalable_fa.models.base import Model
-from scalable_fa.models.components import is_integer
+from scalable_fa.solvers.components import is_integer
 
 
-def check_model(model: Any, plot: str, attribute: str = "components_", applies_to: str = "") -> None:
-    """Refuse anything but a fitted model that has this attribute."""
+def check_model(model: Any, plot: str, kind: type = Model, applies_to: str = "") -> None:
+    """Refuse anything but a fitted model of this kind."""
     if not isinstance(model, Model):
         raise TypeError(f"{plot} needs a fitted model, not {type(model).__name__}. sfa.load opens a saved one.")
-    model._require_fit()
-    if not hasattr(model, attribute):
+    model.require_fit()
+    if not isinstance(model, kind):
         raise TypeError(f"{plot} does not apply to {type(model).__name__}, only to {applies_to}.")
 
 

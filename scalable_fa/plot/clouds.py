@@ -10,7 +10,8 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import listing
-from scalable_fa.models.parameters import check_count
+from scalable_fa.models.checks import check_count
+from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.arguments import choose
 from scalable_fa.plot.canvas import (
     INK,
@@ -46,14 +47,22 @@ def scatter(
     Parameters
     ----------
     source, X : a fitted model and the data to score; or, alone, a result of `transform` or its path
+    components : pair of int
     color : a value for each row, or the name of a sample coordinate
         Labels get a legend and quantities a colour bar. A mixture's rows are coloured by cluster by default;
         each cluster has its own factors, so its cloud is in its own coordinates.
+    max_points : int, default 20000
+    ax : Axes or Figure, optional
+        Where to draw. By default a new pyplot figure.
+
+    Returns
+    -------
+    Axes
     """
     check_count("max_points", max_points)
     labelled = labelled_scores(source, X)
     chosen = _pair(components, labelled.shape[-1])
-    if color is None and hasattr(source, "predict"):
+    if color is None and isinstance(source, MixtureOfFactorAnalyzers):
         color, title = source.predict(X), "cluster"
     else:
         title = _title(color)

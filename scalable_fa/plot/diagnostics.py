@@ -7,8 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.describing import strongest_loadings
-from scalable_fa.models.parameters import check_count
+from scalable_fa.models.checks import check_count
+from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.linear import Linear
+from scalable_fa.models.mixins import Generative
+from scalable_fa.models.overview import strongest_loadings
+from scalable_fa.models.pca import PCA
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, add_colorbar, diverging, named_ticks, one_axes, reach, whole_ticks
 from scalable_fa.plot.text import literal
@@ -22,10 +26,21 @@ MOST_MARKERS = 60
 def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Axes:
     """Each component's share of the variance.
 
-    An unrotated PCA gets North's error bars, for `n_effective` independent samples (by default all).
-    Components whose bars overlap are not told apart by the data.
+    An unrotated PCA gets North's error bars. Components whose bars overlap are not told apart by the data.
+
+    Parameters
+    ----------
+    model : fitted PCA, PPCA, FactorAnalysis or ICA
+    n_effective : float, optional
+        The number of independent samples behind the bars. By default all.
+    ax : Axes or Figure, optional
+        Where to draw. By default a new pyplot figure.
+
+    Returns
+    -------
+    Axes
     """
-    check_model(model, "scree", "explained_variance_ratio_", "PCA, PPCA, FactorAnalysis and ICA")
+    check_model(model, "scree", Decomposition, "PCA, PPCA, FactorAnalysis and ICA")
     shares, errors = 100 * model.explained_variance_ratio_, north_errors(model, n_effective)
     ax, numbers = one_axes(ax), np.arange(len(shares))
     style: dict[str, Any] = {"marker": "o", "markersize": 4} if len(shares) <= MOST_MARKERS else {}
@@ -34,7 +49,7 @@ def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Ax
         bars: dict[str, Any] = {"capsize": 3, "errorevery": -(-len(shares) // MOST_MARKERS)}
         ax.errorbar(numbers, shares, 100 * errors, fmt="none", color=INK, label="North's error", **bars)
         ax.legend(frameon=False, loc="upper right")
-    ax.set(xlabel="source" if hasattr(model, "mixing_") else "component", ylabel="variance explained [%]")
+    ax.set(xlabel=model.component_noun, ylabel="variance explained [%]")
     ax.set_ylim(bottom=min(0, shares.min()))
     whole_ticks(ax.xaxis)
     return ax
@@ -42,7 +57,7 @@ def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Ax
 
 def north_errors(model: Any, n_effective: float | None = None) -> Array | None:
     """North's errors as shares of the variance. They are about eigenvalues, which a rotation loses."""
-    if hasattr(model, "eigenvalue_errors") and not hasattr(model, "rotation_"):
+    if isinstance(model, PCA) and not model.is_rotated:
         return model.eigenvalue_errors(n_effective) / model.total_variance_
     if n_effective is not None:
         raise ValueError("n_effective sets North's errors, which only an unrotated PCA has.")
@@ -50,8 +65,23 @@ def north_errors(model: Any, n_effective: float | None = None) -> Array | None:
 
 
 def loadings(model: Any, components: Any = None, *, max_features: int = 40, ax: Any = None) -> Axes:
-    """A heat map of standardised loadings: by default, of the strongest features on 20 components."""
-    check_model(model, "loadings", "loadings", "PCA, PPCA and FactorAnalysis; use patterns")
+    """A heat map of standardised loadings.
+
+    Parameters
+    ----------
+    model : fitted PCA, PPCA or FactorAnalysis
+    components : int or list of int, optional
+        By default the first 20.
+    max_features : int, default 40
+        Of more features than this, those with the largest loadings are drawn.
+    ax : Axes or Figure, optional
+        Where to draw. By default a new pyplot figure.
+
+    Returns
+    -------
+    Axes
+    """
+    check_model(model, "loadings", Linear, "PCA, PPCA and FactorAnalysis; use patterns")
     check_count("max_features", max_features)
     chosen = choose(components, model.n_components_, 20)
     table = strongest_loadings(model, max_features, max_features)[chosen]
@@ -80,8 +110,19 @@ def _write_salient(ax: Axes, values: Array, limit: float) -> None:
 
 
 def convergence(model: Any, *, ax: Any = None) -> Axes:
-    """The mean log-likelihood at each iteration."""
-    check_model(model, "convergence", "history_", "PPCA, FactorAnalysis and MixtureOfFactorAnalyzers")
+    """The mean log-likelihood at each iteration.
+
+    Parameters
+    ----------
+    model : fitted PPCA, FactorAnalysis or MixtureOfFactorAnalyzers
+    ax : Axes or Figure, optional
+        Where to draw. By default a new pyplot figure.
+
+    Returns
+    -------
+    Axes
+    """
+    check_model(model, "convergence", Generative, "PPCA, FactorAnalysis and MixtureOfFactorAnalyzers")
     ax, count = one_axes(ax), len(model.history_)
     marker = "o" if count <= MOST_MARKERS else ""
     ax.plot(np.arange(1, count + 1), model.history_, color=INK, marker=marker, markersize=4)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import listing
-from scalable_fa.models.latent import over
-from scalable_fa.models.parameters import check_choice
+from scalable_fa.models.checks import check_choice
+from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import grid_of_axes
 from scalable_fa.plot.fields import draw_field, panel_size
@@ -40,10 +41,9 @@ def patterns(
 ) -> Array:
     """Patterns as maps or, over one dimension, as lines or bars. Masked features are grey.
 
-    Returns a 2-D array of axes, in the order of cluster, component, variable and level.
-
     Parameters
     ----------
+    model : fitted model
     components, clusters : a number or several
         By default the first four components; of a mixture, the first two in each of the first six clusters.
     kind : "component", "regression", "correlation" or "mean"
@@ -53,6 +53,13 @@ def patterns(
     select : dict, optional
         Labels along feature dimensions, as for `DataArray.sel`. Of the dimensions that a map has no room for,
         a few evenly spread positions are drawn, and named in the titles.
+    ax : Axes, array of Axes or Figure, optional
+        As many Axes as there are panels, or an empty Figure to divide. By default a new pyplot figure.
+
+    Returns
+    -------
+    array of Axes
+        In two dimensions, in the order of cluster, component, variable and level.
     """
     check_model(model, "patterns")
     check_choice("kind", kind, KINDS)
@@ -82,9 +89,9 @@ def _fields(model: Any, kind: str, variables: Any) -> list[xr.DataArray]:
 
 
 def _cluster_anomalies(model: Any) -> Any:
-    check_model(model, 'kind="mean"', "means_", "MixtureOfFactorAnalyzers")
+    check_model(model, 'kind="mean"', MixtureOfFactorAnalyzers, "MixtureOfFactorAnalyzers")
     departures = (model.means_ - model.mean_) * model.feature_weights_ / model.scale_
-    return model.layout_.label(over(departures, np.sqrt(model.feature_variance_)), ("cluster",), attrs=False)
+    return model.layout_.label(safe_divide(departures, np.sqrt(model.feature_variance_)), ("cluster",), attrs=False)
 
 
 def _feature_dims(field: xr.DataArray) -> list[Hashable]:
@@ -121,7 +128,7 @@ def _views(field: xr.DataArray, most: int) -> list[tuple[xr.DataArray, str]]:
 
 
 def _subjects(model: Any, kind: str, components: Any, clusters: Any, views: int) -> list[dict[str, int]]:
-    if not hasattr(model, "weights_"):
+    if not isinstance(model, MixtureOfFactorAnalyzers):
         if clusters is not None:
             raise ValueError(f"{type(model).__name__} has no clusters.")
         return [{"component": number} for number in choose(components, model.n_components_, 4)]

@@ -8,7 +8,8 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.parameters import check_count
+from scalable_fa.models.checks import check_count
+from scalable_fa.models.ica import ICA
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, MASKED, grid_of_axes, named_ticks, require
 from scalable_fa.plot.scoring import columns, labelled_scores, score_label, share_read
@@ -28,9 +29,16 @@ def scores(source: Any, X: Any = None, components: Any = None, *, max_rows: int 
     ----------
     source, X : a fitted model and the data to score; or, alone, a result of `transform` or its path
         Several sample dimensions are laid end to end, with time running fastest.
+    components : int or list of int, optional
     max_rows : int
         Of a longer lazy result, only this many rows are read, in eight stretches from its start to its end.
         No spike among the rows that are read is lost.
+    ax : Axes, array of Axes or Figure, optional
+        As many Axes as there are panels, or an empty Figure to divide. By default a new pyplot figure.
+
+    Returns
+    -------
+    array of Axes
     """
     labelled = labelled_scores(source, X)
     return _draw(source, labelled, choose(components, labelled.shape[-1], 4), max_rows, ax)
@@ -45,8 +53,27 @@ def sources(
     max_rows: int = MAX_ROWS,
     ax: Any = None,
 ) -> Array:
-    """ICA's sources (by default the first ten), as `scores` draws them, each with its prior and kurtosis."""
-    check_model(model, "sources", "mixing_", "ICA; use scores")
+    """ICA's sources as series, each with its prior and kurtosis.
+
+    Parameters
+    ----------
+    model : fitted ICA
+    X : array, DataFrame, xarray object or path
+        The data to unmix.
+    components : int or list of int, optional
+        By default the first ten.
+    method : None or "map"
+        As for `transform`.
+    max_rows : int
+        Of a longer lazy result, only this many rows are read, from eight places between its start and its end.
+    ax : Axes, array of Axes or Figure, optional
+        As many Axes as there are panels, or an empty Figure to divide. By default a new pyplot figure.
+
+    Returns
+    -------
+    array of Axes
+    """
+    check_model(model, "sources", ICA, "ICA; use scores")
     chosen = choose(components, model.n_components_, 10)
     axes = _draw(model, labelled_scores(model, X, method), chosen, max_rows, ax)
     for panel, number in zip(axes, chosen, strict=True):

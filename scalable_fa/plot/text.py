@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.plot.canvas import require
 
 
@@ -47,6 +48,5 @@ def axis_label(array: xr.DataArray, name: Any) -> str:
 
 def component_label(model: Any, component: int) -> str:
     """Such as `component 0 (49.0%)`. A mixture's have no share of the variance."""
-    noun = "source" if hasattr(model, "mixing_") else "component"
-    shares = getattr(model, "explained_variance_ratio_", None)
-    return f"{noun} {component}" + ("" if shares is None else f" ({shares[component]:.1%})")
+    name = f"{model.component_noun} {component}"
+    return f"{name} ({model.explained_variance_ratio_[component]:.1%})" if isinstance(model, Decomposition) else name

@@ -13,6 +13,11 @@ from typing import Any
 import numpy as np
 
 from scalable_fa import plot
+from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.ica import ICA
+from scalable_fa.models.linear import Linear
+from scalable_fa.models.mixins import Generative
+from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.canvas import require
 from scalable_fa.plot.diagnostics import north_errors
 from scalable_fa.plot.panels import MOST_VIEWS
@@ -44,7 +49,7 @@ def _picture(caption: str, draw: Callable[..., Any]) -> Picture:
 
 
 def spectrum(model: Any) -> list[Picture]:
-    if not hasattr(model, "explained_variance_ratio_"):
+    if not isinstance(model, Decomposition):
         return []
     caption = "The share of the variance that each component explains."
     if north_errors(model) is not None:
@@ -60,9 +65,9 @@ def patterns(model: Any) -> list[Picture]:
     table = model.layout_.kind == "array" or not any(field.dims for field in fields)
     notes = " Grey marks masked features." if np.isnan(model.mean_).any() else ""
     notes += "" if table else first_of(MOST_VIEWS, len(fields), "variables")
-    if hasattr(model, "weights_"):
+    if isinstance(model, MixtureOfFactorAnalyzers):
         return _cluster_patterns(model, notes)
-    if table and hasattr(model, "loadings") and model.n_features_in_ <= 40:
+    if table and isinstance(model, Linear) and model.n_features_in_ <= 40:
         caption = "Standardised loadings." + first_of(20, model.n_components_, "components")
         return [_picture(caption, partial(plot.loadings, model))]
     count = min(model.n_components_, MOST_PATTERNS if table or len(fields) == 1 else 4)
@@ -85,9 +90,13 @@ def _cluster_patterns(model: Any, notes: str) -> list[Picture]:
 
 
 def scores(model: Any, X: Any) -> list[Picture]:
-    if hasattr(model, "mixing_"):
+    if isinstance(model, ICA):
         return [_picture("The leading sources, each of unit variance.", partial(plot.sources, model, X))]
-    local = " Each row is placed by the factors of its likeliest cluster." if hasattr(model, "weights_") else ""
+    local = (
+        " Each row is placed by the factors of its likeliest cluster."
+        if isinstance(model, MixtureOfFactorAnalyzers)
+        else ""
+    )
     pictures = [_picture("The scores on the leading components." + local, partial(plot.scores, model, X))]
     if model.n_components_ > 1:
         pictures.append(_picture("The first two against each other." + local, partial(plot.scatter, model, X)))
@@ -95,6 +104,6 @@ def scores(model: Any, X: Any) -> list[Picture]:
 
 
 def convergence(model: Any) -> list[Picture]:
-    if len(getattr(model, "history_", [])) < 2:
+    if not isinstance(model, Generative) or len(model.history_) < 2:
         return []
     return [_picture("The log-likelihood at each iteration.", partial(plot.convergence, model))]

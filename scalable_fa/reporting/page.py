@@ -10,7 +10,9 @@ from typing import Any
 import scalable_fa
 from scalable_fa.data.locations import shown
 from scalable_fa.data.publishing import OutputExistsError, PathLike
-from scalable_fa.models.describing import overview
+from scalable_fa.engine.files import naming_failures, replacing
+from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
+from scalable_fa.models.overview import overview
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.canvas import require
 from scalable_fa.plot.text import shorten
@@ -31,12 +33,20 @@ def report(model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None
 
     Parameters
     ----------
+    model : fitted model
     path : a local file
-        It appears whole or not at all. An existing one is replaced only with `overwrite`.
+        It appears whole or not at all.
+    overwrite : bool, default False
+        Whether to replace a file that is there.
     X : anything that `transform` takes, optional
         Data whose scores to draw. A model keeps no rows, so without it the page shows none.
     title : str, optional
         The heading, in place of the model's name.
+
+    Returns
+    -------
+    Path
+        The page.
     """
     check_model(model, "report")
     if "://" in os.fspath(path):
@@ -62,7 +72,7 @@ def _render(model: Any, X: Any, title: str | None) -> str:
         "Data": inputs.data(model.layout_, model.mean_),
         "Parameters": [inputs.parameters(model)],
     }
-    if hasattr(model, "weights_"):
+    if isinstance(model, MixtureOfFactorAnalyzers):
         sections = {"Clusters": sections.pop("Components"), **sections}
     return environment.from_string(template).render(
         title=title or NAMES.get(kind, kind),
@@ -83,19 +93,8 @@ def _check_free(target: Path, overwrite: bool) -> None:
 
 def _write(target: Path, page: str, overwrite: bool) -> None:
     final = target.resolve()  # write through a link, not over it
-    draft = final.with_name(f".report-{os.urandom(4).hex()}.partial")
-    try:
+    with naming_failures(target):
         final.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("xb") as file:
-            file.write(page.encode("utf-8", "replace"))
-            file.flush()
-            os.fsync(file.fileno())
-        _check_free(target, overwrite)  # drawing takes seconds, in which a file may have appeared
-        draft.replace(final)
-    except OutputExistsError:
-        raise
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot write {target}: {error.strerror or error}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+        with replacing(final) as stream:
+            stream.write(page.encode("utf-8", "replace"))
+            _check_free(target, overwrite)  # drawing takes seconds, in which a file may have appeared

@@ -7,46 +7,45 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.describing import strongest_loadings
-from scalable_fa.models.latent import over
+from scalable_fa.models.factor_analysis import FactorAnalysis
+from scalable_fa.models.linear import Linear
+from scalable_fa.models.mixins import Generative
+from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
+from scalable_fa.models.overview import strongest_loadings
+from scalable_fa.models.quantities import listed_by_component
 from scalable_fa.plot.diagnostics import north_errors
 from scalable_fa.plot.text import shorten
 from scalable_fa.reporting.tables import LONGEST, MOST_COLUMNS, MOST_ROWS, Table, first_of, formatted
 
 STRONGEST = 15  # features listed when there are too many to list all
 SALIENT = 0.3
-PER_COMPONENT = {
-    "explained_variance_": ("variance", ".5g"),
-    "kurtosis_": ("excess kurtosis", ".2f"),
-    "stability_": ("stability", ".3f"),
-    "congruence_": ("congruence", ".3f"),
-}
 
 
 def components(model: Any) -> list[Table]:
-    return [_clusters(model)] if hasattr(model, "weights_") else [_shares(model), *_correlations(model)]
+    return (
+        [_clusters(model)] if isinstance(model, MixtureOfFactorAnalyzers) else [_shares(model), *_correlations(model)]
+    )
 
 
 def _shares(model: Any) -> Table:
-    shares, noun = model.explained_variance_ratio_, "source" if hasattr(model, "mixing_") else "component"
+    shares = model.explained_variance_ratio_
+    noun = model.component_noun
     columns = {noun: [str(number) for number in range(len(shares))], "share": formatted(shares, ".2%")}
     if (errors := north_errors(model)) is not None:
         columns["North's error"] = formatted(errors, ".2%")
     columns["cumulative"] = formatted(np.cumsum(shares), ".2%")
-    for attribute, (name, style) in PER_COMPONENT.items():
-        if (values := getattr(model, attribute, None)) is not None:
-            columns[name] = formatted(values, style)
-    if hasattr(model, "priors_"):
-        columns["prior"] = list(model.priors_)
-    whole = "the standardised features' variance" if hasattr(model, "uniqueness_") else "the total variance"
+    for quantity, values in listed_by_component(model.fitted_attributes()).items():
+        columns[quantity.title] = list(values) if values.dtype == object else formatted(values, str(quantity.style))
+    whole = "the standardised features' variance" if isinstance(model, FactorAnalysis) else "the total variance"
     caption = f"Each {noun}'s share of {whole}." + first_of(MOST_ROWS, len(shares), f"{noun}s")
     return Table.of_columns(caption, {name: cells[:MOST_ROWS] for name, cells in columns.items()})
 
 
 def _correlations(model: Any) -> list[Table]:
     """The correlations between components, after an oblique rotation or a change of prior."""
-    covariance = getattr(model, "prior_covariance_", np.eye(1))[:MOST_COLUMNS, :MOST_COLUMNS]
+    covariance = model.fitted_attributes().get("prior_covariance_", np.eye(1))[:MOST_COLUMNS, :MOST_COLUMNS]
     matrix = covariance / np.sqrt(np.outer(covariance.diagonal(), covariance.diagonal()))
     if np.allclose(matrix, np.eye(len(matrix)), atol=1e-6):
         return []
@@ -75,9 +74,9 @@ def features(model: Any) -> list[Table]:
     """Numbers for named features. A grid's cells are better read from its maps."""
     if any(sum(size > 1 for size in field.shape) > 1 for field in model.layout_.fields):
         return []
-    if hasattr(model, "loadings"):
+    if isinstance(model, Linear):
         return [_loadings(model)]
-    return [_means(model) if hasattr(model, "means_") else _mixing(model)]
+    return [_means(model) if isinstance(model, MixtureOfFactorAnalyzers) else _mixing(model)]
 
 
 def _loadings(model: Any) -> Table:
@@ -94,7 +93,7 @@ def _loadings(model: Any) -> Table:
 
 
 def _mixing(model: Any) -> Table:
-    values = model._unit_loadings()[1][:MOST_COLUMNS]
+    values = model.unit_loadings()[1][:MOST_COLUMNS]
     chosen = _strongest(np.abs(values).max(axis=0))
     names, caption = model.layout_.feature_index(chosen), "Each feature's correlation with each source."
     return _by_feature(model, caption, names, values[:, chosen], "z.2f", "sources")
@@ -102,7 +101,7 @@ def _mixing(model: Any) -> Table:
 
 def _means(model: Any) -> Table:
     spread = np.ptp(model.means_, axis=0) * model.feature_weights_ / model.scale_
-    chosen = _strongest(over(spread, np.sqrt(model.feature_variance_)))
+    chosen = _strongest(safe_divide(spread, np.sqrt(model.feature_variance_)))
     names, caption = model.layout_.feature_index(chosen), "Each cluster's mean, in the input's units."
     return _by_feature(model, caption, names, model.means_[:MOST_COLUMNS, chosen], ".5g", "clusters")
 
@@ -133,20 +132,20 @@ def diagnostics(model: Any) -> Table:
         lines["constant features"] = f"{constant:,}"
     if isinstance(model.noise_variance_, float):
         lines["noise variance"] = f"{model.noise_variance_:.5g}"
-    if hasattr(model, "log_likelihood_"):
+    if isinstance(model, Generative):
         lines |= _criteria(model)
-    if hasattr(model, "uniqueness_"):
+    if isinstance(model, FactorAnalysis):
         lines |= _uniqueness(model)
     return Table.of_pairs("How the fit went.", lines)
 
 
 def _criteria(model: Any) -> dict[str, str]:
-    total, free = model.log_likelihood_ * model.n_samples_, model.n_parameters_
+    found = model.training_likelihood()
     return {
-        "total log-likelihood": f"{total:,.2f}",
-        "free parameters": f"{free:,}",
-        "AIC": f"{2 * free - 2 * total:,.2f}",
-        "BIC": f"{free * np.log(model.n_samples_) - 2 * total:,.2f}",
+        "total log-likelihood": f"{found.total:,.2f}",
+        "free parameters": f"{found.n_parameters:,}",
+        "AIC": f"{found.aic:,.2f}",
+        "BIC": f"{found.bic:,.2f}",
     }
 
 

@@ -1,4 +1,9 @@
-"""The one EM driver: Anderson acceleration, with a guard that keeps the likelihood from falling."""
+"""The one EM driver: Anderson acceleration, with a guard that keeps the likelihood from falling.
+
+Dempster, Laird and Rubin (1977), Maximum likelihood from incomplete data via the EM algorithm,
+J. R. Statist. Soc. B 39.
+Walker and Ni (2011), Anderson acceleration for fixed-point iterations, SIAM J. Numer. Anal. 49.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from scalable_fa.algebra.panel import Panel, Rows, Scaling
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.engine.costs import em_memory, em_needs
+from scalable_fa.solvers.costs import em_memory, em_needs
 
 # Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the hill: until a
 # step gains less than this for each row and feature.
@@ -53,17 +58,17 @@ class EM:
         tol: float,
         max_iter: int,
         checkpoint: Checkpoint | None = None,
-        stage: str = "",
     ) -> Climb:
+        """Climb from `start()` until a step gains less than `tol` a row."""
         checkpoint = checkpoint or Checkpoint()
 
         def first() -> Climb:
-            model = checkpoint.once(f"{stage}start", start)
+            model = checkpoint.once("start", start)
             likelihood, proposal = self._evaluate(model)
             return Climb(model, proposal, np.array([likelihood]))
 
         return checkpoint.iterate(
-            f"{stage}em",
+            "em",
             first,
             partial(self._step, tol),
             lambda climb: climb.converged or len(climb.history) >= max_iter,
@@ -85,7 +90,8 @@ class EM:
         likelihood, proposal = self._evaluate(model)
         gain = likelihood - climb.history[-1]
         if not gain >= 0:  # a leap too far; after a plain step it can only be rounding, at the top
-            history, at_top = np.append(climb.history, climb.history[-1]), not leaping and gain > -np.inf
+            history = np.append(climb.history, climb.history[-1])
+            at_top = not leaping and gain > -np.inf
             return replace(climb, history=history, trust=climb.trust / 4, converged=bool(at_top))
         # A timid step gains little even far from the top.
         converged = gain < (tol if climb.trust == 1 else tol / 10)
@@ -125,7 +131,8 @@ def in_memory(rows: Rows) -> Callable[[Factors], em.Expectations]:
 
     def expect(model: Factors) -> em.Expectations:
         clusters, width, count = model.loadings.shape
-        step, copy = em_needs(width, count, clusters, rows.observed is not None).panel_rows, replace(model)
+        step = em_needs(width, count, clusters, rows.observed is not None).panel_rows
+        copy = replace(model)
         parts = (em.expect(copy, rows.take(slice(start, start + step))) for start in range(0, len(rows), step))
         return reduce(em.Expectations.merge, parts)
 

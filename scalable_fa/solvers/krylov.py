@@ -1,4 +1,9 @@
-"""Leading eigenpairs of a covariance that is known only by its products with a thin matrix. Vectors are rows."""
+"""Leading eigenpairs of a covariance that is known only by its products with a thin matrix. Vectors are rows.
+
+Musco and Musco (2015), Randomized block Krylov methods for stronger and faster approximate singular value
+decomposition, NeurIPS 28. The restart is that of Knyazev (2001), Toward the optimal preconditioned eigensolver,
+SIAM J. Sci. Comput. 23.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.engine.costs import krylov_depth, survey_needs
+from scalable_fa.solvers.costs import krylov_depth, survey_needs
 
 # float32 products leave a residual near 1e-8 of the largest eigenvalue. They are given up, and the search begun
 # again from its best vectors, if the wanted spectrum is wider than this or they do not finish in a few passes.
@@ -64,10 +69,10 @@ class Krylov:
         single: bool,
         max_iter: int,
         checkpoint: Checkpoint | None = None,
-        stage: str = "krylov",
     ) -> Search:
+        """Search from the rows of `start()`; with `single`, in float32 products for as long as they serve."""
         return (checkpoint or Checkpoint()).iterate(
-            stage,
+            "krylov",
             lambda: Search.starting(start(), single),
             self._step,
             lambda search: search.converged or search.iterations >= max_iter,
@@ -81,12 +86,14 @@ class Krylov:
         projected = basis @ images.T
         values, turn = np.linalg.eigh((projected + projected.T) / 2)
         width = len(search.pending) if fresh else len(search.values)
-        values, coordinates = values[::-1][:width], turn.T[::-1][:width]
+        values = values[::-1][:width]
+        coordinates = turn.T[::-1][:width]
         vectors = coordinates @ basis
         residuals = coordinates @ images
         residuals -= values[:, None] * vectors
-        open_ = np.linalg.norm(residuals, axis=1) > self.tol * np.abs(values) + 1e-14 * values[0]
-        iterations, converged = search.iterations + 1, not open_[: self.count].any()
+        unsettled = np.linalg.norm(residuals, axis=1) > self.tol * np.abs(values) + 1e-14 * values[0]
+        iterations = search.iterations + 1
+        converged = not unsettled[: self.count].any()
         spread = (converged or not fresh) and values[0] > SINGLE_SPREAD * values[: self.count][-1]
         if search.single and (spread or (iterations >= SINGLE_PASSES and not converged)):
             return Search(vectors, False, basis, basis[:0], coordinates, values, iterations)
@@ -96,7 +103,9 @@ class Krylov:
         if not fresh and len(basis) + width > width * krylov_depth(vectors.nbytes):
             previous = np.pad(search.coordinates, ((0, 0), (0, len(basis) - len(search.basis))))
             shrink = np.linalg.qr(np.vstack([coordinates, previous]).T)[0].T
-            basis, images, coordinates = shrink @ basis, shrink @ images, coordinates @ shrink.T
+            basis = shrink @ basis
+            images = shrink @ images
+            coordinates = coordinates @ shrink.T
         pending = basis[:0] if converged else orthonormal(residuals, basis)
         return Search(
             pending,

@@ -15,7 +15,7 @@ from scalable_fa.algebra.dimension import ledermann_bound
 from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.spectrum import EPSILON, leading_eigenpairs
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.costs import krylov_width
+from scalable_fa.solvers.costs import krylov_width
 from scalable_fa.solvers.em import Climb
 from scalable_fa.solvers.krylov import Krylov
 

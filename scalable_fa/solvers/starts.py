@@ -36,7 +36,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Starts:
-    """`whole` says that the sample is all the data."""
+    """Starting points for a mixture, tried on a sample of `rows`. `whole` says that the sample is all the data."""
 
     rows: Rows
     whole: bool
@@ -63,7 +63,7 @@ class Starts:
     def given(self, labels: Array, number: int, generator: np.random.Generator) -> Factors:
         """From a partition. Each cluster's own fit has local optima, so other noises and planes are tried too."""
         model = self.from_labels(labels)
-        if self.noise_model == "isotropic":  # PPCA has none
+        if NOISE_MODELS[self.noise_model].same_for_features:  # PPCA has none
             return model
         level = np.broadcast_to(model.noise.mean(axis=1, keepdims=True), model.noise.shape).copy()
         wider = replace(self, count=min(self.count + 2, model.noise.shape[1])).from_labels(labels).loadings
@@ -113,7 +113,8 @@ class Starts:
                 for label in range(self.clusters)
             ]
         )
-        share, tied = np.broadcast_to(sizes[:, None], residual.shape), NOISE_MODELS[self.noise_model]
+        share = np.broadcast_to(sizes[:, None], residual.shape)
+        tied = NOISE_MODELS[self.noise_model].tied_axes
         residual = np.maximum(residual, 0.1 * sizes @ residual / sizes.sum())
         noise = (share * residual).sum(tied, keepdims=True) / share.sum(tied, keepdims=True)
         return Factors(
@@ -134,12 +135,14 @@ class Starts:
             ]
         )
         runner_up, labels = np.argsort(joint, axis=0)[-2:]
-        each, weights = np.arange(len(labels)), self.rows.weights
+        each = np.arange(len(labels))
+        weights = self.rows.weights
         sizes = np.bincount(labels, weights, self.clusters)
         missed = np.bincount(labels, weights * (joint[labels, each] - joint[runner_up, each]), self.clusters)
         spare = np.argmin(missed if self._sound(model) else sizes)
         misfit = np.bincount(labels, weights * (joint.max(axis=0).mean() - joint[labels, each]), self.clusters)
-        remaining, moves = np.where(labels == spare, runner_up, labels), []
+        remaining = np.where(labels == spare, runner_up, labels)
+        moves = []
         for rank in (misfit, sizes):
             crowded = np.argmax(np.where(np.arange(self.clusters) == spare, -np.inf, rank))
             side = (self.rows.values - model.means[crowded]) @ (
@@ -157,12 +160,14 @@ def _local_plane(rows: Rows, count: int) -> tuple[Array, Array, Array]:
     centred = (rows.values - mean) * np.sqrt(share)[:, None]
     if rows.observed is not None:
         centred *= rows.observed / np.sqrt(coverage)
-    variance, width = (centred**2).sum(axis=0), len(mean)
+    variance = (centred**2).sum(axis=0)
+    width = len(mean)
     basis = np.random.default_rng(0).standard_normal((width, min(count + 4, width)))
     for _ in range(3):
         basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
     values, turn = np.linalg.eigh((projected := centred @ basis).T @ projected)
-    values, vectors = values[::-1][:count], (basis @ turn)[:, ::-1][:, :count]
+    values = values[::-1][:count]
+    vectors = (basis @ turn)[:, ::-1][:, :count]
     noise = max(variance.sum() - values.sum(), 0) / max(width - count, 1)
     loadings = vectors * np.sqrt(np.maximum(values - noise, 1e-3 * variance.mean() + 1e-12))
     return mean, loadings, np.maximum(variance - (loadings**2).sum(axis=1), 0.01 * variance)

@@ -17,9 +17,8 @@ from typer.testing import CliRunner
 
 import scalable_fa as sfa
 from scalable_fa.cli import app
-from scalable_fa.operations import jobs
-from scalable_fa.operations.cluster import connect
-from scalable_fa.operations.cluster_file import read_cluster_file
+from scalable_fa.operations.cluster import connect, jobs
+from scalable_fa.operations.cluster.settings import read_cluster_file
 from tests.cluster.support import CONFIGS, assert_same, edited, planted, reserved_port, stored
 
 IMPATIENT = {"scalable_fa.wait_timeout": "0.5s"}

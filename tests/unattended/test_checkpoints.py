@@ -12,6 +12,7 @@ from sklearn.base import clone
 import scalable_fa as sfa
 from scalable_fa.data import integrity
 from scalable_fa.engine import checkpoint
+from scalable_fa.solvers.mixture import MixtureProblem
 from scalable_fa.solvers.picard import Picard
 from tests.unattended.helpers import ocean, planted, stored, touch_all
 
@@ -48,7 +49,7 @@ def saved(values):
 
 @pytest.mark.parametrize("name", FITS)
 def test_an_interrupted_fit_resumes_to_the_calm_answer(name, reads, monkeypatch):
-    monkeypatch.setattr(sfa.MixtureOfFactorAnalyzers, "_sample_size", lambda *_: 500)
+    monkeypatch.setattr(MixtureProblem, "sample_size", lambda *_: 500)
     model, values = FITS[name]
     calm, total = clone(model).fit(saved(values), checkpoint="calm"), reads.count
     np.testing.assert_allclose(calm.components_, clone(model).fit(values).components_, atol=2e-3)
@@ -80,7 +81,7 @@ def test_a_pass_is_saved_as_it_goes_without_any_clean_up(reads, monkeypatch):
 
 
 def test_ica_resumes_within_its_descent(monkeypatch):
-    monkeypatch.setattr("scalable_fa.models.separation.WARM_ROWS", 200)
+    monkeypatch.setattr("scalable_fa.solvers.ica.WARM_ROWS", 200)
     steps, step = [], Picard._step
 
     def counted(self, state):
@@ -100,7 +101,7 @@ def test_ica_resumes_within_its_descent(monkeypatch):
 
 @pytest.mark.parametrize("name", ["krylov", "pca em", "fa gaps", "mixture", "ica"])
 def test_a_larger_max_iter_goes_on(name, monkeypatch):
-    monkeypatch.setattr(sfa.MixtureOfFactorAnalyzers, "_sample_size", lambda *_: 500)
+    monkeypatch.setattr(MixtureProblem, "sample_size", lambda *_: 500)
     model, values = FITS[name]
     with pytest.warns(sfa.ConvergenceWarning):
         clone(model).set_params(max_iter=1).fit(saved(values), checkpoint="saved")

@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import scalable_fa as sfa
-from scalable_fa.operations.records import history
+from scalable_fa.operations.update.records import history
 from tests.unattended.helpers import cli, planted, stored, update
 from tests.unattended.processes import exit_code, started, wait_for
 

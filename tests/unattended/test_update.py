@@ -9,9 +9,9 @@ import zarr
 from fsspec.implementations.local import LocalFileSystem
 
 import scalable_fa as sfa
-from scalable_fa.engine.checkpoint import exclusive
-from scalable_fa.operations import seal
-from scalable_fa.operations import update as operation
+from scalable_fa.engine.files import exclusive
+from scalable_fa.operations.update import checksums as seal
+from scalable_fa.operations.update import run as operation
 from tests.unattended.helpers import (
     append,
     assert_same_fit,

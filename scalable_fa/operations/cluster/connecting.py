@@ -18,8 +18,8 @@ from distributed import Client, LocalCluster
 
 from scalable_fa.engine.budget import SHARE, Resources
 from scalable_fa.engine.waiting import gather, wait_timeout
-from scalable_fa.operations.cluster_file import batch_system, read_cluster_file
-from scalable_fa.operations.jobs import job_cluster
+from scalable_fa.operations.cluster.jobs import job_cluster
+from scalable_fa.operations.cluster.settings import batch_system, read_cluster_file
 
 ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d+/?")
 LEAST_WORKER_MEMORY = 2**30
@@ -31,8 +31,15 @@ log = logging.getLogger("scalable_fa")
 def connect(spec: str) -> Iterator[Client]:
     """Run the block on a cluster that has at least one worker.
 
-    `spec` is "local", a scheduler's address, or a YAML file like those in `cluster_configs/`. A cluster
-    that is started here ends with the block; one that is reached by address goes on.
+    Parameters
+    ----------
+    spec : str
+        "local", a scheduler's address, or a YAML file like those in `cluster_configs/`. A cluster that is started
+        here ends with the block; one that is reached by address goes on.
+
+    Yields
+    ------
+    distributed.Client
     """
     with ExitStack() as stack:
         if ADDRESS.fullmatch(spec):

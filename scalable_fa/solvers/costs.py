@@ -9,13 +9,14 @@ from scalable_fa.engine.matrix import Matrix
 FLOAT = 8
 
 
-def single_precision(matrix: Matrix, form: str | None) -> bool:
+def float32_products(matrix: Matrix, form: str | None) -> bool:
     """Whether float32 products are worth their checks, and there are enough of them for rounding to average out."""
     rows, width = matrix.shape
     return matrix.dtype.itemsize == 4 and (rows >= 2**18 if form == "gram" else rows * width >= 2**24)
 
 
 def krylov_width(count: int, features: int) -> int:
+    """The vectors in a Krylov block that seeks `count` eigenpairs."""
     return min(max(2 * count, count + 8), features)
 
 
@@ -24,16 +25,24 @@ def krylov_depth(block_bytes: int) -> int:
     return min(max(16 * MIB // block_bytes, 3), 12)
 
 
+def square_needs(form: str, width: int, spectrum: bool = True) -> Needs:
+    """A first pass to a whole D x D "gram" matrix or "root" and, with `spectrum`, its decomposition."""
+    square = width * width * FLOAT
+    statistic = square + 6 * width * FLOAT
+    if form == "root":
+        return Needs(4 * width * FLOAT, statistic, 8 * square, 64 * MIB)
+    return Needs(2 * width * FLOAT, statistic, (7 if spectrum else 1) * square, 64 * MIB)
+
+
 def survey_needs(form: str | None, shape: tuple[int, int], count: int = 0, spectrum: bool = True) -> Needs:
     """A first pass, and the decomposition or Krylov iteration that follows it."""
     rows, width = shape
     vectors = 6 * width * FLOAT
-    if form == "gram":
-        square = width * width * FLOAT
-        return Needs(2 * width * FLOAT, square + vectors, (7 if spectrum else 1) * square, 64 * MIB)
+    if form == "gram" or (form == "root" and rows > width):
+        return square_needs(form, width, spectrum)
     if form == "root":
         root = min(rows + rows // 8 + 1, width) * width * FLOAT
-        return Needs(4 * width * FLOAT, (root if rows > width else root // 4) + vectors, 8 * root, 64 * MIB)
+        return Needs(4 * width * FLOAT, root // 4 + vectors, 8 * root, 64 * MIB)
     if form == "sketch":
         block = krylov_width(count, width) * width * FLOAT
         return Needs(2 * width * FLOAT, block + vectors, (4 * krylov_depth(block) + 4) * block + 3 * vectors, 64 * MIB)
@@ -46,6 +55,7 @@ def em_memory(parameter_bytes: int) -> int:
 
 
 def em_needs(width: int, count: int, clusters: int = 1, gaps: bool = False) -> Needs:
+    """An E-step, and the parameters that the M-step and the acceleration hold."""
     parameters = clusters * (count + 2) * width * FLOAT
     held = (4 * em_memory(parameters) + 10) * parameters
     row = (3 * width + 6 * clusters * (count + 2)) * FLOAT

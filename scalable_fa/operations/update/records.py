@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.linalg
 
+from scalable_fa.engine.files import replacing
+
 Record = dict[str, Any]
 
 
 def drift(previous: Any, model: Any) -> Record:
     """How `model` differs from `previous`. Both have their components and columns in the same order."""
-    before, after = previous._unit_loadings()[0], model._unit_loadings()[0]
+    before, after = previous.unit_loadings()[0], model._unit_loadings()[0]
     shared = ~np.isnan(before[0] + after[0]) & (previous.feature_variance_ > 0)
     step = (model.mean_ - previous.mean_) * previous.feature_weights_ / previous.scale_
     angles = scipy.linalg.subspace_angles(before[:, shared].T, after[:, shared].T)
@@ -30,7 +31,8 @@ def drift(previous: Any, model: Any) -> Record:
 
 def history(folder: Path) -> list[Record]:
     """Every record so far. The model does not depend on them, so a line that was damaged is only lost."""
-    path, records = folder / "history.jsonl", []
+    path = folder / "history.jsonl"
+    records = []
     for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
         try:
             record = json.loads(line)
@@ -46,15 +48,12 @@ def write_record(folder: Path, record: Record) -> None:
     records = history(folder)
     if record not in records:
         _replace(folder / "history.jsonl", "".join(f"{json.dumps(item)}\n" for item in [*records, record]))
-    path, text = folder / "update.json", json.dumps(record, indent=2) + "\n"
+    path = folder / "update.json"
+    text = json.dumps(record, indent=2) + "\n"
     if not path.exists() or path.read_text(errors="replace") != text:
         _replace(path, text)
 
 
 def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
-    with draft.open("w") as stream:
-        stream.write(text)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(path)
+    with replacing(path, locked=True) as stream:
+        stream.write(text.encode())

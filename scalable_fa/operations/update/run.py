@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,14 +22,16 @@ from sklearn.base import clone
 from scalable_fa.data.matching import match
 from scalable_fa.data.publishing import PathLike, check_output
 from scalable_fa.data.weights import feature_weights
-from scalable_fa.data.writing import plain, write
-from scalable_fa.engine.checkpoint import TryLaterError, exclusive
+from scalable_fa.data.writing import write
+from scalable_fa.engine.checkpoint import Identity
+from scalable_fa.engine.files import TryLaterError, exclusive, naming_failures
+from scalable_fa.models.identity import identity_of
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.registry import load
-from scalable_fa.operations.growth import Growth, Piece
-from scalable_fa.operations.readiness import check_still, check_written
-from scalable_fa.operations.records import Record, drift, history, write_record
-from scalable_fa.operations.seal import Seal
+from scalable_fa.operations.update.checksums import Seal
+from scalable_fa.operations.update.readiness import check_still, check_written
+from scalable_fa.operations.update.records import Record, drift, history, write_record
+from scalable_fa.operations.update.source import Growth, Piece
 
 FORMAT_VERSION = 1
 LATEST = "latest.zarr"
@@ -38,7 +39,15 @@ LATEST = "latest.zarr"
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one run did: the records of any model that it published, and of any scores that it wrote."""
+    """What one run of `update` did.
+
+    Attributes
+    ----------
+    rows, held_back : int
+        The rows that the model holds, and the newest ones that were left for later.
+    published, scored : dict or None
+        The records of any model that it published, and of any scores that it wrote.
+    """
 
     rows: int
     held_back: int
@@ -58,24 +67,42 @@ def update(
     rebuild: bool = False,
     storage_options: dict[str, Any] | None = None,
 ) -> Outcome:
-    """Bring the model at `state/latest.zarr` up to date with `source`, reading only the new rows.
+    """Bring a saved model up to date with a growing input, reading only the new rows.
 
     Parameters
     ----------
     estimator : PCA, PPCA or FactorAnalysis
         The settings. It is not changed.
-    holdback
+    source : path, glob or URL
+        The input, which grows along time or else its first sample dimension.
+    state : path
+        A folder on a local or shared disk. The model is `latest.zarr` in it.
+    variables : list of str, optional
+        The variables to use. By default all.
+    holdback : int, default 0
         How many of the newest rows to leave for later.
-    score
+    frozen : bool, default False
+        Score the new rows and keep the model. A later update still folds them in.
+    score : bool, default False
         Write the new rows' scores under the model as it was before them, to `state/scores`.
-    frozen
-        Score the new rows and keep the model. A later update still folds them.
-    rebuild
+    rebuild : bool, default False
         Start again from the first row. The old model stays until the new one is whole.
+    storage_options : dict, optional
+        Passed to fsspec for `source`.
+
+    Returns
+    -------
+    Outcome
+
+    Raises
+    ------
+    TryLaterError
+        If another run holds the state, or the input is still being written.
     """
     _check_request(estimator, state, holdback, frozen, rebuild)
     folder = Path(state).expanduser()
-    _make_folder(folder)
+    with naming_failures(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     with exclusive(folder / "lock", f"the state {state}"):
         previous = _previous(folder, rebuild)
         if frozen and previous is None:
@@ -92,7 +119,7 @@ def update(
 def _check_request(estimator: Any, state: PathLike, holdback: int, frozen: bool, rebuild: bool) -> None:
     if not isinstance(estimator, Linear):
         raise ValueError("Only pca, ppca and fa can be updated, as only they need no more than a covariance.")
-    if estimator.solver in ("em", "krylov"):
+    if estimator.summary_form is None:
         raise ValueError(f"--solver {estimator.solver} reads all the rows, so it cannot update. Leave it out.")
     if "://" in str(state):
         raise ValueError("The state must be a folder on a local or shared disk, where it can be locked.")
@@ -100,13 +127,6 @@ def _check_request(estimator: Any, state: PathLike, holdback: int, frozen: bool,
         raise ValueError(f"--holdback must not be negative, but it is {holdback}.")
     if frozen and rebuild:
         raise ValueError("--frozen keeps the model and --rebuild replaces it. Choose one.")
-
-
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot write {folder}: {error.strerror}") from error
 
 
 def _previous(folder: Path, rebuild: bool) -> Any:
@@ -125,7 +145,7 @@ def _previous(folder: Path, rebuild: bool) -> Any:
 
 
 def _check_state(model: Any, path: Path) -> None:
-    if not hasattr(model, "update_"):
+    if "update_" not in model.fitted_attributes():
         raise ValueError(f"{path} was not written by update, so there is no telling which rows it holds.")
     if model.update_["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} was updated by a newer scalable-fa. Upgrade to go on from it.")
@@ -149,37 +169,32 @@ class _Run:
     def check_continues(self) -> None:
         if self.afresh:
             return
-        begun = self.previous.update_["settings"]
-        for name, value in self._settings().items():
-            if begun.get(name, value) != value:
-                raise ValueError(
-                    f"The state in {self.folder} was built with {name}={begun[name]!r}, and this run has "
-                    f"{value!r}. Use the same settings, or pass --rebuild to start again with the new ones."
-                )
+        identity = self._identity()
+        for name, begun in identity.differences(self.previous.update_["settings"]).items():
+            raise ValueError(
+                f"The state in {self.folder} was built with {name}={begun!r}, and this run has "
+                f"{identity.values[name]!r}. Use the same settings, or pass --rebuild to start again with the new ones."
+            )
         try:
             match(self.previous.layout_, self.growth.table.layout, "the model")
         except ValueError as error:
             raise ValueError(f"{error} To start again, pass --rebuild.") from None
         self.seal.check(self.growth, self.pieces)
 
-    def _settings(self) -> dict[str, Any]:
-        """What the state belongs to. `max_iter` may change, to help a fit that stops short."""
-        growth, given = self.growth, self.estimator.get_params(deep=False)
-        del given["max_iter"]
-        if not isinstance(given["feature_weights"], str | None):
+    def _identity(self) -> Identity:
+        """What the state belongs to."""
+        growth = self.growth
+        weights = self.estimator.feature_weights
+        if not isinstance(weights, str | None):
             layout = growth.table.layout if self.afresh else self.previous.layout_
-            weights = feature_weights(layout, given["feature_weights"])
-            given["feature_weights"] = hashlib.sha256(weights.astype("<f8").tobytes()).hexdigest()[:16]
-        if not isinstance(given["random_state"], int | np.integer | None):
-            given["random_state"] = None
-        settings = {
-            "model": type(self.estimator).__name__,
-            **given,
-            "dim": growth.dim,
-            "other_sample_dims": {dim: size for dim, size in growth.sizes.items() if dim != growth.dim},
-            "variables": sorted(str(field.name) for field in growth.table.layout.fields if field.name),
-        }
-        return json.loads(json.dumps(plain(settings)))
+            weights = hashlib.sha256(feature_weights(layout, weights).astype("<f8").tobytes()).hexdigest()[:16]
+        return identity_of(
+            self.estimator,
+            feature_weights=weights,
+            dim=growth.dim,
+            other_sample_dims={dim: size for dim, size in growth.sizes.items() if dim != growth.dim},
+            variables=tuple(sorted(str(field.name) for field in growth.table.layout.fields if field.name)),
+        )
 
     def score(self, stop: int) -> Record | None:
         """The names of the stores already written say where to begin, so no count can get out of step."""
@@ -195,10 +210,13 @@ class _Run:
         return {"first_row": start, "rows_scored": stop - start, "path": str(path)}
 
     def _scores(self, start: int, stop: int) -> xr.Dataset:
-        rows, dim = self.growth.rows(start, stop), self.growth.dim
-        scores, likelihood = self.previous.transform(rows), self.previous.score_samples(rows)
+        rows = self.growth.rows(start, stop)
+        dim = self.growth.dim
+        scores = self.previous.transform(rows)
+        likelihood = self.previous.score_samples(rows)
         if not isinstance(scores, xr.DataArray):
-            scores, likelihood = ((dim, "component"), scores), ((dim,), likelihood)
+            scores = ((dim, "component"), scores)
+            likelihood = ((dim,), likelihood)
         found = xr.Dataset({"scores": scores, "log_likelihood": likelihood})
         return found if dim in found.coords else found.assign_coords({dim: np.arange(start, stop)})
 
@@ -217,7 +235,7 @@ class _Run:
         record = self._record(model, start, stop, moved)
         model.update_ = {
             "format_version": FORMAT_VERSION,
-            "settings": self._settings(),
+            "settings": self._identity().values,
             "record": record,
             "seal": dataclasses.asdict(seal),
         }
@@ -231,7 +249,7 @@ class _Run:
             model.summary_ = self.previous.summary_
         with dask.config.set({"scalable_fa.allow_absent_chunks": True}):  # they have been judged already
             model.partial_fit(self.growth.rows(start, stop))
-        if not model.__sklearn_is_fitted__():
+        if not model.is_fitted:
             raise TryLaterError(f"The first {stop} row(s) are too few, or too alike, for a model. Wait for more.")
         return model
 
@@ -244,10 +262,8 @@ class _Run:
         return model, None
 
     def _record(self, model: Any, start: int, stop: int, moved: Record | None) -> Record:
-        number, index = (
-            1 + max((item["update"] for item in history(self.folder)), default=0),
-            self.growth.index,
-        )
+        number = 1 + max((item["update"] for item in history(self.folder)), default=0)
+        index = self.growth.index
         return {
             "update": number,
             "built_at_update": number if self.afresh else self.previous.update_["record"]["built_at_update"],

@@ -10,9 +10,9 @@ import numpy as np
 from scalable_fa.data.integrity import absent_chunks_allowed
 from scalable_fa.data.locations import shown
 from scalable_fa.data.stored import zarr_of
-from scalable_fa.engine.checkpoint import TryLaterError
-from scalable_fa.operations.growth import Growth, Piece
-from scalable_fa.operations.seal import Seal
+from scalable_fa.engine.files import TryLaterError
+from scalable_fa.operations.update.checksums import Seal
+from scalable_fa.operations.update.source import Growth, Piece
 
 
 def check_written(growth: Growth, pieces: list[Piece], seal: Seal, start: int, stop: int) -> None:

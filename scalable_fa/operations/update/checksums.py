@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from scalable_fa.data.locations import shown
-from scalable_fa.operations.growth import Growth, Piece
+from scalable_fa.operations.update.source import Growth, Piece
 
 STRETCHES = 256
 EDGE_BYTES = 2**25  # of values compared in a chunk or file that may still grow

@@ -13,7 +13,7 @@ import yaml
 from dask.utils import parse_bytes
 from distributed import Scheduler
 
-from scalable_fa.operations.jobs import SYSTEMS, jobqueue
+from scalable_fa.operations.cluster.jobs import SYSTEMS, jobqueue
 
 OWN_KEYS = {
     **dict.fromkeys(["memory", "progress", "allow_absent_chunks", "wait_timeout"]),

@@ -21,7 +21,7 @@ from scalable_fa.data.publishing import PathLike
 from scalable_fa.data.sources import as_part
 from scalable_fa.data.stored import DecodedSource, ZarrSource, zarr_of
 from scalable_fa.data.table import Dims, Table, open_table
-from scalable_fa.engine.checkpoint import TryLaterError
+from scalable_fa.engine.files import TryLaterError
 from scalable_fa.engine.matrix import Part
 
 VERSION_KEYS = ("size", "mtime", "ETag", "etag", "LastModified", "last_modified", "updated")

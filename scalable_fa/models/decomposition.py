@@ -1,0 +1,72 @@
+"""Models with one list of components, which can be reordered or mixed without changing what they say of the data."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Self
+
+import numpy as np
+import scipy.optimize
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.matching import match
+from scalable_fa.models.base import Model
+from scalable_fa.models.fitting import Fitted
+from scalable_fa.models.quantities import QUANTITIES, rearranged
+
+
+class Decomposition(Model):
+    """A model with one list of components: any but the mixture."""
+
+    explained_variance_ratio_: Array
+
+    def align_to(self, reference: Model) -> Self:
+        """Order and sign the components to match another model's.
+
+        Parameters
+        ----------
+        reference : fitted PCA, PPCA, FactorAnalysis or ICA
+            A model of the same features.
+
+        Returns
+        -------
+        model
+            A copy. Its `congruence_` holds the cosine between each component and its partner, or NaN if it has none.
+        """
+        self.require_fit()
+        if not isinstance(reference, Decomposition):
+            raise TypeError(
+                f"The reference must be a fitted PCA, PPCA, FactorAnalysis or ICA, not {type(reference).__name__}."
+            )
+        reference.require_fit()
+        columns = match(reference.layout_, self.layout_, "The reference")
+        loadings = self.unit_loadings()[0][:, slice(None) if columns is None else columns]
+        cosines = _congruence(reference.unit_loadings()[0], loadings)
+        theirs, ours = scipy.optimize.linear_sum_assignment(np.abs(cosines), maximize=True)
+        unmatched = np.setdiff1d(np.arange(self.n_components_), ours)
+        matched = np.r_[cosines[theirs, ours], np.full(len(unmatched), np.nan)]
+        fitted = rearranged(self.fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
+        return copy.deepcopy(self._holding(fitted | {"congruence_": np.abs(matched)}))
+
+    def _with_components(self, changes: Fitted) -> Self:
+        """The model with other mixtures of its components, as `changes` describes them.
+
+        Any other array over the components is out of date: it is derived again, or else dropped.
+        """
+        fitted = {
+            name: value
+            for name, value in self.fitted_attributes().items()
+            if name not in QUANTITIES or "component" not in QUANTITIES[name].dims
+        }
+        fitted |= changes
+        return self._holding(fitted | self._holding(fitted)._derived())
+
+
+def _congruence(first: Array, second: Array) -> Any:
+    """The cosine between each row of `first` and each of `second`, over the features that both have."""
+    shared = ~np.isnan(first[0] + second[0])
+    first, second = (
+        rows[:, shared] / np.maximum(np.linalg.norm(rows[:, shared], axis=1, keepdims=True), 1e-300)
+        for rows in (first, second)
+    )
+    return np.clip(first @ second.T, -1, 1)

@@ -1,0 +1,39 @@
+"""The parameters and attributes that every estimator has, written once and put into each one's docstring."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+
+SHARED = {
+    "shared parameters": """\
+standardize : bool or str, default False
+    True divides each feature by its deviation. "variable", or a coordinate's name, uses one scale for each group.
+dim : str or list of str, optional
+    The sample dimensions of labelled data. By default time, or else the first of two.
+feature_weights : array, Series, DataArray, Dataset or "coslat", optional
+    Multiplies each feature; 0 masks one. "coslat" is the root of the cosine of latitude.
+missing : "marginalize", "drop_rows", "drop_features" or "raise"
+    What to do about scattered gaps. "marginalize" fits the observed entries. A feature or a row that is wholly
+    missing is skipped.
+tol : float, optional
+    The iteration's tolerance. By default each solver chooses its own.
+max_iter : int, default 1000
+    A fit that stops here warns with `ConvergenceWarning`.
+random_state : int, NumPy generator or None, default 0
+    The seed. Fits repeat by default.""",
+    "shared attributes": """\
+mean_, scale_, feature_weights_ : arrays of shape (n_features,)
+    The model describes u = (x - mean_) * feature_weights_ / scale_. A masked feature is NaN in every array.
+feature_variance_ : array of shape (n_features,)
+    The variance of u.
+n_components_, n_features_in_, n_samples_ : numbers
+    The last is the sum of the rows' weights.
+solver_, n_iter_, n_passes_, converged_, warnings_
+    How the fit went. A pass is one read of the source.""",
+}
+
+
+def with_shared_text(docstring: str) -> str:
+    """A docstring with each line such as `{shared parameters}` replaced by that text, indented as the line was."""
+    return re.sub(r"(?m)^( *)\{(shared \w+)\}$", lambda line: textwrap.indent(SHARED[line[2]], line[1]), docstring)

@@ -1,0 +1,156 @@
+"""The steps of a fit that lie between labelled data and the solvers, which know only column numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from sklearn.exceptions import ConvergenceWarning
+
+from scalable_fa.algebra.notes import FeatureError, Note
+from scalable_fa.algebra.panel import BadValueError
+from scalable_fa.data.integrity import absent_chunks_warning
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.table import Table
+from scalable_fa.data.weights import with_sample_weight
+from scalable_fa.engine.blas import one_blas_thread
+from scalable_fa.engine.blocks import Blocks, Tally
+from scalable_fa.engine.budget import Resources
+from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.models.checks import check_limit, generator_of
+from scalable_fa.solvers.passes import Passes, Treatment
+from scalable_fa.solvers.problem import Problem, Solution
+from scalable_fa.solvers.routes import Route, Shape, choose
+
+Fitted: TypeAlias = dict[str, Any]  # fitted attributes by name
+
+ONE_BLAS_THREAD_TO = 512  # features; on small matrices, NumPy's and SciPy's thread pools only get in each other's way
+
+
+@dataclass(frozen=True)
+class Input:
+    """A table that is ready to be read: its rows are counted, which may have cost a pass, and have their weights."""
+
+    table: Table
+    passes_spent: int
+
+    @classmethod
+    def of(cls, table: Table, sample_weight: Any) -> Input:
+        """Count a table's rows and attach their weights."""
+        return cls(with_sample_weight(table.with_sizes(), sample_weight), 0 if table.sized else 1)
+
+    @property
+    def shape(self) -> Shape:
+        """Its rows and features."""
+        return self.table.matrix.shape
+
+    def notes(self) -> list[Note]:
+        """What is wrong with the store that it comes from."""
+        return [Note(str(warning)) for warning in absent_chunks_warning(self.table)]
+
+    @contextmanager
+    def passes(
+        self,
+        routes: list[Route],
+        random_state: Any = 0,
+        saving: AbstractContextManager[Checkpoint] | None = None,
+        layout: Layout | None = None,
+    ) -> Iterator[Passes]:
+        """Passes by the first route that fits the budget. Whatever they hold is freed when the block ends.
+
+        Errors name the features by `layout`, if the table's columns were matched to one.
+        """
+        matrix = self.table.matrix
+        resources = Resources.find()
+        strategy = choose(routes, matrix, resources, checkpointing=saving is not None)
+        generator = generator_of(random_state)
+        tally = Tally(self.passes_spent)
+        threads = one_blas_thread() if matrix.shape[1] <= ONE_BLAS_THREAD_TO else nullcontext()
+        with saving or nullcontext(Checkpoint()) as checkpoint, threads, naming_features(layout or self.table.layout):
+            passes = Passes(Blocks(matrix, strategy.schedule, resources, checkpoint, tally), strategy, generator)
+            try:
+                yield passes
+            finally:
+                passes.let_go()
+                tally.free_scratch()
+
+
+def routes_for(problem: Problem, shape: Shape) -> list[Route]:
+    """A problem's routes, if data of this shape can be fitted at all."""
+    if shape[0] == 1:
+        raise ValueError("A fit needs at least 2 samples, but the input has only 1 sample.")
+    check_limit(problem.n_components, min(shape[0], problem.most_components(shape[1])), shape)
+    return problem.routes(shape)
+
+
+@contextmanager
+def naming_features(layout: Layout) -> Iterator[None]:
+    """Put the features' names into errors that give column numbers."""
+    try:
+        yield
+    except FeatureError as error:
+        raise ValueError(error.args[0].worded(layout.name_of)) from None
+    except BadValueError as error:
+        if layout.kind == "array" and layout.column_labels() is None:
+            raise
+        kind, row, column, remedy = error.args
+        raise BadValueError(kind, row, f"{column} ({layout.name_of(column)})", remedy) from None
+
+
+def as_warnings(notes: Iterable[Note], layout: Layout) -> list[Warning]:
+    """Notes with the features' names put in, each once."""
+    categories = {
+        note.worded(layout.name_of): ConvergenceWarning if note.about_convergence else UserWarning for note in notes
+    }
+    return [category(text) for text, category in categories.items()]
+
+
+def mixed_units(layout: Layout, problem: Problem, treatment: Treatment, weights_given: bool) -> list[Note]:
+    """A note if variables in different units compete in a fit, and the user has done nothing to balance them."""
+    units = layout.units()
+    if len(units) < 2 or treatment.groups is not None or weights_given or not problem.depends_on_scale:
+        return []
+    text = (
+        f"The variables have different units ({', '.join(sorted(units))}), and the largest numbers will dominate "
+        'this fit. Pass standardize="variable" or standardize=True.'
+    )
+    return [Note(text)]
+
+
+def common_attributes(solution: Solution[Any], layout: Layout) -> Fitted:
+    """The fitted attributes that every model has."""
+    features = solution.first.features
+    present = features.present
+    weight = solution.first.moments.weight
+    return {
+        "layout_": layout,
+        "feature_weights_": features.weights,
+        "n_features_in_": layout.width,
+        "mean_": features.widen(features.mean[present], present),
+        "scale_": features.widen(features.scale[present], present),
+        "feature_variance_": features.widen((features.variance * features.gain**2)[present], present),
+        "n_samples_": int(weight) if float(weight).is_integer() else float(weight),
+        "solver_": solution.solver,
+        "n_iter_": max(1, int(solution.iterations)),
+        "converged_": bool(solution.converged),
+    }
+
+
+def common_notes(solution: Solution[Any], model_name: str) -> list[Note]:
+    """What the first pass and the solver have to say."""
+    notes = [*solution.first.notes, *solution.notes]
+    if not solution.converged:
+        text = (
+            f"{model_name} had not converged after {solution.iterations} iterations of {solution.solver}. "
+            "Raise max_iter or tol, or ask for fewer components."
+        )
+        notes.append(Note(text, about_convergence=True))
+    return notes
+
+
+def likelihood_attributes(solution: Solution[Any]) -> Fitted:
+    """The fitted attributes of a model that was found by maximum likelihood."""
+    history = solution.input_history
+    return {"history_": history, "log_likelihood_": float(history[-1])}

@@ -1,0 +1,211 @@
+"""What a model can do once it has a distribution for the rows: score them, fill their gaps and draw new ones."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import dask.array as da
+import numpy as np
+
+from scalable_fa.algebra.dimension import Likelihood
+from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.inference import Decoder, Inference
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.summary import Summary
+from scalable_fa.models.checks import check_count, generator_of
+from scalable_fa.models.fitting import naming_features
+
+if TYPE_CHECKING:
+    from scalable_fa.models.base import Model as MixedIntoModel
+else:
+    MixedIntoModel = object
+
+
+class Density(MixedIntoModel):
+    """A mixin for a `Model` with a likelihood. The model gives `_factors` and `n_parameters_`."""
+
+    if TYPE_CHECKING:
+
+        def _factors(self) -> Factors:
+            """The distribution of the modelled features in the model's units, with a standard normal prior."""
+
+        @property
+        def n_parameters_(self) -> int:
+            """The number of free parameters."""
+
+    def _inference(self) -> Inference:
+        return Inference(self._scaling(), self._factors(), self.mean_)
+
+    def score_samples(self, X: Any) -> Any:
+        """Give the log-likelihood of each row's observed entries, in input units.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features.
+
+        Returns
+        -------
+        array or DataArray of shape (n_samples,)
+            Lazy if `X` is. An empty row, or one left out for its gaps, is NaN.
+        """
+        table = self.match_input(X)
+        return table.per_row(self._map(table, self._inference().log_likelihood, ()), "log_likelihood")
+
+    def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
+        """Give the mean log-likelihood of a row, in one pass.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            Samples by the model's features.
+        y : None
+            Ignored.
+        sample_weight : array with one value for each sample, optional
+
+        Returns
+        -------
+        float
+            The mean of `score_samples`, over the rows that have one.
+        """
+        return self.likelihood(X, sample_weight).mean
+
+    def aic(self, X: Any, sample_weight: Any = None) -> float:
+        """Give Akaike's information criterion.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            Usually the training data.
+        sample_weight : array with one value for each sample, optional
+
+        Returns
+        -------
+        float
+            Lower is better.
+        """
+        return self.likelihood(X, sample_weight).aic
+
+    def bic(self, X: Any, sample_weight: Any = None) -> float:
+        """Give the Bayesian information criterion.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            Usually the training data.
+        sample_weight : array with one value for each sample, optional
+
+        Returns
+        -------
+        float
+            Lower is better.
+        """
+        return self.likelihood(X, sample_weight).bic
+
+    def likelihood(self, X: Any, sample_weight: Any = None) -> Likelihood:
+        """Give the log-likelihood and both information criteria from one pass.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            Samples by the model's features.
+        sample_weight : array with one value for each sample, optional
+
+        Returns
+        -------
+        Likelihood
+            With `total`, `mean`, `n_samples`, `n_parameters`, `aic` and `bic`.
+        """
+        if isinstance(X, Summary):
+            total, count = self._summary_total(X, sample_weight)
+        else:
+            total, count = self._total(self.match_input(X), self._inference().log_likelihood, sample_weight)
+        return Likelihood(total, count, self.n_parameters_)
+
+    def _summary_total(self, summary: Summary, sample_weight: Any) -> tuple[float, float]:
+        self.require_fit()
+        moments = summary.ordered_as(self.layout_)
+        scaling = self._scaling()
+        factors = self._factors()
+        if len(factors.weights) > 1 or sample_weight is not None or not moments.count[scaling.columns].all():
+            raise ValueError(
+                "A Summary can be scored only by PCA, PPCA or FA, with no sample_weight, and if it has every feature."
+            )
+        with naming_features(self.layout_):
+            moments.refuse_gaps("Scoring a Summary", scaling.columns)
+        offset = (moments.mean[scaling.columns] - scaling.mean) * scaling.gain
+        covariance = moments.exact_scatter.select(scaling.columns, scaling.gain).gram / moments.weight
+        mean = factors.expected_log_likelihood(offset, covariance)
+        return float((mean + np.log(scaling.gain).sum()) * moments.weight), moments.weight
+
+
+class Generative(Density):
+    """A mixin for a `Model` that was fitted by its likelihood, and so can predict and draw values."""
+
+    history_: Array
+    log_likelihood_: float
+
+    def training_likelihood(self) -> Likelihood:
+        """Give the log-likelihood and information criteria of the training data, with no pass.
+
+        Returns
+        -------
+        Likelihood
+            With `total`, `mean`, `n_samples`, `n_parameters`, `aic` and `bic`.
+        """
+        self.require_fit()
+        return Likelihood(self.log_likelihood_ * self.n_samples_, self.n_samples_, self.n_parameters_)
+
+    def impute(self, X: Any, return_std: bool = False) -> Any:
+        """Fill each gap with its predictive mean, given the rest of its row.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features, with NaN for gaps.
+        return_std : bool, default False
+            Whether to give the predictive deviations too.
+
+        Returns
+        -------
+        filled : array, DataArray or Dataset
+            Shaped and labelled like `X`, and lazy if it is. Observed entries and masked features are untouched.
+        deviation : the same, only with `return_std`
+            It is 0 where a value was observed.
+        """
+        table = self.match_input(X)
+        width = self.n_features_in_
+        if not return_std:
+            return table.like_input(self._map(table, self._inference().impute, (width,)))
+        both = self._map(table, self._inference().impute_with_deviation, (2, width))
+        return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :])
+
+    def sample(self, n_samples: int, random_state: Any = None) -> Any:
+        """Draw rows from the model, lazily.
+
+        Parameters
+        ----------
+        n_samples : int
+        random_state : int or NumPy generator, optional
+            By default the model's own.
+
+        Returns
+        -------
+        Dask array of shape (n_samples, n_features), or a DataArray or Dataset on the training input's grid
+        """
+        self.require_fit()
+        check_count("n_samples", n_samples)
+        seed = int(generator_of(self.random_state if random_state is None else random_state).integers(2**63))
+        factors = self._factors()
+        decoder = Decoder(self._scaling(), self.mean_)
+        width = self.n_features_in_
+        chunks = da.core.normalize_chunks((max(1, 2**21 // width), width), (n_samples, width))
+
+        def draw(block_id: Any = None) -> Array:
+            return decoder(factors.draw(chunks[0][block_id[0]], np.random.default_rng([seed, block_id[0]])))
+
+        values = da.map_blocks(draw, chunks=chunks, meta=np.empty((0, 0)))
+        if self.layout_.kind == "array":
+            return values
+        taken = {dim for field in self.layout_.fields for dim in field.dims}
+        return self.layout_.label(values, ("draw" if "sample" in taken else "sample",))

@@ -1,0 +1,54 @@
+"""A fitted model in a few lines, for the command, the report and a notebook."""
+
+from __future__ import annotations
+
+import html
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+
+def overview(model: Any) -> dict[str, str]:
+    """The few lines that say what a fit is."""
+    fitted = model.fitted_attributes()
+    masked = int(np.isnan(model.mean_).sum())
+    passes = f"{model.n_passes_} {'pass' if model.n_passes_ == 1 else 'passes'}"
+    iterations = f"{model.n_iter_} {'iteration' if model.n_iter_ == 1 else 'iterations'}"
+    lines = {
+        "data": f"{model.n_samples_:,} samples, {model.n_features_in_:,} features",
+        "components": f"{model.n_components_}",
+        "solver": f"{model.solver_}: {passes}, {iterations}, {'converged' if model.converged_ else 'NOT converged'}",
+    }
+    if masked:
+        lines["data"] += f" ({masked:,} masked)"
+    if model.is_rotated:
+        lines["components"] += f", {model.rotation_} rotation"
+    if "weights_" in fitted:
+        lines["cluster weights"] = ", ".join(f"{weight:.3f}" for weight in model.weights_)
+    if "explained_variance_ratio_" in fitted:
+        lines["variance explained"] = f"{model.explained_variance_ratio_.sum():.1%}"
+    if "log_likelihood_" in fitted:
+        lines["log-likelihood"] = f"{model.log_likelihood_:.6g} a row"
+    if np.isfinite(fitted.get("chi_square_", np.nan)):
+        lines["chi-square"] = f"{model.chi_square_:.3f} on {model.dof_} degrees of freedom, p = {model.p_value_:.3g}"
+    return lines
+
+
+def strongest_loadings(model: Any, all_to: int, otherwise: int) -> pd.DataFrame:
+    """`loadings()`, with FA's uniqueness: of every feature if there are at most `all_to`, else of the strongest few."""
+    loadings = model.standardized_loadings().T
+    columns = np.flatnonzero(~np.isnan(loadings[:, 0]))
+    if len(loadings) > all_to:
+        columns = np.sort(columns[np.argsort(-np.abs(loadings[columns]).max(axis=1), kind="stable")[:otherwise]])
+    table = pd.DataFrame(loadings[columns], model.layout_.feature_index(columns))
+    uniqueness = model.fitted_attributes().get("uniqueness_")
+    return table if uniqueness is None else table.assign(uniqueness=uniqueness[columns])
+
+
+def as_html(model: Any) -> str:
+    """The overview and any warnings, as a table for a notebook."""
+    lines = [*overview(model).items(), *(("warning", text) for text in model.warnings_)]
+    cell = 'style="text-align:left"'
+    rows = "".join(f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>" for name, text in lines)
+    return f"<table><caption {cell}><b>{type(model).__name__}</b></caption>{rows}</table>"

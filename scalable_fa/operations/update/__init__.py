@@ -1,0 +1,5 @@
+"""Scheduled updates: fold the new rows of a growing input into a saved model."""
+
+from scalable_fa.operations.update.run import LATEST, Outcome, update
+
+__all__ = ["LATEST", "Outcome", "update"]

@@ -1,0 +1,58 @@
+"""Turning `n_components`, which may be a fraction, a rule or None, into a number."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from scalable_fa.algebra.dimension import RULES
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.spectrum import Spectrum
+from scalable_fa.algebra.types import Array
+
+if TYPE_CHECKING:
+    from scalable_fa.solvers.passes import FirstPass
+
+Components: TypeAlias = int | float | str | None
+
+
+def is_integer(value: Any) -> bool:
+    """Whether a value is a Python or NumPy integer, and not a boolean."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def integer_or_none(wanted: Any) -> int | None:
+    """The number of components, if one was given outright."""
+    return int(wanted) if is_integer(wanted) else None
+
+
+def require_integer(wanted: Any, reason: str) -> int:
+    """The number of components, where `reason` rules out fractions and rules."""
+    if not is_integer(wanted):
+        raise ValueError(
+            f"n_components={wanted!r} needs the whole spectrum, which is out of reach {reason}. Ask for an integer."
+        )
+    return int(wanted)
+
+
+def count_from_spectrum(wanted: Components, spectrum: Spectrum, variances: Array, first: FirstPass) -> int:
+    """The number that a fraction, a rule or None asks for. `spectrum` goes down to the numerical rank."""
+    rank = len(spectrum.values)
+    if wanted is None:
+        return rank
+    if isinstance(wanted, str):
+        moments = first.moments
+        variances = variances[variances > 0]
+        wide = moments.size <= len(variances)  # repeating a row adds nothing to the rank
+        return RULES[wanted](spectrum.values, moments.size if wide else moments.weight, variances)
+    return min(int(np.searchsorted(np.cumsum(spectrum.values), (wanted - 1e-12) * spectrum.total)) + 1, rank)
+
+
+def cut_to_rank(wanted: int, rank: int, first: FirstPass) -> tuple[int, tuple[Note, ...]]:
+    """No more components than the data's rank, with a note if that is fewer than were wanted."""
+    awaiting_rows = first.growing and first.moments.size <= wanted
+    if wanted <= rank or awaiting_rows:
+        return min(wanted, rank), ()
+    return rank, (Note(f"n_components={wanted} is above the data's numerical rank, so only {rank} are kept."),)

@@ -1,0 +1,136 @@
+"""Factor analysis by maximum likelihood, on the correlation scale, and its test of fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.special
+
+from scalable_fa.algebra.dimension import Likelihood, factor_dof, ledermann_bound, loading_parameters
+from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.panel import Scaling
+from scalable_fa.algebra.scatter import well_conditioned
+from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.components import require_integer
+from scalable_fa.solvers.em import Climb
+from scalable_fa.solvers.gaussian import GaussianEM, solution_of
+from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.profile import fit_profile
+from scalable_fa.solvers.routes import (
+    SMALL_GRAM_TO,
+    Route,
+    Shape,
+    diagonal_routes,
+    em_route,
+    spectral_forms,
+    spectral_route,
+)
+from scalable_fa.solvers.spectrum import leading_spectrum
+
+PATIENCE = 3  # sizes past the best so far that BIC tries
+
+
+@dataclass(frozen=True)
+class FactorProblem(Problem):
+    """Loadings, and a noise variance for each feature that is at least `floor` of its variance."""
+
+    solver: str = "auto"
+    floor: float = 1e-6
+
+    @property
+    def depends_on_scale(self) -> bool:
+        return False
+
+    def routes(self, shape: Shape) -> list[Route]:
+        if self.solver == "em":
+            count = require_integer(self.n_components, 'of solver="em"')
+            # The chi-square test needs the correlation matrix, so the first pass sums it where it is small.
+            forms = ["gram", "sketch"] if shape[1] <= min(SMALL_GRAM_TO, shape[0]) else ["sketch"]
+            return [em_route(form, shape, count, streams=True) for form in forms]
+        if self.solver == "profile":
+            return [spectral_route("profile", "gram", shape, self.count)]
+        if self.n_components in ("bic", "minka") and "gram" not in spectral_forms(shape, None):
+            require_integer(self.n_components, "on wide data")
+        return diagonal_routes(shape, self.count)
+
+    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
+        if self.solver == "profile":
+            first.moments.refuse_gaps('solver="profile"', first.features.present)
+        scaling = first.features.correlation()
+        if first.features.gaps or (passes is not None and passes.route.solver == "em"):
+            return self._by_em(first, require_passes(passes), scaling)
+        return self._by_profile(first, scaling)
+
+    def _by_em(self, first: FirstPass, passes: Passes, scaling: Scaling) -> Solution[Factors]:
+        em = GaussianEM(first, passes, scaling, "shared", self.floor, self.stopping)
+        if first.features.gaps or not first.moments.is_exact:
+            return em.solve(self.n_components, min(first.moments.size - 2, ledermann_bound(len(scaling.columns))))
+        if self.n_components in ("bic", "minka"):
+            require_integer(self.n_components, "on wide data")
+        found = leading_spectrum(first, None, scaling, self.n_components, self.stopping)
+        count = self._size(len(found.spectrum.values), len(scaling.columns))
+        return em.solve_from(found.spectrum.leading(count), found.notes)
+
+    def _by_profile(self, first: FirstPass, scaling: Scaling) -> Solution[Factors]:
+        wanted = None if self.n_components == "bic" else self.n_components
+        notes: tuple[Note, ...] = ()
+        if wanted == "minka":
+            wanted, notes = self._minka(first, scaling)
+        found = leading_spectrum(first, None, scaling, wanted, self.stopping)
+        count = self._size(len(found.spectrum.values), len(scaling.columns))
+        correlation = first.covariance(scaling).gram
+        if self.n_components == "bic":
+            climb = self._least_bic(correlation, count, first.moments.weight)
+        else:
+            climb = self._profile(correlation, count)
+        return solution_of(climb, scaling, first, "profile", (*notes, *found.notes))
+
+    def _size(self, found: int, width: int) -> int:
+        """The components found in the spectrum; but of a whole spectrum, no more than the features can identify."""
+        if self.n_components in (None, "bic"):
+            return max(1, min(found - 1, ledermann_bound(width)))
+        return found
+
+    def _profile(self, correlation: Array, count: int) -> Climb:
+        return fit_profile(correlation, count, self.floor, self.stopping.tolerance(1e-9), self.stopping.max_iter)
+
+    def _least_bic(self, correlation: Array, most: int, weight: float) -> Climb:
+        climbs = []
+        criteria = []
+        for size in range(1, most + 1):
+            climbs.append(self._profile(correlation, size))
+            total = weight * climbs[-1].history[-1]
+            criteria.append(Likelihood(total, weight, loading_parameters(len(correlation), size)).bic)
+            if size - np.argmin(criteria) > PATIENCE:
+                break
+        return climbs[np.argmin(criteria)]
+
+    def _minka(self, first: FirstPass, scaling: Scaling) -> tuple[int, tuple[Note, ...]]:
+        """Minka's rule assumes equal noise, so it is applied to features divided by a pilot fit's noise."""
+        pilot = FactorProblem("bic", Stopping(), floor=max(self.floor, 1e-3)).solve(first, None)
+        levelled = replace(scaling, gain=scaling.gain / np.sqrt(pilot.parameters.noise[0]))
+        found = leading_spectrum(first, None, levelled, "minka", Stopping())
+        return len(found.spectrum.values), (*pilot.notes, *found.notes)
+
+
+def chi_square_test(solution: Solution[Factors]) -> tuple[float, int, float]:
+    """The statistic, degrees of freedom and p-value against an unrestricted covariance; NaN where there is no test.
+
+    The correction is that of Bartlett (1950), Tests of significance in factor analysis, Br. J. Psychol. Stat. Sect. 3.
+    """
+    first = solution.first
+    _, width, count = solution.parameters.loadings.shape
+    weight = first.moments.weight
+    dof = factor_dof(width, count)
+    if dof < 0 or weight <= width or first.features.gaps or first.moments.form != "gram":
+        return np.nan, dof, np.nan
+    correlation = first.covariance(solution.scaling).gram
+    if not well_conditioned(correlation, 1e-13):
+        return np.nan, dof, np.nan
+    assert solution.history is not None
+    discrepancy = -2 * float(solution.history[-1]) - width * (LOG_TWO_PI + 1) - np.linalg.slogdet(correlation)[1]
+    statistic = float(max(discrepancy, 0) * (weight - 1 - (2 * width + 5) / 6 - 2 * count / 3))
+    return statistic, dof, float(scipy.special.chdtrc(dof, statistic)) if dof else np.nan

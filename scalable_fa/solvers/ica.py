@@ -1,0 +1,179 @@
+"""ICA in two stages: reducing the data to white dimensions, and rotating those to independence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from scalable_fa.algebra.inference import Projection
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.panel import Panel, Scaling
+from scalable_fa.algebra.spectrum import canonical_signs
+from scalable_fa.algebra.types import Array, Storable
+from scalable_fa.engine.budget import MIB, Needs
+from scalable_fa.solvers.components import cut_to_rank
+from scalable_fa.solvers.costs import sweep_needs
+from scalable_fa.solvers.factor import FactorProblem
+from scalable_fa.solvers.krylov import streamed_product
+from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.picard import Descent, Picard, best_of_starts
+from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.routes import Route, Shape, diagonal_routes, spectral_forms, spectral_route
+from scalable_fa.solvers.sampling import choose_rows, in_order, pick
+from scalable_fa.solvers.spectrum import leading_spectrum
+
+WARM_ROWS = 2**15  # on which a rotation is found before all rows refine it
+
+
+@dataclass(frozen=True)
+class Whitener(Storable):
+    """A reduction: `whitening` (L, D) takes scaled rows to unit covariance, and `colouring` (L, D) takes them back."""
+
+    scaling: Scaling
+    whitening: Array
+    colouring: Array
+    noise: Array
+    converged: bool
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def spread(self) -> float:
+        """How much whitening can magnify the rounding of float32 products."""
+        lengths = np.linalg.norm(self.colouring, axis=1)
+        return float(lengths.max() / lengths.min())
+
+
+@dataclass(frozen=True)
+class Unmixing:
+    """ICA's parameters: the reduction, the rotation after it, and each source's agreement between the starts."""
+
+    white: Whitener
+    descent: Descent
+    stability: Array
+
+
+@dataclass(frozen=True)
+class ICAProblem(Problem):
+    """Independent sources. The fields are the parameters of `ICA`."""
+
+    prior: str
+    reduction: str
+    n_init: int
+    max_samples: int | None
+
+    @property
+    def depends_on_scale(self) -> bool:
+        return self.reduction == "pca" and self.n_components is not None
+
+    def routes(self, shape: Shape) -> list[Route]:
+        if self.reduction == "fa":
+            reductions = diagonal_routes(shape, self.count)
+        else:
+            forms = spectral_forms(shape, self.count)
+            reductions = [spectral_route("picard", form, shape, self.count) for form in forms]
+        width = self.count or min(shape)
+        sampled = min(shape[0], self.max_samples or WARM_ROWS)
+        sweep = sweep_needs(width)
+        sweep = replace(sweep, solver=sweep.solver + 3 * sampled * (width + 2) * 8, output=8 * width)
+        held = 0 if self.max_samples else shape[0] * width * 8
+        return [replace(route, needs=(*route.needs, sweep), passes=route.passes + 1, held=held) for route in reductions]
+
+    def solver_name(self, route: Route) -> str:
+        return "picard"
+
+    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Unmixing]:
+        passes = require_passes(passes)
+        reduce = self._reduce_by_fa if self.reduction == "fa" else self._reduce_by_pca
+        white = passes.checkpoint.once("reduction", partial(reduce, first, passes))
+        in_float32 = passes.allow_float32(white.scaling) and white.spread < 100
+        tol = self.stopping.tolerance(1e-5 if in_float32 else 1e-7)
+        picard, draw_sample = self._project(first, passes, white, in_float32)
+
+        def warm_up() -> tuple[Descent, Array]:
+            on_sample = Picard.on_sample(draw_sample(), self.prior)
+            return best_of_starts(on_sample, self.n_init, max(tol, 1e-4), self.stopping.max_iter, passes.seeded(3))
+
+        warm, stability = passes.checkpoint.once("warm-up", warm_up)
+        start = partial(picard.begin, warm.rotation, warm)
+        descent = picard.run(start, tol, self.stopping.max_iter, passes.checkpoint)
+        converged = white.converged and (descent.within(tol) or (descent.stalled and descent.within(1e-5)))
+        iterations = descent.iterations or warm.iterations
+        unmixing = Unmixing(white, descent, stability)
+        return Solution(unmixing, white.scaling, first, "picard", iterations, converged, white.notes)
+
+    def _reduce_by_pca(self, first: FirstPass, passes: Passes) -> Whitener:
+        features = first.features
+        # When everything is kept the scale is free, and only on the correlation scale do tesla survive beside volts.
+        everything = self.n_components in (None, len(features.varying))
+        scaling = features.correlation() if everything else features.isotropic(features.varying)
+        found = leading_spectrum(first, passes, scaling, self.n_components, Stopping())
+        spectrum = found.spectrum
+        width = len(scaling.columns)
+        axes = spectrum.vectors * canonical_signs(spectrum.vectors)[:, None]
+        deviations = np.sqrt(spectrum.values)[:, None]
+        noise = np.full(width, spectrum.rest / max(width - len(axes), 1))
+        return Whitener(scaling, axes / deviations, axes * deviations, noise, found.converged, found.notes)
+
+    def _reduce_by_fa(self, first: FirstPass, passes: Passes) -> Whitener:
+        """Bartlett's scores, which are unbiased for the factors, whitened."""
+        found = FactorProblem(self.n_components, Stopping()).solve(first, passes)
+        scaling = found.scaling
+        model = found.parameters.canonical(np.ones(len(scaling.columns)))
+        loadings = model.loadings[0].T
+        noise = model.noise[0]
+        information = (loadings**2 / noise).sum(axis=1)
+        count, notes = cut_to_rank(len(loadings), max(1, int((information > 1e-8).sum())), first)
+        loadings = loadings[:count]
+        bartlett = loadings / noise / information[:count, None]
+        if first.moments.is_exact:
+            covariance = first.covariance(scaling).projected(bartlett)
+        else:
+            multiply = streamed_product(passes.blocks, scaling, first.moments.weight, count)
+            covariance = multiply(bartlett, False) @ bartlett.T
+        root = np.linalg.cholesky(covariance)
+        whitening = np.linalg.solve(root, bartlett)
+        return Whitener(scaling, whitening, root.T @ loadings, noise, found.converged, (*found.notes, *notes))
+
+    def _project(
+        self, first: FirstPass, passes: Passes, white: Whitener, in_float32: bool
+    ) -> tuple[Picard, Callable[[], Panel]]:
+        """Read the input once. Gives the descent on its whitened rows, and a way to a sample of them."""
+        rows, width = passes.shape
+        count = len(white.whitening)
+        project = partial(_whitened, Projection(white.scaling, white.whitening, single=in_float32))
+        needs = Needs(16 * width, panel=4 * MIB)
+        usable = first.moments.size / rows  # rows that are left out must not count against the sample
+        chosen = choose_rows(rows, int(np.ceil((self.max_samples or WARM_ROWS) / usable)), passes.seeded(2))
+        if self.max_samples is None or self.max_samples >= first.moments.size:
+            dtype = np.float32 if in_float32 else np.float64
+            reduced = passes.blocks.derive(project, count, needs, dtype, passes.strategy.held_on_disk)
+            draw = partial(reduced.reduce, partial(pick, chosen), sweep_needs(count), "sampling")
+            return Picard(reduced, self.prior), lambda: _usable(draw())
+        draw = partial(passes.blocks.reduce, partial(_pick_projected, project, chosen), needs, "sampling")
+        sample = _usable(passes.checkpoint.once("sample", draw)).take(slice(self.max_samples))
+        if len(sample.values) <= count:
+            raise ValueError(
+                f"max_samples={self.max_samples} is too few to separate {count} sources. Use some hundreds for each."
+            )
+        return Picard.on_sample(sample, self.prior), lambda: sample
+
+
+def _whitened(projection: Projection, panel: Panel) -> Array:
+    """A row of weight zero is left out, whatever it holds."""
+    if panel.weights is None:
+        return projection(panel)
+    scores = np.full((len(panel.values), len(projection.matrix)), np.nan)
+    scores[panel.weights > 0] = projection(panel.weighted())
+    return scores
+
+
+def _pick_projected(project: Callable[[Panel], Array], chosen: Array, panel: Panel) -> Panel:
+    some = pick(chosen, panel)
+    return replace(some, values=project(some))
+
+
+def _usable(sample: Panel) -> Panel:
+    return in_order(sample.take(~np.isnan(sample.values[:, 0])))

@@ -1,0 +1,163 @@
+"""A mixture of factor analysers: starts are tried on a sample, and EM runs over all rows from the best.
+
+Ghahramani and Hinton (1996), The EM algorithm for mixtures of factor analyzers, report CRG-TR-96-1, Toronto.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from scalable_fa.algebra.em import NOISE_MODELS
+from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.panel import Panel, Scaling, select_columns
+from scalable_fa.algebra.types import Array
+from scalable_fa.engine.budget import BASELINE, Resources
+from scalable_fa.solvers.components import cut_to_rank
+from scalable_fa.solvers.costs import em_needs, survey_needs
+from scalable_fa.solvers.em import EM, in_memory, streamed
+from scalable_fa.solvers.gaussian import solution_of
+from scalable_fa.solvers.passes import FirstPass, Kernel, Passes, require_passes
+from scalable_fa.solvers.problem import Problem, Solution
+from scalable_fa.solvers.routes import Route, Shape
+from scalable_fa.solvers.sampling import choose_rows, choose_within_labels, in_order, pick
+from scalable_fa.solvers.starts import Starts
+
+SAMPLE_COPIES = 6  # held at once while starts are tried
+
+
+@dataclass(frozen=True)
+class GivenMixture:
+    """A fitted mixture to start from, over all of the data's features.
+
+    The means of `model` are in input units. Its loadings and noise are those of x * `weights` / `scale`.
+    """
+
+    model: Factors
+    scale: Array
+    weights: Array
+
+
+@dataclass(frozen=True)
+class MixtureProblem(Problem):
+    """Several linear Gaussian clusters. It starts from `labels` for the rows, from a `given` model, or by itself."""
+
+    n_components: int
+    clusters: int
+    noise_model: str
+    n_init: int
+    floor: float
+    labels: Array | None = None
+    given: GivenMixture | None = None
+
+    @property
+    def depends_on_scale(self) -> bool:
+        return NOISE_MODELS[self.noise_model].same_for_features
+
+    def routes(self, shape: Shape) -> list[Route]:
+        return [self._route(shape, gaps=False)]
+
+    def gap_routes(self, shape: Shape, missing: str) -> list[Route]:
+        return [self._route(shape, gaps=True)]
+
+    def _route(self, shape: Shape, gaps: bool) -> Route:
+        rows, width = shape
+        if self.clusters > rows:
+            raise ValueError(f"n_clusters={self.clusters} is more than the {rows} rows of the input.")
+        needs = em_needs(width, self.n_components, self.clusters, gaps)
+        sample = SAMPLE_COPIES * 8 * self.sample_size(shape) * width
+        trials = 4 * self.n_init * em_needs(width, self.n_components, self.clusters).statistic
+        return Route("em", None, (survey_needs(None, shape), replace(needs, solver=needs.solver + sample + trials)), 8)
+
+    def sample_size(self, shape: Shape) -> int:
+        """Enough rows to place every cluster's plane, within a third of the budget."""
+        each = self.clusters * (self.n_components + 2)
+        room = (Resources.find(local=True).memory - BASELINE) // (3 * SAMPLE_COPIES * 8 * shape[1])
+        return min(shape[0], max(min(max(4000, 60 * each), room), 5 * each))
+
+    def rider(self, passes: Passes) -> Kernel:
+        size = self.sample_size(passes.shape)
+        if self.labels is None:
+            return partial(pick, choose_rows(passes.shape[0], size, passes.seeded(2)))
+        return partial(pick, choose_within_labels(self.labels, size, passes.seeded(2)))
+
+    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
+        passes = require_passes(passes)
+        features = first.features
+        scaling = features.isotropic(features.varying) if self.depends_on_scale else features.correlation()
+        if features.gaps:
+            passes.reroute(self._route(passes.shape, gaps=True))
+        sample = self._sample(first, passes, scaling)
+        rows, usable = scaling.rows(sample)
+        whole = len(rows) == first.moments.size
+        count, notes = cut_to_rank(self.n_components, len(scaling.columns), first)
+        self._check_distinct(select_columns(sample.values[usable], scaling.columns), whole)
+        starts = Starts(rows, whole, self.clusters, count, self.noise_model, self.floor, passes.blocks.schedule.threads)
+
+        def start() -> Factors:
+            if self.labels is not None:
+                return starts.given(self.labels[sample.index[usable]], self.n_init, passes.seeded(3))
+            if self.given is not None:
+                return self._rescaled(self.given, scaling)
+            return starts.best(self.n_init, passes.seeded(3))
+
+        expect = in_memory(rows) if whole else streamed(passes.blocks, scaling, features.gaps)
+        em = EM(expect, first.moments.weight, self.noise_model, self.floor)
+        climb = em.run(start, self._tolerance(whole, len(scaling.columns)), self.stopping.max_iter, passes.checkpoint)
+        return solution_of(climb, scaling, first, "em", (*notes, *self._floored(climb.model, scaling)))
+
+    def _tolerance(self, in_memory: bool, width: int) -> float:
+        """Steps in memory are cheap. Passes are not, and stop well within the parameters' sampling error."""
+        if self.clusters == 1:
+            return self.stopping.tolerance(1e-9)
+        return self.stopping.tolerance(1e-7 if in_memory else 1e-7 * max(width, 10))
+
+    def _sample(self, first: FirstPass, passes: Passes, scaling: Scaling) -> Panel:
+        """The first pass's sample; or, if most rows turn out to be empty or left out, a larger one."""
+        rows = passes.shape[0]
+        size = self.sample_size(passes.shape)
+        if self.labels is not None or 2 * first.moments.size >= rows or size == rows:
+            return in_order(first.ridden)
+        chosen = choose_rows(rows, size * rows // first.moments.size, passes.seeded(2))
+        kernel = partial(_pick_usable, scaling, chosen)
+        return in_order(passes.blocks.reduce(kernel, survey_needs(None, passes.shape), "sampling"))
+
+    def _check_distinct(self, rows: Array, whole: bool) -> None:
+        distinct = len({hash(row.tobytes()) for row in rows})
+        if distinct < self.clusters:
+            where = "" if whole else f" among {len(rows)} drawn from across it"
+            raise ValueError(
+                f"n_clusters={self.clusters} is more than the input's {distinct} distinct rows{where}. Ask for fewer."
+            )
+
+    def _rescaled(self, given: GivenMixture, scaling: Scaling) -> Factors:
+        """The given mixture as a model of the scaled rows, with its noise tied as this one's is."""
+        model = given.model
+        columns = scaling.columns
+        if not (model.noise[0, columns] > 0).all():
+            raise ValueError(
+                "init was fitted without some of this data's features, which were masked or constant there."
+            )
+        gain = scaling.gain * given.scale[columns] / given.weights[columns]
+        noise = model.noise[:, columns] * gain**2
+        noise = np.broadcast_to(noise.mean(NOISE_MODELS[self.noise_model].tied_axes, keepdims=True), noise.shape)
+        means = (model.means[:, columns] - scaling.mean) * scaling.gain
+        loadings = (model.loadings.mT[..., columns] * gain).mT
+        return Factors(model.weights, means, loadings, np.maximum(noise, self.floor))
+
+    def _floored(self, model: Factors, scaling: Scaling) -> list[Note]:
+        floored = scaling.columns[np.any(model.noise < 1.01 * self.floor, axis=0)]
+        text = (
+            "The noise is held up by min_uniqueness in {features}. "
+            "That is harmless for a feature that is constant within a cluster. If clusters lie far apart or "
+            "there are far outliers, lower min_uniqueness."
+        )
+        return [Note.about(floored, text)] if len(floored) else []
+
+
+def _pick_usable(scaling: Scaling, chosen: Array, panel: Panel) -> Panel:
+    some = pick(chosen, panel)
+    return some.take(scaling.rows(some)[1])

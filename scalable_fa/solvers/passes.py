@@ -1,0 +1,236 @@
+"""What every solver works from: `Passes` over the data, and the `FirstPass`'s findings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from scalable_fa.algebra.features import Features
+from scalable_fa.algebra.moments import Moments, Several, Survey
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.panel import Panel, Scaling
+from scalable_fa.algebra.scatter import Scatter
+from scalable_fa.algebra.spectrum import rounding_variance
+from scalable_fa.algebra.types import Array
+from scalable_fa.engine.blocks import Blocks
+from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.solvers.costs import float32_products
+from scalable_fa.solvers.routes import Route, Shape, Strategy, choose
+
+Kernel: TypeAlias = Callable[[Panel], Any]
+
+
+class Passes:
+    """The data of one fit and the means to go over it: blocks, route, checkpoint, seeds and a count of the passes.
+
+    It is the only thing that changes during a fit. It knows no labels.
+    """
+
+    def __init__(self, source: Blocks, strategy: Strategy, generator: np.random.Generator) -> None:
+        self.strategy = strategy
+        self.route = strategy.route
+        self.blocks = source.prepared(strategy.keep)
+        self._source = source  # the input itself, where `blocks` may be a copy
+        self._generator = generator
+
+    @property
+    def shape(self) -> Shape:
+        """The rows and columns of the input."""
+        return self._source.matrix.shape
+
+    @property
+    def count(self) -> int:
+        """The reads of the source so far."""
+        return self._source.tally.passes
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """Where solvers keep their stages."""
+        return self._source.checkpoint
+
+    @property
+    def epsilon(self) -> float:
+        """The precision that the rows are stored at."""
+        return float(np.finfo(self._source.matrix.dtype).eps)
+
+    def seeded(self, purpose: int) -> np.random.Generator:
+        """A stream of its own for each purpose, so that a stage restored from a checkpoint does not shift the others.
+
+        The numbers are a stored format: 0 the sketch, 1 Krylov's start, 2 a sample of rows, 3 random starts.
+        """
+        seeds: Any = self._generator.bit_generator.seed_seq
+        return np.random.default_rng([purpose, *seeds.generate_state(2)])
+
+    def allow_float32(self, scaling: Scaling) -> bool:
+        """Whether sweeps may multiply in float32, which also needs values that it can square."""
+        return float32_products(self.blocks.matrix, None) and bool((np.abs(np.log10(scaling.gain)) < 14).all())
+
+    def fits(self, route: Route, beside: int = 0) -> bool:
+        """Whether the budget allows a route, with `beside` bytes of it already taken."""
+        try:
+            self._choose(route, beside)
+        except MemoryError:
+            return False
+        return True
+
+    def reroute(self, route: Route) -> None:
+        """Change course after the first pass, if the budget allows. A copy kept in memory may have to go."""
+        kept = self.blocks.matrix.nbytes if self.strategy.keep else 0
+        if kept and not self.fits(route, kept):
+            self.let_go()
+            kept = 0
+        schedule = self._choose(route, kept).schedule
+        self.route = route
+        self.blocks = replace(self.blocks, schedule=schedule)
+        if schedule.regroup or self.blocks.matrix is self._source.matrix:
+            self.blocks = self.blocks.prepared()
+
+    def let_go(self) -> None:
+        """Drop any copy of the input."""
+        self.blocks = self._source
+        self.strategy = replace(self.strategy, keep=False)
+
+    def _choose(self, route: Route, beside: int) -> Strategy:
+        resources = self.blocks.resources
+        resources = replace(resources, memory=resources.memory - beside * resources.threads // resources.slots)
+        return choose([route], self.blocks.matrix, resources, self.checkpoint.folder is not None)
+
+
+def require_passes(passes: Passes | None) -> Passes:
+    """The passes, for a solver that cannot work from moments alone."""
+    if passes is None:
+        raise ValueError(
+            'This needs passes over the data, and a Summary has no rows. Use solver="auto", or fit the data itself.'
+        )
+    return passes
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """What the user asked to have done to the features before a model sees them.
+
+    `weights` (D) multiply them, and 0 masks one. `groups` (D) numbers the features that share a scale, or is None
+    for no scaling. `missing` is the policy for gaps.
+    """
+
+    weights: Array
+    groups: Array | None = None
+    missing: str = "marginalize"
+    center: bool = True
+
+
+@dataclass(frozen=True)
+class Folds:
+    """A division of the rows: `fold_of` takes row numbers to folds from 0 to `count` - 1."""
+
+    count: int
+    fold_of: Callable[[Array], Array]
+
+
+def survey(passes: Passes, treatment: Treatment, rider: Kernel | None = None, folds: Folds | None = None) -> Any:
+    """Make a first pass.
+
+    Returns a tuple: the `Moments` of the rows, or of each fold of them, and then the statistic of any `rider`.
+    """
+    route = passes.route
+    weights = treatment.weights
+    probe = passes.seeded(0).standard_normal((route.probes, len(weights)), np.float32) if route.probes else None
+    masked = None if weights.all() else weights == 0
+    in_float32 = folds is None and float32_products(passes.blocks.matrix, route.form)
+    kernel = partial(_survey_panel, Survey(route.form, treatment.missing, masked, probe, in_float32), rider, folds)
+    run = partial(passes.blocks.reduce, kernel, route.needs[0], "moments")
+    return passes.checkpoint.once(f"survey-{route.form}", run).items
+
+
+def _survey_panel(moments_of: Survey, rider: Kernel | None, folds: Folds | None, panel: Panel) -> Several:
+    if folds is None:
+        statistics = [moments_of(panel)]
+    else:
+        labels = folds.fold_of(panel.index)
+        statistics = [moments_of(panel.take(labels == fold)) for fold in range(folds.count)]
+    if rider is not None:
+        statistics.append(rider(panel))
+    return Several(tuple(statistics))
+
+
+class TooFewRowsError(ValueError):
+    """There is nothing to fit yet, though more rows could change that."""
+
+
+@dataclass(frozen=True)
+class FirstPass:
+    """The moments of the data and what they settle about each feature, from its rows or from a `Summary`.
+
+    Attributes
+    ----------
+    epsilon : the precision that the rows were stored at
+    ridden : the statistic of the kernel that rode on the pass, if any
+    growing : whether more rows may come, so that too few of them is no fault
+    """
+
+    moments: Moments
+    features: Features
+    treatment: Treatment
+    epsilon: float
+    ridden: Any = None
+    growing: bool = False
+
+    @classmethod
+    def of_rows(cls, passes: Passes, treatment: Treatment, rider: Kernel | None = None) -> FirstPass:
+        """Read the data once."""
+        moments, *ridden = survey(passes, treatment, rider)
+        first = cls.of_moments(moments, treatment, passes.epsilon)
+        features = first.features
+        if moments.size == passes.shape[0] and not moments.holes[features.present].any():
+            features = replace(features, missing="none")  # so that later passes do not look for gaps
+        return replace(first, features=features, ridden=ridden[0] if ridden else None)
+
+    @classmethod
+    def of_moments(cls, moments: Moments, treatment: Treatment, epsilon: float, growing: bool = False) -> FirstPass:
+        """Settle the features, or raise if there is nothing to fit."""
+        moments.check()
+        if moments.size < 2:
+            raise TooFewRowsError("A fit needs at least 2 samples, but the input has only 1 sample.")
+        if moments.weight <= 1:
+            raise TooFewRowsError(
+                f"A fit needs at least 2 samples, but the input has weights that sum to {moments.weight:g}, "
+                "and weights are frequencies."
+            )
+        features = Features.of(moments, treatment.weights, treatment.groups, treatment.missing, treatment.center)
+        if not len(features.present):
+            raise ValueError('No feature is left: each is masked, or has a gap and missing="drop_features" drops it.')
+        if not len(features.varying):
+            raise TooFewRowsError("Every feature is constant, so there is no variance to explain.")
+        return cls(moments, features, treatment, epsilon, growing=growing)
+
+    @property
+    def notes(self) -> list[Note]:
+        """What the user should know about the data, whatever the model."""
+        present = self.features.present
+        lone = present[self.moments.size - self.moments.holes[present] == 1]
+        text = (
+            f"{len(lone)} feature(s), such as {{feature}}, are observed only once and so pass "
+            "for constants. Mask them with a feature weight of 0."
+        )
+        return [Note.about(lone, text)] if len(lone) else []
+
+    def covariance(self, scaling: Scaling) -> Scatter:
+        """The covariance (ddof=0) of the scaled rows."""
+        moments = self.moments
+        covariance = moments.exact_scatter.select(scaling.columns, scaling.gain / np.sqrt(moments.weight))
+        if self.treatment.center:
+            return covariance
+        return covariance.plus_row(moments.mean[scaling.columns] * scaling.gain)
+
+    def variance(self, scaling: Scaling) -> Array:
+        """The variance (ddof=0) of each scaled feature."""
+        return self.features.variance[scaling.columns] * scaling.gain**2
+
+    def rounding(self, scaling: Scaling) -> Array:
+        """The variance that rounding alone can give each scaled feature."""
+        mean = self.moments.mean[scaling.columns] * scaling.gain
+        return rounding_variance(mean, self.variance(scaling), self.epsilon)

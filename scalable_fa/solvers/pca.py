@@ -1,0 +1,146 @@
+"""The problems with equal noise in every feature: PCA and probabilistic PCA.
+
+Tipping and Bishop (1999), Probabilistic principal component analysis, J. R. Statist. Soc. B 61.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.panel import Scaling
+from scalable_fa.algebra.spectrum import Spectrum
+from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.components import Components, require_integer
+from scalable_fa.solvers.gaussian import GaussianEM
+from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.routes import Route, Shape, em_route, spectral_forms, spectral_route
+from scalable_fa.solvers.spectrum import leading_spectrum
+
+FORMS = {"covariance": "gram", "tsqr": "root", "krylov": "sketch", "em": "sketch"}
+SOLVERS = {"gram": "covariance", "root": "tsqr", "sketch": "krylov"}
+NOISE_FLOOR = 1e-10  # of the median variance
+
+
+@dataclass(frozen=True)
+class Axes:
+    """PCA's parameters: a spectrum whose variances times `unit` are in the model's units, and the mean's `shift`."""
+
+    spectrum: Spectrum
+    unit: float
+    shift: Array
+
+
+@dataclass(frozen=True)
+class PCAProblem(Problem):
+    """The leading eigenpairs of the covariance; with gaps, of the covariance that PPCA finds."""
+
+    solver: str
+
+    def routes(self, shape: Shape) -> list[Route]:
+        if self.solver == "auto":
+            forms = spectral_forms(shape, self.count)
+            return [spectral_route(SOLVERS[form], form, shape, self.count) for form in forms]
+        if FORMS[self.solver] == "sketch":
+            require_integer(self.n_components, f'of solver="{self.solver}"')
+        return [spectral_route(self.solver, FORMS[self.solver], shape, self.count, streams=self.solver == "em")]
+
+    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Axes]:
+        scaling = first.features.isotropic()
+        unit = (first.features.gain[scaling.columns[0]] / scaling.gain[0]) ** 2
+        if first.features.gaps:
+            return self._through_ppca(first, passes, scaling, unit)
+        found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
+        if found.blurred and self.solver == "auto" and passes is not None:
+            tsqr = spectral_route("tsqr", "root", (first.moments.size, passes.shape[1]), None)
+            if passes.fits(tsqr):
+                passes.reroute(tsqr)
+                first = FirstPass.of_rows(passes, first.treatment)
+                found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
+        solver = SOLVERS[first.moments.exact_scatter.form] if passes is None else passes.route.solver
+        axes = Axes(found.spectrum, unit, np.zeros(len(scaling.columns)))
+        return Solution(axes, scaling, first, solver, found.iterations, found.converged, found.notes)
+
+    def _through_ppca(self, first: FirstPass, passes: Passes | None, scaling: Scaling, unit: float) -> Solution[Axes]:
+        if not first.treatment.center:
+            raise ValueError(
+                'center=False cannot marginalise missing values. Use missing="drop_rows" or "drop_features".'
+            )
+        width = len(scaling.columns)
+        wanted = self.n_components if self.count is None else max(1, min(self.count, width - 1))
+        ppca = _by_em(first, passes, scaling, wanted, self.stopping)
+        loadings = ppca.parameters.loadings[0]
+        noise = float(ppca.parameters.noise[0, 0])
+        all_wanted = self.count is None or self.count >= width
+        if all_wanted and loadings.shape[1] == width - 1:  # the last axis is what is left
+            loadings = np.pad(loadings, ((0, 0), (0, 1)))
+        singular, vectors = np.linalg.svd(loadings.T, full_matrices=False)[1:]
+        spectrum = Spectrum(singular**2 + noise, vectors, noise * (width - len(singular)))
+        axes = Axes(spectrum, unit, ppca.parameters.means[0])
+        note = Note("The data has missing values, so PCA is fitted through PPCA, which marginalises them.")
+        return Solution(axes, scaling, first, "em", ppca.iterations, ppca.converged, (note, *ppca.notes))
+
+
+@dataclass(frozen=True)
+class PPCAProblem(Problem):
+    """Loadings and one noise variance by maximum likelihood: in closed form from the spectrum, or by EM."""
+
+    solver: str
+
+    def most_components(self, width: int) -> int:
+        return width - 1  # the noise needs a direction of its own
+
+    def routes(self, shape: Shape) -> list[Route]:
+        if self.solver == "em":
+            return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)]
+        forms = spectral_forms(shape, self.count if self.solver == "auto" else None)
+        return [
+            spectral_route("krylov" if form == "sketch" else "closed_form", form, shape, self.count) for form in forms
+        ]
+
+    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
+        scaling = first.features.isotropic()
+        if self.solver == "closed_form":
+            first.moments.refuse_gaps('solver="closed_form"', scaling.columns)
+        if self.solver == "em" or first.features.gaps:
+            return _by_em(first, passes, scaling, self.n_components, self.stopping)
+        found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
+        spectrum = found.spectrum
+        nothing_left = not spectrum.rest and self.count is None
+        if nothing_left or len(spectrum.values) == len(scaling.columns):  # the last component must serve as the noise
+            spectrum = spectrum.leading(max(1, len(spectrum.values) - 1))
+        model = Factors.single(*spectrum.isotropic())
+        solver = "closed_form" if first.moments.is_exact else "krylov"
+        history = np.array([_greatest_likelihood(spectrum)])
+        return Solution(model, scaling, first, solver, found.iterations, found.converged, found.notes, history)
+
+
+def _greatest_likelihood(spectrum: Spectrum) -> float:
+    """The mean log-likelihood of a row under the PPCA that a spectrum gives."""
+    count, width = spectrum.vectors.shape
+    noise = spectrum.isotropic()[1]
+    kept = np.maximum(spectrum.values, noise)
+    in_plane = (np.log(kept) + spectrum.values / kept).sum()
+    deviance = in_plane + (width - count) * np.log(noise) + spectrum.rest / noise
+    return -(deviance + width * LOG_TWO_PI) / 2
+
+
+def _by_em(
+    first: FirstPass, passes: Passes | None, scaling: Scaling, wanted: Components, stopping: Stopping
+) -> Solution[Factors]:
+    variance = first.variance(scaling)
+    floor = max(NOISE_FLOOR * float(np.median(variance[variance > 0])), 1e-15)
+    most = min(first.moments.size - 2, len(scaling.columns) - 1)
+    solution = GaussianEM(first, require_passes(passes), scaling, "isotropic", floor, stopping).solve(wanted, most)
+    model = solution.parameters
+    if model.noise[0, 0] >= 2 * floor:
+        return solution
+    note = Note(
+        f"The noise is too small to resolve: the data's numerical rank is at most {model.loadings.shape[2]}, or a few "
+        "features dwarf the rest. Ask for fewer components, or pass standardize=True."
+    )
+    return replace(solution, notes=(*solution.notes, note))

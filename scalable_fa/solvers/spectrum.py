@@ -1,0 +1,92 @@
+"""The leading eigenpairs of the covariance of complete data: from the first pass alone, or by a Krylov search."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.panel import Scaling
+from scalable_fa.algebra.spectrum import GRAM_RESOLUTION, Spectrum, decompose
+from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.components import (
+    Components,
+    count_from_spectrum,
+    cut_to_rank,
+    integer_or_none,
+    require_integer,
+)
+from scalable_fa.solvers.krylov import Krylov, streamed_product
+from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.problem import Stopping
+
+
+@dataclass(frozen=True)
+class Leading:
+    """Eigenpairs and how the search for them went. They are `blurred` if a pass of TSQR would resolve more."""
+
+    spectrum: Spectrum
+    iterations: int = 1
+    converged: bool = True
+    notes: tuple[Note, ...] = ()
+    blurred: bool = False
+
+
+def leading_spectrum(
+    first: FirstPass, passes: Passes | None, scaling: Scaling, wanted: Components, stopping: Stopping
+) -> Leading:
+    """The wanted eigenpairs of the scaled rows' covariance. Only a first pass that made a sketch needs `passes`."""
+    if first.moments.is_exact:
+        return _by_decomposition(first, scaling, wanted)
+    passes = require_passes(passes)
+    count = require_integer(wanted, "for this solver")
+    return by_krylov(first, passes, scaling, count, stopping, power=passes.route.solver == "em")
+
+
+def _by_decomposition(first: FirstPass, scaling: Scaling, wanted: Components) -> Leading:
+    free_rows = first.moments.size - 1 if first.treatment.center else first.moments.size
+    limit = min(free_rows, len(scaling.columns))
+    asked = integer_or_none(wanted)
+    spectrum, accurate = decompose(first.covariance(scaling), min(asked or limit, limit), first.rounding(scaling))
+    spectrum = spectrum.leading(limit)
+    count = asked or count_from_spectrum(wanted, spectrum, first.variance(scaling), first)
+    needed = count + 1 if wanted is None else count  # to know the rank, the next one must be seen to vanish
+    kept, notes = cut_to_rank(count, len(spectrum.values), first)
+    if accurate < kept:
+        text = (
+            f'The covariance resolves only {accurate} components to six digits. For the rest, use PCA(solver="tsqr").'
+        )
+        notes = (Note(text), *notes)
+    return Leading(spectrum.leading(kept), notes=notes, blurred=accurate < min(limit, needed))
+
+
+def by_krylov(
+    first: FirstPass, passes: Passes, scaling: Scaling, count: int, stopping: Stopping, power: bool = False
+) -> Leading:
+    """Search from the first pass's sketch, with one sweep for each step."""
+    in_float32 = passes.allow_float32(scaling)
+    multiply = streamed_product(passes.blocks, scaling, first.moments.weight, count)
+    krylov = Krylov(multiply, count, stopping.tolerance(1e-5 if in_float32 else 1e-6), power)
+    search = krylov.run(lambda: _start(first, passes, scaling), in_float32, stopping.max_iter, passes.checkpoint)
+    values = search.values[:count]
+    vectors = search.vectors(count)
+    variance = first.variance(scaling)
+    rank = max(1, int((values > 1e-13 * values[0] + vectors**2 @ first.rounding(scaling)).sum()))
+    kept, notes = cut_to_rank(count, rank, first)
+    # Where most features are dwarfed by a few, a low rank is the solver's limit and not the data's.
+    hidden = rank < count and 0 < np.median(variance) < GRAM_RESOLUTION * values[0]
+    if hidden or values[rank - 1] < GRAM_RESOLUTION * values[0]:
+        text = "The variances span too many decades for this solver to keep six digits. Pass standardize=True."
+        notes = (Note(text), *notes)
+    rest = max(float(variance.sum() - values[:kept].sum()), 0.0)
+    return Leading(Spectrum(values[:kept], vectors[:kept], rest), search.iterations, search.converged, notes)
+
+
+def _start(first: FirstPass, passes: Passes, scaling: Scaling) -> Array:
+    assert first.moments.scatter is not None
+    sketch = first.moments.scatter.matrix[: len(scaling.columns), scaling.columns]
+    block = np.nan_to_num(sketch, posinf=0, neginf=0) * scaling.gain
+    block /= np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-300)
+    # A little noise restores any direction that the sketch, made before the scales were known, has lost.
+    return block + passes.seeded(1).standard_normal(block.shape, np.float32) * (0.01 / np.sqrt(block.shape[1]))
