@@ -1,0 +1,101 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose, assert_array_equal
+
+from scalable_fa.algebra.panel import Panel
+from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.solvers.picard import Picard, best_of_starts
+
+
+def mixed(peaked, flat, gaussian=0, rows=3000):
+    """White rows, and the rotation that takes them back to their sources: first the peaked, then the flat."""
+    generator = np.random.default_rng(0)
+    sources = np.c_[
+        generator.laplace(size=(rows, peaked)),
+        generator.uniform(-1, 1, (rows, flat)),
+        generator.normal(size=(rows, gaussian)),
+    ]
+    left, _, right = np.linalg.svd((sources - sources.mean(axis=0)) / sources.std(axis=0), full_matrices=False)
+    rotation = np.linalg.qr(generator.normal(size=right.shape))[0]
+    return np.sqrt(rows) * left @ right @ rotation, rotation
+
+
+def picard_on(values, prior="auto", weights=None):
+    return Picard.on_sample(Panel(values, np.arange(len(values)), weights), prior)
+
+
+def descend(picard, count, tol=1e-8, max_iter=100, checkpoint=None):
+    return picard.run(partial(picard.begin, np.eye(count)), tol, max_iter, checkpoint)
+
+
+@pytest.mark.parametrize(("prior", "peaked", "flat"), [("laplace", 4, 0), ("uniform", 0, 4), ("auto", 2, 2)])
+def test_planted_sources_and_their_priors_are_found_in_few_steps(prior, peaked, flat):
+    values, truth = mixed(peaked, flat)
+    descent = descend(picard_on(values, prior), 4)
+    match = np.abs(descent.rotation @ truth.T)
+    assert descent.within(1e-8)
+    assert descent.iterations <= 25
+    assert_allclose(descent.rotation @ descent.rotation.T, np.eye(4), atol=1e-12)
+    assert match.max(axis=0).min() > 0.995
+    assert_array_equal(descent.signs[match.argmax(axis=0)], [1] * peaked + [-1] * flat)
+
+
+def test_two_sources_reach_the_least_loss_over_all_angles():
+    values, _ = mixed(2, 0, rows=300)
+
+    def loss(angle):
+        turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+        return np.log(np.cosh(values @ turn)).mean(axis=0).sum()
+
+    rough = min(np.linspace(0, np.pi / 2, 50), key=loss)
+    least = scipy.optimize.minimize_scalar(loss, (rough - 0.05, rough, rough + 0.05)).fun
+    descent = descend(picard_on(values, "laplace"), 2)
+    assert descent.contrast.loss(descent.signs) == pytest.approx(least, abs=1e-12)
+
+
+def test_the_loss_never_rises_and_memory_copes_with_sources_that_are_nearly_gaussian():
+    picard = picard_on(mixed(2, 0, gaussian=4, rows=200)[0], "laplace")
+    states = [picard.begin(np.eye(6))]
+    while not states[-1].within(1e-7) and len(states) < 60:
+        states.append(picard.run(lambda: states[-1], 0, len(states)))
+    assert states[-1].within(1e-7)
+    assert np.diff([state.contrast.loss(state.signs) for state in states]).max() < 1e-14
+
+
+def test_weights_are_repeated_rows_and_rows_of_nan_are_left_out():
+    values, _ = mixed(2, 1, rows=600)
+    repeats = np.arange(600) % 3
+    padded = np.r_[values, np.full((5, 3), np.nan)]
+    weighted = descend(picard_on(padded, weights=np.r_[repeats, np.ones(5)]), 3)
+    assert_allclose(weighted.rotation, descend(picard_on(values.repeat(repeats, axis=0)), 3).rotation, atol=1e-6)
+
+
+def test_a_descent_cut_short_goes_on_from_its_checkpoint(tmp_path):
+    picard = picard_on(mixed(2, 2)[0])
+    short = descend(picard, 4, max_iter=2, checkpoint=Checkpoint(tmp_path))
+    assert (short.iterations, short.within(1e-8)) == (2, False)
+    resumed = picard.run(lambda: pytest.fail("It started again."), 1e-8, 100, Checkpoint(tmp_path))
+    assert_allclose(resumed.rotation, descend(picard, 4).rotation, atol=1e-10)
+
+
+def test_starts_agree_on_real_sources_and_not_on_gaussian_ones():
+    values, truth = mixed(1, 1, gaussian=6, rows=2000)
+    best, stability = best_of_starts(picard_on(values), 4, 1e-5, 100, np.random.default_rng(0))
+    real = np.abs(best.rotation @ truth[:2].T).argmax(axis=0)
+    assert stability[real].min() > 0.99
+    assert np.delete(stability, real).min() < 0.95
+
+
+def test_the_best_start_is_the_least_gaussian():
+    values, _ = mixed(3, 0)
+
+    def loss(starts):
+        best, _ = best_of_starts(picard_on(values, "laplace"), starts, 1e-5, 0, np.random.default_rng(0))
+        return np.log(np.cosh(values @ best.rotation.T)).mean()
+
+    losses = [loss(starts) for starts in (1, 4, 16)]  # with no steps, each is the best of its random rotations
+    assert losses[0] >= losses[1] >= losses[2]
+    assert losses[0] > losses[2]
