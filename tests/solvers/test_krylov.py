@@ -52,7 +52,7 @@ def test_planted_eigenpairs_are_found_with_one_product_an_iteration(spectrum):
 
 def test_restarts_bound_the_basis_and_keep_the_pace():
     search = Krylov(Covariance("flat"), 3, 1e-9).run(start, False, 200)
-    assert 12 < search.iterations < 70
+    assert 12 < search.iterations < 60
     assert len(search.basis) <= 12 * len(start())
 
 

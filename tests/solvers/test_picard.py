@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -56,13 +57,17 @@ def test_two_sources_reach_the_least_loss_over_all_angles():
     assert descent.contrast.loss(descent.signs) == pytest.approx(least, abs=1e-12)
 
 
-def test_the_loss_never_rises_and_memory_copes_with_sources_that_are_nearly_gaussian():
+def test_the_loss_never_rises_and_memory_saves_steps_where_sources_are_nearly_gaussian():
     picard = picard_on(mixed(2, 0, gaussian=4, rows=200)[0], "laplace")
     states = [picard.begin(np.eye(6))]
     while not states[-1].within(1e-7) and len(states) < 60:
         states.append(picard.run(lambda: states[-1], 0, len(states)))
     assert states[-1].within(1e-7)
     assert np.diff([state.contrast.loss(state.signs) for state in states]).max() < 1e-14
+    forgetful = states[0]
+    for steps in range(1, len(states)):
+        forgetful = picard.run(partial(replace, forgetful, memory=()), 0, steps)
+    assert not forgetful.within(1e-7)
 
 
 def test_weights_are_repeated_rows_and_rows_of_nan_are_left_out():

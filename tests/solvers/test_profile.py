@@ -48,14 +48,14 @@ def test_an_exact_factor_model_is_recovered(width):
     assert climb.history[-1] == pytest.approx(dense_likelihood(correlation, correlation), abs=1e-7)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, 2, 34])  # with 34, the first guess climbs a lower hill
 def test_a_small_sample_reaches_the_dense_maximum(seed):
     correlation = np.corrcoef(linear(40, 8, 3, seed, noise=1).T)
     climb = fit_profile(correlation, 2, 0.005)
     assert climb.converged
     assert (np.diff(climb.history) >= 0).all()
     assert climb.history[-1] == pytest.approx(dense_likelihood(covariance_of(climb), correlation), abs=1e-9)
-    assert climb.history[-1] > best_dense_likelihood(correlation, 2, 0.005, starts=4) - 1e-7
+    assert climb.history[-1] > best_dense_likelihood(correlation, 2, 0.005, starts=10) - 1e-7
 
 
 @pytest.mark.parametrize("floor", [0.005, 1e-6])

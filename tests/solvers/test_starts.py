@@ -35,7 +35,7 @@ def test_a_partition_gives_each_clusters_weighted_ppca():
     model = starts_on(values, 3, "isotropic", weights=weights).from_labels(LABELS)
     assert_allclose(model.weights, np.bincount(LABELS, weights) / weights.sum())
     for label in range(3):
-        members = LABELS == label
+        members = label == LABELS
         variances, axes = np.linalg.eigh(np.cov(values[members].T, aweights=weights[members], ddof=0))
         noise = variances[:-1].mean()
         loadings = model.loadings[label]
@@ -47,7 +47,7 @@ def test_a_partition_gives_each_clusters_weighted_ppca():
 def test_gaps_do_not_pull_a_start_to_zero_and_shared_noise_is_shared():
     values = hide(X, 0.3)
     model = starts_on(values, 3).from_labels(LABELS)
-    assert_allclose(model.means, [np.nanmean(values[LABELS == label], axis=0) for label in range(3)])
+    assert_allclose(model.means, [np.nanmean(values[label == LABELS], axis=0) for label in range(3)])
     assert_allclose(np.ptp(model.noise, axis=0), 0)
 
 
