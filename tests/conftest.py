@@ -29,10 +29,10 @@ def shared():
 
 @pytest.fixture
 def small_bands():
-    """Make the engine cut even small data into many bands and panels, as it does large data."""
+    """Make the engine cut even small data into many blocks and panels, as it does large data."""
     from scalable_fa.engine import budget
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(budget, "BAND_BYTES", 1)
+        patch.setattr(budget, "BLOCK_BYTES", 1)
         patch.setattr(budget.Needs, "panel_rows", property(lambda needs: 57))
         yield

@@ -14,10 +14,10 @@ import numpy as np
 from zarr.core.sync import sync
 from zarr.storage import LocalStore
 
-from scalable_fa.data.stored import ZarrSource, behind, zarr_of
+from scalable_fa.data.stored import ZarrSource, zarr_behind, zarr_of
 from scalable_fa.data.table import Table
+from scalable_fa.engine.chunks import ChunkGrid, RawFile, dense
 from scalable_fa.engine.matrix import Box, Part
-from scalable_fa.engine.tiles import Mosaic, RawFile, dense
 
 SIZED_CHUNKS = 2000  # whose stored sizes enter a fingerprint
 CHECKSUMMED_TO = 2**28  # bytes on a local disk, which take a fraction of a second
@@ -55,7 +55,7 @@ def _sources(part: Part) -> list[Any]:
     if not all(name.startswith(JOINING) for name in layers):
         return []
     wrapped = [layer[name] for name, layer in layers.items() if name.startswith("original-")]
-    return [behind(da.from_array(item, -1, name=False, meta=part.source._meta)) for item in wrapped]
+    return [zarr_behind(da.from_array(item, -1, name=False, meta=part.source._meta)) for item in wrapped]
 
 
 def absent_chunks_warning(table: Table) -> list[Warning]:
@@ -114,8 +114,8 @@ def _storage(source: Any) -> list[Any]:
 def _local_files(source: Any) -> list[Path]:
     if (stored := zarr_of(source)) is not None and isinstance(store := stored.array.store, LocalStore):
         return [store.root / stored.array.path / stored.key(position) for position in stored.positions()]
-    tiles = source.tiles.values() if isinstance(source, Mosaic) else [source]
-    return [Path(tile.path) for tile in tiles if type(tile) is RawFile]
+    chunks = source.by_position.values() if isinstance(source, ChunkGrid) else [source]
+    return [Path(chunk.path) for chunk in chunks if type(chunk) is RawFile]
 
 
 def _size(path: Path) -> int | None:

@@ -116,25 +116,25 @@ class Layout:
         """Values whose last axis is the features, as a DataArray or Dataset with `dims` in front."""
         labelled = {}
         for field, span in self.spans():
-            piece = values[..., span]
-            if isinstance(piece, da.Array):  # block by block, as Dask's reshape may rechunk
+            columns = values[..., span]
+            if isinstance(columns, da.Array):  # chunk by chunk, as Dask's reshape may rechunk
                 lead = tuple(range(len(dims)))
                 tail = range(len(dims), len(dims) + len(field.dims))  # Dask sorts these, so all are numbers
-                piece = da.blockwise(
+                columns = da.blockwise(
                     _unflatten,
                     (*lead, *tail),
-                    piece,
+                    columns,
                     (*lead, -1),
                     field.shape,
                     None,
                     concatenate=True,
                     new_axes=dict(zip(tail, field.shape, strict=True)),
-                    meta=np.empty((0,) * (len(dims) + len(field.dims)), piece.dtype),
+                    meta=np.empty((0,) * (len(dims) + len(field.dims)), columns.dtype),
                 )
             else:
-                piece = _unflatten(piece, field.shape)
+                columns = _unflatten(columns, field.shape)
             array = xr.DataArray(
-                piece, self.coords_of(field), (*dims, *field.dims), attrs=dict(field.attrs) if attrs else None
+                columns, self.coords_of(field), (*dims, *field.dims), attrs=dict(field.attrs) if attrs else None
             )
             labelled[field.name] = array.assign_coords(coords or {})
             labelled[field.name].name = field.name

@@ -72,4 +72,4 @@ def members(files: Any, target: str) -> list[str]:
 
 def natural_order(name: str) -> list[Any]:
     """A sort key that puts 2 before 10."""
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))]
+    return [int(text) if index % 2 else text for index, text in enumerate(re.split(r"(\d+)", name))]

@@ -19,7 +19,7 @@ def match(expected: Layout, found: Layout, who: str) -> Array | None:
         order = _match_columns(expected, found, who)
     else:
         spans = {field.name: (field, span.start) for field, span in found.spans()}
-        pieces = []
+        field_orders = []
         for field in expected.fields:
             if len(expected.fields) == len(found.fields) == 1:
                 other, start = found.fields[0], 0
@@ -28,8 +28,8 @@ def match(expected: Layout, found: Layout, who: str) -> Array | None:
             else:
                 names = (listing(field.name for field in layout.fields) for layout in (expected, found))
                 raise ValueError("{} has the variables {}, but the data has {}.".format(who, *names))
-            pieces.append(start + _match_field(expected, field, found, other))
-        order = np.concatenate(pieces)
+            field_orders.append(start + _match_field(expected, field, found, other))
+        order = np.concatenate(field_orders)
     return None if (order == np.arange(len(order))).all() else order
 
 

@@ -25,7 +25,7 @@ from scalable_fa.data.locations import filesystem, is_local, is_zarr, members, s
 from scalable_fa.data.netcdf import chunked, open_netcdf
 from scalable_fa.data.sources import lazily
 from scalable_fa.data.zarr_groups import open_zarr, within_group
-from scalable_fa.engine.tiles import Mosaic, RawFile
+from scalable_fa.engine.chunks import ChunkGrid, RawFile
 
 
 def open_data(
@@ -33,21 +33,41 @@ def open_data(
     variables: str | Sequence[str] | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> xr.Dataset | da.Array:
-    """Open data lazily.
+    """Open Zarr stores, NetCDF files or `.npy` files lazily, as something that any model can fit.
 
     Parameters
     ----------
-    path
-        A path, glob or fsspec URL of Zarr stores, NetCDF files or `.npy` files. The files of a glob are joined
-        by their coordinates or, where they are bare arrays, by rows in the natural order of their names.
-    variables
-        The variables to keep. By default all but bounds and grid mappings.
-    storage_options
-        Passed to fsspec, and never saved or logged.
+    path : str or path-like
+        A path, glob or fsspec URL. The files of a glob are joined by their coordinates or, where they are bare
+        arrays, by rows in the natural order of their names ("2.npy" comes before "10.npy").
+    variables : str or sequence of str, optional
+        The variables to keep. By default all but bounds and grid mappings. Bare arrays have none.
+    storage_options : dict, optional
+        Settings for the fsspec file system of a URL, such as credentials. They are never saved or logged.
 
     Returns
     -------
-    A CF-decoded `xarray.Dataset`, or a Dask array for a bare Zarr array or `.npy` files.
+    xarray.Dataset or dask.array.Array
+        A CF-decoded Dataset; or a Dask array for bare Zarr arrays and `.npy` files. The values of the data
+        variables are read only when something is computed.
+
+    Raises
+    ------
+    FileNotFoundError
+        If nothing matches `path`.
+    ValueError
+        If a file is of another format, a variable is not there, or the files of a glob cannot be joined.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import numpy as np
+    >>> import scalable_fa as sfa
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.save(f"{folder}/day1.npy", np.zeros((100, 8)))
+    ...     np.save(f"{folder}/day2.npy", np.ones((50, 8)))
+    ...     sfa.open_data(f"{folder}/day*.npy").shape
+    (150, 8)
     """
     files, target = filesystem(path, storage_options)
     if not (names := members(files, target)):
@@ -111,7 +131,7 @@ class RemoteFile(RawFile):
 def _open_npy(files: Any, path: str) -> RawFile:
     try:
         if is_local(files):
-            return RawFile.behind(np.lib.format.open_memmap(path, mode="r"))
+            return RawFile.of_memmap(np.lib.format.open_memmap(path, mode="r"))
         header = io.BytesIO(files.cat_file(path, start=0, end=2**14))
         np.lib.format.read_magic(header)
         shape, fortran, dtype = np.lib.format.read_array_header_1_0(header)
@@ -138,7 +158,7 @@ def _join_arrays(opened: dict[str, Any]) -> da.Array:
     edges: list[Any] = [np.cumsum([0, *(item.shape[0] for item in items)]), *([0, size] for size in first.shape[1:])]
     positions = [(index, *(0,) * (len(first.shape) - 1)) for index in range(len(items))]
     dtype = np.result_type(*(item.dtype for item in items))
-    return lazily(Mosaic((int(edges[0][-1]), *first.shape[1:]), dtype, edges, positions, items))
+    return lazily(ChunkGrid((int(edges[0][-1]), *first.shape[1:]), dtype, edges, positions, items))
 
 
 def _join_datasets(opened: dict[str, xr.Dataset]) -> xr.Dataset:
@@ -175,7 +195,7 @@ def _join_datasets(opened: dict[str, xr.Dataset]) -> xr.Dataset:
         if index.has_duplicates:
             raise ValueError(f"The files disagree: they overlap along {dim!r}, at {index[index.duplicated()][0]}.")
     for name, whole in joined.data_vars.items():
-        pieces = [dataset[name].size for dataset in opened.values() if name in dataset]
-        if whole.size not in (sum(pieces), max(pieces)):
+        sizes = [dataset[name].size for dataset in opened.values() if name in dataset]
+        if whole.size not in (sum(sizes), max(sizes)):
             raise ValueError(f"The files disagree: together they do not cover one grid of {name!r} exactly once.")
     return joined

@@ -15,9 +15,9 @@ import zarr
 from dask.array.core import normalize_chunks
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.stored import ZarrSource, behind, origin
+from scalable_fa.data.stored import ZarrSource, wrapped_by, zarr_behind
+from scalable_fa.engine.chunks import ChunkGrid, RawFile, is_sparse
 from scalable_fa.engine.matrix import Box, Part
-from scalable_fa.engine.tiles import Mosaic, RawFile, is_sparse
 
 CHUNK_BYTES = 2**24  # of the Dask chunks given to a file that has none
 
@@ -44,8 +44,8 @@ def as_part(array: Any, what: str = "the input", sample_axes: tuple[int, ...] = 
 
 def _source(array: Any, what: str) -> tuple[Any, bool]:
     if isinstance(array, da.Array):
-        wrapped = origin(array)
-        return (wrapped if isinstance(wrapped, Mosaic) else behind(array) or array), False
+        wrapped = wrapped_by(array)
+        return (wrapped if isinstance(wrapped, ChunkGrid) else zarr_behind(array) or array), False
     if isinstance(array, zarr.Array):
         return ZarrSource(array), False
     if isinstance(array, pd.DataFrame):
@@ -53,7 +53,7 @@ def _source(array: Any, what: str) -> tuple[Any, bool]:
     if is_sparse(array):
         return (scipy.sparse.csr_array(array.tocsr()) if array.ndim == 2 else array), True
     if isinstance(array, np.memmap) and _is_whole_file(array):
-        return RawFile.behind(array), False
+        return RawFile.of_memmap(array), False
     if type(array).__module__.startswith("dask.dataframe"):
         raise TypeError("A Dask DataFrame is not supported. Pass frame.to_dask_array(lengths=True).")
     array = array if np.ma.isMaskedArray(array) else np.asarray(array)
@@ -82,7 +82,7 @@ def _from_objects(values: Array, what: str) -> Array:
 
 @dataclass(frozen=True)
 class FrameSource:
-    """A DataFrame, converted a band at a time."""
+    """A DataFrame, converted a block at a time."""
 
     frame: pd.DataFrame
     dtype: np.dtype

@@ -17,8 +17,8 @@ from xarray.backends.zarr import ZarrArrayWrapper
 from zarr.core.sync import sync
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.engine.chunks import assemble, edges_of, overlapping
 from scalable_fa.engine.matrix import Box, Chunks
-from scalable_fa.engine.tiles import assemble, edges_of, overlapping
 
 DIRECT_FROM = 2**18  # bytes a chunk; Zarr's own reader is better at fetching many small ones at once
 HUGE_FROM = 2**23  # NumPy reads such a chunk into huge pages, where `bytes` takes a fault every 4 kB
@@ -175,15 +175,15 @@ class DecodedSource:
         return np.asarray(self.decoded[box])
 
 
-def origin(array: da.Array) -> Any:
+def wrapped_by(array: da.Array) -> Any:
     """What a Dask array wraps, if nothing has been done to it since `from_array`; else None."""
     name, layers = f"original-{array.name}", array.dask.layers
     return layers[name][name] if set(layers) == {name, array.name} else None
 
 
-def behind(array: da.Array) -> ZarrSource | DecodedSource | None:
+def zarr_behind(array: da.Array) -> ZarrSource | DecodedSource | None:
     """The Zarr array of which a Dask array is an untouched view. Reading that needs no graph, and suits its chunks."""
-    wrapped = origin(array)
+    wrapped = wrapped_by(array)
     if isinstance(wrapped, zarr.Array):
         return ZarrSource(wrapped)
     # xarray wraps the array in a chain of lazy decoders. Copy the chain, with the faster reader at its end.

@@ -21,8 +21,8 @@ from scalable_fa.data.table import Dims, open_table
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.budget import Resources, schedule
+from scalable_fa.engine.chunks import dense
 from scalable_fa.engine.costs import single_precision, survey_needs
-from scalable_fa.engine.tiles import dense
 
 POLICIES = ("marginalize", "drop_rows", "drop_features", "raise")
 

@@ -18,6 +18,8 @@ def _controller() -> ThreadpoolController:
 
 
 class _Holders:
+    """The threads inside `one_blas_thread`, counted, and the limit that they share."""
+
     lock = threading.Lock()
     count = 0
     limit: Any = None
@@ -25,7 +27,10 @@ class _Holders:
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit is process-wide, so the first to enter sets it and the last to leave lifts it."""
+    """A context in which BLAS uses one thread.
+
+    The limit is process-wide, so the first to enter sets it and the last to leave lifts it.
+    """
     with _Holders.lock:
         if not _Holders.count:
             _Holders.limit = _controller().limit(limits=1)

@@ -1,4 +1,4 @@
-"""How much memory there is, and how to cut a matrix into bands of rows that stay within it."""
+"""How much memory there is, and how to cut a matrix into blocks of rows that stay within it."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ MIB = 2**20
 # loads Numba where `sparse` is installed.
 BASELINE = (320 if "numba" in sys.modules else 240) * MIB
 SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
-BAND_BYTES = 8 * MIB  # enough work to hide the cost of a task
+BLOCK_BYTES = 8 * MIB  # enough work to hide the cost of a task
 PANEL_BYTES = 8 * MIB
 KEEP_FROM = 64 * MIB  # a smaller input is read again in a few hundredths of a second
-MOST_BANDS = 2**20
+MOST_BLOCKS = 2**20
 MOST_TASKS = 4096  # in a pass
-COPIES = 3  # of a band as it is read: the stored bytes, the decoded chunk and the assembled rows
+COPIES = 3  # of a block as it is read: the stored bytes, the decoded chunk and the assembled rows
 
 
 def active_client() -> Any:
@@ -41,7 +41,11 @@ def active_client() -> Any:
 
 @dataclass(frozen=True)
 class Resources:
-    """The memory budget and threads of one process that runs tasks, and the budget of this one."""
+    """The memory and threads that there are to work with.
+
+    `memory` and `threads` are those of one process that runs tasks: a worker if there is a `client`, or else this
+    one. `driver_memory` is the budget of this process, where the solver runs.
+    """
 
     memory: int
     threads: int
@@ -51,7 +55,9 @@ class Resources:
 
     @classmethod
     def find(cls, local: bool = False) -> Resources:
-        given, client = _configured_memory(), None if local else active_client()
+        """The resources of the active cluster; or of this machine, if there is none or `local` is set."""
+        given = _configured_memory()
+        client = None if local else active_client()
         own = given or int(SHARE * _memory_limit())
         workers = list(client.scheduler_info(n_workers=-1)["workers"].values()) if client else []
         if not workers:
@@ -63,6 +69,7 @@ class Resources:
 
 
 def _configured_memory() -> int | None:
+    """The budget in bytes that the user has set, or None."""
     setting = dask.config.get("scalable_fa.memory", None)
     if setting is None:
         return None
@@ -76,7 +83,10 @@ def _configured_memory() -> int | None:
 
 
 def _memory_limit() -> int:
-    """The least of the machine's, the container's and the Slurm job's. Importing distributed for it takes 0.5 s."""
+    """The least of the machine's, the container's and the Slurm job's memory.
+
+    Importing distributed for its own answer would take 0.5 s.
+    """
     per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
     job = (int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) * MIB
     return min(filter(None, [job, *_machine_limits()]))
@@ -101,20 +111,26 @@ class Needs:
     statistic: int = 0
     solver: int = 0
     panel: int = PANEL_BYTES
-    output: int = 0  # for each row of a band, in a map
+    output: int = 0  # for each row of a block, in a map
 
     @property
     def panel_rows(self) -> int:
-        """As many as stay in cache, yet enough that making and merging a statistic is not the main cost."""
+        """The rows in a panel: as many as stay in cache, yet enough to outweigh making and merging a statistic."""
         return max(1, max(self.panel, 2 * self.statistic) // self.row)
 
     def working(self, rows: int) -> int:
+        """The bytes that one task takes to work on a block of `rows` rows, apart from the block itself."""
         return self.row * min(rows, self.panel_rows) + 3 * self.statistic + self.output * rows
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Bands along each sample axis, threads to use, whether chunks must first be regrouped, and the peak in bytes."""
+    """A plan for reading a matrix within the budget.
+
+    `chunks` gives the lengths of the blocks along each sample axis, in Dask's form. `regroup` says that the stored
+    chunks span too many rows, and must first be copied to where fewer can be read. `peak` is the projected memory of
+    one process, in bytes.
+    """
 
     chunks: Chunks
     threads: int
@@ -122,25 +138,26 @@ class Schedule:
     peak: int
 
 
-def schedule(matrix: Matrix, needs: list[Needs], resources: Resources, least_bands: int = 1) -> Schedule:
+def schedule(matrix: Matrix, needs: list[Needs], resources: Resources, least_blocks: int = 1) -> Schedule:
     """The quickest way to run each kind of pass in `needs` within the budget, or a MemoryError with the numbers."""
     rows, width = matrix.shape
     target = max(
-        BAND_BYTES // max(width * matrix.dtype.itemsize, needs[0].output // 3),
+        BLOCK_BYTES // max(width * matrix.dtype.itemsize, needs[0].output // 3),
         max(need.panel_rows for need in needs) // 2,
         1,
     )
     if resources.client:
-        least_bands = max(least_bands, 4 * resources.slots)
-    target = max(1, min(target, rows // least_bands))
-    # A worker's threads are not ours to turn down.
-    counts = (
-        [resources.threads] if resources.client else sorted({-(-resources.threads // 2**n) for n in range(12)})[::-1]
-    )
-    solver, least = BASELINE + max(need.solver for need in needs), math.inf
+        least_blocks = max(least_blocks, 4 * resources.slots)
+    target = max(1, min(target, rows // least_blocks))
+    if resources.client:  # a worker's threads are not ours to turn down
+        thread_counts = [resources.threads]
+    else:
+        thread_counts = sorted({math.ceil(resources.threads / 2**halvings) for halvings in range(12)}, reverse=True)
+    solver = BASELINE + max(need.solver for need in needs)
+    least = math.inf
     for regroup in (False, True) if any(part.chunks for part in matrix.parts) else (False,):
-        for threads, shrink in itertools.product(counts, (1, 4, 16, 64)):
-            chunks = _bands(matrix, max(1, target // shrink, rows // MOST_BANDS), regroup)
+        for threads, shrink in itertools.product(thread_counts, (1, 4, 16, 64)):
+            chunks = _block_lengths(matrix, max(1, target // shrink, rows // MOST_BLOCKS), regroup)
             peak = _peak(matrix, needs, chunks, threads, regroup, resources)
             if peak <= resources.memory and solver <= resources.driver_memory:
                 return Schedule(chunks, threads, regroup, peak)
@@ -148,16 +165,22 @@ def schedule(matrix: Matrix, needs: list[Needs], resources: Resources, least_ban
     raise MemoryError(_refusal(matrix, needs, int(max(solver, least)), resources))
 
 
-def bands_per_task(matrix: Matrix, needs: Needs, bands: int, slots: int) -> int:
-    """Fold bands where statistics are large or tasks many; but not a Dask array's, as a task holds all its inputs."""
-    if any(part.is_graph and not part.gathered for part in (*matrix.parts, *filter(None, [matrix.weights]))):
+def blocks_per_task(matrix: Matrix, needs: Needs, blocks: int, slots: int) -> int:
+    """How many blocks one task reads: several where statistics are large or tasks would be many.
+
+    It is one for a Dask array, as a task holds all its inputs at once.
+    """
+    if any(part.is_graph and not part.gathered for part in matrix.parts_and_weights):
         return 1
-    amortised = min(16 * needs.statistic * bands // matrix.nbytes, bands // (4 * slots))
-    return max(1, amortised, math.ceil(bands / MOST_TASKS))
+    amortised = min(16 * needs.statistic * blocks // matrix.nbytes, blocks // (4 * slots))
+    return max(1, amortised, math.ceil(blocks / MOST_TASKS))
 
 
-def _bands(matrix: Matrix, target: int, anywhere: bool) -> Chunks:
-    """Fuse stored chunks into bands of about `target` rows, cutting only where every part has a chunk's edge."""
+def _block_lengths(matrix: Matrix, target: int, anywhere: bool) -> Chunks:
+    """The lengths of blocks of about `target` rows, along each sample axis.
+
+    Unless `anywhere` is set, a block ends only where every part has a chunk's edge.
+    """
     smallest: list[np.ndarray | None] = []
     for axis in range(len(matrix.sample_shape)):
         edges = [
@@ -176,6 +199,7 @@ def _bands(matrix: Matrix, target: int, anywhere: bool) -> Chunks:
 
 
 def _fuse(sizes: np.ndarray | None, length: int, wanted: int) -> tuple[int, ...]:
+    """Join neighbouring `sizes` into runs of up to `wanted`. With no sizes, cut `length` anywhere."""
     if sizes is None:
         return (wanted,) * (length // wanted) + ((length % wanted,) if length % wanted else ())
     fused: list[int] = []
@@ -188,19 +212,23 @@ def _fuse(sizes: np.ndarray | None, length: int, wanted: int) -> tuple[int, ...]
 
 
 def _peak(matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regroup: bool, resources: Resources) -> int:
-    rows, bands = math.prod(map(max, chunks)), math.prod(map(len, chunks))
-    busy = min(threads, bands)
+    """The most memory, in bytes, that one process takes in any of the passes in `needs`."""
+    rows = math.prod(map(max, chunks))
+    blocks = math.prod(map(len, chunks))
+    busy = min(threads, blocks)
     reading = COPIES * rows * sum(part.width * part.item_bytes for part in matrix.parts)
     running = 0
     for need in needs:
-        waiting = math.ceil(math.log2(bands / bands_per_task(matrix, need, bands, resources.slots)))  # for a sibling
+        tasks = blocks / blocks_per_task(matrix, need, blocks, resources.slots)
+        waiting = math.ceil(math.log2(tasks))  # statistics that wait for a sibling to merge with
         held = waiting * need.statistic + (need.statistic if resources.client else need.solver)
         running = max(running, busy * (reading + need.working(rows)) + held)
-    parking = regroup * threads * COPIES * max(part.chunk_bytes for part in matrix.parts)
+    parking = threads * COPIES * max(part.chunk_bytes for part in matrix.parts) if regroup else 0
     return BASELINE + max(running, parking)
 
 
 def _refusal(matrix: Matrix, needs: list[Needs], least: int, resources: Resources) -> str:
+    """The message for a job that needs `least` bytes, which is more than the budget."""
     chunk = max(part.chunk_bytes for part in matrix.parts)
     model = max(need.solver + need.working(1) for need in needs)
     remedy = "store the data in smaller chunks" if COPIES * chunk > model else "ask for fewer components or features"

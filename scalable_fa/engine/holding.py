@@ -10,14 +10,14 @@ import numpy as np
 from dask.core import flatten
 
 from scalable_fa.engine.budget import Resources, Schedule
+from scalable_fa.engine.chunks import ChunkGrid, edges_of
 from scalable_fa.engine.matrix import Chunks, Part
 from scalable_fa.engine.run import progress_bar, run, sending_parameters
 from scalable_fa.engine.scratch import Scratch
-from scalable_fa.engine.tiles import Mosaic, edges_of
 
 
 def regrouped(part: Part, chunks: Chunks, resources: Resources, scratch: Scratch) -> Part:
-    """A lazy part that can be read in bands of `chunks`, decoding each stored chunk once."""
+    """A lazy part that can be read in blocks of `chunks`, decoding each stored chunk once."""
     if part.chunks is None:
         return part
     if resources.client:  # workers spill for themselves, and need share no disk
@@ -38,6 +38,6 @@ def hold(part: Part, schedule: Schedule, resources: Resources, scratch: Scratch 
     keys = list(flatten(array.__dask_keys__()))
     (optimised,) = dask.optimize(array)
     with progress_bar(label, len(keys)) as advance:
-        tiles = run(dict(optimised.__dask_graph__()), keys, keys, advance, None, schedule.threads)
-    mosaic = Mosaic(array.shape, array.dtype, edges_of(array.chunks), np.ndindex(array.numblocks), tiles)
-    return replace(part, source=mosaic, in_memory=scratch is None, gathered=False)
+        values = run(dict(optimised.__dask_graph__()), keys, keys, advance, None, schedule.threads)
+    grid = ChunkGrid(array.shape, array.dtype, edges_of(array.chunks), np.ndindex(array.numblocks), values)
+    return replace(part, source=grid, in_memory=scratch is None, gathered=False)

@@ -10,12 +10,12 @@ import dask.array as da
 import numpy as np
 
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
-Box: TypeAlias = tuple[slice, ...]
+Box: TypeAlias = tuple[slice, ...]  # one slice for each axis
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some columns of a matrix.
+    """Some columns of a matrix: those of one variable.
 
     `source` is a Dask array, or anything with `shape`, `dtype` and indexing by a tuple of slices. If it has `chunks`,
     in Dask's form, it is only ever read in whole chunks. `in_memory` sources cost nothing to read. A `gathered` Dask
@@ -37,10 +37,12 @@ class Part:
 
     @property
     def width(self) -> int:
+        """The number of columns."""
         return math.prod(self.source.shape[axis] for axis in self.feature_axes)
 
     @property
     def chunks(self) -> Chunks | None:
+        """The chunks that must be read whole, or None if the source may be sliced anywhere."""
         return None if self.gathered else getattr(self.source, "chunks", None)
 
     @property
@@ -49,13 +51,14 @@ class Part:
 
     @property
     def item_bytes(self) -> int:
-        """Bytes that reading an entry takes. Sparse blocks are taken to be small."""
+        """Bytes that reading an entry takes. Sparse chunks are taken to be small."""
         if self.in_memory or (self.is_graph and not isinstance(self.source._meta, np.ndarray)):
             return 0
         return self.source.dtype.itemsize
 
     @property
     def chunk_bytes(self) -> int:
+        """Bytes that reading the largest chunk takes."""
         return 0 if self.chunks is None else self.item_bytes * math.prod(max(sizes) for sizes in self.chunks)
 
     def box(self, samples: Box) -> Box:
@@ -72,6 +75,7 @@ class Part:
         return da.from_array(self.source, chunks, name=False, asarray=False, fancy=False, meta=meta)
 
     def row_chunks(self, sample_chunks: Chunks) -> Chunks:
+        """Chunks that cut the sample axes as `sample_chunks` does, and leave the feature axes whole."""
         chosen = dict(zip(self.sample_axes, sample_chunks, strict=True))
         return tuple(chosen.get(axis, (size,)) for axis, size in enumerate(self.source.shape))
 
@@ -83,6 +87,11 @@ class Matrix:
     parts: tuple[Part, ...]
     weights: Part | None = None
     order: np.ndarray | None = None
+
+    @property
+    def parts_and_weights(self) -> list[Part]:
+        """Everything that is read: the parts, and then the weights if there are any."""
+        return list(self.parts) if self.weights is None else [*self.parts, self.weights]
 
     @property
     def sample_shape(self) -> tuple[int, ...]:

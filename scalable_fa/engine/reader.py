@@ -1,4 +1,4 @@
-"""What runs inside a task: read a band, cut it into panels, and apply a kernel."""
+"""What runs inside a task: read a block, cut it into panels, and apply a kernel."""
 
 from __future__ import annotations
 
@@ -13,22 +13,25 @@ import numpy as np
 from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blas import one_blas_thread
+from scalable_fa.engine.chunks import dense, edges_of, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
-from scalable_fa.engine.tiles import dense, edges_of, is_sparse
 
 
 class Statistic(Protocol):
+    """A summary of some rows, which can merge with that of other rows."""
+
     def merge(self, other: Self) -> Self: ...
 
 
 def merge(*statistics: Any) -> Any:
+    """The statistic of all the rows behind `statistics`, merged from left to right."""
     with one_blas_thread():
         return reduce(lambda first, second: first.merge(second), statistics)
 
 
 @dataclass(frozen=True)
 class Reader:
-    """The geometry of a matrix's bands. It holds no data: the sources come as arguments, the weights' last."""
+    """The geometry of a matrix's blocks. It holds no data: the sources come as arguments, the weights' last."""
 
     edges: tuple[Array, ...]
     sample_axes: tuple[tuple[int, ...], ...]
@@ -38,20 +41,23 @@ class Reader:
 
     @classmethod
     def of(cls, matrix: Matrix, chunks: Chunks) -> Reader:
-        parts = [*matrix.parts, *filter(None, [matrix.weights])]
-        axes = tuple(part.sample_axes for part in parts)
+        """The reader of `matrix` in blocks whose lengths along each sample axis are `chunks`."""
+        axes = tuple(part.sample_axes for part in matrix.parts_and_weights)
         return cls(edges_of(chunks), axes, matrix.weights is not None, matrix.order, matrix.dtype)
 
     @property
     def grid(self) -> tuple[int, ...]:
+        """The number of blocks along each sample axis."""
         return tuple(len(cuts) - 1 for cuts in self.edges)
 
-    def box(self, band: int) -> Box:
-        position = np.unravel_index(band, self.grid)
+    def box(self, block: int) -> Box:
+        """The slices of the sample axes that a block covers."""
+        position = np.unravel_index(block, self.grid)
         return tuple(slice(int(cuts[at]), int(cuts[at + 1])) for cuts, at in zip(self.edges, position, strict=True))
 
-    def panels(self, band: int, sources: Sequence[Any], most: int) -> Iterator[Panel]:
-        box = self.box(band)
+    def panels(self, block: int, sources: Sequence[Any], most: int) -> Iterator[Panel]:
+        """Read a block, and yield it as dense panels of nearly equal length, each of at most `most` rows."""
+        box = self.box(block)
         tables = [_read(Part(source, axes), box) for source, axes in zip(sources, self.sample_axes, strict=True)]
         weights = checked_weights(tables.pop()[:, 0]) if self.weighted else None
         lengths = [int(cuts[-1]) for cuts in self.edges]
@@ -59,14 +65,14 @@ class Reader:
         step = math.ceil(len(index) / math.ceil(len(index) / most))
         for start in range(0, len(index), step):
             rows = slice(start, start + step)
-            pieces = [dense(table[rows], self.dtype) for table in tables]
-            values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+            parts = [dense(table[rows], self.dtype) for table in tables]
+            values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
             values = np.ascontiguousarray(values if self.order is None else values.take(self.order, axis=1))
             yield Panel(values, index[rows], None if weights is None else weights[rows])
 
 
 def _read(part: Part, samples: Box) -> Any:
-    """A band of a part, flattened to rows and columns."""
+    """A block of a part, flattened to rows and columns."""
     values = part.source[part.box(samples)]
     if is_sparse(values):
         return values.tocsr()
@@ -74,6 +80,7 @@ def _read(part: Part, samples: Box) -> Any:
 
 
 def checked_weights(weights: Any) -> Array:
+    """Row weights as float64, or a ValueError if one is negative or not finite."""
     weights = dense(weights, np.float64)
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError(
@@ -82,34 +89,37 @@ def checked_weights(weights: Any) -> Array:
     return weights
 
 
-def fold(kernel: Callable[[Panel], Any], reader: Reader, bands: range, sources: Sequence[Any], most: int) -> Any:
-    """The merged statistic of some bands."""
-    return reduce(merge, (kernel(panel) for band in bands for panel in reader.panels(band, sources, most)))
+def fold(kernel: Callable[[Panel], Any], reader: Reader, blocks: range, sources: Sequence[Any], most: int) -> Any:
+    """The merged statistic of some blocks: `kernel` of each of their panels of at most `most` rows."""
+    return reduce(merge, (kernel(panel) for block in blocks for panel in reader.panels(block, sources, most)))
 
 
 def fold_task(*arguments: Any) -> Any:
+    """`fold` as a Dask task, which keeps to one BLAS thread."""
     with one_blas_thread():
         return fold(*arguments)
 
 
 @dataclass(frozen=True)
 class RowMap:
-    """A function from a panel to one result for each row, of shape `tail`."""
+    """A function applied to a block, in panels of at most `most` rows. Each row's result has the shape `tail`."""
 
     function: Callable[[Panel], Array]
     tail: tuple[int, ...]
     dtype: np.dtype
     most: int
 
-    def __call__(self, reader: Reader, band: int, sources: Sequence[Any]) -> Array:
-        shape = tuple(side.stop - side.start for side in reader.box(band))
-        result, start = np.empty((math.prod(shape), *self.tail), self.dtype), 0
+    def __call__(self, reader: Reader, block: int, sources: Sequence[Any]) -> Array:
+        shape = tuple(side.stop - side.start for side in reader.box(block))
+        result = np.empty((math.prod(shape), *self.tail), self.dtype)
+        start = 0
         with one_blas_thread():
-            for panel in reader.panels(band, sources, self.most) if len(result) else ():
+            for panel in reader.panels(block, sources, self.most) if len(result) else ():
                 result[start : start + len(panel.values)] = self.function(panel)
                 start += len(panel.values)
         return result.reshape(*shape, *self.tail)
 
     def of_block(self, block: Any) -> Array:
+        """The results for rows that are already in memory, as a dense or sparse matrix."""
         source = block.tocsr() if is_sparse(block) else block
         return self(Reader.of(Matrix((Part(source),)), ((block.shape[0],),)), 0, [source])

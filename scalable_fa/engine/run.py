@@ -18,6 +18,7 @@ from scalable_fa.engine.waiting import gather
 
 
 def progress_wanted() -> bool:
+    """Whether to show progress: as configured, or else only in a terminal or a notebook."""
     setting = dask.config.get("scalable_fa.progress", None)
     return (sys.stderr.isatty() or "ipykernel" in sys.modules) if setting is None else bool(setting)
 
@@ -65,6 +66,7 @@ def _run_on_cluster(
     advance: Callable[[], None] | None,
     client: Any,
 ) -> Sequence[Any]:
+    """`run` on a client. Progress comes from a tiny task, a tick, that follows each step."""
     # Watching the steps themselves would pin their results in the workers' memory.
     ticks = {(f"tick-{key[0]}", *key[1:]): key for key in steps} if advance else {}
     graph = {**graph, **{tick: Task(tick, _forget, TaskRef(key)) for tick, key in ticks.items()}}
@@ -73,6 +75,7 @@ def _run_on_cluster(
     waiting = set(futures[len(keys) :])
 
     def count(ended: bool = False) -> None:
+        """Advance the bar for each tick that has finished, or for all that are left."""
         for tick in [tick for tick in waiting if ended or tick.status == "finished"]:
             waiting.remove(tick)
             tick.release()  # or the step would run again if the tick's worker died
@@ -89,7 +92,10 @@ def _run_on_cluster(
 
 
 def sending_parameters() -> dask.config.set:
-    """Parameters travel inside the graph on purpose: unlike scattered data, they then outlive any worker."""
+    """A context without Dask's warning about large graphs.
+
+    Parameters travel inside the graph on purpose: unlike scattered data, they then outlive any worker.
+    """
     return dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GiB"})
 
 

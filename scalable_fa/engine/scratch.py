@@ -1,4 +1,4 @@
-"""Tiles parked on disk, uncompressed, so that any rows of them are cheap to read."""
+"""Chunks parked on disk, uncompressed, so that any rows of them are cheap to read."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import dask
 import numpy as np
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box
-from scalable_fa.engine.tiles import dense, is_sparse
 
 
 class ScratchFile:
-    """A file with no name, which the system frees when the last tile in it goes, even after a SIGKILL."""
+    """A file with no name, which the system frees when the last chunk in it goes, even after a SIGKILL."""
 
     def __init__(self, folder: str) -> None:
         self.stream = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
@@ -31,59 +31,67 @@ class ScratchFile:
             done = call(self.stream.fileno(), [remaining], offset)
             if not done:
                 raise OSError("A scratch file ended early.")
-            remaining, offset = remaining[done:], offset + done
+            remaining = remaining[done:]
+            offset += done
 
 
 class Scratch:
-    """Parks tiles in Dask's temporary directory. `lead` is the axis along which they will be sliced."""
+    """A place for chunks in Dask's temporary directory. `lead` is the axis along which they will be sliced."""
 
     def __init__(self, lead: int) -> None:
         self.lead = lead
         self.folder = str(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
         self.lock = threading.Lock()
-        self.current: Any = lambda: None
+        self.current: Any = lambda: None  # a weak reference to the open file, dead at first
 
     def close(self) -> None:
-        """Free the space now, even if a traceback still holds some tiles."""
+        """Free the space now, even if a traceback still holds some chunks."""
         if (file := self.current()) is not None:
             file.stream.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scratch, (self.lead,)
 
-    def __call__(self, tile: Any) -> Any:
-        if is_sparse(tile) or not tile.size:
-            return tile
-        if np.ma.isMaskedArray(tile):
-            tile = dense(tile, np.result_type(tile.dtype, np.float32))
+    def __call__(self, chunk: Any) -> Any:
+        """Write a chunk to disk, and return the `Parked` that stands for it. Sparse chunks stay in memory."""
+        if is_sparse(chunk) or not chunk.size:
+            return chunk
+        if np.ma.isMaskedArray(chunk):
+            chunk = dense(chunk, np.result_type(chunk.dtype, np.float32))
         try:
             with self.lock:
                 os.makedirs(self.folder, exist_ok=True)  # noqa: PTH103
                 file = self.current() or ScratchFile(self.folder)
-                self.current, offset = weakref.ref(file), file.size
-                file.size += tile.nbytes
-            file.transfer(os.pwritev, np.ascontiguousarray(np.moveaxis(tile, self.lead, 0)), offset)
+                self.current = weakref.ref(file)
+                offset = file.size
+                file.size += chunk.nbytes
+            file.transfer(os.pwritev, np.ascontiguousarray(np.moveaxis(chunk, self.lead, 0)), offset)
         except OSError as error:
             raise OSError(
                 error.errno,
                 f"Cannot write scratch data in {self.folder}: {error.strerror}. Free space there, point Dask's "
                 "temporary-directory (DASK_TEMPORARY_DIRECTORY) at a larger disk, or raise the memory budget",
             ) from None
-        return Parked(file, offset, self.lead, tile.shape, tile.dtype)
+        return Parked(file, offset, self.lead, chunk.shape, chunk.dtype)
 
 
 class Parked:
-    """A tile in a scratch file."""
+    """A chunk in a scratch file."""
 
     def __init__(self, file: ScratchFile, offset: int, lead: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.file, self.offset, self.lead, self.shape, self.dtype = file, offset, lead, shape, dtype
+        self.file = file
+        self.offset = offset
+        self.lead = lead
+        self.shape = shape
+        self.dtype = dtype
 
     def __getitem__(self, box: Box) -> Array:
-        side, rest = box[self.lead], self.shape[: self.lead] + self.shape[self.lead + 1 :]
+        side = box[self.lead]
+        rest = self.shape[: self.lead] + self.shape[self.lead + 1 :]
         values = np.empty((side.stop - side.start, *rest), self.dtype)
         self.file.transfer(os.preadv, values, self.offset + side.start * values[:1].nbytes)
         return np.moveaxis(values, 0, self.lead)[(*box[: self.lead], slice(None), *box[self.lead + 1 :])]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process cannot see the file, and gets the values."""
+        """Pickle as the values, since another process cannot see the file."""
         return np.asarray, (self[tuple(slice(0, size) for size in self.shape)],)

@@ -61,19 +61,23 @@ def gather(client: Any, futures: Sequence[Any], meanwhile: Callable[[], None] = 
 
 
 class _Watch:
-    """Notices a cluster that stays without workers. Tasks stay queued, for an adaptive one to see."""
+    """A watch for a cluster that stays without workers. Tasks stay queued, for an adaptive one to see."""
 
     def __init__(self, client: Any) -> None:
-        self.client, self.address = client, client.scheduler.address
-        self.asked = self.staffed = time.monotonic()
+        self.client = client
+        self.address = client.scheduler.address
+        self.asked = time.monotonic()  # when the scheduler was last asked
+        self.staffed = self.asked  # when it last had a worker
         self.announced = False
 
     def check(self) -> None:
+        """Raise if the scheduler is lost, or has had no workers for too long."""
         if (now := time.monotonic()) - self.asked < HEADCOUNT:
             return
         self.asked = now
         if self._has_workers():
-            self.staffed, self.announced = now, False
+            self.staffed = now
+            self.announced = False
             return
         limit = wait_timeout(WAIT_IN_QUEUE if self._queued() else WAIT)
         if now - self.staffed > limit:
@@ -100,6 +104,7 @@ class _Watch:
             raise self.lost() from error
 
     def _queued(self) -> bool:
+        """Whether the cluster has asked a batch system for workers."""
         from distributed import LocalCluster
 
         cluster = self.client.cluster

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import scalable_fa as sfa
 from scalable_fa.cli import app
-from scalable_fa.engine import blocks, holding, reader
+from scalable_fa.engine import blocks, graphs, holding, reader
 from scalable_fa.engine import run as running
 from scalable_fa.engine.budget import BASELINE, MIB
 from scalable_fa.models import strategy
@@ -142,7 +142,7 @@ def test_the_pass_counter_counts_real_reads(on_workers, tmp_path, name):
     assert len((tmp_path / "reads").read_text()) == model.n_passes_ * data.npartitions
 
 
-def test_blocks_that_fit_the_budget_are_read_once(on_workers, tmp_path, monkeypatch):
+def test_chunks_that_fit_the_budget_are_read_once(on_workers, tmp_path, monkeypatch):
     monkeypatch.setattr(strategy, "KEEP_FROM", 0)
     data = counted(planted(width=80), (300, -1), tmp_path / "reads")
     with on_workers(), dask.config.set({"scalable_fa.memory": BASELINE + 60 * MIB}):
@@ -258,7 +258,7 @@ def test_workers_killed_in_the_middle_of_a_pass(on_workers, cluster, tmp_path, m
     def gather(client, futures, meanwhile):
         passes.append(1)
         if len(passes) == 2:  # the graph of this pass is made already, so the next one stalls
-            monkeypatch.setattr(blocks, "fold_task", stalling(marker))
+            monkeypatch.setattr(graphs, "fold_task", stalling(marker))
         if len(passes) == 3:
             until(lambda: marker.exists() and marker.read_text())
             for pid in ours if everyone else ours & {int(marker.read_text())}:

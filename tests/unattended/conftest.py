@@ -4,7 +4,7 @@ from scalable_fa.engine.reader import Reader
 
 
 class Reads:
-    """Counts the bands that are read, and interrupts the run when it has read `limit` of them."""
+    """Counts the blocks that are read, and interrupts the run when it has read `limit` of them."""
 
     count = 0
     limit = None

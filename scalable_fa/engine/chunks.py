@@ -1,4 +1,4 @@
-"""Reading a box out of an array that is held in tiles or in a raw file."""
+"""Slicing an array that is held in chunks or in a raw file."""
 
 from __future__ import annotations
 
@@ -29,11 +29,12 @@ def dense(values: Any, dtype: DTypeLike) -> Array:
 
 
 def edges_of(chunks: Chunks) -> tuple[Array, ...]:
+    """Where chunks start and end along each axis: lengths (2, 3) have the edges 0, 2 and 5."""
     return tuple(np.cumsum((0, *sizes)) for sizes in chunks)
 
 
 def overlapping(edges: Sequence[Array], box: Box) -> Iterator[tuple[int, ...]]:
-    """The grid positions of the tiles that a box touches."""
+    """The grid positions of the chunks that `box` touches."""
     spans = [
         [
             index
@@ -45,8 +46,11 @@ def overlapping(edges: Sequence[Array], box: Box) -> Iterator[tuple[int, ...]]:
     return itertools.product(*spans)
 
 
-def assemble(edges: Sequence[Array], box: Box, tile: Callable[[tuple[int, ...]], Any]) -> Any:
-    """Cut a box out of a grid of tiles, holding one tile at a time. Within one tile there is no copy."""
+def assemble(edges: Sequence[Array], box: Box, chunk: Callable[[tuple[int, ...]], Any]) -> Any:
+    """The slices `box` of an array whose chunks come from `chunk(position)`.
+
+    One chunk is held at a time. Slices that lie within one chunk are not copied.
+    """
     positions = list(overlapping(edges, box))
     whole: Array | None = None
     sparse_rows: dict[int, list[Any]] = {}
@@ -56,39 +60,39 @@ def assemble(edges: Sequence[Array], box: Box, tile: Callable[[tuple[int, ...]],
             (max(side.start, start), min(side.stop, int(cuts[index + 1])))
             for side, start, cuts, index in zip(box, starts, edges, position, strict=True)
         ]
-        source = tile(position)
+        source = chunk(position)
         take = tuple(slice(low - start, high - start) for (low, high), start in zip(common, starts, strict=True))
-        piece = scipy.sparse.csr_array(source.tocsr())[take] if is_sparse(source) else source[take]
+        overlap = scipy.sparse.csr_array(source.tocsr())[take] if is_sparse(source) else source[take]
         if len(positions) == 1:
-            return piece
-        if is_sparse(piece):
-            sparse_rows.setdefault(position[0], []).append(piece)
+            return overlap
+        if is_sparse(overlap):
+            sparse_rows.setdefault(position[0], []).append(overlap)
             continue
-        if np.ma.isMaskedArray(piece):
-            piece = dense(piece, np.result_type(piece.dtype, np.float32))
+        if np.ma.isMaskedArray(overlap):
+            overlap = dense(overlap, np.result_type(overlap.dtype, np.float32))
         if whole is None:
-            whole = np.empty([side.stop - side.start for side in box], piece.dtype)
-        whole = whole.astype(np.result_type(whole, piece), copy=False)
-        whole[
-            tuple(slice(low - side.start, high - side.start) for (low, high), side in zip(common, box, strict=True))
-        ] = piece
+            whole = np.empty([side.stop - side.start for side in box], overlap.dtype)
+        whole = whole.astype(np.result_type(whole, overlap), copy=False)
+        put = tuple(slice(low - side.start, high - side.start) for (low, high), side in zip(common, box, strict=True))
+        whole[put] = overlap
     if sparse_rows and whole is not None:
         raise TypeError("The Dask array mixes sparse and dense blocks. Make them all of one kind with map_blocks.")
     return scipy.sparse.block_array(list(sparse_rows.values()), format="csr") if sparse_rows else whole
 
 
-class Mosaic:
-    """Some or all of the tiles of an array, indexed as the whole array would be."""
+class ChunkGrid:
+    """Some or all of the chunks of an array, indexed as the whole array would be."""
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: np.dtype, edges: Any, positions: Any, tiles: Sequence[Any]
+        self, shape: tuple[int, ...], dtype: np.dtype, edges: Any, positions: Any, chunks: Sequence[Any]
     ) -> None:
-        self.shape, self.dtype = shape, dtype
+        self.shape = shape
+        self.dtype = dtype
         self.edges = [np.asarray(cuts) for cuts in edges]
-        self.tiles = dict(zip(map(tuple, positions), tiles, strict=True))
+        self.by_position = dict(zip(map(tuple, positions), chunks, strict=True))
 
     def __getitem__(self, box: Box) -> Any:
-        return assemble(self.edges, box, self.tiles.__getitem__)
+        return assemble(self.edges, box, self.by_position.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,8 @@ class RawFile:
     order: Literal["C", "F"] = "C"
 
     @classmethod
-    def behind(cls, mapped: np.memmap) -> RawFile:
+    def of_memmap(cls, mapped: np.memmap) -> RawFile:
+        """The file that a memory map covers."""
         return cls(
             str(mapped.filename),
             mapped.offset,
@@ -114,7 +119,7 @@ class RawFile:
     def __getitem__(self, box: Box) -> Array:
         if self.order == "C":
             return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[box])
-        # A band of rows touches pages all over a column-major file, so map a few columns at a time.
+        # A block of rows touches pages all over a column-major file, so map a few columns at a time.
         values = np.empty([side.stop - side.start for side in box], self.dtype)
         for start in range(box[-1].start, box[-1].stop, 16):
             columns = slice(start, min(start + 16, box[-1].stop))
