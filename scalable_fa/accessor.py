@@ -2,18 +2,56 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import xarray as xr
 
 if TYPE_CHECKING:
     from scalable_fa.models.registry import ICA, PCA, PPCA, FactorAnalysis, MixtureOfFactorAnalyzers
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_COMMON_PARAMETERS = """\
+dim : str or sequence of str, optional
+    The dimensions along which the samples lie; all others are features. By default time, or else the first
+    of two.
+standardize : bool or str, default False
+    True divides each feature by its standard deviation. "variable", or a coordinate's name, uses one scale for
+    each group of features.
+feature_weights : array, DataArray, Dataset or "coslat", optional
+    A weight for each feature, of which 0 masks it. "coslat" weights a latitude-longitude grid by area.
+missing : {"marginalize", "drop_rows", "drop_features", "raise"}
+    What to do about scattered NaN. The default is "marginalize", which fits the observed entries. ICA cannot
+    do that, and its default is "drop_rows".
+tol : float, optional
+    The tolerance at which an iterative solver stops. By default each solver has its own.
+max_iter : int, default 1000
+    The most iterations. A fit that stops short warns with `ConvergenceWarning`.
+random_state : int, numpy.random.Generator or None, default 0
+    The seed of every random choice.
+sample_weight : array or DataArray, optional
+    A frequency for each sample: a weight of 2 equals repeating it.
+checkpoint : str or path-like, optional
+    A folder in which progress is kept. Running the same fit again resumes from it.
+"""
+
+
+def _with_common_parameters(method: Method) -> Method:
+    """Write the parameters that every model has into a method's docstring, so that `help` shows them all."""
+    method.__doc__ = inspect.cleandoc(method.__doc__ or "").replace("{common_parameters}\n", _COMMON_PARAMETERS)
+    return method
+
 
 @xr.register_dataarray_accessor("fa")
 @xr.register_dataset_accessor("fa")
 class Accessor:
-    """Each method takes an estimator's arguments together with those of `fit`, and returns it fitted."""
+    """The models of scalable-fa as methods of a DataArray or Dataset, such as `data.fa.pca(10)`.
+
+    Each method takes an estimator's arguments together with those of its `fit`, and returns the fitted estimator,
+    whose results carry the data's coordinates. The variables of a Dataset are fitted together, side by side.
+    """
 
     def __init__(self, data: xr.DataArray | xr.Dataset) -> None:
         self._data = data
@@ -21,34 +59,197 @@ class Accessor:
     def _fit(
         self, estimator: Any, *arguments: Any, sample_weight: Any = None, checkpoint: Any = None, **parameters: Any
     ) -> Any:
+        """Make an estimator and fit it to the data, giving each keyword to the call that takes it."""
         return estimator(*arguments, **parameters).fit(self._data, sample_weight=sample_weight, checkpoint=checkpoint)
 
+    @_with_common_parameters
     def pca(self, n_components: Any = None, **options: Any) -> PCA:
-        """Fit `PCA`; for a field, its EOFs."""
+        """Fit principal component analysis (PCA). For a field, the components are its EOFs.
+
+        Parameters
+        ----------
+        n_components : int, float, str or None, default None
+            How many components to keep: a number, a share of the variance in (0, 1), or one of the rules "minka",
+            "scree", "parallel" and "bic". None keeps the numerical rank.
+        solver : {"auto", "covariance", "tsqr", "krylov", "em"}, default "auto"
+            "covariance" and "tsqr" take one pass over the data, and memory for a features by features matrix.
+            "krylov" and "em" take several passes and far less memory.
+        center : bool, default True
+            Whether to subtract the mean.
+        whiten : bool, default False
+            Whether scores have unit variance.
+        {common_parameters}
+
+        Returns
+        -------
+        PCA
+            The fitted model. Its `patterns` gives the components, and its `transform` the scores.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import xarray as xr
+        >>> import scalable_fa
+        >>> rng = np.random.default_rng(0)
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 6)) + rng.normal(size=(500, 6))
+        >>> data = xr.DataArray(values, dims=("time", "site"))
+        >>> data.fa.pca(2).transform(data).shape
+        (500, 2)
+        """
         from scalable_fa.models.pca import PCA
 
         return self._fit(PCA, n_components, **options)
 
+    @_with_common_parameters
     def ppca(self, n_components: Any = None, **options: Any) -> PPCA:
-        """Fit `PPCA`."""
+        """Fit probabilistic PCA: factors, plus noise of the same variance in every feature.
+
+        Parameters
+        ----------
+        n_components : int, float, str or None, default None
+            How many components to keep: a number, a share of the variance in (0, 1), or one of the rules "minka",
+            "scree", "parallel" and "bic". None keeps one less than the numerical rank.
+        solver : {"auto", "closed_form", "em"}, default "auto"
+            "auto" takes the closed form, or EM where there are gaps.
+        {common_parameters}
+
+        Returns
+        -------
+        PPCA
+            The fitted model. Its `impute` fills gaps, and its `score` gives the log-likelihood.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import xarray as xr
+        >>> import scalable_fa
+        >>> rng = np.random.default_rng(0)
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 6)) + rng.normal(size=(500, 6))
+        >>> data = xr.DataArray(values, dims=("time", "site"))
+        >>> data[0, 0] = np.nan
+        >>> filled = data.fa.ppca(2).impute(data)
+        >>> int(filled.isnull().sum())
+        0
+        """
         from scalable_fa.models.ppca import PPCA
 
         return self._fit(PPCA, n_components, **options)
 
+    @_with_common_parameters
     def factor_analysis(self, n_components: Any = None, **options: Any) -> FactorAnalysis:
-        """Fit `FactorAnalysis`."""
+        """Fit factor analysis: factors, plus noise with its own variance in each feature.
+
+        Parameters
+        ----------
+        n_components : int, float, str or None, default None
+            How many factors to keep: a number, a share of the variance in (0, 1), or one of the rules "minka",
+            "scree", "parallel" and "bic". None keeps the most that the data can identify.
+        solver : {"auto", "profile", "em"}, default "auto"
+            "profile" takes one pass over the data, and memory for a features by features matrix. "em" takes a pass
+            for each iteration.
+        min_uniqueness : float, default 1e-6
+            The floor on each feature's noise, as a share of its variance.
+        rotation : {"varimax", "quartimax", "promax", "oblimin"}, optional
+            A rotation towards simple structure. The first two keep the factors uncorrelated.
+        {common_parameters}
+
+        Returns
+        -------
+        FactorAnalysis
+            The fitted model. Its `loadings` gives a table of loadings, and its `transform` the factor scores.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import xarray as xr
+        >>> import scalable_fa
+        >>> rng = np.random.default_rng(0)
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 6)) + rng.normal(size=(500, 6))
+        >>> data = xr.DataArray(values, dims=("time", "site"))
+        >>> data.fa.factor_analysis(2, rotation="varimax").transform(data).shape
+        (500, 2)
+        """
         from scalable_fa.models.factor_analysis import FactorAnalysis
 
         return self._fit(FactorAnalysis, n_components, **options)
 
+    @_with_common_parameters
     def mixture(self, n_clusters: int = 2, n_components: int = 1, **options: Any) -> MixtureOfFactorAnalyzers:
-        """Fit `MixtureOfFactorAnalyzers`."""
+        """Fit a mixture of factor analysers: clusters of samples, each with its own factors.
+
+        Parameters
+        ----------
+        n_clusters : int, default 2
+            The number of clusters.
+        n_components : int, default 1
+            The number of factors in each cluster.
+        noise : {"shared", "per_cluster", "isotropic"}, default "shared"
+            The noise variances: one for each feature, one for each cluster and feature, or one for each cluster.
+        n_init : int, default 6
+            The number of starts to try, on a sample of the data.
+        init : array of labels or MixtureOfFactorAnalyzers, optional
+            A cluster for each sample, or a fitted mixture, to start from instead.
+        min_uniqueness : float, default 1e-6
+            The floor on each feature's noise, as a share of its variance.
+        {common_parameters}
+
+        Returns
+        -------
+        MixtureOfFactorAnalyzers
+            The fitted model. Its `predict` gives each sample's cluster.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import xarray as xr
+        >>> import scalable_fa
+        >>> rng = np.random.default_rng(0)
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 6)) + rng.normal(size=(500, 6))
+        >>> data = xr.DataArray(values, dims=("time", "site"))
+        >>> data[:200] += 10
+        >>> clusters = data.fa.mixture(2, 1).predict(data)
+        >>> sorted(np.bincount(clusters).tolist())
+        [200, 300]
+        """
         from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 
         return self._fit(MixtureOfFactorAnalyzers, n_clusters, n_components, **options)
 
+    @_with_common_parameters
     def ica(self, n_components: Any = None, **options: Any) -> ICA:
-        """Fit `ICA`."""
+        """Fit independent component analysis (ICA): independent sources that are not Gaussian, mixed linearly.
+
+        Parameters
+        ----------
+        n_components : int, float, str or None, default None
+            How many sources to keep: a number, a share of the variance in (0, 1), or one of the rules "minka",
+            "scree", "parallel" and "bic". None keeps the numerical rank.
+        prior : {"auto", "laplace", "uniform"}, default "auto"
+            The sources' distribution: peaked, flat, or with "auto" chosen for each source.
+        reduction : {"pca", "fa"}, default "pca"
+            How the data is first reduced to `n_components` dimensions. "fa" allows each feature its own noise.
+        n_init : int, default 1
+            The number of random starts. With several, the model's `stability_` tells how well they agree.
+        max_samples : int, optional
+            Unmix on a random sample of this many rows. The reduction still uses them all.
+        {common_parameters}
+
+        Returns
+        -------
+        ICA
+            The fitted model. Its `transform` gives the sources, and its `remove` takes some out of the data.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import xarray as xr
+        >>> import scalable_fa
+        >>> rng = np.random.default_rng(0)
+        >>> values = rng.laplace(size=(500, 2)) @ rng.normal(size=(2, 6))
+        >>> data = xr.DataArray(values, dims=("time", "site"))
+        >>> data.fa.ica(2).transform(data).shape
+        (500, 2)
+        """
         from scalable_fa.models.ica import ICA
 
         return self._fit(ICA, n_components, **options)

@@ -2,6 +2,11 @@
 
 The smooth stand-in for the Laplace prior is exp(-log cosh s). That for the uniform prior is the flat-topped
 exp(-s²/2) cosh s. A rotation leaves the sum of s² alone, so the two losses differ only in sign.
+
+References
+----------
+Lee, T.-W., Girolami, M. and Sejnowski, T. J. (1999). Independent component analysis using an extended infomax
+    algorithm for mixed subgaussian and supergaussian sources. Neural Computation 11.
 """
 
 from __future__ import annotations
@@ -36,7 +41,11 @@ def sweep(rotation: Array, panel: Panel) -> Sums:
 
 @dataclass(frozen=True)
 class Contrast(Storable):
-    """Means over rows for each source s: log cosh s, tanh(s) s' (L, L), 1 - tanh² s, and the excess kurtosis."""
+    """ICA's objective at one rotation, as means over rows from which its derivatives follow.
+
+    For the sources s, `log_cosh` is the mean of log cosh s, `relative` (L, L) that of tanh(s) s', and `slope` that of
+    1 - tanh² s. `kurtosis` is the excess kurtosis. The methods take each source's prior as one of `SIGNS`.
+    """
 
     log_cosh: Array
     relative: Array
@@ -45,6 +54,7 @@ class Contrast(Storable):
 
     @classmethod
     def of(cls, sums: Sums) -> Contrast:
+        """The means of the sums that `sweep` gathered."""
         weight, loss, relative, steepness, fourth = sums.terms
         return cls(loss / weight, relative / weight, 1 - steepness / weight, fourth / weight - 3)
 
@@ -54,9 +64,11 @@ class Contrast(Storable):
         return self.slope - self.relative.diagonal()
 
     def loss(self, signs: Array) -> float:
+        """The negative log-likelihood of a row, up to a constant."""
         return float(signs @ self.log_cosh)
 
     def gradient(self, signs: Array) -> Array:
+        """The skew-symmetric gradient (L, L) of `loss`, for the rotation of each pair of sources."""
         signed = signs[:, None] * self.relative
         return (signed - signed.T) / 2
 
@@ -72,7 +84,13 @@ class Contrast(Storable):
 
 
 def amari_distance(unmixing: Array, mixing: Array) -> float:
-    """0 when `unmixing @ mixing` is a scaled permutation, and at most 1."""
+    """The error of an unmixing matrix: 0 when `unmixing @ mixing` is a scaled permutation, and at most 1.
+
+    References
+    ----------
+    Amari, S., Cichocki, A. and Yang, H. H. (1996). A new learning algorithm for blind signal separation. Advances in
+        Neural Information Processing Systems 8.
+    """
     product = np.abs(unmixing @ mixing)
     excess = sum(float((product.sum(axis) / product.max(axis) - 1).sum()) for axis in (0, 1))
     return excess / (2 * len(product) * max(len(product) - 1, 1))

@@ -1,7 +1,14 @@
 """The linear Gaussian model: posterior, likelihood, prediction and sampling, for K clusters at once.
 
-In cluster k, z ~ N(0, I) and u ~ N(means[k] + loadings[k] z, diag(noise[k])). FA, PPCA and PCA are K = 1. Arrays
-over rows keep the rows last.
+In cluster k, the L factors are z ~ N(0, I) and a row of D features is u ~ N(means[k] + loadings[k] z,
+diag(noise[k])). FA, PPCA and PCA are K = 1. Below, W is a cluster's loadings, Psi its diagonal noise covariance, n a
+number of rows, and P = L (L + 1) / 2. Arrays over rows keep the rows last.
+
+References
+----------
+Ghahramani, Z. and Hinton, G. E. (1996). The EM algorithm for mixtures of factor analyzers. Technical report CRG-
+    TR-96-1, University of Toronto.
+Roweis, S. and Ghahramani, Z. (1999). A unifying review of linear Gaussian models. Neural Computation 11.
 """
 
 from __future__ import annotations
@@ -21,10 +28,10 @@ LOG_TWO_PI = float(np.log(2 * np.pi))
 
 @dataclass(frozen=True)
 class Posterior:
-    """What rows say about their factors in each cluster.
+    """The Gaussian distribution of each row's factors, given the row, in each cluster.
 
-    `means` is (K, L, n) and `log_joint` is log p(u, k), (K, n). `root` is T with T'T the posterior covariance:
-    (K, L, L) for complete rows, which share it, else (L, L, K, n).
+    `means` is (K, L, n) and `log_joint` is log p(u, k), (K, n). `root` is T with T'T the posterior covariance: (K, L,
+    L) for complete rows, which share it, else (L, L, K, n).
     """
 
     means: Array
@@ -33,18 +40,20 @@ class Posterior:
 
     @cached_property
     def log_likelihood(self) -> Array:
+        """log p(u) of each row, (n)."""
         peak = self.log_joint.max(axis=0)
         return peak + np.log(np.exp(self.log_joint - peak).sum(axis=0))
 
     @cached_property
     def responsibilities(self) -> Array:
+        """The probability of each cluster given each row, (K, n)."""
         # The clip keeps subnormal numbers, which are slow to multiply, out of the products that follow.
         return np.exp(np.maximum(self.log_joint - self.log_likelihood, -200))
 
 
 @dataclass(frozen=True)
 class Factors(Storable):
-    """Weights (K), means (K, D), loadings (K, D, L) and noise variances (K, D)."""
+    """The parameters of the model: cluster weights (K), means (K, D), loadings (K, D, L) and noise variances (K, D)."""
 
     weights: Array
     means: Array
@@ -53,6 +62,7 @@ class Factors(Storable):
 
     @classmethod
     def single(cls, loadings: Array, noise: Array | float) -> Factors:
+        """The model of one cluster with mean zero, from loadings (D, L) and one noise variance or D of them."""
         width = len(loadings)
         return cls(np.ones(1), np.zeros((1, width)), loadings[None], np.broadcast_to(noise, (1, width)).copy())
 
@@ -86,7 +96,10 @@ class Factors(Storable):
         return bool((((self.loadings**2).sum(axis=2) + self.means**2) / self.noise).mean(axis=1).max() > 1e5)
 
     def posterior(self, rows: Rows, squares: Array | None = None) -> Posterior:
-        """Condition on each row's observed entries, at a cost of K D L a complete row."""
+        """The posterior given each row's observed entries, at a cost of K D L a complete row.
+
+        `squares` is `rows.values**2`, if the caller already has it.
+        """
         clusters, width, count = self.loadings.shape
         linear = (self._linear.reshape(-1, width) @ rows.values.T).reshape(clusters, count + 1, -1)
         if rows.observed is None:
@@ -109,6 +122,7 @@ class Factors(Storable):
         return Posterior(means, root, np.log(self.weights)[:, None] + log_root - deviance / 2)
 
     def _residual_deviance(self, rows: Rows, means: Array) -> Array:
+        """The deviance (K, n) that `posterior` needs, from the residuals: slower, but with no cancellation."""
         deviance = np.einsum("kln,kln->kn", means, means)
         for cluster, noise in enumerate(self.noise):
             terms = (rows.values - self.decode(cluster, means[cluster].T)) ** 2 / noise + np.log(noise) + LOG_TWO_PI
@@ -116,6 +130,7 @@ class Factors(Storable):
         return deviance
 
     def decode(self, cluster: int, scores: Array) -> Array:
+        """The mean rows (n, D) of a cluster, given factor scores (n, L)."""
         return scores @ self.loadings[cluster].T + self.means[cluster]
 
     def predict(self, posterior: Posterior) -> Array:
@@ -126,7 +141,8 @@ class Factors(Storable):
 
     def predictive_variance(self, posterior: Posterior) -> Array:
         """The variance about `predict` of a fresh value of every feature, for rows with gaps."""
-        share, mean = posterior.responsibilities, self.predict(posterior)
+        share = posterior.responsibilities
+        mean = self.predict(posterior)
         covariance = packed.square(posterior.root)
         covariance *= 2 - np.equal(*np.tril_indices(self.loadings.shape[2]))[:, None, None]
         variance = np.zeros_like(mean)
@@ -137,6 +153,7 @@ class Factors(Storable):
         return variance
 
     def draw(self, size: int, generator: np.random.Generator) -> Array:
+        """A random sample of `size` rows from the model."""
         labels = generator.choice(len(self.weights), size, p=self.weights / self.weights.sum())
         values = generator.standard_normal((size, self.noise.shape[1]))
         for cluster, noise in enumerate(self.noise):

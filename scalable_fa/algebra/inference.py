@@ -17,7 +17,7 @@ VANISHING = 1e-10  # noise so small that the posterior mean is the least-squares
 
 @dataclass(frozen=True)
 class Decoder:
-    """From the model's units back to the input's. `centre` (D) is NaN for masked features."""
+    """The map from the model's units back to the input's. `centre` (D) is NaN for masked features."""
 
     scaling: Scaling
     centre: Array
@@ -40,6 +40,7 @@ class Inference:
     centre: Array
 
     def _each(self, panel: Panel, tail: tuple[int, ...], result: Callable[[Posterior, Rows], Array]) -> Array:
+        """`result` of the posterior, of shape `tail` for each row, with NaN for the rows that cannot be used."""
         rows, usable = self.scaling.rows(panel)
         values = np.full((len(panel.values), *tail), np.nan)
         if len(rows):
@@ -47,17 +48,18 @@ class Inference:
         return values
 
     def log_likelihood(self, panel: Panel) -> Array:
-        """Of the observed entries, in input units."""
-        stretch = np.log(self.scaling.gain)
+        """The log density of each row's observed entries, in the input's units."""
+        log_gain = np.log(self.scaling.gain)
         return self._each(
             panel,
             (),
             lambda found, rows: (
-                found.log_likelihood + (stretch.sum() if rows.observed is None else rows.observed @ stretch)
+                found.log_likelihood + (log_gain.sum() if rows.observed is None else rows.observed @ log_gain)
             ),
         )
 
     def probabilities(self, panel: Panel) -> Array:
+        """The probability of each cluster for each row, (n, K)."""
         return self._each(
             panel,
             self.factors.weights.shape,
@@ -65,10 +67,11 @@ class Inference:
         )
 
     def clusters(self, panel: Panel) -> Array:
+        """The likeliest cluster of each row, or -1 for a row that cannot be used."""
         return np.nan_to_num(self._each(panel, (), lambda found, _: found.log_joint.argmax(axis=0)), nan=-1)
 
     def scores(self, panel: Panel) -> Array:
-        """Posterior means under the likeliest cluster."""
+        """The posterior means of the factors, (n, L), in each row's likeliest cluster."""
         tail = self.factors.loadings.shape[2:]
         return self._each(
             panel,
@@ -77,10 +80,12 @@ class Inference:
         )
 
     def reconstruct(self, panel: Panel) -> Array:
+        """The part of each row that the model explains, in the input's units."""
         predicted = self._each(panel, self.scaling.gain.shape, lambda found, _: self.factors.predict(found))
         return Decoder(self.scaling, self.centre)(predicted)
 
     def impute(self, panel: Panel) -> Array:
+        """The rows with each gap filled by its predictive mean."""
         filled = panel.values.copy()
         if (gappy := self._gappy(panel)).any():
             some = panel.take(gappy)
@@ -88,7 +93,7 @@ class Inference:
         return filled
 
     def impute_with_deviation(self, panel: Panel) -> Array:
-        """(n, 2, D): the filled rows, and the predictive deviation, which is 0 where a value was observed."""
+        """The filled rows and their predictive deviations, stacked as (n, 2, D). Observed values have deviation 0."""
         deviation = np.repeat(np.abs(self.centre[None] * 0), len(panel.values), axis=0)
         if (gappy := self._gappy(panel)).any():
             variance = self._filling._each(panel.take(gappy), self.scaling.gain.shape, self._variance)
@@ -96,22 +101,28 @@ class Inference:
         return np.stack([self.impute(panel), deviation], axis=1)
 
     def _variance(self, found: Posterior, rows: Rows) -> Array:
+        """The predictive variance at each gap, and 0 elsewhere."""
         if rows.observed is None:  # the only gaps were in constant features
             return np.zeros_like(rows.values)
         return self.factors.predictive_variance(found) * ~rows.observed
 
     def _gappy(self, panel: Panel) -> Array:
+        """Which rows have a gap in a feature that is not masked."""
         gaps = panel.gaps(self.scaling.present)
         return np.zeros(len(panel.values), bool) if gaps is None else np.any(gaps, axis=1)
 
     @property
     def _filling(self) -> Inference:
+        """The same model, but one that uses every row, whatever the policy for gaps."""
         return replace(self, scaling=replace(self.scaling, missing="fill"))
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Scores that are `matrix` (L, D) times a complete row. Rows with gaps go to `otherwise`, or are NaN."""
+    """A linear map from rows to scores: `matrix` (L, D) times each complete row, once centred and scaled.
+
+    Rows with gaps go to `otherwise`, or are NaN. With `single`, a float32 panel is multiplied in float32.
+    """
 
     scaling: Scaling
     matrix: Array
@@ -119,7 +130,8 @@ class Projection:
     single: bool = False
 
     def __call__(self, panel: Panel) -> Array:
-        scaling, dtype = self.scaling, panel.values.dtype if self.single else np.dtype(np.float64)
+        scaling = self.scaling
+        dtype = panel.values.dtype if self.single else np.dtype(np.float64)
         with np.errstate(invalid="ignore"):
             centred = np.subtract(
                 select_columns(panel.values, scaling.columns), scaling.mean.astype(dtype), dtype=dtype
@@ -139,7 +151,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class Affine:
-    """`inner(panel) @ matrix + offset`."""
+    """A function of a panel followed by an affine map: `inner(panel) @ matrix + offset`."""
 
     inner: Callable[[Panel], Array]
     matrix: Array
@@ -152,13 +164,21 @@ class Affine:
 def linear_scores(
     inference: Inference, shrunk: bool, matrix: Array, offset: Array | float = 0.0
 ) -> Callable[[Panel], Array]:
-    """Posterior means, or if not `shrunk` weighted least squares, then mapped by `matrix` and `offset`."""
+    """A function from a panel to its factor scores, which are then mapped by `matrix` and `offset`.
+
+    The scores are posterior means if `shrunk`, and otherwise Bartlett's weighted least squares.
+
+    References
+    ----------
+    Bartlett, M. S. (1937). The statistical conception of mental factors. British Journal of Psychology 28.
+    """
     factors = inference.factors
     weighted = factors.loadings[0].T / factors.noise[0]
     information = weighted @ factors.loadings[0]
+    prior_precision = np.eye(len(information)) if shrunk else 0.0
     if not shrunk:
         inference = replace(inference, factors=replace(factors, noise=factors.noise * VANISHING))
-    solved = np.linalg.pinv(information + shrunk * np.eye(len(information)), hermitian=True) @ weighted
+    solved = np.linalg.pinv(information + prior_precision, hermitian=True) @ weighted
     shift = -(solved @ factors.means[0]) @ matrix
     projection = Projection(inference.scaling, matrix.T @ solved, Affine(inference.scores, matrix, -shift))
     return Affine(projection, np.eye(matrix.shape[1]), offset + shift)

@@ -1,9 +1,13 @@
 """The posterior mode of independent sources under Gaussian noise, by an active-set method.
 
-Each source is either held at a corner of its prior (zero for Laplace, a bound for uniform) or free on a
-stretch where the log prior is linear. Given that choice the mode solves a linear system, so the answer is
+Each source is either held at a corner of its prior (zero for Laplace, a bound for uniform) or free on an
+interval where the log prior is linear. Given that choice the mode solves a linear system, so the answer is
 exact once the choice is right. The unknown is the shift from the unmixed sources: when the noise is tiny, the
 gradient computed from the sources themselves would be all rounding error.
+
+References
+----------
+Nocedal, J. and Wright, S. J. (2006). Numerical Optimization, second edition, chapter 16. Springer.
 """
 
 from typing import NamedTuple
@@ -58,7 +62,8 @@ def posterior_mode(gram: Array, unmixed: Array, laplace: Array) -> Array:
     RuntimeError
         If the search does not finish.
     """
-    gram, laplace = _checked(gram), np.asarray(laplace, dtype=bool)
+    gram = _checked(gram)
+    laplace = np.asarray(laplace, dtype=bool)
     unmixed = np.asarray(unmixed, dtype=np.float64)
     mode = np.full(unmixed.shape, np.nan)
     finite = np.flatnonzero(np.isfinite(unmixed).all(axis=1))
@@ -77,6 +82,7 @@ def _shifted(unmixed: Array, shift: Array, laplace: Array) -> Array:
 
 
 def _checked(gram: Array) -> Array:
+    """`gram` made exactly symmetric, or a ValueError if it is not positive definite."""
     gram = np.asarray(gram, dtype=np.float64)
     if np.isfinite(gram).all() and np.all(np.diag(gram) > 0):
         scale = np.sqrt(np.diag(gram))
@@ -86,8 +92,10 @@ def _checked(gram: Array) -> Array:
 
 
 def _best_shift(gram: Array, unmixed: Array, laplace: Array) -> Array:
+    """The shift from each row of `unmixed` to its mode. Rows leave the search as they finish."""
     state = _start(unmixed, laplace)
-    shift, pending = np.empty_like(unmixed), np.arange(len(unmixed))
+    shift = np.empty_like(unmixed)
+    pending = np.arange(len(unmixed))
     for step in range(_BOLD_STEPS + _STEPS_PER_SOURCE * len(gram)):
         state, at_minimum = _move(gram, state, laplace, bold=step < _BOLD_STEPS)
         state, done = _release(gram, state, laplace, at_minimum)
@@ -95,7 +103,8 @@ def _best_shift(gram: Array, unmixed: Array, laplace: Array) -> Array:
             # Bold steps can return to a minimum that is not the mode, so they leave no record.
             state = state._replace(last_minimum=np.full_like(state.shift, np.nan))
         shift[pending[done]] = state.shift[done]
-        state, pending = _State(*(field[~done] for field in state)), pending[~done]
+        state = _State(*(field[~done] for field in state))
+        pending = pending[~done]
         if not len(pending):
             return shift
     raise RuntimeError(
@@ -105,12 +114,13 @@ def _best_shift(gram: Array, unmixed: Array, laplace: Array) -> Array:
 
 
 def _start(unmixed: Array, laplace: Array) -> _State:
+    """The unmixed sources, with the uniform ones that lie out of bounds held at their bound."""
     shift = np.where(laplace, 0.0, np.clip(unmixed, -UNIFORM_BOUND, UNIFORM_BOUND) - unmixed)
     return _State(unmixed, shift, shift != 0, np.copysign(1.0, unmixed), np.full_like(unmixed, np.nan))
 
 
 def _limits(state: _State, laplace: Array) -> tuple[Array, Array]:
-    """The least and greatest shifts that keep each source on its linear stretch."""
+    """The least and greatest shifts that keep each source on its linear interval."""
     low = np.where(laplace, np.where(state.side > 0, 0.0, -np.inf), -UNIFORM_BOUND)
     high = np.where(laplace, np.where(state.side > 0, np.inf, 0.0), UNIFORM_BOUND)
     return low - state.unmixed, high - state.unmixed
@@ -118,7 +128,8 @@ def _limits(state: _State, laplace: Array) -> tuple[Array, Array]:
 
 def _free_minimum(gram: Array, state: _State, laplace: Array) -> Array:
     """The best shift if the held sources stay put and the free ones ignore their limits."""
-    free, scale = ~state.held, np.sqrt(np.diag(gram))
+    free = ~state.held
+    scale = np.sqrt(np.diag(gram))
     force = -np.where(free, 0.0, state.shift) @ gram - LAPLACE_RATE * state.side * laplace
     # Held sources get a row of the identity, so that every system has the same shape.
     systems = np.where(free[:, :, None] & free[:, None, :], gram / np.outer(scale, scale), np.eye(len(gram)))

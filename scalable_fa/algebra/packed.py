@@ -14,6 +14,7 @@ from scalable_fa.algebra.types import Array
 
 
 def packed_length(order: int) -> int:
+    """P, the number of entries in the lower triangle of a matrix with `order` rows."""
     return order * (order + 1) // 2
 
 
@@ -34,8 +35,9 @@ def outer(first: Array, second: Array) -> Array:
 
 
 def unpack(packed: Array) -> Array:
-    """(P, ...) to (L, L, ...)."""
-    rows, columns = np.tril_indices(order := _order(packed))
+    """The full symmetric matrices (L, L, ...) of packed ones (P, ...)."""
+    order = _order(packed)
+    rows, columns = np.tril_indices(order)
     position = np.empty((order, order), int)
     position[rows, columns] = position[columns, rows] = np.arange(len(packed))
     return packed[position]
@@ -46,7 +48,8 @@ def inverse_root_of_identity_plus(packed: Array) -> Array:
     order = _order(packed)
     root = np.zeros((order, order, *packed.shape[1:]))
     for index in range(order):
-        row, known = packed[_row(index)], root[:index, :index]
+        row = packed[_row(index)]
+        known = root[:index, :index]
         factor = np.einsum("ij...,j...->i...", known, row[:index])
         pivot = np.maximum(1 + row[index] - np.einsum("i...,i...->...", factor, factor), 1)
         root[index, index] = pivot**-0.5

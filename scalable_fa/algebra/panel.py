@@ -28,6 +28,7 @@ class Panel(Storable):
     weights: Array | None = None
 
     def take(self, rows: Array | slice) -> Panel:
+        """The rows that a mask, an index or a slice selects."""
         if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
             return self
         return Panel(self.values[rows], self.index[rows], None if self.weights is None else self.weights[rows])
@@ -37,6 +38,7 @@ class Panel(Storable):
         return self if self.weights is None else self.take(self.weights > 0)
 
     def merge(self, other: Panel) -> Panel:
+        """These rows followed by those of `other`."""
         weights = None if self.weights is None or other.weights is None else np.r_[self.weights, other.weights]
         return Panel(np.concatenate([self.values, other.values]), np.r_[self.index, other.index], weights)
 
@@ -71,7 +73,7 @@ def row_hash(index: Array, seed: int) -> Array:
 
 @dataclass(frozen=True)
 class Rows:
-    """Centred, scaled rows. Gaps hold zero, and `observed` is None where there are none."""
+    """A panel's rows in the model's units. Gaps hold zero, and the mask `observed` is None where there are none."""
 
     values: Array
     observed: Array | None
@@ -130,6 +132,7 @@ class Scaling(Storable):
         return (self.mean - self.mean.astype(dtype)) * self.gain
 
     def _usable(self, panel: Panel, gaps: Array) -> Array:
+        """Which rows the policy for gaps keeps."""
         if self.missing == "raise":
             refuse_gaps(panel, gaps, self.present)
         if self.missing == "fill":
@@ -138,6 +141,7 @@ class Scaling(Storable):
 
 
 def refuse_gaps(panel: Panel, gaps: Array, columns: Array | None = None) -> None:
+    """Raise at the first gap, as `missing="raise"` asks."""
     remedy = 'Fill it, or change missing="raise" to "marginalize", "drop_rows" or "drop_features".'
     panel.refuse(gaps, "a missing value (NaN)", remedy, columns)
 

@@ -2,6 +2,12 @@
 
 A rotation is an (L, L) matrix T: the rotated loadings are ``loadings @ T`` and the factor correlation is
 ``inv(T.T @ T)``. The search is limited-memory BFGS, projected back onto the allowed rotations.
+
+References
+----------
+Jennrich, R. I. (2001). A simple general procedure for orthogonal rotation. Psychometrika 66.
+Jennrich, R. I. (2002). A simple general method for oblique rotation. Psychometrika 67.
+Nocedal, J. (1980). Updating quasi-Newton matrices with limited storage. Mathematics of Computation 35.
 """
 
 from collections import deque
@@ -18,7 +24,7 @@ PROMAX_POWER = 4
 _RANDOM_STARTS = 12
 _SCREEN_ROWS = 2_000
 _LONGEST_STEP = 0.7  # below 1, so that no unit axis can be cancelled
-_BLOCK_ENTRIES = 2**15  # keeps the temporaries in cache
+_PANEL_ENTRIES = 2**15  # keeps the temporaries in cache
 _ROUNDING = 1e-14
 
 # Takes a rotation to the value to minimise and its gradient.
@@ -34,17 +40,23 @@ class _Geometry(NamedTuple):
 
 
 class _Optimum(NamedTuple):
+    """Where a descent ended, and whether it met its tolerance."""
+
     axes: Array
     converged: bool
 
 
 class _Secant(NamedTuple):
+    """One past step, from which BFGS learns the curvature."""
+
     move: Array
     change: Array  # of the gradient
     curvature: float  # their inner product
 
 
 class _Effort(NamedTuple):
+    """How hard a descent tries: when it stops, and how many past steps it remembers."""
+
     tolerance: float  # on the gradient; the error in T is larger by the inverse of the curvature
     iterations: int
     memory: int
@@ -99,34 +111,58 @@ def _principal_axes(rows: Array) -> tuple[Array, int]:
 
 
 def _kaiser_normalize(loadings: Array) -> Array:
+    """The loadings with each row scaled to unit length, so that every feature has the same say."""
     lengths = np.sqrt(np.einsum("ij,ij->i", loadings, loadings))
     return loadings / np.where(lengths > 0, lengths, 1.0)[:, None]
 
 
-def _blocks(rows: Array) -> list[Array]:
-    return np.array_split(rows, 1 + rows.size // _BLOCK_ENTRIES)
+def _panels(rows: Array) -> list[Array]:
+    """The rows in panels that stay in cache."""
+    return np.array_split(rows, 1 + rows.size // _PANEL_ENTRIES)
 
 
 def varimax(loadings: Array) -> tuple[Array, bool]:
-    """The orthogonal rotation with the greatest variance of squared loadings within factors."""
+    """The orthogonal rotation with the greatest variance of squared loadings within factors.
+
+    References
+    ----------
+    Kaiser, H. F. (1958). The varimax criterion for analytic rotation in factor analysis. Psychometrika 23.
+    """
     return _search(_kaiser_normalize(loadings), _varimax_criterion, _ORTHOGONAL)
 
 
 def quartimax(loadings: Array) -> tuple[Array, bool]:
-    """The orthogonal rotation with the greatest sum of fourth powers of loadings."""
+    """The orthogonal rotation with the greatest sum of fourth powers of loadings.
+
+    References
+    ----------
+    Neuhaus, J. O. and Wrigley, C. (1954). The quartimax method: an analytic approach to orthogonal simple structure.
+        British Journal of Statistical Psychology 7.
+    """
     return _search(_kaiser_normalize(loadings), _quartimax_criterion, _ORTHOGONAL)
 
 
 def oblimin(loadings: Array) -> tuple[Array, bool]:
-    """The oblique rotation with the least products of a feature's squared loadings (gamma 0)."""
+    """The oblique rotation with the least products of a feature's squared loadings (gamma 0).
+
+    References
+    ----------
+    Jennrich, R. I. and Sampson, P. F. (1966). Rotation for simple loadings. Psychometrika 31.
+    """
     return _search(_kaiser_normalize(loadings), _oblimin_criterion, _OBLIQUE)
 
 
 def promax(loadings: Array) -> tuple[Array, bool]:
-    """The oblique least-squares fit to a power of the varimax loadings. Needs full column rank."""
+    """The oblique least-squares fit to a power of the varimax loadings. Needs full column rank.
+
+    References
+    ----------
+    Hendrickson, A. E. and White, P. O. (1964). Promax: a quick method for rotation to oblique simple structure.
+        British Journal of Statistical Psychology 17.
+    """
     orthogonal, converged = varimax(loadings)
     # As in R, Kaiser's normalisation applies to the varimax step and not to the target.
-    patterns = (block @ orthogonal for block in _blocks(loadings))
+    patterns = (panel @ orthogonal for panel in _panels(loadings))
     moments = sum(pattern.T @ (np.sign(pattern) * np.abs(pattern) ** PROMAX_POWER) for pattern in patterns)
     fit = np.linalg.solve(loadings.T @ loadings, orthogonal @ moments)
     # The power leaves the columns of very different lengths, which the inverse should not have to bear.
@@ -145,9 +181,9 @@ ROTATIONS: dict[str, Callable[[Array], tuple[Array, bool]]] = {
 def _quartic(rows: Array, weigh: Callable[[Array], Array], rotation: Array) -> tuple[float, Array]:
     """A quarter of the mean over rows of ``squares @ weigh(squares)``, for a symmetric linear `weigh`."""
     gradient = np.zeros_like(rotation)
-    for block in _blocks(rows):
-        pattern = block @ rotation
-        gradient += block.T @ (pattern * weigh(pattern * pattern))
+    for panel in _panels(rows):
+        pattern = panel @ rotation
+        gradient += panel.T @ (pattern * weigh(pattern * pattern))
     gradient /= len(rows)
     # Euler's identity gives a homogeneous function's value from its gradient.
     return float(np.vdot(gradient, rotation)) / 4, gradient
@@ -163,6 +199,7 @@ def _oblimin_criterion(rows: Array) -> Criterion:
 
 
 def _varimax_criterion(rows: Array) -> Criterion:
+    """The quartimax criterion, with a penalty on each factor's mean squared loading."""
     fourth_powers = _quartimax_criterion(rows)
     second_moments = rows.T @ rows / len(rows)
 
@@ -181,6 +218,7 @@ def _nearest_orthogonal(matrix: Array) -> Array:
 
 
 def _orthogonal_tangent(axes: Array, rotation: Array, gradient: Array) -> Array:
+    """The part of a gradient that keeps the axes orthogonal."""
     return (gradient - axes @ gradient.T @ axes) / 2
 
 
@@ -193,6 +231,7 @@ def _inverse_transpose(matrix: Array) -> Array:
 
 
 def _oblique_tangent(axes: Array, rotation: Array, gradient: Array) -> Array:
+    """A gradient in T as one in the axes, less the part that would change their lengths."""
     in_axes = -rotation @ gradient.T @ rotation
     return in_axes - axes * np.sum(axes * in_axes, axis=0)
 
@@ -204,7 +243,8 @@ _OBLIQUE = _Geometry(_unit_columns, _inverse_transpose, _oblique_tangent)
 def _search(rows: Array, criterion_of: Callable[[Array], Criterion], geometry: _Geometry) -> tuple[Array, bool]:
     """Descend roughly from several starts on a sample of the rows, then finish the best on all of them."""
     rng = np.random.default_rng(0)
-    screen, criterion = criterion_of(_sample(rows, rng)), criterion_of(rows)
+    screen = criterion_of(_sample(rows, rng))
+    criterion = criterion_of(rows)
     # The unrotated axes are not among the starts: in a symmetric problem they are a stationary point.
     starts = rng.standard_normal((_RANDOM_STARTS, rows.shape[1], rows.shape[1]))
     candidates = [_descend(screen, geometry, _nearest_orthogonal(start), _ROUGH).axes for start in starts]
@@ -216,6 +256,7 @@ def _search(rows: Array, criterion_of: Callable[[Array], Criterion], geometry: _
 
 
 def _sample(rows: Array, rng: np.random.Generator) -> Array:
+    """A random sample of the rows, together with the row that loads most on each factor."""
     if len(rows) <= _SCREEN_ROWS:
         return rows
     # Chance alone could miss a factor that few features load on.
@@ -224,12 +265,14 @@ def _sample(rows: Array, rng: np.random.Generator) -> Array:
 
 
 def _evaluate(criterion: Criterion, geometry: _Geometry, axes: Array) -> tuple[float, Array]:
+    """The criterion's value at `axes`, and its gradient along the allowed set."""
     rotation = geometry.rotation(axes)
     value, gradient = criterion(rotation)
     return value, geometry.tangent(axes, rotation, gradient)
 
 
 def _descend(criterion: Criterion, geometry: _Geometry, axes: Array, effort: _Effort) -> _Optimum:
+    """The local minimum that limited-memory BFGS reaches from `axes`."""
     value, gradient = _evaluate(criterion, geometry, axes)
     history: deque[_Secant] = deque(maxlen=effort.memory)
     for _ in range(effort.iterations):
@@ -238,13 +281,15 @@ def _descend(criterion: Criterion, geometry: _Geometry, axes: Array, effort: _Ef
         trial, value, trial_gradient = _backtrack(
             criterion, geometry, axes, _direction(gradient, history), value, gradient
         )
-        move, change = trial - axes, trial_gradient - gradient
+        move = trial - axes
+        change = trial_gradient - gradient
         curvature = float(np.vdot(move, change))
         if curvature > 0:
             history.append(_Secant(move, change, curvature))
         else:
             history.clear()
-        axes, gradient = trial, trial_gradient
+        axes = trial
+        gradient = trial_gradient
     return _Optimum(axes, False)
 
 
@@ -267,7 +312,8 @@ def _direction(gradient: Array, history: deque[_Secant]) -> Array:
     """The quasi-Newton step, by the two-loop recursion."""
     if not history:
         return -gradient / np.linalg.norm(gradient)
-    direction, weights = -gradient, []
+    direction = -gradient
+    weights = []
     for move, change, curvature in reversed(history):
         weights.append(np.vdot(move, direction) / curvature)
         direction -= weights[-1] * change

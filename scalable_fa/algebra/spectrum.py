@@ -24,13 +24,23 @@ class Spectrum(Storable):
 
     @property
     def total(self) -> float:
+        """The variance in all directions: the trace of the covariance."""
         return float(self.values.sum() + self.rest)
 
     def leading(self, count: int) -> Spectrum:
+        """The first `count` eigenpairs, with the variance of the others added to `rest`."""
         return Spectrum(self.values[:count], self.vectors[:count].copy(), self.rest + float(self.values[count:].sum()))
 
     def isotropic(self) -> tuple[Array, float]:
-        """PPCA's loadings (D, L) and noise. The noise averages over all D - L other directions, null ones too."""
+        """PPCA's loadings (D, L) and noise variance of greatest likelihood, in closed form.
+
+        The noise averages over all D - L other directions, null ones too.
+
+        References
+        ----------
+        Tipping, M. E. and Bishop, C. M. (1999). Probabilistic principal component analysis. Journal of the Royal
+            Statistical Society, Series B 61.
+        """
         count, width = self.vectors.shape
         noise = max(self.rest / max(width - count, 1), 1e-12 * float(self.values[-1]))
         return self.vectors.T * np.sqrt(np.maximum(self.values - noise, 0)), noise
@@ -52,17 +62,21 @@ def leading_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
 
 
 def decompose(covariance: Scatter, wanted: int, rounding: Array) -> tuple[Spectrum, int]:
-    """At least `wanted` eigenpairs, or all that stand above rounding; and how many of them are accurate.
+    """The spectrum of a covariance, and how many of its eigenpairs are accurate.
 
+    It has at least `wanted` pairs, or all that stand above `rounding`, which is each feature's `rounding_variance`.
     The count is one more than the number of pairs when nothing lies hidden beyond the last.
     """
     if isinstance(covariance, Gram):
         values, vectors = leading_eigenpairs(covariance.matrix, wanted)
-        rest, floor = np.trace(covariance.matrix) - values.sum(), 100 * GRAM_RESOLUTION * values[0]
+        rest = np.trace(covariance.matrix) - values.sum()
+        floor = 100 * GRAM_RESOLUTION * values[0]
     else:
         values, vectors = _singular_pairs(covariance.matrix)
-        rest, floor = values[wanted:].sum(), 1e-16 * values[0]
-        values, vectors = values[:wanted], vectors[:wanted]
+        rest = values[wanted:].sum()
+        floor = 1e-16 * values[0]
+        values = values[:wanted]
+        vectors = vectors[:wanted]
     floor = max(floor, rounding.max())
     if values[-1] > floor and (rest > floor or wanted == len(rounding)):
         return Spectrum(values, vectors, float(rest) if rest > floor else 0.0), len(values) + 1
@@ -70,13 +84,18 @@ def decompose(covariance: Scatter, wanted: int, rounding: Array) -> tuple[Spectr
 
 
 def _singular_pairs(root: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of `root.T @ root`, from the SVD of `root`."""
     singular, vectors = np.linalg.svd(root, full_matrices=False)[1:]
     return singular**2, vectors
 
 
 def _to_numerical_rank(covariance: Scatter, rounding: Array) -> tuple[Spectrum, int]:
-    """Judge rank on the correlation scale, where a feature in small units is not mistaken for rounding."""
-    is_gram, matrix = isinstance(covariance, Gram), covariance.matrix
+    """`decompose` for a covariance whose last eigenvalues may be rounding error.
+
+    Rank is judged on the correlation scale, where a feature in small units is not mistaken for rounding.
+    """
+    is_gram = isinstance(covariance, Gram)
+    matrix = covariance.matrix
     deviation = np.sqrt(matrix.diagonal() if is_gram else np.einsum("nd,nd->d", matrix, matrix))
     varying = np.flatnonzero(deviation > 0)
     deviation = deviation[varying]

@@ -1,4 +1,11 @@
-"""ICA by Picard-O (Ablin, Cardoso and Gramfort, 2018): L-BFGS over rotations, preconditioned by a cheap Hessian."""
+"""ICA by Picard-O: L-BFGS over rotations of whitened data, preconditioned by a cheap Hessian.
+
+References
+----------
+Ablin, P., Cardoso, J.-F. and Gramfort, A. (2018). Faster ICA under orthogonal constraint. IEEE International
+    Conference on Acoustics, Speech and Signal Processing.
+Nocedal, J. (1980). Updating quasi-Newton matrices with limited storage. Mathematics of Computation 35.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +28,17 @@ from scalable_fa.engine.matrix import Matrix, Part
 MEMORY = 7
 HALVINGS = 8
 MOST_SWITCHES = 30  # a source close to Gaussian could change its prior for ever
+GAUSSIAN_LOG_COSH = 0.374567  # the mean of log cosh s for a standard Gaussian s
 
 
 @dataclass(frozen=True)
 class Descent(Storable):
-    """A rotation with its contrast, each source's prior as a sign, and recent (step, change of gradient) pairs."""
+    """The state of a Picard-O search, from which it can resume.
+
+    `contrast` is the objective at `rotation`, and `signs` gives each source's prior. `memory` holds recent pairs of a
+    step and the change of gradient that it made. `switches` counts the steps that changed a prior. `stalled` says
+    that no step could lower the loss.
+    """
 
     rotation: Array
     contrast: Contrast
@@ -40,24 +53,29 @@ class Descent(Storable):
         return self.contrast.gradient(self.signs)
 
     def within(self, tol: float) -> bool:
+        """Whether the search has converged: no entry of the gradient reaches `tol`."""
         return bool(np.abs(self.gradient).max() < tol)
 
 
 @dataclass(frozen=True)
 class Picard:
-    """Descent on whitened rows, held as `blocks`."""
+    """A search for the rotation that makes the whitened rows in `blocks` independent.
+
+    `prior` is "laplace", "uniform", or "auto" to choose for each source.
+    """
 
     blocks: Blocks
     prior: str
 
     @classmethod
     def on_sample(cls, sample: Panel, prior: str) -> Picard:
-        """A sample is not exactly white, but its best rotation is as good a start."""
+        """A search on a sample in memory. It is not exactly white, but its best rotation is as good a start."""
         weights = None if sample.weights is None else Part(sample.weights, in_memory=True)
         matrix = Matrix((Part(sample.values, in_memory=True),), weights)
         return cls(Blocks.local(matrix, sweep_needs(sample.values.shape[1])), prior)
 
     def begin(self, rotation: Array, warm: Descent | None = None) -> Descent:
+        """The state at `rotation`, with the memory of an earlier search `warm` if their priors agree."""
         contrast = self._contrast(rotation)
         signs = self._signs(contrast)
         return Descent(rotation, contrast, signs, warm.memory if warm and (warm.signs == signs).all() else ())
@@ -65,6 +83,7 @@ class Picard:
     def run(
         self, start: Callable[[], Descent], tol: float, max_iter: int, checkpoint: Checkpoint | None = None
     ) -> Descent:
+        """Step from `start()` until the search converges, stalls or has taken `max_iter` steps."""
         return (checkpoint or Checkpoint()).iterate(
             "picard",
             start,
@@ -73,24 +92,28 @@ class Picard:
         )
 
     def _contrast(self, rotation: Array) -> Contrast:
+        """The objective at `rotation`, from one sweep over the rows."""
         return Contrast.of(self.blocks.reduce(partial(sweep, rotation), sweep_needs(len(rotation)), "unmixing"))
 
     def _signs(self, contrast: Contrast) -> Array:
+        """Each source's prior: 1 for Laplace and -1 for uniform."""
         if self.prior == "auto":
             return np.where(contrast.peakedness < 0, -1.0, 1.0)
         return np.full(len(contrast.slope), SIGNS[self.prior])
 
     def _step(self, state: Descent) -> Descent:
-        gradient, loss = state.gradient, state.contrast.loss(state.signs)
-        blur = np.finfo(self.blocks.matrix.dtype).eps * len(
-            gradient
-        )  # of the loss, below which only the gradient tells
+        """The state after one step, which is halved until it pays. Failure, or a new prior, clears the memory."""
+        gradient = state.gradient
+        loss = state.contrast.loss(state.signs)
+        # The rounding error of the loss, below which only the gradient tells.
+        blur = np.finfo(self.blocks.matrix.dtype).eps * len(gradient)
         step = _direction(gradient, state.contrast.curvature(state.signs), state.memory)
         step /= max(1, np.abs(step).max())
         for _ in range(HALVINGS):
             rotation = scipy.linalg.expm(step) @ state.rotation
             contrast = self._contrast(rotation)
-            rise, after = contrast.loss(state.signs) - loss, contrast.gradient(state.signs)
+            rise = contrast.loss(state.signs) - loss
+            after = contrast.gradient(state.signs)
             if rise < 0 or (rise < blur and np.linalg.norm(after) < np.linalg.norm(gradient)):
                 break
             step = step / 2
@@ -99,15 +122,17 @@ class Picard:
         signs = self._signs(contrast) if state.switches < MOST_SWITCHES else state.signs
         if (signs != state.signs).any():
             return Descent(rotation, contrast, signs, (), state.iterations + 1, state.switches + 1)
-        pair = ((step, after - gradient),) if np.vdot(step, after - gradient) > 0 else ()
-        return Descent(
-            rotation, contrast, signs, (*state.memory, *pair)[-MEMORY:], state.iterations + 1, state.switches
-        )
+        memory = state.memory
+        change = after - gradient
+        if np.vdot(step, change) > 0:
+            memory = (*memory, (step, change))
+        return Descent(rotation, contrast, signs, memory[-MEMORY:], state.iterations + 1, state.switches)
 
 
 def _direction(gradient: Array, curvature: Array, memory: tuple[tuple[Array, Array], ...]) -> Array:
-    """L-BFGS's two loops."""
-    direction, shares = -gradient, []
+    """The quasi-Newton step, by the two-loop recursion, with `curvature` as the first guess of the Hessian."""
+    direction = -gradient
+    shares = []
     for step, change in reversed(memory):
         shares.append(np.vdot(step, direction) / np.vdot(step, change))
         direction = direction - shares[-1] * change
@@ -124,12 +149,11 @@ def best_of_starts(
     count = picard.blocks.matrix.shape[1]
     rotations = [np.linalg.qr(generator.standard_normal((count, count)))[0] for _ in range(starts)]
     runs = [picard.run(partial(picard.begin, rotation), tol, max_iter) for rotation in rotations]
-    best = min(
-        runs, key=lambda run: run.contrast.loss(run.signs) - run.signs.sum() * 0.374567
-    )  # E log cosh of a Gaussian
+    best = min(runs, key=lambda run: run.contrast.loss(run.signs) - run.signs.sum() * GAUSSIAN_LOG_COSH)
     agreement = [_matched(np.abs(best.rotation @ run.rotation.T)) for run in runs if run is not best]
     return best, np.mean(agreement, axis=0) if agreement else np.ones(count)
 
 
 def _matched(similarity: Array) -> Array:
+    """The similarity of each row to its partner, under the best one-to-one matching of rows to columns."""
     return np.minimum(similarity[scipy.optimize.linear_sum_assignment(similarity, maximize=True)], 1)

@@ -2,6 +2,12 @@
 
 For noise Psi, the best loadings come from the leading eigenpairs (theta, v) of R / sqrt(Psi Psi'), which leaves a
 smooth function of the D noise variances to minimise.
+
+References
+----------
+Jöreskog, K. G. (1967). Some contributions to maximum likelihood factor analysis. Psychometrika 32.
+Jennrich, R. I. and Robinson, S. M. (1969). A Newton-Raphson algorithm for maximum likelihood factor analysis.
+    Psychometrika 34.
 """
 
 from __future__ import annotations
@@ -26,18 +32,24 @@ DENSE_TO = 600  # features; beyond, a Krylov search from the last eigenvectors b
 
 @dataclass
 class _Profile:
+    """The likelihood of `count` factors as a function of the noise alone.
+
+    `recent` holds the last eigenvectors of a large problem, from which the next search starts.
+    """
+
     correlation: Array
     count: int
     recent: Array | None = None
 
     def pairs(self, noise: Array) -> tuple[Array, Array]:
-        """theta - 1 where it is positive, and the eigenvectors."""
+        """The leading eigenvalues' excess over 1, max(theta - 1, 0), and their eigenvectors as rows."""
         values, vectors = self._eigenpairs(noise**-0.5)
         return np.maximum(values[: self.count] - 1, 0), vectors[: self.count]
 
     def _eigenpairs(self, root: Array) -> tuple[Array, Array]:
+        """The leading eigenpairs of the correlation, scaled on both sides by `root`."""
         if (recent := self.recent) is not None:
-            krylov = Krylov(lambda block, _: (block * root) @ self.correlation * root, self.count, 1e-10)
+            krylov = Krylov(lambda basis, _: (basis * root) @ self.correlation * root, self.count, 1e-10)
             if (search := krylov.run(lambda: recent, False, 30)).converged:
                 self.recent = search.vectors(len(recent))
                 return search.values, self.recent
@@ -54,10 +66,11 @@ class _Profile:
         return float(value), excess @ vectors**2 + 1 - 1 / noise
 
     def expansion(self, noise: Array) -> tuple[float, Array, Array]:
-        """`deviance` and its Hessian, by perturbing the eigenpairs that the factors leave out."""
+        """The deviance, its gradient and its Hessian, by perturbing the eigenpairs that the factors leave out."""
         theta, vectors = leading_eigenpairs(self.correlation / np.sqrt(np.outer(noise, noise)), len(noise))
         kept = int((theta[: self.count] > 1).sum())
-        left, rest = theta[kept:], vectors[kept:]
+        left = theta[kept:]
+        rest = vectors[kept:]
         hessian = (rest.T * left @ rest) * (rest.T @ rest)
         for value, vector in zip(theta[:kept], vectors, strict=False):
             coupling = (left - 1) * (left + value) / np.minimum(left - value, -1e-12)
@@ -66,36 +79,48 @@ class _Profile:
         return float(deviance), (1 - left) @ rest**2, hessian
 
     def model(self, noise: Array) -> Factors:
+        """The model with this noise and the best loadings for it."""
         excess, vectors = self.pairs(noise)
         return Factors.single(vectors.T * np.sqrt(excess) * np.sqrt(noise)[:, None], noise)
 
 
 def fit_profile(correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000) -> Climb:
-    """Small problems, where local optima are common and fits are cheap, get more than one start."""
+    """The likeliest model of `count` factors for a correlation matrix, with no noise variance below `floor`.
+
+    Small problems, where local optima are common and fits are cheap, get more than one start.
+    """
     starts = [_first_guess(correlation, count)]
     if len(correlation) <= SEVERAL_STARTS_TO and count <= ledermann_bound(len(correlation)):
         starts += [_unexplained(correlation, count), *np.random.default_rng(0).uniform(0.1, 0.9, (2, len(correlation)))]
     best, *others = (_climb(correlation, count, start, floor, tol, max_iter) for start in starts)
     for other in others:
-        best = other if other.history[-1] > best.history[-1] + 1e-6 else best
+        if other.history[-1] > best.history[-1] + 1e-6:
+            best = other
     return best
 
 
 def _climb(correlation: Array, count: int, start: Array, floor: float, tol: float, max_iter: int) -> Climb:
-    """L-BFGS-B, finished by Newton's method where the Hessian is cheap: Heywood cases are badly conditioned."""
-    profile, history = _Profile(correlation, count), list[float]()
+    """The fit from one starting noise.
+
+    L-BFGS-B is finished by Newton's method where the Hessian is cheap, as Heywood cases (a noise variance that goes
+    to zero) are badly conditioned.
+    """
+    profile = _Profile(correlation, count)
+    history: list[float] = []
     small = count * len(correlation) ** 3 <= NEWTON_FLOPS
     noise = np.clip(start, floor, 1)
-    rough = (max(tol, 1e-4), min(max_iter, 50)) if small else (tol, max_iter)
-    noise = _quasi_newton(profile, noise, floor, *rough, history)
     if small:
+        noise = _quasi_newton(profile, noise, floor, max(tol, 1e-4), min(max_iter, 50), history)
         noise = _newton(profile, noise, floor, tol, max_iter, history)
+    else:
+        noise = _quasi_newton(profile, noise, floor, tol, max_iter, history)
     value, gradient = profile.deviance(noise)
     slope = np.abs(gradient[_free(noise, gradient, floor)]).max(initial=0)
     # The search ends when rounding hides any further gain, which comes sooner where the noise is tiny.
     reachable = max(1e-3, 30 * np.sqrt(_blur(noise))) if len(history) < max_iter else 0
     likelihoods = -(np.minimum.accumulate(history or [value]) + len(noise) * LOG_TWO_PI) / 2
-    return Climb(model := profile.model(noise), model, likelihoods, converged=bool(slope <= max(tol, reachable)))
+    model = profile.model(noise)
+    return Climb(model, model, likelihoods, converged=bool(slope <= max(tol, reachable)))
 
 
 def _blur(noise: Array) -> float:
@@ -104,12 +129,20 @@ def _blur(noise: Array) -> float:
 
 
 def _free(noise: Array, gradient: Array, floor: float) -> Array:
+    """Which noise variances can move: those above the floor, and those that the gradient lifts from it."""
     return (noise > floor * (1 + 1e-6)) | (gradient < 0)
 
 
 def _quasi_newton(
     profile: _Profile, start: Array, floor: float, tol: float, max_iter: int, history: list[float]
 ) -> Array:
+    """The noise that L-BFGS-B reaches from `start`. Each iteration's deviance is appended to `history`.
+
+    References
+    ----------
+    Byrd, R. H., Lu, P., Nocedal, J. and Zhu, C. (1995). A limited memory algorithm for bound constrained
+        optimization. SIAM Journal on Scientific Computing 16.
+    """
     # In log(noise) the problem is well scaled, but its gradient fades on the way to a Heywood case. An
     # offset keeps it alive.
     offset = start / 10
@@ -132,6 +165,7 @@ def _quasi_newton(
 
 
 def _newton(profile: _Profile, noise: Array, floor: float, tol: float, max_iter: int, history: list[float]) -> Array:
+    """The noise that damped Newton steps in log(noise) reach. Each step's deviance is appended to `history`."""
     value, gradient, hessian = profile.expansion(noise)
     while len(history) < max_iter:
         free = _free(noise, gradient, floor)
@@ -142,19 +176,26 @@ def _newton(profile: _Profile, noise: Array, floor: float, tol: float, max_iter:
         step[free] = -axes @ (gradient[free] @ axes / np.maximum(np.abs(curvatures), max(slope / 3, 1e-8)))
         for length in 0.25 ** np.arange(6):
             trial = np.maximum(noise * np.exp(length * step), floor)
-            found = profile.expansion(trial)
-            flatter = np.abs(found[1][_free(trial, found[1], floor)]).max(initial=0) < 0.9 * slope
-            if found[0] < value + (100 if flatter else -1) * _blur(noise):
+            trial_value, trial_gradient, trial_hessian = profile.expansion(trial)
+            flatter = np.abs(trial_gradient[_free(trial, trial_gradient, floor)]).max(initial=0) < 0.9 * slope
+            # A step that flattens the gradient may raise the value by what could be rounding error.
+            if trial_value < value + (100 if flatter else -1) * _blur(noise):
                 break
         else:
             break
-        noise, (value, gradient, hessian) = trial, found
+        noise = trial
+        value = trial_value
+        gradient = trial_gradient
+        hessian = trial_hessian
         history.append(value)
     return noise
 
 
 def _first_guess(correlation: Array, count: int) -> Array:
-    """What regression on the other features leaves unexplained; if that is nothing, what the leading components do."""
+    """A starting noise: a share of what regression on the other features leaves unexplained.
+
+    If that is nothing, it is what the leading principal components leave.
+    """
     try:
         unexplained = 1 / (np.linalg.inv(np.linalg.cholesky(correlation)) ** 2).sum(axis=0)
         if unexplained.min() > 1e-10:
@@ -165,5 +206,6 @@ def _first_guess(correlation: Array, count: int) -> Array:
 
 
 def _unexplained(correlation: Array, count: int) -> Array:
+    """Each feature's variance outside the first `count` principal components, kept above zero."""
     values, vectors = leading_eigenpairs(correlation, count)
     return np.maximum(1 - values @ vectors**2, 0.01)
