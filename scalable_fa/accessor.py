@@ -91,7 +91,7 @@ class Accessor:
         >>> import xarray as xr
         >>> import scalable_fa
         >>> rng = np.random.default_rng(0)
-        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 6)) + rng.normal(size=(500, 6))
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 12)) + rng.normal(size=(500, 12))
         >>> data = xr.DataArray(values, dims=("time", "site"))
         >>> data.fa.pca(2).transform(data).shape
         (500, 2)
@@ -124,7 +124,7 @@ class Accessor:
         >>> import xarray as xr
         >>> import scalable_fa
         >>> rng = np.random.default_rng(0)
-        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 6)) + rng.normal(size=(500, 6))
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 12)) + rng.normal(size=(500, 12))
         >>> data = xr.DataArray(values, dims=("time", "site"))
         >>> data[0, 0] = np.nan
         >>> filled = data.fa.ppca(2).impute(data)
@@ -164,7 +164,7 @@ class Accessor:
         >>> import xarray as xr
         >>> import scalable_fa
         >>> rng = np.random.default_rng(0)
-        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 6)) + rng.normal(size=(500, 6))
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 12)) + rng.normal(size=(500, 12))
         >>> data = xr.DataArray(values, dims=("time", "site"))
         >>> data.fa.factor_analysis(2, rotation="varimax").transform(data).shape
         (500, 2)
@@ -204,7 +204,7 @@ class Accessor:
         >>> import xarray as xr
         >>> import scalable_fa
         >>> rng = np.random.default_rng(0)
-        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 6)) + rng.normal(size=(500, 6))
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 12)) + rng.normal(size=(500, 12))
         >>> data = xr.DataArray(values, dims=("time", "site"))
         >>> data[:200] += 10
         >>> clusters = data.fa.mixture(2, 1).predict(data)
