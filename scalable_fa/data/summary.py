@@ -15,7 +15,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import match, positions
 from scalable_fa.data.sources import as_part
-from scalable_fa.engine.tiles import dense
+from scalable_fa.engine.chunks import dense
 
 
 @dataclass(frozen=True, repr=False, eq=False)

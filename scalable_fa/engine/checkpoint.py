@@ -103,7 +103,7 @@ class Checkpoint:
             state = self._advance(stage, step(state))
         return state
 
-    def in_stretches(self, name: str, tasks: list[range], slots: int, reduce: Callable[[list[range]], Any]) -> Any:
+    def in_instalments(self, name: str, tasks: list[range], slots: int, reduce: Callable[[list[range]], Any]) -> Any:
         """`reduce(tasks)`, resumed and saved as it goes. `name` tells this pass from any other."""
         if self.folder is None:
             return reduce(tasks)

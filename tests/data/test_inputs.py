@@ -77,7 +77,7 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("name", INPUTS)
-def test_every_kind_of_input(name, tmp_path, small_bands):
+def test_every_kind_of_input(name, tmp_path, small_blocks):
     make, result = INPUTS[name]
     data, (variances, vectors) = make(tmp_path), dense_pca(X, 3)
     pca = sfa.PCA(3).fit(data)
@@ -133,7 +133,7 @@ def test_a_corrupt_chunk_is_named(tmp_path, rows, damage):
         sfa.PCA(2).fit(tmp_path / "x")
 
 
-def test_dask_chunks_that_split_stored_ones_decode_them_once(small_bands):
+def test_dask_chunks_that_split_stored_ones_decode_them_once(small_blocks):
     store = CountingStore(zarr.storage.MemoryStore())
     array = stored(store, X, (200, 12))
     store.reads.clear()

@@ -52,7 +52,7 @@ def flat(ds):
 @pytest.mark.filterwarnings("ignore:Heywood", "ignore:Sources")
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("chunks", [None, {"time": 50, "lat": 3, "station": 4}])
-def test_every_model_equals_its_fit_to_the_bare_matrix(ds, method, chunks, tmp_path, small_bands):
+def test_every_model_equals_its_fit_to_the_bare_matrix(ds, method, chunks, tmp_path, small_blocks):
     data = ds.chunk(chunks) if chunks else ds
     model = getattr(data.fa, method)(*METHODS[method])
     bare = type(model)(**model.get_params()).fit(flat(ds))
@@ -101,7 +101,7 @@ def test_new_data_is_matched_by_label(ds):
             model.transform(other)
 
 
-def test_several_sample_dimensions_and_no_coordinates(small_bands):
+def test_several_sample_dimensions_and_no_coordinates(small_blocks):
     X, weights = linear(600, 12), np.arange(1.0, 21)
     epochs = xr.DataArray(X.reshape(20, 30, 12), dims=("epoch", "tick", "channel")).transpose(
         "tick", "channel", "epoch"
@@ -138,7 +138,7 @@ def test_weights_and_scales(ds):
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_a_packed_store_is_decoded_and_read_once(ds, tmp_path, zarr_format, small_bands):
+def test_a_packed_store_is_decoded_and_read_once(ds, tmp_path, zarr_format, small_blocks):
     import zarr
 
     packing = {

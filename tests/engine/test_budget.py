@@ -127,7 +127,7 @@ def test_the_default_budget_follows_a_slurm_job(monkeypatch):
     assert sfa.plan(sfa.PCA(2), linear()).budget_bytes == 1200 * MIB
 
 
-def test_tasks_have_one_blas_thread_and_the_limit_is_lifted(small_bands):
+def test_tasks_have_one_blas_thread_and_the_limit_is_lifted(small_blocks):
     seen = set()
 
     def watch(block):
@@ -141,7 +141,7 @@ def test_tasks_have_one_blas_thread_and_the_limit_is_lifted(small_bands):
     assert seen == {1, 2}
 
 
-def test_a_rerun_gives_the_same_bits_and_can_show_progress(small_bands, capsys):
+def test_a_rerun_gives_the_same_bits_and_can_show_progress(small_blocks, capsys):
     data = da.from_array(linear(gaps=0.1), (37, 12))
     first = sfa.PPCA(3).fit(data)
     assert not capsys.readouterr().err

@@ -84,7 +84,7 @@ def test_oil_flow(shared, solver):
 
 @pytest.mark.parametrize("kind", [sfa.PPCA, sfa.FactorAnalysis])
 @pytest.mark.parametrize("solver", ["auto", "em"])
-def test_likelihood_equals_a_dense_gaussian_under_any_chunking(kind, solver, small_bands):
+def test_likelihood_equals_a_dense_gaussian_under_any_chunking(kind, solver, small_blocks):
     X = linear(300, 20)
     options = {"solver": solver, "standardize": True, "feature_weights": np.linspace(1, 2, 20)}
     model = kind(3, **options).fit(X)

@@ -21,7 +21,7 @@ ALL = [*LINEAR, *STREAMED, sfa.ICA(3), sfa.MixtureOfFactorAnalyzers(1, 3, tol=1e
 
 @pytest.mark.parametrize("kind", [sfa.PPCA, sfa.FactorAnalysis])
 @pytest.mark.parametrize("share", [0.02, 0.3])
-def test_gaps_equal_dense_conditioning(kind, share, small_bands):
+def test_gaps_equal_dense_conditioning(kind, share, small_blocks):
     X = linear(300, 20, gaps=share)
     model = kind(3, standardize=True).fit(da.from_array(X, (70, 9)))
     covariance = model.get_covariance()
@@ -59,7 +59,7 @@ def test_pca_goes_through_ppca_and_scores_by_least_squares():
 
 
 @pytest.mark.parametrize("model", ALL, ids=repr)
-def test_masked_features_and_empty_rows_cost_nothing(model, small_bands):
+def test_masked_features_and_empty_rows_cost_nothing(model, small_blocks):
     X = linear(300, 20)
     holed = np.insert(np.insert(X, [0, 5], np.nan, axis=1), [0] * 70 + [200], np.nan, axis=0)
     expected, found = clone(model).fit(X), clone(model).fit(holed)
@@ -73,7 +73,7 @@ def test_masked_features_and_empty_rows_cost_nothing(model, small_bands):
 
 
 @pytest.mark.parametrize("model", ALL, ids=repr)
-def test_dropping_policies(model, small_bands):
+def test_dropping_policies(model, small_blocks):
     X = linear(400, 20)
     X[:130, 2] = X[250, 7] = np.nan  # whole panels lack a feature, which must not pass for a mask
     rows, columns = ~np.isnan(X).any(1), ~np.isnan(X).any(0)
@@ -109,7 +109,7 @@ def test_every_spelling_of_a_gap():
     ids=repr,
 )
 @pytest.mark.parametrize("gaps", [0, 0.1])
-def test_a_constant_feature_is_left_out_and_restored(model, gaps, small_bands):
+def test_a_constant_feature_is_left_out_and_restored(model, gaps, small_blocks):
     X = linear(200, 20, gaps=gaps)
     wider = np.c_[X, hide(np.full(200, 0.1), gaps)]
     found = clone(model).set_params(standardize=True).fit(wider)
@@ -124,7 +124,7 @@ def test_a_constant_feature_is_left_out_and_restored(model, gaps, small_bands):
     [*((model, 0) for model in ALL), (sfa.PPCA(3), 0.2), (sfa.FactorAnalysis(3), 0.2)],
     ids=repr,
 )
-def test_integer_weights_equal_repeated_rows(model, gaps, small_bands):
+def test_integer_weights_equal_repeated_rows(model, gaps, small_blocks):
     X, weights = linear(300, 20, gaps=gaps), np.random.default_rng(0).integers(0, 4, 300)
     repeated = X.repeat(weights, axis=0)
     X[weights == 0, 0] = np.inf

@@ -20,7 +20,7 @@ def cuts(length):
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("shape", [(200, 15), (30, 150)])
 @given(data=st.data())
-def test_every_solver_under_every_chunking_equals_the_dense_svd(solver, shape, data, small_bands):
+def test_every_solver_under_every_chunking_equals_the_dense_svd(solver, shape, data, small_blocks):
     X = linear(*shape, seed=data.draw(st.integers(0, 99)))
     pca = sfa.PCA(3, solver=solver).fit(da.from_array(X, (data.draw(cuts(shape[0])), data.draw(cuts(shape[1])))))
     variances, vectors = dense_pca(X, 3)
@@ -30,7 +30,7 @@ def test_every_solver_under_every_chunking_equals_the_dense_svd(solver, shape, d
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
-def test_float32_with_a_large_mean(solver, small_bands):
+def test_float32_with_a_large_mean(solver, small_blocks):
     X = (linear(3000) + 1e5).astype(np.float32)
     pca = sfa.PCA(3, solver=solver).fit(X)
     assert_allclose(pca.explained_variance_, dense_pca(X, 3)[0], rtol=1e-6)
@@ -59,7 +59,7 @@ def test_float32_krylov_keeps_six_digits(mean, decay):
 
 @pytest.mark.parametrize("solver", ["auto", "tsqr"])
 @pytest.mark.parametrize("count", [None, 11])
-def test_singular_values_over_ten_decades(solver, count, small_bands):
+def test_singular_values_over_ten_decades(solver, count, small_blocks):
     rng = np.random.default_rng(0)
     left = rng.normal(size=(2000, 11))
     singular = np.geomspace(1, 1e-10, 11)
