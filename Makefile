@@ -1,15 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FLOORS := $(VENV)-floors
+NEWEST := $(VENV)-newest
+PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint bench kill-test wheel-test
+.PHONY: demo test test-floors test-newest lint bench kill-test wheel-test
 
 demo: $(VENV)/base.stamp
 	$(BIN)/scalable-fa demo
 	@echo "(The command is $(abspath $(BIN))/scalable-fa.)"
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python $(PYTEST)
+
+# The tests with the oldest versions that pyproject.toml allows.
+test-floors: $(FLOORS)/installed.stamp
+	$(FLOORS)/bin/python $(PYTEST)
+
+# The tests on the newest Python that can be had, with the newest version of every package.
+test-newest: $(NEWEST)/installed.stamp
+	$(NEWEST)/bin/python $(PYTEST)
 
 kill-test: $(VENV)/dev.stamp
 	KILL_TRIALS=30 $(BIN)/python -m pytest -s tests/unattended/test_signals.py -k sigkill
@@ -40,4 +51,19 @@ $(VENV)/base.stamp: pyproject.toml | $(BIN)/python
 
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet 'uv>=0.8'
+
+$(FLOORS)/installed.stamp: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FLOORS)
+	$(BIN)/uv pip install --quiet --python $(FLOORS)/bin/python --resolution lowest-direct \
+		--all-extras --requirements pyproject.toml --editable .
+	touch $@
+
+$(NEWEST)/installed.stamp: pyproject.toml .ci/newest-python | $(BIN)/uv
+	python=$$(.ci/newest-python $(BIN)/uv "$(abspath $(VENV))/pythons") && \
+	$(BIN)/uv venv --quiet --clear --python "$$python" $(NEWEST)
+	$(BIN)/uv pip install --quiet --python $(NEWEST)/bin/python --only-binary :all: --editable '.[dev]'
 	touch $@

@@ -26,8 +26,40 @@ from scalable_fa.engine.run import progress_bar, run
 def write(result: Any, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None) -> None:
     """Compute a result into a Zarr store, which appears at `path` only when it is whole.
 
-    An array becomes a bare Zarr array, and a DataArray or Dataset a group; `open_data` opens either. After an
-    interruption, call it again.
+    A lazy result is computed and written chunk by chunk, so it may be larger than memory. `open_data` opens
+    the store again. After an interruption, repeat the call; it starts from the beginning.
+
+    Parameters
+    ----------
+    result
+        A NumPy or Dask array, which becomes a bare Zarr array, or an xarray DataArray or Dataset, which becomes
+        a Zarr group. A DataArray without a name is stored as "values". For a model, use its `save` method.
+    path
+        The path or fsspec URL of the store. With a Dask cluster, every worker must be able to write there.
+    overwrite
+        Whether to replace a Zarr store that is at `path`. Other files are never replaced.
+    storage_options
+        Passed to fsspec, for example the credentials of a bucket.
+
+    Returns
+    -------
+    None
+        The store is complete when the call returns.
+
+    Raises
+    ------
+    FileExistsError
+        If `path` holds a Zarr store and `overwrite` is false, or if it holds other files.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import numpy as np
+    >>> import scalable_fa as sfa
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     sfa.write(np.ones((100, 3)), f"{folder}/data.zarr")
+    ...     sfa.open_data(f"{folder}/data.zarr").shape
+    (100, 3)
     """
     if not isinstance(result, xr.DataArray | xr.Dataset | da.Array | np.ndarray):
         raise TypeError(
@@ -82,8 +114,13 @@ def _write_dataset(dataset: xr.Dataset, store: Any) -> None:
     with consolidating():
         dataset.to_zarr(store, mode="w", zarr_format=3, compute=False, write_empty_chunks=True)
     group = zarr.open_group(store, mode="r+", use_consolidated=False)
-    targets: list[Any] = [group[str(name)] for name in lazy]
-    _store(list(lazy.values()), [target.with_config({"write_empty_chunks": True}) for target in targets])
+    _store(list(lazy.values()), [_keeping_empty_chunks(group[str(name)]) for name in lazy])
+
+
+def _keeping_empty_chunks(array: Any) -> zarr.Array:
+    """The same stored array, set to write even a chunk of fill values, so that an absent chunk means a lost one."""
+    config: Any = {"write_empty_chunks": True}
+    return zarr.Array(zarr.AsyncArray(array.metadata, array.store_path, config=config))  # with_config needs Zarr 3.1.6
 
 
 class _Gate:
