@@ -56,14 +56,15 @@ $(VENV)/%.stamp: pyproject.toml | $(BIN)/python
 $(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet 'uv>=0.8'
 
+# Unlike pip, uv compiles nothing unasked. Where Python may not cache bytecode, each process would then start slowly.
 $(FLOORS)/installed.stamp: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FLOORS)
-	$(BIN)/uv pip install --quiet --python $(FLOORS)/bin/python --resolution lowest-direct \
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(FLOORS)/bin/python --resolution lowest-direct \
 		--all-extras --requirements pyproject.toml --editable .
 	touch $@
 
 $(NEWEST)/installed.stamp: pyproject.toml .ci/newest-python | $(BIN)/uv
 	python=$$(.ci/newest-python $(BIN)/uv "$(abspath $(VENV))/pythons") && \
 	$(BIN)/uv venv --quiet --clear --python "$$python" $(NEWEST)
-	$(BIN)/uv pip install --quiet --python $(NEWEST)/bin/python --only-binary :all: --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(NEWEST)/bin/python --only-binary :all: --editable '.[dev]'
 	touch $@
