@@ -10,8 +10,8 @@ import wrapt
 if TYPE_CHECKING:
     from scalable_fa import plot as plot
     from scalable_fa.data.opening import open_data as open_data
+    from scalable_fa.data.output.writing import write as write
     from scalable_fa.data.summary import Summary as Summary
-    from scalable_fa.data.writing import write as write
     from scalable_fa.engine.files import TryLaterError as TryLaterError
     from scalable_fa.models.factor_analysis import FactorAnalysis as FactorAnalysis
     from scalable_fa.models.ica import ICA as ICA
@@ -37,7 +37,7 @@ _HOMES = {
     "Summary": "scalable_fa.data.summary",
     "summarize": "scalable_fa.operations.summarizing",
     "open_data": "scalable_fa.data.opening",
-    "write": "scalable_fa.data.writing",
+    "write": "scalable_fa.data.output.writing",
     "load": "scalable_fa.models.registry",
     "plan": "scalable_fa.operations.planning",
     "select": "scalable_fa.operations.selection",

@@ -11,7 +11,7 @@ import xarray as xr
 from matplotlib import pyplot
 
 import scalable_fa as sfa
-from scalable_fa.data.publishing import OutputExistsError
+from scalable_fa.data.output.publishing import OutputExistsError
 from scalable_fa.reporting import figures
 
 MARKUP = '<script>alert("$^{$")</script>'

@@ -151,3 +151,12 @@ def zero_gaps(values: Array, gaps: Array) -> Array:
     bits = values.view(f"i{values.itemsize}")
     np.bitwise_and(bits, gaps.view(np.int8) - np.int8(1), out=bits)
     return values
+
+
+def out_of_range_gap(dtype: DTypeLike) -> Array:
+    """The NaN that stands for a value outside its variable's valid range.
+
+    Its spare bits tell it from other gaps, and survive slicing, joining and casting. So the first pass can count such
+    values wherever they were read, and no reader needs a way to report back.
+    """
+    return np.array(0x7FE5A000, np.uint32).view(np.float32).astype(dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -30,7 +29,6 @@ def _opened(
     dim: list[str] | None,
     running: Running,
 ) -> Iterator[tuple[Any, Any]]:
-    from scalable_fa.data.integrity import absent_chunks_warning
     from scalable_fa.data.locations import shown
     from scalable_fa.models.registry import ABLE, MODELS
 
@@ -43,8 +41,6 @@ def _opened(
     if output is not None:
         check_output(output, overwrite, source, saved)
     with running.started():
-        for warning in absent_chunks_warning(model.match_input(data)):
-            warnings.warn(warning, stacklevel=1)
         yield model, data
     if output is not None:
         running.say(f"Wrote {shown(output)}")

@@ -47,7 +47,7 @@ def _is_array(files: Any, path: str) -> bool:
 
 def check_output(output: str, overwrite: bool, *inputs: str | None) -> None:
     """Find a bad output before the work."""
-    from scalable_fa.data import publishing
+    from scalable_fa.data.output import publishing
 
     check_apart(output, *inputs)
     publishing.check_output(output, overwrite)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from scalable_fa.data.writing import plain
+from scalable_fa.data.output.writing import plain
 from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.linear import Linear

@@ -2,66 +2,41 @@
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
-import zlib
-from pathlib import Path
-from typing import Any
 
 import dask
-import dask.array as da
 import numpy as np
-from zarr.core.sync import sync
-from zarr.storage import LocalStore
 
-from scalable_fa.data.stored import ZarrSource, zarr_behind, zarr_of
+from scalable_fa.data.formats.graphs import absent_within, fingerprints_within, sources_within
 from scalable_fa.data.table import Table
-from scalable_fa.engine.chunks import ChunkGrid, RawFile, dense
+from scalable_fa.engine.chunks import dense
 from scalable_fa.engine.matrix import Box, Part
-
-SIZED_CHUNKS = 2000  # whose stored sizes enter a fingerprint
-CHECKSUMMED_TO = 2**28  # bytes on a local disk, which take a fraction of a second
-JOINING = ("original-", "array-", "open_dataset-", "concatenate-")  # layers that leave out no chunk
 
 
 def absent_chunks_allowed() -> bool:
+    """Whether the user has said that the store is sparse on purpose."""
     return bool(dask.config.get("scalable_fa.allow_absent_chunks", False))
 
 
-def absent_chunks(table: Table) -> str | None:
+def doubts_about(table: Table) -> list[str]:
+    """Warnings about how an input is stored: chunks that are absent, and metadata that can be read in two ways."""
+    parts = table.matrix.parts_and_weights
+    doubts = [doubt for part in parts for source in sources_within(part.source) for doubt in source.doubts()]
+    if not absent_chunks_allowed() and (absent := _absent_chunks(parts)):
+        doubts.append(
+            f"{absent}. If the store is half written, this result is wrong. "
+            "If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)."
+        )
+    return list(dict.fromkeys(doubts))
+
+
+def _absent_chunks(parts: list[Part]) -> str | None:
     """A description of the chunks that are not in the store and would read as a number, if there are any."""
-    parts = () if absent_chunks_allowed() else table.matrix.parts
-    for source in (source for part in parts for source in _sources(part)):
-        stored = zarr_of(source)
-        if stored is None or not (absent := stored.absent()):
-            continue
-        position = next(position for position in stored.positions() if stored.key(position) == absent[0])
-        corner = tuple(slice(at * step, at * step + 1) for at, step in zip(position, stored.stored_shape, strict=True))
+    for source, absent in (found for part in parts for found in absent_within(part.source)):
+        corner = tuple(slice(side.start, side.start + 1) for side in absent[0])
         if not np.isnan(fill := float(source[corner].item())):
-            total = sum(1 for _ in stored.positions())
-            where = f" of {stored.array.basename!r}" if stored.array.path else ""
-            return (
-                f"{len(absent)} of the {total} chunks{where} are absent from the store "
-                f"(such as {absent[0]}) and read as {fill:g}"
-            )
+            return f"{source.describe_absent(absent)} and read as {fill:g}"
     return None
-
-
-def _sources(part: Part) -> list[Any]:
-    """What a part reads whole: its own source, or each of the stores that a glob has joined."""
-    if not part.is_graph:
-        return [part.source]
-    layers = part.source.dask.layers
-    if not all(name.startswith(JOINING) for name in layers):
-        return []
-    wrapped = [layer[name] for name, layer in layers.items() if name.startswith("original-")]
-    return [zarr_behind(da.from_array(item, -1, name=False, meta=part.source._meta)) for item in wrapped]
-
-
-def absent_chunks_warning(table: Table) -> list[Warning]:
-    remedy = "If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)."
-    absent = absent_chunks(table)
-    return [UserWarning(f"{absent}. If the store is half written, this result is wrong. {remedy}")] if absent else []
 
 
 def fingerprint(table: Table) -> str:
@@ -71,8 +46,8 @@ def fingerprint(table: Table) -> str:
         for box in _probes(part):
             values = part.source[box]
             digest.update(dense(values.compute() if part.is_graph else values, np.float64).tobytes())
-        for source in _sources(part):
-            digest.update(repr(_storage(source)).encode())
+        for evidence in fingerprints_within(part.source):
+            digest.update(repr(evidence).encode())
     return digest.hexdigest()
 
 
@@ -99,40 +74,3 @@ def _probes(part: Part) -> list[Box]:
             sides.append(slice(int(edges[at]), int(edges[at + 1])))
         boxes.append(tuple(sides))
     return [box for index, box in enumerate(boxes) if box not in boxes[:index]]
-
-
-def _storage(source: Any) -> list[Any]:
-    """Evidence from the stored bytes. Times are the last resort, because a copy of the input changes them."""
-    stored, files = zarr_of(source), _local_files(source)
-    if files and (sizes := [_size(path) for path in files]) and sum(filter(None, sizes)) <= CHECKSUMMED_TO:
-        return [size and zlib.crc32(path.read_bytes()) for path, size in zip(files, sizes, strict=True)]
-    if stored is not None and (stored.array.compressors or not files):
-        return _sizes(stored)
-    return [int(path.stat().st_mtime) for path in files if path.exists()]
-
-
-def _local_files(source: Any) -> list[Path]:
-    if (stored := zarr_of(source)) is not None and isinstance(store := stored.array.store, LocalStore):
-        return [store.root / stored.array.path / stored.key(position) for position in stored.positions()]
-    chunks = source.by_position.values() if isinstance(source, ChunkGrid) else [source]
-    return [Path(chunk.path) for chunk in chunks if type(chunk) is RawFile]
-
-
-def _size(path: Path) -> int | None:
-    return path.stat().st_size if path.exists() else None
-
-
-def _sizes(stored: ZarrSource) -> list[Any]:
-    """A chunk's compressed size changes when it gets new values, though not with every small edit."""
-
-    async def size(key: str) -> int | None:
-        try:
-            return await stored.array.store.getsize((stored.array.store_path / key).path)
-        except FileNotFoundError:
-            return None
-
-    async def sizes(keys: list[str]) -> list[int | None]:
-        return await asyncio.gather(*map(size, keys))
-
-    keys = [stored.key(position) for position in stored.positions()]
-    return sync(sizes(keys[:: -(-len(keys) // SIZED_CHUNKS)]))

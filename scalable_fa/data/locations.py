@@ -5,14 +5,32 @@ from __future__ import annotations
 import glob
 import os
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import fsspec
 import zarr
 
+ZARR_ROOTS = ("zarr.json", ".zgroup", ".zarray")
+CONTAINER = re.compile(r"(.*?\.(?:h5|hdf5?|he5|nwb|nc4?|cdf|zip))/(.+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file or folder of a file system, and the path of a group or array `inner` to it, if one was named."""
+
+    files: Any
+    path: str
+    inner: str = ""
+
+    def __str__(self) -> str:
+        return shown("/".join(filter(None, [self.path, self.inner])))
+
 
 def shown(path: object) -> str:
     """A path or URL without any password or signature in it."""
+    if isinstance(path, list | tuple):
+        return ", ".join(map(shown, path[:3])) + (", ..." if len(path) > 3 else "")
     text = str(path)
     return re.sub(r"\?\S*=.*", "", re.sub(r"://[^/]*@", "://", text)) if "://" in text else text
 
@@ -59,7 +77,7 @@ def zarr_store(files: Any, path: str, read_only: bool = False) -> Any:
 
 
 def is_zarr(files: Any, path: str) -> bool:
-    return any(files.exists(f"{path}/{name}") for name in ("zarr.json", ".zarray", ".zgroup"))
+    return any(files.exists(f"{path}/{name}") for name in ZARR_ROOTS)
 
 
 def members(files: Any, target: str) -> list[str]:
@@ -68,6 +86,26 @@ def members(files: Any, target: str) -> list[str]:
     if files.exists(target):
         return [target]
     return sorted(files.glob(target), key=natural_order) if glob.has_magic(target) else []
+
+
+def is_path(value: Any) -> bool:
+    """Whether a value is a path, a glob or a URL, or a list of them."""
+    items = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(item, str | os.PathLike) for item in items)
+
+
+def find(path: Any, storage_options: dict[str, Any] | None = None) -> list[Place]:
+    """The places that a path, a glob or a list of them names, in order. It is an error if one names none."""
+    if isinstance(path, list | tuple):
+        return [place for item in path for place in find(item, storage_options)]
+    files, target = filesystem(path, storage_options)
+    if names := members(files, target):
+        return [Place(files, name.rstrip("/")) for name in names]
+    if within := CONTAINER.fullmatch(target):
+        places = [Place(files, name, within[2].strip("/")) for name in members(files, within[1]) if files.isfile(name)]
+        if places:
+            return places
+    raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")
 
 
 def natural_order(name: str) -> list[Any]:

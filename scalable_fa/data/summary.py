@@ -12,9 +12,9 @@ from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.scatter import Gram
 from scalable_fa.algebra.spectrum import EPSILON
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import match, positions
-from scalable_fa.data.sources import as_part
 from scalable_fa.engine.chunks import dense
 
 

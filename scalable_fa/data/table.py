@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -12,15 +11,15 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.conventions import choose_variables, listing, sample_dimensions
+from scalable_fa.data.formats.decoding import descriptive
+from scalable_fa.data.formats.internals import is_loaded
+from scalable_fa.data.formats.objects import as_part, column_names, gives_lazy_results, variable_part
 from scalable_fa.data.layout import Field, Layout, renamed, renaming
 from scalable_fa.data.matching import match
-from scalable_fa.data.netcdf import chunked
-from scalable_fa.data.opening import open_data
-from scalable_fa.data.sources import as_part
+from scalable_fa.data.opening import as_input
 from scalable_fa.engine.matrix import Matrix, Part
 
 Dims = Hashable | Sequence[Hashable] | None
@@ -35,6 +34,7 @@ class Table:
     layout: Layout
     lazy: bool
     labels: xr.Dataset | None = None
+    doubts: tuple[str, ...] = ()  # warnings about what was taken from the input, for a fit to give and to keep
 
     @property
     def sized(self) -> bool:
@@ -96,7 +96,7 @@ class Table:
 
 def open_table(data: Any, dim: Dims = None) -> Table:
     """An input to fit."""
-    data = _opened(data)
+    data = as_input(data)
     if not isinstance(data, xr.DataArray | xr.Dataset):
         return _unlabelled(data)
     dataset = _as_dataset(data)
@@ -110,14 +110,14 @@ def open_table(data: Any, dim: Dims = None) -> Table:
 
 
 def _holds_numbers(variable: xr.Variable) -> bool:
-    if variable.dtype != object or not variable._in_memory:
+    if variable.dtype != object or not is_loaded(variable):
         return variable.dtype.kind in "biufc"
     return any(isinstance(value, Number | np.bool_) and value == value for value in variable.values.flat)
 
 
 def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Table:
     """An input to a fitted model, with its columns in the model's order."""
-    data = _opened(data)
+    data = as_input(data)
     if expected.kind == "array" or not isinstance(data, xr.DataArray | xr.Dataset):
         table = open_table(data, dim)
     else:
@@ -152,10 +152,6 @@ def _counterparts(dataset: xr.Dataset, expected: Layout, named: bool) -> list[Ha
     return names
 
 
-def _opened(data: Any) -> Any:
-    return open_data(data) if isinstance(data, str | os.PathLike) else data
-
-
 def _as_dataset(data: xr.DataArray | xr.Dataset) -> xr.Dataset:
     if isinstance(data, xr.DataArray):
         return data.to_dataset(name="__values__" if data.name is None or data.name in data.coords else data.name)
@@ -179,9 +175,7 @@ def _unlabelled(data: Any) -> Table:
             f"Expected a 2-D array, but the input has {len(shape)} dimensions, with shape {shape}. {remedy}"
         )
     _check_shape(shape)
-    frame = isinstance(data, pd.DataFrame)
-    layout = Layout.plain(shape[1], data.columns if frame else None)
-    return Table(Matrix((part,)), layout, not part.in_memory and not isinstance(data, np.ndarray))
+    return Table(Matrix((part,)), Layout.plain(shape[1], column_names(data)), gives_lazy_results(data))
 
 
 def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, ...], is_dataset: bool) -> Table:
@@ -190,7 +184,6 @@ def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, 
     fields = []
     for name in names:
         variable = dataset[name].variable
-        values = variable.data if variable.chunks or variable._in_memory else chunked(variable).data
         shown = None if name == "__values__" else name
         if _zeros_are_masked(variable.encoding):
             warnings.warn(
@@ -198,9 +191,9 @@ def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, 
                 "If the zeros are data, open the store with sfa.open_data.",
                 stacklevel=2,
             )
-        parts.append(as_part(values, f"variable {name!r}" if shown else "the input", variable.get_axis_num(dims)))
+        parts.append(variable_part(variable, shown, variable.get_axis_num(dims)))
         sizes = {dim: size for dim, size in variable.sizes.items() if dim not in dims}
-        fields.append(Field(shown, tuple(sizes), tuple(sizes.values()), dict(variable.attrs)))
+        fields.append(Field(shown, tuple(sizes), tuple(sizes.values()), descriptive(variable.attrs)))
     matrix = Matrix(tuple(parts))
     _check_shape((matrix.shape[0], min(part.width for part in parts)))
     coords = dataset.coords.to_dataset().drop_dims(dims, errors="ignore").compute().copy(deep=True).drop_encoding()

@@ -11,9 +11,10 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import is_latitude, listing
+from scalable_fa.data.formats.numbers import check_real
+from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Field, Layout, is_permutation
 from scalable_fa.data.matching import positions
-from scalable_fa.data.sources import as_part, check_real
 from scalable_fa.data.table import Table
 from scalable_fa.engine.reader import checked_weights
 

@@ -1,11 +1,10 @@
-"""Slicing an array that is held in chunks or in a raw file."""
+"""Slicing an array that is held in chunks."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -93,36 +92,3 @@ class ChunkGrid:
 
     def __getitem__(self, box: Box) -> Any:
         return assemble(self.edges, box, self.by_position.__getitem__)
-
-
-@dataclass(frozen=True)
-class RawFile:
-    """An uncompressed array in a file. Each read maps it afresh, so its pages never pile up as resident memory."""
-
-    path: str
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    order: Literal["C", "F"] = "C"
-
-    @classmethod
-    def of_memmap(cls, mapped: np.memmap) -> RawFile:
-        """The file that a memory map covers."""
-        return cls(
-            str(mapped.filename),
-            mapped.offset,
-            mapped.shape,
-            mapped.dtype,
-            "C" if mapped.flags.c_contiguous else "F",
-        )
-
-    def __getitem__(self, box: Box) -> Array:
-        if self.order == "C":
-            return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[box])
-        # A block of rows touches pages all over a column-major file, so map a few columns at a time.
-        values = np.empty([side.stop - side.start for side in box], self.dtype)
-        for start in range(box[-1].start, box[-1].stop, 16):
-            columns = slice(start, min(start + 16, box[-1].stop))
-            mapped = np.memmap(self.path, self.dtype, "r", self.offset, self.shape, "F")
-            values[..., start - box[-1].start : columns.stop - box[-1].start] = mapped[(*box[:-1], columns)]
-        return values

@@ -11,9 +11,10 @@ import xarray as xr
 
 from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Layout
+from scalable_fa.data.locations import is_path
 from scalable_fa.data.opening import open_data
-from scalable_fa.data.sources import as_part
 from scalable_fa.data.table import Table, match_table, open_table
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.blocks import Blocks, S
@@ -55,7 +56,7 @@ def reduce_rows(table: Table, kernel: Callable[[Panel], S], needs: Needs, label:
 
 def decode_scores(scores: Any, layout: Layout, count: int, decode: Callable[[Panel], Array], beside: Any = None) -> Any:
     """Map scores to features. `beside` is one more value for each row, which `decode` gets as a last column."""
-    if isinstance(scores, str) or hasattr(scores, "__fspath__"):
+    if is_path(scores):
         scores = open_data(scores)
     if isinstance(scores, xr.Dataset) and "scores" in scores:
         scores = scores["scores"]

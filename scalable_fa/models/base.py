@@ -17,8 +17,9 @@ from scalable_fa.algebra.inference import Decoder, weighted_total
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.publishing import PathLike
+from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims, Table, match_table, open_table
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
@@ -268,7 +269,10 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             The data, with its columns in the model's order.
         """
         self.require_fit()
-        return match_table(X, self.layout_, type(self).__name__, self.dim)
+        table = match_table(X, self.layout_, type(self).__name__, self.dim)
+        for text in (*table.doubts, *doubts_about(table)):
+            warnings.warn(text, stacklevel=3)
+        return table
 
     def fit_transform(
         self, X: Any, y: None = None, sample_weight: Any = None, *, checkpoint: PathLike | None = None

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.panel import BadValueError
-from scalable_fa.data.integrity import absent_chunks_warning
+from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Table
 from scalable_fa.data.weights import with_sample_weight
@@ -47,8 +47,8 @@ class Input:
         return self.table.matrix.shape
 
     def notes(self) -> list[Note]:
-        """What is wrong with the store that it comes from."""
-        return [Note(str(warning)) for warning in absent_chunks_warning(self.table)]
+        """What may be wrong with it, as far as its metadata tells."""
+        return [Note(text) for text in (*self.table.doubts, *doubts_about(self.table))]
 
     @contextmanager
     def passes(

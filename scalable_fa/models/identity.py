@@ -14,9 +14,9 @@ from sklearn.base import BaseEstimator
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.integrity import fingerprint
-from scalable_fa.data.publishing import PathLike
+from scalable_fa.data.output.publishing import PathLike
+from scalable_fa.data.output.writing import plain
 from scalable_fa.data.table import Table
-from scalable_fa.data.writing import plain
 from scalable_fa.engine.checkpoint import Checkpoint, Identity
 from scalable_fa.models.storage import library_class
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from scalable_fa.data.publishing import PathLike
+from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.models import storage
 from scalable_fa.models.base import Model
 from scalable_fa.models.factor_analysis import FactorAnalysis

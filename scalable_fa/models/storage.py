@@ -14,16 +14,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 import zarr
-from zarr.core.sync import sync
 from zarr.storage import StorePath
 
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.scatter import Gram, Root
+from scalable_fa.data.formats.internals import wait_for
 from scalable_fa.data.layout import Field, Layout, renamed
 from scalable_fa.data.locations import shown
-from scalable_fa.data.publishing import PathLike, publish, readable
+from scalable_fa.data.output.publishing import PathLike, publish, readable
+from scalable_fa.data.output.writing import consolidating, plain, stacked_levels, storable
 from scalable_fa.data.summary import Summary
-from scalable_fa.data.writing import consolidating, plain, stacked_levels, storable
 from scalable_fa.models.quantities import arrays, facts
 
 FORMAT_VERSION = 1
@@ -139,7 +139,7 @@ def _checksums(store: Any) -> dict[str, int]:
         contents = {key: await StorePath(store, key).get() for key in keys}
         return {key: zlib.crc32(content.to_bytes()) for key, content in contents.items() if content is not None}
 
-    return sync(read())
+    return wait_for(read())
 
 
 def _digest(content: dict[str, Any]) -> int:

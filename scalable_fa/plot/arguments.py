@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from scalable_fa.data.conventions import listing
+from scalable_fa.algebra.notes import listing
 from scalable_fa.models.base import Model
 from scalable_fa.solvers.components import is_integer
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import listing
 from scalable_fa.models.checks import check_count
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.arguments import choose

@@ -10,8 +10,8 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.features import safe_divide
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import listing
 from scalable_fa.models.checks import check_choice
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.arguments import check_model, choose

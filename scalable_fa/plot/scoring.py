@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import dask.array as da
@@ -11,6 +10,8 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.conventions import is_time, listing
+from scalable_fa.data.formats.internals import is_loaded
+from scalable_fa.data.locations import is_path
 from scalable_fa.data.opening import open_data
 from scalable_fa.models.base import Model
 from scalable_fa.plot.text import component_label, literal, position_text
@@ -21,7 +22,7 @@ def labelled_scores(source: Any, X: Any, method: str | None = None) -> xr.DataAr
     if isinstance(source, Model) == (X is None):
         raise TypeError("Pass a fitted model and the data to score, or only the result of transform.")
     given = source if X is None else source.transform(X, method=method)
-    scores = _as_labelled(open_data(given) if isinstance(given, str | os.PathLike) else given)
+    scores = _as_labelled(open_data(given) if is_path(given) else given)
     if scores.ndim < 2 or not scores.size:
         raise ValueError(f"There are no rows to draw: the scores have shape {scores.shape}.")
     frame = source if X is None else X
@@ -62,7 +63,7 @@ def _naive(index: pd.Index) -> Any:
 def columns(scores: xr.DataArray, chosen: list[int]) -> Any:
     """Some components' values. A file that xarray opened without Dask is still not loaded whole."""
     picked = scores.variable[..., chosen]
-    if picked.chunks is None and not picked._in_memory:
+    if picked.chunks is None and not is_loaded(picked):
         picked = picked.chunk("auto")
     return picked.data
 

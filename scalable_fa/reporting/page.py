@@ -9,7 +9,7 @@ from typing import Any
 
 import scalable_fa
 from scalable_fa.data.locations import shown
-from scalable_fa.data.publishing import OutputExistsError, PathLike
+from scalable_fa.data.output.publishing import OutputExistsError, PathLike
 from scalable_fa.engine.files import naming_failures, replacing
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.overview import overview

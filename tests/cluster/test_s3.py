@@ -17,7 +17,7 @@ import pytest
 import xarray as xr
 
 import scalable_fa as sfa
-from scalable_fa.data import publishing
+from scalable_fa.data.output import publishing
 from scalable_fa.operations.cluster import connect
 from tests.cluster.support import assert_same, command, planted, require, reserved_port, until
 

@@ -10,7 +10,6 @@ import zarr
 from sklearn.base import clone
 
 import scalable_fa as sfa
-from scalable_fa.data import integrity
 from scalable_fa.engine import checkpoint
 from scalable_fa.solvers.mixture import MixtureProblem
 from scalable_fa.solvers.picard import Picard
@@ -169,7 +168,7 @@ def test_one_changed_value_is_refused_and_a_touched_input_is_not(kind, tmp_path)
 
 @pytest.mark.parametrize("compressors", ["auto", None])
 def test_a_rewritten_chunk_of_a_large_store_is_refused(compressors, monkeypatch):
-    monkeypatch.setattr(integrity, "CHECKSUMMED_TO", 0)
+    monkeypatch.setattr("scalable_fa.data.formats.source.CHECKSUMMED_TO", 0)
     array = stored("in.zarr", ROWS, (50, 40), compressors=compressors)
     os.utime("in.zarr/c/2/0", (1e9, 1e9))
     sfa.PCA(3).fit(array, checkpoint="saved")

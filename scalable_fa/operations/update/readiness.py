@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from scalable_fa.data.formats.zarr_arrays import zarr_of
 from scalable_fa.data.integrity import absent_chunks_allowed
 from scalable_fa.data.locations import shown
-from scalable_fa.data.stored import zarr_of
 from scalable_fa.engine.files import TryLaterError
 from scalable_fa.operations.update.checksums import Seal
 from scalable_fa.operations.update.source import Growth, Piece

@@ -20,9 +20,9 @@ import xarray as xr
 from sklearn.base import clone
 
 from scalable_fa.data.matching import match
-from scalable_fa.data.publishing import PathLike, check_output
+from scalable_fa.data.output.publishing import PathLike, check_output
+from scalable_fa.data.output.writing import write
 from scalable_fa.data.weights import feature_weights
-from scalable_fa.data.writing import write
 from scalable_fa.engine.checkpoint import Identity
 from scalable_fa.engine.files import TryLaterError, exclusive, naming_failures
 from scalable_fa.models.identity import identity_of

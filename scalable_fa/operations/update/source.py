@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import glob
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
-import zarr
 
 from scalable_fa.data.conventions import is_time
-from scalable_fa.data.locations import filesystem, is_zarr, natural_order, shown
-from scalable_fa.data.opening import open_data, open_one
-from scalable_fa.data.publishing import PathLike
-from scalable_fa.data.sources import as_part
-from scalable_fa.data.stored import DecodedSource, ZarrSource, zarr_of
+from scalable_fa.data.formats.decoding import Reading
+from scalable_fa.data.formats.objects import as_part
+from scalable_fa.data.formats.source import Source
+from scalable_fa.data.formats.zarr_arrays import zarr_of
+from scalable_fa.data.locations import Place, find, is_zarr, shown
+from scalable_fa.data.opening import Paths, open_data, open_one
 from scalable_fa.data.table import Dims, Table, open_table
 from scalable_fa.engine.files import TryLaterError
-from scalable_fa.engine.matrix import Part
 
 VERSION_KEYS = ("size", "mtime", "ETag", "etag", "LastModified", "last_modified", "updated")
 
@@ -52,7 +49,7 @@ class Variable:
     """A stored array, and the axis along which it grows."""
 
     name: str
-    source: ZarrSource | DecodedSource
+    source: Source
     axis: int
 
 
@@ -60,7 +57,7 @@ class Variable:
 class Growth:
     """A row here is one step along `dim`, whatever other sample dimensions there are."""
 
-    source: PathLike
+    source: Paths
     storage_options: dict[str, Any] | None
     data: Any
     table: Table
@@ -68,13 +65,15 @@ class Growth:
     @classmethod
     def open(
         cls,
-        source: PathLike,
+        source: Paths,
         variables: Sequence[str] | None,
         dim: Dims,
         storage_options: dict[str, Any] | None = None,
+        **options: Any,
     ) -> Growth:
+        """Open the input as `open_data` would with these `options`."""
         try:
-            data = open_data(source, variables, storage_options)
+            data = open_data(source, variables, storage_options, **options)
         except ValueError as error:
             if "conflicting sizes" not in str(error):
                 raise
@@ -104,20 +103,18 @@ class Growth:
 
     @cached_property
     def files(self) -> Any:
-        return filesystem(self.source, self.storage_options)[0]
+        return self._places[0].files
+
+    @cached_property
+    def _places(self) -> list[Place]:
+        return find(self.source, self.storage_options)
 
     def rows(self, start: int, stop: int) -> Any:
         """Some rows, lazily, labelled as the input is."""
-        labels, parts = self.table.labels, self.table.matrix.parts
+        labels = self.table.labels
         if (start, stop) == (0, self.length):  # an untouched view is read without a graph
             return self.data
-        if labels is None:
-            return _through_reader(parts[0], self.data)[start:stop]
-        variables = {
-            name: item.variable.copy(data=_through_reader(part, item.data))
-            for (name, item), part in zip(labels.data_vars.items(), parts, strict=True)
-        }
-        return labels.assign(variables).isel({self.dim: slice(start, stop)})
+        return self.data[start:stop] if labels is None else labels.isel({self.dim: slice(start, stop)})
 
     def values(self, start: int, stop: int) -> list[np.ndarray]:
         """Some rows of each variable, in memory."""
@@ -134,12 +131,14 @@ class Growth:
     @cached_property
     def _members(self) -> list[tuple[str, int, int, list[Variable] | None]]:
         """Each store or file of a glob: its path, its range of rows, and its arrays if it is a store."""
-        target = filesystem(self.source, self.storage_options)[1].rstrip("/")
-        if self.files.exists(target) or not glob.has_magic(target):
-            return [(target, 0, self.length, self._variables(target, self.data))]
-        members, stop = [], 0
-        for path in sorted((name.rstrip("/") for name in self.files.glob(target)), key=natural_order):
-            opened = open_one(self.files, path, [])
+        if len(self._places) == 1:
+            path = self._places[0].path
+            return [(path, 0, self.length, self._variables(path, self.data))]
+        members = []
+        stop = 0
+        for place in self._places:
+            path = place.path
+            opened = open_one(place, Reading())
             if isinstance(opened, xr.Dataset) and self.dim in opened.coords and self.dim not in opened.dims:
                 opened = opened.expand_dims(self.dim)
             if (span := self._span(opened, stop)) is not None:
@@ -159,7 +158,7 @@ class Growth:
     def _variables(self, path: str, opened: Any) -> list[Variable] | None:
         if not is_zarr(self.files, path):
             return None
-        if isinstance(opened, zarr.Array | da.Array):
+        if not isinstance(opened, xr.Dataset):
             return [Variable("", as_part(opened).source, 0)]
         names = [field.name for field in self.table.layout.fields if field.name in opened]
         return [
@@ -190,8 +189,3 @@ class Growth:
 
 def _version(info: dict[str, Any]) -> str:
     return " ".join(str(info[key]) for key in VERSION_KEYS if key in info)
-
-
-def _through_reader(part: Part, array: Any) -> Any:
-    """A slice of a Zarr array would otherwise lose our reader, which is faster and names a corrupt chunk."""
-    return array if zarr_of(part.source) is None else part.as_dask()

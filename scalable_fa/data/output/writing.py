@@ -18,7 +18,7 @@ from dask.core import flatten
 
 from scalable_fa.data.conventions import labels_of, listing
 from scalable_fa.data.layout import renamed
-from scalable_fa.data.publishing import PathLike, publish
+from scalable_fa.data.output.publishing import PathLike, publish
 from scalable_fa.engine.budget import Resources
 from scalable_fa.engine.run import progress_bar, run
 

@@ -1,0 +1,103 @@
+"""AnnData: a matrix of observations by named variables, dense or sparse, as an object or in an HDF5 or Zarr group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import xarray as xr
+
+from scalable_fa.algebra.notes import listing
+from scalable_fa.data.formats.decoding import Reading, decoded
+from scalable_fa.data.formats.source import Source, lazily
+from scalable_fa.data.locations import shown
+from scalable_fa.engine.budget import require_memory
+from scalable_fa.engine.matrix import Box
+
+
+class CompressedRows(Source):
+    """A sparse matrix that is stored as three arrays, of which a box reads only its own rows' share."""
+
+    def __init__(self, data: Source, indices: Source, pointers: Source, shape: tuple[int, ...]) -> None:
+        self.data = data
+        self.indices = indices
+        self.pointers = pointers
+        self.shape = shape
+        self.dtype = data.dtype
+
+    def read(self, box: Box) -> Any:
+        rows, columns = box
+        pointers = self.pointers[(slice(rows.start, rows.stop + 1),)]
+        entries = (slice(int(pointers[0]), int(pointers[-1])),)
+        arrays = (self.data[entries], self.indices[entries], pointers - pointers[0])
+        matrix = scipy.sparse.csr_array(arrays, shape=(rows.stop - rows.start, self.shape[1]))
+        matrix.check_format()  # SciPy's kernels would write out of bounds
+        return matrix if columns == slice(0, self.shape[1]) else matrix[:, columns]
+
+    def doubts(self) -> list[str]:
+        lost = [(array, absent) for array in (self.indices, self.pointers, self.data) if (absent := array.absent())]
+        return [f"{array.describe_absent(absent)}, so the sparse matrix is incomplete." for array, absent in lost]
+
+
+class CompressedColumns(Source):
+    """A sparse matrix that is stored by columns. Any row needs all of it, so the first read turns it round in memory."""
+
+    def __init__(self, transposed: CompressedRows, path: str) -> None:
+        self.transposed = transposed
+        self.path = path
+        self.shape = transposed.shape[::-1]
+        self.dtype = transposed.dtype
+
+    @cached_property
+    def _rows(self) -> Any:
+        size = 2 * self.transposed.data.shape[0] * (self.dtype.itemsize + 8)
+        require_memory(size, f"Reading the CSC matrix of {shown(self.path)} by rows", "Store it as CSR")
+        return self.transposed[:, :].T.tocsr()
+
+    def read(self, box: Box) -> Any:
+        return self._rows[box]
+
+    def doubts(self) -> list[str]:
+        return self.transposed.doubts()
+
+
+def is_anndata(group: Any) -> bool:
+    """Whether a group of a store is an AnnData."""
+    return group.attrs.get("encoding-type") == "anndata"
+
+
+def open_anndata(group: Any, path: str, reading: Reading, source_of: Callable[[Any], Source]) -> xr.Dataset:
+    """`X`, or the layers that are named, along `obs` and `var`. `source_of` reads one array of the group."""
+    places = {"X": "X"} if "X" in group else {}
+    places |= {name: f"layers/{name}" for name in (group["layers"] if "layers" in group else ())}  # noqa: SIM401
+    wanted: Sequence[str] = reading.variables or ["X"]
+    if unknown := [name for name in wanted if name not in places]:
+        raise ValueError(f"{shown(path)} has no {unknown[0]!r}. Name one of these as the variable: {listing(places)}.")
+    matrices = {name: decoded(_matrix(group[places[name]], path, source_of), {}, reading) for name in wanted}
+    coords = {dim: _names(group[dim], path) for dim in ("obs", "var")}
+    return xr.Dataset({name: (("obs", "var"), lazily(source)) for name, source in matrices.items()}, coords)
+
+
+def _matrix(node: Any, path: str, source_of: Callable[[Any], Source]) -> Source:
+    kind = node.attrs.get("encoding-type")
+    if kind not in ("csr_matrix", "csc_matrix"):
+        return source_of(node)
+    data, indices, pointers = (source_of(node[name]) for name in ("data", "indices", "indptr"))
+    shape = tuple(map(int, node.attrs["shape"]))
+    if kind == "csr_matrix":
+        return CompressedRows(data, indices, pointers, shape)
+    return CompressedColumns(CompressedRows(data, indices, pointers, shape[::-1]), path)
+
+
+def _names(frame: Any, path: str) -> np.ndarray:
+    """The index of a stored table."""
+    if "_index" not in frame.attrs:
+        raise ValueError(
+            f"{shown(path)} is in AnnData's format from before 0.7. Read it with anndata and write it again."
+        )
+    index = frame[frame.attrs["_index"]]
+    values = index["values"] if str(index.attrs.get("encoding-type")).startswith("nullable") else index
+    return np.array([name.decode() if isinstance(name, bytes) else str(name) for name in values[:]], object)

@@ -1,0 +1,116 @@
+"""Data sets in HDF5 files, NWB among them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.formats.anndata import open_anndata
+from scalable_fa.data.formats.datasets import numbered_dataset
+from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decoded
+from scalable_fa.data.formats.sliced import corrupt
+from scalable_fa.data.formats.source import Source, fused_chunks, require
+from scalable_fa.data.locations import Place, filesystem, is_local, shown
+from scalable_fa.engine.matrix import Box
+
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nwb")
+READ_AHEAD = 2**18  # bytes of a remote file
+
+
+@contextmanager
+def _opened(place: Place) -> Iterator[Any]:
+    h5py = require("h5py", "hdf5", "HDF5, NWB and .h5ad files")
+    with ExitStack() as stack:
+        target = place.path
+        if not is_local(place.files):
+            target = stack.enter_context(place.files.open(place.path, block_size=READ_AHEAD))
+        try:
+            file = stack.enter_context(h5py.File(target, "r"))
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"The file {shown(place.path)} is gone, or not on this machine. On a cluster, every worker must see it."
+            ) from None
+        except OSError as error:
+            if error.errno:  # the system's refusal, and no fault of the file's
+                raise
+            raise ValueError(f"Cannot open {shown(place.path)} as an HDF5 file ({error}).") from None
+        yield file
+
+
+class HDF5Source(Source):
+    """The stored values of a data set. Its file is open only while a box is read, unless the user holds it open."""
+
+    def __init__(self, dataset: Any, place: Place | None = None) -> None:
+        self.held = dataset if place is None else None
+        self.place = place or Place(*filesystem(Path(dataset.file.filename).absolute()))
+        self.name = dataset.name
+        self.shape = dataset.shape
+        self.dtype = dataset.dtype
+        self.chunks = fused_chunks(self.shape, dataset.chunks, self.dtype) if dataset.chunks else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"held": None}  # another process opens the file for itself
+
+    def read(self, box: Box) -> Array:
+        if self.held is not None:
+            return self._from(self.held, box)
+        with _opened(self.place) as file:
+            return self._from(file[self.name], box)
+
+    def _from(self, dataset: Any, box: Box) -> Array:
+        if not dataset:
+            raise ValueError(f"The file {shown(self.place.path)} was closed before it was read. Keep it open.")
+        try:
+            return dataset[box]
+        except OSError as error:
+            if "plugin" in str(error) or "not registered" in str(error):
+                raise ValueError(
+                    f"{shown(self.place.path)} is compressed by a filter that h5py lacks. Import hdf5plugin first."
+                ) from error
+            raise corrupt(self.place.path, box, error) from error
+
+
+def hdf5_source(dataset: Any, reading: Reading, place: Place | None = None) -> Source:
+    """A data set, read as its attributes say. A fill value other than 0 marks what was never written."""
+    attrs = {name: dataset.attrs[name] for name in (*PACKING, *VALIDITY) if name in dataset.attrs}
+    of_netcdf_bytes = dataset.dtype.itemsize == 1 and "_Netcdf4Coordinates" in dataset.attrs
+    fill = dataset.fillvalue if dataset.dtype.kind in "iuf" and not of_netcdf_bytes else None
+    return decoded(HDF5Source(dataset, place), attrs, reading, fill or None)
+
+
+def open_hdf5(place: Place, reading: Reading) -> xr.Dataset | Source:
+    """The data set at `place.inner`; of a group, the variables that are named, or else its `data`, as in NWB."""
+    h5py = require("h5py", "hdf5", "HDF5 and NWB files")
+    with _opened(place) as file:
+        node = file.get(place.inner or "/")
+        if isinstance(node, h5py.Group) and reading.variables:
+            found = {name: node.get(name) for name in reading.variables}
+            if all(isinstance(item, h5py.Dataset) for item in found.values()):
+                return numbered_dataset({name: hdf5_source(item, reading, place) for name, item in found.items()})
+        elif isinstance(node, h5py.Group):
+            node = node.get("data")
+        if isinstance(node, h5py.Dataset):
+            return hdf5_source(node, reading, place)
+        raise ValueError(
+            f"Add the name of a data set to the path {shown(place.path)}, after a slash. "
+            f"Its largest are: {listing(_largest(file, h5py))}."
+        )
+
+
+def _largest(file: Any, h5py: Any) -> list[str]:
+    names: list[str] = []
+    file.visit(names.append)
+    sizes = {name: file[name].size or 0 for name in names if isinstance(file[name], h5py.Dataset)}
+    return sorted(sizes, key=sizes.__getitem__, reverse=True)
+
+
+def open_h5ad(place: Place, reading: Reading) -> xr.Dataset:
+    """An AnnData file."""
+    with _opened(place) as file:
+        return open_anndata(file, place.path, reading, lambda dataset: HDF5Source(dataset, place))

@@ -1,0 +1,145 @@
+"""All that we know of other libraries' private names. Where it does not hold, a Dask array is read as it is."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+import zarr
+from dask.array.core import getter, getter_inline, getter_nofancy, slices_from_chunks
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
+from xarray.backends.zarr import ZarrArrayWrapper
+from zarr.core.sync import sync
+
+from scalable_fa.data.formats.source import Source
+from scalable_fa.engine.matrix import Box
+
+NETCDF_LOCK = NETCDF4_PYTHON_LOCK  # the library is not safe for threads, and xarray may be using it too
+WRAPPED = "original-"  # begins the key under which `from_array` keeps the array that it wraps
+JOINING = (WRAPPED, "array-", "open_dataset-", "concatenate-")  # layers that leave out no chunk
+CHANGED = (AttributeError, KeyError, TypeError, IndexError)  # what a private name that has changed would raise
+
+
+def wait_for(coroutine: Any) -> Any:
+    """The result of a call to a Zarr store, run on Zarr's own event loop."""
+    return sync(coroutine)
+
+
+def is_loaded(variable: xr.Variable) -> bool:
+    """Whether a variable's values are in memory, and not in a file."""
+    return bool(getattr(variable, "_in_memory", False))
+
+
+class _NamedArrays(xr.backends.ZarrStore):
+    __slots__ = ()
+
+    def get_variables(self) -> dict[str, xr.Variable]:
+        named = (name for name, array in self.arrays() if not array.ndim or has_dimension_names(array))
+        return {name: self.open_store_variable(name) for name in named}
+
+
+def has_dimension_names(array: zarr.Array) -> bool:
+    """Whether xarray can open an array."""
+    return bool(getattr(array.metadata, "dimension_names", None) or "_ARRAY_DIMENSIONS" in array.attrs)
+
+
+def named_arrays_only(store: Any, consolidated: bool | None) -> xr.Dataset:
+    """An undecoded Zarr group, without the arrays that have no dimension names, on which xarray would fail."""
+    named = _NamedArrays.open_group(store, mode="r", consolidated=consolidated)
+    return xr.open_dataset(named, engine="store", chunks=None, cache=False, decode_cf=False)
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """An array that `from_array` put in a graph. It is `plain` if Dask's own function slices it, and no user's."""
+
+    key: Any
+    array: Any
+    plain: bool
+
+
+def wrapped_arrays(array: da.Array) -> list[Wrapped]:
+    """The arrays that a Dask array is computed from."""
+    layers = _layers(array)
+    if not layers:
+        nodes = ((key, getattr(node, "value", node)) for key, node in dict(array.__dask_graph__()).items())
+        return [Wrapped(key, value, False) for key, value in nodes if hasattr(value, "shape")]
+    keys = [name for name in layers if name.startswith(WRAPPED) and name in layers[name]]
+    return [Wrapped(key, layers[key][key], _is_plain(layers.get(key.removeprefix(WRAPPED)))) for key in keys]
+
+
+def _layers(array: da.Array) -> dict[str, Any]:
+    """A graph's layers; there are none under `array.query-planning`."""
+    return getattr(array.__dask_graph__(), "layers", {})
+
+
+def _is_plain(layer: Any) -> bool:
+    try:
+        return layer.task.func in (getter, getter_nofancy, getter_inline)
+    except CHANGED:
+        return False
+
+
+def is_untouched(array: da.Array, wrapped: Wrapped) -> bool:
+    """Whether a Dask array is just the wrapped array in chunks."""
+    return wrapped.plain and set(_layers(array)) == {wrapped.key, array.name} and wrapped.key == WRAPPED + array.name
+
+
+def only_joins(array: da.Array) -> bool:
+    """Whether a Dask array is its wrapped arrays, whole and end to end."""
+    return bool(layers := _layers(array)) and all(name.startswith(JOINING) for name in layers)
+
+
+def boxes_read(array: da.Array, wrapped: Wrapped) -> list[Box] | None:
+    """The boxes of a wrapped array that a Dask array needs, or None if they cannot be told."""
+    try:
+        name = wrapped.key.removeprefix(WRAPPED)
+        (chunks,) = (item.chunks for item, _ in _layers(array)[name].indices if hasattr(item, "chunks"))
+        graph: Any = array.__dask_graph__()
+        needed = graph.cull(set(flatten(array.__dask_keys__()))).layers.get(name, {})
+        positions = np.ndindex(*map(len, chunks))
+        return [box for at, box in zip(positions, slices_from_chunks(chunks), strict=True) if (name, *at) in needed]
+    except (*CHANGED, ValueError):
+        return None
+
+
+def with_wrapped(array: da.Array, replacements: dict[Any, Any]) -> da.Array:
+    """The same Dask array, with other objects to slice under some keys of its graph."""
+    if not replacements:
+        return array
+    graph: Any = array.__dask_graph__()
+    layers = {**graph.layers, **{key: MaterializedLayer({key: value}) for key, value in replacements.items()}}
+    return da.Array(HighLevelGraph(layers, graph.dependencies), array.name, array.chunks, meta=array)
+
+
+def zarr_within(lazy: Any) -> zarr.Array | None:
+    """The Zarr array at the end of a chain of xarray's lazy decoders, if there is one."""
+    try:
+        *_, last = _chain(lazy)
+        array = last.get_array() if isinstance(last, ZarrArrayWrapper) else None
+        return array.array if isinstance(array, Source) else array  # type: ignore[attr-defined]
+    except CHANGED:
+        return None
+
+
+def with_reader(lazy: Any, reader: Callable[[Any], Any]) -> Any:
+    """A copy of such a chain, which gets its values from `reader(array)`."""
+    *links, last = map(copy.copy, _chain(lazy))
+    last._array = reader(zarr_within(last))
+    for link in reversed(links):
+        link.array = last
+        last = link
+    return last
+
+
+def _chain(lazy: Any) -> Iterator[Any]:
+    yield lazy
+    if type(lazy).__module__.startswith("xarray.") and hasattr(lazy, "array"):
+        yield from _chain(lazy.array)

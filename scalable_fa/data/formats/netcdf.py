@@ -1,0 +1,172 @@
+"""NetCDF files, local and remote."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import netCDF4
+import numpy as np
+import xarray as xr
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.conventions import choose_variables, refuse_groups
+from scalable_fa.data.formats.datasets import decode_dataset, read_labels
+from scalable_fa.data.formats.decoding import Decoding, Reading, decoded, netcdf_fill
+from scalable_fa.data.formats.internals import NETCDF_LOCK
+from scalable_fa.data.formats.netcdf_classic import check_length
+from scalable_fa.data.formats.sliced import VariableSource, corrupt
+from scalable_fa.data.formats.source import Source, fused_chunks
+from scalable_fa.data.locations import Place, is_local, shown
+from scalable_fa.engine.budget import require_memory
+from scalable_fa.engine.matrix import Box
+
+READ_AHEAD = 2**18  # bytes, which each remote file keeps for as long as it is open
+
+
+class NetCDFSource(Source):
+    """The stored values of a variable in a local file, which is open only while a box is read.
+
+    Memory then does not grow with the number of files, and a worker needs only the path.
+    """
+
+    def __init__(self, path: str, name: str, shape: tuple[int, ...], dtype: np.dtype, chunks: Any) -> None:
+        self.path = str(Path(path).absolute())
+        self.name = name
+        self.shape = shape
+        self.dtype = dtype
+        self.chunks = chunks
+
+    def read(self, box: Box) -> Array:
+        with NETCDF_LOCK, self._variable() as variable:
+            try:
+                return np.asarray(variable[box])
+            except RuntimeError as error:  # the library names neither the file nor the place
+                raise corrupt(self.path, box, error) from error
+
+    @contextmanager
+    def _variable(self) -> Iterator[Any]:
+        if not Path(self.path).exists():
+            raise FileNotFoundError(
+                f"The file {self.path} is gone, or not on this machine. On a cluster, every worker must see it."
+            )
+        with netCDF4.Dataset(self.path) as file:
+            variable = file[self.name]
+            variable.set_auto_maskandscale(False)
+            if file.data_model.startswith("NETCDF4"):
+                variable.set_var_chunk_cache(0)  # whole chunks are read, once
+            yield variable
+
+
+class _OpenVariable(NetCDFSource):
+    """A variable of a file that the user holds open. Another process opens the file for itself."""
+
+    def __init__(self, variable: netCDF4.Variable, chunks: Any) -> None:
+        group = variable.group()
+        super().__init__(group.filepath(), f"{group.path}/{variable.name}", variable.shape, variable.dtype, chunks)
+        self.variable = variable
+
+    @contextmanager
+    def _variable(self) -> Iterator[Any]:
+        variable: Any = self.variable
+        mask = variable.mask
+        scale = variable.scale
+        variable.set_auto_maskandscale(False)
+        try:
+            yield variable
+        finally:
+            variable.set_auto_mask(mask)
+            variable.set_auto_scale(scale)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NetCDFSource, (self.path, self.name, self.shape, self.dtype, self.chunks)
+
+
+def _chunks(shape: tuple[int, ...], dtype: np.dtype, attrs: Any, stored: Any) -> Any:
+    """Chunks that have the right size once they are decoded."""
+    decoding = Decoding.of(dtype, attrs, Reading())
+    return fused_chunks(shape, stored, decoding.dtype if decoding.changes(dtype) else dtype)
+
+
+def netcdf_source(variable: netCDF4.Variable) -> Source:
+    """A variable that the user has opened, read as it would be by its path."""
+    dtype = np.dtype(variable.dtype)
+    attrs = {name: variable.getncattr(name) for name in variable.ncattrs()}
+    stored = variable.chunking()
+    source = _OpenVariable(
+        variable, _chunks(variable.shape, dtype, attrs, stored if isinstance(stored, list) else None)
+    )
+    if variable.group().data_model.startswith("NETCDF3") and Path(source.path).is_file():
+        check_length(source.path)
+    return decoded(source, attrs, Reading(), netcdf_fill(dtype))
+
+
+def open_netcdf(place: Place, reading: Reading) -> xr.Dataset:
+    """A file, or a group or variable within it."""
+    opener = _open_local if is_local(place.files) else _open_remote
+    try:
+        return opener(place, reading)
+    except (OSError, ValueError) as error:
+        if isinstance(error, PermissionError) or str(error).startswith(shown(place.path)):
+            raise
+        raise ValueError(
+            f"Cannot open {shown(place.path)} as a NetCDF file ({error}). Inputs are Zarr stores, and NetCDF, HDF5, "
+            "AnnData and .npy files."
+        ) from None
+
+
+def _open_local(place: Place, reading: Reading) -> xr.Dataset:
+    check_length(place.path)
+    with NETCDF_LOCK, netCDF4.Dataset(place.path) as file:
+        try:
+            node = file[place.inner] if place.inner else file
+        except (IndexError, KeyError):
+            raise ValueError(f"{shown(place.path)} has no group or variable {place.inner!r}.") from None
+        group = node.group() if isinstance(node, netCDF4.Variable) else node
+        if not set(group.variables) - set(group.dimensions):
+            refuse_groups(place.path, list(group.groups), "Add one of them to the path")
+        raw = xr.open_dataset(xr.backends.NetCDF4DataStore(group, lock=False), cache=False, decode_cf=False)
+        stored = read_labels(raw)
+        source_of = partial(_local_source, place.path, group.path.rstrip("/"))
+        name = None if node is group else node.name
+    dataset = decode_dataset(stored, source_of, reading, netcdf_fill)
+    return dataset if name is None else choose_variables(dataset, [name])
+
+
+def _local_source(path: str, group: str, name: Any, variable: xr.Variable) -> Source:
+    chunks = _chunks(variable.shape, variable.dtype, variable.attrs, variable.encoding.get("chunksizes"))
+    return NetCDFSource(path, f"{group}/{name}", variable.shape, variable.dtype, chunks)
+
+
+def _open_remote(place: Place, reading: Reading) -> xr.Dataset:
+    """The netCDF4 library reads only local files; h5netcdf reads ranges of a remote one."""
+    files = place.files
+    if files.cat_file(place.path, start=0, end=3)[:3] == b"CDF":
+        # SciPy's reader takes in the whole file anyway, and cannot be sent to a worker.
+        what = f"Reading the remote NetCDF-3 file {shown(place.path)}"
+        require_memory(3 * files.size(place.path), what, "Copy it to a disk, or convert it to NetCDF-4 or Zarr")
+        with files.open(place.path) as stream:
+            raw = xr.load_dataset(stream, engine="scipy", decode_cf=False)
+    else:
+        stream = files.open(place.path, block_size=READ_AHEAD)
+        raw = xr.open_dataset(stream, engine="h5netcdf", group=place.inner or None, cache=False, decode_cf=False)
+
+    def source_of(name: Any, variable: xr.Variable) -> Source:
+        chunks = _chunks(variable.shape, variable.dtype, variable.attrs, variable.encoding.get("chunksizes"))
+        return VariableSource(variable, chunks, place.path)
+
+    return decode_dataset(read_labels(raw), source_of, reading, netcdf_fill)
+
+
+@atexit.register
+def _close_remote() -> None:
+    """HDF5 closes what is left after Python has ended, and crashes on a file that is read through Python."""
+    if h5py := sys.modules.get("h5py"):
+        for file in map(h5py.File, h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)):
+            if file and file.driver == "fileobj":
+                file.close()

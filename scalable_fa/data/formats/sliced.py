@@ -1,0 +1,69 @@
+"""Arrays of other libraries that can be sliced, which is all that it takes to stream them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.utils import SerializableLock
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.formats.source import Source, fused_chunks
+from scalable_fa.data.locations import shown
+from scalable_fa.engine.chunks import dense, is_sparse
+from scalable_fa.engine.matrix import Box, Chunks
+
+
+def corrupt(path: str, box: Box, error: Exception) -> ValueError:
+    """The error for a read that failed in a library that names neither the file nor the place."""
+    where = ", ".join(f"{side.start}:{side.stop}" for side in box)
+    return ValueError(
+        f"A chunk within [{where}] of {shown(path)} is corrupt ({error}). Restore the file or write it again."
+    )
+
+
+def can_be_sliced(array: Any) -> bool:
+    """Whether an object has a shape, a NumPy type and slicing."""
+    dtype = getattr(array, "dtype", None)
+    return isinstance(dtype, np.dtype) and hasattr(array, "shape") and hasattr(array, "__getitem__")
+
+
+class SlicedSource(Source):
+    """Any such array, read by one thread at a time. Masked entries are gaps."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+        self.lock = SerializableLock()
+        self.shape = tuple(array.shape)
+        # An array of integers may well hand out unpacked floats, or a mask.
+        self.dtype = np.dtype(np.float64) if array.dtype.kind in "biu" else array.dtype
+        stored = getattr(array, "chunks", None)
+        if isinstance(stored, tuple) and all(isinstance(size, int) for size in stored):
+            self.chunks = fused_chunks(self.shape, stored, self.dtype)
+
+    def read(self, box: Box) -> Any:
+        with self.lock:
+            values = self.array[box]
+        return values if is_sparse(values) else dense(values, self.dtype)
+
+
+class VariableSource(Source):
+    """A variable of xarray's that has no Dask array behind it: in memory, or in a file at `path`."""
+
+    def __init__(self, variable: xr.Variable, chunks: Chunks | None, path: str) -> None:
+        self.variable = variable
+        self.shape = variable.shape
+        self.dtype = variable.dtype
+        self.chunks = chunks
+        self.path = path
+        self.in_memory = chunks is None
+
+    def read(self, box: Box) -> Array:
+        try:
+            return self.variable[box].values
+        except RuntimeError as error:
+            raise corrupt(self.path, box, error) from error
+
+    def fingerprint(self) -> list[Any] | None:
+        return [] if self.in_memory else None

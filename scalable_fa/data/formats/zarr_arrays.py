@@ -1,0 +1,232 @@
+"""Reading Zarr arrays: whole chunks decoded on the task's own thread, and what the store says about its chunks."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numcodecs
+import numpy as np
+import zarr
+from dask.array.core import normalize_chunks
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.formats.decoding import PACKING, Reading, decoded, undecoded
+from scalable_fa.data.formats.internals import has_dimension_names, wait_for
+from scalable_fa.data.formats.source import Source, file_evidence, modification_times
+from scalable_fa.data.formats.zarr_checks import CheckedStore, ChunkCheck
+from scalable_fa.engine.chunks import assemble, edges_of, overlapping
+from scalable_fa.engine.matrix import Box
+
+DIRECT_FROM = 2**18  # bytes a chunk; Zarr's own reader is better at fetching many small ones at once
+HUGE_FROM = 2**23  # NumPy reads such a chunk into huge pages, where `bytes` takes a fault every 4 kB
+WHOLE_SHARDS_TO = 2**26
+SIZED_CHUNKS = 2000  # whose stored sizes enter a fingerprint
+_UNWRITTEN = np.frombuffer(b"\xa5\x17\xc3\x5e\xff\x9b\x7f\xd2" * 2, np.uint8)
+
+
+class ZarrSource(Source):
+    """The stored values of a Zarr array, read about twice as fast as by Zarr, which copies each chunk on one thread."""
+
+    def __init__(self, array: zarr.Array) -> None:
+        self.array = _anchored(array)
+        self.shape = array.shape
+        self.dtype = np.dtype(array.dtype)
+        self.stored_shape = array.shards or array.chunks  # of what one key holds
+        self.stored_bytes = math.prod(self.stored_shape) * self.dtype.itemsize
+        self.unit = self.stored_shape if self.stored_bytes <= WHOLE_SHARDS_TO else array.chunks
+        self.codec: Any = _plain_codec(array) if math.prod(array.chunks) * self.dtype.itemsize >= DIRECT_FROM else None
+        self.check = ChunkCheck.of(array)
+        checked = zarr.storage.StorePath(CheckedStore(self.array.store, self.check), array.path)
+        self.checked = zarr.Array(zarr.AsyncArray(array.metadata, checked))
+
+    @property
+    def chunks(self) -> Any:  # type: ignore[override]
+        return normalize_chunks(self.unit, self.shape)
+
+    @property
+    def oindex(self) -> Any:
+        """For xarray's lazy indexing, like `vindex`."""
+        return self.checked.oindex
+
+    @property
+    def vindex(self) -> Any:
+        return self.checked.vindex
+
+    def __getitem__(self, index: Any) -> Array:
+        index = index if isinstance(index, tuple) else (index,)
+        if all(isinstance(side, slice | int) for side in index):
+            return super().__getitem__(index)
+        _check_visible(self.array.store)
+        return np.asarray(self.checked[index])
+
+    def read(self, box: Box) -> Array:
+        _check_visible(self.array.store)
+        edges = [np.arange(0, size + step, step) for size, step in zip(self.shape, self.stored_shape, strict=True)]
+        if self.codec is not None:
+            return assemble(edges, box, self._decompressed)
+        try:
+            return np.asarray(self.checked[box])
+        except (OSError, MemoryError):
+            raise
+        except Exception:
+            for position in overlapping(edges, box):  # find the chunk at fault
+                self._through_zarr(position)
+            raise
+
+    def key(self, position: tuple[int, ...]) -> str:
+        """The name of a chunk within the array's folder."""
+        return self.array.metadata.encode_chunk_key(position)
+
+    def _box(self, position: tuple[int, ...]) -> Box:
+        return tuple(slice(at * step, (at + 1) * step) for at, step in zip(position, self.stored_shape, strict=True))
+
+    def _decompressed(self, position: tuple[int, ...]) -> Array:
+        stored = self._stored(position)
+        if stored is None:
+            return self._through_zarr(position)
+        values = np.empty(self.stored_shape, self.dtype)
+        raw = values.reshape(-1).view(np.uint8)
+        raw[-len(_UNWRITTEN) :] = _UNWRITTEN  # a codec does not complain if its output is short
+        try:
+            self.check(stored)
+            self.codec.decode(stored, out=raw)
+        except (ValueError, RuntimeError):
+            return self._through_zarr(position)
+        return self._through_zarr(position) if (raw[-len(_UNWRITTEN) :] == _UNWRITTEN).all() else values
+
+    def _stored(self, position: tuple[int, ...]) -> Array | None:
+        place = self.array.store_path / self.key(position)
+        store = self.array.store
+        if type(store) is zarr.storage.LocalStore and self.stored_bytes >= HUGE_FROM:
+            file = store.root / place.path
+            return np.fromfile(file, np.uint8) if file.is_file() else None
+        found = wait_for(place.get())
+        return None if found is None else found.as_numpy_array()
+
+    def _through_zarr(self, position: tuple[int, ...]) -> Array:
+        try:
+            return np.asarray(self.checked[self._box(position)])
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            name = "/".join(filter(None, [self.array.path, self.key(position)]))
+            raise ValueError(
+                f"The chunk {name} of the input is corrupt ({error}). Restore it or write it again."
+            ) from error
+
+    def positions(self, box: Box | None = None) -> Iterator[tuple[int, ...]]:
+        """The grid positions of the stored chunks that hold a box, or the whole array."""
+        edges = edges_of(normalize_chunks(self.stored_shape, self.shape))
+        return overlapping(edges, box or tuple(slice(0, size) for size in self.shape))
+
+    def absent(self, boxes: Sequence[Box] | None = None) -> list[Box]:
+        async def listed() -> set[str]:
+            prefix = f"{self.array.path}/" if self.array.path else ""
+            return {key.lstrip("/").removeprefix(prefix) async for key in self.array.store.list_prefix(prefix)}
+
+        if not self.array.store.supports_listing:
+            return []
+        _check_visible(self.array.store)
+        present = wait_for(listed())
+        wanted = self.positions() if boxes is None else sorted({at for box in boxes for at in self.positions(box)})
+        return [self._box(position) for position in wanted if self.key(position) not in present]
+
+    def describe_absent(self, absent: Sequence[Box]) -> str:
+        first = self.key(tuple(side.start // step for side, step in zip(absent[0], self.stored_shape, strict=True)))
+        total = sum(1 for _ in self.positions())
+        where = f" of {self.array.basename!r}" if self.array.path else ""
+        return f"{len(absent)} of the {total} chunks{where} are absent from the store (such as {first})"
+
+    def doubts(self) -> list[str]:
+        attrs = self.array.attrs
+        packed = "scale_factor" in attrs or "add_offset" in attrs
+        if not (packed and fills_with_zero(self.array)) or "_FillValue" in attrs or "missing_value" in attrs:
+            return []
+        return [
+            f"{self.array.basename or 'The input'!r} is packed, and its Zarr 2 fill value is 0. That is Zarr's default, "
+            "so zeros were read as data. If they mean missing, open it with missing_value=0 (--missing-value 0)."
+        ]
+
+    def fingerprint(self) -> list[Any]:
+        store = self.array.store
+        if not isinstance(store, zarr.storage.LocalStore):
+            return self._sizes()
+        files = [store.root / self.array.path / self.key(position) for position in self.positions()]
+        return file_evidence(files) or (self._sizes() if self.array.compressors else modification_times(files))
+
+    def _sizes(self) -> list[Any]:
+        """A chunk's compressed size changes when it gets new values, though not with every small edit."""
+
+        async def size(key: str) -> int | None:
+            try:
+                return await self.array.store.getsize((self.array.store_path / key).path)
+            except FileNotFoundError:
+                return None
+
+        async def sizes(keys: list[str]) -> list[int | None]:
+            return await asyncio.gather(*map(size, keys))
+
+        keys = [self.key(position) for position in self.positions()]
+        return wait_for(sizes(keys[:: -(-len(keys) // SIZED_CHUNKS)]))
+
+
+def fills_with_zero(array: zarr.Array) -> bool:
+    """Whether an array has Zarr 2's default fill value, which xarray takes for a gap, and we do not."""
+    return array.metadata.zarr_format == 2 and array.dtype.kind in "biuf" and array.fill_value == 0
+
+
+def zarr_source(array: zarr.Array, reading: Reading) -> Source:
+    """An array, read as its attributes say, and as it would be in a group that xarray wrote."""
+    attrs: dict[str, Any] = dict(array.attrs)
+    if array.metadata.zarr_format == 2:
+        follows_cf = has_dimension_names(array) or any(key in attrs for key in PACKING)
+        if follows_cf and array.fill_value is not None and not fills_with_zero(array):
+            attrs.setdefault("_FillValue", array.fill_value)
+    elif isinstance(fill := attrs.get("_FillValue"), str) and fill.endswith(
+        "="
+    ):  # JSON has no NaN, so xarray encodes it
+        attrs["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")
+    return decoded(ZarrSource(array), attrs, reading)
+
+
+def _anchored(array: zarr.Array) -> zarr.Array:
+    """The same array by an absolute path, since a worker may run in another folder."""
+    store = array.store
+    if type(store) is not zarr.storage.LocalStore or store.root.is_absolute():
+        return array
+    place = zarr.storage.StorePath(zarr.storage.LocalStore(store.root.absolute(), read_only=True), array.path)
+    return zarr.Array(zarr.AsyncArray(array.metadata, place))
+
+
+def _check_visible(store: Any) -> None:
+    """Zarr would read every chunk of a store that is not there as the fill value."""
+    if isinstance(store, zarr.storage.LocalStore) and not store.root.exists():
+        raise FileNotFoundError(
+            f"The store {store.root} is gone, or not on this machine. On a cluster, every worker must see it."
+        )
+
+
+def _plain_codec(array: zarr.Array) -> Any:
+    """The one codec between a chunk's bytes and its values in C order, or None if there is more to it."""
+    metadata: Any = array.metadata
+    if not np.dtype(array.dtype).isnative:
+        return None
+    if metadata.zarr_format == 2:
+        plain = metadata.order == "C" and not metadata.filters
+        return (
+            metadata.compressor if plain and isinstance(metadata.compressor, numcodecs.Zstd | numcodecs.Blosc) else None
+        )
+    first, *rest = (codec.to_dict() for codec in metadata.codecs)
+    if first["name"] != "bytes" or first.get("configuration", {}).get("endian", "little") != "little" or len(rest) != 1:
+        return None
+    return {"zstd": numcodecs.Zstd(), "blosc": numcodecs.Blosc()}.get(rest[0]["name"]) if np.little_endian else None
+
+
+def zarr_of(source: Any) -> ZarrSource | None:
+    """The Zarr array that a source reads, if it is one."""
+    stored = undecoded(source)
+    return stored if isinstance(stored, ZarrSource) else None

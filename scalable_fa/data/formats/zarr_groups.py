@@ -1,0 +1,81 @@
+"""Zarr stores by path: arrays, and groups as datasets, whether xarray or Zarr alone wrote them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import fsspec
+import xarray as xr
+import zarr
+
+from scalable_fa.data.conventions import choose_variables, refuse_groups
+from scalable_fa.data.formats.anndata import is_anndata, open_anndata
+from scalable_fa.data.formats.datasets import decode_dataset, numbered_dataset
+from scalable_fa.data.formats.decoding import PACKING, Reading
+from scalable_fa.data.formats.internals import has_dimension_names, named_arrays_only
+from scalable_fa.data.formats.source import Source
+from scalable_fa.data.formats.zarr_arrays import ZarrSource, fills_with_zero, zarr_source
+from scalable_fa.data.locations import ZARR_ROOTS, Place, is_local, is_zarr, shown, zarr_store
+
+
+def open_zarr(place: Place, reading: Reading) -> xr.Dataset | Source:
+    """A group as a Dataset; an array as it is in its group, if that gives it labels, and otherwise bare."""
+    opened = _open_node(zarr_store(place.files, place.path, read_only=True), place.path, reading)
+    if not isinstance(opened, zarr.Array):
+        return opened
+    parent, _, name = place.path.rpartition("/")
+    described = has_dimension_names(opened) or any(key in opened.attrs for key in PACKING)
+    if described and is_zarr(place.files, parent):
+        store = zarr_store(place.files, parent, read_only=True)
+        group: Any = _open_node(store, parent, replace(reading, variables=(name,)))
+        if name in group.data_vars:
+            return choose_variables(group, [name])
+    return zarr_source(opened, reading)
+
+
+def open_zipped(place: Place, reading: Reading) -> xr.Dataset | Source:
+    """A store in a ZIP file, at its top or in one folder, as `zip -r` leaves it."""
+    archive = place.path if is_local(place.files) else place.files.open(place.path)
+    files = fsspec.filesystem("zip", fo=archive, skip_instance_cache=True)
+    roots = [name.rpartition("/")[0] for name in files.find("") if name.rpartition("/")[2] in ZARR_ROOTS]
+    if not roots:
+        raise ValueError(f"{shown(place.path)} holds no Zarr store. Unpack it, and give the path of what is in it.")
+    return open_zarr(Place(files, f"{min(roots, key=len)}/{place.inner}".rstrip("/")), reading)
+
+
+def _open_node(store: Any, path: str, reading: Reading) -> xr.Dataset | zarr.Array:
+    try:
+        node = zarr.open(store, mode="r")
+        if isinstance(node, zarr.Array):
+            return node
+        # Consolidated metadata goes stale when a store grows, so it is only for stores that cannot be listed.
+        listed = dict(zarr.open_group(store, mode="r", use_consolidated=False).arrays())
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"The metadata of the Zarr store {shown(path)} is damaged ({error}).") from None
+    if is_anndata(node):
+        return open_anndata(node, path, reading, ZarrSource)
+    arrays = listed or dict(node.arrays())
+    if not arrays:
+        refuse_groups(path, list(node.group_keys()), "Add one of them to the path")
+    unnamed = [name for name, array in arrays.items() if array.ndim and not has_dimension_names(array)]
+    if unnamed and not (reading.variables and set(reading.variables) <= set(arrays) - set(unnamed)):
+        return _unlabelled(arrays, unnamed, path, reading)
+    raw = named_arrays_only(store, consolidated=False if listed else None)
+    for name, variable in raw.variables.items():
+        if fills_with_zero(arrays[str(name)]):
+            variable.attrs.pop("_FillValue", None)
+    # Zarr lists arrays as their metadata arrives, which would order the features anew at every opening.
+    raw = xr.Dataset({name: raw[name].variable for name in sorted(raw.data_vars, key=str)}, raw.coords, raw.attrs)
+    return decode_dataset(raw, lambda name, _: ZarrSource(arrays[str(name)]), reading)
+
+
+def _unlabelled(arrays: dict[str, zarr.Array], unnamed: list[str], path: str, reading: Reading) -> xr.Dataset:
+    """A group made with Zarr alone."""
+    names = ", ".join(sorted(arrays))
+    if unknown := set(reading.variables) - set(arrays):
+        raise ValueError(f"There is no variable {min(unknown)!r}. The variables are: {names}.")
+    chosen = list(reading.variables) or sorted(name for name in unnamed if arrays[name].ndim == 2)
+    if not reading.variables and len(chosen) != 1:
+        raise ValueError(f"The arrays of {shown(path)} have no dimension names. Choose among: {names} (--var).")
+    return numbered_dataset({name: zarr_source(arrays[name], reading) for name in chosen})

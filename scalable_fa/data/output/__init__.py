@@ -1,0 +1,1 @@
+"""Writing results, and putting them in place so that they never look complete before they are."""
