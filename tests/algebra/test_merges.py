@@ -13,7 +13,7 @@ from scalable_fa.algebra.contrast import sweep
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.moments import Several, Survey
 from scalable_fa.algebra.panel import Panel, Rows
-from scalable_fa.algebra.scatter import Gram, Root, as_gram
+from scalable_fa.algebra.scatter import Gram, Root
 
 ROWS = 60
 WIDTH = 5
@@ -77,7 +77,7 @@ def assert_dense_moments(moments, panel, drop_rows=False, probe=None):
         assert_allclose(moments.scatter.matrix[:, full], (probe @ scatter)[:, full], atol=1e-8)
         assert_allclose(moments.scatter.projected_mean, probe @ mean, atol=1e-10)
     elif moments.scatter is not None:
-        assert_allclose(as_gram(moments.scatter).matrix[full][:, full], scatter[full][:, full], atol=1e-8)
+        assert_allclose(moments.scatter.gram[full][:, full], scatter[full][:, full], atol=1e-8)
 
 
 @either_weights
@@ -120,7 +120,7 @@ def test_merged_roots_stay_small_and_resolve_what_a_gram_cannot(generator):
 def test_a_large_offset_does_not_swamp_the_scatter(form, generator):
     panel = random_panel(generator, weighted=False)
     moments = in_pieces(Survey(form), replace(panel, values=panel.values + 1e8), generator)
-    assert_allclose(as_gram(moments.scatter).matrix / ROWS, np.cov(panel.values.T, ddof=0), atol=1e-5)
+    assert_allclose(moments.scatter.gram / ROWS, np.cov(panel.values.T, ddof=0), atol=1e-5)
 
 
 def test_rows_that_each_lack_a_different_feature_all_drop():

@@ -125,7 +125,8 @@ def _local_workers() -> dict[str, Any]:
 @contextmanager
 def _environment_kept() -> Iterator[None]:
     """Starting a worker writes its one-thread variables into this process's environment."""
-    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED", "__DASK_PARENT_PID"]
+    parent = ["__DASK_PARENT_PID", "DASK_PARENT"]  # the name depends on the version of distributed
+    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED", *parent]
     before = {name: os.environ.get(name) for name in names}
     try:
         yield
