@@ -33,7 +33,7 @@ def _opened(
     from scalable_fa.models.registry import ABLE, MODELS
 
     model = sfa.load(saved)
-    data = sfa.open_data(source, running.var)
+    data = sfa.open_data(source, **running.reading)
     if not isinstance(model, ABLE[method]):
         able = ", ".join(name for name, kind in MODELS.items() if issubclass(kind, ABLE[method]))
         raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")

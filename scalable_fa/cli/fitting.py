@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import scalable_fa as sfa
-from scalable_fa.cli.flags import Input, Output, Overwrite, Settings, command, read_values
+from scalable_fa.cli.flags import NAMED_WEIGHTS, Input, Output, Overwrite, Settings, command, read_values
 from scalable_fa.cli.running import NOT_CONVERGED, Running
 
 
@@ -78,8 +78,8 @@ def fit(
     from scalable_fa.data.locations import shown
 
     model = settings.estimator()
-    data = sfa.open_data(source, running.var)
-    weights = None if settings.feature_weights == "coslat" else settings.feature_weights
+    data = sfa.open_data(source, **running.reading)
+    weights = None if settings.feature_weights in NAMED_WEIGHTS else settings.feature_weights
     check_output(output, overwrite, source, checkpoint, sample_weight, weights, settings.init)
     with running.started():
         model.fit(data, sample_weight=sample_weight and read_values(sample_weight), checkpoint=checkpoint)
@@ -98,7 +98,7 @@ def plan(
 ) -> None:
     """Predict the solver, passes and peak memory of a fit, from metadata alone."""
     model = settings.estimator()
-    data = sfa.open_data(source, running.var)
+    data = sfa.open_data(source, **running.reading)
     with running.started():
         found = sfa.plan(model, data)
     typer.echo(json.dumps(dataclasses.asdict(found), indent=2) if as_json else found)

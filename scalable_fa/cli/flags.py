@@ -15,10 +15,13 @@ from typer import Option
 
 from scalable_fa.cli.running import guarded
 
-Input = Annotated[str, typer.Argument(metavar="INPUT", help="A path, URL or quoted glob of Zarr, NetCDF or .npy data.")]
+Input = Annotated[
+    str, typer.Argument(metavar="INPUT", help="A path, URL or quoted glob of Zarr, NetCDF, HDF5, AnnData or .npy data.")
+]
 Saved = Annotated[str, typer.Argument(metavar="MODEL", help="A model that `fit` saved.")]
 Output = Annotated[str, Option("--output", "-o", help="Where to write the result.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing result.")]
+NAMED_WEIGHTS = ("coslat", "area")
 
 
 class Kind(StrEnum):
@@ -47,7 +50,9 @@ class Settings:
     standardize_by: Annotated[
         str | None, Option(help="One scale for each 'variable', or for each value of a coordinate.")
     ] = None
-    feature_weights: Annotated[str | None, Option(help="'coslat', or a .npy, Zarr or NetCDF file of weights.")] = None
+    feature_weights: Annotated[
+        str | None, Option(help="'coslat', 'area', or a .npy, Zarr or NetCDF file of weights.")
+    ] = None
     missing: Annotated[str | None, Option(help="marginalize, drop_rows, drop_features or raise.")] = None
     solver: Annotated[
         str | None, Option(help="pca: covariance, tsqr, krylov, em. ppca: closed_form, em. fa: profile, em.")
@@ -103,7 +108,7 @@ def _one_or_all(names: list[str]) -> str | list[str]:
 
 
 def _weights(text: str) -> Any:
-    return text if text == "coslat" else read_values(text)
+    return text if text in NAMED_WEIGHTS else read_values(text)
 
 
 def _start(path: str) -> Any:

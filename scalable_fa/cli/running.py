@@ -24,12 +24,31 @@ class Running:
     var: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A variable to use; repeat for several. Default: all.")
     ] = None
+    missing_value: Annotated[
+        list[float] | None, typer.Option(metavar="CODE", help="A stored number that means missing, such as -9999.")
+    ] = None
+    valid_range: Annotated[
+        bool, typer.Option("--valid-range/--no-valid-range", help="Take values outside a valid range for gaps.")
+    ] = True
+    concat_dim: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Join the files along this dimension, in name order.")
+    ] = None
     memory: Annotated[str | None, typer.Option(help="The memory budget of each process, such as 4GiB.")] = None
     cluster: Annotated[str | None, typer.Option(help="'local', a scheduler's address, or a YAML file.")] = None
     allow_absent_chunks: Annotated[
         bool, typer.Option("--allow-absent-chunks", help="The store is sparse on purpose.")
     ] = False
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")] = False
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The arguments of `open_data` that these flags give."""
+        return {
+            "variables": self.var,
+            "missing_value": self.missing_value or None,
+            "valid_range": self.valid_range,
+            "concat_dim": self.concat_dim,
+        }
 
     @contextmanager
     def started(self) -> Iterator[None]:

@@ -38,11 +38,11 @@ def update(
             estimator,
             source,
             state,
-            variables=running.var,
             holdback=holdback,
             frozen=frozen,
             score=score,
             rebuild=rebuild,
+            **running.reading,
         )
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(outcome), indent=2))

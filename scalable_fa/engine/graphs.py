@@ -92,11 +92,15 @@ class GraphBuilder:
             key = (name, *position, *(0,) * len(mapper.tail))
             arguments = (self._reader_ref, block, self._sources_of(block))
             layer[key] = Task(key, RowMap.__call__, TaskRef(mapper_key), *arguments)
-        graph = HighLevelGraph.from_collections(name, layer, dependencies=self.dask_arrays)
         chunks = (*self.schedule.chunks, *((size,) for size in mapper.tail))
-        array = da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), mapper.dtype))
-        array.dask.layers[name].collection_annotations["threads"] = self.schedule.threads  # for `write` to honour
-        return array
+        meta = np.empty((0,) * len(chunks), mapper.dtype)
+        if not da.array_expr_enabled():
+            graph = HighLevelGraph.from_collections(name, layer, dependencies=self.dask_arrays)
+            graph.layers[name].collection_annotations = {"threads": self.schedule.threads}  # for `write` to honour
+            return da.Array(graph, name, chunks, meta=meta)
+        # Under `array.query-planning` an array is made from a graph only as a persisted one is.
+        from_graph = da.empty(1).__dask_postpersist__()[0]
+        return from_graph(self._upstream | layer, meta, chunks, [key for key in layer if key[0] == name], name)
 
     @cached_property
     def _weights(self) -> Part | None:

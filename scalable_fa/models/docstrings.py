@@ -11,8 +11,8 @@ standardize : bool or str, default False
     True divides each feature by its deviation. "variable", or a coordinate's name, uses one scale for each group.
 dim : str or list of str, optional
     The sample dimensions of labelled data. By default time, or else the first of two.
-feature_weights : array, Series, DataArray, Dataset or "coslat", optional
-    Multiplies each feature; 0 masks one. "coslat" is the root of the cosine of latitude.
+feature_weights : array, Series, DataArray, Dataset, "coslat" or "area", optional
+    Multiplies each feature; 0 masks one. The names give the root of the cosine of latitude, or of each cell's area.
 missing : "marginalize", "drop_rows", "drop_features" or "raise"
     What to do about scattered gaps. "marginalize" fits the observed entries. A feature or a row that is wholly
     missing is skipped.

@@ -43,7 +43,7 @@ class CompressedRows(Source):
 
 
 class CompressedColumns(Source):
-    """A sparse matrix that is stored by columns. Any row needs all of it, so the first read turns it round in memory."""
+    """A sparse matrix that is stored by columns. Any row needs all of it, so it is turned round in memory."""
 
     def __init__(self, transposed: CompressedRows, path: str) -> None:
         self.transposed = transposed

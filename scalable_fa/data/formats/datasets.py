@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.data.conventions import with_times
-from scalable_fa.data.formats.decoding import PACKING, Reading, decoded, descriptive
+from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decoded, descriptive
 from scalable_fa.data.formats.source import Source, lazily
 
 SAMPLES = "sample"  # the first dimension of an array that names none
@@ -45,8 +44,11 @@ def decode_dataset(
         elif _is_coded(item):
             variables[name] = item.copy(deep=False, data=lazily(source_of(name, item)))
         else:
-            own_reading = replace(reading, missing_value=None, valid_range=False) if name in labels else reading
-            variables[name] = _measurements(item, source_of(name, item), own_reading, default_fill(item.dtype))
+            is_label = name in labels  # which the user's codes and a careless range must not blank out
+            stored = item.copy(deep=False)
+            stored.attrs = {key: value for key, value in item.attrs.items() if not (is_label and key in VALIDITY)}
+            own_reading = Reading() if is_label else reading
+            variables[name] = _measurements(stored, source_of(name, item), own_reading, default_fill(item.dtype))
     data_vars = {name: variables.pop(name) for name in raw.data_vars}
     return with_times(partial(xr.decode_cf, xr.Dataset(data_vars, variables, raw.attrs)))
 

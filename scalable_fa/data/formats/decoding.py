@@ -38,6 +38,12 @@ class Reading:
     missing_value: Any = None
     valid_range: bool = True
 
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        """Those that change values, where they differ from the default."""
+        codes = tuple(map(float, _numbers(self.missing_value)))
+        return codes if self.valid_range else (*codes, "whole range")
+
 
 def netcdf_fill(dtype: np.dtype) -> Any:
     """NetCDF's default fill value for a type, or None."""
@@ -183,9 +189,12 @@ def _result_type(stored: np.dtype, scale: Any, offset: Any, has_fill: bool) -> n
 
 
 class Decoded(Source):
-    """The measurements that a source of stored values holds."""
+    """The measurements that a source of stored values holds. `choices` are the user's that decide how it is read."""
 
-    def __init__(self, raw: Source, decoding: Decoding) -> None:
+    choices: tuple[Any, ...] = ()
+
+    def __init__(self, raw: Source, decoding: Decoding, choices: tuple[Any, ...] = ()) -> None:
+        self.choices = choices
         self.raw = raw
         self.decoding = decoding
         self.shape = raw.shape
@@ -197,7 +206,8 @@ class Decoded(Source):
         return self.decoding(self.raw.read(box))
 
     def fingerprint(self) -> list[Any] | None:
-        return self.raw.fingerprint()
+        evidence = self.raw.fingerprint()
+        return [evidence, *self.choices] if self.choices else evidence
 
     def absent(self, boxes: Sequence[Box] | None = None) -> list[Box]:
         return self.raw.absent(boxes)
@@ -206,7 +216,7 @@ class Decoded(Source):
         return self.raw.describe_absent(absent)
 
     def doubts(self) -> list[str]:
-        return self.raw.doubts()
+        return [] if 0 in self.decoding.fills else self.raw.doubts()  # the only doubt about stored values is their 0
 
 
 def decoded(raw: Source, attrs: Mapping[Any, Any], reading: Reading, default_fill: Any = None) -> Source:
@@ -214,7 +224,7 @@ def decoded(raw: Source, attrs: Mapping[Any, Any], reading: Reading, default_fil
     if raw.dtype.kind not in "iuf":
         return raw
     decoding = Decoding.of(raw.dtype, attrs, reading, default_fill)
-    return Decoded(raw, decoding) if decoding.changes(raw.dtype) else raw
+    return Decoded(raw, decoding, reading.choices) if decoding.changes(raw.dtype) or reading.choices else raw
 
 
 def undecoded(source: Any) -> Any:

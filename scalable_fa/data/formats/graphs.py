@@ -35,7 +35,7 @@ class _DecodedByXarray(Decoded):
 
 
 def as_source(wrapped: Any) -> Source | None:
-    """What a Dask array wraps as a source, if it is one of ours or a Zarr array. Dask decodes nothing, so nor does it."""
+    """What a Dask array wraps as a source, if it is one of ours or a Zarr array. It gives what Dask would."""
     if isinstance(wrapped, Source):
         return wrapped
     if isinstance(wrapped, zarr.Array):

@@ -101,9 +101,9 @@ def boxes_read(array: da.Array, wrapped: Wrapped) -> list[Box] | None:
     """The boxes of a wrapped array that a Dask array needs, or None if they cannot be told."""
     try:
         name = wrapped.key.removeprefix(WRAPPED)
-        (chunks,) = (item.chunks for item, _ in _layers(array)[name].indices if hasattr(item, "chunks"))
+        (chunks,) = (slices.chunks for slices in _layers(array)[name].io_deps.values())
         graph: Any = array.__dask_graph__()
-        needed = graph.cull(set(flatten(array.__dask_keys__()))).layers.get(name, {})
+        needed = graph.cull(set(flatten(array.__dask_keys__()))).get_all_external_keys()
         positions = np.ndindex(*map(len, chunks))
         return [box for at, box in zip(positions, slices_from_chunks(chunks), strict=True) if (name, *at) in needed]
     except (*CHANGED, ValueError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -122,7 +123,7 @@ def open_netcdf(place: Place, reading: Reading) -> xr.Dataset:
 
 def _open_local(place: Place, reading: Reading) -> xr.Dataset:
     check_length(place.path)
-    with NETCDF_LOCK, netCDF4.Dataset(place.path) as file:
+    with NETCDF_LOCK, _apart_from_other_handles(place.path) as file:
         try:
             node = file[place.inner] if place.inner else file
         except (IndexError, KeyError):
@@ -134,8 +135,23 @@ def _open_local(place: Place, reading: Reading) -> xr.Dataset:
         stored = read_labels(raw)
         source_of = partial(_local_source, place.path, group.path.rstrip("/"))
         name = None if node is group else node.name
+    for variable in stored.variables.values():
+        variable.encoding["source"] = place.path
     dataset = decode_dataset(stored, source_of, reading, netcdf_fill)
     return dataset if name is None else choose_variables(dataset, [name])
+
+
+@contextmanager
+def _apart_from_other_handles(path: str) -> Iterator[netCDF4.Dataset]:
+    """A file to read labels from.
+
+    HDF5 shares its state between the handles of one file. If strings are read through one that is then closed, the
+    others crash, and they may be the user's. Through a memory map it is, to HDF5, another file.
+    """
+    with Path(path).open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as image:
+        file = netCDF4.Dataset(path) if image[:3] == b"CDF" else netCDF4.Dataset("image", memory=image)
+        with file:
+            yield file
 
 
 def _local_source(path: str, group: str, name: Any, variable: xr.Variable) -> Source:

@@ -40,8 +40,9 @@ class ZarrSource(Source):
         self.unit = self.stored_shape if self.stored_bytes <= WHOLE_SHARDS_TO else array.chunks
         self.codec: Any = _plain_codec(array) if math.prod(array.chunks) * self.dtype.itemsize >= DIRECT_FROM else None
         self.check = ChunkCheck.of(array)
-        checked = zarr.storage.StorePath(CheckedStore(self.array.store, self.check), array.path)
-        self.checked = zarr.Array(zarr.AsyncArray(array.metadata, checked))
+        metadata = self.array.store_path / (".zarray" if array.metadata.zarr_format == 2 else "zarr.json")
+        self.store = CheckedStore(self.array.store, self.check, metadata.path)
+        self.checked = zarr.Array(zarr.AsyncArray(array.metadata, zarr.storage.StorePath(self.store, array.path)))
 
     @property
     def chunks(self) -> Any:  # type: ignore[override]
@@ -60,11 +61,9 @@ class ZarrSource(Source):
         index = index if isinstance(index, tuple) else (index,)
         if all(isinstance(side, slice | int) for side in index):
             return super().__getitem__(index)
-        _check_visible(self.array.store)
         return np.asarray(self.checked[index])
 
     def read(self, box: Box) -> Array:
-        _check_visible(self.array.store)
         edges = [np.arange(0, size + step, step) for size, step in zip(self.shape, self.stored_shape, strict=True)]
         if self.codec is not None:
             return assemble(edges, box, self._decompressed)
@@ -130,7 +129,7 @@ class ZarrSource(Source):
 
         if not self.array.store.supports_listing:
             return []
-        _check_visible(self.array.store)
+        wait_for(self.store.check_visible())
         present = wait_for(listed())
         wanted = self.positions() if boxes is None else sorted({at for box in boxes for at in self.positions(box)})
         return [self._box(position) for position in wanted if self.key(position) not in present]
@@ -147,7 +146,7 @@ class ZarrSource(Source):
         if not (packed and fills_with_zero(self.array)) or "_FillValue" in attrs or "missing_value" in attrs:
             return []
         return [
-            f"{self.array.basename or 'The input'!r} is packed, and its Zarr 2 fill value is 0. That is Zarr's default, "
+            f"{self.array.basename or 'The input'!r} is packed, and its Zarr 2 fill value is 0. That is the default, "
             "so zeros were read as data. If they mean missing, open it with missing_value=0 (--missing-value 0)."
         ]
 
@@ -200,14 +199,6 @@ def _anchored(array: zarr.Array) -> zarr.Array:
         return array
     place = zarr.storage.StorePath(zarr.storage.LocalStore(store.root.absolute(), read_only=True), array.path)
     return zarr.Array(zarr.AsyncArray(array.metadata, place))
-
-
-def _check_visible(store: Any) -> None:
-    """Zarr would read every chunk of a store that is not there as the fill value."""
-    if isinstance(store, zarr.storage.LocalStore) and not store.root.exists():
-        raise FileNotFoundError(
-            f"The store {store.root} is gone, or not on this machine. On a cluster, every worker must see it."
-        )
 
 
 def _plain_codec(array: zarr.Array) -> Any:

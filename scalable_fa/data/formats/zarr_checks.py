@@ -10,6 +10,7 @@ import numpy as np
 import zarr
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.locations import shown
 
 BLOSC_HEADER = 16  # bytes, of which the last four give the whole length
 NO_CHUNK = 2**64 - 1  # in a shard's index
@@ -54,17 +55,26 @@ class ChunkCheck:
 
 
 class CheckedStore(zarr.storage.WrapperStore):
-    """A store of one array's chunks that lets no damaged one through."""
+    """A store of one array's chunks that lets no damaged one through. `metadata_key` is where the array is described."""
 
-    def __init__(self, store: Any, check: ChunkCheck) -> None:
+    def __init__(self, store: Any, check: ChunkCheck, metadata_key: str) -> None:
         super().__init__(store)
+        self.place = shown(store).removeprefix("file://")
         self.check = check
+        self.metadata_key = metadata_key
+
+    async def check_visible(self) -> None:
+        """Zarr would read every chunk of a store that is not there as the fill value."""
+        if not await self.exists(self.metadata_key):
+            raise FileNotFoundError(
+                f"The store {self.place} is gone, or not on this machine. On a cluster, every worker must see it."
+            )
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         found = await super().get(key, prototype, byte_range)
         if found is None:
-            return None
-        if byte_range is None:
+            await self.check_visible()
+        elif byte_range is None:
             self.check(found.as_numpy_array())
         elif len(found) < _bytes_in(byte_range):
             raise ValueError("it ends early")

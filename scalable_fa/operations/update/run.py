@@ -20,6 +20,7 @@ import xarray as xr
 from sklearn.base import clone
 
 from scalable_fa.data.matching import match
+from scalable_fa.data.opening import Paths
 from scalable_fa.data.output.publishing import PathLike, check_output
 from scalable_fa.data.output.writing import write
 from scalable_fa.data.weights import feature_weights
@@ -57,7 +58,7 @@ class Outcome:
 
 def update(
     estimator: Any,
-    source: PathLike,
+    source: Paths,
     state: PathLike,
     *,
     variables: Sequence[str] | None = None,
@@ -66,6 +67,9 @@ def update(
     score: bool = False,
     rebuild: bool = False,
     storage_options: dict[str, Any] | None = None,
+    concat_dim: str | None = None,
+    missing_value: float | Sequence[float] | None = None,
+    valid_range: bool = True,
 ) -> Outcome:
     """Bring a saved model up to date with a growing input, reading only the new rows.
 
@@ -73,7 +77,7 @@ def update(
     ----------
     estimator : PCA, PPCA or FactorAnalysis
         The settings. It is not changed.
-    source : path, glob or URL
+    source : path, glob or URL, or a list of them
         The input, which grows along time or else its first sample dimension.
     state : path
         A folder on a local or shared disk. The model is `latest.zarr` in it.
@@ -89,6 +93,8 @@ def update(
         Start again from the first row. The old model stays until the new one is whole.
     storage_options : dict, optional
         Passed to fsspec for `source`.
+    concat_dim, missing_value, valid_range
+        How to read `source`, as for `open_data`. They must be the same in every run.
 
     Returns
     -------
@@ -107,7 +113,8 @@ def update(
         previous = _previous(folder, rebuild)
         if frozen and previous is None:
             raise ValueError(f"There is no model in {state} to keep frozen. Run once without --frozen.")
-        growth = Growth.open(source, variables, estimator.dim, storage_options)
+        options = {"concat_dim": concat_dim, "missing_value": missing_value, "valid_range": valid_range}
+        growth = Growth.open(source, variables, estimator.dim, storage_options, **options)
         run = _Run(estimator, growth, growth.pieces(), folder, previous, rebuild or previous is None)
         stop = max(growth.length - holdback, 0)
         run.check_continues()
@@ -184,6 +191,7 @@ class _Run:
     def _identity(self) -> Identity:
         """What the state belongs to."""
         growth = self.growth
+        codes = growth.options["missing_value"]
         weights = self.estimator.feature_weights
         if not isinstance(weights, str | None):
             layout = growth.table.layout if self.afresh else self.previous.layout_
@@ -194,6 +202,10 @@ class _Run:
             dim=growth.dim,
             other_sample_dims={dim: size for dim, size in growth.sizes.items() if dim != growth.dim},
             variables=tuple(sorted(str(field.name) for field in growth.table.layout.fields if field.name)),
+            # Each is None by default, which is what a state that lacks it is taken to have.
+            concat_dim=growth.options["concat_dim"],
+            missing_value=None if codes is None else tuple(sorted(map(float, np.ravel(codes)))),
+            valid_range=None if growth.options["valid_range"] else False,
         )
 
     def score(self, stop: int) -> Record | None:

@@ -61,6 +61,7 @@ class Growth:
     storage_options: dict[str, Any] | None
     data: Any
     table: Table
+    options: dict[str, Any]
 
     @classmethod
     def open(
@@ -81,7 +82,7 @@ class Growth:
             raise TryLaterError(
                 f"The arrays of {shown(source)} differ in length, so it seems to be half written ({error})."
             ) from None
-        return cls(source, storage_options, data, open_table(data, dim))
+        return cls(source, storage_options, data, open_table(data, dim), options)
 
     @cached_property
     def dim(self) -> Hashable:
