@@ -14,12 +14,14 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.data.conventions import choose_variables, listing, sample_dimensions
+from scalable_fa.data.dates import with_date_labels
 from scalable_fa.data.formats.decoding import descriptive
 from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.formats.objects import as_part, column_names, gives_lazy_results, variable_part
 from scalable_fa.data.layout import Field, Layout, renamed, renaming
 from scalable_fa.data.matching import match
 from scalable_fa.data.opening import as_input
+from scalable_fa.data.variables import doubts_about_choice, measurements, numeric_dates, with_fixed_grid
 from scalable_fa.engine.matrix import Matrix, Part
 
 Dims = Hashable | Sequence[Hashable] | None
@@ -100,13 +102,19 @@ def open_table(data: Any, dim: Dims = None) -> Table:
     if not isinstance(data, xr.DataArray | xr.Dataset):
         return _unlabelled(data)
     dataset = _as_dataset(data)
-    dims = sample_dimensions(dataset, dim)
-    names = [name for name, variable in dataset.data_vars.items() if set(dims) <= set(variable.dims)]
+    measured = measurements(dataset)
+    dims = sample_dimensions(dataset[measured], dim)
+    names = [name for name in measured if set(dims) <= set(dataset.variables[name].dims)]
     if not names:
         raise ValueError(f"No variable has all of the sample dimensions {listing(dims)}.")
     # Dates and short labels beside the data are not numeric variables, but complex ones are numbers left out.
-    names = [name for name in names if _holds_numbers(dataset[name].variable)] or names
-    return _labelled(dataset, names, dims, isinstance(data, xr.Dataset))
+    numeric = [name for name in measured if _holds_numbers(dataset.variables[name])]
+    misshapen = [name for name in numeric if not set(dims) <= set(dataset.variables[name].dims)]
+    names = [name for name in numeric if name not in misshapen] or names
+    dates = numeric_dates(dataset, names, dims)
+    names = [name for name in names if name not in dates]
+    table = _labelled(dataset.set_coords(dates), names, dims, isinstance(data, xr.Dataset))
+    return replace(table, doubts=(*table.doubts, *doubts_about_choice(dataset, names, dims, misshapen, dates)))
 
 
 def _holds_numbers(variable: xr.Variable) -> bool:
@@ -154,12 +162,13 @@ def _counterparts(dataset: xr.Dataset, expected: Layout, named: bool) -> list[Ha
 
 def _as_dataset(data: xr.DataArray | xr.Dataset) -> xr.Dataset:
     if isinstance(data, xr.DataArray):
-        return data.to_dataset(name="__values__" if data.name is None or data.name in data.coords else data.name)
+        name = "__values__" if data.name is None or data.name in data.coords else data.name
+        return with_fixed_grid(data.to_dataset(name=name))
     if {"format_version", "checksums"} <= set(data.attrs):
         raise ValueError("The input is a saved model, not data. Give the path of the data; sfa.load opens a model.")
     if not (dataset := choose_variables(data, [])).data_vars:
         raise ValueError("The dataset has no data variables.")
-    return dataset
+    return with_fixed_grid(with_date_labels(dataset))
 
 
 def _unlabelled(data: Any) -> Table:

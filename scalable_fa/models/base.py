@@ -164,7 +164,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         fitted |= self._holding(fitted)._derived()
         weights_given = not isinstance(self.feature_weights, str | None)
         units = fitting.mixed_units(layout, problem, solution.first.treatment, weights_given)
-        return fitted, [*units, *fitting.common_notes(solution, type(self).__name__), *own_notes]
+        dominant = fitting.dominant_variable(layout, problem, solution, weights_given)
+        return fitted, [*units, *dominant, *fitting.common_notes(solution, type(self).__name__), *own_notes]
 
     def _holding(self, fitted: Fitted) -> Self:
         """A model with these parameters and those fitted attributes."""

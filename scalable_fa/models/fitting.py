@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from scalable_fa.algebra.notes import FeatureError, Note
@@ -27,6 +28,8 @@ from scalable_fa.solvers.routes import Route, Shape, choose
 Fitted: TypeAlias = dict[str, Any]  # fitted attributes by name
 
 ONE_BLAS_THREAD_TO = 512  # features; on small matrices, NumPy's and SciPy's thread pools only get in each other's way
+DOMINANT_SHARE = 0.95  # of the total variance
+DOMINANT_RATIO = 100  # of the variance of one variable's features to that of the others'
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,37 @@ def mixed_units(layout: Layout, problem: Problem, treatment: Treatment, weights_
     text = (
         f"The variables have different units ({', '.join(sorted(units))}), and the largest numbers will dominate "
         'this fit. Pass standardize="variable" or standardize=True.'
+    )
+    return [Note(text)]
+
+
+def dominant_variable(layout: Layout, problem: Problem, solution: Solution[Any], weights_given: bool) -> list[Note]:
+    """A note if one of three or more variables, or named columns, holds nearly all the variance by its scale alone."""
+    if solution.first.treatment.groups is not None or weights_given or not problem.depends_on_scale:
+        return []
+    columns = layout.column_labels()
+    if layout.kind == "array" and columns is not None and columns.dtype.kind == "O":
+        names = list(columns)
+        sizes = [1] * len(names)
+    else:
+        names = [field.name for field in layout.fields]
+        sizes = [field.size for field in layout.fields]
+    if len(names) < 3:
+        return []
+    features = solution.first.features
+    varying = features.varying
+    owners = np.searchsorted(np.cumsum(sizes), varying, side="right")
+    if len(np.unique(owners)) < 3:
+        return []
+    variance = (features.variance * features.gain**2)[varying]
+    largest = int(np.bincount(owners, variance).argmax())
+    own = variance[owners == largest]
+    share = own.sum() / variance.sum()
+    if share < DOMINANT_SHARE or own.mean() < DOMINANT_RATIO * variance[owners != largest].mean():
+        return []
+    text = (
+        f"The variable {names[largest]!r} holds {share:.1%} of the variance, so the leading components describe "
+        "little else. If it is a date, a count or a code, leave it out; otherwise pass standardize=True."
     )
     return [Note(text)]
 
