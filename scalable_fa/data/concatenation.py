@@ -16,6 +16,9 @@ from scalable_fa.data.variables import BY_FILE, says_which
 
 Files: TypeAlias = dict[str, xr.Dataset]  # by path
 
+LEAD_TIMES = ("forecast_period", "step", "lead_time", "leadtime")
+REGRID = "Put them on one grid first, or open them separately"
+
 
 def disagreement(cause: str, remedy: str = "") -> ValueError:
     return ValueError(f"The files disagree: {cause}." + (f" {remedy}." if remedy else ""))
@@ -81,17 +84,14 @@ def concatenate(files: Files, dim: Hashable, stacked: bool = False) -> xr.Datase
         elif name in first.coords or is_named(item):
             steps = [copies[path].set_dims({dim: dataset.sizes[dim]}) for path, dataset in files.items()]
             joined[name] = _end_to_end(name, steps, dim)
-            timing = holds_dates(item) or item.dtype.kind == "m" or is_time(first, name)
+            timing = holds_dates(item) or item.dtype.kind == "m" or is_time(first, name) or name in LEAD_TIMES
             joined[name].encoding[BY_FILE] = not (stacked or timing)
     for name, path in _differences(repeated).items():
         if name in first.coords or is_named(joined[name]) or not is_time(first, dim):
-            raise disagreement(f"{name!r} differs between {shown(next(iter(files)))} and {shown(path)}", _REGRID)
+            raise disagreement(f"{name!r} differs between {shown(next(iter(files)))} and {shown(path)}", REGRID)
         del joined[name]
     coords = {name: joined.pop(name) for name in first.coords if name in joined}
     return xr.Dataset(joined, coords, first.attrs)
-
-
-_REGRID = "Put them on one grid first, or open them separately"
 
 
 def _check_grids(files: Files, dim: Hashable) -> None:
@@ -100,7 +100,7 @@ def _check_grids(files: Files, dim: Hashable) -> None:
         for other in first.dims:
             if other != dim and other in dataset.dims and not same_labels(first, dataset, other):
                 cause = f"joined along {dim!r}, {shown(first_path)} and {shown(path)} also differ along {other!r}"
-                raise disagreement(cause, _REGRID)
+                raise disagreement(cause, REGRID)
 
 
 def _check_dimensions(name: Hashable, copies: dict[str, xr.Variable]) -> None:
@@ -125,7 +125,7 @@ def _check_projection(name: Hashable, copies: dict[str, xr.Variable]) -> None:
             else:
                 same = key != "grid_mapping_name" or other == value
             if not same:
-                raise disagreement(f"the {key} of {name!r} differs in {shown(first_path)} and {shown(path)}", _REGRID)
+                raise disagreement(f"the {key} of {name!r} differs in {shown(first_path)} and {shown(path)}", REGRID)
 
 
 def _end_to_end(name: Hashable, pieces: list[xr.Variable], dim: Any) -> xr.Variable:

@@ -88,10 +88,7 @@ def choose_variables(dataset: xr.Dataset, wanted: Sequence[Hashable]) -> xr.Data
         dataset.variables[name].encoding[NAMED] = True
     support = supporting(dataset)
     dataset = dataset.set_coords([name for name in dataset.data_vars if _is_grid(dataset, name)])
-    if wanted:
-        chosen = dataset[list(dict.fromkeys(wanted))]
-    else:
-        chosen = dataset.drop_vars(support - set(dataset.coords))
+    chosen = dataset[list(dict.fromkeys(wanted))] if wanted else dataset.drop_vars(support - set(dataset.coords))
     return chosen.assign_coords(_grid_descriptions(dataset, chosen))
 
 

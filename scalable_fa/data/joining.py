@@ -96,7 +96,7 @@ def _join_alike(files: Files, concat_dim: str | None, listed: bool) -> xr.Datase
     """Files that hold the same variables."""
     if concat_dim is not None:
         if not any(concat_dim in dataset.dims for dataset in files.values()):
-            return concatenate(_with_dimension(files, concat_dim), concat_dim, stacked=True)
+            return _stack(files, concat_dim, listed)
         return concatenate(_with_dimension(files, concat_dim), concat_dim)
     if len(files) == 1:
         return next(iter(files.values()))
@@ -104,6 +104,17 @@ def _join_alike(files: Files, concat_dim: str | None, listed: bool) -> xr.Datase
         files = _with_dimension(files, time)
     refuse_other_places(files)
     return _join_by_labels(files, listed)
+
+
+def _stack(files: Files, dim: str, listed: bool) -> xr.Dataset:
+    """Files along a dimension that they lack. Those with the same label for it, such as a level, are joined first."""
+    along_time = is_time(next(iter(files.values())), dim)
+    steps: dict[Any, Files] = {}
+    for path, dataset in files.items():
+        labelled = not along_time and dim in dataset.coords and not dataset.variables[dim].ndim
+        steps.setdefault(dataset.variables[dim].values.item() if labelled else path, {})[path] = dataset
+    joined = {next(iter(step)): _join_alike(step, None, listed) for step in steps.values()}
+    return concatenate(_with_dimension(joined, dim), dim, stacked=not along_time)
 
 
 def _scalar_time(files: Files) -> Hashable | None:

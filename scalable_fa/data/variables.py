@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Sequence
 
+import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.conventions import is_named, is_position, is_time, named_in, time_dimensions
 
 BY_FILE = "differs_by_file"  # in the encoding of a coordinate that was a scalar in each of several files
+DRIFT = "drift"  # in the encoding of a latitude or longitude that was taken as fixed: the most that it moved
+ROUNDING = 5e-5  # degrees; float32 holds a longitude no better
+MOST_DRIFT = 0.1  # of a cell, for a grid that counts as fixed
 NO_UNITS = {"", "1", "-", "none", "n/a", "na", "unitless", "dimensionless", "flag", "category", "class", "code"}
 ANCILLARY = re.compile(r"(status_flag|quality_flag| standard_error| number_of_observations| detection_minimum)$")
 DATE_NAMES = {"date", "datesec", "datetime", "time", "timestamp", "yyyymm", "yyyymmdd", "yyyymmddhh"}
@@ -71,19 +75,15 @@ def says_which(name: Hashable, variable: xr.Variable) -> bool:
 
 
 def with_fixed_grid(dataset: xr.Dataset) -> xr.Dataset:
-    """Latitude and longitude that are stored at each time lose that dimension, if they are the same throughout.
+    """Latitude and longitude that are stored at each time lose that dimension, if every cell stays in its place.
 
     To know that, they are streamed once, unless the first and last times already differ.
     """
     for dim in time_dimensions(dataset):
         stored = {name: dataset.variables[name] for name in _positions_along(dataset, dim)}
-        if not stored or not dataset.sizes[dim]:
-            continue
-        firsts = {name: item.isel({dim: 0}).compute() for name, item in stored.items()}
-        if all(firsts[name].equals(item.isel({dim: -1})) for name, item in stored.items()) and all(
-            _never_changes(item, firsts[name], dim) for name, item in stored.items()
-        ):
-            dataset = dataset.assign_coords(firsts)
+        fixed = {name: _as_fixed(item, dim) for name, item in stored.items() if item.size}
+        if fixed and all(item is not None for item in fixed.values()):
+            dataset = dataset.assign_coords(fixed)
     return dataset
 
 
@@ -91,13 +91,27 @@ def _positions_along(dataset: xr.Dataset, dim: Hashable) -> list[Hashable]:
     return [
         name
         for name in dataset.coords
-        if dim in (item := dataset.variables[name]).dims and item.ndim > 1 and is_position(name, item)
+        if dim in (item := dataset.variables[name]).dims
+        and item.ndim > 1
+        and item.dtype.kind in "iuf"
+        and is_position(name, item)
     ]
 
 
-def _never_changes(variable: xr.Variable, first: xr.Variable, dim: Hashable) -> bool:
-    lazy = variable if variable.chunks else variable.chunk({dim: max(1, 2**20 // max(1, first.size))})
-    return bool(((lazy == first) | (lazy.isnull() & first.isnull())).all())
+def _as_fixed(variable: xr.Variable, dim: Hashable) -> xr.Variable | None:
+    """A coordinate at its first time, or None if it ever moves by more than a small part of a cell."""
+    first = variable.isel({dim: 0}).compute()
+    # A list of stations has no cells.
+    steps = [np.abs(np.diff(first.values, axis=axis)) for axis in range(first.ndim) if first.ndim > 1]
+    cell = max((np.nanmedian(step) for step in steps if np.isfinite(step).any()), default=0)
+    lazy = variable if variable.chunks else variable.chunk({dim: max(1, 2**20 // first.size)})
+    for times in (variable.isel({dim: -1}), lazy):
+        distance = abs(times - first).fillna(0).where(times.isnull() == first.isnull(), np.inf)
+        drift = float(distance.max())
+        if drift > max(ROUNDING, MOST_DRIFT * cell):
+            return None
+    first.encoding[DRIFT] = drift
+    return first
 
 
 def doubts_about_choice(
@@ -121,13 +135,19 @@ def doubts_about_choice(
             "Name the variables to fit, to have them in or to end this warning."
         )
     used = dataset[list(fitted)]
-    if moving := [name for dim in time_dimensions(used) if dim in dims for name in _positions_along(used, dim)]:
-        # Where places are samples too, each sample may lie anywhere.
-        if any(set(variables[name].dims) - set(dims) for name in moving):
-            doubts.append(
-                f"The coordinates {listing(moving)} change with time, so a feature is a cell of a moving grid, not a "
-                "place. For patterns of places, regrid the data first."
-            )
+    moving = [name for dim in time_dimensions(used) if dim in dims for name in _positions_along(used, dim)]
+    # Where places are samples too, each sample may lie anywhere.
+    if any(set(variables[name].dims) - set(dims) for name in moving):
+        doubts.append(
+            f"The coordinates {listing(moving)} change with time, so a feature is a cell of a moving grid, not a "
+            "place. For patterns of places, regrid the data first."
+        )
+    drifts = {name: variables[name].encoding.get(DRIFT, 0) for name in used.coords}
+    if drifting := [name for name, drift in drifts.items() if drift > ROUNDING]:
+        doubts.append(
+            f"The coordinates {listing(drifting)} change with time by up to {max(drifts.values()):.2g} degrees. That "
+            "is under a tenth of a cell, so those of the first time are used throughout."
+        )
     if mixed := [name for name in used.coords if variables[name].encoding.get(BY_FILE)]:
         doubts.append(
             f"The files differ in the scalar coordinates {listing(mixed)}, and are fitted as one series. If they "

@@ -82,15 +82,15 @@ def test_a_variable_with_nearly_all_the_variance():
         assert not model.warnings_
 
 
-@pytest.mark.parametrize("moves", [False, True])
+@pytest.mark.parametrize("moves", [0, 0.02, 1])
 def test_latitude_at_each_time(saved, moves):
     data = field()
     data["lat"] = xr.zeros_like(data.a) + data.y
     data.lat[3] += moves
     for table in (open_table(saved(data)), open_table(data.set_coords("lat").a)):
         assert table.layout.width == 12
-        assert ("lat" in table.layout.coords) != moves
-        assert any("change with time" in text for text in table.doubts) == moves
+        assert ("lat" in table.layout.coords) == (moves < 1)
+        assert any("change with time" in text for text in table.doubts) == (moves > 0)
 
 
 def test_the_samples_where_no_dimension_is_time():
@@ -139,6 +139,12 @@ def test_levels_are_not_one_series(saved, later, assign):
     assert "'level'" in open_table(sfa.open_data(path, "a", concat_dim="time")).doubts[0]
     if not later:
         assert_array_equal(sfa.open_data(path, "a", concat_dim="level").level, [500, 850])
+
+
+def test_levels_that_each_have_several_files(saved):
+    path = saved(*((field(at) * level).assign_coords(level=level) for at in (1, 0) for level in (500, 850)))
+    series = xr.concat([field(0), field(1)], "time").a
+    assert_allclose(sfa.open_data(path, concat_dim="level").a, [500 * series, 850 * series])
 
 
 def test_scalars_that_nobody_uses(saved):
