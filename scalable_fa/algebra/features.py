@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scalable_fa.algebra.moments import Moments
+from scalable_fa.algebra.moments import ONE_ROW, Moments
 from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.types import Array
 
@@ -39,7 +39,7 @@ class Features:
         count = np.where(used, moments.count, 1)
         scale = np.ones(len(used))
         if groups is not None:
-            spread = np.where(used, moments.squares / np.where(count > 1, count - 1, count), 0)
+            spread = np.where(used, moments.squares / np.where(count > ONE_ROW, count - 1, count), 0)
             pooled = (np.bincount(groups, spread) / np.maximum(np.bincount(groups, used), 1))[groups]
             scale = np.sqrt(np.where(pooled > 0, pooled, 1))
         mean = moments.mean if center else np.zeros(len(used))

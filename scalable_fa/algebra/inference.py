@@ -86,7 +86,7 @@ class Inference:
 
     def impute(self, panel: Panel) -> Array:
         """The rows with each gap filled by its predictive mean."""
-        filled = panel.values.copy()
+        filled = np.where(np.isnan(panel.values), np.nan, panel.values)  # gaps that stay lose any reader's mark
         if (gappy := self._gappy(panel)).any():
             some = panel.take(gappy)
             filled[gappy] = np.where(np.isnan(some.values), self._filling.reconstruct(some), some.values)

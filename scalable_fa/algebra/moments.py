@@ -7,10 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.fills import Fills, find_fills
 from scalable_fa.algebra.notes import FeatureError, Note
-from scalable_fa.algebra.panel import Panel, refuse_gaps, zero_gaps
+from scalable_fa.algebra.panel import KEEP_OUT_OF_RANGE, Panel, is_out_of_range, refuse_gaps, zero_gaps
 from scalable_fa.algebra.scatter import CHOLESKY_FLOOR, Gram, Root, Scatter, Sketch, mean_and_gram, well_conditioned
 from scalable_fa.algebra.types import Array, Storable
+
+# Weights that sum to no more than this count as one row: variances divide by the sum less 1, which is then only the
+# rounding of weights that were scaled to sum to 1.
+ONE_ROW = 1.05
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class Moments(Storable):
 
     `count`, `mean` and `squares` cover each feature's observed entries. `scatter` is exact among the features
     that have no `holes`. With `whole`, only rows that have every feature `seen` are included.
+    `out_of_range` counts the gaps that stand for values outside a valid range, in rows that were left out too.
+    `fills` holds the values that may be undeclared fills, if there are any.
     """
 
     size: int
@@ -30,6 +37,8 @@ class Moments(Storable):
     squares: Array
     scatter: Gram | Root | Sketch | None
     whole: bool = False
+    out_of_range: int = 0
+    fills: Fills | None = None
 
     @classmethod
     def empty(cls, seen: Array, whole: bool) -> Moments:
@@ -55,14 +64,15 @@ class Moments(Storable):
     def check(self) -> None:
         """Raise if there are no usable rows, or their squares have overflowed."""
         if not self.seen.any():
-            raise ValueError("There is nothing to fit: all values are missing, or have weight zero.")
+            raise ValueError(self._explained("There is nothing to fit: all values are missing, or have weight zero."))
         if not self.size:
-            raise ValueError(
-                'Every row has a missing value, so missing="drop_rows" leaves none. '
-                "Use another policy, or fill the gaps."
-            )
+            text = 'Every row has a missing value, so missing="drop_rows" leaves none. '
+            raise ValueError(self._explained(text + "Use another policy, or fill the gaps."))
         if len(huge := np.flatnonzero(~np.isfinite(self.squares))):
-            text = "The values of {feature} are too large to square. Rescale them, or mark fill values as NaN."
+            text = (
+                "The values of {feature} are too large to square. Rescale them, or mark fill values as NaN, "
+                "as open_data(..., missing_value=...) (--missing-value) does."
+            )
             raise FeatureError(Note.about(huge, text))
 
     def refuse_gaps(self, who: str, columns: Array | None = None) -> None:
@@ -76,15 +86,46 @@ class Moments(Storable):
                 '{feature}. Use missing="drop_rows" or "drop_features", or fit the data itself with solver="auto", '
                 "which marginalises gaps."
             )
-            raise FeatureError(Note.about(gappy, text))
+            raise FeatureError(Note.about(gappy, self._explained(text)))
+
+    def _explained(self, complaint: str) -> str:
+        """A complaint about gaps, with their cause if it lies in a valid range."""
+        return " ".join([complaint, *(note.text for note in self._range_notes())])
+
+    def notes(self, used: Array, epsilon: float) -> list[Note]:
+        """What is amiss with the values. `used` masks the features that matter, and `epsilon` is their precision."""
+        return [*self._range_notes(), *self._fill_notes(used, epsilon)]
+
+    def _range_notes(self) -> list[Note]:
+        text = f"{self.out_of_range} value(s) were outside the valid range of their variable, and were taken as gaps."
+        return [Note(f"{text} {KEEP_OUT_OF_RANGE}")] if self.out_of_range else []
+
+    def _fill_notes(self, used: Array, epsilon: float) -> list[Note]:
+        fills = self.fills
+        if fills is None:
+            return []
+        plain = fills.plain(self.size - self.holes, self.count, self.mean, self.squares) & used[fills.columns]
+        notes = []
+        for value in np.unique(fills.values[plain]):
+            columns = np.sort(fills.columns[plain & (fills.values == value)])
+            single = epsilon >= np.finfo(np.float32).eps and abs(value) > 2**32
+            shown = str(np.float32(value) if single else value).removesuffix(".0")
+            text = (
+                f"The value {shown} looks like a fill value, but nothing declares it, so it counts as data in "
+                f"{len(columns)} feature(s): {{features}}. If it marks gaps, use "
+                f"open_data(..., missing_value={shown}) (--missing-value), or replace it with NaN."
+            )
+            notes.append(Note.about(columns, text))
+        return notes
 
     def merge(self, other: Moments) -> Moments:
         """The moments of both sets of rows."""
         seen = self.seen | other.seen
+        out_of_range = self.out_of_range + other.out_of_range
         # Rows that lack a feature seen elsewhere looked whole in their own panel, and turn out not to be.
         kept = [part for part in (self, other) if part.size and (not self.whole or (part.seen == seen).all())]
         if len(kept) < 2:
-            return replace(kept[0], seen=seen) if kept else Moments.empty(seen, self.whole)
+            return replace(kept[0] if kept else Moments.empty(seen, self.whole), seen=seen, out_of_range=out_of_range)
         count = self.count + other.count
         share = other.count / np.where(count > 0, count, 1)
         step = other.mean - self.mean
@@ -99,6 +140,8 @@ class Moments(Storable):
             self.squares + other.squares + bridge**2,
             self._merge_scatter(other, bridge),
             self.whole,
+            out_of_range,
+            self.fills.merge(other.fills) if self.fills and other.fills else self.fills or other.fills,
         )
 
     def _merge_scatter(self, other: Moments, bridge: Array) -> Gram | Root | Sketch | None:
@@ -112,7 +155,7 @@ class Moments(Storable):
     def reorder(self, order: Array) -> Moments:
         scatter = self.exact_scatter.select(order, np.ones(len(order))) if self.is_exact else None
         vectors = {name: getattr(self, name)[order] for name in ("seen", "holes", "count", "mean", "squares")}
-        return replace(self, scatter=scatter, **vectors)
+        return replace(self, scatter=scatter, fills=self.fills and self.fills.reorder(order), **vectors)
 
 
 @dataclass(frozen=True)
@@ -153,15 +196,16 @@ class Survey:
         seen = np.ones(width, bool)
         holes = np.zeros(width)
         count = np.full(width, float(size))
-        return Moments(
-            size, size, seen, holes, count, mean, gram.diagonal().copy(), scatter, self.missing == "drop_rows"
-        )
+        squares = gram.diagonal().copy()
+        fills = find_fills(panel, mean, squares)
+        return Moments(size, size, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows", 0, fills)
 
     def _general(self, panel: Panel) -> Moments:
         whole = self.missing == "drop_rows"
         width = panel.values.shape[1]
         gaps = panel.gaps()
         seen = np.full(width, len(panel.values) > 0) if gaps is None else ~np.all(gaps, axis=0)
+        out_of_range = 0 if gaps is None else int(np.count_nonzero(is_out_of_range(panel.values)))
         if gaps is not None:
             if self.missing == "raise":
                 refuse_gaps(panel, gaps if self.masked is None else gaps & ~self.masked)
@@ -171,20 +215,22 @@ class Survey:
             panel, gaps = panel.take(usable), gaps[usable]
         size = len(panel.values)
         if not size:
-            return Moments.empty(seen, whole)
+            return replace(Moments.empty(seen, whole), out_of_range=out_of_range)
         weight = size if panel.weights is None else float(panel.weights.sum())
         holes = np.zeros(width) if gaps is None else gaps.sum(axis=0, dtype=np.int32).astype(float)
         count = weight - holes if panel.weights is None or gaps is None else panel.weights @ ~gaps
         with np.errstate(over="ignore", invalid="ignore"):  # overflow is reported once, from the merged moments
             mean, centred = self._centre(panel, gaps, count)
             squares = np.einsum("nd,nd->d", centred, centred, dtype=np.float64)
-            return Moments(size, weight, seen, holes, count, mean, squares, self._scatter(centred, mean), whole)
+            scatter = self._scatter(centred, mean)
+        fills = find_fills(panel, mean, squares)
+        return Moments(size, weight, seen, holes, count, mean, squares, scatter, whole, out_of_range, fills)
 
     def _centre(self, panel: Panel, gaps: Array | None, count: Array) -> tuple[Array, Array]:
         """The mean, and the rows about it times the roots of their weights, with zero in the gaps."""
         values = panel.values
         dtype = values.dtype if self.single and self.form == "sketch" else np.dtype(np.float64)
-        shift = values[0] if gaps is None else np.nan_to_num(np.fmax.reduce(values, axis=0))
+        shift = _pivot(values, gaps is not None)
         centred = np.subtract(values, shift, dtype=dtype)
         if gaps is not None:
             zero_gaps(centred, gaps)
@@ -204,6 +250,14 @@ class Survey:
         if self.form is None:
             return None
         return Gram(centred.T @ centred) if self.form == "gram" else Root.of(centred)
+
+
+def _pivot(values: Array, gaps: bool) -> Array:
+    """A row to subtract before averaging. It is exact for a constant column, and a wild value does not move it far."""
+    if gaps:  # the point of each column's range that is nearest zero
+        return np.nan_to_num(np.clip(0, np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)))
+    ends = values[[0, -1]]
+    return np.clip(values[len(values) // 2], ends.min(axis=0), ends.max(axis=0))  # the median of three rows
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from numpy.typing import DTypeLike
 
 from scalable_fa.algebra.types import Array, Storable
 
+KEEP_OUT_OF_RANGE = "To keep such values, use open_data(..., valid_range=False) (--no-valid-range)."
+
 
 class BadValueError(ValueError):
     """An entry that cannot be used. The arguments are its kind, row, column and the remedy."""
@@ -143,6 +145,8 @@ class Scaling(Storable):
 def refuse_gaps(panel: Panel, gaps: Array, columns: Array | None = None) -> None:
     """Raise at the first gap, as `missing="raise"` asks."""
     remedy = 'Fill it, or change missing="raise" to "marginalize", "drop_rows" or "drop_features".'
+    outside = gaps & is_out_of_range(select_columns(panel.values, columns))
+    panel.refuse(outside, "a missing value (outside the valid range)", f"{remedy} {KEEP_OUT_OF_RANGE}", columns)
     panel.refuse(gaps, "a missing value (NaN)", remedy, columns)
 
 
@@ -160,3 +164,9 @@ def out_of_range_gap(dtype: DTypeLike) -> Array:
     values wherever they were read, and no reader needs a way to report back.
     """
     return np.array(0x7FE5A000, np.uint32).view(np.float32).astype(dtype)
+
+
+def is_out_of_range(values: Array) -> Array:
+    """Where the values are `out_of_range_gap`."""
+    bits = f"u{values.itemsize}"
+    return values.view(bits) == out_of_range_gap(values.dtype).view(bits)

@@ -130,10 +130,11 @@ def mean_and_gram(values: Array, single: bool) -> tuple[Array, Array] | None:
     With `single`, products are taken in float32 and summed in float64 wherever that provably loses nothing.
     """
     with np.errstate(all="ignore"):
-        # A mean taken about the first row is exact for a constant column, whose scatter is then exactly zero.
-        shift = values[0] + (values[:: max(1, len(values) // 32)] - values[0]).mean(axis=0)
-        if not np.isfinite(shift).all():
+        sample = values[:: max(1, len(values) // 32)]
+        if not np.isfinite(sample).all():
             return None
+        # A median ignores a wild value, and is exact for a constant column, whose scatter is then exactly zero.
+        shift = np.sort(sample, axis=0)[len(sample) // 2]
         found = _shifted_gram(values, shift, np.float32) if single and values.dtype == np.float32 else None
         return found or _shifted_gram(values, shift, np.float64)
 

@@ -12,6 +12,8 @@ from scalable_fa.algebra.types import Array, Storable
 
 EPSILON = float(np.finfo(np.float64).eps)
 GRAM_RESOLUTION = 1e-9  # an eigenvalue this far below the largest still has six good digits
+LONGEST_SUM = 256  # features whose rounding errors may gather in one direction, as under an average reference
+ROUNDING_CAP = 1e-6  # the most variance that a feature's rounding has on the scale where rank is judged
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,15 @@ class Spectrum(Storable):
             Statistical Society, Series B 61.
         """
         count, width = self.vectors.shape
-        noise = max(self.rest / max(width - count, 1), 1e-12 * float(self.values[-1]))
+        noise = self.rest / max(width - count, 1)
+        if self.rest <= 1e-12 * self.total:  # there is next to none, but a density needs some
+            noise = max(noise, 1e-12 * float(self.values[-1]))
         return self.vectors.T * np.sqrt(np.maximum(self.values - noise, 0)), noise
 
 
 def rounding_variance(mean: Array, variance: Array, epsilon: float) -> Array:
     """For each feature, the variance that storage and a little arithmetic at precision `epsilon` can make."""
-    return epsilon**2 * (mean**2 / 4 + 64 * len(variance) * variance) * (variance > 0)
+    return epsilon**2 * (mean**2 / 4 + 64 * min(len(variance), LONGEST_SUM) * variance) * (variance > 0)
 
 
 def leading_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
@@ -92,13 +96,15 @@ def _singular_pairs(root: Array) -> tuple[Array, Array]:
 def _to_numerical_rank(covariance: Scatter, rounding: Array) -> tuple[Spectrum, int]:
     """`decompose` for a covariance whose last eigenvalues may be rounding error.
 
-    Rank is judged on the correlation scale, where a feature in small units is not mistaken for rounding.
+    Rank is judged on the correlation scale, where a feature in small units is not mistaken for rounding. A feature
+    that varies by little more than its rounding is scaled down, or that rounding would count against every direction
+    in which it has a part.
     """
     is_gram = isinstance(covariance, Gram)
     matrix = covariance.matrix
     deviation = np.sqrt(matrix.diagonal() if is_gram else np.einsum("nd,nd->d", matrix, matrix))
     varying = np.flatnonzero(deviation > 0)
-    deviation = deviation[varying]
+    deviation = np.hypot(deviation[varying], np.sqrt(rounding[varying] / ROUNDING_CAP))
     correlation = covariance.select(varying, 1 / deviation).matrix
     values, vectors = leading_eigenpairs(correlation, len(varying)) if is_gram else _singular_pairs(correlation)
     stored = vectors**2 @ (rounding[varying] / deviation**2)

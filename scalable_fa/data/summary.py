@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from scalable_fa.algebra.moments import Moments
+from scalable_fa.algebra.moments import ONE_ROW, Moments
 from scalable_fa.algebra.scatter import Gram
 from scalable_fa.algebra.spectrum import EPSILON
 from scalable_fa.algebra.types import Array
@@ -16,6 +16,19 @@ from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import match, positions
 from scalable_fa.engine.chunks import dense
+
+# What a published matrix may take for granted of the rows, and what to tell a user who brings rows to it.
+ASSUMPTIONS = {
+    "standardized": (
+        "This model was fitted to a correlation matrix, so its results are wrong for raw rows: it takes every feature "
+        "to be standardized. Give Summary.from_covariance the covariance and the mean; or standardize the rows, and "
+        "give it a mean of zeros to say so."
+    ),
+    "centred": (
+        "This model was fitted to a covariance matrix with no mean, so its results are wrong unless the rows are "
+        "centred. Give Summary.from_covariance the mean, even if it is all zeros."
+    ),
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,6 +49,7 @@ class Summary:
     moments: Moments
     layout: Layout
     epsilon: float = EPSILON  # the precision that the rows were stored at
+    assumes: str = ""  # a key of ASSUMPTIONS, if the rows' own mean or scale is not known
 
     @property
     def count(self) -> float:
@@ -54,7 +68,7 @@ class Summary:
     def covariance(self) -> Array:
         """(D, D) with ddof=1. A feature that is masked or has gaps is NaN."""
         known = np.where((self.moments.count > 0) & (self.moments.holes == 0), 1.0, np.nan)
-        dof = self.count - 1 if self.count > 1 else np.nan
+        dof = self.count - 1 if self.count > ONE_ROW else np.nan
         return self.moments.exact_scatter.gram * np.outer(known, known) / dof
 
     def __add__(self, other: Summary) -> Summary:
@@ -64,7 +78,8 @@ class Summary:
             raise ValueError(
                 'Only one of these summaries was made with missing="drop_rows". Use one policy for all rows.'
             )
-        return Summary(self.moments.merge(other.ordered_as(self.layout)), self.layout, max(self.epsilon, other.epsilon))
+        moments = self.moments.merge(other.ordered_as(self.layout))
+        return Summary(moments, self.layout, max(self.epsilon, other.epsilon), self.assumes or other.assumes)
 
     def __radd__(self, other: object) -> Summary:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # so that sum() works
@@ -98,7 +113,8 @@ class Summary:
         n_samples : float
             The number of rows that it came from.
         mean : array or Series of shape (n_features,), optional
-            By default zero.
+            By default zero. Without it, or with a correlation matrix and a mean that is not zero, a fitted model
+            warns when it is given rows, since it cannot put them on the matrix's scale.
 
         Returns
         -------
@@ -113,6 +129,7 @@ class Summary:
             raise ValueError(f"n_samples must be a number above 1, not {n_samples!r}.")
         if isinstance(mean, pd.Series) and columns is not None and not isinstance(mean.index, pd.RangeIndex):
             mean = mean.iloc[positions(columns, mean.index, "The mean does not cover the columns")]
+        mean_given = mean is not None
         mean = np.zeros(width) if mean is None else np.array(mean, dtype=float)
         if mean.shape != (width,) or not np.isfinite(mean).all():
             raise ValueError(f"The mean must be {width} finite numbers, one for each feature.")
@@ -129,7 +146,23 @@ class Summary:
             squares,
             Gram(scatter),
         )
-        return cls(moments, Layout.plain(width, columns))
+        return cls(moments, Layout.plain(width, columns), assumes=assumption_of(moments, mean_given))
+
+
+def assumption_of(moments: Moments, mean_given: bool) -> str:
+    """The key of `ASSUMPTIONS` that the moments of a published matrix call for, or "" for none."""
+    if mean_given and not moments.mean.any():
+        return ""
+    if np.allclose(moments.squares, moments.weight - 1, rtol=1e-6, atol=0):
+        return "standardized"
+    return "" if mean_given else "centred"
+
+
+def doubts_about_units(fitted: Summary | None, new: Summary | None = None) -> list[str]:
+    """What to say when a model that was fitted to one summary is given rows, or a `new` summary."""
+    if fitted is None or not fitted.assumes or (new is not None and new.assumes == fitted.assumes):
+        return []
+    return [ASSUMPTIONS[fitted.assumes]]
 
 
 def _checked_covariance(matrix: Any) -> Array:

@@ -20,7 +20,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publishing import PathLike
-from scalable_fa.data.summary import Summary
+from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import Dims, Table, match_table, open_table
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget import Needs
@@ -270,7 +270,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """
         self.require_fit()
         table = match_table(X, self.layout_, type(self).__name__, self.dim)
-        for text in (*table.doubts, *doubts_about(table)):
+        for text in (*table.doubts, *doubts_about(table), *doubts_about_units(vars(self).get("summary_"))):
             warnings.warn(text, stacklevel=3)
         return table
 

@@ -19,7 +19,7 @@ from scalable_fa.algebra.rotation import ROTATIONS, find_rotation
 from scalable_fa.algebra.spectrum import canonical_signs, symmetric_power
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.summary import Summary
+from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import match_table, open_table
 from scalable_fa.engine.budget import require_memory
 from scalable_fa.models.base import RowFunction
@@ -79,12 +79,13 @@ class Linear(Decomposition):
             batch, store_notes, passes = self._summarize(X, sample_weight, self.summary_form, earlier)
         total = batch if earlier is None else earlier + batch
         fitted: Fitted = {}
-        notes: list[Note] = []
+        notes = total.moments.notes(self.treatment(total.layout).weights > 0, total.epsilon)  # if there is no fit yet
         if total.moments.size:
             with suppress(TooFewRowsError):
                 fitted, notes = self._solve_summary(problem, total, growing=True)
         if self.is_rotated and fitted and "rotation_" not in fitted:  # it was rotated after its fit
             fitted = self._holding(fitted)._rotated(self.rotation_)[0].fitted_attributes()
+        notes += [Note(text) for text in doubts_about_units(earlier, batch)]
         passes += before.get("n_passes_", 0)
         return self._publish(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes)
 

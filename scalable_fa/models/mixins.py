@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import dask.array as da
@@ -11,7 +12,7 @@ from scalable_fa.algebra.dimension import Likelihood
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.inference import Decoder, Inference
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.summary import Summary
+from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.models.checks import check_count, generator_of
 from scalable_fa.models.fitting import naming_features
 
@@ -133,6 +134,8 @@ class Density(MixedIntoModel):
             )
         with naming_features(self.layout_):
             moments.refuse_gaps("Scoring a Summary", scaling.columns)
+        for text in doubts_about_units(self.fitted_attributes().get("summary_"), summary):
+            warnings.warn(text, stacklevel=4)
         offset = (moments.mean[scaling.columns] - scaling.mean) * scaling.gain
         covariance = moments.exact_scatter.select(scaling.columns, scaling.gain).gram / moments.weight
         mean = factors.expected_log_likelihood(offset, covariance)

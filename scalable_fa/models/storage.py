@@ -16,6 +16,7 @@ import xarray as xr
 import zarr
 from zarr.storage import StorePath
 
+from scalable_fa.algebra.fills import Fills
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.scatter import Gram, Root
 from scalable_fa.data.formats.internals import wait_for
@@ -23,7 +24,7 @@ from scalable_fa.data.layout import Field, Layout, renamed
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.publishing import PathLike, publish, readable
 from scalable_fa.data.output.writing import consolidating, plain, stacked_levels, storable
-from scalable_fa.data.summary import Summary
+from scalable_fa.data.summary import Summary, assumption_of
 from scalable_fa.models.quantities import arrays, facts
 
 FORMAT_VERSION = 1
@@ -152,6 +153,8 @@ def _summary_to_dataset(summary: Summary) -> xr.Dataset:
     moments = summary.moments
     variables: dict[str, Any] = {name: ("feature", getattr(moments, name)) for name in MOMENT_VECTORS}
     variables["scatter" if moments.form == "gram" else "root"] = (("row", "feature"), moments.exact_scatter.matrix)
+    if moments.fills is not None:
+        variables |= {f"fill_{name}": ("fill", vector) for name, vector in vars(moments.fills).items()}
     return xr.Dataset(
         variables,
         attrs={
@@ -159,6 +162,8 @@ def _summary_to_dataset(summary: Summary) -> xr.Dataset:
             "weight": moments.weight,
             "whole": moments.whole,
             "epsilon": summary.epsilon,
+            "out_of_range": moments.out_of_range,
+            "assumes": summary.assumes,
         },
     )
 
@@ -167,11 +172,19 @@ def _summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
     scatter = Gram(dataset["scatter"].values) if "scatter" in dataset else Root(dataset["root"].values)
     vectors = {name: dataset[name].values for name in MOMENT_VECTORS}
     attrs = dataset.attrs
-    return Summary(
-        Moments(attrs["size"], attrs["weight"], scatter=scatter, whole=attrs["whole"], **vectors),
-        layout,
-        attrs["epsilon"],
+    fills = {str(name).removeprefix("fill_"): item.values for name, item in dataset.items() if "fill" in item.dims}
+    moments = Moments(
+        attrs["size"],
+        attrs["weight"],
+        scatter=scatter,
+        whole=attrs["whole"],
+        out_of_range=attrs.get("out_of_range", 0),
+        fills=Fills(**fills) if fills else None,
+        **vectors,
     )
+    # Where the assumption was not stored, a mean of exactly zero tells a published matrix from the moments of rows.
+    assumes = attrs.get("assumes", "" if moments.mean.any() else assumption_of(moments, mean_given=False))
+    return Summary(moments, layout, attrs["epsilon"], assumes)
 
 
 def load(path: PathLike, classes: dict[str, type], storage_options: dict[str, Any] | None = None) -> Any:

@@ -44,4 +44,6 @@ def summarize(X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: s
         moments.check()
         if missing == "marginalize":
             moments.refuse_gaps("A Summary")
+    for warning in as_warnings(moments.notes(np.ones(layout.width, bool), passes.epsilon), layout):
+        warnings.warn(warning, stacklevel=2)
     return Summary(moments, layout, passes.epsilon)

@@ -9,6 +9,7 @@ import numpy as np
 
 from scalable_fa.algebra.dimension import RULES
 from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.spectrum import Spectrum
 from scalable_fa.algebra.types import Array
 
@@ -48,6 +49,25 @@ def count_from_spectrum(wanted: Components, spectrum: Spectrum, variances: Array
         wide = moments.size <= len(variances)  # repeating a row adds nothing to the rank
         return RULES[wanted](spectrum.values, moments.size if wide else moments.weight, variances)
     return min(int(np.searchsorted(np.cumsum(spectrum.values), (wanted - 1e-12) * spectrum.total)) + 1, rank)
+
+
+def dependence_notes(spectrum: Spectrum, count: int, scaling: Scaling, first: FirstPass) -> tuple[Note, ...]:
+    """A note if a rule chose `count` among features that depend on each other, which every rule assumes they do not.
+
+    `spectrum` goes down to the numerical rank.
+    """
+    rank = len(spectrum.values)
+    varying = first.variance(scaling) > 0
+    full = min(int(varying.sum()), first.moments.size - 1)
+    if rank >= full or count >= rank:
+        return ()
+    outside_span = 1 - (spectrum.vectors**2).sum(axis=0)
+    text = (
+        f"The data's numerical rank is {rank}, not {full}: rows repeat, or features among {{features}} are "
+        "combinations of others or all but constant. The rule for n_components chose within that rank, and may be "
+        f"misled. Leave out the redundant features, or pass n_components={rank} to keep everything."
+    )
+    return (Note.about(scaling.columns[varying & (outside_span > 1e-9)], text),)
 
 
 def cut_to_rank(wanted: int, rank: int, first: FirstPass) -> tuple[int, tuple[Note, ...]]:

@@ -13,7 +13,7 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.scatter import well_conditioned
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.components import require_integer
+from scalable_fa.solvers.components import dependence_notes, require_integer
 from scalable_fa.solvers.em import Climb
 from scalable_fa.solvers.gaussian import GaussianEM, solution_of
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
@@ -84,6 +84,7 @@ class FactorProblem(Problem):
         correlation = first.covariance(scaling).gram
         if self.n_components == "bic":
             climb = self._least_bic(correlation, count, first.moments.weight)
+            notes = dependence_notes(found.spectrum, climb.model.loadings.shape[2], scaling, first)
         else:
             climb = self._profile(correlation, count)
         return solution_of(climb, scaling, first, "profile", (*notes, *found.notes))

@@ -136,6 +136,20 @@ def _product(scaling: Scaling, block: Array, panel: Panel) -> Sums:
     return Sums(((scores @ rows.values).astype(np.float64, copy=False),))
 
 
+def _residual(scaling: Scaling, vectors: Array, panel: Panel) -> Sums:
+    rows = scaling.rows(panel.weighted())[0]
+    residuals = (rows.values @ vectors.T) @ vectors
+    residuals -= rows.values
+    return Sums((np.asarray(rows.weights @ np.einsum("nd,nd->n", residuals, residuals)),))
+
+
+def variance_outside(blocks: Blocks, scaling: Scaling, weight: float, vectors: Array) -> float:
+    """The variance of the scaled rows outside the span of orthonormal `vectors`, in one pass in float64."""
+    needs = survey_needs("sketch", blocks.matrix.shape, len(vectors))
+    (squares,) = blocks.reduce(partial(_residual, scaling, vectors), needs, "residual").terms
+    return float(squares) / weight
+
+
 def streamed_product(blocks: Blocks, scaling: Scaling, weight: float, count: int) -> Callable[[Array, bool], Array]:
     """The product with the covariance of the scaled rows, in one pass. Gaps count as the mean."""
     needs = survey_needs("sketch", blocks.matrix.shape, count)

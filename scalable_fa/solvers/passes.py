@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from scalable_fa.algebra.features import Features
-from scalable_fa.algebra.moments import Moments, Several, Survey
+from scalable_fa.algebra.moments import ONE_ROW, Moments, Several, Survey
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.scatter import Scatter
@@ -195,10 +195,10 @@ class FirstPass:
         moments.check()
         if moments.size < 2:
             raise TooFewRowsError("A fit needs at least 2 samples, but the input has only 1 sample.")
-        if moments.weight <= 1:
+        if moments.weight <= ONE_ROW:
             raise TooFewRowsError(
                 f"A fit needs at least 2 samples, but the input has weights that sum to {moments.weight:g}, "
-                "and weights are frequencies."
+                "and weights are frequencies. Scale them to sum to the number of samples."
             )
         features = Features.of(moments, treatment.weights, treatment.groups, treatment.missing, treatment.center)
         if not len(features.present):
@@ -210,6 +210,18 @@ class FirstPass:
     @property
     def notes(self) -> list[Note]:
         """What the user should know about the data, whatever the model."""
+        notes = self.moments.notes(self.treatment.weights > 0, self.epsilon)
+        return [*notes, *self._weight_notes(), *self._lone_notes()]
+
+    def _weight_notes(self) -> list[Note]:
+        weight = self.moments.weight
+        text = (
+            f"The sample weights sum to only {weight:.3g}, and weights are frequencies, so variances with ddof=1 are "
+            f"{weight / (weight - 1):.3g} times those with ddof=0. Scale them to sum to the number of samples."
+        )
+        return [Note(text)] if weight < 2 else []
+
+    def _lone_notes(self) -> list[Note]:
         present = self.features.present
         lone = present[self.moments.size - self.moments.holes[present] == 1]
         text = (

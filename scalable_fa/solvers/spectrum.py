@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,12 +15,18 @@ from scalable_fa.solvers.components import (
     Components,
     count_from_spectrum,
     cut_to_rank,
+    dependence_notes,
     integer_or_none,
     require_integer,
 )
-from scalable_fa.solvers.krylov import Krylov, streamed_product
+from scalable_fa.solvers.costs import float32_products
+from scalable_fa.solvers.krylov import Krylov, streamed_product, variance_outside
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.problem import Stopping
+
+# The total variance less the leading eigenvalues loses its digits below these shares of the total.
+LEAST_REST_FLOAT32 = 1e-3
+LEAST_REST_FLOAT64 = 1e-10
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ def _by_decomposition(first: FirstPass, scaling: Scaling, wanted: Components) ->
     count = asked or count_from_spectrum(wanted, spectrum, first.variance(scaling), first)
     needed = count + 1 if wanted is None else count  # to know the rank, the next one must be seen to vanish
     kept, notes = cut_to_rank(count, len(spectrum.values), first)
+    if isinstance(wanted, str):
+        notes = (*notes, *dependence_notes(spectrum, kept, scaling, first))
     if accurate < kept:
         text = (
             f'The covariance resolves only {accurate} components to six digits. For the rest, use PCA(solver="tsqr").'
@@ -72,7 +81,9 @@ def by_krylov(
     values = search.values[:count]
     vectors = search.vectors(count)
     variance = first.variance(scaling)
-    rank = max(1, int((values > 1e-13 * values[0] + vectors**2 @ first.rounding(scaling)).sum()))
+    rounding = np.minimum(first.rounding(scaling), variance)  # a stuck feature has less than rounding could give it
+    real = values > 1e-13 * values[0] + vectors**2 @ rounding
+    rank = 1 + int(np.flatnonzero(real).max(initial=0))
     kept, notes = cut_to_rank(count, rank, first)
     # Where most features are dwarfed by a few, a low rank is the solver's limit and not the data's.
     hidden = rank < count and 0 < np.median(variance) < GRAM_RESOLUTION * values[0]
@@ -80,6 +91,10 @@ def by_krylov(
         text = "The variances span too many decades for this solver to keep six digits. Pass standardize=True."
         notes = (Note(text), *notes)
     rest = max(float(variance.sum() - values[:kept].sum()), 0.0)
+    least = LEAST_REST_FLOAT32 if float32_products(passes.blocks.matrix, None) else LEAST_REST_FLOAT64
+    if rest < least * variance.sum() and kept < min(len(variance), first.moments.size - 1):
+        measure = partial(variance_outside, passes.blocks, scaling, first.moments.weight, vectors[:kept])
+        rest = passes.checkpoint.once("residual", measure)
     return Leading(Spectrum(values[:kept], vectors[:kept], rest), search.iterations, search.converged, notes)
 
 
