@@ -84,7 +84,7 @@ def test_a_glitch_costs_no_digits_in_float32(form, row):
     probe = np.eye(12, dtype="f4") if form == "sketch" else None
     moments = Survey(form, probe=probe, single=True)(Panel(x, np.arange(len(x))))
     assert_allclose(moments.squares, x.astype(float).var(0) * len(x), rtol=1e-6)
-    assert_allclose(moments.mean[0], x[:, 0].mean(dtype=float), rtol=1e-5)
+    assert_allclose((moments.mean - x.mean(0, dtype=float)) / x.std(0, dtype=float), 0, atol=1e-5)
 
 
 @pytest.mark.parametrize("gap", [False, True])

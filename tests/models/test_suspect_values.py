@@ -25,10 +25,10 @@ def measurements(rows=400, dtype="f8"):
 
 
 def with_marks(dtype):
-    """400 marked values in a whole feature, 5 more in a whole row, and 2 scattered; and one plain gap."""
+    """400 marked values in a whole feature, 5 more in a whole row, and 2 scattered; and some plain gaps."""
     x = measurements(dtype=dtype)
     x[:, 5] = x[3] = x[[10, 300], 0] = out_of_range_gap(dtype)
-    x[20, 1] = np.nan
+    x[20:25, :2] = np.nan
     return x
 
 
