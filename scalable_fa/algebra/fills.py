@@ -11,7 +11,7 @@ from scalable_fa.algebra.types import Array, Storable
 
 NINES = (-999999, -99999, -9999.9, -9999, -999.99, -999.9, -999, 9999, 9999.9, 99999, 999999)
 INTEGER_LIMITS = (-(2**31), 1 - 2**31, -32768, -32767, 32767, 65535, 2**31 - 1)
-CODES = np.unique(np.r_[NINES, INTEGER_LIMITS, np.float32([*NINES, *INTEGER_LIMITS])])
+CODES = np.unique(np.r_[NINES, INTEGER_LIMITS, np.array([*NINES, *INTEGER_LIMITS], np.float32)])
 
 # From this size on, a fill is known by its leading digits: round numbers, NetCDF's default and float32's limit.
 HUGE = 9e14
