@@ -45,12 +45,13 @@ def _is_array(files: Any, path: str) -> bool:
     return files.exists(f"{path}/.zarray")
 
 
-def check_output(output: str, overwrite: bool, *inputs: str | None) -> None:
-    """Find a bad output before the work."""
-    from scalable_fa.data.output import publishing
+def check_output(output: str, overwrite: bool, *inputs: str | None, is_model: bool = False) -> None:
+    """Find a bad output before the work. A model is a Zarr store, whatever its name."""
+    from scalable_fa.data.output import publishing, writing
 
     check_apart(output, *inputs)
-    publishing.check_output(output, overwrite)
+    check = publishing.check_output if is_model else writing.check_result
+    check(output, overwrite)
 
 
 @command
@@ -80,7 +81,7 @@ def fit(
     model = settings.estimator()
     data = sfa.open_data(source, running.var)
     weights = None if settings.feature_weights == "coslat" else settings.feature_weights
-    check_output(output, overwrite, source, checkpoint, sample_weight, weights, settings.init)
+    check_output(output, overwrite, source, checkpoint, sample_weight, weights, settings.init, is_model=True)
     with running.started():
         model.fit(data, sample_weight=sample_weight and read_values(sample_weight), checkpoint=checkpoint)
     model.save(output, overwrite)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -52,3 +53,35 @@ def replacing(path: Path, locked: bool = False) -> Iterator[IO[bytes]]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)  # on a full disk, the room that it took is needed
+
+
+def put_in_place(draft: Path, final: Path, aside: Path, last_check: Callable[[], None]) -> None:
+    """Make a finished file or folder `final`, whole and on the disk, unless `last_check` raises just before.
+
+    This takes one step, except where a folder is replaced on a file system that cannot swap two names. There the
+    folder is first moved to `aside`. What was replaced may be left at `draft` or `aside`.
+    """
+    for path in (*draft.rglob("*"), draft):
+        _flush(path)
+    last_check()
+    if not final.is_dir():
+        draft.replace(final)
+    elif not _exchange(draft, final):
+        final.rename(aside)
+        draft.rename(final)
+    _flush(final.parent)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, on Linux file systems that can. Python has no call for it."""
+    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(current_folder, bytes(first), current_folder, bytes(second), exchange) == 0
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

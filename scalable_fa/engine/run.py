@@ -11,6 +11,9 @@ import dask
 import dask.threaded
 from dask.base import get_scheduler
 from dask.callbacks import Callback
+from dask.core import get_deps
+from dask.optimization import cull
+from dask.order import order
 from dask.task_spec import Task, TaskRef
 
 from scalable_fa.engine.blas import one_blas_thread
@@ -89,6 +92,36 @@ def _run_on_cluster(
     finally:
         for tick in waiting:  # a traceback that is kept must not keep the cluster at work
             tick.release()
+
+
+def run_in_batches(
+    graph: Mapping[Any, Any],
+    keys: list[Any],
+    receive: Callable[[Any, Any], None],
+    client: Any,
+    size: int,
+    shared_above: int,
+) -> None:
+    """Compute `keys` on a cluster, `size` at a time, and pass each with its value to `receive` in this process.
+
+    Asked for all at once, workers would pile up results faster than one process takes them. A task that more than
+    `shared_above` others use, such as a model or a mean, is computed once and kept for all the batches.
+    """
+    graph = cull(dict(graph), keys)[0]
+    keys = sorted(keys, key=order(graph).__getitem__)  # those that need the same tasks come together
+    shared = [key for key, users in get_deps(graph)[1].items() if len(users) > shared_above]
+    with sending_parameters():
+        kept = client.get(cull(graph, shared)[0], shared, sync=False) if shared else []
+    graph = {**graph, **dict(zip(shared, kept, strict=True))}
+    try:
+        for start in range(0, len(keys), size):
+            batch = keys[start : start + size]
+            values = list(_run_on_cluster(cull(graph, batch)[0], batch, (), None, client))
+            for key in batch:
+                receive(key, values.pop(0))
+    finally:
+        for future in kept:
+            future.release()
 
 
 def sending_parameters() -> dask.config.set:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +23,9 @@ from scalable_fa.data.formats.internals import wait_for
 from scalable_fa.data.layout import Field, Layout, renamed
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.publishing import PathLike, publish, readable
-from scalable_fa.data.output.writing import consolidating, plain, stacked_levels, storable
+from scalable_fa.data.output.storable import plain, stacked_levels, storable
+from scalable_fa.data.output.to_zarr import consolidating
+from scalable_fa.data.output.writing import FILE_SUFFIXES, suffix_of
 from scalable_fa.data.summary import Summary
 from scalable_fa.models.quantities import arrays, facts
 
@@ -55,6 +58,12 @@ def library_class(model: Any) -> type:
 def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None) -> None:
     """Publish a fitted model in the newest format."""
     fitted = model.fitted_attributes()
+    if (suffix := suffix_of(path)) in FILE_SUFFIXES:
+        warnings.warn(
+            f"A model is always a Zarr folder, so {shown(path)} will not be a {suffix} file. Give it a name such as "
+            'model.zarr. For its arrays in NetCDF, use write(model.to_dataset(), "arrays.nc").',
+            stacklevel=3,
+        )
     layout = model.layout_
     summary = fitted.get("summary_")
     fields = [

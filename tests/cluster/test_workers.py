@@ -270,3 +270,25 @@ def test_workers_killed_in_the_middle_of_a_pass(on_workers, cluster, tmp_path, m
         found = clone(MODELS[name]).fit(data)
     assert int(marker.read_text()) not in cluster.run(os.getpid).values()
     assert_same(found, calm, tolerance=0)
+
+
+def test_netcdf_is_written_here_in_batches_that_share_their_common_work(on_workers, tmp_path):
+    def noted(mean):
+        with (tmp_path / "means").open("a") as log:
+            log.write("x")
+        return mean
+
+    values = planted()
+    model = sfa.PCA(3).fit(values)
+    lazy = da.from_array(values, chunks=(100, -1))
+    anomalies = lazy - lazy.mean(0).map_blocks(noted, meta=np.empty(0))
+    with on_workers():
+        rebuilt = model.reconstruct(lazy)
+        result = xr.Dataset({name: (("t", "x"), item) for name, item in {"a": anomalies, "b": anomalies}.items()})
+        with dask.config.set({"scalable_fa.memory": BASELINE + 200_000}):  # room for three chunks
+            sfa.write(result.assign(rebuilt=(("t", "x"), rebuilt)), tmp_path / "out.nc")
+    found = xr.load_dataset(tmp_path / "out.nc")
+    np.testing.assert_allclose(found.a, values - values.mean(0), atol=1e-12)
+    np.testing.assert_array_equal(found.b, found.a)
+    np.testing.assert_allclose(found.rebuilt, model.reconstruct(values))
+    assert (tmp_path / "means").read_text() == "x"

@@ -11,6 +11,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import scalable_fa as sfa
+from scalable_fa.data.output.publishing import OutputExistsError, check_output, publish
 from tests.planted import linear
 
 
@@ -131,8 +132,10 @@ def test_the_next_write_keeps_nothing_of_the_dead_draft(abandoned):
 
 
 def test_the_next_write_still_needs_leave_to_overwrite(abandoned, models):
-    with pytest.raises(OSError, match="already exists"):
-        models["next"].save(abandoned)
+    with pytest.raises(OutputExistsError, match="already exists"):
+        check_output(abandoned, overwrite=False)
+    with pytest.raises(OutputExistsError, match="already exists"), publish(abandoned, overwrite=False):
+        pytest.fail("A draft was begun.")
     assert_holds(abandoned, models["old"])
     assert_alone(abandoned)
 
@@ -155,3 +158,16 @@ def test_after_a_death_just_past_the_renames_the_new_model_is_the_one(abandoned,
     models["next"].save(abandoned, overwrite=True)
     assert_holds(abandoned, models["next"])
     assert_alone(abandoned)
+
+
+def test_a_store_that_appears_meanwhile_is_refused_as_such(tmp_path, target):
+    path = tmp_path / "late.zarr"
+    with pytest.raises(OutputExistsError, match="already exists"), publish(path, overwrite=False):
+        shutil.copytree(target, path)
+
+
+def test_a_file_replaces_a_folder(target):
+    path = target.rename(target.with_suffix(".nc"))
+    sfa.write(xr.Dataset({"new": ("x", [3.0])}), path, overwrite=True)
+    assert xr.load_dataset(path)["new"].values.tolist() == [3.0]
+    assert_alone(path)

@@ -1,28 +1,41 @@
-"""Putting a Zarr store in place so that it never looks complete before it is.
+"""Putting a Zarr store or a file in place so that it never looks complete before it is.
 
-A store is built inside a hidden sibling folder. On a disk it is then renamed into place. An object store
-cannot rename, so the keys are copied, with the root metadata, which makes it a store, last.
+It is built inside a hidden sibling folder. On a disk it is then renamed into place. An object store
+cannot rename, so a store's keys are copied, with the root metadata, which makes it a store, last.
 """
 
 from __future__ import annotations
 
-import ctypes
 import os
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from scalable_fa.data.locations import filesystem, is_local, is_zarr, shown, zarr_store
-from scalable_fa.engine.files import exclusive
+import dask
+
+from scalable_fa.data.locations import ZARR_ROOTS, filesystem, is_local, is_zarr, shown, zarr_store
+from scalable_fa.engine.files import exclusive, naming_failures, put_in_place
 
 PathLike = str | os.PathLike[str]
-ROOTS = ("zarr.json", ".zgroup", ".zarray")
+PART_BYTES = 2**23  # of an upload
+MOST_PARTS = 9000  # S3 allows 10,000
 
 
 class OutputExistsError(FileExistsError, ValueError):
     """The output is already there."""
+
+
+@dataclass(frozen=True)
+class FileKind:
+    """A format of single files: what to call one, and a test of a file system's file for being one."""
+
+    name: str
+    recognizes: Callable[[Any, str], bool]
 
 
 def _workshop(target: str) -> str:
@@ -36,12 +49,14 @@ def _located(path: PathLike, storage_options: dict[str, Any] | None) -> tuple[An
     return files, str(Path(target).resolve()) if is_local(files) else target.rstrip("/")
 
 
-def check_output(path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None) -> None:
-    """Raise now what publishing at `path` would raise later."""
+def check_output(
+    path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None, kind: FileKind | None = None
+) -> None:
+    """Raise now what publishing a store, or a file of some `kind`, at `path` would raise later."""
     files, target = _located(path, storage_options)
-    _check_free(files, target, overwrite, path)
+    _check_free(files, target, overwrite, path, kind)
     probe = f"{_workshop(target)}-{os.urandom(4).hex()}"
-    with _explained(path):
+    with naming_failures(shown(path)):
         if is_local(files):
             Path(probe).parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -51,57 +66,61 @@ def check_output(path: PathLike, overwrite: bool, storage_options: dict[str, Any
                 files.rm_file(probe)
 
 
-def _check_free(files: Any, target: str, overwrite: bool, path: PathLike) -> None:
+def _check_free(files: Any, target: str, overwrite: bool, path: PathLike, kind: FileKind | None = None) -> None:
     if "/" not in target:  # the draft goes beside the target
         raise ValueError(f"{shown(path)} is a whole bucket. Add a name for the store, such as result.zarr.")
-    if is_zarr(files, target):
+    set_aside = is_local(files) and not files.exists(target) and is_zarr(files, f"{_workshop(target)}/old")
+    if set_aside or is_zarr(files, target) or (kind and files.isfile(target) and kind.recognizes(files, target)):
         if not overwrite:
             raise OutputExistsError(
                 f"{shown(path)} already exists. Choose another path, or pass overwrite=True (--overwrite)."
             )
     elif files.exists(target) and (files.isfile(target) or files.ls(target)):
-        interrupted = not is_local(files) and files.exists(f"{_workshop(target)}/ready")
+        interrupted = not is_local(files) and not files.isfile(target) and files.exists(f"{_workshop(target)}/ready")
         if not interrupted:
             raise OutputExistsError(
-                f"{shown(path)} exists and is not a Zarr store, so it is never overwritten. Choose another path."
+                f"{shown(path)} exists and is not a {kind.name if kind else 'Zarr store'}, so it is never "
+                "overwritten. Choose another path."
             )
-
-
-@contextmanager
-def _explained(path: PathLike) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, f"Cannot write {shown(path)}: {error.strerror or error}") from error
 
 
 @contextmanager
 def publish(path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None) -> Iterator[Any]:
     """Yield an empty Zarr store, and move it to `path` if the block ends well; else `path` is as it was."""
     files, target = _located(path, storage_options)
-    _check_free(files, target, overwrite, path)
-    with (_on_disk if is_local(files) else _in_bucket)(files, target, overwrite, path) as draft:
+    check = partial(_check_free, files, target, overwrite, path)
+    with _on_disk(target, check, path) if is_local(files) else _in_bucket(files, target, check) as draft:
         yield zarr_store(files, draft)
 
 
 @contextmanager
-def _on_disk(files: Any, target: str, overwrite: bool, path: PathLike) -> Iterator[str]:
-    final, workshop = Path(target), Path(_workshop(target))
-    draft, old = workshop / "new", workshop / "old"
-    with _explained(path):
+def publish_file(
+    path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None, kind: FileKind
+) -> Iterator[str]:
+    """Yield a local name to write a file at, and move the file to `path` if the block ends well."""
+    files, target = _located(path, storage_options)
+    check = partial(_check_free, files, target, overwrite, path, kind)
+    with _on_disk(target, check, path) if is_local(files) else _uploading(files, target, check, path) as draft:
+        yield draft
+
+
+@contextmanager
+def _on_disk(target: str, check_free: Callable[[], None], path: PathLike) -> Iterator[str]:
+    final = Path(target)
+    workshop = Path(_workshop(target))
+    draft = workshop / "new"
+    old = workshop / "old"
+    if not workshop.exists():  # or else after what an interrupted run left has been put back
+        check_free()
+    with naming_failures(shown(path)):
         workshop.mkdir(parents=True, exist_ok=True)
     with exclusive(workshop / "lock", shown(path)):
         try:
             _clear(final, draft, old)
+            check_free()
             yield str(draft)
-            with _explained(path):
-                _flush(draft)
-                _check_free(files, target, overwrite, path)
-                if not final.exists() or not _exchange(draft, final):
-                    if final.exists():
-                        final.rename(old)
-                    draft.rename(final)
-                _flush_one(final.parent)
+            with naming_failures(shown(path)):
+                put_in_place(draft, final, old, check_free)
         finally:
             _clear(final, draft, old)
             shutil.rmtree(workshop, ignore_errors=True)
@@ -111,32 +130,45 @@ def _clear(final: Path, draft: Path, old: Path) -> None:
     """Undo what an interrupted run left."""
     if old.exists() and not final.exists():
         old.rename(final)
-    for folder in (draft, old):
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, on Linux file systems that can. Python has no call for it."""
-    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return rename is not None and rename(current_folder, bytes(first), current_folder, bytes(second), exchange) == 0
-
-
-def _flush(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder):
-        _flush_one(path)
-
-
-def _flush_one(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    for left in (draft, old):
+        if left.is_file():
+            left.unlink()
+        shutil.rmtree(left, ignore_errors=True)
 
 
 @contextmanager
-def _in_bucket(files: Any, target: str, overwrite: bool, path: PathLike) -> Iterator[str]:
+def _uploading(files: Any, target: str, check_free: Callable[[], None], path: PathLike) -> Iterator[str]:
+    """A file is written on this machine, sent to a hidden name, and then moved within the bucket."""
+    check_free()
+    workshop = _workshop(target)
+    sent = f"{workshop}/{os.urandom(8).hex()}"
+    with tempfile.TemporaryDirectory(dir=dask.config.get("temporary-directory", None)) as folder:
+        draft = Path(folder, "draft")
+        yield str(draft)
+        with naming_failures(shown(path)):
+            try:
+                # `put_file` would hold many large parts in memory at once.
+                part = max(PART_BYTES, draft.stat().st_size // MOST_PARTS)
+                with draft.open("rb") as source, files.open(sent, "wb", block_size=part) as sink:
+                    shutil.copyfileobj(source, sink)
+                files.invalidate_cache()
+                check_free()
+            except BaseException:
+                with suppress(OSError):
+                    files.rm_file(sent)
+                raise
+            if files.isdir(target):
+                files.pipe_file(f"{workshop}/ready", b"none")  # lets a rerun replace a half-removed store
+                _remove(files, target)
+                with suppress(OSError):
+                    files.rm(target, recursive=True)  # where folders outlive their files
+            files.mv(sent, target)
+            _remove(files, workshop, first=("ready",))
+
+
+@contextmanager
+def _in_bucket(files: Any, target: str, check_free: Callable[[], None]) -> Iterator[str]:
+    check_free()
     # A name of its own, so that a worker still writing for a run that failed cannot reach into this draft.
     name = os.urandom(8).hex()
     draft, ready = f"{_workshop(target)}/{name}", f"{_workshop(target)}/ready"
@@ -170,11 +202,11 @@ def _batches(files: Any, folder: str, special: tuple[str, ...]) -> list[list[str
 
 def _copy_store(files: Any, source: str, target: str) -> None:
     _remove(files, target)
-    for batch in reversed(_batches(files, source, ROOTS)):
+    for batch in reversed(_batches(files, source, ZARR_ROOTS)):
         files.copy([f"{source}/{name}" for name in batch], [f"{target}/{name}" for name in batch])
 
 
-def _remove(files: Any, folder: str, first: tuple[str, ...] = ROOTS) -> None:
+def _remove(files: Any, folder: str, first: tuple[str, ...] = ZARR_ROOTS) -> None:
     for batch in _batches(files, folder, first):
         files.rm([f"{folder}/{name}" for name in batch])
 

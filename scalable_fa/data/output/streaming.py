@@ -1,0 +1,101 @@
+"""Computing lazy arrays chunk by chunk into the arrays of a store or file."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import dask
+import dask.array as da
+from dask.array.core import slices_from_chunks
+from dask.core import flatten
+
+from scalable_fa.engine.budget import BASELINE, MIB, Resources
+from scalable_fa.engine.run import progress_bar, run, run_in_batches
+
+BATCH_BYTES = 256 * MIB  # at most, of chunks fetched from a cluster at once
+BATCH_COPIES = 6  # room for a batch as it is sent and received, and for the work that makes it
+
+
+def with_known_chunks(array: da.Array) -> da.Array:
+    """The same array, with a pass to find its shape if a selection has left that unknown."""
+    return array.copy().compute_chunk_sizes() if math.isnan(array.size) else array
+
+
+class _Gate:
+    """Dask's threads run on after one has failed. Once this is closed, none of them writes into a removed draft."""
+
+    def __init__(self) -> None:
+        self.changed, self.writers, self.closed = threading.Condition(), 0, False
+
+    def acquire(self) -> None:
+        with self.changed:
+            if self.closed:
+                raise RuntimeError("The write has ended.")
+            self.writers += 1
+
+    def release(self) -> None:
+        with self.changed:
+            self.writers -= 1
+            self.changed.notify_all()
+
+    def close(self) -> None:
+        with self.changed:
+            self.closed = True
+            self.changed.wait_for(lambda: not self.writers)
+
+    def __dask_tokenize__(self) -> int:
+        return id(self)
+
+
+def store(arrays: list[da.Array], targets: list[Any], resources: Resources) -> None:
+    """Have each task write its chunk. On a cluster, the workers must be able to reach the targets."""
+    if not arrays:
+        return
+    gate: Any = _Gate()
+    stored = da.store(arrays, targets, lock=False if resources.client else gate, compute=False)
+    stored = dask.optimize(*(stored if isinstance(stored, tuple | list) else [stored]))
+    keys = [key for item in stored for key in flatten(item.__dask_keys__())]
+    threads = min([resources.threads, *(limit for array in arrays for limit in _thread_limits(array))])
+    with closing(gate), progress_bar("writing", len(keys)) as advance:
+        run(_graph(stored), keys, keys, advance, resources.client, threads)
+
+
+def store_here(arrays: list[da.Array], targets: list[Any], resources: Resources) -> None:
+    """Write into targets that only this process can reach. A cluster's chunks are fetched a batch at a time."""
+    if not arrays or not resources.client:
+        store(arrays, targets, resources)
+        return
+    optimized = dask.optimize(*arrays)
+    places: dict[Any, list[Any]] = {}  # two variables may be the same array
+    for array, target in zip(optimized, targets, strict=True):
+        for key, box in zip(flatten(array.__dask_keys__()), slices_from_chunks(array.chunks), strict=True):
+            places.setdefault(key, []).append((target, box))
+    room = min(BATCH_BYTES, (min(resources.memory, resources.driver_memory) - BASELINE) // BATCH_COPIES)
+    largest = max(math.prod(array.chunksize) * array.dtype.itemsize for array in arrays)
+    size = max(1, room // largest)
+    with progress_bar("writing", len(places)) as advance:
+
+        def receive(key: Any, chunk: Any) -> None:
+            for target, box in places[key]:
+                target[box] = chunk
+            if advance:
+                advance()
+
+        # A block that is only split among the variables must not count as shared, or all blocks would be kept.
+        shared_above = max(size, 2 * len(arrays))
+        run_in_batches(_graph(optimized), list(places), receive, resources.client, size, shared_above)
+
+
+def _graph(arrays: Any) -> dict[Any, Any]:
+    return {key: task for array in arrays for key, task in array.__dask_graph__().items()}
+
+
+def _thread_limits(array: da.Array) -> Iterator[int]:
+    """The threads that the budget allowed when the lazy results in this graph were planned."""
+    for layer in array.dask.layers.values():
+        if layer.collection_annotations and "threads" in layer.collection_annotations:
+            yield layer.collection_annotations["threads"]
