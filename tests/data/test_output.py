@@ -167,10 +167,22 @@ def test_an_integer_that_would_be_read_as_a_gap():
 def test_commands_write_netcdf_but_never_over_their_input():
     grid().fillna(0).to_netcdf("in.nc")
     run = CliRunner().invoke
-    assert run(app, ["fit", "in.nc", "-k", "2", "-o", "model.zarr"]).exit_code == 0
+    assert run(app, ["fit", "in.nc", "--model", "pca", "-k", "2", "-o", "model.zarr"]).exit_code == 0
     for _ in range(2):
         assert run(app, ["transform", "model.zarr", "in.nc", "-o", "out.nc", "--overwrite"]).exit_code == 0
     assert run(app, ["transform", "model.zarr", "in.nc", "-o", "in.nc", "--overwrite"]).exit_code != 0
-    assert run(app, ["fit", "in.nc", "-k", "2", "-o", "out.nc", "--overwrite"]).exit_code != 0
+    assert run(app, ["fit", "in.nc", "--model", "pca", "-k", "2", "-o", "out.nc", "--overwrite"]).exit_code != 0
     assert xr.load_dataset("out.nc").scores.shape == (12, 2)
     assert "rain" in xr.load_dataset("in.nc")
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f4"])
+def test_values_that_are_still_packed_keep_their_packing(dtype):
+    grid().to_netcdf("in.nc", encoding={"rain": {"dtype": dtype, "scale_factor": 0.01, "_FillValue": -9999}})
+    sfa.write(xr.load_dataset("in.nc", mask_and_scale=False), "out.nc")
+    assert_allclose(xr.load_dataset("out.nc").rain, grid().rain, atol=0.01)
+
+
+def test_a_declared_gap_stays_a_gap():
+    sfa.write(xr.DataArray([1.0, -999.0], attrs={"missing_value": -999}).chunk(), "out.nc")
+    assert_array_equal(xr.load_dataarray("out.nc"), [1, np.nan])

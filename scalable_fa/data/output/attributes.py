@@ -6,9 +6,10 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
-from scalable_fa.data.formats.decoding import VALIDITY
+from scalable_fa.data.formats.decoding import descriptive
 
 SCALING = ("scale_factor", "add_offset", "_Unsigned")
 REFERENCES = ("bounds", "climatology", "grid_mapping", "cell_measures", "ancillary_variables", "formula_terms")
@@ -21,10 +22,10 @@ def without_stale_attributes(dataset: xr.Dataset) -> xr.Dataset:
     present = {str(name) for name in dataset.variables}
     coordinates: set[str] = set()
     for variable in dataset.variables.values():
+        if not _holds_stored_values(variable):
+            _forget_storage(variable)
         attrs = dict(variable.attrs)
         coordinates.update(str(attrs.pop("coordinates", "")).split())
-        if variable.dtype.kind == "f":  # integers are still the stored values, which these describe
-            attrs = {key: value for key, value in attrs.items() if key not in (*SCALING, *VALIDITY, "actual_range")}
         for key in REFERENCES:
             # xarray's decode_coords="all" moves these to the encoding.
             if kept := _resolved(key, str(attrs.get(key, variable.encoding.get(key, ""))), present):
@@ -34,6 +35,22 @@ def without_stale_attributes(dataset: xr.Dataset) -> xr.Dataset:
         variable.attrs = attrs
     _link_grid_mapping(dataset)
     return dataset.set_coords([name for name in dataset.data_vars if name in coordinates])
+
+
+def _holds_stored_values(variable: xr.Variable) -> bool:
+    """Whether the values are integers, or a file's own and not yet unpacked, so that packing and ranges apply."""
+    encoding = variable.encoding
+    return variable.dtype.kind != "f" or ("dtype" in encoding and not set(SCALING) & set(encoding))
+
+
+def _forget_storage(variable: xr.Variable) -> None:
+    """Drop packing and ranges, in place. A value that was declared to be a gap stays one."""
+    declared = (np.ravel(variable.attrs.get(key, ())) for key in ("_FillValue", "missing_value"))
+    fills = [fill for values in declared if values.dtype.kind in "iuf" for fill in values.astype(variable.dtype)]
+    if fills and not isinstance(variable, xr.IndexVariable):
+        variable.data = np.where(np.isin(variable.data, fills), np.nan, variable.data)
+    variable.attrs = descriptive(variable.attrs)
+    variable.attrs.pop("actual_range", None)
 
 
 def _resolved(key: str, text: str, present: Collection[str]) -> str:
