@@ -273,15 +273,16 @@ def test_workers_killed_in_the_middle_of_a_pass(on_workers, cluster, tmp_path, m
 
 
 def test_netcdf_is_written_here_in_batches_that_share_their_common_work(on_workers, tmp_path):
-    def noted(mean):
+    def noted(sums, axis, keepdims):
         with (tmp_path / "means").open("a") as log:
-            log.write("x")
-        return mean
+            log.write("x" if sums.size > 1 else "")  # Dask also tries it on an empty array
+        return sums.sum(axis, keepdims=keepdims) / 1200
 
     values = planted()
     model = sfa.PCA(3).fit(values)
     lazy = da.from_array(values, chunks=(100, -1))
-    anomalies = lazy - lazy.mean(0).map_blocks(noted, meta=np.empty(0))
+    mean = da.reduction(lazy, np.sum, noted, axis=0, dtype=float, split_every=16, meta=np.empty(0))
+    anomalies = lazy - mean
     with on_workers():
         rebuilt = model.reconstruct(lazy)
         result = xr.Dataset({name: (("t", "x"), item) for name, item in {"a": anomalies, "b": anomalies}.items()})

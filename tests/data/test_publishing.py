@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import xarray as xr
+import zarr
 from numpy.testing import assert_array_equal
 
 import scalable_fa as sfa
@@ -162,7 +163,8 @@ def test_after_a_death_just_past_the_renames_the_new_model_is_the_one(abandoned,
 
 def test_a_store_that_appears_meanwhile_is_refused_as_such(tmp_path, target):
     path = tmp_path / "late.zarr"
-    with pytest.raises(OutputExistsError, match="already exists"), publish(path, overwrite=False):
+    with pytest.raises(OutputExistsError, match="already exists"), publish(path, overwrite=False) as store:
+        zarr.open_group(store)
         shutil.copytree(target, path)
 
 
