@@ -55,7 +55,7 @@ def _is_dates(variable: xr.Variable) -> bool:
 def _share_time_units(variables: dict[str, xr.Variable]) -> None:
     """CF reads the bounds of times in the units of the times."""
     for times in variables.values():
-        bounds = variables.get(times.attrs.get("bounds", times.attrs.get("climatology")))
+        bounds = variables.get(times.attrs.get("bounds", times.attrs.get("climatology", "")))
         if bounds is not None and _is_dates(times) and _is_dates(bounds):
             both = xr.Variable("time", np.concatenate([times.values.ravel(), bounds.values.ravel()]))
             units = xr.coders.CFDatetimeCoder().encode(both).attrs["units"]
