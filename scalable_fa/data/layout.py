@@ -13,6 +13,9 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.units import same_units
+
+CELL_SIZE = "cell_size_from_bounds"  # an attribute of a coordinate
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,10 @@ class Field:
 
 @dataclass(frozen=True)
 class Layout:
-    """The features of an input. `coords` holds the coordinates that do not vary from sample to sample."""
+    """The features of an input. `coords` holds the coordinates that do not vary from sample to sample.
+
+    Those marked `CELL_SIZE` were worked out from the input's bounds. They serve area weights, and label nothing.
+    """
 
     kind: Literal["array", "dataarray", "dataset"]
     fields: tuple[Field, ...]
@@ -59,7 +65,8 @@ class Layout:
             yield field, slice(start, start := start + field.size)
 
     def coords_of(self, field: Field) -> xr.Coordinates:
-        return self.coords.drop_dims(set(self.coords.dims) - set(field.dims)).coords
+        sizes = [name for name, item in self.coords.variables.items() if CELL_SIZE in item.attrs]
+        return self.coords.drop_dims(set(self.coords.dims) - set(field.dims)).drop_vars(sizes, errors="ignore").coords
 
     def column_labels(self) -> pd.Index | None:
         """The labels of a table's columns, or None if the features are not one labelled list."""
@@ -149,7 +156,12 @@ class Layout:
         )
 
     def units(self) -> set[str]:
-        return {str(field.attrs["units"]) for field in self.fields if "units" in field.attrs}
+        """The units of the variables, each in one spelling."""
+        distinct: set[str] = set()
+        for units in dict.fromkeys(str(field.attrs["units"]) for field in self.fields if "units" in field.attrs):
+            if not any(same_units(units, other) for other in distinct):
+                distinct.add(units)
+        return distinct
 
 
 def is_permutation(first: pd.Index, second: pd.Index) -> bool:

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import re
 
+import cftime
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import labels_of, listing, plain_labels
+from scalable_fa.data import grids
+from scalable_fa.data.conventions import is_time, labels_of, listing
+from scalable_fa.data.coordinates import along, matching_role, positions, same_values
 from scalable_fa.data.layout import Field, Layout
+from scalable_fa.data.units import same_units
+
+# Scalar coordinates that tell when a sample was taken or which run it is from. New data is expected to differ in them.
+OCCASIONS = re.compile(
+    r"(^|_)(time|date|year|month|season|day|dayofyear|hour|step|lead|leadtime|reftime|forecast|init"
+    r"|member|ens|ensemble|realization|realisation|run|variant|expver|sample|trial|epoch)(_|$)"
+)
 
 
 def match(expected: Layout, found: Layout, who: str) -> Array | None:
@@ -50,31 +60,10 @@ def _match_columns(expected: Layout, found: Layout, who: str) -> Array:
     return positions(wanted, given, "The feature names should match those that were passed during fit")
 
 
-def positions(wanted: pd.Index, given: pd.Index, complaint: str) -> Array:
-    """Where each wanted label is among the given ones. Floats match to float32's precision."""
-    if wanted.equals(given):
-        return np.arange(len(wanted))
-    wanted, given = plain_labels(wanted), plain_labels(given)
-    if wanted.equals(given):
-        return np.arange(len(wanted))
-    if given.has_duplicates or wanted.has_duplicates:
-        raise ValueError(f"{complaint}: some labels are repeated, so they must be in the same order.")
-    if wanted.dtype.kind in "iuf" and given.dtype.kind in "iuf" and "f" in (wanted.dtype.kind, given.dtype.kind):
-        values, rising = wanted.to_numpy(float), np.argsort(given.to_numpy(float))
-        tolerance = min(2e-7 * np.abs(values).max(), 0.1 * np.diff(np.sort(values)).min(initial=np.inf))
-        found = pd.Index(given.to_numpy(float)[rising]).get_indexer(values, "nearest", tolerance=tolerance)
-        found = np.where(found < 0, -1, rising[found])
-    else:
-        found = given.get_indexer(wanted)
-    if (found < 0).any():
-        raise ValueError(f"{complaint}: {listing(wanted[found < 0])} not found among {listing(given)}.")
-    return found
-
-
 def _match_field(expected: Layout, field: Field, found: Layout, other: Field) -> Array:
     name = "the data" if other.name is None else repr(other.name)
     units = [str(item.attrs.get("units", "")).strip() for item in (field, other)]
-    if all(units) and units[0] != units[1]:
+    if all(units) and not same_units(*units):
         raise ValueError(
             f"The model was fitted in units {units[0]!r}, but {name} has units {units[1]!r}. Convert it first."
         )
@@ -82,36 +71,77 @@ def _match_field(expected: Layout, field: Field, found: Layout, other: Field) ->
     sizes = [dict(zip(item.dims, item.shape, strict=True)) for item in (field, other)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"{complaint}: it has dimensions {sizes[1]} where the model has {sizes[0]}. Regrid it first.")
-    takes = {dim: _along(expected, found, dim, size, complaint) for dim, size in sizes[0].items()}
+    takes = {}
+    for dim, size in sizes[0].items():
+        _, takes[dim] = along(expected.coords, found.coords, dim, complaint) or (dim, np.arange(size))
+        if len(np.unique(takes[dim])) < size:
+            raise ValueError(f"{complaint}: the model has a place twice along {dim!r}, and the data has it once.")
+    measures = grids.measures(field.attrs.get("cell_measures", "")).values()
     for key, coordinate in expected.coords_of(field).items():  # such as the latitudes of a curvilinear grid
-        if key in found.coords and key not in takes and coordinate.ndim:
+        if key in found.coords and key not in (*takes, *measures) and coordinate.ndim:
             theirs = found.coords[key].variable
             comparable = set(theirs.dims) == set(coordinate.dims)
             theirs = theirs.isel(takes, missing_dims="ignore").transpose(*coordinate.dims) if comparable else theirs
-            if comparable and not _same(coordinate.variable, theirs):
+            if comparable and not same_values(key, coordinate.variable, theirs):
                 raise ValueError(f"{complaint}: its coordinate {key!r} differs. Regrid it first.")
     columns = np.arange(other.size).reshape(other.shape).transpose([other.dims.index(dim) for dim in field.dims])
     return np.ravel(columns[np.ix_(*takes.values())])
 
 
-def _along(expected: Layout, found: Layout, dim: Hashable, size: int, complaint: str) -> Array:
-    """By the index or else by a coordinate that names each feature, such as a station's number."""
-    if dim in expected.coords.indexes and dim in found.coords.indexes:
-        return positions(expected.coords.indexes[dim], found.coords.indexes[dim], f"{complaint} along {dim!r}")
-    for key, ours in sorted(expected.coords.variables.items(), key=lambda item: item[1].dtype.kind == "f"):
-        theirs = found.coords.variables.get(key)
-        if theirs is None or not ours.dims == theirs.dims == (dim,):
+def differing_scalars(expected: Layout, dataset: xr.Dataset) -> tuple[str, ...]:
+    """A warning for each scalar coordinate, such as a pressure level, at which the data is not where the model was."""
+    doubts = []
+    for name, ours in expected.coords.variables.items():
+        if ours.ndim or name not in dataset.coords or grids.is_grid_mapping(name, ours):
             continue
-        if (labels := labels_of(ours)).is_unique and not labels.isna().any():
-            if _same(ours, theirs):
-                break
-            return positions(labels, labels_of(theirs), f"{complaint}: its coordinate {key!r} differs")
-    return np.arange(size)
+        described = f"{name}_{ours.attrs.get('standard_name', name)}".lower()
+        timed = is_time(expected.coords, name) or ours.dtype.kind == "m" or isinstance(ours.item(), cftime.datetime)
+        theirs = dataset[name].variable
+        if timed or theirs.ndim > 1 or OCCASIONS.search(described) or str(name) == "number":
+            continue
+        if not same_values(name, ours.set_dims(dict(theirs.sizes)), theirs):
+            doubts.append(
+                f"The model was fitted at {name}={listing(labels_of(ours))}, but the data is at "
+                f"{name}={listing(labels_of(theirs).unique())}. If that is meant, drop the coordinate {name!r}."
+            )
+    return tuple(doubts)
 
 
-def _same(ours: xr.Variable, theirs: xr.Variable) -> bool:
-    first, second = labels_of(ours), labels_of(theirs)
-    kinds = {first.dtype.kind, second.dtype.kind}
-    if "f" in kinds and kinds <= set("iuf"):
-        return np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
-    return first.equals(second)
+def named_columns(expected: Layout, columns: pd.Index) -> Array | None:
+    """For each feature of a Dataset or a grid, its column in a table; None if the columns do not name the features.
+
+    They name them by a level for each dimension, as `stack` and `unstack` give, or as `Layout.feature_index` does.
+    """
+    complaint = "The columns are not the model's features"
+    dims = {dim for field in expected.fields for dim in field.dims}
+    if isinstance(columns, pd.MultiIndex) and dims and dims <= set(columns.names):
+        return np.concatenate([_stacked_columns(expected, field, columns, complaint) for field in expected.fields])
+    if columns.dtype.kind in "iuf" or not columns.is_unique:
+        return None
+    names = expected.feature_index()
+    if isinstance(columns, pd.MultiIndex) or not names.isin(columns).any():
+        return None
+    return positions(names, columns, complaint)
+
+
+def _stacked_columns(expected: Layout, field: Field, columns: pd.MultiIndex, complaint: str) -> Array:
+    chosen = np.arange(len(columns))
+    for level, name in enumerate(columns.names):
+        if name not in field.dims and field.name in columns.levels[level]:
+            chosen = np.flatnonzero(columns.get_level_values(level) == field.name)
+    codes, takes, shape = [], [], []
+    for dim, size in zip(field.dims, field.shape, strict=True):
+        code, labels = pd.factorize(columns.get_level_values(dim)[chosen])
+        role = matching_role(dim, expected.coords[dim]) if dim in expected.coords.indexes else None
+        wanted = expected.coords.indexes.get(dim, pd.RangeIndex(size))
+        takes.append(positions(wanted, labels, f"{complaint} along {dim!r}", role))
+        codes.append(code)
+        shape.append(len(labels))
+    grid = np.full(shape, -1)
+    grid[tuple(codes)] = chosen if codes else chosen[0]
+    if not len(chosen) == (grid >= 0).sum() == grid.size == field.size:
+        raise ValueError(
+            f"{complaint}: {field.name or 'the grid'} needs one column for each of its {field.size} cells, and the "
+            f"table has {len(chosen)}."
+        )
+    return np.ravel(grid[np.ix_(*takes)])

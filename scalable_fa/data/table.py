@@ -11,15 +11,19 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from scalable_fa.data import grids
+from scalable_fa.data.areas import extents_from_bounds
 from scalable_fa.data.conventions import choose_variables, listing, sample_dimensions
 from scalable_fa.data.formats.decoding import descriptive
 from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.formats.objects import as_part, column_names, gives_lazy_results, variable_part
 from scalable_fa.data.layout import Field, Layout, renamed, renaming
-from scalable_fa.data.matching import match
+from scalable_fa.data.matching import differing_scalars, match, named_columns
 from scalable_fa.data.opening import as_input
+from scalable_fa.data.regions import cut_to_model
 from scalable_fa.engine.matrix import Matrix, Part
 
 Dims = Hashable | Sequence[Hashable] | None
@@ -35,6 +39,8 @@ class Table:
     lazy: bool
     labels: xr.Dataset | None = None
     doubts: tuple[str, ...] = ()  # warnings about what was taken from the input, for a fit to give and to keep
+    row_index: pd.Index | None = None  # a DataFrame's
+    fitted_dims: tuple[Hashable, ...] = ()  # the sample dimensions in the order of the model's fit, if it had the same
 
     @property
     def sized(self) -> bool:
@@ -87,7 +93,8 @@ class Table:
     def sample_coords(self) -> xr.Coordinates:
         assert self.labels is not None
         others = set(self.labels.dims) - set(self.layout.sample_dims)
-        return self.labels.coords.to_dataset().drop_dims(others, errors="ignore").coords
+        coords = self.labels.coords.to_dataset().drop_dims(others, errors="ignore")
+        return coords.drop_vars([name for name in coords.coords if grids.is_grid_mapping(name, coords[name])]).coords
 
     @staticmethod
     def without_lent(result: Any) -> Any:
@@ -116,8 +123,10 @@ def _holds_numbers(variable: xr.Variable) -> bool:
 
 
 def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Table:
-    """An input to a fitted model, with its columns in the model's order."""
+    """An input to a fitted model, with its columns in the model's order. A larger region is cut to the model's."""
     data = as_input(data)
+    if expected.kind != "array" and (table := _by_column_name(data, expected)):
+        return table
     if expected.kind == "array" or not isinstance(data, xr.DataArray | xr.Dataset):
         table = open_table(data, dim)
     else:
@@ -135,10 +144,32 @@ def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Tabl
         ]
         if any(set(dims) != set(samples[0]) for dims in samples):
             raise ValueError(f"The variables {listing(names)} do not all have the same sample dimensions.")
+        doubts = differing_scalars(expected, dataset)
+        dataset = cut_to_model(dataset, names, expected)[names]
         if not samples[0]:
-            dataset, samples[0] = dataset[names].expand_dims(ONE_SAMPLE), [ONE_SAMPLE]
+            dataset, samples[0] = dataset.expand_dims(ONE_SAMPLE), [ONE_SAMPLE]
         table = _labelled(dataset, names, tuple(samples[0]), isinstance(data, xr.Dataset))
+        fitted_dims = tuple(expected.sample_dims) if set(expected.sample_dims) == set(samples[0]) else ()
+        table = replace(table, doubts=(*table.doubts, *doubts), fitted_dims=fitted_dims)
     return replace(table, matrix=replace(table.matrix, order=match(expected, table.layout, who)))
+
+
+def _by_column_name(data: Any, expected: Layout) -> Table | None:
+    """A table whose columns name the features of a Dataset or a grid, without its other columns; or else None."""
+    columns = column_names(data)
+    if columns is None or (order := named_columns(expected, columns)) is None:
+        return None
+    if len(np.unique(order)) < len(order):
+        raise ValueError(
+            "The columns do not say which variable each belongs to. Add a level with the variables' names."
+        )
+    if len(order) < len(columns):
+        if not isinstance(data, pd.DataFrame):
+            return None
+        data = data.iloc[:, np.sort(order)]
+    table = _unlabelled(data)
+    ranks = np.argsort(np.argsort(order))
+    return replace(table, matrix=replace(table.matrix, order=None if (np.diff(ranks) == 1).all() else ranks))
 
 
 def _counterparts(dataset: xr.Dataset, expected: Layout, named: bool) -> list[Hashable]:
@@ -175,11 +206,14 @@ def _unlabelled(data: Any) -> Table:
             f"Expected a 2-D array, but the input has {len(shape)} dimensions, with shape {shape}. {remedy}"
         )
     _check_shape(shape)
-    return Table(Matrix((part,)), Layout.plain(shape[1], column_names(data)), gives_lazy_results(data))
+    layout = Layout.plain(shape[1], column_names(data))
+    row_index = data.index if isinstance(data, pd.DataFrame) else None
+    return Table(Matrix((part,)), layout, gives_lazy_results(data), row_index=row_index)
 
 
 def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, ...], is_dataset: bool) -> Table:
-    dataset = dataset[names]
+    dataset = _with_bounds(dataset, names, dims)
+    coords = _feature_coords(dataset, names, dims)
     parts: list[Part] = []
     fields = []
     for name in names:
@@ -193,12 +227,41 @@ def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, 
             )
         parts.append(variable_part(variable, shown, variable.get_axis_num(dims)))
         sizes = {dim: size for dim, size in variable.sizes.items() if dim not in dims}
-        fields.append(Field(shown, tuple(sizes), tuple(sizes.values()), descriptive(variable.attrs)))
+        attrs = descriptive(variable.attrs) | _grid_references(variable, coords)
+        fields.append(Field(shown, tuple(sizes), tuple(sizes.values()), attrs))
     matrix = Matrix(tuple(parts))
     _check_shape((matrix.shape[0], min(part.width for part in parts)))
-    coords = dataset.coords.to_dataset().drop_dims(dims, errors="ignore").compute().copy(deep=True).drop_encoding()
     layout = Layout("dataset" if is_dataset else "dataarray", tuple(fields), coords, dims)
     return Table(matrix, layout, any(dataset[name].chunks for name in names), dataset)
+
+
+def _with_bounds(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, ...]) -> xr.Dataset:
+    """Some variables, with the bounds of their grid, which xarray's selection leaves behind."""
+    chosen = dataset[names]
+    bounds = {grids.reference(item, "bounds") for item in chosen.coords.values() if set(item.dims) - set(dims)}
+    return chosen.assign_coords({name: item for name, item in dataset.coords.variables.items() if name in bounds})
+
+
+def _feature_coords(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, ...]) -> xr.Dataset:
+    """What a model keeps of the coordinates. Bounds shrink to the sizes of cells, and volumes are left out."""
+    coords = dataset.coords.to_dataset().drop_dims(dims, errors="ignore")
+    extents = extents_from_bounds(coords.coords)
+    in_use = {dim for name in names for dim in dataset[name].dims}
+    volumes = {grids.measures(grids.reference(dataset[name], "cell_measures")).get("volume") for name in names}
+    coords = coords.drop_dims(set(coords.dims) - in_use).drop_vars(volumes & set(coords.coords))
+    # A grid mapping's value means nothing, and is often a byte or a gap that stores badly.
+    mappings = {name: ((), 0, item.attrs) for name, item in coords.coords.items() if "grid_mapping_name" in item.attrs}
+    return coords.assign_coords(mappings).assign_coords(extents).compute().copy(deep=True).drop_encoding()
+
+
+def _grid_references(variable: xr.Variable, coords: xr.Dataset) -> dict[Hashable, str]:
+    """The attributes that name a variable's grid mapping and cell areas, where these are among the coordinates."""
+    references: dict[Hashable, str] = {}
+    if (mapping := grids.reference(variable, "grid_mapping")) in coords.coords:
+        references["grid_mapping"] = mapping
+    if (area := grids.measures(grids.reference(variable, "cell_measures")).get("area")) in coords.coords:
+        references["cell_measures"] = f"area: {area}"
+    return references
 
 
 def _zeros_are_masked(encoding: dict[Any, Any]) -> bool:

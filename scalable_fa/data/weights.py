@@ -2,26 +2,38 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import is_latitude, listing
+from scalable_fa.data.areas import cosines_of_latitude, relative_areas
+from scalable_fa.data.conventions import listing, plain_labels
+from scalable_fa.data.coordinates import matching_role, positions
 from scalable_fa.data.formats.numbers import check_real
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Field, Layout, is_permutation
-from scalable_fa.data.matching import positions
+from scalable_fa.data.matching import named_columns
 from scalable_fa.data.table import Table
 from scalable_fa.engine.reader import checked_weights
 
+# For each named weighting, what gives the squares of a field's weights.
+NAMED_WEIGHTS = {"coslat": cosines_of_latitude, "area": relative_areas}
+
 
 def row_values(table: Table, values: Any, what: str) -> Any:
-    """One value for each sample, as an array over the sample dimensions. A DataArray is matched by label."""
+    """One value for each sample, as an array over the sample dimensions. A DataArray or Series goes by label.
+
+    Values without labels are laid out as the fit's were, whatever the order of this table's dimensions.
+    """
     shape, dims = table.matrix.sample_shape, table.layout.sample_dims
+    if isinstance(values, pd.Series) and len(dims) > 1 and _spans(values, dims):
+        values = values.to_xarray()
     if isinstance(values, xr.DataArray) and table.labels is not None:
         if not set(values.dims) <= set(dims):
             raise ValueError(
@@ -29,18 +41,47 @@ def row_values(table: Table, values: Any, what: str) -> Any:
             )
         values = _reindexed(values, table.labels, dict(zip(dims, shape, strict=True)), what)
         return values.variable.set_dims(dict(zip(dims, shape, strict=True))).transpose(*dims).data
-    if isinstance(values, pd.Series) and table.labels is not None and len(dims) == 1:
-        index = table.labels.indexes.get(dims[0])
-        if index is not None and index.nlevels == values.index.nlevels and is_permutation(index, values.index):
-            values = values.reindex(index)
+    if isinstance(values, pd.Series) and len(dims) == 1:
+        index = table.row_index if table.labels is None else table.labels.indexes.get(dims[0])
+        values = values if index is None else _by_row_label(values, index, what)
     values = values.data if isinstance(values, xr.DataArray) else values
     if not hasattr(values, "chunks"):
         values = np.asanyarray(values)
     elif np.isnan(values.shape).any():
         values = values.copy().compute_chunk_sizes()
-    if values.shape not in (shape, (table.matrix.shape[0],)):
+    axes = [dims.index(dim) for dim in table.fitted_dims or dims]
+    fitted_shape = tuple(shape[axis] for axis in axes)
+    if values.shape not in (shape, fitted_shape, (table.matrix.shape[0],)):
         raise ValueError(f"{what} has shape {values.shape}, but it needs one value for each row: shape {shape}.")
-    return values if values.shape == shape else values.reshape(shape)
+    if values.shape == shape and (axes == sorted(axes) or shape != fitted_shape):
+        return values
+    values = values if isinstance(values, np.ndarray) else da.asarray(values)
+    return values.reshape(fitted_shape).transpose(np.argsort(axes).tolist())
+
+
+def _spans(series: pd.Series, dims: tuple[Any, ...]) -> bool:
+    """Whether the levels of a Series are named after dimensions, so that it stands for a DataArray."""
+    return set(series.index.names) <= set(dims) and series.index.is_unique
+
+
+def _by_row_label(values: pd.Series, rows: pd.Index, what: str) -> pd.Series:
+    """A Series in the order of the rows, where it has all of their labels. Otherwise it goes by position."""
+    if rows.equals(values.index) or rows.nlevels != values.index.nlevels:
+        return values
+    numbered = any(index.equals(pd.RangeIndex(len(index))) for index in (rows, values.index))
+    rows = plain_labels(rows)
+    given = plain_labels(values.index)
+    if rows.equals(given) or (numbered and not is_permutation(rows, given)):
+        return values
+    if given.is_unique and (found := given.get_indexer(rows)).min() >= 0:
+        return values.iloc[found]
+    if rows.dtype.kind == given.dtype.kind and len(rows) == len(given):
+        warnings.warn(
+            f"The index of {what} does not match the labels of the rows, so it is taken by position. If that is "
+            "meant, pass its values as an array.",
+            stacklevel=2,
+        )
+    return values
 
 
 def with_sample_weight(table: Table, sample_weight: Any) -> Table:
@@ -59,9 +100,9 @@ def _reindexed(array: xr.DataArray, labels: xr.Dataset, sizes: dict[Any, int], w
     for dim in array.dims:
         if dim in array.indexes and dim in labels.indexes:
             if not array.indexes[dim].equals(labels.indexes[dim]):
-                array = array.isel(
-                    {dim: positions(labels.indexes[dim], array.indexes[dim], f"{what} does not cover {dim!r}")}
-                )
+                role = matching_role(dim, labels[dim], array[dim])
+                complaint = f"{what} does not cover {dim!r}"
+                array = array.isel({dim: positions(labels.indexes[dim], array.indexes[dim], complaint, role)})
         elif array.sizes[dim] != sizes[dim]:
             raise ValueError(f"{what} has length {array.sizes[dim]} along {dim!r}, where the data has {sizes[dim]}.")
     return array
@@ -73,10 +114,12 @@ def feature_weights(layout: Layout, given: Any) -> Array:
         return np.ones(layout.width)
     if isinstance(given, xr.DataArray) and layout.kind == "array" and given.ndim == 1:
         given = given.to_series()
+    if isinstance(given, pd.Series) and layout.column_labels() is None and layout.kind != "array":
+        given = _series_on_grid(layout, given)
     if isinstance(given, str):
-        if given != "coslat":
-            raise ValueError(f'feature_weights must be an array, a DataArray or "coslat", not {given!r}.')
-        weights = np.concatenate([_root_cosine(layout, field) for field in layout.fields])
+        if given not in NAMED_WEIGHTS:
+            raise ValueError(f'feature_weights must be an array, a DataArray, "coslat" or "area", not {given!r}.')
+        weights = np.sqrt(np.concatenate([NAMED_WEIGHTS[given](layout, field) for field in layout.fields]))
     elif isinstance(given, xr.Dataset) or (isinstance(given, xr.DataArray) and layout.kind != "array"):
         weights = np.concatenate([_broadcast(layout, field, given) for field in layout.fields])
     elif (
@@ -84,7 +127,9 @@ def feature_weights(layout: Layout, given: Any) -> Array:
         and (labels := layout.labels_against(given.index)) is not None
         and (not isinstance(given.index, pd.RangeIndex) or is_permutation(labels, given.index))
     ):
-        weights = given.to_numpy()[positions(labels, given.index, "feature_weights does not cover the columns")]
+        dim = next(iter(layout.fields[0].dims), None)
+        role = matching_role(dim, layout.coords[dim]) if dim in layout.coords else None
+        weights = given.to_numpy()[positions(labels, given.index, "feature_weights does not cover the columns", role)]
     else:
         weights = _positional(layout, np.ma.filled(given, 0) if np.ma.isMaskedArray(given) else np.asarray(given))
     check_real(weights.dtype, "feature_weights")
@@ -93,6 +138,16 @@ def feature_weights(layout: Layout, given: Any) -> Array:
     if not weights.any():
         raise ValueError("feature_weights are all zero, which masks every feature.")
     return weights.astype(np.float64)
+
+
+def _series_on_grid(layout: Layout, given: pd.Series) -> Any:
+    """Weights labelled by dimensions, by variables or by the features' names, in a form that says so."""
+    if all(_spans(given, field.dims) for field in layout.fields):
+        return given.to_xarray()
+    if given.index.nlevels == 1 and given.index.is_unique and all(field.name in given.index for field in layout.fields):
+        return xr.Dataset({field.name: given[field.name] for field in layout.fields})
+    order = named_columns(layout, given.index)
+    return given if order is None else given.to_numpy()[order]
 
 
 def _positional(layout: Layout, weights: Array) -> Array:
@@ -119,23 +174,6 @@ def _broadcast(layout: Layout, field: Field, given: xr.DataArray | xr.Dataset) -
         )
     sizes = dict(zip(field.dims, field.shape, strict=True))
     return layout.spread(field, _reindexed(given, layout.coords, sizes, "feature_weights"))
-
-
-def _root_cosine(layout: Layout, field: Field) -> Array:
-    coords = layout.coords_of(field)
-    found = [coordinate for name, coordinate in coords.items() if is_latitude(name, coordinate)]
-    if not found:
-        raise ValueError(
-            f'feature_weights="coslat" found no latitude among the coordinates ({listing(coords)}) of '
-            f'{field.name or "the input"}. Name one "lat", give it the units "degrees_north", or pass the weights.'
-        )
-    latitude = max(found, key=lambda coordinate: coordinate.ndim)
-    degrees = np.abs(layout.spread(field, latitude).astype(np.float64))
-    if str(latitude.attrs.get("units")).startswith("rad"):
-        degrees = np.rad2deg(degrees)
-    if (degrees > 90 + 1e-4).any():
-        raise ValueError(f"The latitude {latitude.name!r} goes beyond 90 degrees. Correct it, or pass the weights.")
-    return np.sqrt(np.where(degrees < 90 - 1e-5, np.cos(np.deg2rad(degrees)), 0.0))
 
 
 def scale_groups(layout: Layout, standardize: Any) -> Array | None:
