@@ -25,7 +25,7 @@ def extents_from_bounds(coords: xr.Coordinates) -> dict[Hashable, xr.Variable]:
         for name, item in coords.items()
         if item.ndim and (role := grids.role_of(name, item)) and grids.reference(item, "bounds") in coords
     }
-    extents = {}
+    extents: dict[Hashable, xr.Variable] = {}
     for name, (role, item, bounds) in bounded.items():
         if bounds.ndim != item.ndim + 1 or not set(item.dims) < set(bounds.dims):
             continue

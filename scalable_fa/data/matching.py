@@ -95,7 +95,7 @@ def differing_scalars(expected: Layout, dataset: xr.Dataset) -> tuple[str, ...]:
         if ours.ndim or name not in dataset.coords or grids.is_grid_mapping(name, ours):
             continue
         described = f"{name}_{ours.attrs.get('standard_name', name)}".lower()
-        timed = is_time(expected.coords, name) or ours.dtype.kind == "m" or isinstance(ours.item(), cftime.datetime)
+        timed = is_time(expected.coords, name) or ours.dtype.kind == "m" or isinstance(ours.values[()], cftime.datetime)
         theirs = dataset[name].variable
         if timed or theirs.ndim > 1 or OCCASIONS.search(described) or str(name) == "number":
             continue

@@ -72,7 +72,7 @@ def _window(expected: Layout, field: Field, dataset: xr.Dataset) -> dict[Hashabl
     if len(ours) < 2 or not set(ours) <= set(dataset.coords):
         return {}
     grid = roles["latitude"]
-    every = [*ours.values(), *(dataset[name] for name in ours)]
+    every = [*ours.values(), *(dataset.variables[name] for name in ours)]
     if grid.ndim != 2 or any(set(item.dims) != set(grid.dims) for item in every):
         return {}
     spare = np.array([dataset.sizes[dim] - size for dim, size in grid.sizes.items()])
