@@ -14,7 +14,6 @@ import xarray as xr
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.attributes import without_stale_attributes
 from scalable_fa.data.output.publishing import FileKind, PathLike, check_output
-from scalable_fa.data.output.storable import plain as plain
 from scalable_fa.data.output.to_netcdf import NETCDF, write_netcdf
 from scalable_fa.data.output.to_zarr import write_zarr
 
