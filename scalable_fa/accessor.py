@@ -20,8 +20,8 @@ dim : str or sequence of str, optional
 standardize : bool or str, default False
     True divides each feature by its standard deviation. "variable", or a coordinate's name, uses one scale for
     each group of features.
-feature_weights : array, DataArray, Dataset or "coslat", optional
-    A weight for each feature, of which 0 masks it. "coslat" weights a latitude-longitude grid by area.
+feature_weights : array, DataArray, Dataset, "coslat" or "area", optional
+    A weight for each feature, of which 0 masks it. The names weight the cells of a grid by area.
 missing : {"marginalize", "drop_rows", "drop_features", "raise"}
     What to do about scattered NaN. The default is "marginalize", which fits the observed entries. ICA cannot
     do that, and its default is "drop_rows".

@@ -37,7 +37,7 @@ def _opened(
     if not isinstance(model, ABLE[method]):
         able = ", ".join(name for name, kind in MODELS.items() if issubclass(kind, ABLE[method]))
         raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")
-    model.dim = dim or model.dim
+    model.set_params(dim=dim or model.dim)
     if output is not None:
         check_output(output, overwrite, source, saved)
     with running.started():

@@ -44,7 +44,7 @@ def open_data(
         files of a glob are joined by their coordinates or, where they are bare arrays, by rows in the natural order
         of their names ("2.npy" comes before "10.npy").
     variables : str or list of str, optional
-        The variables to keep, or an AnnData's layers. By default all that are measurements. Bare arrays have none.
+        The variables to keep, or an AnnData's layers. By default all; a fit leaves out flags that are not named.
     storage_options : dict, optional
         Settings for the fsspec file system of a URL, such as credentials. They are never saved or logged.
     concat_dim : str, optional

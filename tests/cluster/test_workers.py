@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 import scalable_fa as sfa
 from scalable_fa.cli import app
+from scalable_fa.data.output import streaming
 from scalable_fa.engine import blocks, graphs, holding, reader
 from scalable_fa.engine import run as running
 from scalable_fa.engine.budget import BASELINE, MIB
@@ -211,13 +212,13 @@ def test_a_store_that_workers_cannot_see_is_not_read_as_zeros(on_workers, tmp_pa
 
 
 def test_chunks_written_to_a_disk_of_the_workers_own_are_missed(on_workers, tmp_path, monkeypatch):
-    real = da.store
+    real = streaming.store
 
-    def elsewhere(arrays, targets, **options):
+    def elsewhere(arrays, targets, resources):
         twins = [zarr.empty_like(target, store=str(tmp_path / "other-disk")) for target in targets]
-        return real(arrays, twins, **options)
+        return real(arrays, twins, resources)
 
-    monkeypatch.setattr(da, "store", elsewhere)
+    monkeypatch.setattr(streaming, "store", elsewhere)
     with on_workers(), pytest.raises(OSError, match="every worker"):
         sfa.write(da.ones((100, 3), chunks=50), tmp_path / "result.zarr")
     assert not (tmp_path / "result.zarr").exists()

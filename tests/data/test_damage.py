@@ -127,7 +127,9 @@ array = da.from_array(zarr.open("a.zarr"), (1000, 70))
 for data in ("a.zarr", array, array[:, :9] * 1):
     model = sfa.PCA(2).fit(data)
     scores = model.transform(data).compute()
-print(np.allclose(model.transform(zarr.open("a.zarr")[:, :9]), scores, atol=1e-4), model.mean_[0])
+sfa.write(model.transform(data), "scores.zarr")
+in_memory = model.transform(zarr.open("a.zarr")[:, :9])
+print(np.allclose([zarr.open("scores.zarr")[:], scores], in_memory, atol=1e-4), model.mean_[0])
 """
     same, mean = run_apart(code, DASK_ARRAY__QUERY_PLANNING="True").split()
     assert (same, float(mean)) == ("True", pytest.approx(X[:, 0].mean(), abs=1e-4))

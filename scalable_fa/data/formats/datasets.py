@@ -42,7 +42,7 @@ def decode_dataset(
         if not _is_streamed(raw, name):
             variables[name] = item
         elif _is_coded(item):
-            variables[name] = item.copy(deep=False, data=lazily(source_of(name, item)))
+            variables[name] = xr.Variable(item.dims, lazily(source_of(name, item)), item.attrs, item.encoding)
         else:
             is_label = name in labels  # which the user's codes and a careless range must not blank out
             stored = item.copy(deep=False)

@@ -122,7 +122,7 @@ class Decoding:
         if is_sparse(values):
             values = values.toarray()
         stored = np.asarray(values).astype(self.stored, copy=False)
-        gaps = [(stored < self.low, out_of_range_gap(self.dtype))] if self.low is not None else []
+        gaps: list[Any] = [(stored < self.low, out_of_range_gap(self.dtype))] if self.low is not None else []
         gaps += [(stored > self.high, out_of_range_gap(self.dtype))] if self.high is not None else []
         gaps += [(stored == fill, np.nan) for fill in self.fills]
         gaps += [(np.ma.getmaskarray(values), np.nan)] if np.ma.isMaskedArray(values) else []

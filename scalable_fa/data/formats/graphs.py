@@ -73,7 +73,7 @@ def absent_within(array: Any) -> list[tuple[Source, Sequence[Box]]]:
     """Each source of an input that lacks chunks which the input needs, with those chunks."""
     if not isinstance(array, da.Array):
         return [(source, absent) for source in sources_within(array) if (absent := source.absent())]
-    found = []
+    found: list[tuple[Source, Sequence[Box]]] = []
     for wrapped in internals.wrapped_arrays(array):
         source = as_source(wrapped.array)
         if source and source.absent() and (absent := source.absent(internals.boxes_read(array, wrapped))):

@@ -67,7 +67,7 @@ class Wrapped:
 
 def wrapped_arrays(array: da.Array) -> list[Wrapped]:
     """The arrays that a Dask array is computed from."""
-    layers = _layers(array)
+    layers = layers_of(array)
     if not layers:
         nodes = ((key, getattr(node, "value", node)) for key, node in dict(array.__dask_graph__()).items())
         return [Wrapped(key, value, False) for key, value in nodes if hasattr(value, "shape")]
@@ -75,7 +75,7 @@ def wrapped_arrays(array: da.Array) -> list[Wrapped]:
     return [Wrapped(key, layers[key][key], _is_plain(layers.get(key.removeprefix(WRAPPED)))) for key in keys]
 
 
-def _layers(array: da.Array) -> dict[str, Any]:
+def layers_of(array: da.Array) -> dict[str, Any]:
     """A graph's layers; there are none under `array.query-planning`."""
     return getattr(array.__dask_graph__(), "layers", {})
 
@@ -89,19 +89,19 @@ def _is_plain(layer: Any) -> bool:
 
 def is_untouched(array: da.Array, wrapped: Wrapped) -> bool:
     """Whether a Dask array is just the wrapped array in chunks."""
-    return wrapped.plain and set(_layers(array)) == {wrapped.key, array.name} and wrapped.key == WRAPPED + array.name
+    return wrapped.plain and set(layers_of(array)) == {wrapped.key, array.name} and wrapped.key == WRAPPED + array.name
 
 
 def only_joins(array: da.Array) -> bool:
     """Whether a Dask array is its wrapped arrays, whole and end to end."""
-    return bool(layers := _layers(array)) and all(name.startswith(JOINING) for name in layers)
+    return bool(layers := layers_of(array)) and all(name.startswith(JOINING) for name in layers)
 
 
 def boxes_read(array: da.Array, wrapped: Wrapped) -> list[Box] | None:
     """The boxes of a wrapped array that a Dask array needs, or None if they cannot be told."""
     try:
         name = wrapped.key.removeprefix(WRAPPED)
-        (chunks,) = (slices.chunks for slices in _layers(array)[name].io_deps.values())
+        (chunks,) = (slices.chunks for slices in layers_of(array)[name].io_deps.values())
         graph: Any = array.__dask_graph__()
         needed = graph.cull(set(flatten(array.__dask_keys__()))).get_all_external_keys()
         positions = np.ndindex(*map(len, chunks))

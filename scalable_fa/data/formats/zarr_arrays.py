@@ -42,7 +42,8 @@ class ZarrSource(Source):
         self.check = ChunkCheck.of(array)
         metadata = self.array.store_path / (".zarray" if array.metadata.zarr_format == 2 else "zarr.json")
         self.store = CheckedStore(self.array.store, self.check, metadata.path)
-        self.checked = zarr.Array(zarr.AsyncArray(array.metadata, zarr.storage.StorePath(self.store, array.path)))
+        checked: Any = zarr.AsyncArray(array.metadata, zarr.storage.StorePath(self.store, array.path))
+        self.checked = zarr.Array(checked)
 
     @property
     def chunks(self) -> Any:  # type: ignore[override]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.locations import shown
@@ -55,7 +56,7 @@ class ChunkCheck:
 
 
 class CheckedStore(zarr.storage.WrapperStore):
-    """A store of one array's chunks that lets no damaged one through. `metadata_key` is where the array is described."""
+    """A store of one array's chunks that lets no damaged one through. `metadata_key` holds the array's metadata."""
 
     def __init__(self, store: Any, check: ChunkCheck, metadata_key: str) -> None:
         super().__init__(store)
@@ -82,6 +83,6 @@ class CheckedStore(zarr.storage.WrapperStore):
 
 
 def _bytes_in(byte_range: Any) -> int:
-    if isinstance(byte_range, zarr.abc.store.RangeByteRequest):
+    if isinstance(byte_range, RangeByteRequest):
         return byte_range.end - byte_range.start
-    return byte_range.suffix if isinstance(byte_range, zarr.abc.store.SuffixByteRequest) else 0
+    return byte_range.suffix if isinstance(byte_range, SuffixByteRequest) else 0

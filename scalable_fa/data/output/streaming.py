@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -12,7 +13,9 @@ import dask
 import dask.array as da
 from dask.array.core import slices_from_chunks
 from dask.core import flatten
+from dask.task_spec import DataNode, Task, TaskRef
 
+from scalable_fa.data.formats.internals import layers_of
 from scalable_fa.engine.budget import BASELINE, MIB, Resources
 from scalable_fa.engine.run import progress_bar, run, run_in_batches
 
@@ -29,39 +32,56 @@ class _Gate:
     """Dask's threads run on after one has failed. Once this is closed, none of them writes into a removed draft."""
 
     def __init__(self) -> None:
-        self.changed, self.writers, self.closed = threading.Condition(), 0, False
+        self.changed = threading.Condition()
+        self.writers = 0
+        self.closed = False
 
-    def acquire(self) -> None:
+    def put(self, target: Any, box: tuple[slice, ...], chunk: Any) -> None:
         with self.changed:
             if self.closed:
                 raise RuntimeError("The write has ended.")
             self.writers += 1
-
-    def release(self) -> None:
-        with self.changed:
-            self.writers -= 1
-            self.changed.notify_all()
+        try:
+            _put(target, box, chunk)
+        finally:
+            with self.changed:
+                self.writers -= 1
+                self.changed.notify_all()
 
     def close(self) -> None:
         with self.changed:
             self.closed = True
             self.changed.wait_for(lambda: not self.writers)
 
-    def __dask_tokenize__(self) -> int:
-        return id(self)
+
+def _put(target: Any, box: tuple[slice, ...], chunk: Any) -> None:
+    if chunk.size:
+        target[box] = chunk
+
+
+def largest_chunk(array: da.Array) -> tuple[int, ...]:
+    """The greatest length of a chunk along each axis."""
+    return tuple(map(max, array.chunks))
 
 
 def store(arrays: list[da.Array], targets: list[Any], resources: Resources) -> None:
     """Have each task write its chunk. On a cluster, the workers must be able to reach the targets."""
     if not arrays:
         return
-    gate: Any = _Gate()
-    stored = da.store(arrays, targets, lock=False if resources.client else gate, compute=False)
-    stored = dask.optimize(*(stored if isinstance(stored, tuple | list) else [stored]))
-    keys = [key for item in stored for key in flatten(item.__dask_keys__())]
+    gate = _Gate()
+    put = _put if resources.client else gate.put
+    optimized = dask.optimize(*arrays)
+    graph = _graph(optimized)
+    keys: list[Any] = []
+    for array, target in zip(optimized, targets, strict=True):
+        name = f"store-{uuid.uuid4().hex}"
+        graph[name] = DataNode(name, target)
+        for key, box in zip(flatten(array.__dask_keys__()), slices_from_chunks(array.chunks), strict=True):
+            keys.append((name, *key[1:], 0))
+            graph[keys[-1]] = Task(keys[-1], put, TaskRef(name), box, TaskRef(key))
     threads = min([resources.threads, *(limit for array in arrays for limit in _thread_limits(array))])
     with closing(gate), progress_bar("writing", len(keys)) as advance:
-        run(_graph(stored), keys, keys, advance, resources.client, threads)
+        run(graph, keys, keys, advance, resources.client, threads)
 
 
 def store_here(arrays: list[da.Array], targets: list[Any], resources: Resources) -> None:
@@ -75,7 +95,7 @@ def store_here(arrays: list[da.Array], targets: list[Any], resources: Resources)
         for key, box in zip(flatten(array.__dask_keys__()), slices_from_chunks(array.chunks), strict=True):
             places.setdefault(key, []).append((target, box))
     room = min(BATCH_BYTES, (min(resources.memory, resources.driver_memory) - BASELINE) // BATCH_COPIES)
-    largest = max(math.prod(array.chunksize) * array.dtype.itemsize for array in arrays)
+    largest = max(math.prod(largest_chunk(array)) * array.dtype.itemsize for array in arrays)
     size = max(1, room // largest)
     with progress_bar("writing", len(places)) as advance:
 
@@ -96,6 +116,6 @@ def _graph(arrays: Any) -> dict[Any, Any]:
 
 def _thread_limits(array: da.Array) -> Iterator[int]:
     """The threads that the budget allowed when the lazy results in this graph were planned."""
-    for layer in array.dask.layers.values():
+    for layer in layers_of(array).values():
         if layer.collection_annotations and "threads" in layer.collection_annotations:
             yield layer.collection_annotations["threads"]

@@ -31,7 +31,7 @@ def write_zarr(result: Any, path: PathLike, overwrite: bool, storage_options: di
             target = zarr.create_array(
                 store,
                 shape=array.shape,
-                chunks=array.chunksize,
+                chunks=streaming.largest_chunk(array),
                 dtype=array.dtype,
                 fill_value=_fill(array),
                 config=config,
@@ -46,7 +46,7 @@ def _fill(array: Any) -> Any:
 def _regular(array: da.Array) -> Any:
     """Zarr needs chunks of one size."""
     array = with_known_chunks(array)
-    return array.rechunk(tuple(max(1, size) for size in array.chunksize))
+    return array.rechunk(tuple(max(1, size) for size in streaming.largest_chunk(array)))
 
 
 def _write_dataset(dataset: xr.Dataset, store: Any) -> None:
