@@ -79,8 +79,20 @@ class Expectations(Storable):
         )
 
     @property
-    def sizes(self) -> Array:
-        return self.latent[:, -1, -1]
+    def latent_moments(self) -> Array:
+        """`latent`, kept positive definite for a cluster that has emptied."""
+        return self.latent + INERTIA * np.eye(self.latent.shape[1])
+
+    @property
+    def counts(self) -> Array:
+        """The weight of the rows that observe each feature, (K, D)."""
+        counts = self.complete[:, -1:, -1] + np.zeros_like(self.squares)
+        return counts if self.partial is None else counts + self.partial[-1]
+
+    def normal_matrices(self, features: slice) -> Array:
+        """The packed E[v v'] over the rows that observe each of some features: (P, K, n), or (P, K, 1) for all alike."""
+        complete = packed.pack(self.complete.transpose(1, 2, 0))[..., None]
+        return complete if self.partial is None else complete + self.partial[..., features]
 
 
 def expect(model: Factors, rows: Rows) -> Expectations:
@@ -95,21 +107,29 @@ def expect(model: Factors, rows: Rows) -> Expectations:
 
 
 def _expect_alike(model: Factors, rows: Rows) -> Expectations:
+    """The E-step over rows that are all complete, or that are all treated as having gaps.
+
+    Products are taken at the rows' own precision, and only `partial`, which is large, stays at it.
+    """
     squares = rows.values**2
     posterior = model.posterior(rows, squares)
-    share = posterior.responsibilities * rows.weights
+    share = (posterior.responsibilities * rows.weights).astype(posterior.means.dtype, copy=False)
     augmented = np.concatenate([posterior.means, np.ones_like(share)[:, None]], axis=1)
     weighted = augmented * share[:, None]
     cross = (weighted.reshape(-1, len(rows)) @ rows.values).reshape(*weighted.shape[:2], -1)
-    log_likelihood = float(posterior.log_likelihood @ rows.weights)
+    sums = (
+        float(posterior.log_likelihood @ rows.weights),
+        np.asarray(cross, float),
+        np.asarray(share @ squares, float),
+    )
     if rows.observed is None:
         latent = weighted @ augmented.mT
         latent[:, :-1, :-1] += share.sum(axis=1)[:, None, None] * (posterior.root.mT @ posterior.root)
-        return Expectations(log_likelihood, cross, share @ squares, latent, latent, None)
+        return Expectations(*sums, latent, latent, None)
     second = _second_moments(posterior, augmented, share)
-    partial = (second.reshape(-1, len(rows)) @ rows.observed.astype(np.float64)).reshape(*second.shape[:2], -1)
-    latent = packed.unpack(second.sum(axis=2)).transpose(2, 0, 1)
-    return Expectations(log_likelihood, cross, share @ squares, latent, np.zeros_like(latent), partial)
+    partial = (second.reshape(-1, len(rows)) @ rows.mask).reshape(*second.shape[:2], -1)
+    latent = packed.unpack(second.sum(axis=2, dtype=np.float64)).transpose(2, 0, 1)
+    return Expectations(*sums, latent, np.zeros_like(latent), partial)
 
 
 def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Array:
@@ -124,10 +144,9 @@ def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Arr
 
 def maximize(found: Expectations, model: Factors, noise_model: str, floor: float) -> Factors:
     """The M-step, with parameter expansion: the factors' own mean and covariance are fitted, then folded into W."""
-    coefficients, residual, count = _regress(found, model)
-    tied = NOISE_MODELS[noise_model].tied_axes
-    noise = (residual + INERTIA * model.noise).sum(tied, keepdims=True) / (count + INERTIA).sum(tied, keepdims=True)
-    latent = found.latent + INERTIA * np.eye(found.latent.shape[1])
+    coefficients, residual = _regress(found, model)
+    noise = pooled_noise(residual + INERTIA * model.noise, found.counts + INERTIA, noise_model, floor)
+    latent = found.latent_moments
     sizes = latent[:, -1, -1]
     latent = latent / sizes[:, None, None]
     centre = latent[:, :-1, -1:]
@@ -136,28 +155,31 @@ def maximize(found: Expectations, model: Factors, noise_model: str, floor: float
         sizes / sizes.sum(),
         coefficients[..., -1] + (loadings @ centre)[..., 0],
         loadings @ symmetric_power(latent[:, :-1, :-1] - centre @ centre.mT, 0.5),
-        np.maximum(np.broadcast_to(noise, model.noise.shape), floor),
+        noise,
     )
 
 
-def _regress(found: Expectations, model: Factors) -> tuple[Array, Array, Array]:
-    """Coefficients on v (K, D, L + 1), and the residual sums of squares and the counts (K, D)."""
-    last = np.concatenate([model.loadings, model.means[..., None]], axis=2)
+def pooled_noise(squares: Array, counts: Array, noise_model: str, floor: float) -> Array:
+    """Variances (K, D) from sums of squares and their counts, tied as the noise model says."""
+    tied = NOISE_MODELS[noise_model].tied_axes
+    noise = squares.sum(tied, keepdims=True) / counts.sum(tied, keepdims=True)
+    return np.maximum(np.broadcast_to(noise, squares.shape), floor)
+
+
+def _regress(found: Expectations, model: Factors) -> tuple[Array, Array]:
+    """Coefficients on v (K, D, L + 1), and the residual sums of squares (K, D)."""
+    last = model.coefficients
+    inertia = INERTIA * np.eye(last.shape[2])
     target = found.cross.mT + INERTIA * last
-    normal = found.complete + INERTIA * np.eye(last.shape[2])
-    count = found.complete[:, -1:, -1] + np.zeros_like(found.squares)
     if found.partial is None:
-        coefficients = target @ np.linalg.inv(normal)
+        coefficients = target @ np.linalg.inv(found.complete + inertia)
     else:
-        count += found.partial[-1]
         coefficients = np.empty_like(target)
-        step = max(1, 2**20 // normal.size)
-        for start in range(0, last.shape[1], step):
-            some = slice(start, start + step)
-            each = normal[:, None] + packed.unpack(found.partial[..., some]).transpose(2, 3, 0, 1)
+        for some in packed.batches(last.shape[1], found.complete.size):
+            each = packed.unpack(found.normal_matrices(some)).transpose(2, 3, 0, 1) + inertia
             coefficients[:, some] = np.linalg.solve(each, target[:, some, :, None])[..., 0]
     explained = np.einsum("kdl,kdl->kd", coefficients, target) - INERTIA * np.einsum("kdl,kdl->kd", last, last)
-    return coefficients, np.maximum(found.squares - explained, 0), count
+    return coefficients, np.maximum(found.squares - explained, 0)
 
 
 def flatten(model: Factors) -> Array:
@@ -168,6 +190,7 @@ def flatten(model: Factors) -> Array:
 
 
 def unflatten(vector: Array, like: Factors, floor: float) -> Factors:
+    """The model that a vector stands for. Any uncertainty is that of `like`."""
     weights, means, loadings, noise = np.split(
         vector, np.cumsum([like.weights.size, like.means.size, like.loadings.size])
     )
@@ -179,4 +202,5 @@ def unflatten(vector: Array, like: Factors, floor: float) -> Factors:
         means.reshape(shape),
         loadings.reshape(like.loadings.shape),
         noise.reshape(shape),
+        like.uncertainty,
     )

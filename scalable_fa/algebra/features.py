@@ -75,7 +75,7 @@ class Features:
 
     def widen(self, values: Array, columns: Array, constant: float = 0.0) -> Array:
         """Values over `columns` (the last axis) spread over all features: NaN if masked, else `constant`."""
-        wide = np.full((*values.shape[:-1], len(self.mean)), np.nan)
+        wide = np.full((*values.shape[:-1], len(self.mean)), np.nan, np.result_type(values, np.float32))
         wide[..., self.present] = constant
         wide[..., columns] = values
         return wide

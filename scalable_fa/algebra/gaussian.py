@@ -13,7 +13,7 @@ Roweis, S. and Ghahramani, Z. (1999). A unifying review of linear Gaussian model
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -52,13 +52,28 @@ class Posterior:
 
 
 @dataclass(frozen=True)
+class Uncertainty(Storable):
+    """The posterior covariance of each feature's loadings and then its mean, packed: ((L + 1) (L + 2) / 2, K, D).
+
+    `log_determinant` is the sum of those of all the matrices, where a fit needs it.
+    """
+
+    covariance: Array
+    log_determinant: float = np.nan
+
+
+@dataclass(frozen=True)
 class Factors(Storable):
-    """The parameters of the model: cluster weights (K), means (K, D), loadings (K, D, L) and noise variances (K, D)."""
+    """The parameters of the model: cluster weights (K), means (K, D), loadings (K, D, L) and noise variances (K, D).
+
+    With an `uncertainty`, the loadings and means are posterior means. Densities are then variational lower bounds.
+    """
 
     weights: Array
     means: Array
     loadings: Array
     noise: Array
+    uncertainty: Uncertainty | None = None
 
     @classmethod
     def single(cls, loadings: Array, noise: Array | float) -> Factors:
@@ -66,58 +81,80 @@ class Factors(Storable):
         width = len(loadings)
         return cls(np.ones(1), np.zeros((1, width)), loadings[None], np.broadcast_to(noise, (1, width)).copy())
 
+    @property
+    def coefficients(self) -> Array:
+        """(K, D, L + 1): each feature's loadings and then its mean."""
+        return np.concatenate([self.loadings, self.means[..., None]], axis=2)
+
+    @cached_property
+    def signal_to_noise(self) -> float:
+        """How many times the expanded square in the density exceeds its value, which is what rounding is magnified by."""
+        return float((((self.loadings**2).sum(axis=2) + self.means**2) / self.noise).mean(axis=1).max())
+
     @cached_property
     def _linear(self) -> Array:
         """(K, L + 1, D): inv(Psi) times the loadings and then the mean."""
         return np.concatenate([self.loadings.mT, self.means[:, None]], axis=1) / self.noise[:, None]
 
     @cached_property
-    def _constant(self) -> Array:
-        """(K, L + 1, D): each observed feature's part in the projected mean, and then in the log density."""
-        terms = self._linear * self.means[:, None]
-        terms[:, -1] += np.log(self.noise) + LOG_TWO_PI
-        return terms
+    def _for_gaps(self) -> dict[np.dtype, tuple[Array, Array]]:
+        return {}
 
-    @cached_property
-    def _information(self) -> Array:
-        """(P K, D): each feature's part in the posterior precision. Times the mask, it gives every row's."""
-        scaled = (self.loadings / np.sqrt(self.noise[..., None])).transpose(2, 0, 1)
-        return packed.outer(scaled, scaled).reshape(-1, self.noise.shape[1])
+    def _gap_terms(self, dtype: np.dtype) -> tuple[Array, Array]:
+        """`_linear`, and each feature's packed E[c c'] over its noise, for its coefficients c. Both are kept.
+
+        Times a row's mask, the second gives its posterior precision, its projected mean and its log density's constant.
+        """
+        if dtype not in self._for_gaps:
+            scaled = np.ascontiguousarray(
+                (self.coefficients / np.sqrt(self.noise[..., None])).transpose(2, 0, 1), dtype
+            )
+            terms = packed.outer(scaled, scaled)
+            if self.uncertainty is not None:
+                precision = (1 / self.noise).astype(dtype)
+                for pair, covariance in enumerate(self.uncertainty.covariance):
+                    terms[pair] += covariance * precision
+            terms[-1] += np.log(self.noise) + LOG_TWO_PI
+            self._for_gaps[dtype] = self._linear.astype(dtype, copy=False), terms.reshape(-1, self.noise.shape[1])
+        return self._for_gaps[dtype]
 
     @cached_property
     def _shared(self) -> tuple[Array, Array]:
-        """The posterior root and the summed `_constant` of a complete row."""
-        precision = np.eye(self.loadings.shape[2]) + self._linear[:, :-1] @ self.loadings
-        return np.linalg.inv(np.linalg.cholesky(precision)), self._constant.sum(axis=2, keepdims=True)
-
-    @cached_property
-    def _cancels(self) -> bool:
-        """Whether the noise is so small that the expanded square in the density would lose its digits."""
-        return bool((((self.loadings**2).sum(axis=2) + self.means**2) / self.noise).mean(axis=1).max() > 1e5)
+        """The posterior root (K, L, L) of a complete row; and its projected mean and then its constant (K, L + 1, 1)."""
+        second = self._linear @ self.coefficients
+        if self.uncertainty is not None:
+            summed = np.einsum("pkd,kd->pk", self.uncertainty.covariance, 1 / self.noise)
+            second += packed.unpack(summed).transpose(2, 0, 1)
+        second[:, -1, -1] += (np.log(self.noise) + LOG_TWO_PI).sum(axis=1)
+        precision = np.eye(self.loadings.shape[2]) + second[:, :-1, :-1]
+        return np.linalg.inv(np.linalg.cholesky(precision)), second[..., -1:]
 
     def posterior(self, rows: Rows, squares: Array | None = None) -> Posterior:
         """The posterior given each row's observed entries, at a cost of K D L a complete row.
 
-        `squares` is `rows.values**2`, if the caller already has it.
+        `squares` is `rows.values**2`, if the caller already has it. Rows with gaps are worked on at their own precision.
         """
         clusters, width, count = self.loadings.shape
-        linear = (self._linear.reshape(-1, width) @ rows.values.T).reshape(clusters, count + 1, -1)
+        dtype = rows.values.dtype
+        weighted = self._linear if rows.observed is None else self._gap_terms(dtype)[0]
+        linear = (weighted.reshape(-1, width) @ rows.values.T).reshape(clusters, count + 1, -1)
         if rows.observed is None:
             root, constant = self._shared
             whitened = root @ (linear[:, :-1] - constant[:, :-1])
             means = root.mT @ whitened
             log_root = np.log(root.diagonal(axis1=1, axis2=2)).sum(axis=1, keepdims=True)
         else:
-            mask = rows.observed.astype(np.float64).T
-            constant = (self._constant.reshape(-1, width) @ mask).reshape(linear.shape)
-            root = packed.inverse_root_of_identity_plus((self._information @ mask).reshape(-1, clusters, len(rows)))
+            terms = (self._gap_terms(dtype)[1] @ rows.mask.T).reshape(-1, clusters, len(rows))
+            constant = terms[-count - 1 :].transpose(1, 0, 2)
+            root = packed.inverse_root_of_identity_plus(terms[: -count - 1])
             whitened = np.einsum("ijkn,kjn->kin", root, linear[:, :-1] - constant[:, :-1])
             means = np.einsum("ijkn,kin->kjn", root, whitened)
             log_root = np.log(root.diagonal()).sum(axis=2)
-        if self._cancels:
+        if self.signal_to_noise > 1e5:  # the expanded square would lose its digits
             deviance = self._residual_deviance(rows, means)
         else:
-            deviance = (1 / self.noise) @ (rows.values**2 if squares is None else squares).T
+            precision = (1 / self.noise).astype(dtype, copy=False)
+            deviance = (precision @ (rows.values**2 if squares is None else squares).T).astype(np.float64, copy=False)
             deviance += constant[:, -1] - 2 * linear[:, -1] - np.einsum("kln,kln->kn", whitened, whitened)
         return Posterior(means, root, np.log(self.weights)[:, None] + log_root - deviance / 2)
 
@@ -125,9 +162,24 @@ class Factors(Storable):
         """The deviance (K, n) that `posterior` needs, from the residuals: slower, but with no cancellation."""
         deviance = np.einsum("kln,kln->kn", means, means)
         for cluster, noise in enumerate(self.noise):
-            terms = (rows.values - self.decode(cluster, means[cluster].T)) ** 2 / noise + np.log(noise) + LOG_TWO_PI
+            squares = (rows.values - self.decode(cluster, means[cluster].T)) ** 2 + self._doubt(cluster, means[cluster])
+            terms = squares / noise + np.log(noise) + LOG_TWO_PI
             deviance[cluster] += (terms if rows.observed is None else terms * rows.observed).sum(axis=1)
         return deviance
+
+    def _doubt(self, cluster: int, means: Array, covariance: Array | None = None) -> Array | float:
+        """The variance (n, D) that the coefficients' uncertainty adds, for factors with these means (L, n).
+
+        `covariance` is the factors' own, packed.
+        """
+        if self.uncertainty is None:
+            return 0.0
+        augmented = np.vstack([means, np.ones(means.shape[1])])
+        second = packed.outer(augmented, augmented)
+        if covariance is not None:
+            second[: len(covariance)] += covariance
+        doubts = self.uncertainty.covariance[:, cluster]
+        return (second.T * packed.multiplicities(len(augmented))).astype(doubts.dtype) @ doubts
 
     def decode(self, cluster: int, scores: Array) -> Array:
         """The mean rows (n, D) of a cluster, given factor scores (n, L)."""
@@ -143,12 +195,15 @@ class Factors(Storable):
         """The variance about `predict` of a fresh value of every feature, for rows with gaps."""
         share = posterior.responsibilities
         mean = self.predict(posterior)
-        covariance = packed.square(posterior.root)
-        covariance *= 2 - np.equal(*np.tril_indices(self.loadings.shape[2]))[:, None, None]
         variance = np.zeros_like(mean)
         for cluster, loadings in enumerate(self.loadings):
-            within = covariance[:, cluster].T @ packed.outer(loadings.T, loadings.T) + self.noise[cluster]
-            between = (self.decode(cluster, posterior.means[cluster].T) - mean) ** 2
+            covariance = packed.square(posterior.root[:, :, cluster])
+            means = posterior.means[cluster]
+            within = self._doubt(cluster, means, covariance) + np.broadcast_to(self.noise[cluster], mean.shape)
+            doubled = covariance.T * packed.multiplicities(len(means))
+            for some in packed.batches(len(loadings), len(covariance)):
+                within[:, some] += doubled @ packed.outer(loadings[some].T, loadings[some].T)
+            between = (self.decode(cluster, means.T) - mean) ** 2
             variance += share[cluster, :, None] * (within + between)
         return variance
 
@@ -171,12 +226,43 @@ class Factors(Storable):
 
     def rescaled(self, gain: Array) -> Factors:
         """The same model of u * gain."""
-        return Factors(self.weights, self.means * gain, self.loadings * gain[:, None], self.noise * gain**2)
+        doubt = self.uncertainty
+        if doubt is not None:
+            doubt = Uncertainty(doubt.covariance * (gain**2).astype(doubt.covariance.dtype))
+        return Factors(self.weights, self.means * gain, self.loadings * gain[:, None], self.noise * gain**2, doubt)
+
+    def in_basis(self, change: Array) -> Factors:
+        """The model whose coefficients are these times `change` (K, L + 1, L + 1)."""
+        coefficients = self.coefficients @ change
+        changed = replace(self, means=coefficients[..., -1], loadings=coefficients[..., :-1])
+        if self.uncertainty is None:
+            return changed
+        covariance = np.empty_like(self.uncertainty.covariance)
+        for cluster, matrix in enumerate(change):
+            packed.congruent(self.uncertainty.covariance[:, cluster], matrix, out=covariance[:, cluster])
+        stretch = 2 * self.noise.shape[1] * float(np.linalg.slogdet(change)[1].sum())
+        return replace(changed, uncertainty=Uncertainty(covariance, self.uncertainty.log_determinant + stretch))
 
     def canonical(self, sign_scale: Array) -> Factors:
         """Clusters by falling weight, W' inv(Psi) W diagonal and falling, and signs set on W' / `sign_scale`."""
+        clusters, _, count = self.loadings.shape
         turn = np.linalg.eigh(self._linear[:, :-1] @ self.loadings)[1][..., ::-1]
-        loadings = self.loadings @ turn
-        loadings *= canonical_signs(loadings.mT / sign_scale)[:, None]
+        change = np.tile(np.eye(count + 1), (clusters, 1, 1))
+        change[:, :-1, :-1] = turn * canonical_signs((self.loadings @ turn).mT / sign_scale)[:, None]
+        model = self.in_basis(change)
         order = np.argsort(-self.weights, kind="stable")
-        return Factors(self.weights[order], self.means[order], loadings[order], self.noise[order])
+        doubt = model.uncertainty
+        if doubt is not None and clusters > 1:
+            doubt = replace(doubt, covariance=doubt.covariance[:, order])
+        return Factors(model.weights[order], model.means[order], model.loadings[order], model.noise[order], doubt)
+
+    def leading(self, count: int) -> Factors:
+        """The `count` strongest factors, as single values with no uncertainty."""
+        model = replace(self, uncertainty=None).canonical(np.ones(self.noise.shape[1]))
+        return replace(model, loadings=model.loadings[..., :count])
+
+    def padded(self, count: int, generator: np.random.Generator) -> Factors:
+        """The model with `count` factors: its own, and random ones about as strong as the noise."""
+        model = replace(self, uncertainty=None) if count >= self.loadings.shape[2] else self.leading(count)
+        fresh = generator.standard_normal((*self.noise.shape, count - model.loadings.shape[2]))
+        return replace(model, loadings=np.concatenate([model.loadings, fresh * np.sqrt(self.noise)[..., None]], axis=2))

@@ -38,6 +38,7 @@ class Inference:
     scaling: Scaling
     factors: Factors
     centre: Array
+    deviation_scale: float = 1.0
 
     def _each(self, panel: Panel, tail: tuple[int, ...], result: Callable[[Posterior, Rows], Array]) -> Array:
         """`result` of the posterior, of shape `tail` for each row, with NaN for the rows that cannot be used."""
@@ -79,6 +80,18 @@ class Inference:
             lambda found, rows: found.means[found.log_joint.argmax(axis=0), :, np.arange(len(rows))],
         )
 
+    def determined_scores(self, panel: Panel) -> Array:
+        """`scores` where the noise is vanishing; NaN for a row whose entries leave open what a complete row's would not."""
+        complete = Rows(np.zeros((1, len(self.scaling.columns))), None, np.ones(1))
+        least = (self.factors.posterior(complete).root ** 2).sum()
+
+        def scores(found: Posterior, rows: Rows) -> Array:
+            # Each direction that the entries do not fix keeps its prior variance of 1.
+            open_directions = 0.0 if rows.observed is None else (found.root**2).sum(axis=(0, 1, 2)) - least
+            return np.where(open_directions < 0.5, found.means[0], np.nan).T
+
+        return self._each(panel, self.factors.loadings.shape[2:], scores)
+
     def reconstruct(self, panel: Panel) -> Array:
         """The part of each row that the model explains, in the input's units."""
         predicted = self._each(panel, self.scaling.gain.shape, lambda found, _: self.factors.predict(found))
@@ -97,7 +110,9 @@ class Inference:
         deviation = np.repeat(np.abs(self.centre[None] * 0), len(panel.values), axis=0)
         if (gappy := self._gappy(panel)).any():
             variance = self._filling._each(panel.take(gappy), self.scaling.gain.shape, self._variance)
-            deviation[np.ix_(gappy, self.scaling.columns)] = np.sqrt(variance) / self.scaling.gain
+            deviation[np.ix_(gappy, self.scaling.columns)] = (
+                np.sqrt(variance) * self.deviation_scale / self.scaling.gain
+            )
         return np.stack([self.impute(panel), deviation], axis=1)
 
     def _variance(self, found: Posterior, rows: Rows) -> Array:
@@ -144,8 +159,10 @@ class Projection:
             suspect |= ~np.isfinite(select_columns(panel.values, scaling.present)).all(axis=1)
         if suspect.any():
             some = panel.take(suspect)
-            scaling.rows(some)  # raises on an infinity, or on a gap where that is the policy
+            rows, usable = scaling.rows(some)  # raises on an infinity, or on a gap where that is the policy
             scores[suspect] = np.nan if self.otherwise is None else self.otherwise(some)
+            if scaling.missing == "mean" and self.otherwise is None:
+                scores[np.flatnonzero(suspect)[usable]] = rows.values @ self.matrix.T
         return scores
 
 
@@ -162,11 +179,12 @@ class Affine:
 
 
 def linear_scores(
-    inference: Inference, shrunk: bool, matrix: Array, offset: Array | float = 0.0
+    inference: Inference, shrunk: bool, matrix: Array, offset: Array | float = 0.0, strict: bool = False
 ) -> Callable[[Panel], Array]:
     """A function from a panel to its factor scores, which are then mapped by `matrix` and `offset`.
 
-    The scores are posterior means if `shrunk`, and otherwise Bartlett's weighted least squares.
+    The scores are posterior means if `shrunk`, and otherwise Bartlett's weighted least squares. If `strict`, a row
+    with too few entries for those is NaN; otherwise it gets the shortest scores that fit it.
 
     References
     ----------
@@ -180,7 +198,8 @@ def linear_scores(
         inference = replace(inference, factors=replace(factors, noise=factors.noise * VANISHING))
     solved = np.linalg.pinv(information + prior_precision, hermitian=True) @ weighted
     shift = -(solved @ factors.means[0]) @ matrix
-    projection = Projection(inference.scaling, matrix.T @ solved, Affine(inference.scores, matrix, -shift))
+    with_gaps = Affine(inference.determined_scores if strict else inference.scores, matrix, -shift)
+    projection = Projection(inference.scaling, matrix.T @ solved, with_gaps)
     return Affine(projection, np.eye(matrix.shape[1]), offset + shift)
 
 

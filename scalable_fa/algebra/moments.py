@@ -10,7 +10,16 @@ import numpy as np
 from scalable_fa.algebra.fills import Fills, find_fills
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.panel import KEEP_OUT_OF_RANGE, Panel, is_out_of_range, refuse_gaps, zero_gaps
-from scalable_fa.algebra.scatter import CHOLESKY_FLOOR, Gram, Root, Scatter, Sketch, mean_and_gram, well_conditioned
+from scalable_fa.algebra.scatter import (
+    CHOLESKY_FLOOR,
+    FilledGram,
+    Gram,
+    Root,
+    Scatter,
+    Sketch,
+    mean_and_gram,
+    well_conditioned,
+)
 from scalable_fa.algebra.types import Array, Storable
 
 # Weights that sum to no more than this count as one row: variances divide by the sum less 1, which is then only the
@@ -25,7 +34,8 @@ class Moments(Storable):
     `count`, `mean` and `squares` cover each feature's observed entries. `scatter` is exact among the features
     that have no `holes`. With `whole`, only rows that have every feature `seen` are included.
     `out_of_range` counts the gaps that stand for values outside a valid range, in rows that were left out too.
-    `fills` holds the values that may be undeclared fills, if there are any.
+    `fills` holds the values that may be undeclared fills, if there are any. `dropped` counts the rows that
+    `whole` has left out.
     """
 
     size: int
@@ -39,6 +49,7 @@ class Moments(Storable):
     whole: bool = False
     out_of_range: int = 0
     fills: Fills | None = None
+    dropped: int = 0
 
     @classmethod
     def empty(cls, seen: Array, whole: bool) -> Moments:
@@ -122,10 +133,13 @@ class Moments(Storable):
         """The moments of both sets of rows."""
         seen = self.seen | other.seen
         out_of_range = self.out_of_range + other.out_of_range
+        dropped = self.dropped + other.dropped
         # Rows that lack a feature seen elsewhere looked whole in their own panel, and turn out not to be.
         kept = [part for part in (self, other) if part.size and (not self.whole or (part.seen == seen).all())]
         if len(kept) < 2:
-            return replace(kept[0] if kept else Moments.empty(seen, self.whole), seen=seen, out_of_range=out_of_range)
+            alone = kept[0] if kept else Moments.empty(seen, self.whole)
+            dropped += self.size + other.size - alone.size
+            return replace(alone, seen=seen, out_of_range=out_of_range, dropped=dropped)
         count = self.count + other.count
         share = other.count / np.where(count > 0, count, 1)
         step = other.mean - self.mean
@@ -138,19 +152,31 @@ class Moments(Storable):
             count,
             self.mean + share * step,
             self.squares + other.squares + bridge**2,
-            self._merge_scatter(other, bridge),
+            self._merge_scatter(other, bridge, share * step),
             self.whole,
             out_of_range,
             self.fills.merge(other.fills) if self.fills and other.fills else self.fills or other.fills,
+            dropped,
         )
 
-    def _merge_scatter(self, other: Moments, bridge: Array) -> Gram | Root | Sketch | None:
+    def _merge_scatter(self, other: Moments, bridge: Array, moved: Array) -> Gram | Root | Sketch | None:
+        """`moved` is how far the merge moves this one's mean."""
         first, second = self.scatter, other.scatter
+        if isinstance(first, Gram) and isinstance(second, Gram) and FilledGram in (type(first), type(second)):
+            own = FilledGram.of(first, self.weight).shifted(-moved)
+            return own + FilledGram.of(second, other.weight).shifted(other.mean - self.mean - moved)
         if isinstance(first, Sketch) and isinstance(second, Sketch):
             return first.merge(second, bridge, self.weight, other.weight)
         if isinstance(first, Gram | Root) and isinstance(second, Gram | Root):
             return first.merge(second, bridge)
         return None
+
+    def with_gaps_at_the_mean(self) -> Moments:
+        """The moments of the rows with each gap set to its feature's mean. A `Root` must have been made of such rows."""
+        observed = self.count > 0
+        scatter = Gram(self.scatter.matrix) if isinstance(self.scatter, Gram) else self.scatter
+        holes = np.where(observed, 0, self.holes)
+        return replace(self, holes=holes, count=np.where(observed, self.weight, 0), scatter=scatter, fills=None)
 
     def reorder(self, order: Array) -> Moments:
         scatter = self.exact_scatter.select(order, np.ones(len(order))) if self.is_exact else None
@@ -206,16 +232,19 @@ class Survey:
         gaps = panel.gaps()
         seen = np.full(width, len(panel.values) > 0) if gaps is None else ~np.all(gaps, axis=0)
         out_of_range = 0 if gaps is None else int(np.count_nonzero(is_out_of_range(panel.values)))
+        dropped = 0
         if gaps is not None:
             if self.missing == "raise":
                 refuse_gaps(panel, gaps if self.masked is None else gaps & ~self.masked)
             usable = ~np.all(gaps, axis=1)
             if whole:
-                usable &= ~(gaps & seen).any(axis=1)
+                incomplete = usable & (gaps & seen).any(axis=1)
+                dropped = int(incomplete.sum())
+                usable &= ~incomplete
             panel, gaps = panel.take(usable), gaps[usable]
         size = len(panel.values)
         if not size:
-            return replace(Moments.empty(seen, whole), out_of_range=out_of_range)
+            return replace(Moments.empty(seen, whole), out_of_range=out_of_range, dropped=dropped)
         weight = size if panel.weights is None else float(panel.weights.sum())
         holes = np.zeros(width) if gaps is None else gaps.sum(axis=0, dtype=np.int32).astype(float)
         count = weight - holes if panel.weights is None or gaps is None else panel.weights @ ~gaps
@@ -223,8 +252,11 @@ class Survey:
             mean, centred = self._centre(panel, gaps, count)
             squares = np.einsum("nd,nd->d", centred, centred, dtype=np.float64)
             scatter = self._scatter(centred, mean)
+            if self.missing == "mean" and gaps is not None and isinstance(scatter, Gram):
+                mask = ~gaps * np.sqrt(1.0 if panel.weights is None else panel.weights[:, None])
+                scatter = FilledGram(scatter.matrix, centred.T @ mask, mask.T @ mask)
         fills = find_fills(panel, mean, squares)
-        return Moments(size, weight, seen, holes, count, mean, squares, scatter, whole, out_of_range, fills)
+        return Moments(size, weight, seen, holes, count, mean, squares, scatter, whole, out_of_range, fills, dropped)
 
     def _centre(self, panel: Panel, gaps: Array | None, count: Array) -> tuple[Array, Array]:
         """The mean, and the rows about it times the roots of their weights, with zero in the gaps."""

@@ -7,10 +7,13 @@ that every step is one long vector operation instead of a LAPACK call for each m
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from scalable_fa.algebra.types import Array
+
+CACHED_ENTRIES = 2**18  # of the matrices that are worked on together
 
 
 def packed_length(order: int) -> int:
@@ -26,9 +29,39 @@ def _order(packed: Array) -> int:
     return math.isqrt(2 * len(packed))
 
 
+def diagonal(order: int) -> Array:
+    """Where the diagonal's entries lie in a packed matrix."""
+    return np.cumsum(np.arange(1, order + 1)) - 1
+
+
+def multiplicities(order: int) -> Array:
+    """How often each packed entry occurs in its matrix. So weighted, a dot product is the trace of a product."""
+    counts = np.full(packed_length(order), 2.0)
+    counts[diagonal(order)] = 1
+    return counts
+
+
+def batches(count: int, entries: int) -> Iterator[slice]:
+    """Slices that cut `count` matrices of `entries` numbers each into batches that fit the cache."""
+    step = max(64, CACHED_ENTRIES // entries)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def pack(matrices: Array) -> Array:
+    """Symmetric matrices (L, L, ...) as packed ones (P, ...)."""
+    return matrices[np.tril_indices(len(matrices))]
+
+
+def congruent(packed: Array, change: Array, out: Array) -> None:
+    """Put M' A M into `out`, for each packed A (P, n) and one M."""
+    turned = change.T.astype(packed.dtype)
+    for some in batches(packed.shape[1], change.size):
+        out[:, some] = pack(turned @ np.tensordot(turned, unpack(packed[:, some]), 1))
+
+
 def outer(first: Array, second: Array) -> Array:
     """The packed outer products of vectors (L, ...), which the caller knows to be symmetric."""
-    packed = np.empty((packed_length(len(first)), *first.shape[1:]))
+    packed = np.empty((packed_length(len(first)), *first.shape[1:]), first.dtype)
     for index in range(len(first)):
         np.multiply(first[index], second[: index + 1], out=packed[_row(index)])
     return packed
@@ -46,13 +79,13 @@ def unpack(packed: Array) -> Array:
 def inverse_root_of_identity_plus(packed: Array) -> Array:
     """The lower triangular T (L, L, ...) with T'T = inv(I + A): the inverse Cholesky factor, grown a row at a time."""
     order = _order(packed)
-    root = np.zeros((order, order, *packed.shape[1:]))
+    root = np.zeros((order, order, *packed.shape[1:]), packed.dtype)
     for index in range(order):
         row = packed[_row(index)]
         known = root[:index, :index]
         factor = np.einsum("ij...,j...->i...", known, row[:index])
         pivot = np.maximum(1 + row[index] - np.einsum("i...,i...->...", factor, factor), 1)
-        root[index, index] = pivot**-0.5
+        root[index, index] = 1 / np.sqrt(pivot)
         factor *= -root[index, index]
         np.einsum("i...,ij...->j...", factor, known, out=root[index, :index])
     return root
@@ -60,7 +93,7 @@ def inverse_root_of_identity_plus(packed: Array) -> Array:
 
 def square(root: Array) -> Array:
     """T'T, packed, for lower triangular T."""
-    packed = np.empty((packed_length(len(root)), *root.shape[2:]))
+    packed = np.empty((packed_length(len(root)), *root.shape[2:]), root.dtype)
     for index in range(len(root)):
         np.einsum("k...,kj...->j...", root[index:, index], root[index:, : index + 1], out=packed[_row(index)])
     return packed

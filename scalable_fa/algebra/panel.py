@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -73,6 +74,11 @@ def row_hash(index: Array, seed: int) -> Array:
     return (state >> np.uint64(11)) / 2.0**53
 
 
+def fold_of_rows(seed: int, folds: int, index: Array) -> Array:
+    """Each run of `folds` rows gives one to every fold, from a random start: equal folds with no cycle."""
+    return (index + (row_hash(index // folds, seed) * folds).astype(int)) % folds
+
+
 @dataclass(frozen=True)
 class Rows:
     """A panel's rows in the model's units. Gaps hold zero, and the mask `observed` is None where there are none."""
@@ -83,6 +89,12 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    @cached_property
+    def mask(self) -> Array:
+        """`observed` as numbers of the values' type, to multiply by."""
+        assert self.observed is not None
+        return self.observed.astype(self.values.dtype)
 
     def take(self, rows: Array | slice) -> Rows:
         return Rows(self.values[rows], None if self.observed is None else self.observed[rows], self.weights[rows])
@@ -120,14 +132,14 @@ class Scaling(Storable):
         if gaps is not None:
             usable = self._usable(panel, gaps)
             panel = panel.take(usable)
-            gaps = select_columns(gaps[usable], np.searchsorted(self.present, self.columns))
+            gaps = select_columns(gaps if np.all(usable) else gaps[usable], np.searchsorted(self.present, self.columns))
         values = np.subtract(select_columns(panel.values, self.columns), self.mean.astype(dtype), dtype=dtype)
         if (self.gain != 1).any():
             values *= self.gain.astype(dtype)
         weights = np.ones(len(values)) if panel.weights is None else panel.weights
         if gaps is None or not gaps.any():
             return Rows(values, None, weights), usable
-        return Rows(zero_gaps(values, gaps), ~gaps, weights), usable
+        return Rows(zero_gaps(values, gaps), None if self.missing == "mean" else ~gaps, weights), usable
 
     def shortfall(self, dtype: DTypeLike) -> Array:
         """What remains of the mean in rows that were centred in `dtype`, to which the mean had to be rounded."""

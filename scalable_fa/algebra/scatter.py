@@ -57,6 +57,33 @@ class Gram(Storable):
 
 
 @dataclass(frozen=True)
+class FilledGram(Gram):
+    """S of rows whose gaps are set to the mean, with what it takes to move that mean when more rows come.
+
+    With M the mask of observed entries, `sums` is Y'M and `pairs` is M'M.
+    """
+
+    sums: Array
+    pairs: Array
+
+    @classmethod
+    def of(cls, scatter: Gram, weight: float) -> FilledGram:
+        """The same scatter; if it is a plain one, of complete rows of this weight."""
+        if isinstance(scatter, FilledGram):
+            return scatter
+        return cls(scatter.matrix, np.zeros_like(scatter.matrix), np.full_like(scatter.matrix, weight))
+
+    def shifted(self, step: Array) -> FilledGram:
+        """With `step` added to each observed entry."""
+        moved = self.pairs * step[:, None]
+        half = (self.sums + moved / 2) * step
+        return FilledGram(self.matrix + half + half.T, self.sums + moved, self.pairs)
+
+    def __add__(self, other: FilledGram) -> FilledGram:
+        return FilledGram(self.matrix + other.matrix, self.sums + other.sums, self.pairs + other.pairs)
+
+
+@dataclass(frozen=True)
 class Root(Storable):
     """R with R'R = S and at most D rows. It resolves singular values twice as many decades down as S does.
 

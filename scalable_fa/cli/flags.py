@@ -53,7 +53,7 @@ class Settings:
     feature_weights: Annotated[
         str | None, Option(help="'coslat', 'area', or a .npy, Zarr or NetCDF file of weights.")
     ] = None
-    missing: Annotated[str | None, Option(help="marginalize, drop_rows, drop_features or raise.")] = None
+    missing: Annotated[str | None, Option(help="marginalize, drop_rows, drop_features, mean or raise.")] = None
     solver: Annotated[
         str | None, Option(help="pca: covariance, tsqr, krylov, em. ppca: closed_form, em. fa: profile, em.")
     ] = None
@@ -64,10 +64,13 @@ class Settings:
     whiten: Annotated[bool | None, Option("--whiten/--no-whiten", help="pca: scores of unit variance.")] = None
     rotation: Annotated[str | None, Option(help="fa: varimax, quartimax, promax or oblimin.")] = None
     min_uniqueness: Annotated[float | None, Option(help="fa, mfa: the floor on noise over variance.")] = None
+    bayesian: Annotated[
+        bool | None, Option("--bayesian/--no-bayesian", help="A prior on the loadings. Default: where gaps need it.")
+    ] = None
     n_clusters: Annotated[int | None, Option(help="mfa: the number of clusters.")] = None
     noise: Annotated[str | None, Option(help="mfa: shared, per_cluster or isotropic.")] = None
     init: Annotated[str | None, Option(help="mfa: a saved mixture, or a file of labels, to start from.")] = None
-    n_init: Annotated[int | None, Option(help="mfa, ica: the number of starts.")] = None
+    n_init: Annotated[int | None, Option(help="ppca, fa, mfa, ica: the number of starts.")] = None
     prior: Annotated[str | None, Option(help="ica: auto, laplace or uniform.")] = None
     reduction: Annotated[str | None, Option(help="ica: pca or fa.")] = None
     max_samples: Annotated[int | None, Option(help="ica: find the rotation on this many rows.")] = None

@@ -42,6 +42,8 @@ def _absent_chunks(parts: list[Part]) -> str | None:
 def fingerprint(table: Table) -> str:
     """A digest of all of an input in memory; of any other, of three of its chunks and how it is stored."""
     digest = hashlib.sha256(repr((table.matrix.sample_shape, table.layout.width)).encode())
+    if table.matrix.edit is not None:
+        digest.update(repr(table.matrix.edit).encode())
     for part in (*table.matrix.parts, *filter(None, [table.matrix.weights])):
         for box in _probes(part):
             values = part.source[box]

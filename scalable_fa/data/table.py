@@ -104,7 +104,9 @@ class Table:
 
 
 def open_table(data: Any, dim: Dims = None) -> Table:
-    """An input to fit."""
+    """An input to fit. One that is a table already stays as it is."""
+    if isinstance(data, Table):
+        return data
     data = as_input(data)
     if not isinstance(data, xr.DataArray | xr.Dataset):
         return _unlabelled(data)

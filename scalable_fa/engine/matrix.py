@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import dask.array as da
 import numpy as np
+
+from scalable_fa.algebra.panel import Panel
 
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
 Box: TypeAlias = tuple[slice, ...]  # one slice for each axis
@@ -87,6 +90,7 @@ class Matrix:
     parts: tuple[Part, ...]
     weights: Part | None = None
     order: np.ndarray | None = None
+    edit: Callable[[Panel], Panel] | None = None  # applied to each panel as it is read
 
     @property
     def parts_and_weights(self) -> list[Part]:

@@ -38,12 +38,13 @@ class Reader:
     weighted: bool
     order: Array | None
     dtype: np.dtype
+    edit: Callable[[Panel], Panel] | None = None
 
     @classmethod
     def of(cls, matrix: Matrix, chunks: Chunks) -> Reader:
         """The reader of `matrix` in blocks whose lengths along each sample axis are `chunks`."""
         axes = tuple(part.sample_axes for part in matrix.parts_and_weights)
-        return cls(edges_of(chunks), axes, matrix.weights is not None, matrix.order, matrix.dtype)
+        return cls(edges_of(chunks), axes, matrix.weights is not None, matrix.order, matrix.dtype, matrix.edit)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -68,7 +69,8 @@ class Reader:
             parts = [dense(table[rows], self.dtype) for table in tables]
             values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
             values = np.ascontiguousarray(values if self.order is None else values.take(self.order, axis=1))
-            yield Panel(values, index[rows], None if weights is None else weights[rows])
+            panel = Panel(values, index[rows], None if weights is None else weights[rows])
+            yield panel if self.edit is None else self.edit(panel)
 
 
 def _read(part: Part, samples: Box) -> Any:

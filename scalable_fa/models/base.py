@@ -73,7 +73,15 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     # Fitting
 
-    def fit(self, X: Any, y: None = None, sample_weight: Any = None, *, checkpoint: PathLike | None = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: None = None,
+        sample_weight: Any = None,
+        *,
+        checkpoint: PathLike | None = None,
+        start_from: Any = None,
+    ) -> Self:
         """Fit the model. A fit that fails leaves it as it was.
 
         Parameters
@@ -86,6 +94,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             Frequencies: a weight of 2 equals repeating the row.
         checkpoint : path, optional
             A folder in which progress is kept. Running the same fit again resumes from it.
+        start_from : fitted model of the same class, optional
+            Where the fit is by EM with gaps, or of a mixture, it starts from this model, which may have fewer components.
 
         Returns
         -------
@@ -96,12 +106,12 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             return self._publish(*self._fit_summary(problem, X, sample_weight), X.layout, passes=0)
         data = Input.of(open_table(X, self.dim), sample_weight)
         layout = data.table.layout
-        routes = fitting.routes_for(problem, data.shape)
+        routes = fitting.routes_for(problem, data.shape, self.missing)
         treatment = self.treatment(layout)
         saving = None if checkpoint is None else open_checkpoint(checkpoint, self, data.table, treatment.weights)
         with data.passes(routes, self.random_state, saving) as passes:
             store_notes = data.notes()
-            problem = self._with_start(problem, data.table)
+            problem = self._with_start(problem, data.table, start_from)
             first = FirstPass.of_rows(passes, treatment, problem.rider(passes))
             fitted, notes = self._results(problem, problem.solve(first, passes), layout)
         return self._publish(fitted, [*store_notes, *notes], layout, passes.count)
@@ -141,8 +151,10 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Check the model's own parameters, and pose its problem."""
         raise NotImplementedError
 
-    def _with_start(self, problem: Problem, table: Table) -> Problem:
+    def _with_start(self, problem: Problem, table: Table, start_from: Any) -> Problem:
         """The problem with any start that the user gave, matched to the input by label."""
+        if start_from is not None:
+            raise TypeError(f"{type(self).__name__} takes no start_from. PPCA, FactorAnalysis and mixtures do.")
         return problem
 
     def _attributes(self, solution: Solution[Any]) -> tuple[Fitted, list[Note]]:

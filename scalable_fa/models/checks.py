@@ -10,8 +10,9 @@ import numpy as np
 
 from scalable_fa.algebra.dimension import RULES
 from scalable_fa.solvers.components import is_integer
+from scalable_fa.solvers.problem import Climbing
 
-POLICIES = ("marginalize", "drop_rows", "drop_features", "raise")
+POLICIES = ("marginalize", "drop_rows", "drop_features", "mean", "raise")
 
 
 def check_choice(name: str, value: Any, valid: Collection[Any]) -> None:
@@ -68,3 +69,11 @@ def generator_of(random_state: Any) -> np.random.Generator:
             f"random_state must be an integer that is not negative, a NumPy generator or None, not {random_state!r}."
         )
     return np.random.default_rng(random_state)
+
+
+def climbing_of(bayesian: Any, n_init: Any = None) -> Climbing:
+    """Check the parameters that steer EM."""
+    check_choice("bayesian", bayesian, ("auto", True, False))
+    if n_init is not None:
+        check_count("n_init", n_init)
+    return Climbing(bayesian, n_init)

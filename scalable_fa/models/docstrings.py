@@ -13,15 +13,20 @@ dim : str or list of str, optional
     The sample dimensions of labelled data. By default time, or else the first of two.
 feature_weights : array, Series, DataArray, Dataset, "coslat" or "area", optional
     Multiplies each feature; 0 masks one. The names give the root of the cosine of latitude, or of each cell's area.
-missing : "marginalize", "drop_rows", "drop_features" or "raise"
-    What to do about scattered gaps. "marginalize" fits the observed entries. A feature or a row that is wholly
-    missing is skipped.
+missing : "marginalize", "drop_rows", "drop_features", "mean" or "raise"
+    What to do about scattered gaps. "marginalize" fits the observed entries, and "mean" sets each gap to its
+    feature's mean. A feature or a row that is wholly missing is skipped.
 tol : float, optional
     The iteration's tolerance. By default each solver chooses its own.
 max_iter : int, default 1000
     A fit that stops here warns with `ConvergenceWarning`.
 random_state : int, NumPy generator or None, default 0
     The seed. Fits repeat by default.""",
+    "shared bayesian": """\
+bayesian : "auto", True or False
+    True puts a Gaussian prior on the loadings, whose variance is learnt for each component, and carries their
+    uncertainty into filled values. False is maximum likelihood. "auto" is True where gaps leave some feature with too
+    few values for its parameters. `bayesian_` tells which ran, and `n_observed_` each feature's count.""",
     "shared attributes": """\
 mean_, scale_, feature_weights_ : arrays of shape (n_features,)
     The model describes u = (x - mean_) * feature_weights_ / scale_. A masked feature is NaN in every array.

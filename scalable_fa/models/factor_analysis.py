@@ -13,7 +13,7 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rotation import ROTATIONS
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
-from scalable_fa.models.checks import check_uniqueness
+from scalable_fa.models.checks import check_uniqueness, climbing_of
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.linear import FactorModel, shares
 from scalable_fa.models.mixins import Generative
@@ -38,6 +38,9 @@ class FactorAnalysis(Generative, FactorModel):
         The floor on each feature's noise, as a share of its variance. R's `factanal` uses 0.005.
     rotation : None, "varimax", "quartimax", "promax" or "oblimin"
         Applied after the fit, as `rotate` would.
+    {shared bayesian}
+    n_init : int, optional
+        Starts to try, against local optima. By default the number follows from what they cost.
     {shared parameters}
 
     Attributes
@@ -78,6 +81,8 @@ class FactorAnalysis(Generative, FactorModel):
         solver: str = "auto",
         min_uniqueness: float = 1e-6,
         rotation: str | None = None,
+        bayesian: bool | str = "auto",
+        n_init: int | None = None,
         standardize: bool | str = False,
         dim: Dims = None,
         feature_weights: Any = None,
@@ -90,6 +95,8 @@ class FactorAnalysis(Generative, FactorModel):
         self.solver = solver
         self.min_uniqueness = min_uniqueness
         self.rotation = rotation
+        self.bayesian = bayesian
+        self.n_init = n_init
         self.standardize = standardize
         self.dim = dim
         self.feature_weights = feature_weights
@@ -100,7 +107,8 @@ class FactorAnalysis(Generative, FactorModel):
 
     def _problem(self, stopping: Stopping) -> FactorProblem:
         check_uniqueness(self.min_uniqueness)
-        return FactorProblem(self.n_components, stopping, self.solver, self.min_uniqueness)
+        climbing = climbing_of(self.bayesian, self.n_init)
+        return FactorProblem(self.n_components, stopping, self.solver, self.min_uniqueness, climbing=climbing)
 
     def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:
         features = solution.first.features

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.panel import BadValueError
 from scalable_fa.data.integrity import doubts_about
@@ -23,7 +25,7 @@ from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.models.checks import check_limit, generator_of
 from scalable_fa.solvers.passes import Passes, Treatment
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.routes import Route, Shape, choose
+from scalable_fa.solvers.routes import Route, Shape, choose, for_mean_filling
 
 Fitted: TypeAlias = dict[str, Any]  # fitted attributes by name
 
@@ -80,12 +82,12 @@ class Input:
                 tally.free_scratch()
 
 
-def routes_for(problem: Problem, shape: Shape) -> list[Route]:
+def routes_for(problem: Problem, shape: Shape, missing: str) -> list[Route]:
     """A problem's routes, if data of this shape can be fitted at all."""
     if shape[0] == 1:
         raise ValueError("A fit needs at least 2 samples, but the input has only 1 sample.")
     check_limit(problem.n_components, min(shape[0], problem.most_components(shape[1])), shape)
-    return problem.routes(shape)
+    return [for_mean_filling(route) if missing == "mean" else route for route in problem.routes(shape)]
 
 
 @contextmanager
@@ -184,7 +186,25 @@ def common_notes(solution: Solution[Any], model_name: str) -> list[Note]:
     return notes
 
 
-def likelihood_attributes(solution: Solution[Any]) -> Fitted:
-    """The fitted attributes of a model that was found by maximum likelihood."""
-    history = solution.input_history
-    return {"history_": history, "log_likelihood_": float(history[-1])}
+def gap_attributes(solution: Solution[Any], bayesian: bool) -> Fitted:
+    """The fitted attributes of a model that can marginalise gaps."""
+    counts = solution.first.observed.count
+    whole_numbers = (counts == np.round(counts)).all()
+    return {"bayesian_": bayesian, "n_observed_": counts.astype(np.int64) if whole_numbers else counts}
+
+
+def likelihood_attributes(solution: Solution[Any], model: Factors) -> Fitted:
+    """The fitted attributes of a model that was found by its likelihood. `model` is in its final units and basis."""
+    assert solution.history is not None
+    likelihood = solution.history[-1] if solution.likelihood is None else solution.likelihood
+    fitted = gap_attributes(solution, model.uncertainty is not None) | {
+        "history_": solution.history + solution.log_jacobian,
+        "log_likelihood_": float(likelihood + solution.log_jacobian),
+        "deviation_scale_": 1.0,
+    }
+    if model.uncertainty is not None:
+        widen = partial(solution.first.features.widen, columns=solution.scaling.columns)
+        clusters = slice(None) if len(model.weights) > 1 else 0
+        fitted["loading_mean_"] = widen(model.loadings.mT[clusters])
+        fitted["loading_covariance_"] = widen(model.uncertainty.covariance.transpose(1, 0, 2)[clusters])
+    return fitted

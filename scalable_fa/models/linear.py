@@ -210,7 +210,8 @@ class Linear(Decomposition):
 def summary_of(solution: Solution[Any], layout: Layout) -> Summary | None:
     """The raw moments behind a solution, if they are whole enough to go on from."""
     first = solution.first
-    return Summary(first.moments, layout, first.epsilon) if first.moments.is_exact and not first.features.gaps else None
+    whole = first.moments.is_exact and not first.features.gaps and first.unfilled is None
+    return Summary(first.moments, layout, first.epsilon) if whole else None
 
 
 def shares(loadings: Array, covariance: Array) -> Array:
@@ -236,9 +237,10 @@ class FactorModel(Linear):
         if features.gaps:  # the observed entries' variance is no longer the estimate
             variance[columns] = (model.loadings[0] ** 2).sum(axis=1) + model.noise[0]
         fitted = self.fitted_attributes() | {"mean_": mean, "feature_variance_": variance}
-        loadings = model.canonical(self._holding(fitted)._sign_scale()[columns]).loadings[0].T
+        model = model.canonical(self._holding(fitted)._sign_scale()[columns])
+        loadings = model.loadings[0].T
         fitted |= self._loading_attributes(features.widen(loadings, columns), np.eye(len(loadings)))
-        fitted |= likelihood_attributes(solution)
+        fitted |= likelihood_attributes(solution, model)
         fitted |= {"n_components_": len(loadings), "summary_": summary_of(solution, self.layout_)}
         return fitted, model.noise[0]
 
@@ -303,7 +305,7 @@ class FactorModel(Linear):
         check_choice("method", method, (None, "regression", "bartlett"))
         inference = Inference(self._scaling(), self._factors(), self.mean_)
         root = symmetric_power(self.prior_covariance_, 0.5)
-        return linear_scores(inference, method != "bartlett", root, self.prior_mean_)
+        return linear_scores(inference, method != "bartlett", root, self.prior_mean_, strict=method == "bartlett")
 
     def _generator(self) -> tuple[Array, Array | float]:
         loadings = self.components_[:, self.modelled_features()]

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
 
 from scalable_fa.algebra.dimension import Likelihood
-from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.gaussian import Factors, Uncertainty
 from scalable_fa.algebra.inference import Decoder, Inference
+from scalable_fa.algebra.moments import Sums
+from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.matching import match
 from scalable_fa.data.summary import Summary, doubts_about_units
+from scalable_fa.data.table import Table
+from scalable_fa.models.applying import reduce_rows
+from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_count, generator_of
 from scalable_fa.models.fitting import naming_features
+from scalable_fa.solvers.problem import Given, Problem
 
 if TYPE_CHECKING:
     from scalable_fa.models.base import Model as MixedIntoModel
@@ -147,6 +158,62 @@ class Generative(Density):
 
     history_: Array
     log_likelihood_: float
+    bayesian_: bool
+    deviation_scale_: float
+
+    def _with_start(self, problem: Problem, table: Table, start_from: Any) -> Problem:
+        if start_from is None:
+            return problem
+        if not isinstance(start_from, Generative) or not start_from.is_fitted:
+            raise TypeError(f"start_from must be a fitted {type(self).__name__}, not {start_from!r}.")
+        given = start_from._as_given(table.layout)
+        clusters = self.get_params(deep=False).get("n_clusters", 1)
+        if len(given.model.weights) != clusters:
+            raise ValueError(f"start_from has {len(given.model.weights)} cluster(s), and this model {clusters}.")
+        return replace(problem, climbing=replace(problem.climbing, given=given))
+
+    def _as_given(self, layout: Layout) -> Given:
+        """The model as a start for data with this layout."""
+        order = match(layout, self.layout_, "the data")
+        order = np.arange(layout.width) if order is None else order
+        scaling = self._scaling()
+        factors = self._factors()
+        place = np.searchsorted(scaling.columns, order).clip(max=len(scaling.columns) - 1)
+        noise = factors.noise[:, place] * (scaling.columns[place] == order)  # zero marks a feature that it lacks
+        means = factors.means / scaling.gain + scaling.mean
+        model = Factors(factors.weights, means[:, place], factors.loadings[:, place], noise)
+        return Given(model, self.scale_[order], self.feature_weights_[order])
+
+    def _imputation(self) -> Inference:
+        """Inference that allows for the uncertainty of the loadings, where the fit measured it."""
+        scaling = self._scaling()
+        factors = self._factors()
+        if self.bayesian_:
+            fitted = self.fitted_attributes()
+            loadings, covariance = (
+                fitted[name].reshape(len(factors.weights), -1, self.n_features_in_).take(scaling.columns, axis=2)
+                for name in ("loading_mean_", "loading_covariance_")
+            )
+            factors = replace(factors, loadings=loadings.mT, uncertainty=Uncertainty(covariance.transpose(1, 0, 2)))
+        return Inference(scaling, factors, self.mean_, self.deviation_scale_)
+
+    def reduce_imputed(self, table: Table, kernel: Callable[[RowFunction, Panel], Sums]) -> Sums:
+        """Make one pass with a kernel that can have the model fill panels. `select` validates models this way.
+
+        Parameters
+        ----------
+        table : Table
+            Data with the model's features, in its order.
+        kernel : callable
+            It takes a function from a panel to its filled values and their deviations (n, 2, D), and a panel.
+
+        Returns
+        -------
+        Sums
+            The kernel's, over all panels.
+        """
+        fill = partial(kernel, self._imputation().impute_with_deviation)
+        return reduce_rows(table, fill, self._needs(), "validating")
 
     def training_likelihood(self) -> Likelihood:
         """Give the log-likelihood and information criteria of the training data, with no pass.
@@ -174,13 +241,21 @@ class Generative(Density):
         filled : array, DataArray or Dataset
             Shaped and labelled like `X`, and lazy if it is. Observed entries and masked features are untouched.
         deviation : the same, only with `return_std`
-            It is 0 where a value was observed.
+            It is 0 where a value was observed. It allows for the uncertainty of the loadings if `bayesian_`, and is
+            multiplied by `deviation_scale_`, which `select` calibrates.
         """
         table = self.match_input(X)
         width = self.n_features_in_
+        if isinstance(self.feature_weights, str) and len(weightless := np.flatnonzero(self.feature_weights_ == 0)):
+            text = (
+                f"{len(weightless)} feature(s), such as {self.layout_.name_of(weightless[0])}, have no weight under "
+                f'feature_weights="{self.feature_weights}", so their gaps are not filled. To fill them, give weights '
+                "that are small there but not zero."
+            )
+            warnings.warn(text, stacklevel=2)
         if not return_std:
-            return table.like_input(self._map(table, self._inference().impute, (width,)))
-        both = self._map(table, self._inference().impute_with_deviation, (2, width))
+            return table.like_input(self._map(table, self._imputation().impute, (width,)))
+        both = self._map(table, self._imputation().impute_with_deviation, (2, width))
         return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :])
 
     def sample(self, n_samples: int, random_state: Any = None) -> Any:

@@ -18,18 +18,16 @@ from scalable_fa.algebra.inference import Decoder
 from scalable_fa.algebra.notes import Note, listing
 from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.layout import Layout
-from scalable_fa.data.matching import match
 from scalable_fa.data.table import Dims, Table
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget import Needs
 from scalable_fa.models import applying
 from scalable_fa.models.base import Model, RowFunction
-from scalable_fa.models.checks import check_choice, check_count, check_uniqueness
+from scalable_fa.models.checks import check_choice, check_count, check_uniqueness, climbing_of
 from scalable_fa.models.fitting import Fitted, likelihood_attributes
 from scalable_fa.models.mixins import Generative
 from scalable_fa.solvers.costs import map_needs
-from scalable_fa.solvers.mixture import GivenMixture, MixtureProblem
+from scalable_fa.solvers.mixture import MixtureProblem
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 
@@ -51,6 +49,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         Start from this partition, or from this model, instead.
     min_uniqueness : float, default 1e-6
         The floor on the noise, as a share of each feature's overall variance.
+    {shared bayesian}
     {shared parameters}
 
     Attributes
@@ -93,6 +92,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         n_init: int = 6,
         init: Any = None,
         min_uniqueness: float = 1e-6,
+        bayesian: bool | str = "auto",
         standardize: bool | str = False,
         dim: Dims = None,
         feature_weights: Any = None,
@@ -107,6 +107,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         self.n_init = n_init
         self.init = init
         self.min_uniqueness = min_uniqueness
+        self.bayesian = bayesian
         self.standardize = standardize
         self.dim = dim
         self.feature_weights = feature_weights
@@ -122,16 +123,20 @@ class MixtureOfFactorAnalyzers(Generative, Model):
 
     def _problem(self, stopping: Stopping) -> MixtureProblem:
         check_uniqueness(self.min_uniqueness)
-        return MixtureProblem(
-            self.n_components, stopping, self.n_clusters, self.noise, self.n_init, self.min_uniqueness
-        )
+        settings = (self.n_clusters, self.noise, self.n_init, self.min_uniqueness)
+        return MixtureProblem(self.n_components, stopping, *settings, climbing=climbing_of(self.bayesian))
 
-    def _with_start(self, problem: Any, table: Table) -> Problem:
-        if self.init is None:
-            return problem
-        if isinstance(self.init, MixtureOfFactorAnalyzers):
-            return replace(problem, given=self._given_model(self.init, table.layout))
-        return replace(problem, labels=self._given_labels(table))
+    def _with_start(self, problem: Any, table: Table, start_from: Any) -> Problem:
+        if start_from is not None or self.init is None:
+            return super()._with_start(problem, table, start_from)
+        if not isinstance(self.init, MixtureOfFactorAnalyzers):
+            return replace(problem, labels=self._given_labels(table))
+        if not self.init.is_fitted or self.init.components_.shape[:2] != (self.n_clusters, self.n_components):
+            raise ValueError(
+                f"init must be a fitted mixture of {self.n_clusters} clusters with {self.n_components} "
+                "component(s) each."
+            )
+        return super()._with_start(replace(problem, given_covers_all=True), table, self.init)
 
     def _given_labels(self, table: Table) -> Array:
         labels, names = pd.factorize(np.ravel(np.asarray(row_values(table, self.init, "init"))), sort=True)
@@ -143,24 +148,12 @@ class MixtureOfFactorAnalyzers(Generative, Model):
             )
         return labels
 
-    def _given_model(self, given: MixtureOfFactorAnalyzers, layout: Layout) -> GivenMixture:
-        if not given.is_fitted or given.components_.shape[:2] != (self.n_clusters, self.n_components):
-            raise ValueError(
-                f"init must be a fitted mixture of {self.n_clusters} clusters with {self.n_components} "
-                "component(s) each."
-            )
-        order = match(layout, given.layout_, "the data")
-        columns = slice(None) if order is None else order
-        loadings = given.components_[..., columns].mT
-        model = Factors(given.weights_, given.means_[:, columns], loadings, given.noise_variance_[:, columns])
-        return GivenMixture(model, given.scale_[columns], given.feature_weights_[columns])
-
     def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:
         features = solution.first.features
         columns = solution.scaling.columns
         model = solution.parameters.rescaled(solution.units).canonical(np.sqrt(self.feature_variance_[columns]))
         count = model.loadings.shape[2]
-        fitted = likelihood_attributes(solution) | {
+        fitted = likelihood_attributes(solution, model) | {
             "n_components_": count,
             "weights_": model.weights,
             "means_": self.mean_ + features.widen(model.means / features.gain[columns], columns),

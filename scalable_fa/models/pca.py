@@ -15,8 +15,8 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Dims
 from scalable_fa.models.base import RowFunction
-from scalable_fa.models.checks import check_choice
-from scalable_fa.models.fitting import Fitted
+from scalable_fa.models.checks import check_choice, climbing_of
+from scalable_fa.models.fitting import Fitted, gap_attributes
 from scalable_fa.models.linear import Linear, shares, summary_of
 from scalable_fa.models.mixins import Density
 from scalable_fa.solvers.components import Components
@@ -42,6 +42,7 @@ class PCA(Density, Linear):
         Whether to subtract the mean.
     whiten : bool, default False
         Whether scores have unit variance.
+    {shared bayesian}
     {shared parameters}
 
     Attributes
@@ -79,6 +80,7 @@ class PCA(Density, Linear):
         solver: str = "auto",
         center: bool = True,
         whiten: bool = False,
+        bayesian: bool | str = "auto",
         standardize: bool | str = False,
         dim: Dims = None,
         feature_weights: Any = None,
@@ -91,6 +93,7 @@ class PCA(Density, Linear):
         self.solver = solver
         self.center = center
         self.whiten = whiten
+        self.bayesian = bayesian
         self.standardize = standardize
         self.dim = dim
         self.feature_weights = feature_weights
@@ -103,7 +106,7 @@ class PCA(Density, Linear):
         return replace(super().treatment(layout), center=bool(self.center))
 
     def _problem(self, stopping: Stopping) -> PCAProblem:
-        return PCAProblem(self.n_components, stopping, self.solver)
+        return PCAProblem(self.n_components, stopping, self.solver, climbing=climbing_of(self.bayesian))
 
     def _attributes(self, solution: Solution[Axes]) -> tuple[Fitted, list[Note]]:
         spectrum = solution.parameters.spectrum
@@ -122,7 +125,7 @@ class PCA(Density, Linear):
             "explained_variance_": unit * spectrum.values * self._unbiased,
             "summary_": summary_of(solution, self.layout_),
         }
-        return fitted, []
+        return fitted | gap_attributes(solution, solution.parameters.bayesian), []
 
     def _derived(self) -> Fitted:
         return {

@@ -9,6 +9,7 @@ import numpy as np
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.notes import Note
 from scalable_fa.data.table import Dims
+from scalable_fa.models.checks import climbing_of
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.linear import FactorModel, shares
 from scalable_fa.models.mixins import Generative
@@ -27,6 +28,9 @@ class PPCA(Generative, FactorModel):
         None keeps one less than the numerical rank.
     solver : "auto", "closed_form" or "em"
         "auto" takes the closed form, from a Krylov search on wide data, and EM where there are gaps.
+    {shared bayesian}
+    n_init : int, optional
+        Starts to try, against local optima. By default the number follows from what they cost.
     {shared parameters}
 
     Attributes
@@ -61,6 +65,8 @@ class PPCA(Generative, FactorModel):
         n_components: Components = None,
         *,
         solver: str = "auto",
+        bayesian: bool | str = "auto",
+        n_init: int | None = None,
         standardize: bool | str = False,
         dim: Dims = None,
         feature_weights: Any = None,
@@ -71,6 +77,8 @@ class PPCA(Generative, FactorModel):
     ) -> None:
         self.n_components = n_components
         self.solver = solver
+        self.bayesian = bayesian
+        self.n_init = n_init
         self.standardize = standardize
         self.dim = dim
         self.feature_weights = feature_weights
@@ -80,7 +88,7 @@ class PPCA(Generative, FactorModel):
         self.random_state = random_state
 
     def _problem(self, stopping: Stopping) -> PPCAProblem:
-        return PPCAProblem(self.n_components, stopping, self.solver)
+        return PPCAProblem(self.n_components, stopping, self.solver, climbing=climbing_of(self.bayesian, self.n_init))
 
     def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:
         fitted, noise = self._factor_attributes(solution)

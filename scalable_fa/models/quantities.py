@@ -28,6 +28,7 @@ class Quantity:
     signed : whether its values for a component change sign when that component does
     style : for a value of each component, the format in which `info` and the report list it; None to leave it out
     input_units : whether it is in the input's units, and so keeps the input's attributes
+    exported : whether `to_dataset` gives it
     """
 
     dims: tuple[str, ...]
@@ -35,6 +36,7 @@ class Quantity:
     signed: bool = False
     style: str | None = None
     input_units: bool = False
+    exported: bool = True
 
     def dims_of(self, values: Array) -> tuple[str, ...]:
         """The dimensions of one model's values."""
@@ -50,6 +52,10 @@ QUANTITIES = {
     "noise_variance_": Quantity(FEATURE, "noise variance"),
     "uniqueness_": Quantity(FEATURE, "uniqueness"),
     "heywood_": Quantity(FEATURE, "Heywood case"),
+    "n_observed_": Quantity(FEATURE, "observations"),
+    # These two stay in the basis of the fit, which no rotation changes: filled values do not depend on it.
+    "loading_mean_": Quantity(("fitted_component", "feature"), "posterior mean", exported=False),
+    "loading_covariance_": Quantity(("pair", "feature"), "posterior covariance, packed", exported=False),
     "components_": Quantity(("component", "feature"), "component", signed=True),
     "mixing_": Quantity(("feature", "component"), "mixing", signed=True),
     "explained_variance_": Quantity(COMPONENT, "variance", style=".5g"),
@@ -115,7 +121,7 @@ def label_components(layout: Layout, values: Array, keep_attrs: bool) -> Any:
 
 def to_dataset(fitted: dict[str, Any], model_name: str) -> xr.Dataset:
     """Fitted attributes as a Dataset: arrays and real numbers are its variables, and the rest its attributes."""
-    found = arrays(fitted)
+    found = {name: array for name, array in arrays(fitted).items() if QUANTITIES[name].exported}
     own_dims = {dim for dims, _ in found.values() for dim in dims if dim != "feature"}
     layout = fitted["layout_"].avoiding({*own_dims, *(name.rstrip("_") for name in (*found, *facts(fitted)))})
     variables: dict[str, Any] = {}

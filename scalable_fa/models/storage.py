@@ -30,7 +30,7 @@ from scalable_fa.data.output.writing import FILE_SUFFIXES, suffix_of
 from scalable_fa.data.summary import Summary, assumption_of
 from scalable_fa.models.quantities import arrays, facts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOMENT_VECTORS = ("seen", "holes", "count", "mean", "squares")
 
 
@@ -47,8 +47,18 @@ class Stored:
     fitted: dict[str, Any]
 
 
+def _before_priors(stored: Stored) -> Stored:
+    """Version 1 fitted by maximum likelihood alone. It kept each feature's count only in a summary."""
+    if stored.model == "ICA":
+        return stored
+    summary = stored.fitted.get("summary_")
+    counts = np.full(stored.fitted["n_features_in_"], np.nan) if summary is None else summary.moments.count
+    added = {"bayesian_": False, "n_observed_": counts} | ({} if stored.model == "PCA" else {"deviation_scale_": 1.0})
+    return Stored(stored.model, stored.parameters, added | stored.fitted)
+
+
 # For each older format version, the step that brings a model to the next one.
-MIGRATIONS: dict[int, Callable[[Stored], Stored]] = {}
+MIGRATIONS: dict[int, Callable[[Stored], Stored]] = {1: _before_priors}
 
 
 def library_class(model: Any) -> type:

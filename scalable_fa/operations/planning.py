@@ -84,7 +84,7 @@ def plan(model: Model, X: Any) -> Plan:
             "The Dask array's number of rows is unknown, so there is nothing to plan from. Call compute_chunk_sizes()."
         )
     matrix = table.matrix
-    strategy = choose(routes_for(problem, matrix.shape), matrix, resources)
+    strategy = choose(routes_for(problem, matrix.shape, model.missing), matrix, resources)
     route = strategy.route
     peak = strategy.peak
     assumptions = ["the data has no gaps, other than masked features and empty rows"]

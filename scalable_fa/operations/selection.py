@@ -15,10 +15,11 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid
 
+from scalable_fa.algebra.coverage import too_few
 from scalable_fa.algebra.dimension import Likelihood
 from scalable_fa.algebra.moments import Moments
-from scalable_fa.algebra.panel import row_hash
-from scalable_fa.algebra.types import Array
+from scalable_fa.algebra.panel import fold_of_rows
+from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
 from scalable_fa.data.weights import row_values
@@ -26,6 +27,7 @@ from scalable_fa.models.checks import check_choice, generator_of
 from scalable_fa.models.fitting import Input, as_warnings
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins import Density, Generative
+from scalable_fa.operations.validation import select_by_imputing
 from scalable_fa.solvers.components import is_integer
 from scalable_fa.solvers.passes import Folds, survey
 from scalable_fa.solvers.routes import folds_route, spectral_forms
@@ -53,7 +55,8 @@ class Selection:
         The chosen candidate, fitted to all the data.
     table : DataFrame
         A row for each candidate. "bic" and "aic" are best when lowest. "cv" is the mean held-out log-likelihood of a
-        row, best when highest, and "cv_error" its standard error.
+        row, best when highest, and "cv_error" its standard error. "rmse" is the error of filled values in input units,
+        and "coverage" the share of hidden values within the 95% intervals, before calibration.
     criterion : str
     """
 
@@ -69,6 +72,7 @@ def select(
     *,
     folds: int = 5,
     sample_weight: Any = None,
+    checkpoint: PathLike | None = None,
     **grid: Iterable[Any],
 ) -> Selection:
     """Fit a model at every combination of some parameters' values, and choose the best.
@@ -81,11 +85,14 @@ def select(
     model : PCA, PPCA, FactorAnalysis or MixtureOfFactorAnalyzers
         Its other parameters stay as they are. It is not changed.
     X : array, DataFrame, xarray object, path or Summary
-    criterion : "bic", "aic" or "cv"
-        "cv" is the held-out log-likelihood.
+    criterion : "bic", "aic", "cv" or "impute"
+        "cv" is the held-out log-likelihood. "impute" is the error in filling entries that are hidden in the shapes of
+        the data's own gaps. It suits PPCA, FactorAnalysis and mixtures, and also calibrates the best one's deviations.
     folds : int, default 5
-        For "cv". Rows go to folds at random, by the model's `random_state`.
+        For "cv" and "impute", which on large data uses only the first. Rows go to folds at random, by the model's `random_state`.
     sample_weight : array with one value for each sample, optional
+    checkpoint : path, optional
+        For "impute": a folder in which the progress of every fit is kept.
     **grid
         The values to try, such as ``n_components=range(1, 9)``.
 
@@ -94,7 +101,7 @@ def select(
     Selection
         With the `best` model and a `table` of all candidates.
     """
-    check_choice("criterion", criterion, ("bic", "aic", "cv"))
+    check_choice("criterion", criterion, ("bic", "aic", "cv", "impute"))
     if not isinstance(model, Density):
         raise TypeError(
             f"{type(model).__name__} has no likelihood to select by. Use PCA, PPCA, FactorAnalysis or a mixture."
@@ -109,14 +116,32 @@ def select(
         raise ValueError("Give the values to choose among, such as n_components=range(1, 9).")
     settings = list(ParameterGrid(values))
     candidates = [_candidate(model, setting) for setting in settings]
-    splits = _Splits.of(model, X, sample_weight, folds if criterion == "cv" else 0, set(grid) <= AFTER_THE_PASS)
+    if criterion == "impute":
+        return Selection(*select_by_imputing(candidates, settings, X, sample_weight, folds, checkpoint), criterion)
+    if checkpoint is not None:
+        raise ValueError('select takes a checkpoint only with criterion="impute".')
+    return _by_likelihood(model, candidates, settings, X, sample_weight, criterion, folds)
+
+
+def _by_likelihood(
+    model: Any,
+    candidates: list[Any],
+    settings: list[dict[str, Any]],
+    X: Any,
+    sample_weight: Any,
+    criterion: str,
+    folds: int,
+) -> Selection:
+    splits = _Splits.of(model, X, sample_weight, folds if criterion == "cv" else 0, set(settings[0]) <= AFTER_THE_PASS)
     rows = []
     best = None
     used = set()
+    thin = False
     for setting, candidate in zip(settings, candidates, strict=True):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             rows.append({**setting, **splits.assess(candidate)})
+        thin |= _is_thin(candidate)
         used.add((round(candidate.n_samples_, 6), int(np.isnan(candidate.mean_).sum())))
         if len(used) > 1:
             raise ValueError("These candidates use different rows or features, so their likelihoods do not compare.")
@@ -131,9 +156,24 @@ def select(
             candidate.__dict__.clear()  # a grid of large models must not be held at once
     assert best is not None
     for warning in best[2].values():
-        warnings.warn(warning, stacklevel=2)
+        warnings.warn(warning, stacklevel=3)
+    if thin and criterion != "cv":
+        warnings.warn(
+            f"Gaps leave some features with too few values for {criterion.upper()}, which assumes many for each "
+            'parameter, so this choice may be poor. Use criterion="impute".',
+            stacklevel=3,
+        )
     best[1].n_passes_ += splits.passes
     return Selection(best[1], pd.DataFrame(rows), criterion)
+
+
+def _is_thin(model: Any) -> bool:
+    """Whether gaps left a fitted model with few values for some feature's parameters."""
+    if model.missing != "marginalize":
+        return False
+    counts = model.n_observed_[model.modelled_features()]
+    parameters = model.components_[..., 0].size + model.components_[..., 0, 0].size
+    return bool(too_few(counts, model.n_samples_, parameters)[counts < model.n_samples_ * (1 - 1e-9)].any())
 
 
 def _saturated(model: Any) -> bool:
@@ -165,7 +205,7 @@ class _Splits:
             return cls((X, sample_weight), [])
         data = Input.of(open_table(X, model.dim), sample_weight)
         table = data.table
-        fold_of = partial(_fold_of, int(generator_of(model.random_state).integers(2**63)), max(folds, 1))
+        fold_of = partial(fold_of_rows, int(generator_of(model.random_state).integers(2**63)), max(folds, 1))
         if shareable and (parts := _summaries(model, data, Folds(max(folds, 1), fold_of))):
             others = [reduce(add, parts[:fold] + parts[fold + 1 :]) for fold in range(folds)]
             pairs = [((rest, None), (part, None)) for rest, part in zip(others, parts, strict=False)]
@@ -195,11 +235,6 @@ def _cross_validated(held_out: list[Likelihood]) -> dict[str, float]:
     totals = np.array([fold.total for fold in held_out])
     counts = np.array([fold.n_samples for fold in held_out])
     return {"cv": totals.sum() / counts.sum(), "cv_error": np.std(totals / counts, ddof=1) / np.sqrt(len(totals))}
-
-
-def _fold_of(seed: int, folds: int, index: Array) -> Array:
-    """Each run of `folds` rows gives one to every fold, from a random start: equal folds with no cycle."""
-    return (index + (row_hash(index // folds, seed) * folds).astype(int)) % folds
 
 
 def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:

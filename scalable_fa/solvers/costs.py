@@ -54,20 +54,29 @@ def em_memory(parameter_bytes: int) -> int:
     return min(max(32 * MIB // parameter_bytes, 3), 11)
 
 
-def em_needs(width: int, count: int, clusters: int = 1, gaps: bool = False) -> Needs:
-    """An E-step, and the parameters that the M-step and the acceleration hold."""
+def em_needs(
+    width: int, count: int, clusters: int = 1, gaps: bool = False, item: int = FLOAT, bayesian: bool = False
+) -> Needs:
+    """An E-step, and the parameters that the M-step and the acceleration hold. `item` is the bytes of a product."""
     parameters = clusters * (count + 2) * width * FLOAT
     held = (4 * em_memory(parameters) + 10) * parameters
     row = (3 * width + 6 * clusters * (count + 2)) * FLOAT
+    packed = clusters * packed_length(count + 1) * item
+    if bayesian:  # the uncertainty of the model, its proposal and the next, in two bases
+        held += 4 * packed * width
     if not gaps:
         return Needs(row, parameters, held)
-    packed = clusters * packed_length(count + 1) * FLOAT
     return Needs(
-        row + 2 * width * FLOAT + 5 * packed,
+        (4 * item + 8) * width + 6 * clusters * (count + 2) * FLOAT + 5 * packed,
         parameters + packed * width,
-        held + 2 * packed * width + 24 * MIB,
+        held + 2 * packed * width + 40 * MIB,
         24 * MIB,  # the posterior takes many short vector steps, between which threads queue for the interpreter
     )
+
+
+def sample_rows(width: int) -> int:
+    """The rows of a sample on which starts are tried: enough to tell them apart, in at most 8 MiB."""
+    return max(16, min(2048, 8 * MIB // (width * FLOAT)))
 
 
 def map_needs(width: int, count: int, clusters: int = 1) -> Needs:

@@ -14,7 +14,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from scalable_fa.algebra import em
+from scalable_fa.algebra import bayes, em
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.panel import Panel, Rows, Scaling
 from scalable_fa.algebra.types import Array, Storable
@@ -25,6 +25,7 @@ from scalable_fa.solvers.costs import em_memory, em_needs
 # Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the hill: until a
 # step gains less than this for each row and feature.
 SETTLED = 1e-4
+FLOAT32_SIGNAL_TO = 300  # times the noise; float32 products then leave the noise variances about five digits
 
 
 @dataclass(frozen=True)
@@ -45,25 +46,31 @@ class Climb(Storable):
 
 @dataclass(frozen=True)
 class EM:
-    """A likelihood to climb: an E-step over all rows, their total weight, and the constraints on the noise."""
+    """A likelihood to climb: an E-step over all rows, their total weight, and the constraints on the noise.
+
+    If it is `bayesian`, what climbs is the variational bound.
+    """
 
     expect: Callable[[Factors], em.Expectations]
     weight: float
     noise_model: str
     floor: float
+    bayesian: bool = False
 
     def run(
         self,
-        start: Callable[[], Factors],
+        start: Factors | Callable[[], Factors],
         tol: float,
         max_iter: int,
         checkpoint: Checkpoint | None = None,
     ) -> Climb:
-        """Climb from `start()` until a step gains less than `tol` a row."""
+        """Climb until a step gains less than `tol` a row. A `start` that is still to be made is a stage of its own."""
         checkpoint = checkpoint or Checkpoint()
 
         def first() -> Climb:
-            model = checkpoint.once("start", start)
+            model = start if isinstance(start, Factors) else checkpoint.once("start", start)
+            if self.bayesian and model.uncertainty is None:  # single values have no bound
+                model = bayes.maximize(self.expect(model), model, self.noise_model, self.floor)
             likelihood, proposal = self._evaluate(model)
             return Climb(model, proposal, np.array([likelihood]))
 
@@ -76,6 +83,9 @@ class EM:
 
     def _evaluate(self, model: Factors) -> tuple[float, Factors]:
         found = self.expect(model)
+        if self.bayesian:
+            bound = found.log_likelihood - bayes.penalty(model, self.noise_model)
+            return bound / self.weight, bayes.maximize(found, model, self.noise_model, self.floor)
         return found.log_likelihood / self.weight, em.maximize(found, model, self.noise_model, self.floor)
 
     def _step(self, tol: float, climb: Climb) -> Climb:
@@ -111,17 +121,21 @@ def _anderson(recent: tuple[tuple[Array, Array], ...]) -> Array:
     return np.asarray(leap if (leap + steps[-1]) @ steps[-1] > 0 else -leap)
 
 
-def _kernel(scaling: Scaling, model: Factors, panel: Panel) -> em.Expectations:
-    return em.expect(model, scaling.rows(panel.weighted())[0])
+def _kernel(scaling: Scaling, model: Factors, dtype: type, panel: Panel) -> em.Expectations:
+    return em.expect(model, scaling.rows(panel.weighted(), dtype)[0])
 
 
-def streamed(blocks: Blocks, scaling: Scaling, gaps: bool) -> Callable[[Factors], em.Expectations]:
-    """An E-step that is one pass."""
+def streamed(
+    blocks: Blocks, scaling: Scaling, gaps: bool, float32: bool = False
+) -> Callable[[Factors], em.Expectations]:
+    """An E-step that is one pass. With `float32` it multiplies in that type, while the noise is large enough."""
 
     def expect(model: Factors) -> em.Expectations:
         clusters, width, count = model.loadings.shape
+        dtype = np.float32 if float32 and model.signal_to_noise < FLOAT32_SIGNAL_TO else np.float64
+        needs = em_needs(width, count, clusters, gaps, np.dtype(dtype).itemsize)
         # The copy keeps what the kernel caches out of the models that the driver holds on to.
-        return blocks.reduce(partial(_kernel, scaling, replace(model)), em_needs(width, count, clusters, gaps), "EM")
+        return blocks.reduce(partial(_kernel, scaling, replace(model), dtype), needs, "EM")
 
     return expect
 

@@ -15,7 +15,7 @@ from scalable_fa.algebra.scatter import well_conditioned
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import dependence_notes, require_integer
 from scalable_fa.solvers.em import Climb
-from scalable_fa.solvers.gaussian import GaussianEM, solution_of
+from scalable_fa.solvers.gaussian import GaussianEM, bayesian_route, solution_of
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 from scalable_fa.solvers.profile import fit_profile
@@ -45,6 +45,8 @@ class FactorProblem(Problem):
         return False
 
     def routes(self, shape: Shape) -> list[Route]:
+        if self.climbing.insists_on_bayes:
+            return [bayesian_route(self, self.solver, shape)]
         if self.solver == "em":
             count = require_integer(self.n_components, 'of solver="em"')
             # The chi-square test needs the correlation matrix, so the first pass sums it where it is small.
@@ -60,12 +62,13 @@ class FactorProblem(Problem):
         if self.solver == "profile":
             first.moments.refuse_gaps('solver="profile"', first.features.present)
         scaling = first.features.correlation()
-        if first.features.gaps or (passes is not None and passes.route.solver == "em"):
+        routed_to_em = passes is not None and passes.route.solver == "em"
+        if first.features.gaps or routed_to_em or self.climbing.insists_on_bayes:
             return self._by_em(first, require_passes(passes), scaling)
         return self._by_profile(first, scaling)
 
     def _by_em(self, first: FirstPass, passes: Passes, scaling: Scaling) -> Solution[Factors]:
-        em = GaussianEM(first, passes, scaling, "shared", self.floor, self.stopping)
+        em = GaussianEM(first, passes, scaling, "shared", self.floor, self.stopping, self.climbing)
         if first.features.gaps or not first.moments.is_exact:
             return em.solve(self.n_components, min(first.moments.size - 2, ledermann_bound(len(scaling.columns))))
         if self.n_components in ("bic", "minka"):
@@ -96,7 +99,8 @@ class FactorProblem(Problem):
         return found
 
     def _profile(self, correlation: Array, count: int) -> Climb:
-        return fit_profile(correlation, count, self.floor, self.stopping.tolerance(1e-9), self.stopping.max_iter)
+        tol = self.stopping.tolerance(1e-9)
+        return fit_profile(correlation, count, self.floor, tol, self.stopping.max_iter, self.climbing.n_init)
 
     def _least_bic(self, correlation: Array, most: int, weight: float) -> Climb:
         climbs = []

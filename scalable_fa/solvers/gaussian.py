@@ -3,29 +3,49 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.coverage import is_patchy
 from scalable_fa.algebra.em import NOISE_MODELS
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.moments import Sums
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.panel import Panel, Scaling
+from scalable_fa.algebra.panel import Panel, Rows, Scaling
 from scalable_fa.algebra.spectrum import Spectrum, leading_eigenpairs
 from scalable_fa.algebra.types import Array
+from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.components import Components, cut_to_rank, require_integer
-from scalable_fa.solvers.costs import krylov_width
+from scalable_fa.solvers.costs import FLOAT, krylov_width, sample_rows
 from scalable_fa.solvers.em import EM, Climb, streamed
 from scalable_fa.solvers.krylov import Krylov, streamed_product
 from scalable_fa.solvers.passes import FirstPass, Passes
-from scalable_fa.solvers.problem import Solution, Stopping
+from scalable_fa.solvers.problem import Climbing, Problem, Solution, Stopping
 from scalable_fa.solvers.profile import fit_profile
-from scalable_fa.solvers.routes import gap_routes, surplus_factors
+from scalable_fa.solvers.restarts import Restarts, unlinked_note
+from scalable_fa.solvers.routes import Route, Shape, em_route, gap_routes, surplus_factors
+from scalable_fa.solvers.sampling import draw_usable
 from scalable_fa.solvers.spectrum import by_krylov
 
 HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local optima
 MOST_BY_DEFAULT_TO = 64  # features for which, with gaps, None means as many components as they allow
+LARGE_FROM = 2**24  # entries, from which EM stops once its steps are small beside the parameters' sampling error
+FEW_GAPS = 0.05  # the share of large data's entries below which gaps cause no poor optima
+
+
+def tolerance_for_sampling_error(parameters: int, weight: float) -> float:
+    """The gain a row of a step that moves each parameter by a few hundredths of its standard error."""
+    return 2e-4 * parameters / weight
+
+
+def bayesian_route(problem: Problem, solver: str, shape: Shape) -> Route:
+    """The one way to a posterior of the loadings, whatever the data."""
+    if solver not in ("auto", "em"):
+        raise ValueError(f'bayesian=True needs EM, and not solver="{solver}". Use solver="auto".')
+    count = require_integer(problem.n_components, "with bayesian=True")
+    return em_route("sketch", shape, count, streams=solver == "em", bayesian=True)
 
 
 def solution_of(
@@ -33,6 +53,15 @@ def solution_of(
 ) -> Solution[Factors]:
     """The end of a climb as a solution."""
     return Solution(climb.model, scaling, first, solver, len(climb.history), climb.converged, notes, climb.history)
+
+
+def with_likelihood(solution: Solution[Factors], em: EM, checkpoint: Checkpoint) -> Solution[Factors]:
+    """A solution under the prior, with the likelihood at its posterior mean, which takes one more sweep."""
+    if not em.bayesian:
+        return solution
+    at_mean = replace(solution.parameters, uncertainty=None)
+    stage = f"likelihood-{solution.iterations}"  # a fit may be taken further
+    return replace(solution, likelihood=checkpoint.once(stage, lambda: em.expect(at_mean).log_likelihood / em.weight))
 
 
 @dataclass(frozen=True)
@@ -45,6 +74,7 @@ class GaussianEM:
     noise_model: str
     floor: float
     stopping: Stopping
+    climbing: Climbing
 
     def solve(self, wanted: Components, most: int) -> Solution[Factors]:
         """Start and climb. With gaps there is no spectrum, so None means `most` components, where that is modest."""
@@ -62,11 +92,23 @@ class GaussianEM:
 
     def solve_from(self, spectrum: Spectrum, notes: tuple[Note, ...]) -> Solution[Factors]:
         """Climb on complete data, from its leading eigenpairs."""
-        # A row's likelihood is a sum over its features, so a gain means less the more of them there are.
-        tol = self.stopping.tolerance(1e-10 * max(self._width, 10))
-        start = partial(self._start_from, spectrum)
-        climb = self._em().run(start, tol, self.stopping.max_iter, self.passes.checkpoint)
-        return solution_of(climb, self.scaling, self.first, "em", notes)
+        bayesian = self.climbing.insists_on_bayes
+        tol = self._tolerance(1e-10, len(spectrum.values), bayesian)
+        return self._climb(partial(self._start_from, spectrum), tol, bayesian, self.passes.checkpoint, notes)
+
+    def _tolerance(self, each: float, count: int, coarse: bool) -> float:
+        """A row's likelihood is a sum over its features, so a gain means less the more of them there are."""
+        tol = each * max(self._width, 10)
+        if coarse:
+            tol = max(tol, tolerance_for_sampling_error(self._width * (count + 1), self.first.moments.weight))
+        return self.stopping.tolerance(tol)
+
+    def _climb(
+        self, start: Any, tol: float, bayesian: bool, checkpoint: Checkpoint, notes: tuple[Note, ...]
+    ) -> Solution[Factors]:
+        em = self._em(bayesian)
+        climb = em.run(start, tol, self.stopping.max_iter, checkpoint)
+        return with_likelihood(solution_of(climb, self.scaling, self.first, "em", notes), em, checkpoint)
 
     @property
     def _width(self) -> int:
@@ -76,21 +118,74 @@ class GaussianEM:
     def _diagonal(self) -> bool:
         return not NOISE_MODELS[self.noise_model].same_for_features
 
-    def _em(self) -> EM:
-        expect = streamed(self.passes.blocks, self.scaling, self.first.features.gaps)
-        return EM(expect, self.first.moments.weight, self.noise_model, self.floor)
+    @property
+    def _is_large(self) -> bool:
+        return self.first.moments.size * self._width >= LARGE_FROM
+
+    def _em(self, bayesian: bool = False) -> EM:
+        gaps = self.first.features.gaps
+        expect = streamed(self.passes.blocks, self.scaling, gaps, gaps and self.passes.allow_float32(self.scaling))
+        return EM(expect, self.first.moments.weight, self.noise_model, self.floor, bayesian)
+
+    @cached_property
+    def _sample(self) -> Rows:
+        """Rows from across the data, drawn in one sweep."""
+        size = sample_rows(self.passes.shape[1])
+        return self.scaling.rows(draw_usable(self.first, self.passes, self.scaling, size))[0]
 
     def _with_gaps(self, count: int, notes: tuple[Note, ...]) -> Solution[Factors]:
-        roomy, lean = gap_routes(self.passes.shape, count)
+        bayesian, thin_notes = self.climbing.decide(self.first, self.scaling.columns, count + 1)
+        checkpoint = self.passes.checkpoint.scoped("bayes") if bayesian else self.passes.checkpoint
+        surplus = self._reroute(count, bayesian)
+        start = checkpoint.once("start", partial(self._first_start, count, surplus, checkpoint))
+        better, start_notes = checkpoint.once("restarts", partial(self._restart, start, bayesian))
+        if better is not None:
+            start = better
+            checkpoint = checkpoint.scoped("restarted")
+        tol = self._tolerance(1e-8, count, bayesian or self._is_large)
+        return self._climb(start, tol, bayesian, checkpoint, (*notes, *thin_notes, *start_notes))
+
+    def _reroute(self, count: int, bayesian: bool) -> int:
+        """Make room for EM with gaps. Gives the number of spare factors that the first start is to have."""
+        item = 4 if self.passes.allow_float32(self.scaling) else FLOAT
+        roomy, lean = gap_routes(self.passes.shape, count, bayesian, self._width, item)
         heavy = self.first.features.coverage[self.scaling.columns].mean() < 1 - HEAVY_GAPS
         surplus = 0
-        if heavy and self.passes.fits(roomy):
+        if heavy and not bayesian and self.climbing.given is None and self.passes.fits(roomy):
             surplus = max(0, min(surplus_factors(count), min(self._width, self.first.moments.size) - 2 - count))
         self.passes.reroute(roomy if surplus else lean)
-        start = partial(self._start_with_spares, count, surplus) if surplus else partial(self._start_with_gaps, count)
-        tol = self.stopping.tolerance(1e-8 * max(self._width, 10))
-        climb = self._em().run(start, tol, self.stopping.max_iter, self.passes.checkpoint)
-        return solution_of(climb, self.scaling, self.first, "em", notes)
+        return surplus
+
+    def _first_start(self, count: int, surplus: int, checkpoint: Checkpoint) -> Factors:
+        if self.climbing.given is not None:
+            given = self.climbing.given.rescaled(self.scaling, self.noise_model, self.floor)
+            return given.padded(count, self.passes.seeded(1))
+        observed = self._sample.observed if surplus and self._is_large else None
+        if not surplus or (observed is not None and not is_patchy(observed)):
+            return self._start_with_gaps(count)
+        # Spare factors give groups of features that disagree a way round, and are then dropped.
+        guess = partial(self._start_with_gaps, count + surplus)
+        return self._em().run(guess, 1e-3 * self._width, 25, checkpoint.scoped("spare")).proposal.leading(count)
+
+    def _restart(self, start: Factors, bayesian: bool) -> tuple[Factors | None, tuple[Note, ...]]:
+        """A better start than the first, if there is one, and what the sample says about the gaps."""
+        n_init = self.climbing.n_init
+        missing = 1 - self.first.features.coverage[self.scaling.columns].mean()
+        if self._is_large and missing < FEW_GAPS and not n_init:
+            return None, ()
+        rows = self._sample
+        count = start.loadings.shape[2]
+        if unlinked := unlinked_note(rows, self.scaling.columns):
+            return None, unlinked
+        whole = len(rows) == self.first.moments.size
+        if not whole and not n_init and len(rows) < 10 * (count + 1):  # too few to tell starts apart
+            return None, ()
+        seen = len(rows) if rows.observed is None else rows.observed.sum(axis=0).min()
+        thin_sample = not whole and seen < 10 * (count + 1)
+        restarts = Restarts(rows, count, self.noise_model, self.floor, bayesian or thin_sample, self.passes.seeded(3))
+        better, notes = restarts.improve(start, n_init, self.stopping.max_iter)
+        # A posterior from a sample is far wider than that from all the rows.
+        return better and replace(better, uncertainty=None), notes
 
     def _start_from(self, spectrum: Spectrum) -> Factors:
         """PPCA's solution, kept away from zero loadings and zero noise, which EM could never leave."""
@@ -100,16 +195,6 @@ class GaussianEM:
             return Factors.single(loadings, noise)
         unexplained = self.first.variance(self.scaling) - (loadings**2).sum(axis=1)
         return Factors.single(loadings, np.maximum(unexplained, max(0.1 * noise, self.floor)))
-
-    def _start_with_spares(self, count: int, surplus: int) -> Factors:
-        """Where rows overlap little, as under clouds, distant features can settle on factors that disagree.
-
-        Spare factors give them a way round, and are then dropped.
-        """
-        guess = partial(self._start_with_gaps, count + surplus)
-        rough = self._em().run(guess, 1e-3 * self._width, 25, self.passes.checkpoint.scoped("spare")).proposal
-        rough = rough.canonical(np.ones(self._width))
-        return replace(rough, loadings=rough.loadings[..., :count])
 
     def _start_with_gaps(self, count: int) -> Factors:
         """From the covariance with gaps set to the mean, corrected for the shrinkage that this causes."""

@@ -19,31 +19,20 @@ from scalable_fa.engine.budget import BASELINE, Resources
 from scalable_fa.solvers.components import cut_to_rank
 from scalable_fa.solvers.costs import em_needs, survey_needs
 from scalable_fa.solvers.em import EM, in_memory, streamed
-from scalable_fa.solvers.gaussian import solution_of
+from scalable_fa.solvers.gaussian import solution_of, tolerance_for_sampling_error, with_likelihood
 from scalable_fa.solvers.passes import FirstPass, Kernel, Passes, require_passes
 from scalable_fa.solvers.problem import Problem, Solution
+from scalable_fa.solvers.restarts import unlinked_note
 from scalable_fa.solvers.routes import Route, Shape
-from scalable_fa.solvers.sampling import choose_rows, choose_within_labels, in_order, pick
+from scalable_fa.solvers.sampling import choose_rows, choose_within_labels, draw_usable, in_order, pick
 from scalable_fa.solvers.starts import Starts
 
 SAMPLE_COPIES = 6  # held at once while starts are tried
 
 
 @dataclass(frozen=True)
-class GivenMixture:
-    """A fitted mixture to start from, over all of the data's features.
-
-    The means of `model` are in input units. Its loadings and noise are those of x * `weights` / `scale`.
-    """
-
-    model: Factors
-    scale: Array
-    weights: Array
-
-
-@dataclass(frozen=True)
 class MixtureProblem(Problem):
-    """Several linear Gaussian clusters. It starts from `labels` for the rows, from a `given` model, or by itself."""
+    """Several linear Gaussian clusters. It starts from `labels` for the rows, from a given model, or by itself."""
 
     n_components: int
     clusters: int
@@ -51,25 +40,25 @@ class MixtureProblem(Problem):
     n_init: int
     floor: float
     labels: Array | None = None
-    given: GivenMixture | None = None
+    given_covers_all: bool = False  # whether it is an error if the given model lacks a feature
 
     @property
     def depends_on_scale(self) -> bool:
         return NOISE_MODELS[self.noise_model].same_for_features
 
     def routes(self, shape: Shape) -> list[Route]:
-        return [self._route(shape, gaps=False)]
+        return [self._route(shape, gaps=False, bayesian=self.climbing.insists_on_bayes)]
 
     def gap_routes(self, shape: Shape, missing: str) -> list[Route]:
-        return [self._route(shape, gaps=True)]
+        return [self._route(shape, gaps=True, bayesian=bool(self.climbing.bayesian))]
 
-    def _route(self, shape: Shape, gaps: bool) -> Route:
+    def _route(self, shape: Shape, gaps: bool, bayesian: bool) -> Route:
         rows, width = shape
         if self.clusters > rows:
             raise ValueError(f"n_clusters={self.clusters} is more than the {rows} rows of the input.")
-        needs = em_needs(width, self.n_components, self.clusters, gaps)
+        needs = em_needs(width, self.n_components, self.clusters, gaps, bayesian=bayesian)
         sample = SAMPLE_COPIES * 8 * self.sample_size(shape) * width
-        trials = 4 * self.n_init * em_needs(width, self.n_components, self.clusters).statistic
+        trials = 4 * self.n_init * em_needs(width, self.n_components, self.clusters, gaps=bayesian).statistic
         return Route("em", None, (survey_needs(None, shape), replace(needs, solver=needs.solver + sample + trials)), 8)
 
     def sample_size(self, shape: Shape) -> int:
@@ -88,26 +77,38 @@ class MixtureProblem(Problem):
         passes = require_passes(passes)
         features = first.features
         scaling = features.isotropic(features.varying) if self.depends_on_scale else features.correlation()
+        count, notes = cut_to_rank(self.n_components, len(scaling.columns), first)
+        bayesian, thin_notes = self.climbing.decide(first, scaling.columns, self.clusters * (count + 1))
+        if self.given_covers_all and self.climbing.given and not self.climbing.given.covers(scaling.columns).all():
+            raise ValueError(
+                "init was fitted without some of this data's features, which were masked or constant there."
+            )
         if features.gaps:
-            passes.reroute(self._route(passes.shape, gaps=True))
+            passes.reroute(self._route(passes.shape, gaps=True, bayesian=bayesian))
         sample = self._sample(first, passes, scaling)
         rows, usable = scaling.rows(sample)
         whole = len(rows) == first.moments.size
-        count, notes = cut_to_rank(self.n_components, len(scaling.columns), first)
         self._check_distinct(select_columns(sample.values[usable], scaling.columns), whole)
-        starts = Starts(rows, whole, self.clusters, count, self.noise_model, self.floor, passes.blocks.schedule.threads)
+        threads = passes.blocks.schedule.threads
+        starts = Starts(rows, whole, self.clusters, count, self.noise_model, self.floor, threads, bayesian)
 
         def start() -> Factors:
             if self.labels is not None:
                 return starts.given(self.labels[sample.index[usable]], self.n_init, passes.seeded(3))
-            if self.given is not None:
-                return self._rescaled(self.given, scaling)
+            if (given := self.climbing.given) is not None:
+                return given.rescaled(scaling, self.noise_model, self.floor).padded(count, passes.seeded(3))
             return starts.best(self.n_init, passes.seeded(3))
 
         expect = in_memory(rows) if whole else streamed(passes.blocks, scaling, features.gaps)
-        em = EM(expect, first.moments.weight, self.noise_model, self.floor)
-        climb = em.run(start, self._tolerance(whole, len(scaling.columns)), self.stopping.max_iter, passes.checkpoint)
-        return solution_of(climb, scaling, first, "em", (*notes, *self._floored(climb.model, scaling)))
+        em = EM(expect, first.moments.weight, self.noise_model, self.floor, bayesian)
+        tol = self._tolerance(whole, len(scaling.columns))
+        if bayesian:
+            parameters = self.clusters * (count + 1) * len(scaling.columns)
+            tol = self.stopping.tolerance(max(tol, tolerance_for_sampling_error(parameters, em.weight)))
+        checkpoint = passes.checkpoint.scoped("bayes") if bayesian else passes.checkpoint
+        climb = em.run(start, tol, self.stopping.max_iter, checkpoint)
+        notes = (*notes, *thin_notes, *unlinked_note(rows, scaling.columns), *self._floored(climb.model, scaling))
+        return with_likelihood(solution_of(climb, scaling, first, "em", notes), em, checkpoint)
 
     def _tolerance(self, in_memory: bool, width: int) -> float:
         """Steps in memory are cheap. Passes are not, and stop well within the parameters' sampling error."""
@@ -121,9 +122,7 @@ class MixtureProblem(Problem):
         size = self.sample_size(passes.shape)
         if self.labels is not None or 2 * first.moments.size >= rows or size == rows:
             return in_order(first.ridden)
-        chosen = choose_rows(rows, size * rows // first.moments.size, passes.seeded(2))
-        kernel = partial(_pick_usable, scaling, chosen)
-        return in_order(passes.blocks.reduce(kernel, survey_needs(None, passes.shape), "sampling"))
+        return draw_usable(first, passes, scaling, size)
 
     def _check_distinct(self, rows: Array, whole: bool) -> None:
         distinct = len({hash(row.tobytes()) for row in rows})
@@ -133,21 +132,6 @@ class MixtureProblem(Problem):
                 f"n_clusters={self.clusters} is more than the input's {distinct} distinct rows{where}. Ask for fewer."
             )
 
-    def _rescaled(self, given: GivenMixture, scaling: Scaling) -> Factors:
-        """The given mixture as a model of the scaled rows, with its noise tied as this one's is."""
-        model = given.model
-        columns = scaling.columns
-        if not (model.noise[0, columns] > 0).all():
-            raise ValueError(
-                "init was fitted without some of this data's features, which were masked or constant there."
-            )
-        gain = scaling.gain * given.scale[columns] / given.weights[columns]
-        noise = model.noise[:, columns] * gain**2
-        noise = np.broadcast_to(noise.mean(NOISE_MODELS[self.noise_model].tied_axes, keepdims=True), noise.shape)
-        means = (model.means[:, columns] - scaling.mean) * scaling.gain
-        loadings = (model.loadings.mT[..., columns] * gain).mT
-        return Factors(model.weights, means, loadings, np.maximum(noise, self.floor))
-
     def _floored(self, model: Factors, scaling: Scaling) -> list[Note]:
         floored = scaling.columns[np.any(model.noise < 1.01 * self.floor, axis=0)]
         text = (
@@ -156,8 +140,3 @@ class MixtureProblem(Problem):
             "there are far outliers, lower min_uniqueness."
         )
         return [Note.about(floored, text)] if len(floored) else []
-
-
-def _pick_usable(scaling: Scaling, chosen: Array, panel: Panel) -> Panel:
-    some = pick(chosen, panel)
-    return some.take(scaling.rows(some)[1])

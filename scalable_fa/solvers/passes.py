@@ -157,6 +157,21 @@ def _survey_panel(moments_of: Survey, rider: Kernel | None, folds: Folds | None,
     return Several(tuple(statistics))
 
 
+def _filled(passes: Passes, treatment: Treatment, moments: Moments) -> Moments:
+    """The moments with gaps at their means. A root cannot be moved to new means, so it alone takes a second pass."""
+    if moments.form != "root":
+        return moments.with_gaps_at_the_mean()
+    kernel = partial(_survey_filled, np.where(moments.count > 0, moments.mean, np.nan), treatment.weights == 0)
+    return passes.checkpoint.once(
+        "survey-filled", partial(passes.blocks.reduce, kernel, passes.route.needs[0], "filling")
+    )
+
+
+def _survey_filled(mean: Array, masked: Array, panel: Panel) -> Moments:
+    gaps = np.isnan(panel.values) | masked
+    return Survey("root")(replace(panel, values=np.where(gaps, mean, panel.values)).take(~gaps.all(axis=1)))
+
+
 class TooFewRowsError(ValueError):
     """There is nothing to fit yet, though more rows could change that."""
 
@@ -170,6 +185,7 @@ class FirstPass:
     epsilon : the precision that the rows were stored at
     ridden : the statistic of the kernel that rode on the pass, if any
     growing : whether more rows may come, so that too few of them is no fault
+    unfilled : where gaps count as means, the moments of the observed entries, without their scatter
     """
 
     moments: Moments
@@ -178,14 +194,19 @@ class FirstPass:
     epsilon: float
     ridden: Any = None
     growing: bool = False
+    unfilled: Moments | None = None
 
     @classmethod
     def of_rows(cls, passes: Passes, treatment: Treatment, rider: Kernel | None = None) -> FirstPass:
         """Read the data once."""
         moments, *ridden = survey(passes, treatment, rider)
-        first = cls.of_moments(moments, treatment, passes.epsilon)
+        unfilled = None
+        if treatment.missing == "mean" and moments.holes[moments.count > 0].any():
+            unfilled = replace(moments, scatter=None)
+            moments = _filled(passes, treatment, moments)
+        first = replace(cls.of_moments(moments, treatment, passes.epsilon), unfilled=unfilled)
         features = first.features
-        if moments.size == passes.shape[0] and not moments.holes[features.present].any():
+        if moments.size == passes.shape[0] and not first.observed.holes[features.present].any():
             features = replace(features, missing="none")  # so that later passes do not look for gaps
         return replace(first, features=features, ridden=ridden[0] if ridden else None)
 
@@ -208,10 +229,28 @@ class FirstPass:
         return cls(moments, features, treatment, epsilon, growing=growing)
 
     @property
+    def observed(self) -> Moments:
+        """The moments of the entries that were read."""
+        return self.unfilled or self.moments
+
+    @property
     def notes(self) -> list[Note]:
         """What the user should know about the data, whatever the model."""
-        notes = self.moments.notes(self.treatment.weights > 0, self.epsilon)
-        return [*notes, *self._weight_notes(), *self._lone_notes()]
+        notes = self.observed.notes(self.treatment.weights > 0, self.epsilon)
+        return [*notes, *self._weight_notes(), *self._lone_notes(), *self._dropping_notes()]
+
+    def _dropping_notes(self) -> list[Note]:
+        moments = self.moments
+        kept, dropped, noun = moments.size, moments.dropped, "rows"
+        if self.treatment.missing == "drop_features":
+            kept = len(self.features.present)
+            dropped = int((moments.seen & (self.treatment.weights > 0)).sum()) - kept
+            noun = "features"
+        text = (
+            f'missing="drop_{noun}" leaves only {kept:,} of the {kept + dropped:,} {noun}, which may not be typical. '
+            'PPCA and FactorAnalysis use every observed entry with missing="marginalize".'
+        )
+        return [Note(text)] if dropped > kept else []
 
     def _weight_notes(self) -> list[Note]:
         weight = self.moments.weight
@@ -223,7 +262,7 @@ class FirstPass:
 
     def _lone_notes(self) -> list[Note]:
         present = self.features.present
-        lone = present[self.moments.size - self.moments.holes[present] == 1]
+        lone = present[self.observed.size - self.observed.holes[present] == 1]
         text = (
             f"{len(lone)} feature(s), such as {{feature}}, are observed only once and so pass "
             "for constants. Mask them with a feature weight of 0."

@@ -15,9 +15,9 @@ from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.spectrum import Spectrum
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import Components, require_integer
-from scalable_fa.solvers.gaussian import GaussianEM
+from scalable_fa.solvers.gaussian import GaussianEM, bayesian_route
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
-from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import Route, Shape, em_route, spectral_forms, spectral_route
 from scalable_fa.solvers.spectrum import leading_spectrum
 
@@ -33,6 +33,7 @@ class Axes:
     spectrum: Spectrum
     unit: float
     shift: Array
+    bayesian: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class PCAProblem(Problem):
             )
         width = len(scaling.columns)
         wanted = self.n_components if self.count is None else max(1, min(self.count, width - 1))
-        ppca = _by_em(first, passes, scaling, wanted, self.stopping)
+        ppca = _by_em(self, first, passes, scaling, wanted)
         loadings = ppca.parameters.loadings[0]
         noise = float(ppca.parameters.noise[0, 0])
         all_wanted = self.count is None or self.count >= width
@@ -80,7 +81,7 @@ class PCAProblem(Problem):
             loadings = np.pad(loadings, ((0, 0), (0, 1)))
         singular, vectors = np.linalg.svd(loadings.T, full_matrices=False)[1:]
         spectrum = Spectrum(singular**2 + noise, vectors, noise * (width - len(singular)))
-        axes = Axes(spectrum, unit, ppca.parameters.means[0])
+        axes = Axes(spectrum, unit, ppca.parameters.means[0], ppca.parameters.uncertainty is not None)
         note = Note("The data has missing values, so PCA is fitted through PPCA, which marginalises them.")
         return Solution(axes, scaling, first, "em", ppca.iterations, ppca.converged, (note, *ppca.notes))
 
@@ -95,6 +96,8 @@ class PPCAProblem(Problem):
         return width - 1  # the noise needs a direction of its own
 
     def routes(self, shape: Shape) -> list[Route]:
+        if self.climbing.insists_on_bayes:
+            return [bayesian_route(self, self.solver, shape)]
         if self.solver == "em":
             return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)]
         forms = spectral_forms(shape, self.count if self.solver == "auto" else None)
@@ -106,8 +109,8 @@ class PPCAProblem(Problem):
         scaling = first.features.isotropic()
         if self.solver == "closed_form":
             first.moments.refuse_gaps('solver="closed_form"', scaling.columns)
-        if self.solver == "em" or first.features.gaps:
-            return _by_em(first, passes, scaling, self.n_components, self.stopping)
+        if self.solver == "em" or first.features.gaps or self.climbing.insists_on_bayes:
+            return _by_em(self, first, passes, scaling, self.n_components)
         found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
         spectrum = found.spectrum
         nothing_left = not spectrum.rest and self.count is None
@@ -130,12 +133,13 @@ def _greatest_likelihood(spectrum: Spectrum) -> float:
 
 
 def _by_em(
-    first: FirstPass, passes: Passes | None, scaling: Scaling, wanted: Components, stopping: Stopping
+    problem: Problem, first: FirstPass, passes: Passes | None, scaling: Scaling, wanted: Components
 ) -> Solution[Factors]:
     variance = first.variance(scaling)
     floor = max(NOISE_FLOOR * float(np.median(variance[variance > 0])), 1e-15)
     most = min(first.moments.size - 2, len(scaling.columns) - 1)
-    solution = GaussianEM(first, require_passes(passes), scaling, "isotropic", floor, stopping).solve(wanted, most)
+    em = GaussianEM(first, require_passes(passes), scaling, "isotropic", floor, problem.stopping, problem.climbing)
+    solution = em.solve(wanted, most)
     model = solution.parameters
     if model.noise[0, 0] >= 2 * floor:
         return solution

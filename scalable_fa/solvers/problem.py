@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from scalable_fa.algebra.coverage import thin_features
+from scalable_fa.algebra.em import NOISE_MODELS
+from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.types import Array
@@ -30,6 +33,62 @@ class Stopping:
 
 
 @dataclass(frozen=True)
+class Given:
+    """A fitted model to start from, over all of the data's features.
+
+    The means of `model` are in input units. Its loadings and noise are those of x * `weights` / `scale`.
+    """
+
+    model: Factors
+    scale: Array
+    weights: Array
+
+    def covers(self, columns: Array) -> Array:
+        """Which of some features it describes."""
+        return self.model.noise[0, columns] > 0
+
+    def rescaled(self, scaling: Scaling, noise_model: str, floor: float) -> Factors:
+        """It as a model of the scaled rows, with its noise tied anew. A feature that it lacks is all noise."""
+        model = self.model
+        columns = scaling.columns
+        known = self.covers(columns)
+        gain = np.where(known, scaling.gain * self.scale[columns] / np.where(known, self.weights[columns], 1), 0)
+        noise = np.where(known, model.noise[:, columns] * gain**2, 1)
+        noise = np.broadcast_to(noise.mean(NOISE_MODELS[noise_model].tied_axes, keepdims=True), noise.shape)
+        means = np.where(known, model.means[:, columns] - scaling.mean, 0) * scaling.gain
+        loadings = np.nan_to_num(model.loadings.mT[..., columns] * gain).mT
+        return Factors(model.weights, means, loadings, np.maximum(noise, floor))
+
+
+@dataclass(frozen=True)
+class Climbing:
+    """The user's say in EM: whether it is `bayesian`, how many starts it tries, and a model to start from."""
+
+    bayesian: bool | str = "auto"
+    n_init: int | None = None
+    given: Given | None = None
+
+    @property
+    def insists_on_bayes(self) -> bool:
+        """Whether even complete data is fitted under the prior."""
+        return self.bayesian != "auto" and bool(self.bayesian)
+
+    def decide(self, first: FirstPass, columns: Array, parameters: int) -> tuple[bool, tuple[Note, ...]]:
+        """Whether to fit under the prior, with so many `parameters` a feature; and a note if that would be wiser."""
+        thin = thin_features(first.moments, columns, parameters)
+        if self.bayesian == "auto":
+            return bool(len(thin)), ()
+        if self.bayesian or not len(thin):
+            return bool(self.bayesian), ()
+        text = (
+            f"{len(thin)} feature(s), such as {{features}}, are observed too seldom for their {parameters} parameters. "
+            "Maximum likelihood overfits them, so their filled values may be far off, and their deviations too small. "
+            'Pass bayesian="auto".'
+        )
+        return False, (Note.about(thin[np.argsort(first.moments.count[thin], kind="stable")], text),)
+
+
+@dataclass(frozen=True)
 class Solution(Generic[P]):
     """What a solver found.
 
@@ -37,7 +96,9 @@ class Solution(Generic[P]):
     ----------
     parameters : those of the rows as `scaling` gives them
     first : the first pass that they rest on
-    history : the mean log-likelihood of the scaled rows at each iteration, where the model has one
+    history : the mean log-likelihood of the scaled rows at each iteration, where the model has one; under a prior,
+        the variational bound
+    likelihood : under a prior, the mean log-likelihood of the scaled rows at the end
     notes : warnings, which give features by column number
     """
 
@@ -49,6 +110,7 @@ class Solution(Generic[P]):
     converged: bool
     notes: tuple[Note, ...] = ()
     history: Array | None = None
+    likelihood: float | None = None
 
     @property
     def units(self) -> Array:
@@ -56,10 +118,9 @@ class Solution(Generic[P]):
         return self.first.features.gain[self.scaling.columns] / self.scaling.gain
 
     @property
-    def input_history(self) -> Array:
-        """`history`, as the likelihood of rows in the input's units."""
-        assert self.history is not None
-        return self.history + self.first.features.coverage[self.scaling.columns] @ np.log(self.scaling.gain)
+    def log_jacobian(self) -> float:
+        """What turns a mean log-likelihood of the scaled rows into that of rows in the input's units."""
+        return float(self.first.features.coverage[self.scaling.columns] @ np.log(self.scaling.gain))
 
 
 @dataclass(frozen=True)
@@ -68,6 +129,7 @@ class Problem:
 
     n_components: Components
     stopping: Stopping
+    climbing: Climbing = field(default=Climbing(), kw_only=True)
 
     @property
     def count(self) -> int | None:
@@ -89,7 +151,9 @@ class Problem:
 
     def gap_routes(self, shape: Shape, missing: str) -> list[Route]:
         """The routes that the fit may change to if the first pass finds gaps."""
-        return gap_routes(shape, self.count) if self.count and missing == "marginalize" else []
+        if not self.count or missing != "marginalize":
+            return []
+        return gap_routes(shape, self.count, bayesian=bool(self.climbing.bayesian))
 
     def solver_name(self, route: Route) -> str:
         """What `solver_` will be on a route."""

@@ -12,7 +12,9 @@ Jennrich, R. I. and Robinson, S. M. (1969). A Newton-Raphson algorithm for maxim
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import scipy.optimize
@@ -26,6 +28,9 @@ from scalable_fa.solvers.em import Climb
 from scalable_fa.solvers.krylov import Krylov
 
 SEVERAL_STARTS_TO = 48  # features
+FEW_STARTS = 4
+MANY_STARTS = 32
+SAME_HEIGHT = 1e-6  # in log-likelihood a row
 NEWTON_FLOPS = 2e7  # for one Hessian
 DENSE_TO = 600  # features; beyond, a Krylov search from the last eigenvectors beats a dense decomposition
 
@@ -84,19 +89,43 @@ class _Profile:
         return Factors.single(vectors.T * np.sqrt(excess) * np.sqrt(noise)[:, None], noise)
 
 
-def fit_profile(correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000) -> Climb:
+def fit_profile(
+    correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000, n_init: int | None = None
+) -> Climb:
     """The likeliest model of `count` factors for a correlation matrix, with no noise variance below `floor`.
 
-    Small problems, where local optima are common and fits are cheap, get more than one start.
+    With `n_init` None, small problems get a few starts, and many more at any sign of local optima: that those starts
+    disagree, or that the best is a Heywood case.
     """
-    starts = [_first_guess(correlation, count)]
-    if len(correlation) <= SEVERAL_STARTS_TO and count <= ledermann_bound(len(correlation)):
-        starts += [_unexplained(correlation, count), *np.random.default_rng(0).uniform(0.1, 0.9, (2, len(correlation)))]
-    best, *others = (_climb(correlation, count, start, floor, tol, max_iter) for start in starts)
-    for other in others:
-        if other.history[-1] > best.history[-1] + 1e-6:
+    width = len(correlation)
+    cheap = width <= SEVERAL_STARTS_TO and count <= ledermann_bound(width)
+    starts = _starts(correlation, count)
+
+    def climb_from(number: int) -> list[Climb]:
+        return [_climb(correlation, count, start, floor, tol, max_iter) for start in islice(starts, number)]
+
+    climbs = climb_from(n_init or (FEW_STARTS if cheap else 1))
+    heights = [climb.history[-1] for climb in climbs]
+    suspect = np.ptp(heights) > SAME_HEIGHT or climbs[0].model.noise.min() < max(0.01, 2 * floor)
+    if n_init is None and cheap and suspect:
+        climbs += climb_from(MANY_STARTS - FEW_STARTS)
+    best = climbs[0]
+    for other in climbs[1:]:
+        if other.history[-1] > best.history[-1] + SAME_HEIGHT:
             best = other
     return best
+
+
+def _starts(correlation: Array, count: int) -> Iterator[Array]:
+    """Noise variances to start from, without end."""
+    yield _first_guess(correlation, count)
+    yield _unexplained(correlation, count)
+    generator = np.random.default_rng(0)
+    yield from generator.uniform(0.1, 0.9, (2, len(correlation)))
+    while True:
+        noise = generator.uniform(0.05, 0.95, len(correlation))
+        noise[generator.integers(len(noise), size=generator.integers(count + 1))] = 0.02  # optima differ in these
+        yield noise
 
 
 def _climb(correlation: Array, count: int, start: Array, floor: float, tol: float, max_iter: int) -> Climb:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from scalable_fa.engine.budget import KEEP_FROM, Needs, Resources, Schedule, schedule
 from scalable_fa.engine.matrix import Matrix
-from scalable_fa.solvers.costs import em_needs, krylov_width, square_needs, survey_needs
+from scalable_fa.solvers.costs import FLOAT, em_needs, krylov_width, square_needs, survey_needs
 
 Shape: TypeAlias = tuple[int, int]
 
@@ -112,10 +112,10 @@ def spectral_route(solver: str, form: str, shape: Shape, count: int | None, stre
     return Route(solver, form, needs, 1, streams=streams, remedy=remedy if shape[1] > COVARIANCE_ALWAYS_TO else "")
 
 
-def em_route(form: str, shape: Shape, count: int | None, streams: bool, gaps: bool = False) -> Route:
-    """EM for one linear Gaussian model, from a start that `form` gives."""
+def em_route(form: str, shape: Shape, count: int | None, streams: bool, bayesian: bool = False) -> Route:
+    """EM for one linear Gaussian model of complete data, from a start that `form` gives."""
     start = spectral_route("em", form, shape, count, streams)
-    return replace(start, needs=(*start.needs, em_needs(shape[1], count or min(shape), gaps=gaps)), passes=10)
+    return replace(start, needs=(*start.needs, em_needs(shape[1], count or min(shape), bayesian=bayesian)), passes=10)
 
 
 def surplus_factors(count: int) -> int:
@@ -123,10 +123,21 @@ def surplus_factors(count: int) -> int:
     return min(max(count, 2), 6)
 
 
-def gap_routes(shape: Shape, count: int) -> list[Route]:
-    """EM over the observed entries, once the first pass has found gaps: with room for spare factors, and without."""
+def gap_routes(
+    shape: Shape, count: int, bayesian: bool = False, modelled: int | None = None, item: int = FLOAT
+) -> list[Route]:
+    """EM over the observed entries, once the first pass has found gaps: with room for spare factors, and without.
+
+    `modelled` is the number of features that are not masked, and `item` the bytes of a product.
+    """
     form = "gram" if shape[1] <= SMALL_GRAM_TO else "sketch"
-    return [em_route(form, shape, size, streams=True, gaps=True) for size in (count + surplus_factors(count), count)]
+    width = modelled or shape[1]
+    routes = []
+    for size in (count + surplus_factors(count), count):
+        start = spectral_route("em", form, (shape[0], width), size, streams=True)
+        climb = em_needs(width, size, gaps=True, item=item, bayesian=bayesian)
+        routes.append(replace(start, needs=(*start.needs, climb), passes=10))
+    return routes
 
 
 def diagonal_routes(shape: Shape, count: int | None) -> list[Route]:
@@ -153,3 +164,17 @@ def folds_route(form: str, shape: Shape, folds: int) -> Route:
     one = survey_needs("gram", shape)
     needs = Needs(2 * one.row, folds * one.statistic, one.solver + 2 * folds * one.statistic, one.panel)
     return Route("moments", form, (needs,), 1)
+
+
+def sampling_route(shape: Shape, rows: int) -> Route:
+    """One pass that draws some rows."""
+    needs = survey_needs(None, shape)
+    return Route("sampling", None, (replace(needs, solver=3 * rows * shape[1] * FLOAT),), 1)
+
+
+def for_mean_filling(route: Route) -> Route:
+    """The route where gaps count as means, for which a first pass sums three matrices in place of one."""
+    first, *others = route.needs
+    if route.form != "gram":
+        return route
+    return replace(route, needs=(replace(first, row=2 * first.row, statistic=3 * first.statistic), *others))

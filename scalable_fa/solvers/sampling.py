@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from scalable_fa.algebra.panel import Panel
+from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.costs import survey_needs
+
+if TYPE_CHECKING:
+    from scalable_fa.solvers.passes import FirstPass, Passes
 
 
 def choose_rows(total: int, size: int, generator: np.random.Generator) -> Array:
@@ -33,3 +40,16 @@ def choose_within_labels(labels: Array, size: int, generator: np.random.Generato
             [group[choose_rows(len(group), quota, generator)] for group, quota in zip(groups, quotas, strict=True)]
         )
     )
+
+
+def draw_usable(first: FirstPass, passes: Passes, scaling: Scaling, size: int) -> Panel:
+    """About `size` of the rows that a fit uses, in one sweep."""
+    rows = passes.shape[0]
+    chosen = choose_rows(rows, size * rows // first.moments.size, passes.seeded(2))
+    kernel = partial(_pick_usable, scaling, chosen)
+    return in_order(passes.blocks.reduce(kernel, survey_needs(None, passes.shape), "sampling"))
+
+
+def _pick_usable(scaling: Scaling, chosen: Array, panel: Panel) -> Panel:
+    some = pick(chosen, panel)
+    return some.take(scaling.rows(some)[1])

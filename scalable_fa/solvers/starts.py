@@ -45,6 +45,7 @@ class Starts:
     noise_model: str
     floor: float
     threads: int
+    bayesian: bool = False
 
     def best(self, number: int, generator: np.random.Generator) -> Factors:
         """Try every start briefly and finish the most promising; then move clusters to where they are needed."""
@@ -73,14 +74,14 @@ class Starts:
 
     def _handed_on(self, attempt: Attempt) -> Factors:
         """Where the sample is all the data, the fit proper climbs again, under the user's limits and on record."""
-        return attempt.origin if self.whole else attempt.climb.model
+        return attempt.origin if self.whole else replace(attempt.climb.model, uncertainty=None)
 
     def _finish(self, models: list[Factors]) -> Attempt:
         return self._attempt(models, *((1e-5, 200) if self.whole else (1e-3, 40)))[0]
 
     def _attempt(self, models: list[Factors], tol: float, steps: int) -> list[Attempt]:
         """Climb from each model, and sort the best first."""
-        em = EM(in_memory(self.rows), float(self.rows.weights.sum()), self.noise_model, self.floor)
+        em = EM(in_memory(self.rows), float(self.rows.weights.sum()), self.noise_model, self.floor, self.bayesian)
         keys = [f"start-{index}" for index in range(len(models))]
         graph = {
             key: Task(key, em.run, partial(replace, model), tol, steps) for key, model in zip(keys, models, strict=True)
