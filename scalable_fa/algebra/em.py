@@ -90,7 +90,7 @@ class Expectations(Storable):
         return counts if self.partial is None else counts + self.partial[-1]
 
     def normal_matrices(self, features: slice) -> Array:
-        """The packed E[v v'] over the rows that observe each of some features: (P, K, n), or (P, K, 1) for all alike."""
+        """The packed E[v v'] over the rows that observe each of some features: (P, K, n), or (P, K, 1) if alike."""
         complete = packed.pack(self.complete.transpose(1, 2, 0))[..., None]
         return complete if self.partial is None else complete + self.partial[..., features]
 

@@ -88,7 +88,7 @@ class Factors(Storable):
 
     @cached_property
     def signal_to_noise(self) -> float:
-        """How many times the expanded square in the density exceeds its value, which is what rounding is magnified by."""
+        """How many times the expanded square in the density exceeds its value, and so magnifies rounding."""
         return float((((self.loadings**2).sum(axis=2) + self.means**2) / self.noise).mean(axis=1).max())
 
     @cached_property
@@ -120,7 +120,7 @@ class Factors(Storable):
 
     @cached_property
     def _shared(self) -> tuple[Array, Array]:
-        """The posterior root (K, L, L) of a complete row; and its projected mean and then its constant (K, L + 1, 1)."""
+        """A complete row's posterior root (K, L, L); and its projected mean and then its constant (K, L + 1, 1)."""
         second = self._linear @ self.coefficients
         if self.uncertainty is not None:
             summed = np.einsum("pkd,kd->pk", self.uncertainty.covariance, 1 / self.noise)
@@ -132,7 +132,7 @@ class Factors(Storable):
     def posterior(self, rows: Rows, squares: Array | None = None) -> Posterior:
         """The posterior given each row's observed entries, at a cost of K D L a complete row.
 
-        `squares` is `rows.values**2`, if the caller already has it. Rows with gaps are worked on at their own precision.
+        `squares` is `rows.values**2`, if the caller has it. Rows with gaps are worked on at their own precision.
         """
         clusters, width, count = self.loadings.shape
         dtype = rows.values.dtype

@@ -81,7 +81,7 @@ class Inference:
         )
 
     def determined_scores(self, panel: Panel) -> Array:
-        """`scores` where the noise is vanishing; NaN for a row whose entries leave open what a complete row's would not."""
+        """`scores` where the noise is vanishing; NaN for a row whose gaps leave them undetermined."""
         complete = Rows(np.zeros((1, len(self.scaling.columns))), None, np.ones(1))
         least = (self.factors.posterior(complete).root ** 2).sum()
 

@@ -172,7 +172,7 @@ class Moments(Storable):
         return None
 
     def with_gaps_at_the_mean(self) -> Moments:
-        """The moments of the rows with each gap set to its feature's mean. A `Root` must have been made of such rows."""
+        """The moments with each gap set to its feature's mean. A `Root` must have been made of such rows."""
         observed = self.count > 0
         scatter = Gram(self.scatter.matrix) if isinstance(self.scatter, Gram) else self.scatter
         holes = np.where(observed, 0, self.holes)

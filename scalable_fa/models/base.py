@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -31,7 +32,7 @@ from scalable_fa.models.identity import open_checkpoint
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.costs import map_needs
 from scalable_fa.solvers.passes import FirstPass, Treatment
-from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.problem import Given, Problem, Solution, Stopping
 
 RowFunction = Callable[[Panel], Array]
 
@@ -95,7 +96,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         checkpoint : path, optional
             A folder in which progress is kept. Running the same fit again resumes from it.
         start_from : fitted model of the same class, optional
-            Where the fit is by EM with gaps, or of a mixture, it starts from this model, which may have fewer components.
+            The start of EM with gaps, or of a mixture. It may have fewer components.
 
         Returns
         -------
@@ -153,9 +154,12 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _with_start(self, problem: Problem, table: Table, start_from: Any) -> Problem:
         """The problem with any start that the user gave, matched to the input by label."""
-        if start_from is not None:
-            raise TypeError(f"{type(self).__name__} takes no start_from. PPCA, FactorAnalysis and mixtures do.")
-        return problem
+        if start_from is None:
+            return problem
+        return replace(problem, climbing=replace(problem.climbing, given=self._given(start_from, table.layout)))
+
+    def _given(self, start_from: Any, layout: Layout) -> Given:
+        raise TypeError(f"{type(self).__name__} takes no start_from. PPCA, FactorAnalysis and mixtures do.")
 
     def _attributes(self, solution: Solution[Any]) -> tuple[Fitted, list[Note]]:
         """The model's own fitted attributes and notes. `self` is a draft that has the attributes common to all."""

@@ -25,7 +25,7 @@ from scalable_fa.models.applying import reduce_rows
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_count, generator_of
 from scalable_fa.models.fitting import naming_features
-from scalable_fa.solvers.problem import Given, Problem
+from scalable_fa.solvers.problem import Given
 
 if TYPE_CHECKING:
     from scalable_fa.models.base import Model as MixedIntoModel
@@ -161,16 +161,14 @@ class Generative(Density):
     bayesian_: bool
     deviation_scale_: float
 
-    def _with_start(self, problem: Problem, table: Table, start_from: Any) -> Problem:
-        if start_from is None:
-            return problem
+    def _given(self, start_from: Any, layout: Layout) -> Given:
         if not isinstance(start_from, Generative) or not start_from.is_fitted:
             raise TypeError(f"start_from must be a fitted {type(self).__name__}, not {start_from!r}.")
-        given = start_from._as_given(table.layout)
+        given = start_from._as_given(layout)
         clusters = self.get_params(deep=False).get("n_clusters", 1)
         if len(given.model.weights) != clusters:
             raise ValueError(f"start_from has {len(given.model.weights)} cluster(s), and this model {clusters}.")
-        return replace(problem, climbing=replace(problem.climbing, given=given))
+        return given
 
     def _as_given(self, layout: Layout) -> Given:
         """The model as a start for data with this layout."""

@@ -89,7 +89,8 @@ def select(
         "cv" is the held-out log-likelihood. "impute" is the error in filling entries that are hidden in the shapes of
         the data's own gaps. It suits PPCA, FactorAnalysis and mixtures, and also calibrates the best one's deviations.
     folds : int, default 5
-        For "cv" and "impute", which on large data uses only the first. Rows go to folds at random, by the model's `random_state`.
+        For "cv" and "impute", which on large data uses only the first. Rows go to folds at random, by the model's
+        `random_state`.
     sample_weight : array with one value for each sample, optional
     checkpoint : path, optional
         For "impute": a folder in which the progress of every fit is kept.

@@ -178,7 +178,7 @@ class GaussianEM:
         if unlinked := unlinked_note(rows, self.scaling.columns):
             return None, unlinked
         whole = len(rows) == self.first.moments.size
-        if not whole and not n_init and len(rows) < 10 * (count + 1):  # too few to tell starts apart
+        if not n_init and len(rows) < (4 if whole else 10) * (count + 1):  # too few to tell starts apart
             return None, ()
         seen = len(rows) if rows.observed is None else rows.observed.sum(axis=0).min()
         thin_sample = not whole and seen < 10 * (count + 1)
