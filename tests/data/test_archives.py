@@ -166,10 +166,10 @@ def test_dates_in_another_variable(saved, written):
             return data.assign(Times=data.time.dt.strftime("%Y-%m-%d_%H:%M:%S").astype("S19")).drop_vars("time")
         return data.assign_coords(centre=("time", data.time.values), time=np.zeros(6))
 
-    xr.testing.assert_equal(
-        sfa.open_data(saved(hidden(field(1)), hidden(field(0)))).a.reset_coords(drop=True),
-        xr.concat([field(0), field(1)], "time").a,
-    )
+    opened = sfa.open_data(saved(hidden(field(1)), hidden(field(0)))).a
+    expected = xr.concat([field(0), field(1)], "time").a
+    assert_array_equal(opened.time, expected.time)
+    assert_array_equal(opened, expected)
 
 
 @pytest.mark.parametrize("calendar", ["standard", "proleptic_gregorian"])

@@ -239,7 +239,8 @@ def test_an_nwb_movie(h5py):
         for data in (movie, "session.nwb/acquisition/movie/data", "session.nwb/acquisition/movie"):
             model = sfa.PCA(2).fit(data)
             assert_allclose(model.explained_variance_, dense_pca(X, 2)[0])
-            assert model.patterns().shape == (2, 2, 3)
+            patterns = model.patterns()  # a path opens as a Dataset
+            assert (patterns["values"] if isinstance(patterns, xr.Dataset) else patterns).shape == (2, 2, 3)
         sent = pickle.dumps(as_part(movie).source)
     assert_array_equal(pickle.loads(sent)[3:5, :, :], X.reshape(90, 2, 3)[3:5])
 

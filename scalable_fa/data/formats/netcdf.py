@@ -148,10 +148,10 @@ def _apart_from_other_handles(path: str) -> Iterator[netCDF4.Dataset]:
     HDF5 shares its state between the handles of one file. If strings are read through one that is then closed, the
     others crash, and they may be the user's. Through a memory map it is, to HDF5, another file.
     """
-    with Path(path).open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as image:
-        file = netCDF4.Dataset(path) if image[:3] == b"CDF" else netCDF4.Dataset("image", memory=image)
-        with file:
-            yield file
+    with Path(path).open("rb") as stream:
+        image = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)  # unmapped once nothing refers to it
+    with netCDF4.Dataset(path) if image[:3] == b"CDF" else netCDF4.Dataset("image", memory=image) as file:
+        yield file
 
 
 def _local_source(path: str, group: str, name: Any, variable: xr.Variable) -> Source:

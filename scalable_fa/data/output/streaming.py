@@ -70,7 +70,7 @@ def store(arrays: list[da.Array], targets: list[Any], resources: Resources) -> N
         return
     gate = _Gate()
     put = _put if resources.client else gate.put
-    optimized = dask.optimize(*arrays)
+    optimized = _optimized(arrays)
     graph = _graph(optimized)
     keys: list[Any] = []
     for array, target in zip(optimized, targets, strict=True):
@@ -89,7 +89,7 @@ def store_here(arrays: list[da.Array], targets: list[Any], resources: Resources)
     if not arrays or not resources.client:
         store(arrays, targets, resources)
         return
-    optimized = dask.optimize(*arrays)
+    optimized = _optimized(arrays)
     places: dict[Any, list[Any]] = {}  # two variables may be the same array
     for array, target in zip(optimized, targets, strict=True):
         for key, box in zip(flatten(array.__dask_keys__()), slices_from_chunks(array.chunks), strict=True):
@@ -108,6 +108,11 @@ def store_here(arrays: list[da.Array], targets: list[Any], resources: Resources)
         # A block that is only split among the variables must not count as shared, or all blocks would be kept.
         shared_above = max(size, 2 * len(arrays))
         run_in_batches(_graph(optimized), list(places), receive, resources.client, size, shared_above)
+
+
+def _optimized(arrays: list[da.Array]) -> Any:
+    """Under `array.query-planning`, an array optimises its own graph when it is asked for it."""
+    return arrays if da.array_expr_enabled() else dask.optimize(*arrays)
 
 
 def _graph(arrays: Any) -> dict[Any, Any]:
