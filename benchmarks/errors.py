@@ -38,3 +38,9 @@ def subspace(components: np.ndarray, reference: dict) -> Error:
 def log_likelihood(found: float, reference: dict) -> Error:
     """Mean log-likelihood a row, minus that of the planted parameters."""
     return LIKELIHOOD, float(found - reference["log_likelihood"])
+
+
+def filled_values(found: np.ndarray, reference: dict) -> Error:
+    """The root mean square error under the clouds, on the days that are judged."""
+    hidden = reference["hidden"]
+    return "filled values", float(np.sqrt(np.nanmean((found.reshape(hidden.shape) - hidden) ** 2, dtype=np.float64)))

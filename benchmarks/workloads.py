@@ -81,7 +81,21 @@ class Field:
         return load_reference(source)
 
 
+@dataclass(frozen=True)
+class Realistic:
+    """A store that the function `maker` of `benchmarks.realistic` writes."""
+
+    maker: str
+    n_components: int = 20
+
+    def write(self, path: Path) -> dict:
+        from benchmarks import realistic
+
+        return getattr(realistic, self.maker)(path)
+
+
 WORKLOADS = {
+    "clouds": Realistic("clouds"),
     "tall": Drawn("linear", (1_048_576, 256), 32_768),
     "tall10": Repeated("tall", 320),
     "wide": Drawn("linear", (4_096, 65_536), 128),
@@ -99,10 +113,10 @@ WORKLOADS = {
 }
 
 
-def origin(name: str) -> Drawn:
-    """The drawn workload whose numbers `name` holds."""
+def origin(name: str) -> Drawn | Realistic:
+    """The workload whose numbers `name` holds."""
     workload = WORKLOADS[name]
-    return workload if isinstance(workload, Drawn) else origin(workload.source)
+    return workload if isinstance(workload, Drawn | Realistic) else origin(workload.source)
 
 
 def ensure(name: str, stores: Path) -> Path:

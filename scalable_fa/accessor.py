@@ -22,7 +22,7 @@ standardize : bool or str, default False
     each group of features.
 feature_weights : array, DataArray, Dataset, "coslat" or "area", optional
     A weight for each feature, of which 0 masks it. The names weight the cells of a grid by area.
-missing : {"marginalize", "drop_rows", "drop_features", "raise"}
+missing : {"marginalize", "drop_rows", "drop_features", "mean", "raise"}
     What to do about scattered NaN. The default is "marginalize", which fits the observed entries. ICA cannot
     do that, and its default is "drop_rows".
 tol : float, optional

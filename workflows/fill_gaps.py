@@ -2,6 +2,7 @@
 
     python fill_gaps.py 'sst-*.nc' sst filled.zarr
 
+The number of patterns is chosen, and the deviations calibrated, by filling values that are hidden for the purpose.
 Observed values are kept, and land stays missing. After an interruption, run it again and it resumes.
 """
 
@@ -13,20 +14,26 @@ import xarray as xr
 
 import scalable_fa as sfa
 
+SIZES = (2, 5, 10, 20)
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("record")
     parser.add_argument("variable")
     parser.add_argument("output", help="replaced if it exists")
-    parser.add_argument("-k", type=int, default=10, help="the number of patterns")
+    parser.add_argument("-k", type=int, action="append", help="a number of patterns to try (default: 2, 5, 10 and 20)")
     given = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
 
     record = sfa.open_data(given.record, given.variable)[given.variable]
     checkpoint = f"{given.output.rstrip('/')}.checkpoint"
-    model = sfa.PPCA(given.k).fit(record, checkpoint=checkpoint)
-    filled, deviation = model.impute(record, return_std=True)
+    images = record.sizes.get("time", len(record))
+    most = min(images, record.size // images) // 2
+    sizes = given.k or sorted({max(1, min(size, most)) for size in SIZES})
+    chosen = sfa.select(sfa.PPCA(), record, "impute", n_components=sizes, checkpoint=checkpoint)
+    logging.info("errors in filling hidden values:\n%s", chosen.table.to_string(index=False))
+    filled, deviation = chosen.best.impute(record, return_std=True)
     result = xr.Dataset({given.variable: filled, f"{given.variable}_std": deviation})
     sfa.write(result, given.output, overwrite=True)
     shutil.rmtree(checkpoint)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import dask
+import numpy as np
 import zarr
 
 import scalable_fa as sfa
@@ -27,6 +28,21 @@ def tsqr(trial: Trial) -> None:
 
 def ppca(trial: Trial) -> None:
     trial.judge(errors.subspace, _fit(trial, sfa.PPCA(trial.n_components)).components_)
+
+
+def fill(trial: Trial) -> None:
+    """Fit, and fill every day."""
+    from benchmarks.realistic import JUDGED_EVERY
+
+    model = sfa.PPCA(trial.n_components)
+
+    def fit_and_fill() -> np.ndarray:
+        filled = model.fit(trial.path).impute(trial.path).sst.data
+        return filled.map_blocks(lambda days: days[::JUDGED_EVERY].copy(), meta=filled._meta).compute()
+
+    with _settings(trial):
+        trial.judge(errors.filled_values, trial.time(fit_and_fill))
+    trial.measurement.passes = int(model.n_passes_)
 
 
 def factor_analysis(trial: Trial) -> None:

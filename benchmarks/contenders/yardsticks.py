@@ -11,9 +11,11 @@ import numpy as np
 import zarr
 from threadpoolctl import threadpool_limits
 
+from benchmarks import errors
 from benchmarks.trial import Trial
 
 _PANEL_ROWS = 2048
+_SETTLED = 1e-3  # the change in filled values, over the data's deviation: DINEOF's default
 
 
 def read(trial: Trial) -> None:
@@ -26,6 +28,34 @@ def read_and_gram(trial: Trial) -> None:
     """Decode every chunk and accumulate its Gram matrix in float64."""
     with threadpool_limits(1):
         trial.time(lambda: _sum_over_chunks(trial.path, _gram))
+
+
+def svd_fill(trial: Trial) -> None:
+    """Load everything, and fill the gaps from a truncated SVD until they settle, as DINEOF does at one size."""
+    from benchmarks.realistic import JUDGED_EVERY
+
+    filled = trial.time(lambda: _svd_fill(zarr.open_group(trial.path, mode="r")["sst"][:], trial.n_components))
+    trial.judge(errors.filled_values, filled[::JUDGED_EVERY])
+
+
+def _svd_fill(maps: np.ndarray, count: int) -> np.ndarray:
+    table = maps.reshape(len(maps), -1)
+    sea = ~np.isnan(table).all(axis=0)
+    values = table.compress(sea, axis=1)
+    gaps = np.isnan(values)
+    mean = np.nanmean(values, axis=0, dtype=np.float64).astype(values.dtype)
+    values = np.where(gaps, 0, values - mean)
+    settled = _SETTLED * np.linalg.norm(values) * np.sqrt(gaps.sum() / (~gaps).sum())
+    for _ in range(300):
+        leading = np.linalg.eigh(values @ values.T)[1][:, -count:]  # far quicker than numpy.linalg.svd
+        change = leading @ (leading.T @ values)
+        change -= values
+        change *= gaps
+        values += change
+        if np.linalg.norm(change) < settled:
+            break
+    table[:, sea] = values + mean
+    return maps
 
 
 def copy(trial: Trial) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
 import scalable_fa as sfa
 
@@ -36,6 +37,22 @@ def eofs(generator: np.random.Generator) -> Figure:
     sfa.plot.patterns(model, kind="regression", ax=axes[0])
     sfa.plot.scores(model, sst, ax=axes[1])
     axes[1, 0].set_xlabel("time")
+    return figure
+
+
+def gaps(generator: np.random.Generator) -> Figure:
+    sst = ocean(generator).isel(time=slice(60))
+    haze = gaussian_filter(generator.normal(size=sst.shape), [0 if dim == "time" else 5 for dim in sst.dims])
+    cloudy = sst.where(haze < np.quantile(haze, 0.4))
+    model = sfa.select(sfa.PPCA(), cloudy, "impute", n_components=[1, 2, 5]).best
+    filled, deviation = model.impute(cloudy, return_std=True)
+    figure = Figure((9, 2.9), layout="constrained")
+    anomalies = {"cmap": "RdBu_r", "vmin": -3, "vmax": 3}
+    panels = {"Cloudy": (cloudy, anomalies), "Filled": (filled, anomalies), "Deviation": (deviation, {"cmap": "viridis"})}
+    for ax, (title, (field, colours)) in zip(figure.subplots(1, 3, sharey=True), panels.items(), strict=True):
+        bar = {"location": "bottom", "label": "K"}
+        field.isel(time=9).plot(ax=ax, x="lon", y="lat", cbar_kwargs=bar, **colours)
+        ax.set(title=title, facecolor="0.6", xlabel="", ylabel="")
     return figure
 
 
@@ -71,4 +88,5 @@ def save(figure: Figure, name: str) -> None:
 
 if __name__ == "__main__":
     save(eofs(np.random.default_rng(0)), "eofs.png")
+    save(gaps(np.random.default_rng(0)), "gaps.png")
     save(planes(np.random.default_rng(0)), "planes.png")

@@ -16,7 +16,7 @@ from scalable_fa.models.overview import overview
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.canvas import require
 from scalable_fa.plot.text import shorten
-from scalable_fa.reporting import figures, inputs, results
+from scalable_fa.reporting import figures, gaps, inputs, results
 from scalable_fa.reporting.tables import LONGEST
 
 NAMES = {
@@ -69,6 +69,7 @@ def _render(model: Any, X: Any, title: str | None) -> str:
         "Patterns": [*figures.patterns(model), *results.features(model)],
         "Scores": [] if X is None else figures.scores(model, X),
         "Diagnostics": [results.diagnostics(model), *figures.convergence(model)],
+        "Gaps": [*gaps.coverage(model), *gaps.validation(model)],
         "Data": inputs.data(model.layout_, model.mean_),
         "Parameters": [inputs.parameters(model)],
     }

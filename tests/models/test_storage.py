@@ -96,10 +96,22 @@ def test_a_failed_write_leaves_what_was_there(tmp_path):
 
 
 @pytest.mark.parametrize("name", make_models.MODELS)
-def test_format_1_keeps_opening(name, tmp_path):
-    shutil.unpack_archive(make_models.ARCHIVE, tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_keeps_opening(version, name, tmp_path):
+    shutil.unpack_archive(make_models.archive(version), tmp_path)
     model, data = sfa.load(tmp_path / f"{name}.zarr"), xr.load_dataarray(tmp_path / "data.nc")
     assert_allclose(model.transform(data[:, ::-1]), np.load(tmp_path / f"{name}.npy"), atol=1e-9)
     assert model.patterns().lat.attrs["units"] == "degrees_north"
+    if hasattr(model, "impute"):
+        deviation = model.impute(data.where(data.lat > 0), return_std=True)[1]
+        assert (deviation.isel(lat=0) > 0).all()
     if hasattr(model, "partial_fit"):
         assert model.partial_fit(data).n_samples_ == 400
+
+
+def test_a_stored_posterior_keeps_its_deviations(tmp_path):
+    shutil.unpack_archive(make_models.archive(2), tmp_path)
+    model = sfa.load(tmp_path / "bayesian.zarr")
+    found = model.impute(xr.load_dataarray(tmp_path / "cloudy.nc"), return_std=True)
+    assert_allclose(found, np.load(tmp_path / "bayesian.npy"), atol=1e-9)
+    assert [row["n_components"] for row in model.validation_] == [1, 2]

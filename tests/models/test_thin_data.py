@@ -1,0 +1,156 @@
+"""Gaps as they really come: in patches, with some features hardly seen, and some never seen together."""
+
+import warnings
+
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.ndimage import gaussian_filter
+from sklearn.base import clone
+
+import scalable_fa as sfa
+from tests.planted import dense_pca, hide, linear
+
+TRUTH = linear(40, 120, 3)
+HAZE = gaussian_filter(np.random.default_rng(0).normal(size=TRUTH.shape), (0, 3), mode="wrap")
+CLOUDY = np.where(np.quantile(HAZE, 0.35) > HAZE, TRUTH, np.nan)
+HIDDEN = np.isnan(CLOUDY)
+MODELS = [sfa.PPCA(3, n_init=1), sfa.FactorAnalysis(3, n_init=1), sfa.MixtureOfFactorAnalyzers(2, 3, n_init=1)]
+
+
+def skill(model):
+    filled, deviation = model.impute(CLOUDY, return_std=True)
+    errors = np.abs(filled - TRUTH)[HIDDEN]
+    return np.sqrt((errors**2).mean()), (errors < 1.96 * deviation[HIDDEN]).mean()
+
+
+@pytest.mark.parametrize("model", MODELS, ids=repr)
+def test_thin_data_is_filled_well_and_the_deviations_are_saved(model):
+    model = clone(model).fit(CLOUDY)
+    assert model.bayesian_
+    assert_array_equal(model.n_observed_, (~HIDDEN).sum(axis=0))
+    assert (np.diff(model.history_) >= 0).all()
+    assert model.log_likelihood_ == pytest.approx(model.score(CLOUDY))
+    error, coverage = skill(model)
+    assert error < 0.9
+    assert coverage > 0.9
+    model.save("model.zarr")
+    assert_allclose(sfa.load("model.zarr").impute(CLOUDY, return_std=True), model.impute(CLOUDY, return_std=True))
+
+
+def test_too_many_components_do_no_harm():
+    assert skill(sfa.PPCA(10, n_init=1).fit(CLOUDY))[0] < 1.03 * skill(sfa.PPCA(3, n_init=1).fit(CLOUDY))[0]
+
+
+def test_maximum_likelihood_on_thin_data_names_the_features():
+    X = linear(250, 12, 2)
+    X[:-3, 5] = np.nan
+    with pytest.warns(UserWarning, match=r"1 feature\(s\), such as .*5.* too seldom"):
+        assert not sfa.PPCA(2, bayesian=False).fit(X).bayesian_
+    assert sfa.FactorAnalysis(2).fit(X).noise_variance_[5] > 0.1
+
+
+@pytest.mark.parametrize("estimator", [sfa.PPCA, sfa.FactorAnalysis])
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_both_kinds_of_fit_agree_on_ample_data(estimator, gaps):
+    X = linear(4000, 12, 2, gaps=gaps)
+    plain, under_prior = estimator(2).fit(X), estimator(2, bayesian=True).fit(X)
+    assert (plain.bayesian_, under_prior.bayesian_) == (False, True)
+    assert_allclose(under_prior.get_covariance(), plain.get_covariance(), atol=0.02)
+
+
+def test_chunks_weights_and_checkpoints_under_the_prior():
+    model = sfa.PPCA(3, n_init=1, tol=1e-10)
+    weights = 1 + np.arange(40) % 2
+    repeated = clone(model).fit(CLOUDY.repeat(weights, axis=0))
+    for _ in range(2):
+        model.fit(da.from_array(CLOUDY, (25, 50)), sample_weight=weights, checkpoint="progress")
+        assert_allclose(model.impute(CLOUDY, return_std=True), repeated.impute(CLOUDY, return_std=True), atol=1e-3)
+    assert model.n_passes_ == 0
+
+
+def test_rotation_leaves_filled_values_and_deviations_alone():
+    model = sfa.FactorAnalysis(3, n_init=1).fit(CLOUDY)
+    before = model.impute(CLOUDY, return_std=True)
+    assert_allclose(model.rotate("promax").impute(CLOUDY, return_std=True), before, atol=1e-9)
+
+
+def test_select_by_hiding_entries_calibrates_and_reports():
+    chosen = sfa.select(sfa.PPCA(n_init=1), CLOUDY, "impute", n_components=[1, 3])
+    assert chosen.best.n_components_ == 3
+    assert {"rmse", "coverage"} <= set(chosen.table)
+    assert 0.91 < skill(chosen.best)[1] < 0.985
+    page = sfa.report(chosen.best, "page.html").read_text()
+    assert "35.0%" in page
+    assert f"{chosen.table.rmse[1]:.4g}" in page
+
+
+def test_bic_says_that_thin_data_is_beyond_it():
+    with pytest.warns(UserWarning, match='Use criterion="impute"'):
+        sfa.select(sfa.PPCA(n_init=1), CLOUDY, n_components=[2, 3])
+
+
+def test_a_start_from_a_smaller_model_reaches_the_same_fit():
+    smaller = sfa.PPCA(2, n_init=1).fit(CLOUDY)
+    grown = sfa.PPCA(3, n_init=1).fit(CLOUDY, start_from=smaller)
+    assert grown.history_[-1] == pytest.approx(sfa.PPCA(3, n_init=1).fit(CLOUDY).history_[-1], abs=0.05)
+    with pytest.raises(TypeError, match="takes no start_from"):
+        sfa.PCA(3).fit(CLOUDY, start_from=smaller)
+
+
+@pytest.mark.parametrize("pattern", ["two eras", "staggered"])
+def test_sensors_that_come_and_go(pattern):
+    time, place = np.arange(300)[:, None] / 300, np.arange(24) / 24
+    seen = np.where(time < 0.5, place < 0.7, place >= 0.3) if pattern == "two eras" else abs(time - place) < 0.4
+    rng = np.random.default_rng(1)
+    factors = rng.normal(size=(300, 4))
+    factors[:, 0].sort()
+    X = factors @ rng.normal(size=(4, 24)) + 0.1 * rng.normal(size=(300, 24))
+    gappy = np.where(seen, X, np.nan)
+    assert (sfa.PPCA(4).fit(gappy).impute(gappy) - X)[~seen].std() < 0.3
+
+
+def test_groups_that_are_never_seen_together_warn():
+    X = linear(200, 10, 2)
+    X[:100, :4] = X[100:, 4:] = np.nan
+    with pytest.warns(UserWarning, match="never seen together"):
+        sfa.PPCA(2).fit(X)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "tsqr", "krylov"])
+@pytest.mark.parametrize("chunks", [(200, 12), (31, 5)])
+def test_gaps_at_the_mean(solver, chunks):
+    X = linear(200, 12, 3, gaps=0.2)
+    filled = np.where(np.isnan(X), np.nanmean(X, axis=0), X)
+    model = sfa.PCA(3, missing="mean", solver=solver).fit(da.from_array(X, chunks))
+    variances, axes = dense_pca(filled, 3)
+    assert_allclose(model.explained_variance_, variances)
+    assert_allclose(model.transform(X), (filled - filled.mean(axis=0)) @ axes.T, atol=1e-5)
+    assert solver != "covariance" or model.n_passes_ == 1
+
+
+def test_bartlett_scores_need_enough_answers():
+    X = linear(300, 12, 3)
+    rows = np.where(np.arange(12) < [[2], [6]], X[:2], np.nan)
+    scores = sfa.FactorAnalysis(3).fit(X).transform(rows, method="bartlett")
+    assert_array_equal(np.isnan(scores), [[True] * 3, [False] * 3])
+
+
+@pytest.mark.parametrize(("missing", "text"), [("drop_rows", "12 of the 200 rows"), ("drop_features", "5 of the 12")])
+def test_dropping_over_half_warns(missing, text):
+    X = linear(200, 12, 3)
+    X[:-12, :7] = np.nan
+    with pytest.warns(UserWarning, match=text):
+        sfa.PCA(2, missing=missing).fit(X)
+    with warnings.catch_warnings(action="error"):
+        sfa.PCA(2, missing=missing).fit(X[-20:, 6:])
+
+
+def test_a_pole_without_weight_is_said_to_stay_unfilled():
+    latitude = ("lat", [30.0, 60, 90], {"units": "degrees_north"})
+    data = xr.DataArray(hide(linear(100, 12, 2), 0.1).reshape(100, 3, 4), {"lat": latitude}, ("time", "lat", "lon"))
+    model = sfa.PPCA(2, feature_weights="coslat").fit(data)
+    with pytest.warns(UserWarning, match=r"4 feature\(s\).*not filled"):
+        model.impute(data)
