@@ -1,4 +1,4 @@
-"""Inputs with the spectra, masks and gaps of real data. Each maker writes a store, and returns its reference answers."""
+"""Inputs with the spectra, masks and gaps of real data. A maker writes a store, and returns its reference answers."""
 
 from pathlib import Path
 

@@ -48,7 +48,11 @@ def gaps(generator: np.random.Generator) -> Figure:
     filled, deviation = model.impute(cloudy, return_std=True)
     figure = Figure((9, 2.9), layout="constrained")
     anomalies = {"cmap": "RdBu_r", "vmin": -3, "vmax": 3}
-    panels = {"Cloudy": (cloudy, anomalies), "Filled": (filled, anomalies), "Deviation": (deviation, {"cmap": "viridis"})}
+    panels = {
+        "Cloudy": (cloudy, anomalies),
+        "Filled": (filled, anomalies),
+        "Deviation": (deviation, {"cmap": "viridis"}),
+    }
     for ax, (title, (field, colours)) in zip(figure.subplots(1, 3, sharey=True), panels.items(), strict=True):
         bar = {"location": "bottom", "label": "K"}
         field.isel(time=9).plot(ax=ax, x="lon", y="lat", cbar_kwargs=bar, **colours)

@@ -51,9 +51,12 @@ class Panel(Storable):
             row, column = np.argwhere(bad)[0]
             raise BadValueError(kind, int(self.index[row]), int(column if columns is None else columns[column]), remedy)
 
-    def gaps(self, columns: Array | None = None) -> Array | None:
-        """Where `columns` are missing, or None if nowhere. An infinity is an error."""
-        values = select_columns(self.values, columns)
+    def gaps(self, columns: Array | None = None, selected: Array | None = None) -> Array | None:
+        """Where `columns` are missing, or None if nowhere. An infinity is an error.
+
+        `selected` is the values of those columns, if the caller has them.
+        """
+        values = select_columns(self.values, columns) if selected is None else selected
         finite = np.isfinite(values)
         if finite.all():
             return None
@@ -63,7 +66,9 @@ class Panel(Storable):
 
 def select_columns(values: Array, columns: Array | None) -> Array:
     """`values[:, columns]` for rising `columns`, with no copy when they are all there."""
-    return values if columns is None or len(columns) == values.shape[1] else values.take(columns, axis=1)
+    if columns is None or len(columns) == values.shape[1]:
+        return values
+    return values.take(columns, axis=1, mode="clip")  # which spares a check of each index
 
 
 def row_hash(index: Array, seed: int) -> Array:
@@ -127,13 +132,20 @@ class Scaling(Storable):
 
     def rows(self, panel: Panel, dtype: DTypeLike = np.float64) -> tuple[Rows, Array | slice]:
         """The usable rows of a panel, and which rows those are."""
-        gaps = None if self.missing == "none" else panel.gaps(self.present)
+        values = select_columns(panel.values, self.columns)
         usable: Array | slice = slice(None)
+        gaps = None
+        if self.missing != "none":
+            gaps = panel.gaps(self.present, values if len(self.present) == len(self.columns) else None)
         if gaps is not None:
             usable = self._usable(panel, gaps)
-            panel = panel.take(usable)
-            gaps = select_columns(gaps if np.all(usable) else gaps[usable], np.searchsorted(self.present, self.columns))
-        values = np.subtract(select_columns(panel.values, self.columns), self.mean.astype(dtype), dtype=dtype)
+            if not np.all(usable):
+                panel = panel.take(usable)
+                values = values[usable]
+                gaps = gaps[usable]
+            gaps = select_columns(gaps, np.searchsorted(self.present, self.columns))
+        own_copy = len(self.columns) < panel.values.shape[1] and values.dtype == dtype
+        values = np.subtract(values, self.mean.astype(dtype), out=values if own_copy else None, dtype=dtype)
         if (self.gain != 1).any():
             values *= self.gain.astype(dtype)
         weights = np.ones(len(values)) if panel.weights is None else panel.weights

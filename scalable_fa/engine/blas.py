@@ -1,4 +1,4 @@
-"""One BLAS thread for each Dask thread: two pools on the same cores only fight."""
+"""One BLAS thread for each Dask thread, unless cores are left over: two pools on the same cores only fight."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _controller() -> ThreadpoolController:
 
 
 class _Holders:
-    """The threads inside `one_blas_thread`, counted, and the limit that they share."""
+    """The threads inside `blas_threads`, counted, and the limit that they share."""
 
     lock = threading.Lock()
     count = 0
@@ -26,14 +26,14 @@ class _Holders:
 
 
 @contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """A context in which BLAS uses one thread.
+def blas_threads(count: int = 1) -> Iterator[None]:
+    """A context in which BLAS uses `count` threads.
 
     The limit is process-wide, so the first to enter sets it and the last to leave lifts it.
     """
     with _Holders.lock:
         if not _Holders.count:
-            _Holders.limit = _controller().limit(limits=1)
+            _Holders.limit = _controller().limit(limits=count)
         _Holders.count += 1
     try:
         yield

@@ -164,4 +164,5 @@ class Blocks:
     ) -> S:
         """The merged statistic of some of a pass's tasks."""
         graph, root, leaves = self._graphs.reduction(kernel, task_blocks, needs)
-        return run(graph, [root], leaves, advance, self.resources.client, self.schedule.threads)[0]
+        threads = self.schedule.threads  # a tight budget allows fewer than there are cores
+        return run(graph, [root], leaves, advance, self.resources.client, threads, self.resources.threads // threads)[0]

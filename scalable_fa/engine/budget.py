@@ -112,6 +112,7 @@ class Needs:
     solver: int = 0
     panel: int = PANEL_BYTES
     output: int = 0  # for each row of a block, in a map
+    between: int = 0  # the part of `solver` that is taken only between passes
 
     @property
     def panel_rows(self) -> int:
@@ -221,8 +222,8 @@ def _peak(matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regr
     for need in needs:
         tasks = blocks / blocks_per_task(matrix, need, blocks, resources.slots)
         waiting = math.ceil(math.log2(tasks))  # statistics that wait for a sibling to merge with
-        held = waiting * need.statistic + (need.statistic if resources.client else need.solver)
-        running = max(running, busy * (reading + need.working(rows)) + held)
+        held = waiting * need.statistic + (need.statistic if resources.client else need.solver - need.between)
+        running = max(running, busy * (reading + need.working(rows)) + held, 0 if resources.client else need.solver)
     parking = threads * COPIES * max(part.chunk_bytes for part in matrix.parts) if regroup else 0
     return BASELINE + max(running, parking)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.blas import one_blas_thread
+from scalable_fa.engine.blas import blas_threads
 from scalable_fa.engine.chunks import dense, edges_of, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
 
@@ -25,7 +25,7 @@ class Statistic(Protocol):
 
 def merge(*statistics: Any) -> Any:
     """The statistic of all the rows behind `statistics`, merged from left to right."""
-    with one_blas_thread():
+    with blas_threads():
         return reduce(lambda first, second: first.merge(second), statistics)
 
 
@@ -98,7 +98,7 @@ def fold(kernel: Callable[[Panel], Any], reader: Reader, blocks: range, sources:
 
 def fold_task(*arguments: Any) -> Any:
     """`fold` as a Dask task, which keeps to one BLAS thread."""
-    with one_blas_thread():
+    with blas_threads():
         return fold(*arguments)
 
 
@@ -115,7 +115,7 @@ class RowMap:
         shape = tuple(side.stop - side.start for side in reader.box(block))
         result = np.empty((math.prod(shape), *self.tail), self.dtype)
         start = 0
-        with one_blas_thread():
+        with blas_threads():
             for panel in reader.panels(block, sources, self.most) if len(result) else ():
                 result[start : start + len(panel.values)] = self.function(panel)
                 start += len(panel.values)

@@ -16,7 +16,7 @@ from dask.optimization import cull
 from dask.order import order
 from dask.task_spec import Task, TaskRef
 
-from scalable_fa.engine.blas import one_blas_thread
+from scalable_fa.engine.blas import blas_threads
 from scalable_fa.engine.waiting import gather
 
 
@@ -48,8 +48,9 @@ def run(
     advance: Callable[[], None] | None,
     client: Any,
     threads: int,
+    cores_each: int = 1,
 ) -> Sequence[Any]:
-    """Compute `keys`, calling `advance` as each of `steps` ends."""
+    """Compute `keys`, calling `advance` as each of `steps` ends. Without a client, BLAS has `cores_each` a thread."""
     if client is not None:
         return _run_on_cluster(graph, keys, steps, advance, client)
     counted = set(steps)
@@ -58,7 +59,7 @@ def run(
         callbacks.append(Callback(posttask=lambda key, *_: advance() if key in counted else None)._callback)
     # Statistics and scratch files are this process's, so a pool of processes or a client is never used here.
     get = dask.get if get_scheduler() is dask.get else dask.threaded.get
-    with one_blas_thread():
+    with blas_threads(cores_each):
         return get(graph, keys, num_workers=threads, callbacks=callbacks)
 
 

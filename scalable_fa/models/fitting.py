@@ -18,7 +18,7 @@ from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Table
 from scalable_fa.data.weights import with_sample_weight
-from scalable_fa.engine.blas import one_blas_thread
+from scalable_fa.engine.blas import blas_threads
 from scalable_fa.engine.blocks import Blocks, Tally
 from scalable_fa.engine.budget import Resources
 from scalable_fa.engine.checkpoint import Checkpoint
@@ -72,7 +72,7 @@ class Input:
         strategy = choose(routes, matrix, resources, checkpointing=saving is not None)
         generator = generator_of(random_state)
         tally = Tally(self.passes_spent)
-        threads = one_blas_thread() if matrix.shape[1] <= ONE_BLAS_THREAD_TO else nullcontext()
+        threads = blas_threads() if matrix.shape[1] <= ONE_BLAS_THREAD_TO else nullcontext()
         with saving or nullcontext(Checkpoint()) as checkpoint, threads, naming_features(layout or self.table.layout):
             passes = Passes(Blocks(matrix, strategy.schedule, resources, checkpoint, tally), strategy, generator)
             try:

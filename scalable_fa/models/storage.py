@@ -189,7 +189,7 @@ def _summary_to_dataset(summary: Summary) -> xr.Dataset:
 
 def _summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
     scatter = Gram(dataset["scatter"].values) if "scatter" in dataset else Root(dataset["root"].values)
-    vectors = {name: dataset[name].values for name in MOMENT_VECTORS}
+    vectors: dict[str, Any] = {name: dataset[name].values for name in MOMENT_VECTORS}
     attrs = dataset.attrs
     fills = {str(name).removeprefix("fill_"): item.values for name, item in dataset.items() if "fill" in item.dims}
     moments = Moments(

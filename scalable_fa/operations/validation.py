@@ -64,7 +64,7 @@ class Hiding:
 
     def __repr__(self) -> str:
         """It enters a checkpoint's fingerprint."""
-        return f"Hiding({hashlib.sha256(self.patterns).hexdigest()}, {self.seed}, {self.fold}, {self.folds})"
+        return f"Hiding({hashlib.sha256(self.patterns.tobytes()).hexdigest()}, {self.seed}, {self.fold}, {self.folds})"
 
 
 def hidings(data: Input, folds: int, generator: np.random.Generator) -> list[Hiding]:
@@ -125,13 +125,13 @@ class Errors:
     @property
     def deviation_scale(self) -> float:
         """The factor on the deviations with which that share would be 95%."""
-        return float(RATIOS[min(np.searchsorted(self._shares, 0.95), len(RATIOS) - 1)] / NORMAL_95)
+        return float(RATIOS[min(int(np.searchsorted(self._shares, 0.95)), len(RATIOS) - 1)] / NORMAL_95)
 
 
 def _errors(hiding: Hiding, impute: Any, panel: Panel) -> Sums:
     panel = panel.weighted()
     hidden = hiding.hidden(panel)
-    tested = panel.take(hidden.any(axis=1))
+    tested = panel.take(np.any(hidden, axis=1))
     hidden = hidden[hidden.any(axis=1)]
     filled, deviation = impute(hiding(tested)).transpose(1, 0, 2)
     hidden &= ~np.isnan(filled)  # a feature that was hidden wherever it was observed

@@ -71,6 +71,7 @@ def em_needs(
         parameters + packed * width,
         held + 2 * packed * width + 40 * MIB,
         24 * MIB,  # the posterior takes many short vector steps, between which threads queue for the interpreter
+        between=(2 * em_memory(parameters) + 5) * parameters + (3 if bayesian else 1) * packed * width,
     )
 
 

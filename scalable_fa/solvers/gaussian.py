@@ -136,8 +136,8 @@ class GaussianEM:
     def _with_gaps(self, count: int, notes: tuple[Note, ...]) -> Solution[Factors]:
         bayesian, thin_notes = self.climbing.decide(self.first, self.scaling.columns, count + 1)
         checkpoint = self.passes.checkpoint.scoped("bayes") if bayesian else self.passes.checkpoint
-        surplus = self._reroute(count, bayesian)
-        start = checkpoint.once("start", partial(self._first_start, count, surplus, checkpoint))
+        self.passes.reroute(self._gap_routes(count, bayesian)[1])
+        start = checkpoint.once("start", partial(self._first_start, count, bayesian, checkpoint))
         better, start_notes = checkpoint.once("restarts", partial(self._restart, start, bayesian))
         if better is not None:
             start = better
@@ -145,27 +145,30 @@ class GaussianEM:
         tol = self._tolerance(1e-8, count, bayesian or self._is_large)
         return self._climb(start, tol, bayesian, checkpoint, (*notes, *thin_notes, *start_notes))
 
-    def _reroute(self, count: int, bayesian: bool) -> int:
-        """Make room for EM with gaps. Gives the number of spare factors that the first start is to have."""
+    def _gap_routes(self, count: int, bayesian: bool) -> list[Route]:
         item = 4 if self.passes.allow_float32(self.scaling) else FLOAT
-        roomy, lean = gap_routes(self.passes.shape, count, bayesian, self._width, item)
-        heavy = self.first.features.coverage[self.scaling.columns].mean() < 1 - HEAVY_GAPS
-        surplus = 0
-        if heavy and not bayesian and self.climbing.given is None and self.passes.fits(roomy):
-            surplus = max(0, min(surplus_factors(count), min(self._width, self.first.moments.size) - 2 - count))
-        self.passes.reroute(roomy if surplus else lean)
-        return surplus
+        return gap_routes(self.passes.shape, count, bayesian, self._width, item)
 
-    def _first_start(self, count: int, surplus: int, checkpoint: Checkpoint) -> Factors:
+    def _first_start(self, count: int, bayesian: bool, checkpoint: Checkpoint) -> Factors:
         if self.climbing.given is not None:
             given = self.climbing.given.rescaled(self.scaling, self.noise_model, self.floor)
             return given.padded(count, self.passes.seeded(1))
-        observed = self._sample.observed if surplus and self._is_large else None
-        if not surplus or (observed is not None and not is_patchy(observed)):
+        roomy, lean = self._gap_routes(count, bayesian)
+        surplus = min(surplus_factors(count), min(self._width, self.first.moments.size) - 2 - count)
+        if bayesian or surplus < 1 or not self.passes.fits(roomy) or not self._has_poor_optima():
             return self._start_with_gaps(count)
         # Spare factors give groups of features that disagree a way round, and are then dropped.
+        self.passes.reroute(roomy)
         guess = partial(self._start_with_gaps, count + surplus)
-        return self._em().run(guess, 1e-3 * self._width, 25, checkpoint.scoped("spare")).proposal.leading(count)
+        climb = self._em().run(guess, 1e-3 * self._width, 25, checkpoint.scoped("spare"))
+        self.passes.reroute(lean)
+        return climb.proposal.leading(count)
+
+    def _has_poor_optima(self) -> bool:
+        """Whether the gaps are heavy and, in large data, also patchy."""
+        if self.first.features.coverage[self.scaling.columns].mean() >= 1 - HEAVY_GAPS:
+            return False
+        return not self._is_large or self._sample.observed is None or is_patchy(self._sample.observed)
 
     def _restart(self, start: Factors, bayesian: bool) -> tuple[Factors | None, tuple[Note, ...]]:
         """A better start than the first, if there is one, and what the sample says about the gaps."""

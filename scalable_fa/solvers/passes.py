@@ -169,7 +169,7 @@ def _filled(passes: Passes, treatment: Treatment, moments: Moments) -> Moments:
 
 def _survey_filled(mean: Array, masked: Array, panel: Panel) -> Moments:
     gaps = np.isnan(panel.values) | masked
-    return Survey("root")(replace(panel, values=np.where(gaps, mean, panel.values)).take(~gaps.all(axis=1)))
+    return Survey("root")(replace(panel, values=np.where(gaps, mean, panel.values)).take(~np.all(gaps, axis=1)))
 
 
 class TooFewRowsError(ValueError):

@@ -18,7 +18,7 @@ from scalable_fa.algebra.em import NOISE_MODELS
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.panel import Rows
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.blas import one_blas_thread
+from scalable_fa.engine.blas import blas_threads
 from scalable_fa.solvers.em import EM, Climb, in_memory
 
 TRIAL = (1e-3, 12)  # a tolerance and steps: enough to tell a promising start from a poor one
@@ -87,7 +87,7 @@ class Starts:
             key: Task(key, em.run, partial(replace, model), tol, steps) for key, model in zip(keys, models, strict=True)
         }
         large = self.rows.values.size > 2**17  # on small arrays, threads only queue for the interpreter
-        with one_blas_thread():
+        with blas_threads():
             climbs = dask.threaded.get(graph, keys, num_workers=self.threads) if large else dask.get(graph, keys)
         attempts = [
             Attempt(model, climb, (self._sound(climb.proposal), float(climb.history[-1])))

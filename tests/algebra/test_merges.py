@@ -148,7 +148,7 @@ def test_expectations(gaps, weighted, generator, clusters, count):
     merged = in_pieces(lambda some: em.expect(model, some), rows, generator)
 
     assert merged.log_likelihood == pytest.approx(whole.log_likelihood)
-    assert merged.sizes.sum() == pytest.approx(weights.sum())
+    assert merged.latent[:, -1, -1].sum() == pytest.approx(weights.sum())
     for name in ("cross", "squares", "latent"):
         assert_allclose(getattr(merged, name), getattr(whole, name), atol=1e-9)
     # A complete row may count under `complete` or under `partial`, by the company it is in. The M-step adds them.

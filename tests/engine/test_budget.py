@@ -127,7 +127,7 @@ def test_the_default_budget_follows_a_slurm_job(monkeypatch):
     assert sfa.plan(sfa.PCA(2), linear()).budget_bytes == 1200 * MIB
 
 
-def test_tasks_have_one_blas_thread_and_the_limit_is_lifted(small_blocks):
+def test_tasks_have_blas_threads_and_the_limit_is_lifted(small_blocks):
     seen = set()
 
     def watch(block):

@@ -20,6 +20,11 @@ HIDDEN = np.isnan(CLOUDY)
 MODELS = [sfa.PPCA(3, n_init=1), sfa.FactorAnalysis(3, n_init=1), sfa.MixtureOfFactorAnalyzers(2, 3, n_init=1)]
 
 
+@pytest.fixture(autouse=True)
+def in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def skill(model):
     filled, deviation = model.impute(CLOUDY, return_std=True)
     errors = np.abs(filled - TRUTH)[HIDDEN]
@@ -49,7 +54,7 @@ def test_maximum_likelihood_on_thin_data_names_the_features():
     X[:-3, 5] = np.nan
     with pytest.warns(UserWarning, match=r"1 feature\(s\), such as .*5.* too seldom"):
         assert not sfa.PPCA(2, bayesian=False).fit(X).bayesian_
-    assert sfa.FactorAnalysis(2).fit(X).noise_variance_[5] > 0.1
+    assert not sfa.FactorAnalysis(2).fit(X).heywood_[5]
 
 
 @pytest.mark.parametrize("estimator", [sfa.PPCA, sfa.FactorAnalysis])

@@ -76,7 +76,10 @@ def test_an_interrupted_fit_resumes_to_the_calm_answer_with_fewer_reads(name, fi
     np.testing.assert_allclose(resumed.noise_variance_, calm.noise_variance_, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name, case in INTERRUPTIONS.items() if case.mid_pass])
+# After "gaps-start" comes a pass that samples rows for other starts, and it takes the place of the stored half.
+@pytest.mark.parametrize(
+    "name", [name for name, case in INTERRUPTIONS.items() if case.mid_pass and name != "gaps-start"]
+)
 def test_the_finished_half_of_a_pass_is_not_read_again(name, fit):
     shutil.copytree("stored", "without")
     Path("without/pass.npz").unlink()
