@@ -7,6 +7,7 @@ Error = tuple[str, float]
 SINGULAR_VALUES = "singular values"
 NOISE = "noise variances"
 AMARI = "Amari distance"
+FILLED = "filled values"
 LIKELIHOOD = "log-likelihood gain"
 
 
@@ -43,4 +44,4 @@ def log_likelihood(found: float, reference: dict) -> Error:
 def filled_values(found: np.ndarray, reference: dict) -> Error:
     """The root mean square error under the clouds, on the days that are judged."""
     hidden = reference["hidden"]
-    return "filled values", float(np.sqrt(np.nanmean((found.reshape(hidden.shape) - hidden) ** 2, dtype=np.float64)))
+    return FILLED, float(np.sqrt(np.nanmean((found.reshape(hidden.shape) - hidden) ** 2, dtype=np.float64)))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from dask.utils import format_bytes, parse_bytes
 
-from benchmarks import comparisons, workloads
+from benchmarks import comparisons, errors, workloads
 from benchmarks.comparisons import Speedup
 from benchmarks.contenders import Contender
 from benchmarks.runner import Results
@@ -62,7 +62,8 @@ def _contender(contender: Contender, found: Measurement) -> dict[str, str]:
 
 
 def _error(contender: Contender, measure: str, value: float) -> str:
-    return _verdict(f"{measure} {value:.2g}", not contender.is_ours or comparisons.accurate(measure, value))
+    digits = 5 if measure == errors.FILLED else 2  # most of that error is in the data, and shared by all
+    return _verdict(f"{measure} {value:.{digits}g}", not contender.is_ours or comparisons.accurate(measure, value))
 
 
 def _scheduler(contender: Contender, found: Measurement) -> dict[str, str]:

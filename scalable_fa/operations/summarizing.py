@@ -12,7 +12,7 @@ from scalable_fa.data.table import Dims, open_table
 from scalable_fa.models.checks import POLICIES, check_choice
 from scalable_fa.models.fitting import Input, as_warnings
 from scalable_fa.solvers.passes import Treatment, survey
-from scalable_fa.solvers.routes import for_mean_filling, summary_route
+from scalable_fa.solvers.routes import summary_route
 
 
 def summarize(X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: str = "marginalize") -> Summary:
@@ -26,20 +26,19 @@ def summarize(X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: s
         Frequencies: a weight of 2 equals repeating the row.
     dim : str or list of str, optional
         The sample dimensions of labelled data. By default time, or else the first of two.
-    missing : "marginalize", "drop_rows", "drop_features", "mean" or "raise"
-        Scattered gaps have no exact summary, so they are an error unless they are dropped, or set to the mean of
-        these rows.
+    missing : "marginalize", "drop_rows", "drop_features" or "raise"
+        Scattered gaps have no exact summary, so they are an error unless they are dropped.
 
     Returns
     -------
     Summary
         PCA, PPCA and FactorAnalysis can fit and score it, and `a + b` is the summary of both sets of rows.
     """
-    check_choice("missing", missing, POLICIES)
+    # Rows filled with their own means would not add up with others.
+    check_choice("missing", missing, [policy for policy in POLICIES if policy != "mean"])
     data = Input.of(open_table(X, dim), sample_weight)
     layout = data.table.layout
-    route = summary_route(data.shape)
-    with data.passes([for_mean_filling(route) if missing == "mean" else route]) as passes:
+    with data.passes([summary_route(data.shape)]) as passes:
         for warning in as_warnings(data.notes(), layout):
             warnings.warn(warning, stacklevel=2)
         (moments,) = survey(passes, Treatment(np.ones(layout.width), missing=missing))
@@ -48,4 +47,4 @@ def summarize(X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: s
             moments.refuse_gaps("A Summary")
     for warning in as_warnings(moments.notes(np.ones(layout.width, bool), passes.epsilon), layout):
         warnings.warn(warning, stacklevel=2)
-    return Summary(moments.with_gaps_at_the_mean() if missing == "mean" else moments, layout, passes.epsilon)
+    return Summary(moments, layout, passes.epsilon)

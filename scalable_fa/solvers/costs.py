@@ -66,11 +66,13 @@ def em_needs(
         held += 4 * packed * width
     if not gaps:
         return Needs(row, parameters, held)
+    statistic = parameters + packed * width
     return Needs(
         (4 * item + 8) * width + 6 * clusters * (count + 2) * FLOAT + 5 * packed,
-        parameters + packed * width,
+        statistic,
         held + 2 * packed * width + 40 * MIB,
-        24 * MIB,  # the posterior takes many short vector steps, between which threads queue for the interpreter
+        # The posterior takes many short vector steps, between which threads queue for the interpreter.
+        max(24 * MIB, 3 * statistic),
         between=(2 * em_memory(parameters) + 5) * parameters + (3 if bayesian else 1) * packed * width,
     )
 

@@ -104,7 +104,8 @@ def require_passes(passes: Passes | None) -> Passes:
     """The passes, for a solver that cannot work from moments alone."""
     if passes is None:
         raise ValueError(
-            'This needs passes over the data, and a Summary has no rows. Use solver="auto", or fit the data itself.'
+            'This needs passes over the data, and a Summary has no rows. Use solver="auto" and bayesian="auto", or fit '
+            "the data itself."
         )
     return passes
 

@@ -49,6 +49,11 @@ def test_too_many_components_do_no_harm():
     assert skill(sfa.PPCA(10, n_init=1).fit(CLOUDY))[0] < 1.03 * skill(sfa.PPCA(3, n_init=1).fit(CLOUDY))[0]
 
 
+def test_pca_says_which_axes_the_prior_left_arbitrary():
+    with pytest.warns(UserWarning, match="through PPCA"), pytest.warns(UserWarning, match="only 3 of the 6 components"):
+        sfa.PCA(6).fit(CLOUDY[:20])
+
+
 def test_maximum_likelihood_on_thin_data_names_the_features():
     X = linear(250, 12, 2)
     X[:-3, 5] = np.nan
@@ -134,6 +139,8 @@ def test_gaps_at_the_mean(solver, chunks):
     assert_allclose(model.explained_variance_, variances)
     assert_allclose(model.transform(X), (filled - filled.mean(axis=0)) @ axes.T, atol=1e-5)
     assert solver != "covariance" or model.n_passes_ == 1
+    with pytest.raises(ValueError, match="not 'mean'"):
+        sfa.summarize(X, missing="mean")
 
 
 def test_bartlett_scores_need_enough_answers():
