@@ -21,10 +21,12 @@ from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import match
 from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import Table
-from scalable_fa.models.applying import reduce_rows
+from scalable_fa.engine.budget import Needs
+from scalable_fa.models.applying import map_rows, reduce_rows
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_count, generator_of
 from scalable_fa.models.fitting import naming_features
+from scalable_fa.solvers.costs import filling_needs
 from scalable_fa.solvers.problem import Given
 
 if TYPE_CHECKING:
@@ -211,7 +213,11 @@ class Generative(Density):
             The kernel's, over all panels.
         """
         fill = partial(kernel, self._imputation().impute_with_deviation)
-        return reduce_rows(table, fill, self._needs(), "validating")
+        return reduce_rows(table, fill, self._filling_needs(), "validating")
+
+    def _filling_needs(self) -> Needs:
+        clusters, width, count = self._factors().loadings.shape
+        return filling_needs(self._needs(), width, count, clusters, self.bayesian_)
 
     def training_likelihood(self) -> Likelihood:
         """Give the log-likelihood and information criteria of the training data, with no pass.
@@ -251,9 +257,10 @@ class Generative(Density):
                 "that are small there but not zero."
             )
             warnings.warn(text, stacklevel=2)
+        needs = self._filling_needs()
         if not return_std:
-            return table.like_input(self._map(table, self._imputation().impute, (width,)))
-        both = self._map(table, self._imputation().impute_with_deviation, (2, width))
+            return table.like_input(map_rows(table, self._imputation().impute, (width,), needs))
+        both = map_rows(table, self._imputation().impute_with_deviation, (2, width), needs)
         return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :])
 
     def sample(self, n_samples: int, random_state: Any = None) -> Any:

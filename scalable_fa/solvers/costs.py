@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from scalable_fa.algebra.packed import packed_length
 from scalable_fa.engine.budget import MIB, Needs
 from scalable_fa.engine.matrix import Matrix
@@ -86,6 +88,12 @@ def map_needs(width: int, count: int, clusters: int = 1) -> Needs:
     """Any per-row result, gaps included."""
     row = 8 * width + clusters * (6 * (count + 2) + 4 * packed_length(count))
     return Needs(row * FLOAT, 0, 5 * clusters * (count + 2) * width * FLOAT, 32 * MIB)
+
+
+def filling_needs(needs: Needs, width: int, count: int, clusters: int, bayesian: bool) -> Needs:
+    """A map that is sure to meet gaps, and so holds each feature's packed second moments, and any uncertainty."""
+    packed = clusters * packed_length(count + 1) * width * FLOAT
+    return replace(needs, solver=needs.solver + (2 if bayesian else 1) * packed)
 
 
 def sweep_needs(count: int) -> Needs:
