@@ -10,6 +10,8 @@ component analysis in the presence of missing values, J. Mach. Learn. Res. 11.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import scipy.optimize
 
@@ -21,6 +23,7 @@ from scalable_fa.algebra.types import Array
 
 MEAN_VARIANCE = 1.0  # of the prior on a mean, about the observed one, in units where a typical feature's variance is 1
 NOISE_ROWS = 4.0  # the weight with which each feature's own noise is pulled to that of the others
+FADED = 1e-2  # the signal-to-noise ratio, summed over features, below which a factor is switched off
 LEAST_VARIANCE = 1e-12  # of a factor's loadings; below it they are zero, as numbers near underflow are slow
 
 
@@ -55,6 +58,19 @@ def maximize(found: Expectations, model: Factors, noise_model: str, floor: float
     changed = updated.in_basis(_best_basis(latent, _second_moments(updated)))
     changed.loadings[np.abs(changed.loadings) < LEAST_VARIANCE] = 0
     return changed
+
+
+def without_faded(model: Factors) -> tuple[Factors, int]:
+    """One cluster's model with its faded directions at exactly zero, and the number of the others.
+
+    What is left of them when the iteration stops would give Bartlett scores of any size.
+    """
+    loadings = model.loadings[0]
+    strengths, directions = np.linalg.eigh((loadings.T / model.noise[0]) @ loadings)
+    kept = directions[:, strengths > FADED]
+    if kept.shape == directions.shape:
+        return model, len(kept)
+    return replace(model, loadings=(loadings @ kept @ kept.T)[None]), kept.shape[1]
 
 
 def _typical_noise(model: Factors) -> Array:

@@ -22,8 +22,10 @@ def too_few(counts: Array, weight: float, parameters: int) -> Array:
 
 
 def thin_features(moments: Moments, columns: Array, parameters: int) -> Array:
-    """Those of `columns` that gaps leave with too few values."""
-    return columns[(moments.holes[columns] > 0) & too_few(moments.count[columns], moments.weight, parameters)]
+    """Those of `columns` that gaps leave with too few values. Small weights do not make a row count for less."""
+    holes = moments.holes[columns]
+    by_weight = too_few(moments.count[columns], moments.weight, parameters)
+    return columns[(holes > 0) & by_weight & too_few(moments.size - holes, moments.size, parameters)]
 
 
 def is_patchy(observed: Array) -> bool:

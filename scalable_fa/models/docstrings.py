@@ -26,7 +26,8 @@ random_state : int, NumPy generator or None, default 0
 bayesian : "auto", True or False
     True puts a Gaussian prior on the loadings, whose variance is learnt for each component, and carries their
     uncertainty into filled values. False is maximum likelihood. "auto" is True where gaps leave some feature with too
-    few values for its parameters. `bayesian_` tells which ran, and `n_observed_` each feature's count.""",
+    few values for its parameters. `bayesian_` tells which ran, and `n_observed_` each feature's count. PCA heeds
+    it only where there are gaps.""",
     "shared attributes": """\
 mean_, scale_, feature_weights_ : arrays of shape (n_features,)
     The model describes u = (x - mean_) * feature_weights_ / scale_. A masked feature is NaN in every array.

@@ -27,7 +27,7 @@ from scalable_fa.models.checks import check_choice, check_limit
 from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.fitting import Fitted, Input, as_warnings, likelihood_attributes, naming_features
 from scalable_fa.solvers.passes import FirstPass, TooFewRowsError, survey
-from scalable_fa.solvers.problem import Problem, Solution
+from scalable_fa.solvers.problem import Climbing, Problem, Solution
 from scalable_fa.solvers.routes import batch_route
 
 
@@ -225,6 +225,11 @@ class FactorModel(Linear):
 
     noise_variance_: Any
     prior_mean_: Array
+    bayesian: bool | str
+
+    @property
+    def summary_form(self) -> str | None:
+        return None if Climbing(self.bayesian).insists_on_bayes else super().summary_form
 
     def _factor_attributes(self, solution: Solution[Factors]) -> tuple[Fitted, Array]:
         """The attributes but for the noise; and the noise of each modelled feature, in the model's units."""

@@ -106,6 +106,8 @@ class PCA(Density, Linear):
         return replace(super().treatment(layout), center=bool(self.center))
 
     def _problem(self, stopping: Stopping) -> PCAProblem:
+        if self.missing == "mean" and not self.center:
+            raise ValueError("center=False keeps no means to fill gaps with. Fill them first, or use center=True.")
         return PCAProblem(self.n_components, stopping, self.solver, climbing=climbing_of(self.bayesian))
 
     def _attributes(self, solution: Solution[Axes]) -> tuple[Fitted, list[Note]]:

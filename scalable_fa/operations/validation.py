@@ -32,6 +32,7 @@ MOST_PATTERNS = 512
 PATTERN_ENTRIES = 2**22  # in all the rows that are drawn for their gaps
 ENOUGH_ROWS = 200  # with hidden entries; fewer rows than this are all used, a fold at a time
 SCATTERED = 0.1  # the share of a row that is hidden at random where the data has next to no gaps to imitate
+UNLIKE_SCALES = 20  # times the median deviation
 NORMAL_95 = 1.959964
 RATIOS = np.geomspace(1e-3, 1e3, 2401)  # the edges of a histogram of errors over their deviations
 
@@ -186,7 +187,20 @@ def select_by_imputing(
     best = candidates[chosen].fit(data.table, checkpoint=folder(f"{chosen}-all"))
     best.deviation_scale_ = errors[chosen].deviation_scale
     best.validation_ = [{name: plain(value) for name, value in row.items()} for row in rows]
+    _warn_of_scales(best)
     return best, pd.DataFrame(rows)
+
+
+def _warn_of_scales(model: Any) -> None:
+    varying = np.flatnonzero(model.feature_variance_ > 0)
+    deviations = np.sqrt(model.feature_variance_[varying]) * model.scale_[varying] / model.feature_weights_[varying]
+    if (ratio := deviations.max() / np.median(deviations)) > UNLIKE_SCALES:
+        warnings.warn(
+            f"Errors are compared in the input's units, in which {model.layout_.name_of(varying[deviations.argmax()])} "
+            f"varies {ratio:,.0f} times as much as a typical feature, so such features decide the choice. Divide each "
+            "feature by its deviation first.",
+            stacklevel=4,
+        )
 
 
 def _check_imputing(candidates: list[Any], X: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.bayes import without_faded
 from scalable_fa.algebra.coverage import is_patchy
 from scalable_fa.algebra.em import NOISE_MODELS
 from scalable_fa.algebra.gaussian import Factors
@@ -33,6 +34,10 @@ HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local 
 MOST_BY_DEFAULT_TO = 64  # features for which, with gaps, None means as many components as they allow
 LARGE_FROM = 2**24  # entries, from which EM stops once its steps are small beside the parameters' sampling error
 FEW_GAPS = 0.05  # the share of large data's entries below which gaps cause no poor optima
+ALL_FADED = (
+    "The observed values support no component, so every loading is zero and gaps are filled with means. Sample weights "
+    "count as frequencies: if you gave small ones, scale them to sum to the number of samples."
+)
 
 
 def tolerance_for_sampling_error(parameters: int, weight: float) -> float:
@@ -108,6 +113,10 @@ class GaussianEM:
     ) -> Solution[Factors]:
         em = self._em(bayesian)
         climb = em.run(start, tol, self.stopping.max_iter, checkpoint)
+        if bayesian:
+            model, supported = without_faded(climb.model)
+            climb = replace(climb, model=model)
+            notes = notes if supported else (*notes, Note(ALL_FADED))
         return with_likelihood(solution_of(climb, self.scaling, self.first, "em", notes), em, checkpoint)
 
     @property
@@ -178,9 +187,9 @@ class GaussianEM:
             return None, ()
         rows = self._sample
         count = start.loadings.shape[2]
-        if unlinked := unlinked_note(rows, self.scaling.columns):
-            return None, unlinked
         whole = len(rows) == self.first.moments.size
+        if unlinked := unlinked_note(rows, self.scaling.columns, whole):
+            return None, unlinked
         if not n_init and len(rows) < (4 if whole else 10) * (count + 1):  # too few to tell starts apart
             return None, ()
         seen = len(rows) if rows.observed is None else rows.observed.sum(axis=0).min()

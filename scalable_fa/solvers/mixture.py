@@ -107,7 +107,8 @@ class MixtureProblem(Problem):
             tol = self.stopping.tolerance(max(tol, tolerance_for_sampling_error(parameters, em.weight)))
         checkpoint = passes.checkpoint.scoped("bayes") if bayesian else passes.checkpoint
         climb = em.run(start, tol, self.stopping.max_iter, checkpoint)
-        notes = (*notes, *thin_notes, *unlinked_note(rows, scaling.columns), *self._floored(climb.model, scaling))
+        unlinked = unlinked_note(rows, scaling.columns, whole=len(rows) == first.moments.size)
+        notes = (*notes, *thin_notes, *unlinked, *self._floored(climb.model, scaling))
         return with_likelihood(solution_of(climb, scaling, first, "em", notes), em, checkpoint)
 
     def _tolerance(self, in_memory: bool, width: int) -> float:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from scalable_fa.algebra.bayes import without_faded
 from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Scaling
@@ -24,7 +25,6 @@ from scalable_fa.solvers.spectrum import leading_spectrum
 FORMS = {"covariance": "gram", "tsqr": "root", "krylov": "sketch", "em": "sketch"}
 SOLVERS = {"gram": "covariance", "root": "tsqr", "sketch": "krylov"}
 NOISE_FLOOR = 1e-10  # of the median variance
-FADED = 1e-3  # of the noise variance
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class PCAProblem(Problem):
         ppca = _by_em(self, first, passes, scaling, wanted)
         loadings = ppca.parameters.loadings[0]
         noise = float(ppca.parameters.noise[0, 0])
-        faded = _faded_notes(loadings, noise) if ppca.parameters.uncertainty is not None else ()
+        faded = _faded_notes(ppca.parameters) if ppca.parameters.uncertainty is not None else ()
         all_wanted = self.count is None or self.count >= width
         if all_wanted and loadings.shape[1] == width - 1:  # the last axis is what is left
             loadings = np.pad(loadings, ((0, 0), (0, 1)))
@@ -88,14 +88,15 @@ class PCAProblem(Problem):
         return Solution(axes, scaling, first, "em", ppca.iterations, ppca.converged, (note, *ppca.notes, *faded))
 
 
-def _faded_notes(loadings: Array, noise: float) -> tuple[Note, ...]:
+def _faded_notes(model: Factors) -> tuple[Note, ...]:
     """A note if the prior has switched off some components, whose axes then mean nothing."""
-    kept = int((np.linalg.svd(loadings, compute_uv=False) ** 2 > FADED * noise).sum())
+    kept = without_faded(model)[1]
+    count = model.loadings.shape[2]
     text = (
-        f"The observed values support only {kept} of the {loadings.shape[1]} components. The others have the noise's "
+        f"The observed values support only {kept} of the {count} components. The others have the noise's "
         "variance, and their directions are arbitrary. Ask for fewer."
     )
-    return (Note(text),) if kept < loadings.shape[1] else ()
+    return (Note(text),) if kept < count else ()
 
 
 @dataclass(frozen=True)

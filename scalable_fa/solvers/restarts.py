@@ -157,11 +157,13 @@ class Restarts:
 KINDS: list[Callable[[Restarts], Factors]] = [Restarts._grown, Restarts._random, Restarts._with_spares]
 
 
-def unlinked_note(rows: Rows, columns: Array) -> tuple[Note, ...]:
-    """A note if the sample's features fall into groups that are never seen together."""
+def unlinked_note(rows: Rows, columns: Array, whole: bool) -> tuple[Note, ...]:
+    """A note if the features fall into groups that no row links. Unless `whole`, the rows are only a sample."""
     apart = np.zeros(0, int) if rows.observed is None else unlinked_features(rows.observed)
+    where = "" if whole else f" in a sample of {len(rows):,} rows"
     text = (
-        f"{len(apart)} feature(s), such as {{features}}, are never seen together with the others, so nothing tells how "
-        "the two groups go together, and values filled from one into the other are guesses. Fit each group by itself."
+        f"{len(apart)} feature(s), such as {{features}}, are never seen together with the others{where}, so little or "
+        "nothing tells how the two groups go together, and values filled from one into the other may be far off. Fit "
+        "each group by itself."
     )
     return (Note.about(columns[apart], text),) if len(apart) else ()

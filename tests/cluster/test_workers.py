@@ -185,7 +185,7 @@ def test_an_error_on_a_worker_keeps_its_message_and_leaves_no_tasks(on_workers, 
 
 
 def test_a_checkpoint_begun_on_threads_is_finished_on_workers(on_workers, tmp_path):
-    data, model = stored(tmp_path / "data.zarr", planted(gaps=0.1)), sfa.FactorAnalysis(3, tol=1e-3)
+    data, model = stored(tmp_path / "data.zarr", planted(gaps=0.1)), sfa.FactorAnalysis(3, tol=1e-3, n_init=1)
     with pytest.warns(UserWarning, match="not converged"):
         clone(model).set_params(max_iter=3).fit(data, checkpoint=tmp_path / "checkpoint")
     expected = clone(model).fit(data)

@@ -147,7 +147,7 @@ def test_a_rerun_gives_the_same_bits_and_can_show_progress(small_blocks, capsys)
     assert not capsys.readouterr().err
     with dask.config.set({"scalable_fa.progress": True}):
         assert (sfa.PPCA(3).fit(data).components_ == first.components_).all()
-    assert "pass 3: EM" in capsys.readouterr().err
+    assert "pass 4: EM" in capsys.readouterr().err
 
 
 MEASURE = """

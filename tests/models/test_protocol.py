@@ -22,7 +22,8 @@ X = linear()
 @pytest.mark.parametrize("kind", KINDS)
 def test_check_estimator(kind):
     random = {f"check_sample_weight_equivalence_on_{form}_data": "random starts" for form in ("dense", "sparse")}
-    results = check_estimator(kind(), expected_failed_checks=random if kind in KINDS[3:] else None, on_fail=None)
+    model = kind(n_init=1) if "n_init" in kind().get_params() else kind()  # more starts only take time
+    results = check_estimator(model, expected_failed_checks=random if kind in KINDS[3:] else None, on_fail=None)
     assert {result["check_name"]: result["exception"] for result in results if result["status"] == "failed"} == {}
 
 

@@ -166,3 +166,38 @@ def test_a_pole_without_weight_is_said_to_stay_unfilled():
     model = sfa.PPCA(2, feature_weights="coslat").fit(data)
     with pytest.warns(UserWarning, match=r"4 feature\(s\).*not filled"):
         model.impute(data)
+
+
+def test_means_cannot_fill_gaps_without_centring():
+    with pytest.raises(ValueError, match="no means to fill gaps with"):
+        sfa.PCA(2, missing="mean", center=False).fit(CLOUDY)
+
+
+def test_small_weights_do_not_make_data_thin():
+    X = linear(120, 12, 2, gaps=0.3)
+    small = np.full(120, 0.03)
+    assert_allclose(
+        sfa.PPCA(2, n_init=1).fit(X, sample_weight=small).impute(X), sfa.PPCA(2).fit(X).impute(X), atol=0.01
+    )
+    with pytest.warns(UserWarning, match="support no component"):
+        sfa.PPCA(2, n_init=1, bayesian=True).fit(X, sample_weight=small)
+
+
+@pytest.mark.parametrize("estimator", [sfa.PPCA, sfa.FactorAnalysis])
+def test_faded_factors_have_bartlett_scores_of_zero(estimator):
+    X = linear(60, 20, 2, gaps=0.4)
+    scores = estimator(5, n_init=1).fit(X).transform(X, method="bartlett")
+    assert np.abs(scores[:, 3:]).max() < 1e-3
+
+
+@pytest.mark.parametrize("criterion", ["bic", "cv"])
+def test_selecting_under_the_prior_on_complete_data(criterion):
+    assert (
+        sfa.select(sfa.PPCA(bayesian=True), linear(200, 12, 2), criterion, n_components=[1, 2]).best.n_components == 2
+    )
+
+
+def test_select_says_when_units_decide():
+    X = linear(100, 8, 2, gaps=0.1) * np.r_[1e3, np.ones(7)]
+    with pytest.warns(UserWarning, match="x0 varies .* times as much"):
+        sfa.select(sfa.FactorAnalysis(n_init=1, standardize=True), X, "impute", folds=2, n_components=[1])
