@@ -73,7 +73,8 @@ def is_local(files: Any) -> bool:
 def zarr_store(files: Any, path: str, read_only: bool = False) -> Any:
     if is_local(files):
         return zarr.storage.LocalStore(path, read_only=read_only)
-    return zarr.storage.FsspecStore.from_mapper(files.get_mapper(path), read_only=read_only)
+    absent = (FileNotFoundError, IsADirectoryError, NotADirectoryError, KeyError)  # the last from a ZIP file
+    return zarr.storage.FsspecStore.from_mapper(files.get_mapper(path), read_only, allowed_exceptions=absent)
 
 
 def is_zarr(files: Any, path: str) -> bool:

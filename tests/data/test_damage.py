@@ -87,7 +87,8 @@ def test_a_store_that_cannot_be_seen(view):
     model = sfa.PCA(2).fit(view[5:])
     scores = model.transform(view[5:].astype(float))
     os.rename("a.zarr", "b.zarr")  # noqa: PTH104
-    with pytest.raises(FileNotFoundError, match="every worker must see it"):
+    # Older Dask leaves the store unopened, and then Zarr itself notices.
+    with pytest.raises(FileNotFoundError, match=r"every worker must see it|a\.zarr/a does not exist"):
         scores.compute()
 
 

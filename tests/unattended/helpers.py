@@ -34,6 +34,7 @@ def ocean(days):
 
 
 def stored_ocean(path, dataset, chunks=(10, 2, 2), **encoding):
+    encoding = encoding or {"fill_value": np.nan}  # which older xarray does not choose by itself
     encodings = {name: {"chunks": chunks, **encoding} for name in dataset.data_vars}
     dataset.to_zarr(path, encoding=encodings, consolidated=False, write_empty_chunks=False)
 
