@@ -233,6 +233,29 @@ def test_the_command_reaches_a_scheduler_by_address_and_leaves_it_running(cluste
     assert_same(sfa.load(tmp_path / "model.zarr"), sfa.FactorAnalysis(3).fit(data))
 
 
+def test_netcdf_is_written_here_in_batches_that_share_their_common_work(on_workers, tmp_path):
+    def noted(sums, axis, keepdims):
+        with (tmp_path / "means").open("a") as log:
+            log.write("x" if sums.size > 1 else "")  # Dask also tries it on an empty array
+        return sums.sum(axis, keepdims=keepdims) / 1200
+
+    values = planted()
+    model = sfa.PCA(3).fit(values)
+    lazy = da.from_array(values, chunks=(100, -1))
+    mean = da.reduction(lazy, np.sum, noted, axis=0, dtype=float, split_every=16, meta=np.empty(0))
+    anomalies = lazy - mean
+    with on_workers():
+        rebuilt = model.reconstruct(lazy)
+        result = xr.Dataset({name: (("t", "x"), item) for name, item in {"a": anomalies, "b": anomalies}.items()})
+        with dask.config.set({"scalable_fa.memory": BASELINE + 200_000}):  # room for three chunks
+            sfa.write(result.assign(rebuilt=(("t", "x"), rebuilt)), tmp_path / "out.nc")
+    found = xr.load_dataset(tmp_path / "out.nc")
+    np.testing.assert_allclose(found.a, values - values.mean(0), atol=1e-12)
+    np.testing.assert_array_equal(found.b, found.a)
+    np.testing.assert_allclose(found.rebuilt, model.reconstruct(values))
+    assert (tmp_path / "means").read_text() == "x"
+
+
 def stalling(marker):
     """`fold_task`, except that the first call anywhere gives its process's id and waits to be killed."""
 
@@ -248,6 +271,7 @@ def stalling(marker):
     return fold_task
 
 
+# This comes last, as a cluster whose workers were all killed at once may not get them all back.
 @pytest.mark.parametrize(("name", "gaps", "everyone"), [("fa-em", 0.1, False), ("ica", 0, True)])
 def test_workers_killed_in_the_middle_of_a_pass(on_workers, cluster, tmp_path, monkeypatch, name, gaps, everyone):
     """ICA's workers hold the projected rows, so these must be made again."""
@@ -271,26 +295,3 @@ def test_workers_killed_in_the_middle_of_a_pass(on_workers, cluster, tmp_path, m
         found = clone(MODELS[name]).fit(data)
     assert int(marker.read_text()) not in cluster.run(os.getpid).values()
     assert_same(found, calm, tolerance=0)
-
-
-def test_netcdf_is_written_here_in_batches_that_share_their_common_work(on_workers, tmp_path):
-    def noted(sums, axis, keepdims):
-        with (tmp_path / "means").open("a") as log:
-            log.write("x" if sums.size > 1 else "")  # Dask also tries it on an empty array
-        return sums.sum(axis, keepdims=keepdims) / 1200
-
-    values = planted()
-    model = sfa.PCA(3).fit(values)
-    lazy = da.from_array(values, chunks=(100, -1))
-    mean = da.reduction(lazy, np.sum, noted, axis=0, dtype=float, split_every=16, meta=np.empty(0))
-    anomalies = lazy - mean
-    with on_workers():
-        rebuilt = model.reconstruct(lazy)
-        result = xr.Dataset({name: (("t", "x"), item) for name, item in {"a": anomalies, "b": anomalies}.items()})
-        with dask.config.set({"scalable_fa.memory": BASELINE + 200_000}):  # room for three chunks
-            sfa.write(result.assign(rebuilt=(("t", "x"), rebuilt)), tmp_path / "out.nc")
-    found = xr.load_dataset(tmp_path / "out.nc")
-    np.testing.assert_allclose(found.a, values - values.mean(0), atol=1e-12)
-    np.testing.assert_array_equal(found.b, found.a)
-    np.testing.assert_allclose(found.rebuilt, model.reconstruct(values))
-    assert (tmp_path / "means").read_text() == "x"

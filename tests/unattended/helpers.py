@@ -34,7 +34,8 @@ def ocean(days):
 
 
 def stored_ocean(path, dataset, chunks=(10, 2, 2), **encoding):
-    encoding = encoding or {"fill_value": np.nan}  # which older xarray does not choose by itself
+    if not encoding and dataset.sst.dtype.kind == "f":
+        encoding = {"fill_value": np.nan}  # which older xarray does not choose by itself
     encodings = {name: {"chunks": chunks, **encoding} for name in dataset.data_vars}
     dataset.to_zarr(path, encoding=encodings, consolidated=False, write_empty_chunks=False)
 
