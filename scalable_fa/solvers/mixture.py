@@ -107,7 +107,7 @@ class MixtureProblem(Problem):
             tol = self.stopping.tolerance(max(tol, tolerance_for_sampling_error(parameters, em.weight)))
         checkpoint = passes.checkpoint.scoped("bayes") if bayesian else passes.checkpoint
         climb = em.run(start, tol, self.stopping.max_iter, checkpoint)
-        unlinked = unlinked_note(rows, scaling.columns, whole=len(rows) == first.moments.size)
+        unlinked = unlinked_note(rows, scaling.columns, whole)
         notes = (*notes, *thin_notes, *unlinked, *self._floored(climb.model, scaling))
         return with_likelihood(solution_of(climb, scaling, first, "em", notes), em, checkpoint)
 
