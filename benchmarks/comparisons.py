@@ -41,7 +41,21 @@ def _rows(kind: type[Speedup], rows: dict[str, tuple[str, str, float | None]]) -
     return {name: kind(parse(ours), parse(other), target) for name, (ours, other, target) in rows.items()}
 
 
-SPEED = _rows(
+REAL = _rows(
+    Speedup,
+    {
+        "ocean": ("pca:ocean", "sklearn-pca:ocean", 2),
+        "ocean-budget": ("pca:ocean:1GiB", "read:ocean", 0.2),
+        "ocean-no-scratch": ("no-scratch:ocean:1GiB", "read:ocean", None),
+        "archive": ("pca:archive:1GiB", "netcdf:archive", 0.4),
+        "genotypes": ("pca:genotypes:1GiB", "row-gram:genotypes", 0.8),
+        "cells": ("pca:cells", "arpack:cells", 1.3),
+        "atlas": ("pca:atlas", "arpack:atlas", 1),
+        "embeddings": ("pca:embeddings", "sklearn-pca:embeddings", 1.5),
+        "clouds": ("fill:clouds:1GiB", "svd-fill:clouds", 2),
+    },
+)
+PLANTED = _rows(
     Speedup,
     {
         "pca-read": ("pca:tall", "read:tall", None),
@@ -55,9 +69,16 @@ SPEED = _rows(
         "wide-xeofs": ("pca:wide", "xeofs:wide", 5),
         "wide-sklearn": ("pca:wide", "sklearn-pca:wide", 1.1),
         "gappy-statsmodels": ("ppca:gappy", "statsmodels:gappy", 9),
-        "clouds": ("fill:clouds:1GiB", "svd-fill:clouds", 2),
         "mixture-sklearn": ("mfa:mixture", "sklearn-gmm:mixture", 10),
+    },
+)
+WORKERS = _rows(
+    Speedup,
+    {
         "workers": ("two-workers:tall", "one-worker:tall", 1.7),
+        "workers-krylov": ("two-workers:ocean", "one-worker:ocean", None),
+        "workers-gram": ("two-workers:genotypes", "one-worker:genotypes", None),
+        "workers-sparse": ("two-workers:atlas", "one-worker:atlas", None),
     },
 )
 SCALE = _rows(
@@ -66,9 +87,13 @@ SCALE = _rows(
         "pca10-budget": ("pca:tall10:1GiB", "pca:tall", 14),
         "fa10-budget": ("fa:tall10:1GiB", "fa:tall", 14),
         "ica10-budget": ("ica:tall10:1GiB", "ica:tall", 14),
-        "pca10": ("pca:tall10", "pca:tall", None),
-        "fa10": ("fa:tall10", "fa:tall", None),
         "wide10": ("pca:wide10", "pca:wide", None),
+        "krylov-features": ("pca:wide", "pca:wide-narrow", None),
+        "gram-rows": ("pca:genotypes:1GiB", "by-gram:genotypes-short:1GiB", None),
+        "gram-features": ("pca:genotypes:1GiB", "by-gram:genotypes-narrow:1GiB", None),
+        "cells-rows": ("pca:cells", "pca:cells-short", None),
+        "atlas-rows": ("pca:atlas", "pca:atlas-short", None),
+        "atlas-features": ("pca:atlas", "krylov:atlas-narrow", None),
         "mixture10-budget": ("mfa:mixture10:1GiB", "mfa:mixture", None),
     },
 )
@@ -79,12 +104,13 @@ OVERHEADS = _rows(
         "field-path": ("pca:field", "pca:tall", 1.25),
         "field-accessor": ("accessor:field", "pca:tall", 1.25),
         "transform": ("transform:tall", "copy:tall", None),
+        "one-row": ("one-row:embeddings", "sklearn-one-row:embeddings", None),
         "small-pca": ("memory-pca:small", "sklearn-memory-pca:small", None),
         "small-fa": ("memory-fa:small", "sklearn-memory-fa:small", None),
         "help": ("help:small", "python:small", None),
     },
 )
-ROWS = SPEED | SCALE | OVERHEADS
+ROWS = REAL | PLANTED | WORKERS | SCALE | OVERHEADS
 
 SCHEDULER = [Contender("scheduler", workload) for workload in ("crumbs-10k", "tall-10k", "tall-100k")]
 
@@ -106,8 +132,9 @@ def _contenders(rows: Iterable[Speedup]) -> list[Contender]:
 
 
 GROUPS = {
-    "speed": _contenders(SPEED.values()),
-    "scale": _contenders(SCALE.values()),
+    "real": _contenders(REAL.values()),
+    "speed": _contenders(PLANTED.values()),
+    "scale": _contenders([*SCALE.values(), *WORKERS.values()]),
     "overheads": _contenders(OVERHEADS.values()),
     "scheduler": SCHEDULER,
 }

@@ -14,7 +14,7 @@ from benchmarks.trial import Measurement
 def render(results: Results) -> str:
     """Every table that has rows, each under its heading."""
     sections = {
-        "Speed: the other's time over ours": _ratios(comparisons.SPEED.values(), results),
+        "Speed: the other's time over ours": _ratios(comparisons.PLANTED.values(), results),
         "Ten times the data: time over that of the original": _ratios(comparisons.SCALE.values(), results),
         "Other costs: our time over a baseline's": _ratios(comparisons.OVERHEADS.values(), results),
         "Time, memory and error of each contender": [

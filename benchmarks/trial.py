@@ -37,8 +37,17 @@ class Trial:
         self.store = workloads.ensure(contender.workload, stores)
         self.path = str(self.store)
         self.n_components = workloads.origin(contender.workload).n_components
+        self.options = workloads.origin(contender.workload).options
         self.budget = contender.budget
         self.measurement = Measurement()
+
+    def input(self) -> Any:
+        """What a fit is given: a path or a pattern, or a sparse matrix, which is loaded before the clock starts."""
+        if self.store.suffix == ".csr":
+            import scipy.sparse
+
+            return scipy.sparse.load_npz(self.store / workloads.SPARSE_FILE)
+        return f"{self.path}/*.nc" if self.store.suffix == ".files" else self.path
 
     def time(self, work: Callable[[], Any], repeat_for: float = 0) -> Any:
         """Return the result of `work`, and record its time and the peak memory up to its end.

@@ -2,11 +2,14 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 N_CLUSTERS = 8
+SPARSE_FILE = "matrix.npz"
+COSLAT = {"feature_weights": "coslat"}
+BY_PEOPLE = {"dim": "samples"}
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Drawn:
     shape: tuple[int, int]
     chunk_rows: int
     n_components: int = 16
+    options: ClassVar[dict] = {}
+    suffix: ClassVar[str] = ".zarr"
 
     @property
     def chunk_bytes(self) -> int:
@@ -83,19 +88,35 @@ class Field:
 
 @dataclass(frozen=True)
 class Realistic:
-    """A store that the function `maker` of `benchmarks.realistic` writes."""
+    """A store that the function `maker` of `benchmarks.realistic` writes in some `size`. Fits take the `options`."""
 
     maker: str
     n_components: int = 20
+    options: dict = field(default_factory=dict)
+    size: tuple[int, ...] = ()
+    suffix: str = ".zarr"
 
     def write(self, path: Path) -> dict:
         from benchmarks import realistic
 
-        return getattr(realistic, self.maker)(path)
+        return getattr(realistic, self.maker)(path, self.n_components, *self.size)
 
 
 WORKLOADS = {
+    "ocean": Realistic("ocean", options=COSLAT),
+    "archive": Realistic("archive", options=COSLAT, suffix=".files"),
+    "genotypes": Realistic("genotypes", options=BY_PEOPLE),
+    "cells": Realistic("counts", 50, size=(200_000, 2_000), suffix=".csr"),
+    "atlas": Realistic("counts", 50, size=(50_000, 20_000), suffix=".csr"),
+    "embeddings": Realistic("embeddings", 256),
     "clouds": Realistic("clouds"),
+    # A tenth of the rows, or of the features
+    "genotypes-short": Realistic("genotypes", options=BY_PEOPLE, size=(250, 200_000)),
+    "genotypes-narrow": Realistic("genotypes", options=BY_PEOPLE, size=(2_500, 20_000)),
+    "cells-short": Realistic("counts", 50, size=(20_000, 2_000), suffix=".csr"),
+    "atlas-short": Realistic("counts", 50, size=(5_000, 20_000), suffix=".csr"),
+    "atlas-narrow": Realistic("counts", 50, size=(50_000, 2_000), suffix=".csr"),
+    "wide-narrow": Drawn("linear", (4_096, 6_554), 128),
     "tall": Drawn("linear", (1_048_576, 256), 32_768),
     "tall10": Repeated("tall", 320),
     "wide": Drawn("linear", (4_096, 65_536), 128),
@@ -123,7 +144,7 @@ def ensure(name: str, stores: Path) -> Path:
     """Return the path of a workload's store, making it if need be."""
     import numpy as np
 
-    path = stores / f"{name}.zarr"
+    path = stores / f"{name}{origin(name).suffix}"
     # The reference is written last, so a store without one is unfinished.
     if not (path.exists() and path.with_suffix(".npz").exists()):
         print(f"making {name}", flush=True)

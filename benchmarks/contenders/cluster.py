@@ -63,7 +63,8 @@ def _import_libraries() -> None:
 
 
 def _fit(trial: Trial, client: Client) -> None:
-    model = trial.time(lambda: sfa.PCA(trial.n_components).fit(trial.path))
+    data = trial.input()
+    model = trial.time(lambda: sfa.PCA(trial.n_components, **trial.options).fit(data))
     measurement = trial.measurement
     if measurement.peak_bytes:
         measurement.peak_bytes = max(measurement.peak_bytes, *client.run(peak_bytes).values())

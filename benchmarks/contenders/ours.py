@@ -3,6 +3,7 @@
 import subprocess
 import sysconfig
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,25 @@ from benchmarks.trial import Trial
 from benchmarks.workloads import N_CLUSTERS
 
 
-def pca(trial: Trial) -> None:
-    trial.judge(errors.singular_values, _fit(trial, sfa.PCA(trial.n_components)).singular_values_)
-
-
-def tsqr(trial: Trial) -> None:
-    model = _fit(trial, sfa.PCA(trial.n_components, solver="tsqr"))
+def pca(trial: Trial, solver: str = "auto") -> None:
+    model = _fit(trial, sfa.PCA(trial.n_components, solver=solver, **trial.options))
     trial.judge(errors.singular_values, model.singular_values_)
+
+
+tsqr = partial(pca, solver="tsqr")
+gram = partial(pca, solver="gram")
+krylov = partial(pca, solver="krylov")
+
+
+def pca_without_scratch(trial: Trial) -> None:
+    with dask.config.set({"scalable_fa.scratch": 0}):
+        pca(trial)
+
+
+def one_row(trial: Trial) -> None:
+    rows = zarr.open_array(trial.path, mode="r")[:20_000].astype(np.float32)
+    model = sfa.PCA(trial.n_components).fit(rows)
+    trial.time(lambda: model.transform(rows[:1]), IN_MEMORY_SECONDS)
 
 
 def ppca(trial: Trial) -> None:
@@ -94,9 +107,10 @@ def _settings(trial: Trial) -> dask.config.set:
 
 
 def _fit(trial: Trial, model: Any) -> Any:
+    data = trial.input()
     with _settings(trial):
-        trial.measurement.planned_bytes = int(sfa.plan(model, trial.path).peak_bytes)
-        trial.time(lambda: model.fit(trial.path))
+        trial.measurement.planned_bytes = int(sfa.plan(model, data).peak_bytes)
+        trial.time(lambda: model.fit(data))
     trial.measurement.passes = int(model.n_passes_)
     return model
 

@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks import errors
 from benchmarks.contenders import IN_MEMORY_SECONDS
+from benchmarks.realistic import sea_table
 from benchmarks.trial import Trial
 from benchmarks.workloads import N_CLUSTERS
 
@@ -17,6 +18,22 @@ def sklearn_pca(trial: Trial) -> None:
 
     model = _load_and_fit(trial, PCA(trial.n_components, random_state=0))
     trial.judge(errors.singular_values, model.singular_values_)
+
+
+def sklearn_arpack(trial: Trial) -> None:
+    from sklearn.decomposition import PCA
+
+    matrix = trial.input()
+    model = trial.time(lambda: PCA(trial.n_components, svd_solver="arpack", random_state=0).fit(matrix))
+    trial.judge(errors.singular_values, model.singular_values_)
+
+
+def sklearn_one_row(trial: Trial) -> None:
+    from sklearn.decomposition import PCA
+
+    rows = _load(trial)[:20_000]
+    model = PCA(trial.n_components).fit(rows)
+    trial.time(lambda: model.transform(rows[:1]), IN_MEMORY_SECONDS)
 
 
 def sklearn_factor_analysis(trial: Trial) -> None:
@@ -99,7 +116,11 @@ def statsmodels_pca(trial: Trial) -> None:
 
 
 def _load(trial: Trial) -> np.ndarray:
-    return zarr.open_array(trial.path, mode="r")[:]
+    """The whole store as a table in float32. Of maps, that is the weighted cells of the sea."""
+    stored = zarr.open(trial.path, mode="r")
+    if isinstance(stored, zarr.Group):
+        return sea_table(stored["sst"][:], stored["lat"][:])
+    return stored[:].astype(np.float32, copy=False)
 
 
 def _load_and_fit(trial: Trial, model: Any) -> Any:

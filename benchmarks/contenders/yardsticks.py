@@ -30,6 +30,35 @@ def read_and_gram(trial: Trial) -> None:
         trial.time(lambda: _sum_over_chunks(trial.path, _gram))
 
 
+def read_netcdf(trial: Trial) -> None:
+    """Read and unpack every file."""
+    import netCDF4
+
+    def read_files() -> None:
+        for path in sorted(trial.store.glob("*.nc")):
+            with netCDF4.Dataset(path) as file:
+                file["sst"][:]
+
+    trial.time(read_files)
+
+
+def gram_of_rows(trial: Trial) -> None:
+    """Stream a store of variants by people into the N x N Gram matrix in float32, and decompose that."""
+    import scipy.linalg
+
+    def decompose() -> np.ndarray:
+        calls = zarr.open_group(trial.path, mode="r")["dosage"]
+        variants, people = calls.shape
+        gram = np.zeros((people, people))
+        for start in range(0, variants, calls.chunks[0]):
+            slab = calls[start : start + calls.chunks[0]].astype(np.float32)
+            slab -= slab.mean(axis=1, keepdims=True)
+            gram += slab.T @ slab
+        return scipy.linalg.eigh(gram, subset_by_index=(people - trial.n_components, people - 1))[0]
+
+    trial.judge(errors.singular_values, np.sqrt(trial.time(decompose)[::-1]))
+
+
 def svd_fill(trial: Trial) -> None:
     """Load everything, and fill the gaps from a truncated SVD until they settle, as DINEOF does at one size."""
     from benchmarks.realistic import JUDGED_EVERY
@@ -71,7 +100,8 @@ def start_python(trial: Trial) -> None:
 
 
 def _sum_over_chunks(path: str, kernel: Callable) -> np.ndarray:
-    blocks = da.from_zarr(zarr.open_array(path, mode="r")).to_delayed().ravel()
+    stored = zarr.open(path, mode="r")
+    blocks = da.from_zarr(stored["sst"] if isinstance(stored, zarr.Group) else stored).to_delayed().ravel()
     return sum(dask.compute(*map(dask.delayed(kernel), blocks)))
 
 

@@ -9,7 +9,8 @@ expansion to accelerate EM: the PX-EM algorithm, Biometrika 85.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -130,6 +131,25 @@ def _expect_alike(model: Factors, rows: Rows) -> Expectations:
     partial = (second.reshape(-1, len(rows)) @ rows.mask).reshape(*second.shape[:2], -1)
     latent = packed.unpack(second.sum(axis=2, dtype=np.float64)).transpose(2, 0, 1)
     return Expectations(*sums, latent, np.zeros_like(latent), partial)
+
+
+def expect_from_covariance(
+    model: Factors, multiply: Callable[[Array], Array], variance: Array, weight: float
+) -> Expectations:
+    """The E-step for one cluster of complete rows of mean zero, from one product with their covariance.
+
+    A row's posterior mean is that of a row of zeros plus a linear map of the row, so the sums split in the same way.
+    """
+    at_zero = Rows(np.zeros((1, len(variance))), None, np.array([weight]))
+    found = _expect_alike(model, at_zero)
+    root = model.posterior(at_zero).root[0]
+    whitener = model.whitener
+    image = multiply(whitener)
+    spread = image @ whitener.T
+    found.cross[0, :-1] = weight * root.T @ image
+    found.latent[0, :-1, :-1] += weight * root.T @ (spread + spread.T) @ root / 2
+    deviance = (variance / model.noise[0]).sum() - spread.trace()
+    return replace(found, log_likelihood=found.log_likelihood - weight * deviance / 2, squares=weight * variance[None])
 
 
 def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from scalable_fa.algebra.compact import Compact
 from scalable_fa.algebra.panel import Panel, select_columns
 from scalable_fa.algebra.types import Array, Storable
 
@@ -103,10 +104,31 @@ def find_fills(panel: Panel, mean: Array, squares: Array) -> Fills | None:
     return Fills(columns[found], fills.astype(float), rows, weights, clearances.astype(float))
 
 
+def find_compact_fills(rows: Compact, seen: Array, mean: Array, squares: Array) -> Fills | None:
+    """`find_fills` among the `seen` columns of compact rows. Only columns that may hold a fill are made whole."""
+    least = np.abs(CODES).min()
+    possible = seen & ~(np.abs(mean) + _reach(rows.weights, squares) < least)
+    places = np.flatnonzero(possible[rows.columns])
+    columns = rows.columns[places]
+    values = rows.dense[:, places] + rows.shift[places]
+    if rows.rare is not None:
+        large = np.flatnonzero(np.abs(rows.rare.data) >= least)
+        suspects = np.unique(rows.rare.indices[large[_is_customary(rows.rare.data[large])]])
+        columns = np.r_[columns, suspects[seen[suspects]]]
+        values = np.c_[values, rows.rare[:, columns[len(places) :]].toarray()]
+    fills = find_fills(Panel(values.astype(rows.dtype), rows.index, rows.weights), mean[columns], squares[columns])
+    return fills and replace(fills, columns=columns[fills.columns])
+
+
+def _reach(weights: Array | None, squares: Array) -> Array:
+    """A distance from each column's mean within which all its values lie."""
+    lightest = 1.0 if weights is None else weights.min()
+    return 1.001 * np.sqrt(np.maximum(squares, 0) / lightest) + 1
+
+
 def _suspects(panel: Panel, mean: Array, squares: Array) -> Array:
     """The columns whose moments leave room for a fill."""
-    lightest = 1.0 if panel.weights is None else panel.weights.min()
-    reach = 1.001 * np.sqrt(np.maximum(squares, 0) / lightest) + 1  # no value is farther from the mean
+    reach = _reach(panel.weights, squares)
     columns = np.flatnonzero(~(np.abs(mean) + reach < np.abs(CODES).min()))
     mean = mean[columns]
     reach = reach[columns]

@@ -24,6 +24,7 @@ from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array, Storable
 
 LOG_TWO_PI = float(np.log(2 * np.pi))
+EXPANDED_SIGNAL_TO = 1e5  # times the noise; beyond it, the expanded square in the density would lose its digits
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class Factors(Storable):
             whitened = np.einsum("ijkn,kjn->kin", root, linear[:, :-1] - constant[:, :-1])
             means = np.einsum("ijkn,kin->kjn", root, whitened)
             log_root = np.log(root.diagonal()).sum(axis=2)
-        if self.signal_to_noise > 1e5:  # the expanded square would lose its digits
+        if self.signal_to_noise > EXPANDED_SIGNAL_TO:
             deviance = self._residual_deviance(rows, means)
         else:
             precision = (1 / self.noise).astype(dtype, copy=False)
@@ -217,10 +218,14 @@ class Factors(Storable):
             values[members] = values[members] * np.sqrt(noise) + self.decode(cluster, scores)
         return values
 
+    @property
+    def whitener(self) -> Array:
+        """(L, D): the first cluster's posterior root times W' inv(Psi). The root's transpose takes it on to scores."""
+        return self._shared[0][0] @ self._linear[0, :-1]
+
     def expected_log_likelihood(self, mean: Array, covariance: Array) -> float:
         """The mean log-likelihood under the first cluster of complete rows with this mean and covariance (ddof=0)."""
-        root = self._shared[0][0]
-        whitener = root @ self._linear[0, :-1]
+        whitener = self.whitener
         spread = (covariance.diagonal() / self.noise[0]).sum() - ((whitener @ covariance) * whitener).sum()
         return float(self.posterior(Rows(mean[None], None, np.ones(1))).log_joint[0, 0] - spread / 2)
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.compact import AnyPanel, Compact
 from scalable_fa.algebra.gaussian import Factors, Posterior
 from scalable_fa.algebra.moments import Sums
+from scalable_fa.algebra.operator import Thin
 from scalable_fa.algebra.panel import Panel, Rows, Scaling, select_columns
 from scalable_fa.algebra.types import Array
 
@@ -144,15 +148,25 @@ class Projection:
     otherwise: Callable[[Panel], Array] | None = None
     single: bool = False
 
-    def __call__(self, panel: Panel) -> Array:
+    @cached_property
+    def _thin(self) -> dict[np.dtype, Thin]:
+        return {}
+
+    def __call__(self, panel: AnyPanel) -> Array:
         scaling = self.scaling
-        dtype = panel.values.dtype if self.single else np.dtype(np.float64)
+        stored = panel.dtype if isinstance(panel, Compact) else panel.values.dtype
+        dtype = stored if self.single else np.dtype(np.float64)
+        if dtype not in self._thin:
+            self._thin[dtype] = Thin(scaling, np.ascontiguousarray((self.matrix * scaling.gain).T, dtype))
+        thin = self._thin[dtype]
+        if isinstance(panel, Compact) and panel.covers(scaling.present):
+            return thin.scores(panel)
+        panel = panel.whole()
         with np.errstate(invalid="ignore"):
-            centred = np.subtract(
-                select_columns(panel.values, scaling.columns), scaling.mean.astype(dtype), dtype=dtype
-            )
-            scores = centred @ (self.matrix * scaling.gain).astype(dtype).T
-            scores -= self.matrix @ scaling.shortfall(dtype)
+            mean = scaling.mean.astype(dtype)
+            scores = np.subtract(select_columns(panel.values, scaling.columns), mean, dtype=dtype) @ thin.matrix
+            if dtype != np.float64:
+                scores -= self.matrix @ scaling.shortfall(dtype)
         # A gap or an infinity spreads to every score of its row, so only those rows need a look.
         suspect = ~np.isfinite(scores[:, 0])
         if len(scaling.columns) < len(scaling.present):
@@ -168,14 +182,15 @@ class Projection:
 
 @dataclass(frozen=True)
 class Affine:
-    """A function of a panel followed by an affine map: `inner(panel) @ matrix + offset`."""
+    """A function of a panel followed by an affine map: `inner(panel) @ matrix + offset`, where None is no matrix."""
 
-    inner: Callable[[Panel], Array]
-    matrix: Array
+    inner: Callable[[Any], Array]
+    matrix: Array | None
     offset: Array | float = 0.0
 
-    def __call__(self, panel: Panel) -> Array:
-        return self.inner(panel) @ self.matrix + self.offset
+    def __call__(self, panel: AnyPanel) -> Array:
+        values = self.inner(panel)
+        return (values if self.matrix is None else values @ self.matrix) + self.offset
 
 
 def linear_scores(
@@ -200,7 +215,7 @@ def linear_scores(
     shift = -(solved @ factors.means[0]) @ matrix
     with_gaps = Affine(inference.determined_scores if strict else inference.scores, matrix, -shift)
     projection = Projection(inference.scaling, matrix.T @ solved, with_gaps)
-    return Affine(projection, np.eye(matrix.shape[1]), offset + shift)
+    return Affine(projection, None, offset + shift)
 
 
 def weighted_total(function: Callable[[Panel], Array], panel: Panel) -> Sums:

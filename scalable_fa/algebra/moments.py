@@ -7,19 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from scalable_fa.algebra.fills import Fills, find_fills
+from scalable_fa.algebra.fills import Fills
 from scalable_fa.algebra.notes import FeatureError, Note
-from scalable_fa.algebra.panel import KEEP_OUT_OF_RANGE, Panel, is_out_of_range, refuse_gaps, zero_gaps
-from scalable_fa.algebra.scatter import (
-    CHOLESKY_FLOOR,
-    FilledGram,
-    Gram,
-    Root,
-    Scatter,
-    Sketch,
-    mean_and_gram,
-    well_conditioned,
-)
+from scalable_fa.algebra.panel import KEEP_OUT_OF_RANGE
+from scalable_fa.algebra.scatter import FilledGram, Gram, Root, Scatter, Sketch
 from scalable_fa.algebra.types import Array, Storable
 
 # Weights that sum to no more than this count as one row: variances divide by the sum less 1, which is then only the
@@ -182,114 +173,6 @@ class Moments(Storable):
         scatter = self.exact_scatter.select(order, np.ones(len(order))) if self.is_exact else None
         vectors = {name: getattr(self, name)[order] for name in ("seen", "holes", "count", "mean", "squares")}
         return replace(self, scatter=scatter, fills=self.fills and self.fills.reorder(order), **vectors)
-
-
-@dataclass(frozen=True)
-class Survey:
-    """The kernel of a first pass: a panel to its `Moments`.
-
-    `form` is "gram", "root", "sketch" (against `probe`) or None for no scatter. `single` allows float32 products.
-    """
-
-    form: str | None
-    missing: str = "marginalize"
-    masked: Array | None = None
-    probe: Array | None = None
-    single: bool = False
-
-    def __call__(self, panel: Panel) -> Moments:
-        panel = panel.weighted()
-        if self.masked is not None:
-            panel = replace(panel, values=np.where(self.masked, np.nan, panel.values))
-        return self._plain(panel) or self._general(panel)
-
-    def _plain(self, panel: Panel) -> Moments | None:
-        """The quick way for complete, unweighted rows. None if it does not apply."""
-        size, width = panel.values.shape
-        if (
-            not size
-            or panel.weights is not None
-            or not (self.form == "gram" or (self.form == "root" and size > 2 * width))
-        ):
-            return None
-        found = mean_and_gram(panel.values, self.single and self.form == "gram")
-        if found is None:
-            return None
-        mean, gram = found
-        if self.form == "root" and not well_conditioned(gram, CHOLESKY_FLOOR):
-            return None
-        scatter = Gram(gram) if self.form == "gram" else Root(np.linalg.cholesky(gram).T)
-        seen = np.ones(width, bool)
-        holes = np.zeros(width)
-        count = np.full(width, float(size))
-        squares = gram.diagonal().copy()
-        fills = find_fills(panel, mean, squares)
-        return Moments(size, size, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows", 0, fills)
-
-    def _general(self, panel: Panel) -> Moments:
-        whole = self.missing == "drop_rows"
-        width = panel.values.shape[1]
-        gaps = panel.gaps()
-        seen = np.full(width, len(panel.values) > 0) if gaps is None else ~np.all(gaps, axis=0)
-        out_of_range = 0 if gaps is None else int(np.count_nonzero(is_out_of_range(panel.values)))
-        dropped = 0
-        if gaps is not None:
-            if self.missing == "raise":
-                refuse_gaps(panel, gaps if self.masked is None else gaps & ~self.masked)
-            usable = ~np.all(gaps, axis=1)
-            if whole:
-                incomplete = usable & (gaps & seen).any(axis=1)
-                dropped = int(incomplete.sum())
-                usable &= ~incomplete
-            panel, gaps = panel.take(usable), gaps[usable]
-        size = len(panel.values)
-        if not size:
-            return replace(Moments.empty(seen, whole), out_of_range=out_of_range, dropped=dropped)
-        weight = size if panel.weights is None else float(panel.weights.sum())
-        holes = np.zeros(width) if gaps is None else gaps.sum(axis=0, dtype=np.int32).astype(float)
-        count = weight - holes if panel.weights is None or gaps is None else panel.weights @ ~gaps
-        with np.errstate(over="ignore", invalid="ignore"):  # overflow is reported once, from the merged moments
-            mean, centred = self._centre(panel, gaps, count)
-            squares = np.einsum("nd,nd->d", centred, centred, dtype=np.float64)
-            scatter = self._scatter(centred, mean)
-            if self.missing == "mean" and gaps is not None and isinstance(scatter, Gram):
-                mask = ~gaps * np.sqrt(1.0 if panel.weights is None else panel.weights[:, None])
-                scatter = FilledGram(scatter.matrix, centred.T @ mask, mask.T @ mask)
-        fills = find_fills(panel, mean, squares)
-        return Moments(size, weight, seen, holes, count, mean, squares, scatter, whole, out_of_range, fills, dropped)
-
-    def _centre(self, panel: Panel, gaps: Array | None, count: Array) -> tuple[Array, Array]:
-        """The mean, and the rows about it times the roots of their weights, with zero in the gaps."""
-        values = panel.values
-        dtype = values.dtype if self.single and self.form == "sketch" else np.dtype(np.float64)
-        shift = _pivot(values, gaps is not None)
-        centred = np.subtract(values, shift, dtype=dtype)
-        if gaps is not None:
-            zero_gaps(centred, gaps)
-        weights = np.ones(len(values), dtype) if panel.weights is None else panel.weights
-        offset = weights @ centred / np.where(count > 0, count, 1)
-        centred -= offset.astype(dtype)
-        if gaps is not None:
-            zero_gaps(centred, gaps)
-        if panel.weights is not None:
-            centred *= np.sqrt(weights)[:, None]
-        return shift + offset, centred
-
-    def _scatter(self, centred: Array, mean: Array) -> Gram | Root | Sketch | None:
-        if self.probe is not None:
-            probe = self.probe.astype(centred.dtype, copy=False)
-            return Sketch((centred @ probe.T).T @ centred, (probe @ mean.astype(probe.dtype)).astype(float))
-        if self.form is None:
-            return None
-        return Gram(centred.T @ centred) if self.form == "gram" else Root.of(centred)
-
-
-def _pivot(values: Array, gaps: bool) -> Array:
-    """A row to subtract before averaging. It is exact for a constant column, and a wild value does not move it far."""
-    if gaps:  # the point of each column's range that is nearest zero
-        return np.nan_to_num(np.clip(0, np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)))
-    ends = values[[0, -1]]
-    return np.clip(values[len(values) // 2], ends.min(axis=0), ends.max(axis=0))  # the median of three rows
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,10 @@ class Panel(Storable):
         """The rows that count: a weight of zero is the same as leaving the row out."""
         return self if self.weights is None else self.take(self.weights > 0)
 
+    def whole(self) -> Panel:
+        """Itself, for a kernel that takes either a panel or its compact form."""
+        return self
+
     def merge(self, other: Panel) -> Panel:
         """These rows followed by those of `other`."""
         weights = None if self.weights is None or other.weights is None else np.r_[self.weights, other.weights]
@@ -192,5 +196,7 @@ def out_of_range_gap(dtype: DTypeLike) -> Array:
 
 def is_out_of_range(values: Array) -> Array:
     """Where the values are `out_of_range_gap`."""
+    if values.dtype.kind != "f":
+        return np.zeros(values.shape, bool)
     bits = f"u{values.itemsize}"
     return values.view(bits) == out_of_range_gap(values.dtype).view(bits)

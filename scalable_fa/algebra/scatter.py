@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
 import numpy as np
+import scipy.linalg
 from numpy.typing import DTypeLike
 
 from scalable_fa.algebra.types import Array, Storable
@@ -143,12 +144,12 @@ Scatter: TypeAlias = Gram | Root
 
 def well_conditioned(gram: Array, floor: float) -> bool:
     """Whether every eigenvalue of the correlation matrix is above `floor`."""
-    lowered = gram.copy()
+    with np.errstate(over="ignore"):
+        lowered = gram.astype(np.float32 if floor >= SINGLE_FLOOR / 4 else np.float64)  # which is as fine as needed
     lowered.flat[:: len(gram) + 1] *= 1 - floor
-    try:
-        return bool(np.isfinite(np.linalg.cholesky(lowered).diagonal()).all())
-    except np.linalg.LinAlgError:
-        return False
+    (factorise,) = scipy.linalg.get_lapack_funcs(["potrf"], [lowered])
+    root, failed = factorise(lowered.T, overwrite_a=True, clean=False)
+    return not failed and bool(np.isfinite(root.diagonal()).all())
 
 
 def mean_and_gram(values: Array, single: bool) -> tuple[Array, Array] | None:
@@ -171,16 +172,17 @@ def _shifted_gram(values: Array, shift: Array, dtype: DTypeLike) -> tuple[Array,
     single = dtype == np.float32
     gram = np.zeros((width, width))
     total = np.zeros(width)
-    buffer = np.empty((min(CACHE_ROWS, len(values)), width), dtype)
+    step = max(CACHE_ROWS, 8 * width)  # enough to outweigh adding up the products
+    buffer = np.empty((min(step, len(values)), width), dtype)
     ones = np.ones(len(buffer), dtype)
-    for start in range(0, len(values), CACHE_ROWS):
-        rows = values[start : start + CACHE_ROWS]
+    for start in range(0, len(values), step):
+        rows = values[start : start + step]
         shifted = np.subtract(rows, shift, out=buffer[: len(rows)], dtype=dtype)
         total += ones[: len(rows)] @ shifted
         if not np.isfinite(total).all():
             return None
         gram += shifted.T @ shifted
-        if single and start == 0 and 4 * width < len(rows) and not well_conditioned(gram, SINGLE_FLOOR / 4):
+        if single and start == 0 and step < len(values) and not well_conditioned(gram, SINGLE_FLOOR / 4):
             return None  # give up early on data that would fail the check below
     offset = total / len(values)
     gram -= np.multiply.outer(total, offset)

@@ -14,3 +14,7 @@ class Storable:
 
     def __init_subclass__(cls) -> None:
         Storable.registry[cls.__name__] = cls
+
+    def upgraded(self) -> Any:
+        """What a stored value is loaded as. A class that is no longer written gives its successor."""
+        return self

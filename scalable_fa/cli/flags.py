@@ -55,7 +55,8 @@ class Settings:
     ] = None
     missing: Annotated[str | None, Option(help="marginalize, drop_rows, drop_features, mean or raise.")] = None
     solver: Annotated[
-        str | None, Option(help="pca: covariance, tsqr, krylov, em. ppca: closed_form, em. fa: profile, em.")
+        str | None,
+        Option(help="pca: covariance, tsqr, gram, krylov, em. ppca: closed_form, gram, em. fa: profile, em."),
     ] = None
     tol: Annotated[float | None, Option(help="The stopping tolerance.")] = None
     max_iter: Annotated[int | None, Option(help="The most iterations.")] = None

@@ -34,6 +34,9 @@ class Running:
         str | None, typer.Option(metavar="NAME", help="Join the files along this dimension, in name order.")
     ] = None
     memory: Annotated[str | None, typer.Option(help="The memory budget of each process, such as 4GiB.")] = None
+    scratch: Annotated[
+        str | None, typer.Option(help="The most disk that a fit may use, such as 50GiB or 0. Default: half the free.")
+    ] = None
     cluster: Annotated[str | None, typer.Option(help="'local', a scheduler's address, or a YAML file.")] = None
     allow_absent_chunks: Annotated[
         bool, typer.Option("--allow-absent-chunks", help="The store is sparse on purpose.")
@@ -57,6 +60,7 @@ class Running:
 
         given = {
             "memory": self.memory,
+            "scratch": self.scratch,
             "allow_absent_chunks": self.allow_absent_chunks or None,
             "progress": False if self.quiet else None,
         }

@@ -19,6 +19,7 @@ from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 
 from scalable_fa.engine.matrix import Chunks, Matrix
+from scalable_fa.engine.scratch import free_space, scratch_folder
 
 MIB = 2**20
 # Python and the libraries. It is not measured, so that the same budget always gives the same plan. Dask
@@ -27,10 +28,10 @@ BASELINE = (320 if "numba" in sys.modules else 240) * MIB
 SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
 BLOCK_BYTES = 8 * MIB  # enough work to hide the cost of a task
 PANEL_BYTES = 8 * MIB
-KEEP_FROM = 64 * MIB  # a smaller input is read again in a few hundredths of a second
 MOST_BLOCKS = 2**20
 MOST_TASKS = 4096  # in a pass
 COPIES = 3  # of a block as it is read: the stored bytes, the decoded chunk and the assembled rows
+SPARSE_GROWTH = 3  # of sparse rows, when their well filled columns are made dense
 
 
 def active_client() -> Any:
@@ -52,11 +53,12 @@ class Resources:
     driver_memory: int
     client: Any = None
     slots: int = 1  # tasks that run at once, over all processes
+    spills: bool = True  # whether what is kept beyond `memory` can go to disk; a worker goes by its own limit
 
     @classmethod
     def find(cls, local: bool = False) -> Resources:
         """The resources of the active cluster; or of this machine, if there is none or `local` is set."""
-        given = _configured_memory()
+        given = _configured_size("memory", "memory budget", 1)
         client = None if local else active_client()
         own = given or int(SHARE * _memory_limit())
         workers = list(client.scheduler_info(n_workers=-1)["workers"].values()) if client else []
@@ -65,20 +67,40 @@ class Resources:
             return cls(own, threads, own, client, threads)
         limit = min(SHARE * worker["memory_limit"] or own for worker in workers)
         threads = [worker["nthreads"] for worker in workers]
-        return cls(given or max(int(limit), BASELINE + 128 * MIB), max(threads), own, client, sum(threads))
+        memory = given or max(int(limit), BASELINE + 128 * MIB)
+        spills = all(0 < int(SHARE * worker["memory_limit"]) <= 1.01 * memory for worker in workers)
+        return cls(memory, max(threads), own, client, sum(threads), spills)
+
+    @property
+    def processes(self) -> float:
+        """How many processes run tasks."""
+        return self.slots / self.threads
+
+    def scratch(self) -> int:
+        """The most disk that a fit may use: as the user has set, or else half of what is free."""
+        given = _configured_size("scratch", "scratch limit", 0)
+        if given is not None:
+            return given
+        if self.client is None:
+            return free_space(scratch_folder()) // 2
+        return min(self.client.run(_free_on_worker, on_error="ignore").values(), default=0) // 2
 
 
-def _configured_memory() -> int | None:
-    """The budget in bytes that the user has set, or None."""
-    setting = dask.config.get("scalable_fa.memory", None)
+def _free_on_worker(dask_worker: Any) -> int:
+    return free_space(dask_worker.local_directory)
+
+
+def _configured_size(name: str, title: str, least: int) -> int | None:
+    """The bytes that the user has set, or None."""
+    setting = dask.config.get(f"scalable_fa.{name}", None)
     if setting is None:
         return None
     try:
         size = parse_bytes(setting)
-    except (ValueError, AttributeError):
-        size = 0
-    if size <= 0:
-        raise ValueError(f'The memory budget {setting!r} is not a size. Give one such as "4GiB".')
+    except (ValueError, AttributeError, OverflowError):
+        size = -1
+    if size < least or isinstance(setting, bool) or setting == "":
+        raise ValueError(f'The {title} {setting!r} is not a size. Give one such as "4GiB".')
     return size
 
 
@@ -105,7 +127,11 @@ def _machine_limits() -> list[int]:
 
 @dataclass(frozen=True)
 class Needs:
-    """Bytes that a kind of pass takes: a kernel's scratch for each row, one statistic, and what the solver holds."""
+    """Bytes that a kind of pass takes: a kernel's scratch for each row, one statistic, and what the solver holds.
+
+    A kernel that is `compact` takes `Compact` rows as well as panels. If it is also `thin`, it takes sparse rows as
+    they are, and works out that many numbers for each.
+    """
 
     row: int
     statistic: int = 0
@@ -113,11 +139,17 @@ class Needs:
     panel: int = PANEL_BYTES
     output: int = 0  # for each row of a block, in a map
     between: int = 0  # the part of `solver` that is taken only between passes
+    compact: bool = False
+    thin: int = 0
 
     @property
     def panel_rows(self) -> int:
         """The rows in a panel: as many as stay in cache, yet enough to outweigh making and merging a statistic."""
         return max(1, max(self.panel, 2 * self.statistic) // self.row)
+
+    def compact_rows(self, entries: float) -> int:
+        """The rows in a panel of compact rows that hold so many `entries` each, for a `thin` kernel."""
+        return max(1, int(max(self.panel, 2 * self.statistic) / (8 * (entries + self.thin))))
 
     def working(self, rows: int) -> int:
         """The bytes that one task takes to work on a block of `rows` rows, apart from the block itself."""
@@ -138,32 +170,76 @@ class Schedule:
     regroup: bool
     peak: int
 
+    @property
+    def n_blocks(self) -> int:
+        return math.prod(map(len, self.chunks))
 
-def schedule(matrix: Matrix, needs: list[Needs], resources: Resources, least_blocks: int = 1) -> Schedule:
-    """The quickest way to run each kind of pass in `needs` within the budget, or a MemoryError with the numbers."""
-    rows, width = matrix.shape
-    target = max(
-        BLOCK_BYTES // max(width * matrix.dtype.itemsize, needs[0].output // 3),
-        max(need.panel_rows for need in needs) // 2,
-        1,
-    )
+
+class BudgetError(MemoryError):
+    """A job that needs `least` bytes, which is more than the budget. A smaller model may help, or not."""
+
+    def __init__(self, text: str, least: float = math.inf, smaller_model_helps: bool = False) -> None:
+        super().__init__(text)
+        self.least = least
+        self.smaller_model_helps = smaller_model_helps
+
+
+def schedule(
+    matrix: Matrix,
+    needs: list[Needs],
+    resources: Resources,
+    least_blocks: int = 1,
+    regroup_first: bool = False,
+    fixed: Schedule | None = None,
+) -> Schedule:
+    """The quickest way to run each kind of pass in `needs` within the budget, or a `BudgetError` with the numbers.
+
+    Regrouping is the last resort, unless it is to be tried first. With `fixed`, the blocks are that schedule's.
+    """
     if resources.client:
         least_blocks = max(least_blocks, 4 * resources.slots)
-    target = max(1, min(target, rows // least_blocks))
+    target = _target_rows(matrix, needs, least_blocks, resources.slots)
     if resources.client:  # a worker's threads are not ours to turn down
         thread_counts = [resources.threads]
     else:
         thread_counts = sorted({math.ceil(resources.threads / 2**halvings) for halvings in range(12)}, reverse=True)
+    regroupings = [regroup_first, not regroup_first] if any(part.chunks for part in matrix.parts) else [False]
     solver = BASELINE + max(need.solver for need in needs)
     least = math.inf
-    for regroup in (False, True) if any(part.chunks for part in matrix.parts) else (False,):
+    for regroup in [fixed.regroup] if fixed else regroupings:
         for threads, shrink in itertools.product(thread_counts, (1, 4, 16, 64)):
-            chunks = _block_lengths(matrix, max(1, target // shrink, rows // MOST_BLOCKS), regroup)
+            rows = max(1, target // shrink, matrix.shape[0] // MOST_BLOCKS)
+            chunks = fixed.chunks if fixed else _block_lengths(matrix, rows, regroup)
             peak = _peak(matrix, needs, chunks, threads, regroup, resources)
             if peak <= resources.memory and solver <= resources.driver_memory:
                 return Schedule(chunks, threads, regroup, peak)
             least = min(least, peak)
-    raise MemoryError(_refusal(matrix, needs, int(max(solver, least)), resources))
+    raise _refusal(matrix, needs, int(max(solver, least)), resources)
+
+
+def _target_rows(matrix: Matrix, needs: list[Needs], least_blocks: int, slots: int) -> int:
+    """The rows that a block should have, if the chunks and the budget allow."""
+    rows, width = matrix.shape
+    row_bytes = width * matrix.dtype.itemsize
+    panel_rows = max(need.panel_rows for need in needs)
+    if matrix.fill is not None and needs[0].thin:
+        row_bytes = math.ceil(matrix.stored_bytes / rows) + needs[0].thin
+        panel_rows = 2 * needs[0].compact_rows(min(4 * matrix.fill, 1) * width)
+    if any(need.thin for need in needs):  # its panels are large, and must not leave a core without a block
+        panel_rows = min(panel_rows, rows // (2 * slots))
+    target = max(BLOCK_BYTES // max(row_bytes, needs[0].output // 3), panel_rows // 2)
+    return max(1, min(target, rows // least_blocks))
+
+
+def copy_bytes(matrix: Matrix, blocks: int) -> int:
+    """The size of a compact copy in so many blocks, with its row and column numbers. Masked columns may take less."""
+    rows, width = matrix.shape
+    values = matrix.stored_bytes
+    if any(part.entries is not None for part in matrix.parts):
+        values = min(SPARSE_GROWTH * values, matrix.nbytes + values) if matrix.fill is not None else matrix.nbytes
+    elif len({part.source.dtype for part in matrix.parts}) > 1:
+        values = matrix.nbytes
+    return values + 24 * rows + 16 * width * blocks
 
 
 def blocks_per_task(matrix: Matrix, needs: Needs, blocks: int, slots: int) -> int:
@@ -173,7 +249,7 @@ def blocks_per_task(matrix: Matrix, needs: Needs, blocks: int, slots: int) -> in
     """
     if any(part.is_graph and not part.gathered for part in matrix.parts_and_weights):
         return 1
-    amortised = min(16 * needs.statistic * blocks // matrix.nbytes, blocks // (4 * slots))
+    amortised = min(16 * needs.statistic * blocks // max(matrix.stored_bytes, 1), blocks // (4 * slots))
     return max(1, amortised, math.ceil(blocks / MOST_TASKS))
 
 
@@ -217,7 +293,10 @@ def _peak(matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regr
     rows = math.prod(map(max, chunks))
     blocks = math.prod(map(len, chunks))
     busy = min(threads, blocks)
-    reading = COPIES * rows * sum(part.width * part.item_bytes for part in matrix.parts)
+    row_bytes = sum(part.width * part.reading_bytes * (2 if part.entries else 1) for part in matrix.parts)
+    if any(need.compact for need in needs):  # rows that are a view of an array in memory are copied once
+        row_bytes = max(row_bytes, matrix.stored_bytes / matrix.shape[0] / COPIES)
+    reading = int(COPIES * rows * row_bytes)
     running = 0
     for need in needs:
         tasks = blocks / blocks_per_task(matrix, need, blocks, resources.slots)
@@ -228,19 +307,21 @@ def _peak(matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regr
     return BASELINE + max(running, parking)
 
 
-def _refusal(matrix: Matrix, needs: list[Needs], least: int, resources: Resources) -> str:
-    """The message for a job that needs `least` bytes, which is more than the budget."""
+def _refusal(matrix: Matrix, needs: list[Needs], least: int, resources: Resources) -> BudgetError:
+    """The error for a job that needs `least` bytes. It advises only what would help."""
     chunk = max(part.chunk_bytes for part in matrix.parts)
     model = max(need.solver + need.working(1) for need in needs)
-    remedy = "store the data in smaller chunks" if COPIES * chunk > model else "ask for fewer components or features"
+    remedies = ["Raise the budget (scalable_fa.memory, or --memory)"]
     if resources.client:
-        remedy = f"give each worker more memory or fewer threads, or {remedy}"
-    return (
+        remedies.append("give each worker more memory" + (" or fewer threads" if resources.threads > 1 else ""))
+    if COPIES * chunk > model and BASELINE + model < resources.memory:
+        remedies.append("store the data in smaller chunks")
+    text = (
         f"This needs about {format_bytes(least)} and the memory budget is {format_bytes(resources.memory)}: Python "
         f"takes {format_bytes(BASELINE)}, the model {format_bytes(model)}, and one stored chunk is "
-        f"{format_bytes(chunk)}, "
-        f"held up to {COPIES} times. Raise the budget (scalable_fa.memory, or --memory), or {remedy}."
+        f"{format_bytes(chunk)}, held up to {COPIES} times. {', or '.join(remedies)}."
     )
+    return BudgetError(text, least, resources.memory > BASELINE and len(remedies) == 1 + bool(resources.client))
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:

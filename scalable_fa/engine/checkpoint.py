@@ -85,6 +85,10 @@ class Checkpoint:
         """The same checkpoint with stage names of its own, for a solver that runs more than once in a fit."""
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}-")
 
+    def has(self, stage: str) -> bool:
+        """Whether a stage has been saved."""
+        return self.folder is not None and (self.folder / f"{self.prefix}{stage}.npz").exists()
+
     def once(self, stage: str, compute: Callable[[], T]) -> T:
         """The saved result of a stage, or else compute and save it."""
         name = self.prefix + stage
@@ -175,6 +179,5 @@ def _rebuild(outline: Any, arrays: Any) -> Any:
         return outline
     if "array" in outline:
         return arrays[outline["array"]]
-    return Storable.registry[outline["type"]](
-        **{name: _rebuild(item, arrays) for name, item in outline["fields"].items()}
-    )
+    fields = {name: _rebuild(item, arrays) for name, item in outline["fields"].items()}
+    return Storable.registry[outline["type"]](**fields).upgraded()

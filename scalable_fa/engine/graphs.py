@@ -7,20 +7,22 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
+from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget import MIB, Needs, Resources, Schedule, blocks_per_task
 from scalable_fa.engine.chunks import ChunkGrid, edges_of, overlapping
+from scalable_fa.engine.keeping import Copy, CopyOnWorkers
 from scalable_fa.engine.matrix import Matrix, Part
-from scalable_fa.engine.reader import Reader, RowMap, Statistic, fold_task, merge
+from scalable_fa.engine.reader import Reader, RowMap, Statistic, fold_task, keep_task, merge
 
 
 class Reduction(NamedTuple):
@@ -38,10 +40,12 @@ class GraphBuilder:
     matrix: Matrix
     schedule: Schedule
     resources: Resources
+    copy: Copy | CopyOnWorkers | None = None
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader.of(self.matrix, self.schedule.chunks)
+        speculative = isinstance(self.copy, Copy) and self.copy.only_for_gaps
+        return Reader.of(self.matrix, self.schedule.chunks, compacting=self.copy is not None and not speculative)
 
     @property
     def n_blocks(self) -> int:
@@ -57,20 +61,37 @@ class GraphBuilder:
         """The sources that are Dask arrays, and so cannot be read without a graph."""
         return [part.source for part in self._parts if part.is_graph]
 
-    def task_blocks(self, needs: Needs) -> list[range]:
-        """The numbers of the blocks that each task of a pass reads."""
-        count = self.n_blocks
-        size = blocks_per_task(replace(self.matrix, weights=self._weights), needs, count, self.resources.slots)
-        return [range(start, min(start + size, count)) for start in range(0, count, size)]
+    def task_length(self, needs: Needs) -> int:
+        """How many blocks one task reads."""
+        return blocks_per_task(replace(self.matrix, weights=self._weights), needs, self.n_blocks, self.resources.slots)
 
-    def reduction(self, kernel: Callable[[Panel], Statistic], task_blocks: list[range], needs: Needs) -> Reduction:
+    def task_blocks(self, needs: Needs) -> list[range]:
+        """The numbers of the blocks that each task of a pass reads. Those that a worker holds together stay so."""
+        starts: list[int] = []
+        kept = 0
+        if isinstance(self.copy, CopyOnWorkers):
+            kept = self.copy.stop
+            starts += range(0, kept, self.copy.length)
+        starts += range(kept, self.n_blocks, self.task_length(needs))
+        return [range(start, stop) for start, stop in pairwise([*starts, self.n_blocks])]
+
+    def keeping(self, task_blocks: list[range]) -> tuple[dict[Any, Any], list[Any]]:
+        """A graph that reads each of `task_blocks` into a `Copy`, and the keys of those."""
+        token = uuid.uuid4().hex
+        graph = {**self._upstream, **self._shared}
+        keys: list[Any] = [(f"keep-{token}", blocks[0]) for blocks in task_blocks]
+        for key, blocks in zip(keys, task_blocks, strict=True):
+            graph[key] = Task(key, keep_task, self._reader_ref, blocks, self._sources_of(blocks[0]))
+        return cull(graph, keys)[0], keys
+
+    def reduction(self, kernel: Callable[[Any], Statistic], task_blocks: list[range], needs: Needs) -> Reduction:
         """A graph that applies `kernel` in one task for each of `task_blocks`, and merges the results in a tree."""
         token = uuid.uuid4().hex
         kernel_key = f"kernel-{token}"
         graph = {**self._upstream, **self._shared, kernel_key: DataNode(kernel_key, kernel)}
         leaves: list[Any] = [(f"fold-{token}", number) for number in range(len(task_blocks))]
         for key, blocks in zip(leaves, task_blocks, strict=True):
-            arguments = (self._reader_ref, blocks, self._sources_of(blocks[0]), needs.panel_rows)
+            arguments = (self._reader_ref, blocks, *self._inputs_of(blocks, graph), needs)
             graph[key] = Task(key, fold_task, TaskRef(kernel_key), *arguments)
         fan_in = 2 if needs.statistic > MIB else 8
         level = leaves
@@ -81,7 +102,7 @@ class GraphBuilder:
                 graph[key] = Task(key, merge, *map(TaskRef, level[start : start + fan_in]))
                 parents.append(key)
             level = parents
-        return Reduction(graph, level[0], leaves)
+        return Reduction(cull(graph, level)[0] if self.copy and self.dask_arrays else graph, level[0], leaves)
 
     def mapped(self, mapper: RowMap) -> da.Array:
         """A Dask array with one chunk for each block, which is `mapper` of that block."""
@@ -90,7 +111,7 @@ class GraphBuilder:
         layer: dict[Any, Any] = {**self._shared, mapper_key: DataNode(mapper_key, mapper)}
         for block, position in enumerate(np.ndindex(self.reader.grid)):
             key = (name, *position, *(0,) * len(mapper.tail))
-            arguments = (self._reader_ref, block, self._sources_of(block))
+            arguments = (self._reader_ref, block, *self._inputs_of(range(block, block + 1), layer))
             layer[key] = Task(key, RowMap.__call__, TaskRef(mapper_key), *arguments)
         chunks = (*self.schedule.chunks, *((size,) for size in mapper.tail))
         meta = np.empty((0,) * len(chunks), mapper.dtype)
@@ -158,6 +179,15 @@ class GraphBuilder:
         edges = [cuts[low : high + 2].tolist() for cuts, low, high in spans]
         positions = [[at - low for at, low in zip(chunk[1:], first, strict=True)] for chunk in chunk_keys]
         return Task(key, ChunkGrid, source.shape, source.dtype, edges, positions, List(*map(TaskRef, chunk_keys)))
+
+    def _inputs_of(self, blocks: range, graph: dict[Any, Any]) -> tuple[List | None, TaskRef | None]:
+        """A task's sources, unless the copy has all its blocks; and that copy, whose entry is put in `graph`."""
+        node = self.copy.node(blocks[0]) if self.copy else None
+        if self.copy is None or node is None:
+            return self._sources_of(blocks[0]), None
+        key, entry = node
+        graph[key] = entry
+        return None if all(map(self.copy.holds, blocks)) else self._sources_of(blocks[0]), TaskRef(key)
 
     def _sources_of(self, block: int) -> List:
         """A task's sources: of a Dask array, just the chunks that `block` touches; of anything else, the whole."""

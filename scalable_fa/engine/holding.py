@@ -1,4 +1,4 @@
-"""Keeping a part for later passes, and bringing its rows together: in memory, in scratch, or on the workers."""
+"""Bringing a part's rows together, and holding them: in memory, in scratch, or on the workers."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ def regrouped(part: Part, chunks: Chunks, resources: Resources, scratch: Scratch
     if part.chunks is None:
         return part
     if resources.client:  # workers spill for themselves, and need share no disk
-        return Part(part.as_dask().rechunk(part.row_chunks(chunks)), part.sample_axes)
+        return replace(part, source=part.as_dask().rechunk(part.row_chunks(chunks)), in_memory=False)
     array = part.as_dask()
     parked = array.map_blocks(scratch, meta=array._meta, name=f"park-{uuid.uuid4().hex}")
-    return Part(parked, part.sample_axes, gathered=True)
+    return replace(part, source=parked, in_memory=False, gathered=True)
 
 
 def hold(part: Part, schedule: Schedule, resources: Resources, scratch: Scratch | None, label: str) -> Part:
@@ -34,7 +34,7 @@ def hold(part: Part, schedule: Schedule, resources: Resources, scratch: Scratch 
     array = part.as_dask(schedule.chunks)
     if resources.client:
         with sending_parameters():
-            return Part(resources.client.persist(array), part.sample_axes)
+            return replace(part, source=resources.client.persist(array), in_memory=False)
     keys = list(flatten(array.__dask_keys__()))
     (optimised,) = dask.optimize(array)
     with progress_bar(label, len(keys)) as advance:

@@ -15,6 +15,9 @@ from scalable_fa.algebra.panel import Panel
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
 Box: TypeAlias = tuple[slice, ...]  # one slice for each axis
 
+ASSUMED_FILL = 0.05  # of a sparse Dask array, whose entries cannot be counted without computing it
+INDEX_BYTES = 4  # that a sparse entry takes beside its value
+
 
 @dataclass(frozen=True)
 class Part:
@@ -22,13 +25,15 @@ class Part:
 
     `source` is a Dask array, or anything with `shape`, `dtype` and indexing by a tuple of slices. If it has `chunks`,
     in Dask's form, it is only ever read in whole chunks. `in_memory` sources cost nothing to read. A `gathered` Dask
-    array has chunks that were parked on disk, and may be sliced anywhere once all of them are.
+    array has chunks that were parked on disk, and may be sliced anywhere once all of them are. `order` is that in
+    which the feature axes are flattened, if it is not the source's.
     """
 
     source: Any
     sample_axes: tuple[int, ...] = (0,)
     in_memory: bool = False
     gathered: bool = False
+    order: tuple[int, ...] | None = None
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -36,7 +41,7 @@ class Part:
 
     @property
     def feature_axes(self) -> tuple[int, ...]:
-        return tuple(axis for axis in range(len(self.source.shape)) if axis not in self.sample_axes)
+        return self.order or tuple(axis for axis in range(len(self.source.shape)) if axis not in self.sample_axes)
 
     @property
     def width(self) -> int:
@@ -53,16 +58,29 @@ class Part:
         return isinstance(self.source, da.Array)
 
     @property
-    def item_bytes(self) -> int:
-        """Bytes that reading an entry takes. Sparse chunks are taken to be small."""
-        if self.in_memory or (self.is_graph and not isinstance(self.source._meta, np.ndarray)):
-            return 0
-        return self.source.dtype.itemsize
+    def entries(self) -> int | None:
+        """The stored entries of a sparse source, or None for a dense one."""
+        if not self.is_graph:
+            return getattr(self.source, "nnz", None)
+        return int(ASSUMED_FILL * self.source.size) if hasattr(self.source._meta, "tocsr") else None
+
+    @property
+    def item_bytes(self) -> float:
+        """Bytes that an entry takes, on average, once it is read."""
+        size = self.source.dtype.itemsize
+        if self.entries is None:
+            return size
+        return (size + INDEX_BYTES) * max(self.entries, 1) / max(math.prod(self.source.shape), 1)
+
+    @property
+    def reading_bytes(self) -> float:
+        """Bytes that reading an entry takes. Rows of a dense array in memory are a view."""
+        return 0 if self.in_memory and self.entries is None else self.item_bytes
 
     @property
     def chunk_bytes(self) -> int:
         """Bytes that reading the largest chunk takes."""
-        return 0 if self.chunks is None else self.item_bytes * math.prod(max(sizes) for sizes in self.chunks)
+        return 0 if self.chunks is None else int(self.reading_bytes * math.prod(max(sizes) for sizes in self.chunks))
 
     def box(self, samples: Box) -> Box:
         """The index of all features of some samples."""
@@ -91,6 +109,7 @@ class Matrix:
     weights: Part | None = None
     order: np.ndarray | None = None
     edit: Callable[[Panel], Panel] | None = None  # applied to each panel as it is read
+    plain: bool = False  # whether compact blocks are just as they were read, with no look at their columns
 
     @property
     def parts_and_weights(self) -> list[Part]:
@@ -114,6 +133,24 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def fits_float32(self) -> bool:
+        """Whether float32 holds every value exactly."""
+        return all(np.can_cast(part.source.dtype, np.float32) for part in self.parts)
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the rows once they are decoded, in their own types and sparse if they are."""
+        return int(self.shape[0] * sum(part.width * part.item_bytes for part in self.parts))
+
+    @property
+    def fill(self) -> float | None:
+        """The share of the entries that are stored, if kernels can be given sparse rows; else None."""
+        entries = [part.entries for part in self.parts]
+        if None in entries or self.edit is not None:
+            return None
+        return sum(filter(None, entries)) / math.prod(self.shape)
 
     @property
     def in_memory(self) -> bool:

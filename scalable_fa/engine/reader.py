@@ -9,11 +9,15 @@ from functools import reduce
 from typing import Any, Protocol, Self
 
 import numpy as np
+import scipy.sparse
 
+from scalable_fa.algebra.compact import AnyPanel, Compact
 from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blas import blas_threads
+from scalable_fa.engine.budget import Needs
 from scalable_fa.engine.chunks import dense, edges_of, is_sparse
+from scalable_fa.engine.keeping import Copy, Room
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
 
 
@@ -31,20 +35,26 @@ def merge(*statistics: Any) -> Any:
 
 @dataclass(frozen=True)
 class Reader:
-    """The geometry of a matrix's blocks. It holds no data: the sources come as arguments, the weights' last."""
+    """The geometry of a matrix's blocks. It holds no data: the sources come as arguments, the weights' last.
+
+    If it is `compacting`, every block is made compact, so that results do not depend on which of them a copy holds.
+    """
 
     edges: tuple[Array, ...]
-    sample_axes: tuple[tuple[int, ...], ...]
+    axes: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]  # of each source: its sample and its feature axes
     weighted: bool
     order: Array | None
     dtype: np.dtype
     edit: Callable[[Panel], Panel] | None = None
+    plain: bool = False
+    compacting: bool = False
 
     @classmethod
-    def of(cls, matrix: Matrix, chunks: Chunks) -> Reader:
+    def of(cls, matrix: Matrix, chunks: Chunks, compacting: bool = False) -> Reader:
         """The reader of `matrix` in blocks whose lengths along each sample axis are `chunks`."""
-        axes = tuple(part.sample_axes for part in matrix.parts_and_weights)
-        return cls(edges_of(chunks), axes, matrix.weights is not None, matrix.order, matrix.dtype, matrix.edit)
+        axes = tuple((part.sample_axes, part.feature_axes) for part in matrix.parts_and_weights)
+        weighted = matrix.weights is not None
+        return cls(edges_of(chunks), axes, weighted, matrix.order, matrix.dtype, matrix.edit, matrix.plain, compacting)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -56,28 +66,88 @@ class Reader:
         position = np.unravel_index(block, self.grid)
         return tuple(slice(int(cuts[at]), int(cuts[at + 1])) for cuts, at in zip(self.edges, position, strict=True))
 
-    def panels(self, block: int, sources: Sequence[Any], most: int) -> Iterator[Panel]:
-        """Read a block, and yield it as dense panels of nearly equal length, each of at most `most` rows."""
+    def panels(self, block: int, sources: Sequence[Any], needs: Needs, copy: Copy | None = None) -> Iterator[Any]:
+        """A block as panels of nearly equal length, from `copy` or else from the sources.
+
+        They are dense `Panel`s, or may be `Compact` if `needs` says that the kernel takes those.
+        """
+        rows = copy.fetch(block) if copy else None
+        if rows is None:
+            tables, index, weights = self._read(block, sources)
+            keeping = copy is not None and copy.wants(tables)
+            sparse = needs.thin and self.edit is None and all(map(is_sparse, tables))
+            if not (keeping or sparse or self.compacting or self.plain):
+                return self._dense_panels(tables, index, weights, needs.panel_rows)
+            rows = self._compact(tables, index, weights)
+            if copy is not None and keeping:
+                copy.keep(block, rows)
+        return self._compact_panels(rows, needs)
+
+    def compact(self, block: int, sources: Sequence[Any]) -> Compact:
+        """A block in the form in which it is kept."""
+        return self._compact(*self._read(block, sources))
+
+    def _read(self, block: int, sources: Sequence[Any]) -> tuple[list[Any], Array, Array | None]:
+        """A block's table of each part, its row numbers and its weights."""
         box = self.box(block)
-        tables = [_read(Part(source, axes), box) for source, axes in zip(sources, self.sample_axes, strict=True)]
+        parts = [Part(source, axes[0], order=axes[1]) for source, axes in zip(sources, self.axes, strict=True)]
+        tables = [_read(part, box) for part in parts]
         weights = checked_weights(tables.pop()[:, 0]) if self.weighted else None
         lengths = [int(cuts[-1]) for cuts in self.edges]
-        index = np.ravel_multi_index(np.ogrid[box], lengths).ravel()
-        step = math.ceil(len(index) / math.ceil(len(index) / most))
-        for start in range(0, len(index), step):
-            rows = slice(start, start + step)
+        return tables, np.ravel_multi_index(np.ogrid[box], lengths).ravel(), weights
+
+    def _dense_panels(self, tables: list[Any], index: Array, weights: Array | None, most: int) -> Iterator[Panel]:
+        for rows in _runs(len(index), most):
             parts = [dense(table[rows], self.dtype) for table in tables]
             values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
             values = np.ascontiguousarray(values if self.order is None else values.take(self.order, axis=1))
             panel = Panel(values, index[rows], None if weights is None else weights[rows])
             yield panel if self.edit is None else self.edit(panel)
 
+    def _compact(self, tables: list[Any], index: Array, weights: Array | None) -> Compact:
+        if all(map(is_sparse, tables)):
+            table = tables[0] if len(tables) == 1 else scipy.sparse.hstack(tables, format="csr")
+        else:
+            plain = [dense(table, self.dtype) if _is_special(table) else np.asarray(table) for table in tables]
+            table = plain[0] if len(plain) == 1 else np.concatenate(plain, axis=1)
+        if self.order is not None:
+            table = table[:, self.order]
+        return (Compact.plain if self.plain else Compact.of)(table, self.dtype, index, weights)
+
+    def _compact_panels(self, block: Compact, needs: Needs) -> Iterator[AnyPanel]:
+        size = len(block.index)
+        as_it_is = needs.compact and self.edit is None
+        most = needs.panel_rows
+        if as_it_is and block.finite and needs.thin:
+            most = needs.compact_rows(block.entries / size)
+        elif block.rare is not None:  # the kernel would make so many sparse rows dense
+            as_it_is = False
+        for rows in _runs(size, most):
+            if as_it_is:
+                yield block.take(rows)
+            else:
+                panel = block.take(rows).whole()
+                yield panel if self.edit is None else self.edit(panel)
+
+
+def _runs(size: int, most: int) -> list[slice]:
+    """`size` rows in runs of nearly equal length, of at most `most`."""
+    step = math.ceil(size / math.ceil(size / most))
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def _is_special(table: Any) -> bool:
+    """Whether a table is anything but plain numbers in this machine's byte order, and of a size that it computes in."""
+    return is_sparse(table) or np.ma.isMaskedArray(table) or not table.dtype.isnative or table.itemsize > 8
+
 
 def _read(part: Part, samples: Box) -> Any:
     """A block of a part, flattened to rows and columns."""
     values = part.source[part.box(samples)]
+    if is_sparse(values) and values.ndim == 2 and len(part.sample_axes) == 1:
+        return scipy.sparse.csr_array((values.T if part.sample_axes[0] else values).tocsr())
     if is_sparse(values):
-        return values.tocsr()
+        return values.transpose(part.sample_axes + part.feature_axes).reshape((-1, part.width)).tocsr()
     return np.asanyarray(values).transpose(part.sample_axes + part.feature_axes).reshape(-1, part.width)
 
 
@@ -91,9 +161,20 @@ def checked_weights(weights: Any) -> Array:
     return weights
 
 
-def fold(kernel: Callable[[Panel], Any], reader: Reader, blocks: range, sources: Sequence[Any], most: int) -> Any:
-    """The merged statistic of some blocks: `kernel` of each of their panels of at most `most` rows."""
-    return reduce(merge, (kernel(panel) for block in blocks for panel in reader.panels(block, sources, most)))
+def fold(
+    kernel: Callable[[Any], Any], reader: Reader, blocks: range, sources: Sequence[Any], copy: Copy | None, needs: Needs
+) -> Any:
+    """The merged statistic of some blocks: `kernel` of each of their panels."""
+    panels = (panel for block in blocks for panel in reader.panels(block, sources, needs, copy))
+    return reduce(merge, map(kernel, panels))
+
+
+def keep_task(reader: Reader, blocks: range, sources: Sequence[Any]) -> Copy:
+    """A Dask task that reads some blocks into a copy on a worker."""
+    copy = Copy(Room(math.inf, 0))
+    for block in blocks:
+        copy.keep(block, reader.compact(block, sources))
+    return copy
 
 
 def fold_task(*arguments: Any) -> Any:
@@ -104,21 +185,21 @@ def fold_task(*arguments: Any) -> Any:
 
 @dataclass(frozen=True)
 class RowMap:
-    """A function applied to a block, in panels of at most `most` rows. Each row's result has the shape `tail`."""
+    """A function applied to a block, panel by panel. Each row's result has the shape `tail`."""
 
-    function: Callable[[Panel], Array]
+    function: Callable[[Any], Array]
     tail: tuple[int, ...]
     dtype: np.dtype
-    most: int
+    needs: Needs
 
-    def __call__(self, reader: Reader, block: int, sources: Sequence[Any]) -> Array:
+    def __call__(self, reader: Reader, block: int, sources: Sequence[Any], copy: Copy | None = None) -> Array:
         shape = tuple(side.stop - side.start for side in reader.box(block))
         result = np.empty((math.prod(shape), *self.tail), self.dtype)
         start = 0
         with blas_threads():
-            for panel in reader.panels(block, sources, self.most) if len(result) else ():
-                result[start : start + len(panel.values)] = self.function(panel)
-                start += len(panel.values)
+            for panel in reader.panels(block, sources, self.needs, copy) if len(result) else ():
+                result[start : start + len(panel.index)] = self.function(panel)
+                start += len(panel.index)
         return result.reshape(*shape, *self.tail)
 
     def of_block(self, block: Any) -> Array:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import pickle
+import shutil
 import tempfile
 import threading
 import weakref
+from pathlib import Path
 from typing import Any
 
 import dask
@@ -14,6 +17,17 @@ import numpy as np
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box
+
+
+def scratch_folder() -> str:
+    """Dask's temporary directory."""
+    return str(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
+
+
+def free_space(folder: str) -> int:
+    """The bytes that are free where a folder is, or would be."""
+    path = Path(folder).absolute()
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
 
 
 class ScratchFile:
@@ -40,7 +54,7 @@ class Scratch:
 
     def __init__(self, lead: int) -> None:
         self.lead = lead
-        self.folder = str(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
+        self.folder = scratch_folder()
         self.lock = threading.Lock()
         self.current: Any = lambda: None  # a weak reference to the open file, dead at first
 
@@ -58,21 +72,55 @@ class Scratch:
             return chunk
         if np.ma.isMaskedArray(chunk):
             chunk = dense(chunk, np.result_type(chunk.dtype, np.float32))
+        file, offset = self._write([np.ascontiguousarray(np.moveaxis(chunk, self.lead, 0))])
+        return Parked(file, offset, self.lead, chunk.shape, chunk.dtype)
+
+    def park(self, value: Any) -> ParkedObject:
+        """Write the arrays within an object to disk, and return what stands for it."""
+        buffers: list[pickle.PickleBuffer] = []
+        outline = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+        arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+        return ParkedObject(*self._write(arrays), outline, [len(array) for array in arrays])
+
+    def _write(self, arrays: list[Array]) -> tuple[ScratchFile, int]:
+        """Store arrays one after another. Gives the file, and where in it they begin."""
         try:
             with self.lock:
                 os.makedirs(self.folder, exist_ok=True)  # noqa: PTH103
                 file = self.current() or ScratchFile(self.folder)
                 self.current = weakref.ref(file)
-                offset = file.size
-                file.size += chunk.nbytes
-            file.transfer(os.pwritev, np.ascontiguousarray(np.moveaxis(chunk, self.lead, 0)), offset)
+                start = file.size
+                file.size += sum(array.nbytes for array in arrays)
+            offset = start
+            for array in arrays:
+                file.transfer(os.pwritev, array, offset)
+                offset += array.nbytes
         except OSError as error:
             raise OSError(
                 error.errno,
                 f"Cannot write scratch data in {self.folder}: {error.strerror}. Free space there, point Dask's "
                 "temporary-directory (DASK_TEMPORARY_DIRECTORY) at a larger disk, or raise the memory budget",
             ) from None
-        return Parked(file, offset, self.lead, chunk.shape, chunk.dtype)
+        return file, start
+
+
+class ParkedObject:
+    """An object whose arrays are in a scratch file. Its pickled `outline` never leaves this process's memory."""
+
+    def __init__(self, file: ScratchFile, offset: int, outline: bytes, sizes: list[int]) -> None:
+        self.file = file
+        self.offset = offset
+        self.outline = outline
+        self.sizes = sizes
+
+    def load(self) -> Any:
+        """The object."""
+        buffers = [np.empty(size, np.uint8) for size in self.sizes]
+        offset = self.offset
+        for buffer in buffers:
+            self.file.transfer(os.preadv, buffer, offset)
+            offset += len(buffer)
+        return pickle.loads(self.outline, buffers=buffers)
 
 
 class Parked:

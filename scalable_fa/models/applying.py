@@ -29,7 +29,7 @@ def map_rows(
     """A result for each row: a Dask array if the table is lazy, and otherwise computed here and now."""
     matrix = table.matrix
     if not table.sized:
-        mapper = RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs.panel_rows)
+        mapper = RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs)
         rows = matrix.parts[0].source.rechunk({1: -1})
         chunks, meta = (
             (rows.chunks[0], *((size,) for size in tail)),

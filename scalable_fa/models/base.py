@@ -29,6 +29,7 @@ from scalable_fa.models import applying, checks, fitting, overview, quantities, 
 from scalable_fa.models.docstrings import with_shared_text
 from scalable_fa.models.fitting import Fitted, Input
 from scalable_fa.models.identity import open_checkpoint
+from scalable_fa.models.remembering import remembered
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.costs import map_needs
 from scalable_fa.solvers.passes import FirstPass, Treatment
@@ -110,7 +111,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         routes = fitting.routes_for(problem, data.shape, self.missing)
         treatment = self.treatment(layout)
         saving = None if checkpoint is None else open_checkpoint(checkpoint, self, data.table, treatment.weights)
-        with data.passes(routes, self.random_state, saving) as passes:
+        gaps_possible = bool(problem.gap_routes(data.shape, self.missing))
+        with data.passes(routes, self.random_state, saving, gaps_possible=gaps_possible) as passes:
             store_notes = data.notes()
             problem = self._with_start(problem, data.table, start_from)
             first = FirstPass.of_rows(passes, treatment, problem.rider(passes))
@@ -331,7 +333,9 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             Labelled if `X` is, and lazy if it is. A row that is left out for its gaps is NaN.
         """
         table = self.match_input(X)
-        return table.per_row(self._map(table, self._scores(method), (self.n_components_,)), "scores", "component")
+        scores = remembered(self, repr(method), partial(self._scores, method))
+        values = applying.map_rows(table, scores, (self.n_components_,), self._scores_needs())
+        return table.per_row(values, "scores", "component")
 
     def inverse_transform(self, Z: Any) -> Any:
         """Map scores back to features.
@@ -398,6 +402,9 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _needs(self) -> Needs:
         return map_needs(self.n_features_in_, self.n_components_)
+
+    def _scores_needs(self) -> Needs:
+        return self._needs()
 
     def _map(self, table: Table, function: RowFunction, tail: tuple[int, ...], dtype: Any = None) -> Any:
         return applying.map_rows(table, function, tail, self._needs(), dtype)

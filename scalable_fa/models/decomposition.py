@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import scipy.optimize
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.matching import match
+from scalable_fa.engine.budget import Needs
 from scalable_fa.models.base import Model
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.quantities import QUANTITIES, rearranged
@@ -47,6 +49,10 @@ class Decomposition(Model):
         matched = np.r_[cosines[theirs, ours], np.full(len(unmatched), np.nan)]
         fitted = rearranged(self.fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
         return copy.deepcopy(self._holding(fitted | {"congruence_": np.abs(matched)}))
+
+    def _scores_needs(self) -> Needs:
+        """The scores of complete rows are a product with a thin matrix, for which sparse rows can stay so."""
+        return replace(self._needs(), compact=True, thin=4 * self.n_components_)
 
     def _with_components(self, changes: Fitted) -> Self:
         """The model with other mixtures of its components, as `changes` describes them.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -19,13 +19,14 @@ from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Table
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.blas import blas_threads
-from scalable_fa.engine.blocks import Blocks, Tally
+from scalable_fa.engine.blocks import Tally
 from scalable_fa.engine.budget import Resources
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.models.checks import check_limit, generator_of
 from scalable_fa.solvers.passes import Passes, Treatment
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.routes import Route, Shape, choose, for_mean_filling
+from scalable_fa.solvers.routes import Route, Shape, for_mean_filling
+from scalable_fa.solvers.strategy import Setting, choose
 
 Fitted: TypeAlias = dict[str, Any]  # fitted attributes by name
 
@@ -62,24 +63,28 @@ class Input:
         random_state: Any = 0,
         saving: AbstractContextManager[Checkpoint] | None = None,
         layout: Layout | None = None,
+        gaps_possible: bool = False,
     ) -> Iterator[Passes]:
         """Passes by the first route that fits the budget. Whatever they hold is freed when the block ends.
 
-        Errors name the features by `layout`, if the table's columns were matched to one.
+        Errors name the features by `layout`, if the table's columns were matched to one. See `Setting` for
+        `gaps_possible`.
         """
         matrix = self.table.matrix
-        resources = Resources.find()
-        strategy = choose(routes, matrix, resources, checkpointing=saving is not None)
+        setting = Setting(matrix, Resources.find(), saving is not None, gaps_possible)
+        strategy = choose(routes, setting)
         generator = generator_of(random_state)
-        tally = Tally(self.passes_spent)
         threads = blas_threads() if matrix.shape[1] <= ONE_BLAS_THREAD_TO else nullcontext()
         with saving or nullcontext(Checkpoint()) as checkpoint, threads, naming_features(layout or self.table.layout):
-            passes = Passes(Blocks(matrix, strategy.schedule, resources, checkpoint, tally), strategy, generator)
+            begun = [route for route in routes if checkpoint.has(route.stage)]
+            if begun and not checkpoint.has(strategy.route.stage):  # another budget or release chose another route
+                with suppress(MemoryError):
+                    strategy = choose(begun, setting)
+            passes = Passes(setting, strategy, checkpoint, Tally(self.passes_spent), generator)
             try:
                 yield passes
             finally:
                 passes.let_go()
-                tally.free_scratch()
 
 
 def routes_for(problem: Problem, shape: Shape, missing: str) -> list[Route]:

@@ -12,10 +12,11 @@ from scalable_fa.algebra.contrast import SIGNS
 from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.inference import Projection
 from scalable_fa.algebra.mode import posterior_mode
-from scalable_fa.algebra.moments import Moments, Survey
+from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.notes import Note, listing
 from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.spectrum import canonical_signs
+from scalable_fa.algebra.survey import Survey
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
 from scalable_fa.data.weights import row_values

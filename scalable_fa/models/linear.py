@@ -45,7 +45,7 @@ class Linear(Decomposition):
     @property
     def summary_form(self) -> str | None:
         """The form of scatter, "gram" or "root", that the solver can work from; None if it must have rows."""
-        return {"em": None, "krylov": None, "tsqr": "root"}.get(self.solver, "gram")
+        return {"em": None, "krylov": None, "gram": None, "tsqr": "root"}.get(self.solver, "gram")
 
     def partial_fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
         """Add rows. The result is exactly the fit to all rows so far; until they allow a fit, they are only kept.

@@ -35,9 +35,9 @@ class PCA(Density, Linear):
     n_components : int, float, str or None, default None
         A number; a fraction of the variance, between 0 and 1; or a rule: "minka", "scree", "parallel" or "bic".
         None keeps the numerical rank.
-    solver : "auto", "covariance", "tsqr", "krylov" or "em"
-        "covariance" and "tsqr" take one pass and memory for n_features squared. The others take several passes and
-        far less memory. "auto" takes the quickest that fits the budget.
+    solver : "auto", "covariance", "tsqr", "gram", "krylov" or "em"
+        "covariance" and "tsqr" take memory for n_features squared, and "gram" for n_samples squared. The others
+        take several sweeps and far less memory. "auto" takes the quickest that fits the budget.
     center : bool, default True
         Whether to subtract the mean.
     whiten : bool, default False

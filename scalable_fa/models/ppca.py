@@ -26,8 +26,9 @@ class PPCA(Generative, FactorModel):
     n_components : int, float, str or None, default None
         A number; a fraction of the variance, between 0 and 1; or a rule: "minka", "scree", "parallel" or "bic".
         None keeps one less than the numerical rank.
-    solver : "auto", "closed_form" or "em"
-        "auto" takes the closed form, from a Krylov search on wide data, and EM where there are gaps.
+    solver : "auto", "closed_form", "gram" or "em"
+        "auto" takes the closed form, and EM where there are gaps. On wide data the spectrum comes from a Krylov
+        search, or from the "gram" matrix of the rows, whichever is quicker.
     {shared bayesian}
     n_init : int, optional
         Starts to try, against local optima. By default the number follows from what they cost.
@@ -58,7 +59,7 @@ class PPCA(Generative, FactorModel):
     False
     """
 
-    _choices: ClassVar = {"solver": ("auto", "closed_form", "em")}
+    _choices: ClassVar = {"solver": ("auto", "closed_form", "gram", "em")}
 
     def __init__(
         self,

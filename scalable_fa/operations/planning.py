@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,10 @@ from dask.utils import format_bytes
 
 from scalable_fa.data.table import open_table
 from scalable_fa.engine.budget import BASELINE, Resources
+from scalable_fa.engine.matrix import ASSUMED_FILL, Matrix
 from scalable_fa.models.base import Model
 from scalable_fa.models.fitting import routes_for
-from scalable_fa.solvers.routes import choose
+from scalable_fa.solvers.strategy import Setting, Strategy, choose, follow
 
 
 @dataclass(frozen=True)
@@ -84,37 +86,50 @@ def plan(model: Model, X: Any) -> Plan:
             "The Dask array's number of rows is unknown, so there is nothing to plan from. Call compute_chunk_sizes()."
         )
     matrix = table.matrix
-    strategy = choose(routes_for(problem, matrix.shape, model.missing), matrix, resources)
-    route = strategy.route
+    gap_routes = problem.gap_routes(matrix.shape, model.missing)
+    setting = Setting(matrix, resources, gaps_possible=bool(gap_routes))
+    strategy = choose(routes_for(problem, matrix.shape, model.missing), setting)
     peak = strategy.peak
-    assumptions = ["the data has no gaps, other than masked features and empty rows"]
-    if gappy := problem.gap_routes(matrix.shape, model.missing):
-        outcome = "with gaps this fit would not meet the budget"
-        with suppress(MemoryError):
-            extra = strategy.peak - strategy.schedule.peak
-            peak = max(peak, min(choose(gappy, matrix, resources).schedule.peak + extra, resources.memory))
-            outcome = f"with gaps it takes about {gappy[0].passes} passes of EM, within the same peak"
+    assumptions = ["the data has no gaps, other than masked features and empty rows", *_assumptions(strategy, matrix)]
+    if gap_routes and matrix.fill is None and any(part.source.dtype.kind == "f" for part in matrix.parts):
+        outcome = "with gaps this fit may not meet the budget"
+        for route in gap_routes:
+            with suppress(MemoryError):
+                gappy = follow(route, setting, strategy.waits_for_gaps)
+                peak = max(peak, gappy.peak)
+                outcome = (
+                    f"with gaps it takes about {route.passes} sweeps of EM, in {gappy.passes} pass(es) and "
+                    f"{format_bytes(gappy.scratch)} of scratch, within the same peak"
+                )
+                break
         assumptions[0] += f"; {outcome}"
-    if route.passes > 2:
-        assumptions.append(
-            f"about {route.passes} sweeps, which holds when the wanted components stand clear of the rest"
-        )
-    if strategy.keep:
-        assumptions.append("the decoded input stays in memory between sweeps")
-    if strategy.schedule.regroup:
-        assumptions.append("whole rows of chunks do not fit, so the input is first regrouped through scratch")
-    if any(part.is_graph for part in matrix.parts):
-        assumptions.append("computing a Dask chunk takes no more than three times its size")
     # What this process holds beyond a fresh one is the caller's: it is outside the budget, but part of the peak.
     peak += 0 if resources.client else max(0, psutil.Process().memory_info().rss - BASELINE)
-    scratch = (matrix.nbytes if strategy.schedule.regroup else 0) + (route.held if strategy.held_on_disk else 0)
     return Plan(
-        problem.solver_name(route),
+        problem.solver_name(strategy.route),
         strategy.passes,
         peak,
         resources.memory,
-        scratch,
+        strategy.scratch,
         matrix.shape,
-        strategy.schedule.threads,
+        min(allotment.threads for allotment in strategy.allotments),
         tuple(assumptions),
     )
+
+
+def _assumptions(strategy: Strategy, matrix: Matrix) -> Iterator[str]:
+    sweeps = strategy.route.passes
+    if sweeps > 2:
+        yield f"about {sweeps} sweeps, as on real, slowly falling spectra; components within flat noise take more"
+    kept = [allotment for allotment in strategy.allotments if allotment.room and not allotment.room.disk_first]
+    if kept and not matrix.in_memory:
+        if max(allotment.reads for allotment in kept) > 1:
+            yield "what memory and scratch cannot keep of the decoded input is read again in each sweep"
+        else:
+            yield "the decoded input is kept between sweeps; masked features will make it smaller than planned"
+    if any(allotment.regroups for allotment in strategy.allotments):
+        yield "the chunks do not suit this solver, so the input is first regrouped"
+    if any(part.is_graph for part in matrix.parts):
+        yield "computing a Dask chunk takes no more than three times its size"
+    if any(part.is_graph and part.entries is not None for part in matrix.parts):
+        yield f"about {ASSUMED_FILL:.0%} of the sparse Dask array is filled"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from scalable_fa.algebra.packed import packed_length
-from scalable_fa.engine.budget import MIB, Needs
+from scalable_fa.engine.budget import BASELINE, MIB, Needs, Resources
 from scalable_fa.engine.matrix import Matrix
 
 FLOAT = 8
@@ -14,7 +15,9 @@ FLOAT = 8
 def float32_products(matrix: Matrix, form: str | None) -> bool:
     """Whether float32 products are worth their checks, and there are enough of them for rounding to average out."""
     rows, width = matrix.shape
-    return matrix.dtype.itemsize == 4 and (rows >= 2**18 if form == "gram" else rows * width >= 2**24)
+    if form == "gram":
+        return matrix.dtype.itemsize == 4 and rows >= 2**18
+    return matrix.fits_float32 and rows * width * (matrix.fill or 1) >= 2**24
 
 
 def krylov_width(count: int, features: int) -> int:
@@ -22,9 +25,18 @@ def krylov_width(count: int, features: int) -> int:
     return min(max(2 * count, count + 8), features)
 
 
-def krylov_depth(block_bytes: int) -> int:
-    """Blocks in the basis before a restart: three keep most of Krylov's speed, and small ones may as well be more."""
-    return min(max(16 * MIB // block_bytes, 3), 12)
+def lanczos_width(count: int, features: int, kept: bool) -> int:
+    """The vectors in a block of a whole search. Narrow blocks take the least arithmetic, and wide ones fewest reads."""
+    narrow = min(count + 8, max(32, count / 2))
+    return min(8 * math.ceil(narrow / 8) if kept else max(4 * count, 32), features)
+
+
+def krylov_depth(block_bytes: int, narrow: bool) -> int:
+    """Blocks in the basis before a restart: as many as a fifth of the budget holds, up to 16.
+
+    A restart keeps half of them, so it takes more where a block is `narrow`er than the pairs that are sought.
+    """
+    return min(max((Resources.find(local=True).memory - BASELINE) // (5 * block_bytes), 6 if narrow else 4), 16)
 
 
 def square_needs(form: str, width: int, spectrum: bool = True) -> Needs:
@@ -33,11 +45,11 @@ def square_needs(form: str, width: int, spectrum: bool = True) -> Needs:
     statistic = square + 6 * width * FLOAT
     if form == "root":
         return Needs(4 * width * FLOAT, statistic, 8 * square, 64 * MIB)
-    return Needs(2 * width * FLOAT, statistic, (7 if spectrum else 1) * square, 64 * MIB)
+    return Needs(2 * width * FLOAT, statistic, (7 if spectrum else 1) * square, 64 * MIB, compact=True, thin=8)
 
 
-def survey_needs(form: str | None, shape: tuple[int, int], count: int = 0, spectrum: bool = True) -> Needs:
-    """A first pass, and the decomposition or Krylov iteration that follows it."""
+def survey_needs(form: str | None, shape: tuple[int, int], spectrum: bool = True) -> Needs:
+    """A first pass to a "gram" matrix, a "root" or no scatter, and the decomposition that follows it."""
     rows, width = shape
     vectors = 6 * width * FLOAT
     if form == "gram" or (form == "root" and rows > width):
@@ -45,10 +57,31 @@ def survey_needs(form: str | None, shape: tuple[int, int], count: int = 0, spect
     if form == "root":
         root = min(rows + rows // 8 + 1, width) * width * FLOAT
         return Needs(4 * width * FLOAT, root // 4 + vectors, 8 * root, 64 * MIB)
-    if form == "sketch":
-        block = krylov_width(count, width) * width * FLOAT
-        return Needs(2 * width * FLOAT, block + vectors, (4 * krylov_depth(block) + 4) * block + 3 * vectors, 64 * MIB)
-    return Needs(2 * width * FLOAT, vectors, 3 * vectors)
+    return Needs(2 * width * FLOAT, vectors, 3 * vectors, compact=True, thin=8)
+
+
+def sketch_needs(width: int, probes: int, count: int = 0) -> Needs:
+    """A product of the covariance with so many vectors, and a search by such products for `count` eigenpairs."""
+    vectors = 6 * width * FLOAT
+    block = probes * width * FLOAT
+    between = 3 * block
+    solver = (krylov_depth(block, probes < count) + 2) * block + between + 3 * vectors
+    row = 10 * width
+    panel = max(64 * MIB, 32 * probes * row)  # a product is quickest with far more rows than vectors
+    return Needs(row, block + vectors, solver, panel, between=between, compact=True, thin=2 * probes)
+
+
+def inner_needs(shape: tuple[int, int], count: int, item: int) -> Needs:
+    """Passes by columns, to the N x N inner products in numbers of `item` bytes, and then to `count` axes."""
+    rows, width = shape
+    square = rows * rows * FLOAT
+    axes = count * width * FLOAT
+    vectors = 24 * width * FLOAT
+    between = max(4 * square, 4 * axes)
+    held = square + axes + vectors
+    statistic = rows * rows * item
+    panel = max(32 * MIB, 13 * statistic // 4)  # twice as many columns as rows, beside which merging costs little
+    return Needs((item + 2) * rows, statistic, held + between, panel, between=between, compact=True)
 
 
 def em_memory(parameter_bytes: int) -> int:
@@ -67,7 +100,7 @@ def em_needs(
     if bayesian:  # the uncertainty of the model, its proposal and the next, in two bases
         held += 4 * packed * width
     if not gaps:
-        return Needs(row, parameters, held)
+        return Needs(row, parameters, held, compact=True)
     statistic = parameters + packed * width
     return Needs(
         (4 * item + 8) * width + 6 * clusters * (count + 2) * FLOAT + 5 * packed,
@@ -76,6 +109,7 @@ def em_needs(
         # The posterior takes many short vector steps, between which threads queue for the interpreter.
         max(24 * MIB, 3 * statistic),
         between=(2 * em_memory(parameters) + 5) * parameters + (3 if bayesian else 1) * packed * width,
+        compact=True,
     )
 
 
@@ -94,6 +128,11 @@ def filling_needs(needs: Needs, width: int, count: int, clusters: int, bayesian:
     """A map that is sure to meet gaps, and so holds each feature's packed second moments, and any uncertainty."""
     packed = clusters * packed_length(count + 1) * width * FLOAT
     return replace(needs, solver=needs.solver + (2 if bayesian else 1) * packed)
+
+
+def projecting_needs(width: int, count: int) -> Needs:
+    """ICA's projection of the rows."""
+    return Needs(2 * width * FLOAT, panel=max(4 * MIB, 4 * count * width * FLOAT), compact=True, thin=2 * count)
 
 
 def sweep_needs(count: int) -> Needs:

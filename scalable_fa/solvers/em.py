@@ -15,8 +15,10 @@ from itertools import pairwise
 import numpy as np
 
 from scalable_fa.algebra import bayes, em
+from scalable_fa.algebra.compact import AnyPanel
 from scalable_fa.algebra.gaussian import Factors
-from scalable_fa.algebra.panel import Panel, Rows, Scaling
+from scalable_fa.algebra.operator import scaled_rows
+from scalable_fa.algebra.panel import Rows, Scaling
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
@@ -121,8 +123,8 @@ def _anderson(recent: tuple[tuple[Array, Array], ...]) -> Array:
     return np.asarray(leap if (leap + steps[-1]) @ steps[-1] > 0 else -leap)
 
 
-def _kernel(scaling: Scaling, model: Factors, dtype: type, panel: Panel) -> em.Expectations:
-    return em.expect(model, scaling.rows(panel.weighted(), dtype)[0])
+def _kernel(scaling: Scaling, model: Factors, dtype: type, panel: AnyPanel) -> em.Expectations:
+    return em.expect(model, scaled_rows(scaling, panel, dtype))
 
 
 def streamed(

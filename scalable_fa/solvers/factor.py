@@ -51,12 +51,12 @@ class FactorProblem(Problem):
             count = require_integer(self.n_components, 'of solver="em"')
             # The chi-square test needs the correlation matrix, so the first pass sums it where it is small.
             forms = ["gram", "sketch"] if shape[1] <= min(SMALL_GRAM_TO, shape[0]) else ["sketch"]
-            return [em_route(form, shape, count, streams=True) for form in forms]
+            return [em_route(form, shape, count) for form in forms]
         if self.solver == "profile":
-            return [spectral_route("profile", "gram", shape, self.count)]
+            return [spectral_route("profile", "gram", shape, self.n_components, chosen=True)]
         if self.n_components in ("bic", "minka") and "gram" not in spectral_forms(shape, None):
             require_integer(self.n_components, "on wide data")
-        return diagonal_routes(shape, self.count)
+        return diagonal_routes(shape, self.n_components)
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
         if self.solver == "profile":

@@ -9,26 +9,29 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.bayes import without_faded
+from scalable_fa.algebra.compact import AnyPanel
 from scalable_fa.algebra.coverage import is_patchy
 from scalable_fa.algebra.em import NOISE_MODELS
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.moments import Sums
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.panel import Panel, Rows, Scaling
+from scalable_fa.algebra.operator import scaled_rows
+from scalable_fa.algebra.panel import Rows, Scaling
 from scalable_fa.algebra.spectrum import Spectrum, leading_eigenpairs
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.components import Components, cut_to_rank, require_integer
 from scalable_fa.solvers.costs import FLOAT, krylov_width, sample_rows
 from scalable_fa.solvers.em import EM, Climb, streamed
-from scalable_fa.solvers.krylov import Krylov, streamed_product
+from scalable_fa.solvers.krylov import Krylov
 from scalable_fa.solvers.passes import FirstPass, Passes
 from scalable_fa.solvers.problem import Climbing, Problem, Solution, Stopping
+from scalable_fa.solvers.products import by_products, streamed_product
 from scalable_fa.solvers.profile import fit_profile
 from scalable_fa.solvers.restarts import Restarts, unlinked_note
 from scalable_fa.solvers.routes import Route, Shape, em_route, gap_routes, surplus_factors
 from scalable_fa.solvers.sampling import draw_usable
-from scalable_fa.solvers.spectrum import by_krylov
+from scalable_fa.solvers.spectrum import by_inner_products, by_krylov
 
 HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local optima
 MOST_BY_DEFAULT_TO = 64  # features for which, with gaps, None means as many components as they allow
@@ -50,7 +53,7 @@ def bayesian_route(problem: Problem, solver: str, shape: Shape) -> Route:
     if solver not in ("auto", "em"):
         raise ValueError(f'bayesian=True needs EM, and not solver="{solver}". Use solver="auto".')
     count = require_integer(problem.n_components, "with bayesian=True")
-    return em_route("sketch", shape, count, streams=solver == "em", bayesian=True)
+    return em_route("sketch", shape, count, bayesian=True)
 
 
 def solution_of(
@@ -92,7 +95,10 @@ class GaussianEM:
         if gaps:
             return self._with_gaps(count, notes)
         rough = Stopping(1e-3, 3) if self._diagonal else Stopping(1e-4, 6)
-        found = by_krylov(first, self.passes, self.scaling, count, rough)
+        if first.inner is None:
+            found = by_krylov(first, self.passes, self.scaling, count, rough)
+        else:
+            found = by_inner_products(first, self.passes, self.scaling, count)
         return self.solve_from(found.spectrum, (*notes, *found.notes))
 
     def solve_from(self, spectrum: Spectrum, notes: tuple[Note, ...]) -> Solution[Factors]:
@@ -132,8 +138,10 @@ class GaussianEM:
         return self.first.moments.size * self._width >= LARGE_FROM
 
     def _em(self, bayesian: bool = False) -> EM:
-        gaps = self.first.features.gaps
-        expect = streamed(self.passes.blocks, self.scaling, gaps, gaps and self.passes.allow_float32(self.scaling))
+        if self.first.features.gaps:
+            expect = streamed(self.passes.blocks, self.scaling, True, self.passes.allow_float32(self.scaling))
+        else:
+            expect = by_products(self.first, self.passes, self.scaling)
         return EM(expect, self.first.moments.weight, self.noise_model, self.floor, bayesian)
 
     @cached_property
@@ -218,7 +226,7 @@ class GaussianEM:
         if self.passes.route.form != "gram":
             return self._start_from_pairs(*self._rough_pairs(boosted, excess, count))
         kernel = partial(_filled_gram, boosted)
-        (gram,) = self.passes.blocks.reduce(kernel, self.passes.route.needs[0], "covariance").terms
+        (gram,) = self.passes.blocks.reduce(kernel, replace(self.passes.route.needs[0], thin=0), "covariance").terms
         covariance = gram / self.first.moments.weight - np.diag(excess)
         start = self._start_from_pairs(*leading_eigenpairs(covariance, count))
         if not self._diagonal or np.linalg.eigvalsh(covariance)[0] <= 0:
@@ -227,7 +235,7 @@ class GaussianEM:
         return model if np.linalg.norm(model.loadings[0], axis=0).all() else start
 
     def _rough_pairs(self, boosted: Scaling, excess: Array, count: int) -> tuple[Array, Array]:
-        product = streamed_product(self.passes.blocks, boosted, self.first.moments.weight, count)
+        product = streamed_product(self.first, self.passes.blocks, boosted)
         krylov = Krylov(lambda block, in_float32: product(block, in_float32) - block * excess, count, 1e-2)
         shape = (krylov_width(count, self._width), self._width)
         search = krylov.run(lambda: self.passes.seeded(1).standard_normal(shape), False, 4, self.passes.checkpoint)
@@ -239,7 +247,7 @@ class GaussianEM:
         return self._start_from(Spectrum(np.maximum(values, self.floor), vectors, rest))
 
 
-def _filled_gram(scaling: Scaling, panel: Panel) -> Sums:
-    rows = scaling.rows(panel.weighted())[0]
+def _filled_gram(scaling: Scaling, panel: AnyPanel) -> Sums:
+    rows = scaled_rows(scaling, panel)
     values = rows.values if panel.weights is None else rows.values * np.sqrt(rows.weights)[:, None]
     return Sums((values.T @ values,))

@@ -8,19 +8,19 @@ from functools import partial
 
 import numpy as np
 
+from scalable_fa.algebra.compact import AnyPanel
 from scalable_fa.algebra.inference import Projection
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array, Storable
-from scalable_fa.engine.budget import MIB, Needs
 from scalable_fa.solvers.components import cut_to_rank
-from scalable_fa.solvers.costs import sweep_needs
+from scalable_fa.solvers.costs import projecting_needs, sweep_needs
 from scalable_fa.solvers.factor import FactorProblem
-from scalable_fa.solvers.krylov import streamed_product
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.picard import Descent, Picard, best_of_starts
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.products import streamed_product
 from scalable_fa.solvers.routes import Route, Shape, diagonal_routes, spectral_forms, spectral_route
 from scalable_fa.solvers.sampling import choose_rows, in_order, pick
 from scalable_fa.solvers.spectrum import leading_spectrum
@@ -70,16 +70,16 @@ class ICAProblem(Problem):
 
     def routes(self, shape: Shape) -> list[Route]:
         if self.reduction == "fa":
-            reductions = diagonal_routes(shape, self.count)
+            reductions = diagonal_routes(shape, self.n_components)
         else:
             forms = spectral_forms(shape, self.count)
-            reductions = [spectral_route("picard", form, shape, self.count) for form in forms]
+            reductions = [spectral_route("picard", form, shape, self.n_components) for form in forms]
         width = self.count or min(shape)
         sampled = min(shape[0], self.max_samples or WARM_ROWS)
         sweep = sweep_needs(width)
         sweep = replace(sweep, solver=sweep.solver + 3 * sampled * (width + 2) * 8, output=8 * width)
         held = 0 if self.max_samples else shape[0] * width * 8
-        return [replace(route, needs=(*route.needs, sweep), passes=route.passes + 1, held=held) for route in reductions]
+        return [route.followed_by((projecting_needs(shape[1], width), sweep), 1, held) for route in reductions]
 
     def solver_name(self, route: Route) -> str:
         return "picard"
@@ -131,7 +131,7 @@ class ICAProblem(Problem):
         if first.moments.is_exact:
             covariance = first.covariance(scaling).projected(bartlett)
         else:
-            multiply = streamed_product(passes.blocks, scaling, first.moments.weight, count)
+            multiply = streamed_product(first, passes.blocks, scaling)
             covariance = multiply(bartlett, False) @ bartlett.T
         root = np.linalg.cholesky(covariance)
         whitening = np.linalg.solve(root, bartlett)
@@ -144,12 +144,13 @@ class ICAProblem(Problem):
         rows, width = passes.shape
         count = len(white.whitening)
         project = partial(_whitened, Projection(white.scaling, white.whitening, single=in_float32))
-        needs = Needs(16 * width, panel=4 * MIB)
+        needs = projecting_needs(width, count)
         usable = first.moments.size / rows  # rows that are left out must not count against the sample
         chosen = choose_rows(rows, int(np.ceil((self.max_samples or WARM_ROWS) / usable)), passes.seeded(2))
         if self.max_samples is None or self.max_samples >= first.moments.size:
             dtype = np.float32 if in_float32 else np.float64
-            reduced = passes.blocks.derive(project, count, needs, dtype, passes.strategy.held_on_disk)
+            on_disk = passes.strategy.allotments[-1].derived_on_disk
+            reduced = passes.blocks.derive(project, count, needs, dtype, on_disk)
             draw = partial(reduced.reduce, partial(pick, chosen), sweep_needs(count), "sampling")
             return Picard(reduced, self.prior), lambda: _usable(draw())
         draw = partial(passes.blocks.reduce, partial(_pick_projected, project, chosen), needs, "sampling")
@@ -161,16 +162,16 @@ class ICAProblem(Problem):
         return Picard.on_sample(sample, self.prior), lambda: sample
 
 
-def _whitened(projection: Projection, panel: Panel) -> Array:
+def _whitened(projection: Projection, panel: AnyPanel) -> Array:
     """A row of weight zero is left out, whatever it holds."""
     if panel.weights is None:
         return projection(panel)
-    scores = np.full((len(panel.values), len(projection.matrix)), np.nan)
+    scores = np.full((len(panel.index), len(projection.matrix)), np.nan)
     scores[panel.weights > 0] = projection(panel.weighted())
     return scores
 
 
-def _pick_projected(project: Callable[[Panel], Array], chosen: Array, panel: Panel) -> Panel:
+def _pick_projected(project: Callable[[Panel], Array], chosen: Array, panel: AnyPanel) -> Panel:
     some = pick(chosen, panel)
     return replace(some, values=project(some))
 

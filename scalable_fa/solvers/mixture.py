@@ -23,7 +23,7 @@ from scalable_fa.solvers.gaussian import solution_of, tolerance_for_sampling_err
 from scalable_fa.solvers.passes import FirstPass, Kernel, Passes, require_passes
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.restarts import unlinked_note
-from scalable_fa.solvers.routes import Route, Shape
+from scalable_fa.solvers.routes import EM_SWEEPS, Route, Shape
 from scalable_fa.solvers.sampling import choose_rows, choose_within_labels, draw_usable, in_order, pick
 from scalable_fa.solvers.starts import Starts
 
@@ -59,7 +59,8 @@ class MixtureProblem(Problem):
         needs = em_needs(width, self.n_components, self.clusters, gaps, bayesian=bayesian)
         sample = SAMPLE_COPIES * 8 * self.sample_size(shape) * width
         trials = 4 * self.n_init * em_needs(width, self.n_components, self.clusters, gaps=bayesian).statistic
-        return Route("em", None, (survey_needs(None, shape), replace(needs, solver=needs.solver + sample + trials)), 8)
+        climb = replace(needs, solver=needs.solver + sample + trials)
+        return Route("em", None, (survey_needs(None, shape), climb), EM_SWEEPS, count=self.n_components)
 
     def sample_size(self, shape: Shape) -> int:
         """Enough rows to place every cluster's plane, within a third of the budget."""

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from scalable_fa.algebra.compact import AnyPanel
 from scalable_fa.algebra.features import Features
-from scalable_fa.algebra.moments import ONE_ROW, Moments, Several, Survey
+from scalable_fa.algebra.moments import ONE_ROW, Moments, Several
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.scatter import Scatter
 from scalable_fa.algebra.spectrum import rounding_variance
+from scalable_fa.algebra.survey import Survey
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.blocks import Blocks
+from scalable_fa.engine.allotting import Allotment
+from scalable_fa.engine.blocks import Blocks, Tally
+from scalable_fa.engine.budget import Needs
 from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.engine.columns import turned
+from scalable_fa.engine.matrix import Matrix
 from scalable_fa.solvers.costs import float32_products
-from scalable_fa.solvers.routes import Route, Shape, Strategy, choose
+from scalable_fa.solvers.inner import InnerProducts, survey_columns
+from scalable_fa.solvers.routes import Route, Shape
+from scalable_fa.solvers.strategy import Setting, Strategy, choose, follow
 
-Kernel: TypeAlias = Callable[[Panel], Any]
+Kernel: TypeAlias = Callable[[AnyPanel], Any]
 
 
 class Passes:
@@ -30,32 +39,59 @@ class Passes:
     It is the only thing that changes during a fit. It knows no labels.
     """
 
-    def __init__(self, source: Blocks, strategy: Strategy, generator: np.random.Generator) -> None:
+    def __init__(
+        self, setting: Setting, strategy: Strategy, checkpoint: Checkpoint, tally: Tally, generator: np.random.Generator
+    ) -> None:
+        self.matrix = setting.matrix
         self.strategy = strategy
-        self.route = strategy.route
-        self.blocks = source.prepared(strategy.keep)
-        self._source = source  # the input itself, where `blocks` may be a copy
+        self.checkpoint = checkpoint
+        self._setting = setting
+        self._tally = tally
         self._generator = generator
+        self._blocks: Blocks | None = None
+        self._columns: list[Blocks] = []
+
+    @property
+    def route(self) -> Route:
+        """The route that is being followed."""
+        return self.strategy.route
+
+    @property
+    def blocks(self) -> Blocks:
+        """The input in blocks of rows. Asking for them ends the passes by columns."""
+        if self._blocks is None:
+            self.let_go()
+            assert self.strategy.rows is not None
+            (self._blocks,) = self._open([self.matrix], self.strategy.rows, self.route.needs)
+        return self._blocks
+
+    @property
+    def columns(self) -> list[Blocks]:
+        """Each part of the input, turned round, in blocks of features."""
+        if not self._columns:
+            assert self.strategy.columns is not None and self.route.across is not None
+            self._columns = self._open(turned(self.matrix), self.strategy.columns, (self.route.across,))
+        return self._columns
 
     @property
     def shape(self) -> Shape:
         """The rows and columns of the input."""
-        return self._source.matrix.shape
+        return self.matrix.shape
 
     @property
     def count(self) -> int:
         """The reads of the source so far."""
-        return self._source.tally.passes
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        """Where solvers keep their stages."""
-        return self._source.checkpoint
+        return self._tally.passes
 
     @property
     def epsilon(self) -> float:
         """The precision that the rows are stored at."""
-        return float(np.finfo(self._source.matrix.dtype).eps)
+        return float(np.finfo(self.matrix.dtype).eps)
+
+    @property
+    def large_in_float32(self) -> bool:
+        """Whether float32 holds the input, and products in it are worth their checks."""
+        return float32_products(self.matrix, None)
 
     def seeded(self, purpose: int) -> np.random.Generator:
         """A stream of its own for each purpose, so that a stage restored from a checkpoint does not shift the others.
@@ -67,37 +103,72 @@ class Passes:
 
     def allow_float32(self, scaling: Scaling) -> bool:
         """Whether sweeps may multiply in float32, which also needs values that it can square."""
-        return float32_products(self.blocks.matrix, None) and bool((np.abs(np.log10(scaling.gain)) < 14).all())
+        return self.large_in_float32 and bool((np.abs(np.log10(scaling.gain)) < 14).all())
 
-    def fits(self, route: Route, beside: int = 0) -> bool:
-        """Whether the budget allows a route, with `beside` bytes of it already taken."""
+    def fits(self, route: Route) -> bool:
+        """Whether the budget allows a route."""
         try:
-            self._choose(route, beside)
+            self._follow(route)
         except MemoryError:
             return False
         return True
 
     def reroute(self, route: Route) -> None:
-        """Change course after the first pass, if the budget allows. A copy kept in memory may have to go."""
-        kept = self.blocks.matrix.nbytes if self.strategy.keep else 0
-        if kept and not self.fits(route, kept):
-            self.let_go()
-            kept = 0
-        schedule = self._choose(route, kept).schedule
-        self.route = route
-        self.blocks = replace(self.blocks, schedule=schedule)
-        if schedule.regroup or self.blocks.matrix is self._source.matrix:
-            self.blocks = self.blocks.prepared()
+        """Change course after the first pass, if the budget allows. The copy of the input stays, if it can."""
+        self.strategy = self._follow(route)
+        blocks = self._blocks
+        allotment = self.strategy.rows
+        if blocks is None or allotment is None:
+            return
+        (schedule,) = allotment.schedules
+        if blocks.copy is not None and allotment.room and schedule.chunks == blocks.schedule.chunks:
+            blocks.copy.go_on(allotment.room.memory)
+            self._blocks = replace(blocks, schedule=schedule)
+            return
+        if blocks.copy is not None:
+            blocks.copy.close()
+        self._blocks = self._prepare(replace(blocks, schedule=schedule, copy=None), allotment, route.needs)
 
     def let_go(self) -> None:
-        """Drop any copy of the input."""
-        self.blocks = self._source
-        self.strategy = replace(self.strategy, keep=False)
+        """Drop every copy of the input."""
+        self._blocks = None
+        self._columns = []
+        self._tally.free()
 
-    def _choose(self, route: Route, beside: int) -> Strategy:
-        resources = self.blocks.resources
-        resources = replace(resources, memory=resources.memory - beside * resources.threads // resources.slots)
-        return choose([route], self.blocks.matrix, resources, self.checkpoint.folder is not None)
+    def _open(self, matrices: list[Matrix], allotment: Allotment, needs: tuple[Needs, ...]) -> list[Blocks]:
+        resources = self._setting.resources
+        if allotment.regrouped_memory:  # a later route gets what is left
+            resources = replace(resources, memory=resources.memory - allotment.regrouped_memory)
+        total = sum(matrix.nbytes for matrix in matrices)
+        blocks = [
+            Blocks(matrix, schedule, resources, self.checkpoint, self._tally, matrix.nbytes / total)
+            for matrix, schedule in zip(matrices, allotment.schedules, strict=True)
+        ]
+        return [self._prepare(some, allotment, needs) for some in blocks]
+
+    def _prepare(self, blocks: Blocks, allotment: Allotment, needs: tuple[Needs, ...]) -> Blocks:
+        blocks = blocks.prepared(allotment.regrouped_on_disk)
+        if allotment.room is None or not blocks.share:
+            return blocks
+        largest = max(needs, key=lambda need: need.statistic)
+        return blocks.keeping(allotment.room, largest, self.strategy.waits_for_gaps and self.route.passes <= 2)
+
+    def _follow(self, route: Route) -> Strategy:
+        """The strategy for another route. It keeps to the blocks of a copy, unless others would allow more threads."""
+        setting = replace(self._setting, gaps_possible=False)
+        blocks = self._blocks
+        if blocks is None:
+            return choose([route], setting)
+        if not blocks.share:  # the rows have been regrouped
+            setting = replace(setting, matrix=blocks.matrix, resources=blocks.resources)
+        disk_first = self.strategy.waits_for_gaps
+        choose([route], setting)  # for its refusal
+        free = follow(route, setting, disk_first)
+        if blocks.copy is not None:
+            with suppress(MemoryError):
+                same = follow(route, setting, disk_first, blocks.schedule)
+                return max(same, free, key=lambda strategy: strategy.allotments[-1].threads)
+        return free
 
 
 def require_passes(passes: Passes | None) -> Passes:
@@ -141,13 +212,13 @@ def survey(passes: Passes, treatment: Treatment, rider: Kernel | None = None, fo
     weights = treatment.weights
     probe = passes.seeded(0).standard_normal((route.probes, len(weights)), np.float32) if route.probes else None
     masked = None if weights.all() else weights == 0
-    in_float32 = folds is None and float32_products(passes.blocks.matrix, route.form)
+    in_float32 = folds is None and float32_products(passes.matrix, route.form)
     kernel = partial(_survey_panel, Survey(route.form, treatment.missing, masked, probe, in_float32), rider, folds)
-    run = partial(passes.blocks.reduce, kernel, route.needs[0], "moments")
-    return passes.checkpoint.once(f"survey-{route.form}", run).items
+    label = f"moments and {route.probes} products" if route.probes else "moments"
+    return passes.checkpoint.once(route.stage, lambda: passes.blocks.reduce(kernel, route.needs[0], label)).items
 
 
-def _survey_panel(moments_of: Survey, rider: Kernel | None, folds: Folds | None, panel: Panel) -> Several:
+def _survey_panel(moments_of: Survey, rider: Kernel | None, folds: Folds | None, panel: AnyPanel) -> Several:
     if folds is None:
         statistics = [moments_of(panel)]
     else:
@@ -187,6 +258,7 @@ class FirstPass:
     ridden : the statistic of the kernel that rode on the pass, if any
     growing : whether more rows may come, so that too few of them is no fault
     unfilled : where gaps count as means, the moments of the observed entries, without their scatter
+    inner : the inner products of the rows, if the pass was by columns
     """
 
     moments: Moments
@@ -196,11 +268,17 @@ class FirstPass:
     ridden: Any = None
     growing: bool = False
     unfilled: Moments | None = None
+    inner: InnerProducts | None = None
 
     @classmethod
     def of_rows(cls, passes: Passes, treatment: Treatment, rider: Kernel | None = None) -> FirstPass:
         """Read the data once."""
-        moments, *ridden = survey(passes, treatment, rider)
+        inner = None
+        ridden = []
+        if passes.route.across:
+            moments, inner = passes.checkpoint.once(passes.route.stage, partial(survey_columns, passes, treatment))
+        else:
+            moments, *ridden = survey(passes, treatment, rider)
         unfilled = None
         if treatment.missing == "mean" and moments.holes[moments.count > 0].any():
             unfilled = replace(moments, scatter=None)
@@ -209,7 +287,7 @@ class FirstPass:
         features = first.features
         if moments.size == passes.shape[0] and not first.observed.holes[features.present].any():
             features = replace(features, missing="none")  # so that later passes do not look for gaps
-        return replace(first, features=features, ridden=ridden[0] if ridden else None)
+        return replace(first, features=features, ridden=ridden[0] if ridden else None, inner=inner)
 
     @classmethod
     def of_moments(cls, moments: Moments, treatment: Treatment, epsilon: float, growing: bool = False) -> FirstPass:

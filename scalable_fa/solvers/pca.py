@@ -22,8 +22,8 @@ from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import Route, Shape, em_route, spectral_forms, spectral_route
 from scalable_fa.solvers.spectrum import leading_spectrum
 
-FORMS = {"covariance": "gram", "tsqr": "root", "krylov": "sketch", "em": "sketch"}
-SOLVERS = {"gram": "covariance", "root": "tsqr", "sketch": "krylov"}
+FORMS = {"covariance": "gram", "tsqr": "root", "gram": "inner", "krylov": "sketch", "em": "sketch"}
+SOLVERS = {"gram": "covariance", "root": "tsqr", "inner": "gram", "sketch": "krylov"}
 NOISE_FLOOR = 1e-10  # of the median variance
 
 
@@ -46,10 +46,10 @@ class PCAProblem(Problem):
     def routes(self, shape: Shape) -> list[Route]:
         if self.solver == "auto":
             forms = spectral_forms(shape, self.count)
-            return [spectral_route(SOLVERS[form], form, shape, self.count) for form in forms]
+            return [spectral_route(SOLVERS[form], form, shape, self.n_components) for form in forms]
         if FORMS[self.solver] == "sketch":
             require_integer(self.n_components, f'of solver="{self.solver}"')
-        return [spectral_route(self.solver, FORMS[self.solver], shape, self.count, streams=self.solver == "em")]
+        return [spectral_route(self.solver, FORMS[self.solver], shape, self.n_components, chosen=True)]
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Axes]:
         scaling = first.features.isotropic()
@@ -112,11 +112,15 @@ class PPCAProblem(Problem):
         if self.climbing.insists_on_bayes:
             return [bayesian_route(self, self.solver, shape)]
         if self.solver == "em":
-            return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'), streams=True)]
-        forms = spectral_forms(shape, self.count if self.solver == "auto" else None)
-        return [
-            spectral_route("krylov" if form == "sketch" else "closed_form", form, shape, self.count) for form in forms
-        ]
+            return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'))]
+        chosen = self.solver != "auto"
+        forms = ["inner"] if self.solver == "gram" else spectral_forms(shape, None if chosen else self.count)
+        return [spectral_route(self._name(form), form, shape, self.n_components, chosen) for form in forms]
+
+    def _name(self, form: str | None) -> str:
+        """What `solver_` is after a first pass of this form."""
+        by_default = {"sketch": "krylov", "inner": "gram"}.get(form or "", "closed_form")
+        return self.solver if self.solver == "closed_form" else by_default
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
         scaling = first.features.isotropic()
@@ -130,7 +134,7 @@ class PPCAProblem(Problem):
         if nothing_left or len(spectrum.values) == len(scaling.columns):  # the last component must serve as the noise
             spectrum = spectrum.leading(max(1, len(spectrum.values) - 1))
         model = Factors.single(*spectrum.isotropic())
-        solver = "closed_form" if first.moments.is_exact else "krylov"
+        solver = self._name(None if passes is None else passes.route.form)
         history = np.array([_greatest_likelihood(spectrum)])
         return Solution(model, scaling, first, solver, found.iterations, found.converged, found.notes, history)
 

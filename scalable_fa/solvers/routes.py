@@ -1,20 +1,38 @@
-"""Choosing how to fit, from shapes and the budget alone. `fit` and `plan` both come here."""
+"""The ways to fit data of some shape, and what each is expected to cost."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
-from scalable_fa.engine.budget import KEEP_FROM, Needs, Resources, Schedule, schedule
-from scalable_fa.engine.matrix import Matrix
-from scalable_fa.solvers.costs import FLOAT, em_needs, krylov_width, square_needs, survey_needs
+from scalable_fa.engine.budget import Needs
+from scalable_fa.solvers.components import Components, integer_or_none
+from scalable_fa.solvers.costs import (
+    FLOAT,
+    em_needs,
+    inner_needs,
+    krylov_width,
+    lanczos_width,
+    sketch_needs,
+    square_needs,
+    survey_needs,
+)
 
 Shape: TypeAlias = tuple[int, int]
 
 COVARIANCE_ALWAYS_TO = 1024  # features
 COVARIANCE_TALL_TO = 4096  # beyond this a D x D decomposition costs more than Krylov's passes
 SMALL_GRAM_TO = 512  # features for which EM starts from a whole covariance matrix, of at most 2 MiB
-CHECKPOINTED_BLOCKS = 16  # at least, so that part of a pass can be saved
+ROOT_ALWAYS_TO = 8192  # features for which a root, from which `partial_fit` can go on, is worth its cost
+SMALL_ROOT_TO = 2**22  # entries, of which a root takes about a second
+
+# Sweeps on spectra that fall as slowly as those of real fields, counts and sensors.
+KEPT_SWEEPS = 10
+READ_SWEEPS = 6
+POWER_SWEEPS = 30
+EM_SWEEPS = 20
+START_SWEEPS = 4
 
 
 @dataclass(frozen=True)
@@ -24,13 +42,18 @@ class Route:
     Attributes
     ----------
     solver : the name that `solver_` and `plan` give
-    form : the scatter that the first pass sums: "gram", "root", "sketch" or None
-    needs : the memory of each kind of pass, beginning with the first pass
-    passes : sweeps over the input
+    form : what the first pass sums: the scatter as a "gram", "root" or "sketch"; "inner" products of rows; or None
+    needs : the memory of each kind of pass by rows, beginning with the first
+    passes : sweeps by rows
     probes : the number of random directions in a sketch
     held : bytes of derived rows, which go to scratch if they do not fit
-    streams : whether the input must be read afresh in each sweep, even if it would fit in memory
-    remedy : what else the user can do if the budget is too small
+    remedy : which parameters the user can change if the budget is too small
+    count : the number of components, if it is known
+    across : the memory of passes by columns, which come first, if there are any
+    across_in_float32 : the same in that type, if they may use it
+    unit_variances : whether the model gives every feature the same variance
+    work, swept : operations, on all entries and on the stored ones. Routes are tried in the order of their sum.
+    unkept : the route to take instead if no copy of the input can be kept
     """
 
     solver: str
@@ -39,83 +62,90 @@ class Route:
     passes: int
     probes: int = 0
     held: int = 0
-    streams: bool = False
     remedy: str = ""
-
-
-@dataclass(frozen=True)
-class Strategy:
-    """A route that fits the budget: its blocks and threads, what it keeps where, and its peak in bytes."""
-
-    route: Route
-    schedule: Schedule
-    keep: bool
-    held_on_disk: bool
-    peak: int
+    count: int = 0
+    across: Needs | None = None
+    across_in_float32: Needs | None = None
+    unit_variances: bool = False
+    work: float = 0
+    swept: float = 0
+    unkept: Route | None = None
 
     @property
-    def passes(self) -> int:
-        """The expected reads of the source."""
-        return 1 if self.keep or self.schedule.regroup else self.route.passes
+    def stage(self) -> str:
+        """The name under which a checkpoint keeps the first pass."""
+        return f"survey-{self.form}"
 
-
-class SpectrumOutOfReachError(MemoryError, ValueError):
-    """The whole spectrum does not fit the budget: more memory would do, and so would other parameters."""
-
-
-def choose(routes: list[Route], matrix: Matrix, resources: Resources, checkpointing: bool = False) -> Strategy:
-    """The first route that fits the budget, or the last one's `MemoryError`."""
-    refusals = []
-    for route in routes:
-        try:
-            return _strategy(route, matrix, resources, checkpointing)
-        except MemoryError as refusal:
-            refusals.append(refusal)
-    if remedy := routes[-1].remedy:
-        raise SpectrumOutOfReachError(f"{refusals[-1]} {remedy}")
-    raise refusals[-1]
-
-
-def _strategy(route: Route, matrix: Matrix, resources: Resources, checkpointing: bool) -> Strategy:
-    least_blocks = CHECKPOINTED_BLOCKS if checkpointing and not matrix.in_memory else 1
-    found = schedule(matrix, list(route.needs), resources, least_blocks)
-    processes = resources.slots / resources.threads
-    on_disk = not resources.client and found.peak + route.held > resources.memory
-    peak = min(found.peak + int(0 if on_disk else route.held / processes), resources.memory)
-    peak_if_kept = peak + int(matrix.nbytes / processes)
-    # Fresh memory costs about as much as two reads, and a checkpointed fit must not begin with one unbroken pass.
-    wanted = route.passes > 3 and not (route.streams or checkpointing or matrix.in_memory)
-    keep = wanted and matrix.nbytes >= KEEP_FROM and peak_if_kept <= resources.memory
-    return Strategy(route, found, keep, on_disk, peak_if_kept if keep else peak)
+    def followed_by(self, needs: tuple[Needs, ...], passes: int, held: int = 0) -> Route:
+        """This route, and then more sweeps by rows."""
+        unkept = self.unkept and self.unkept.followed_by(needs, passes, held)
+        return replace(self, needs=self.needs + needs, passes=self.passes + passes, held=held, unkept=unkept)
 
 
 def spectral_forms(shape: Shape, count: int | None) -> list[str]:
-    """The ways to the leading `count` eigenpairs of the covariance, or to all of them, best first."""
+    """The ways to the leading `count` eigenpairs of the covariance, or to all of them."""
     rows, width = shape
     dense = ["gram"] if width <= COVARIANCE_ALWAYS_TO or width <= rows else []
-    short = ["root"] if rows < width else []
+    wide = ["root", "inner"] if rows < width else []
     if count is None:
-        return dense + short
+        return dense + wide
     if width > COVARIANCE_TALL_TO and 8 * count < width:
         dense = []
     # With few rows, the rows themselves take no more room than a Krylov basis.
-    return dense + (short if rows <= 3 * krylov_width(count, width) else []) + ["sketch"]
+    return dense + (wide if rows <= 3 * krylov_width(count, width) else wide[1:]) + ["sketch"]
 
 
-def spectral_route(solver: str, form: str, shape: Shape, count: int | None, streams: bool = False) -> Route:
-    """A first pass and a decomposition; or, from a sketch, a Krylov search."""
-    needs = (survey_needs(form, shape, count or 0),)
+def spectral_route(solver: str, form: str, shape: Shape, wanted: Components, chosen: bool = False) -> Route:
+    """A first pass and a decomposition; or, from a sketch, a Krylov search. `chosen` says that the user named it."""
+    rows, width = shape
+    count = integer_or_none(wanted) or 0
     if form == "sketch":
-        sweeps = 12 if solver == "em" else 6
-        return Route(solver, form, needs, sweeps, probes=krylov_width(count or 1, shape[1]), streams=streams)
-    remedy = 'Ask for an integer n_components with solver="auto", which then builds no D x D matrix.'
-    return Route(solver, form, needs, 1, streams=streams, remedy=remedy if shape[1] > COVARIANCE_ALWAYS_TO else "")
+        return _search_route(solver, shape, count)
+    remedy = _remedy(count, chosen) if width > COVARIANCE_ALWAYS_TO or form == "inner" else ""
+    if form == "inner":
+        needs = partial(inner_needs, shape, min(shape) if wanted is None else count or 1)
+        route = Route(solver, form, (), 0, remedy=remedy, count=count, work=rows**2 * (width + 8 * rows))
+        return replace(route, across=needs(FLOAT), across_in_float32=needs(4) if count else None)
+    costly = form == "root" and width > ROOT_ALWAYS_TO and rows * width > SMALL_ROOT_TO
+    work = 20 * rows**2 * width if costly else 0
+    return Route(solver, form, (survey_needs(form, shape),), 1, remedy=remedy, count=count, work=work)
 
 
-def em_route(form: str, shape: Shape, count: int | None, streams: bool, bayesian: bool = False) -> Route:
+def _search_route(solver: str, shape: Shape, count: int) -> Route:
+    width = shape[1]
+    if solver == "em":
+        return _sketch_route(solver, shape, count, krylov_width(count, width), POWER_SWEEPS)
+    unkept = _sketch_route(solver, shape, count, lanczos_width(count, width, kept=False), READ_SWEEPS)
+    kept = _sketch_route(solver, shape, count, lanczos_width(count, width, kept=True), KEPT_SWEEPS)
+    return replace(kept, unkept=unkept)
+
+
+def _sketch_route(solver: str, shape: Shape, count: int, probes: int, sweeps: int) -> Route:
+    # A product takes 4 operations for each entry and vector, and runs at two thirds of the speed of a Gram matrix.
+    swept = 6 * shape[0] * shape[1] * probes * sweeps
+    return Route(solver, "sketch", (sketch_needs(shape[1], probes, count),), sweeps, probes, count=count, swept=swept)
+
+
+def _remedy(count: int, chosen: bool) -> str:
+    """What to change so that a whole matrix of features, or of rows, need not be decomposed."""
+    changes = ["an integer n_components"] * (not count) + ['solver="auto"'] * chosen
+    return f"Ask for {' and '.join(changes)}, which then builds no D x D matrix." if changes else ""
+
+
+def start_route(form: str, shape: Shape, wanted: Components) -> Route:
+    """A first pass that leads to a rough start for EM."""
+    count = integer_or_none(wanted) or 1
+    if form == "sketch":
+        return _sketch_route("em", shape, count, krylov_width(count, shape[1]), START_SWEEPS)
+    return spectral_route("em", form, shape, wanted)
+
+
+def em_route(form: str, shape: Shape, wanted: Components, bayesian: bool = False) -> Route:
     """EM for one linear Gaussian model of complete data, from a start that `form` gives."""
-    start = spectral_route("em", form, shape, count, streams)
-    return replace(start, needs=(*start.needs, em_needs(shape[1], count or min(shape), bayesian=bayesian)), passes=10)
+    count = integer_or_none(wanted) or min(shape)
+    climb = em_needs(shape[1], count, bayesian=bayesian)
+    product = replace(sketch_needs(shape[1], count), solver=climb.solver, between=0)
+    return start_route(form, shape, wanted).followed_by((product, climb), EM_SWEEPS)
 
 
 def surplus_factors(count: int) -> int:
@@ -134,18 +164,20 @@ def gap_routes(
     width = modelled or shape[1]
     routes = []
     for size in (count + surplus_factors(count), count):
-        start = spectral_route("em", form, (shape[0], width), size, streams=True)
         climb = em_needs(width, size, gaps=True, item=item, bayesian=bayesian)
-        routes.append(replace(start, needs=(*start.needs, climb), passes=10))
+        routes.append(start_route(form, (shape[0], width), size).followed_by((climb,), EM_SWEEPS))
     return routes
 
 
-def diagonal_routes(shape: Shape, count: int | None) -> list[Route]:
+def diagonal_routes(shape: Shape, wanted: Components) -> list[Route]:
     """Factor analysis: the profile likelihood where the covariance is at hand, else EM."""
-    return [
-        spectral_route("profile", form, shape, count) if form == "gram" else em_route(form, shape, count, streams=False)
-        for form in spectral_forms(shape, count)
+    count = integer_or_none(wanted)
+    forms = [form for form in spectral_forms(shape, count) if count or form != "inner"]
+    routes = [
+        spectral_route("profile", form, shape, wanted) if form == "gram" else em_route(form, shape, wanted)
+        for form in forms
     ]
+    return [replace(route, unit_variances=True) for route in routes]
 
 
 def summary_route(shape: Shape) -> Route:
@@ -156,7 +188,8 @@ def summary_route(shape: Shape) -> Route:
 def batch_route(form: str, shape: Shape) -> Route:
     """One pass over a batch whose moments join earlier ones, so that there must be room for all D x D of them."""
     route = spectral_route("moments", form, shape, None)
-    return replace(route, needs=(*route.needs, square_needs(form, shape[1])))
+    remedy = route.remedy and "Use fit on all the rows, which builds no D x D matrix."
+    return replace(route, needs=(*route.needs, square_needs(form, shape[1])), remedy=remedy)
 
 
 def folds_route(form: str, shape: Shape, folds: int) -> Route:
@@ -174,7 +207,7 @@ def sampling_route(shape: Shape, rows: int) -> Route:
 
 def for_mean_filling(route: Route) -> Route:
     """The route where gaps count as means, for which a first pass sums three matrices in place of one."""
-    first, *others = route.needs
     if route.form != "gram":
         return route
+    first, *others = route.needs
     return replace(route, needs=(replace(first, row=2 * first.row, statistic=3 * first.statistic), *others))

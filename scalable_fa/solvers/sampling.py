@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from scalable_fa.algebra.compact import AnyPanel
 from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.costs import survey_needs
@@ -19,10 +20,10 @@ def choose_rows(total: int, size: int, generator: np.random.Generator) -> Array:
     return np.arange(total) if total <= size else np.sort(generator.choice(total, size, replace=False, shuffle=False))
 
 
-def pick(chosen: Array, panel: Panel) -> Panel:
+def pick(chosen: Array, panel: AnyPanel) -> Panel:
     """A kernel: the rows of a panel whose numbers are in the sorted `chosen`."""
     nearest = np.minimum(np.searchsorted(chosen, panel.index), len(chosen) - 1)
-    return panel.take(np.flatnonzero(chosen[nearest] == panel.index)).weighted()
+    return panel.take(np.flatnonzero(chosen[nearest] == panel.index)).weighted().whole()
 
 
 def in_order(sample: Panel) -> Panel:
@@ -50,6 +51,6 @@ def draw_usable(first: FirstPass, passes: Passes, scaling: Scaling, size: int) -
     return in_order(passes.blocks.reduce(kernel, survey_needs(None, passes.shape), "sampling"))
 
 
-def _pick_usable(scaling: Scaling, chosen: Array, panel: Panel) -> Panel:
+def _pick_usable(scaling: Scaling, chosen: Array, panel: AnyPanel) -> Panel:
     some = pick(chosen, panel)
     return some.take(scaling.rows(some)[1])

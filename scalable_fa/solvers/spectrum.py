@@ -1,16 +1,17 @@
-"""The leading eigenpairs of the covariance of complete data: from the first pass alone, or by a Krylov search."""
+"""The leading eigenpairs of the covariance of complete data: from a matrix of features or of rows, or by a search."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Scaling
-from scalable_fa.algebra.spectrum import GRAM_RESOLUTION, Spectrum, decompose
+from scalable_fa.algebra.spectrum import EPSILON, GRAM_RESOLUTION, Spectrum, decompose, leading_eigenpairs
 from scalable_fa.algebra.types import Array
+from scalable_fa.engine.budget import require_memory
 from scalable_fa.solvers.components import (
     Components,
     count_from_spectrum,
@@ -19,10 +20,12 @@ from scalable_fa.solvers.components import (
     integer_or_none,
     require_integer,
 )
-from scalable_fa.solvers.costs import float32_products
-from scalable_fa.solvers.krylov import Krylov, streamed_product, variance_outside
+from scalable_fa.solvers.costs import FLOAT
+from scalable_fa.solvers.inner import principal_axes, scaled_products
+from scalable_fa.solvers.krylov import SINGLE_SPREAD, Krylov
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.problem import Stopping
+from scalable_fa.solvers.products import streamed_product, variance_outside
 
 # The total variance less the leading eigenvalues loses its digits below these shares of the total.
 LEAST_REST_FLOAT32 = 1e-3
@@ -47,6 +50,8 @@ def leading_spectrum(
     if first.moments.is_exact:
         return _by_decomposition(first, scaling, wanted)
     passes = require_passes(passes)
+    if first.inner is not None:
+        return by_inner_products(first, passes, scaling, wanted)
     count = require_integer(wanted, "for this solver")
     return by_krylov(first, passes, scaling, count, stopping, power=passes.route.solver == "em")
 
@@ -70,12 +75,56 @@ def _by_decomposition(first: FirstPass, scaling: Scaling, wanted: Components) ->
     return Leading(spectrum.leading(kept), notes=notes, blurred=accurate < min(limit, needed))
 
 
+def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted: Components) -> Leading:
+    """Decompose the N x N matrix of the first pass, and make one more for the axes."""
+    assert first.inner is not None
+    center = first.treatment.center
+    variance = first.variance(scaling)
+    limit = min(first.moments.size - 1 if center else first.moments.size, len(scaling.columns))
+    asked = integer_or_none(wanted)
+    weight = first.moments.weight
+    for single in (first.inner.single, False):
+        inner = scaled_products(passes, first.inner, scaling, variance, center, single)
+        assert inner.matrix is not None
+        values, left = leading_eigenpairs(inner.matrix, min(asked or limit, limit))
+        values = values / weight
+        total = float(inner.matrix.trace() / weight)
+        inner = replace(inner, matrix=None)
+        narrow = values[0] < SINGLE_SPREAD * values[-1] and total - values.sum() > LEAST_REST_FLOAT32 * total
+        if narrow or not inner.single:
+            break
+    rounding = np.minimum(first.rounding(scaling), variance)
+    floor = 16 * EPSILON * np.sqrt(len(left.T)) * values[0] + rounding.max() + rounding.sum() / len(left.T)
+    rank = max(1, int(np.count_nonzero(values > floor)))
+    rest = total - values[:rank].sum()
+    of_rows = Spectrum(values[:rank], np.zeros((0, len(variance))), float(rest) if rest > floor else 0.0)
+    count = asked or count_from_spectrum(wanted, of_rows, variance, first)
+    kept, notes = cut_to_rank(count, rank, first)
+    if isinstance(wanted, str):
+        notes = (*notes, *dependence_notes(of_rows, kept, scaling, first))
+    blur = _blur_notes(values[:kept], rank < (limit if wanted is None else count), variance)
+    require_memory(5 * kept * len(variance) * FLOAT, f"Finding {kept} components", "Ask for fewer")
+    singular, vectors = passes.checkpoint.once("axes", partial(principal_axes, passes, inner, scaling, left[:kept]))
+    rest = of_rows.leading(kept).rest
+    if inner.single:
+        rest = float(variance.sum() - (singular**2).sum() / weight)
+    return Leading(Spectrum(singular**2 / weight, vectors, rest), notes=(*blur, *notes), blurred=bool(blur))
+
+
+def _blur_notes(values: Array, cut: bool, variance: Array) -> tuple[Note, ...]:
+    """A note if eigenvalues from products of the data have lost digits. `cut` says that some wanted ones vanished."""
+    # Where most features are dwarfed by a few, a low rank is the solver's limit and not the data's.
+    hidden = cut and 0 < np.median(variance) < GRAM_RESOLUTION * values[0]
+    text = "The variances span too many decades for this solver to keep six digits. Pass standardize=True."
+    return (Note(text),) if hidden or values[-1] < GRAM_RESOLUTION * values[0] else ()
+
+
 def by_krylov(
     first: FirstPass, passes: Passes, scaling: Scaling, count: int, stopping: Stopping, power: bool = False
 ) -> Leading:
     """Search from the first pass's sketch, with one sweep for each step."""
     in_float32 = passes.allow_float32(scaling)
-    multiply = streamed_product(passes.blocks, scaling, first.moments.weight, count)
+    multiply = streamed_product(first, passes.blocks, scaling)
     krylov = Krylov(multiply, count, stopping.tolerance(1e-5 if in_float32 else 1e-6), power)
     search = krylov.run(lambda: _start(first, passes, scaling), in_float32, stopping.max_iter, passes.checkpoint)
     values = search.values[:count]
@@ -85,15 +134,11 @@ def by_krylov(
     real = values > 1e-13 * values[0] + vectors**2 @ rounding
     rank = 1 + int(np.flatnonzero(real).max(initial=0))
     kept, notes = cut_to_rank(count, rank, first)
-    # Where most features are dwarfed by a few, a low rank is the solver's limit and not the data's.
-    hidden = rank < count and 0 < np.median(variance) < GRAM_RESOLUTION * values[0]
-    if hidden or values[rank - 1] < GRAM_RESOLUTION * values[0]:
-        text = "The variances span too many decades for this solver to keep six digits. Pass standardize=True."
-        notes = (Note(text), *notes)
+    notes = (*_blur_notes(values[:rank], rank < count, variance), *notes)
     rest = max(float(variance.sum() - values[:kept].sum()), 0.0)
-    least = LEAST_REST_FLOAT32 if float32_products(passes.blocks.matrix, None) else LEAST_REST_FLOAT64
+    least = LEAST_REST_FLOAT32 if passes.large_in_float32 else LEAST_REST_FLOAT64
     if rest < least * variance.sum() and kept < min(len(variance), first.moments.size - 1):
-        measure = partial(variance_outside, passes.blocks, scaling, first.moments.weight, vectors[:kept])
+        measure = partial(variance_outside, first, passes.blocks, scaling, vectors[:kept])
         rest = passes.checkpoint.once("residual", measure)
     return Leading(Spectrum(values[:kept], vectors[:kept], rest), search.iterations, search.converged, notes)
 

@@ -11,9 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scalable_fa.algebra import em
 from scalable_fa.algebra.contrast import sweep
 from scalable_fa.algebra.gaussian import Factors
-from scalable_fa.algebra.moments import Several, Survey
+from scalable_fa.algebra.moments import Several
 from scalable_fa.algebra.panel import Panel, Rows
 from scalable_fa.algebra.scatter import Gram, Root
+from scalable_fa.algebra.survey import Survey
 
 ROWS = 60
 WIDTH = 5

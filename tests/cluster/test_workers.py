@@ -22,7 +22,6 @@ from scalable_fa.data.output import streaming
 from scalable_fa.engine import blocks, graphs, holding, reader
 from scalable_fa.engine import run as running
 from scalable_fa.engine.budget import BASELINE, MIB
-from scalable_fa.solvers import routes
 from tests.cluster.support import assert_same, planted, stored, until
 
 MODELS = {
@@ -143,8 +142,7 @@ def test_the_pass_counter_counts_real_reads(on_workers, tmp_path, name):
     assert len((tmp_path / "reads").read_text()) == model.n_passes_ * data.npartitions
 
 
-def test_chunks_that_fit_the_budget_are_read_once(on_workers, tmp_path, monkeypatch):
-    monkeypatch.setattr(routes, "KEEP_FROM", 0)
+def test_chunks_that_fit_the_budget_are_read_once(on_workers, tmp_path):
     data = counted(planted(width=80), (300, -1), tmp_path / "reads")
     with on_workers(), dask.config.set({"scalable_fa.memory": BASELINE + 60 * MIB}):
         model = sfa.PCA(3, solver="krylov").fit(data)

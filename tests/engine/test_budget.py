@@ -81,23 +81,6 @@ def test_icas_reduced_data_goes_to_scratch_and_a_full_disk_is_named(tmp_path):
     assert not scratch_files(tmp_path)
 
 
-def test_a_large_input_is_kept_between_sweeps_if_it_fits():
-    array, reads = counted(linear(128, 2**17).astype(np.float32), (8, 2**17))
-
-    def planned_passes(megabytes):
-        with allowing(megabytes, num_workers=1):
-            return sfa.plan(sfa.PCA(3), array).passes
-
-    too_little = next(megabytes for megabytes in range(640, 0, -32) if planned_passes(megabytes) > 1)
-    with allowing(too_little + 32, num_workers=1):
-        kept = sfa.PCA(3).fit(array)
-    assert kept.n_passes_ == reads() == 1
-    with allowing(too_little, num_workers=1):
-        streamed = sfa.PCA(3).fit(array)
-    assert streamed.n_passes_ == reads() - 1 == 1 + streamed.n_iter_
-    assert_allclose(streamed.components_, kept.components_, atol=1e-6)
-
-
 def test_refusals_come_before_any_read():
     never = da.empty((10**9, 50_000), chunks=(10**5, 50_000), dtype="f4")
     with dask.config.set({"scalable_fa.memory": "1GiB"}):
@@ -147,7 +130,7 @@ def test_a_rerun_gives_the_same_bits_and_can_show_progress(small_blocks, capsys)
     assert not capsys.readouterr().err
     with dask.config.set({"scalable_fa.progress": True}):
         assert (sfa.PPCA(3).fit(data).components_ == first.components_).all()
-    assert "pass 4: EM" in capsys.readouterr().err
+    assert "pass 1: moments" in capsys.readouterr().err
 
 
 MEASURE = """

@@ -128,7 +128,7 @@ def test_a_heywood_case_is_flagged(solver):
 def test_wide_models():
     X = linear(60, 1500)
     ppca, variances = sfa.PPCA(3).fit(X), dense_pca(X, 59)[0] * 59 / 60
-    assert ppca.solver_ == "krylov"
+    assert ppca.solver_ == "gram"
     assert ppca.noise_variance_ == pytest.approx(variances[3:].sum() / (1500 - 3), rel=1e-6)
     assert ppca.score(X) == pytest.approx(ppca.log_likelihood_)
     fa = sfa.FactorAnalysis(3).fit(X)

@@ -52,8 +52,7 @@ def test_float32_krylov_keeps_six_digits(mean, decay):
     X = (rng.normal(size=(256, 3)) * np.geomspace(3, 2 * decay, 3)) @ rng.normal(size=(3, 2**16))
     X = (X + decay * rng.standard_normal(X.shape, np.float32) + mean).astype(np.float32)
     centred = X - X.mean(0, dtype=float)
-    pca = sfa.PCA(3).fit(X)
-    assert pca.solver_ == "krylov"
+    pca = sfa.PCA(3, solver="krylov").fit(X)
     assert_allclose(pca.explained_variance_, np.linalg.eigvalsh(centred @ centred.T)[:-4:-1] / 255, rtol=1e-6)
 
 
@@ -73,11 +72,10 @@ def test_singular_values_over_ten_decades(solver, count, small_blocks):
 
 def test_krylov_on_a_flat_spectrum():
     X = np.random.default_rng(0).normal(size=(300, 2000))
-    pca = sfa.PCA(5).fit(X)
-    assert pca.solver_ == "krylov"
+    pca = sfa.PCA(5, solver="krylov").fit(X)
     assert_allclose(pca.explained_variance_, dense_pca(X, 5)[0], rtol=1e-6)
     with pytest.warns(sfa.ConvergenceWarning):
-        assert not sfa.PCA(5, max_iter=2).fit(X).converged_
+        assert not sfa.PCA(5, solver="krylov", max_iter=2).fit(X).converged_
 
 
 @pytest.mark.parametrize("standardize", [False, True])
@@ -107,7 +105,7 @@ def test_real_reads(model, passes, standardize):
 )
 def test_iterative_solvers_count_their_passes(model):
     array, reads = counted(linear(200, 60), (50, 20))
-    assert model.fit(array).n_passes_ == reads() > 2
+    assert model.fit(array).n_passes_ == reads() == 1 < model.n_iter_
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

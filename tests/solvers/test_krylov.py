@@ -52,14 +52,14 @@ def test_planted_eigenpairs_are_found_with_one_product_an_iteration(spectrum):
 
 def test_restarts_bound_the_basis_and_keep_the_pace():
     search = Krylov(Covariance("flat"), 3, 1e-9).run(start, False, 200)
-    assert 12 < search.iterations < 60
-    assert len(search.basis) <= 12 * len(start())
+    assert 16 < search.iterations < 60
+    assert len(search.values) <= 16 * len(start())
 
 
 def test_power_steps_keep_one_block_and_take_longer():
     power = Krylov(Covariance("falling"), 3, 1e-9, power=True).run(start, False, 200)
     assert_leading_pairs(power, "falling")
-    assert len(power.basis) == len(start())
+    assert len(power.values) == len(start())
     assert power.iterations > 2 * Krylov(Covariance("falling"), 3, 1e-9).run(start, False, 200).iterations
 
 
@@ -69,12 +69,18 @@ def test_float32_is_kept_where_it_is_enough():
     assert all(covariance.products)
 
 
-@pytest.mark.parametrize(("spectrum", "most"), [("steep", 2), ("falling", 7)])
-def test_float32_is_given_up_for_a_wide_spectrum_or_slow_progress(spectrum, most):
+@pytest.mark.parametrize(("spectrum", "tol", "in_float32"), [("steep", 1e-6, 2), ("falling", 1e-10, 0)])
+def test_float32_is_given_up_for_a_wide_spectrum_or_a_fine_tolerance(spectrum, tol, in_float32):
     covariance = Covariance(spectrum)
-    assert_leading_pairs(Krylov(covariance, 3, 1e-10).run(start, True, 200), spectrum, 1e-7)
-    assert 1 <= sum(covariance.products) <= most
+    assert_leading_pairs(Krylov(covariance, 3, tol).run(start, True, 200), spectrum, 1e-6)
+    assert sum(covariance.products) == in_float32
     assert not covariance.products[-1]
+
+
+def test_a_block_may_be_narrower_than_the_count():
+    search = Krylov(Covariance("falling"), 10, 1e-9).run(start, False, 200)
+    assert_allclose(search.values[:10], SPECTRA["falling"][:10], rtol=1e-10)
+    assert len(Krylov(Covariance("falling"), 10, 1e-9).run(start, False, 1).vectors(10)) == 10
 
 
 def test_a_search_cut_short_goes_on_from_its_checkpoint(tmp_path):
@@ -87,9 +93,9 @@ def test_a_search_cut_short_goes_on_from_its_checkpoint(tmp_path):
     assert len(covariance.products) == resumed.iterations
 
 
-def test_orthonormal_keeps_small_new_directions_and_drops_repeats():
-    block = np.array([AXES[0] + 1e-5 * AXES[2], 1e-12 * AXES[3], AXES[4], 2 * AXES[4], AXES[1], 0 * AXES[0]])
-    found = orthonormal(block, AXES[:2])
-    assert_allclose(found @ found.T, np.eye(3), atol=1e-12)
+def test_orthonormal_keeps_small_new_directions_and_stays_outside_the_basis():
+    block = np.array([1e-5 * AXES[2] + AXES[3], 1e-12 * AXES[3], AXES[4], 2 * AXES[4], 0 * AXES[0]])
+    found = orthonormal(block, [AXES[:2]])
+    assert_allclose(found @ found.T, np.eye(len(found)), atol=1e-12)
     assert_allclose(found @ AXES[:2].T, 0, atol=1e-14)
-    assert_allclose(found.T @ found, AXES[2:5].T @ AXES[2:5], atol=1e-9)
+    assert_allclose(AXES[2:5] @ found.T @ found, AXES[2:5], atol=1e-9)

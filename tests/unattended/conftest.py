@@ -4,7 +4,7 @@ from scalable_fa.engine.reader import Reader
 
 
 class Reads:
-    """Counts the blocks that are read, and interrupts the run when it has read `limit` of them."""
+    """Counts the blocks that sweeps go over, and interrupts the run after `limit` of them."""
 
     count = 0
     limit = None

@@ -23,6 +23,7 @@ FITS = {
     "one pass": (sfa.PCA(3), TALL),
     "tsqr": (sfa.PCA(3, solver="tsqr"), TALL),
     "krylov": (sfa.PCA(3, solver="krylov"), ROWS),
+    "gram": (sfa.PCA(3, solver="gram"), ROWS.T.copy()),
     "pca em": (sfa.PCA(3, solver="em"), ROWS),
     "ppca em": (sfa.PPCA(3, solver="em"), ROWS),
     "ppca gaps": (sfa.PPCA(3), GAPPY),
@@ -99,18 +100,18 @@ def test_ica_resumes_within_its_descent(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["krylov", "pca em", "fa gaps", "mixture", "ica"])
-def test_a_larger_max_iter_goes_on(name, monkeypatch):
+def test_a_larger_max_iter_goes_on(name, monkeypatch, reads):
     monkeypatch.setattr(MixtureProblem, "sample_size", lambda *_: 500)
     model, values = FITS[name]
     with pytest.warns(sfa.ConvergenceWarning):
         clone(model).set_params(max_iter=1).fit(saved(values), checkpoint="saved")
-    longer, calm = (
-        clone(model).fit("in.npy", checkpoint="saved"),
-        clone(model).fit("in.npy", checkpoint="calm"),
-    )
+    reads.count = 0
+    longer = clone(model).fit("in.npy", checkpoint="saved")
+    swept = reads.count
+    calm = clone(model).fit("in.npy", checkpoint="calm")
     # A mixture's start is cut short too, so it may have further to go than a calm run.
     assert longer.converged_
-    assert longer.n_passes_ < (longer.n_iter_ if name == "mixture" else calm.n_passes_)
+    assert swept < (16 * longer.n_iter_ if name == "mixture" else reads.count - swept)
     np.testing.assert_allclose(longer.components_, calm.components_, atol=0.02)
 
 

@@ -28,10 +28,12 @@ def test_a_stored_state_is_updated(copied):
     assert_same_fit(sfa.load("state/latest.zarr"), sfa.PCA(2).fit("rows.zarr"))
 
 
-def test_a_stored_checkpoint_is_resumed(copied):
+def test_a_stored_checkpoint_is_resumed(copied, reads):
     assert {"em", "pass"} <= {path.stem for path in Path("checkpoint").iterdir()}
-    resumed, calm = sfa.PPCA(1).fit("gappy.npy", checkpoint="checkpoint"), sfa.PPCA(1).fit("gappy.npy")
-    assert resumed.n_passes_ <= calm.n_passes_ - 3
+    resumed = sfa.PPCA(1).fit("gappy.npy", checkpoint="checkpoint")
+    swept = reads.count
+    calm = sfa.PPCA(1).fit("gappy.npy", checkpoint="calm")
+    assert swept <= reads.count - swept - 3 * 16
     np.testing.assert_allclose(resumed.components_, calm.components_, atol=1e-3)
 
 
@@ -44,17 +46,17 @@ def unpacked(tmp_path_factory):
 
 
 @pytest.fixture
-def fit(unpacked, name):
-    """Copy the checkpoint `name` to "stored". Gives a function that runs its fit, and counts the chunks read."""
+def fit(unpacked, name, reads):
+    """Copy the checkpoint `name` to "stored". Gives a function that runs its fit, and counts the blocks swept."""
     case = INTERRUPTIONS[name]
     values = np.load(unpacked / f"{case.data}.npy")
     shutil.copytree(unpacked / name, "stored")
 
     def run(checkpoint, **changes):
-        reads = []
+        reads.count = 0
         model = clone(case.model).set_params(**changes)
-        model.fit(chunked(values, lambda: reads.append(None)), checkpoint=checkpoint)
-        return model, len(reads)
+        model.fit(chunked(values, lambda: None), checkpoint=checkpoint)
+        return model, reads.count
 
     return run
 
@@ -77,8 +79,12 @@ def test_an_interrupted_fit_resumes_to_the_calm_answer_with_fewer_reads(name, fi
 
 
 # After "gaps-start" comes a pass that samples rows for other starts, and it takes the place of the stored half.
+# The other two go on with products of other vectors than the stored half has.
+REPEATED = ("gaps-start", "krylov", "fa-em")
+
+
 @pytest.mark.parametrize(
-    "name", [name for name, case in INTERRUPTIONS.items() if case.mid_pass and name != "gaps-start"]
+    "name", [name for name, case in INTERRUPTIONS.items() if case.mid_pass and name not in REPEATED]
 )
 def test_the_finished_half_of_a_pass_is_not_read_again(name, fit):
     shutil.copytree("stored", "without")

@@ -27,6 +27,7 @@ class CompressedRows(Source):
         self.pointers = pointers
         self.shape = shape
         self.dtype = data.dtype
+        self.nnz = data.shape[0]
 
     def read(self, box: Box) -> Any:
         rows, columns = box
@@ -50,6 +51,7 @@ class CompressedColumns(Source):
         self.path = path
         self.shape = transposed.shape[::-1]
         self.dtype = transposed.dtype
+        self.nnz = transposed.nnz
 
     @cached_property
     def _rows(self) -> Any:

@@ -31,12 +31,14 @@ class Source:
     ----------
     chunks : the boxes that are cheap to read, in Dask's form; None if any box is
     in_memory : whether reading costs nothing
+    nnz : the stored entries, if reads give sparse arrays and the number is known
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     chunks: Chunks | None = None
     in_memory: bool = False
+    nnz: int | None = None
 
     def read(self, box: Box) -> Any:
         """The values in a box that is not empty: an array with NaN for gaps, or a SciPy sparse one."""

@@ -1,0 +1,133 @@
+"""Centred rows as an operator on thin matrices. Masks and centring are applied to the thin side, which is cheap."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from scalable_fa.algebra.compact import AnyPanel, Compact
+from scalable_fa.algebra.panel import Rows, Scaling, select_columns
+from scalable_fa.algebra.types import Array
+
+MOST_OFFSET = 8  # deviations; a larger mean is subtracted before a product, in which it would drown the digits
+
+
+def scaled_rows(scaling: Scaling, panel: AnyPanel, dtype: DTypeLike = np.float64) -> Rows:
+    """The rows of a panel that count, in the model's units. Masked columns that were left out are not put back."""
+    panel = panel.weighted()
+    if isinstance(panel, Compact) and panel.rare is None and np.array_equal(panel.columns, scaling.present):
+        narrow = panel.narrow()
+        places = np.searchsorted(scaling.present, scaling.columns)
+        return replace(scaling, present=np.arange(len(scaling.present)), columns=places).rows(narrow, dtype)[0]
+    return scaling.rows(panel.whole(), dtype)[0]
+
+
+@dataclass(frozen=True)
+class Thin:
+    """A thin matrix B, with a row for each of the columns of `scaling`, to multiply centred rows Y by.
+
+    Products are taken in its type. The gain of `scaling` is not applied: it belongs in `matrix`. With each column's
+    `deviation`, a mean that is small beside it is taken from the product and not from the rows.
+    """
+
+    scaling: Scaling
+    matrix: Array
+    deviation: Array | None = None
+
+    def scores(self, rows: Compact) -> Array:
+        """Y B, for rows that cover the columns."""
+        return self._operator(rows).times()
+
+    def scatter_product(self, panel: AnyPanel) -> Array:
+        """B' Y' diag(weights) Y. A gap counts as the mean."""
+        panel = panel.weighted()
+        if isinstance(panel, Compact) and panel.covers(self.scaling.present):
+            operator = self._operator(panel)
+            weights = panel.weights
+        else:
+            dtype = self.matrix.dtype
+            rows = scaled_rows(self._centring, panel, dtype)
+            # Gaps are exactly zero, so the rounding of the mean can be made good only where there are none.
+            offset = self._centring.shortfall(dtype) * (rows.observed is None)
+            operator = _Operator(rows.values, self.matrix, offset)
+            weights = rows.weights
+        with np.errstate(over="ignore", invalid="ignore"):  # in masked columns, which are thrown away
+            scores = operator.times()
+            if weights is not None:
+                scores *= weights[:, None].astype(scores.dtype)
+            product = operator.transposed_times(scores)
+        return select_columns(product, None if product.shape[1] == len(self.matrix) else self.scaling.columns)
+
+    @cached_property
+    def _centring(self) -> Scaling:
+        return replace(self.scaling, gain=np.ones_like(self.scaling.gain))
+
+    @cached_property
+    def _wide_matrices(self) -> dict[int, Array]:
+        return {}
+
+    def _widened(self, values: Array, width: int, elsewhere: float = 0.0) -> Array:
+        """Values along the modelled columns, spread over all of them."""
+        if len(values) == width:
+            return values
+        wide = np.full((width, *values.shape[1:]), elsewhere, values.dtype)
+        wide[self.scaling.columns] = values
+        return wide
+
+    def _operator(self, rows: Compact) -> _Operator:
+        dtype = self.matrix.dtype
+        mean = self._widened(self.scaling.mean, rows.width)
+        offset = mean[rows.columns] - rows.shift
+        dense = rows.dense
+        if dense.dtype != dtype or self._drowns(offset, rows):
+            rounded = offset.astype(dtype)
+            dense = np.subtract(dense, rounded, dtype=dtype)
+            offset = offset - rounded
+        if rows.rare is None and np.array_equal(rows.columns, self.scaling.columns):
+            return _Operator(dense, self.matrix, offset)
+        if rows.width not in self._wide_matrices:
+            self._wide_matrices[rows.width] = self._widened(self.matrix, rows.width)
+        offsets = mean.copy()
+        offsets[rows.columns] = offset
+        rare = None if rows.rare is None else rows.rare.astype(dtype, copy=False)
+        return _Operator(dense, self._wide_matrices[rows.width], offsets, rows.columns, rare)
+
+    def _drowns(self, offset: Array, rows: Compact) -> bool:
+        """Whether what is left of the mean in some dense column is too large to leave in."""
+        if self.deviation is None:
+            return True
+        deviation = select_columns(self._widened(self.deviation, rows.width, np.inf)[None], rows.columns)[0]
+        return bool((np.abs(offset) > MOST_OFFSET * deviation).any())
+
+
+@dataclass(frozen=True)
+class _Operator:
+    """Rows Y that are `dense` in `columns` (or in all) plus `rare`, less `offset`; and a `thin` matrix as wide."""
+
+    dense: Array
+    thin: Array
+    offset: Array
+    columns: Array | None = None
+    rare: Any = None
+
+    def times(self) -> Array:
+        scores = self.dense @ (self.thin if self.columns is None else self.thin[self.columns])
+        if self.rare is not None:
+            scores += self.rare @ self.thin
+        scores -= self.offset.astype(scores.dtype) @ self.thin
+        return scores
+
+    def transposed_times(self, scores: Array) -> Array:
+        product = scores.T @ self.dense
+        if self.columns is not None:
+            wide = np.zeros_like(self.thin) if self.rare is None else self.rare.T @ scores
+            wide[self.columns] = product.T
+            product = np.ascontiguousarray(wide.T)
+        offset = self.offset.astype(scores.dtype)
+        for row, total in zip(product, scores.sum(axis=0), strict=True):  # row by row, this stays in cache
+            row -= total * offset
+        return product

@@ -1,0 +1,134 @@
+"""Passes over whole columns, for wide data: to the N x N inner products of the rows, and from them to the axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from scalable_fa.algebra.inner import ByFeature, ColumnProjection, ColumnSurvey, Snapshots, Turning
+from scalable_fa.algebra.moments import Moments
+from scalable_fa.algebra.panel import Scaling
+from scalable_fa.algebra.types import Array, Storable
+from scalable_fa.engine.columns import row_weights
+
+if TYPE_CHECKING:
+    from scalable_fa.solvers.passes import Passes, Treatment
+
+SMALLEST_FLOAT32_SUM = 1e-20  # of squares; below it, some of them may have vanished
+
+
+@dataclass(frozen=True)
+class InnerProducts(Storable):
+    """The inner products of the rows that count, which have the numbers `rows` and any `weights`.
+
+    `matrix` (N, N) was summed with each feature times `gain` (D), in float32 if `single`. It is None if it was not.
+    """
+
+    matrix: Array | None
+    gain: Array
+    rows: Array
+    weights: Array | None
+    single: bool
+
+
+def survey_columns(passes: Passes, treatment: Treatment) -> tuple[Moments, InnerProducts]:
+    """Make a first pass by columns. Only its end tells which rows have gaps, so dropping those takes a second."""
+    weights = row_weights(passes.matrix)
+    rows = np.arange(passes.shape[0]) if weights is None else np.flatnonzero(weights)
+    moments, inner, observed = _survey(passes, treatment, rows, None if weights is None else weights[rows])
+    complete = observed == moments.seen.sum()
+    dropped = moments.size - int(complete.sum())
+    if treatment.missing != "drop_rows" or dropped <= 0:
+        return moments, inner
+    if not complete.any():
+        return replace(Moments.empty(moments.seen, True), out_of_range=moments.out_of_range), inner
+    rows = rows[complete]
+    kept, inner, _ = _survey(passes, treatment, rows, None if weights is None else weights[rows])
+    return replace(kept, out_of_range=moments.out_of_range, dropped=dropped), inner
+
+
+def _survey(
+    passes: Passes, treatment: Treatment, rows: Array, weights: Array | None
+) -> tuple[Moments, InnerProducts, Array]:
+    """One pass over some rows. It also gives the number of observed entries in each."""
+    width = passes.shape[1]
+    single = passes.route.across_in_float32 is not None and passes.large_in_float32
+    inner = InnerProducts(None, np.zeros(width), rows, weights, single)
+    if not len(rows):
+        return Moments.empty(np.zeros(width, bool), False), inner, np.zeros(0)
+    own_scales = treatment.groups is not None and len(np.unique(treatment.groups)) == width
+    gain = np.sign(treatment.weights) if passes.route.unit_variances else treatment.weights
+    standardized = own_scales or passes.route.unit_variances
+    kernel = partial(
+        ColumnSurvey, gain=gain, standardized=standardized, missing=treatment.missing, center=treatment.center
+    )
+    found: Snapshots = _over_columns(passes, inner, kernel, "inner products")
+    return (
+        found.moments(width, weights),
+        replace(inner, matrix=found.inner, gain=found.table(width)[-1]),
+        found.observed,
+    )
+
+
+def _over_columns(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Turning], Any], label: str) -> Any:
+    """The merged statistic of a kernel over the columns of every part."""
+    route = passes.route
+    needs = route.across_in_float32 if inner.single else route.across
+    assert needs is not None
+    columns = passes.columns
+    if route.across_in_float32 and passes.large_in_float32 and not inner.single:  # the plan was for half the size
+        columns = [blocks.with_half_the_threads() for blocks in columns]
+    dtype = np.dtype(np.float32 if inner.single else np.float64)
+    firsts = np.cumsum([0, *(part.width for part in passes.matrix.parts)])
+    statistics = (
+        blocks.reduce(kernel_of(Turning(int(first), inner.rows, inner.weights, dtype)), needs, label)
+        for first, blocks in zip(firsts, columns, strict=False)
+    )
+    return reduce(lambda total, statistic: total.merge(statistic), statistics)
+
+
+def scaled_products(
+    passes: Passes, inner: InnerProducts, scaling: Scaling, variance: Array, center: bool, single: bool
+) -> InnerProducts:
+    """The inner products of the rows as `scaling` gives them, in which its columns have this `variance`.
+
+    The first pass's will do if it guessed the gains up to one factor, and was precise enough. Else this is a pass.
+    """
+    gain = _widened(scaling.gain, scaling, passes.shape[1])
+    ratios = (inner.gain[scaling.columns] / scaling.gain)[variance > 0]
+    left_out = np.setdiff1d(np.flatnonzero(inner.gain), scaling.present)
+    if inner.matrix is not None and not len(left_out) and np.ptp(ratios) <= 1e-12 * ratios[0]:
+        trace = inner.matrix.trace(dtype=np.float64)
+        if not inner.single or (single and SMALLEST_FLOAT32_SUM < trace / inner.matrix.size < np.inf):
+            return replace(inner, matrix=np.multiply(inner.matrix, ratios[0] ** -2, dtype=np.float64), gain=gain)
+    inner = replace(inner, matrix=None, gain=gain, single=single and passes.allow_float32(scaling))
+    kernel = partial(ColumnSurvey, gain=gain, standardized=False, missing="mean", center=center)
+    return replace(inner, matrix=_over_columns(passes, inner, kernel, "scaled inner products").inner.astype(float))
+
+
+def principal_axes(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> tuple[Array, Array]:
+    """The singular values and right vectors of the scaled rows, from their `left` vectors (L, N), in one pass.
+
+    The values come from the rows themselves, so that an error in `left` harms them only by its square.
+    """
+    width = passes.shape[1]
+    if inner.weights is not None:
+        left = left * np.sqrt(inner.weights)
+    kernel = partial(ColumnProjection, left=left, mean=_widened(scaling.mean, scaling, width), gain=inner.gain)
+    found: ByFeature = _over_columns(passes, inner, kernel, "axes")
+    axes = np.empty((len(left), len(scaling.columns)))
+    replace(found, numbers=tuple(map(scaling.columns.searchsorted, found.numbers))).write_into(axes)
+    del found
+    root = np.linalg.cholesky(axes @ axes.T)
+    _, singular, turn = np.linalg.svd(root)
+    return singular, turn @ np.linalg.inv(root) @ axes
+
+
+def _widened(values: Array, scaling: Scaling, width: int) -> Array:
+    wide = np.zeros(width)
+    wide[scaling.columns] = values
+    return wide
