@@ -1,11 +1,11 @@
-"""The speed table as one picture."""
+"""The table of realistic inputs as one picture."""
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from benchmarks.comparisons import SPEED
+from benchmarks.comparisons import REAL
 from benchmarks.runner import Results
 
 _FASTER, _SLOWER = "#2a78b5", "#d9822b"
@@ -13,12 +13,12 @@ _FASTER, _SLOWER = "#2a78b5", "#d9822b"
 
 def draw(results: Results, path: Path) -> None:
     """Bars that start from equal time, on a logarithmic axis, with a mark at each target."""
-    rows = list(SPEED.values())
+    rows = list(REAL.values())
     ratios = [row.ratio(results[row.ours].seconds, results[row.other].seconds) for row in rows]
-    labels = [f"{row.ours.label} against {row.other.label} ({row.ours.workload})" for row in rows]
+    labels = [f"{row.ours.workload}: {row.ours.label} against {row.other.label}" for row in rows]
     targets = [row.target or float("nan") for row in rows]
 
-    figure = Figure(figsize=(9, 1.2 + 0.32 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 1.2 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
     colours = [_FASTER if ratio >= 1 else _SLOWER for ratio in ratios]
     axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, height=0.6, color=colours)

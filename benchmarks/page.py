@@ -26,8 +26,8 @@ def write(results: Results, repeats: int, page: Path = PAGE) -> None:
     parts = [
         before + _BEGIN,
         f"Measured with `--repeats {repeats}` on {_hardware()}.\n{_versions()}.",
-        f"![The other's time over ours, for each row of the speed table]({picture.name})",
-        tables.render(results),
+        f"![The other's time over ours, on the realistic inputs]({picture.name})",
+        tables.render_comparisons(results),
         projection.render(results),
         _END + after,
     ]

@@ -1,6 +1,6 @@
 """Results as Markdown tables. A row appears when all its contenders were measured."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from dask.utils import format_bytes, parse_bytes
 
@@ -13,10 +13,7 @@ from benchmarks.trial import Measurement
 
 def render(results: Results) -> str:
     """Every table that has rows, each under its heading."""
-    sections = {
-        "Speed: the other's time over ours": _ratios(comparisons.PLANTED.values(), results),
-        "Ten times the data: time over that of the original": _ratios(comparisons.SCALE.values(), results),
-        "Other costs: our time over a baseline's": _ratios(comparisons.OVERHEADS.values(), results),
+    details = {
         "Time, memory and error of each contender": [
             _contender(contender, found) for contender, found in results.items() if not found.scheduler
         ],
@@ -24,20 +21,59 @@ def render(results: Results) -> str:
             _scheduler(contender, found) for contender, found in results.items() if found.scheduler
         ],
     }
+    return _sections(_comparisons(results) | details)
+
+
+def render_comparisons(results: Results) -> str:
+    """The tables of the manual."""
+    return _sections(_comparisons(results))
+
+
+def _sections(sections: dict[str, list[dict[str, str]]]) -> str:
     return "\n\n".join(f"### {title}\n\n{_table(rows)}" for title, rows in sections.items() if rows)
 
 
-def _ratios(rows: Iterable[Speedup], results: Results) -> list[dict[str, str]]:
-    measured = (row for row in rows if row.ours in results and row.other in results)
-    return [_ratio(row, results[row.ours].seconds, results[row.other].seconds) for row in measured]
+def _comparisons(results: Results) -> dict[str, list[dict[str, str]]]:
+    return {
+        "Realistic inputs: the other's time over ours": _ratios(comparisons.REAL, results, _cost, _errors),
+        "Planted inputs: the other's time over ours": _ratios(comparisons.PLANTED, results, _cost, _errors),
+        "Ten times the rows or the features: time over that of the smaller": _ratios(comparisons.SCALE, results, _cost),
+        "Two workers: one worker's time over theirs": _ratios(comparisons.WORKERS, results),
+        "Other costs: our time over a baseline's": _ratios(comparisons.OVERHEADS, results),
+    }
+
+
+def _ratios(rows: dict[str, Speedup], results: Results, *extras: Callable) -> list[dict[str, str]]:
+    """A line for each row that was measured. Each of `extras` gives more columns."""
+    lines = []
+    for row in rows.values():
+        if row.ours in results and row.other in results:
+            lines.append(_ratio(row, results[row.ours].seconds, results[row.other].seconds))
+            for extra in extras:
+                lines[-1] |= extra(row, results)
+    return lines
+
+
+def _cost(row: Speedup, results: Results) -> dict[str, str]:
+    found = _contender(row.ours, results[row.ours])
+    within = "missed" not in found["Planned"] + found["Limit"]
+    return {"Passes": found["Passes"], "Peak": _verdict(found["Peak"], within)}
+
+
+def _errors(row: Speedup, results: Results) -> dict[str, str]:
+    ours, other = (results[contender].error for contender in (row.ours, row.other))
+    return {
+        "Our error": _error(row.ours, *ours) if ours else "",
+        "Its error": _error(row.other, *other) if other else "",
+    }
 
 
 def _ratio(row: Speedup, ours: float, other: float) -> dict[str, str]:
     ratio = row.ratio(ours, other)
     elsewhere = "" if row.other.workload == row.ours.workload else f" on {row.other.workload}"
     return {
+        "Input": row.ours.workload,
         "Ours": row.ours.label,
-        "Workload": row.ours.workload,
         "Against": row.other.label + elsewhere,
         "Our time": _seconds(ours),
         "Its time": _seconds(other),
@@ -57,13 +93,13 @@ def _contender(contender: Contender, found: Measurement) -> dict[str, str]:
         "Peak": _megabytes(peak) if peak else "",
         "Planned": _verdict(_megabytes(planned), (peak or 0) <= planned) if planned else "",
         "Limit": _verdict(limit, (peak or 0) <= parse_bytes(limit)) if limit else "",
-        "Error": _error(contender, *found.error) if found.error else "",
+        "Error": f"{found.error[0]} {_error(contender, *found.error)}" if found.error else "",
     }
 
 
 def _error(contender: Contender, measure: str, value: float) -> str:
     digits = 5 if measure == errors.FILLED else 2  # most of that error is in the data, and shared by all
-    return _verdict(f"{measure} {value:.{digits}g}", not contender.is_ours or comparisons.accurate(measure, value))
+    return _verdict(f"{value:.{digits}g}", not contender.is_ours or comparisons.accurate(measure, value))
 
 
 def _scheduler(contender: Contender, found: Measurement) -> dict[str, str]:

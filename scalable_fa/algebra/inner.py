@@ -14,7 +14,7 @@ import numpy as np
 
 from scalable_fa.algebra.compact import AnyPanel, Compact
 from scalable_fa.algebra.fills import Fills, find_fills
-from scalable_fa.algebra.moments import Moments
+from scalable_fa.algebra.moments import Moments, Sums
 from scalable_fa.algebra.panel import Panel, is_out_of_range, refuse_gaps, zero_gaps
 from scalable_fa.algebra.survey import centre, column_squares
 from scalable_fa.algebra.types import Array, Storable
@@ -136,7 +136,7 @@ class ColumnSurvey:
             if self.missing == "raise":
                 refuse_gaps(panel, gaps, numbers)
             out_of_range = int(np.count_nonzero(is_out_of_range(panel.values)))
-            seen = ~gaps.all(axis=0)
+            seen = ~np.all(gaps, axis=0)
             panel, numbers = _some_columns(panel, numbers, seen)
             gaps = _compress(gaps, seen)
             gaps = gaps if gaps.any() else None
@@ -187,3 +187,21 @@ class ColumnProjection:
         if np.isnan(product[0]).any():
             product = left @ zero_gaps(centred, np.isnan(centred))
         return ByFeature((numbers,), (product * self.gain[numbers],))
+
+
+@dataclass(frozen=True)
+class ColumnResidual:
+    """The kernel of the sum of squares of the same rows, times the roots of their weights, outside `left` (L, N)."""
+
+    turning: Turning
+    left: Array
+    mean: Array
+    gain: Array
+
+    def __call__(self, block: AnyPanel) -> Sums:
+        panel, numbers = self.turning(block, self.gain)
+        rows = np.nan_to_num(panel.values - self.mean[numbers], copy=False)
+        if panel.weights is not None:
+            rows *= np.sqrt(panel.weights)[:, None]
+        rows -= self.left.T @ (self.left @ rows)
+        return Sums((np.asarray(column_squares(rows) @ self.gain[numbers] ** 2),))

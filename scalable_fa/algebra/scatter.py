@@ -145,8 +145,10 @@ Scatter: TypeAlias = Gram | Root
 def well_conditioned(gram: Array, floor: float) -> bool:
     """Whether every eigenvalue of the correlation matrix is above `floor`."""
     with np.errstate(over="ignore"):
-        lowered = gram.astype(np.float32 if floor >= SINGLE_FLOOR / 4 else np.float64)  # which is as fine as needed
-    lowered.flat[:: len(gram) + 1] *= 1 - floor
+        lowered: Array = gram.astype(
+            np.float32 if floor >= SINGLE_FLOOR / 4 else np.float64
+        )  # which is as fine as needed
+    np.fill_diagonal(lowered, lowered.diagonal() * (1 - floor))
     (factorise,) = scipy.linalg.get_lapack_funcs(["potrf"], [lowered])
     root, failed = factorise(lowered.T, overwrite_a=True, clean=False)
     return not failed and bool(np.isfinite(root.diagonal()).all())

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from dask.utils import format_bytes
 
-from scalable_fa.engine.budget import MIB, BudgetError, Needs, Resources, Schedule, copy_bytes, schedule
+from scalable_fa.engine.budget import BudgetError, Needs, Resources, Schedule, copy_bytes, schedule
 from scalable_fa.engine.keeping import Room
 from scalable_fa.engine.matrix import Matrix
 
-SPREAD_FROM = 64 * MIB  # an input that is worth regrouping, only so that every core has a block
+USABLE = 0.8  # of the memory that is left for a copy; the rest is lost between its blocks
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Demand:
     disk_first : whether that copy takes memory only once scratch is used up
     derived : bytes of derived rows that are held too
     least_blocks : at least, where the input is not in memory
-    spread : whether to regroup an input whose chunks would leave cores without a block
+    regroup_first : whether to hold the decoded chunks if there is room, so that they can be cut in any way
     fixed : a schedule whose blocks must stay, since a copy holds them
     """
 
@@ -36,7 +37,7 @@ class Demand:
     disk_first: bool = False
     derived: int = 0
     least_blocks: int = 1
-    spread: bool = False
+    regroup_first: bool = False
     fixed: Schedule | None = None
 
 
@@ -67,6 +68,11 @@ class Allotment:
     def regroups(self) -> bool:
         return any(found.regroup for found in self.schedules)
 
+    def leaves(self, resources: Resources) -> Resources:
+        """The resources that are left for other sweeps while the regrouped rows are held."""
+        taken = resources.scratch_taken + self.scratch
+        return replace(resources, memory=resources.memory - self.regrouped_memory, scratch_taken=taken)
+
     @property
     def threads(self) -> int:
         return min(found.threads for found in self.schedules)
@@ -75,21 +81,20 @@ class Allotment:
 def allot(matrices: list[Matrix], demand: Demand, resources: Resources) -> Allotment:
     """Meet a demand for sweeps over matrices that together are one input, or raise a `BudgetError`."""
 
-    def schedule_of(matrix: Matrix, regroup_first: bool = False) -> Schedule:
-        least_blocks = 1 if matrix.in_memory else demand.least_blocks
-        return schedule(matrix, list(demand.needs), resources, least_blocks, regroup_first, demand.fixed)
+    def attempt(regroup_first: bool) -> Allotment:
+        needs = list(demand.needs)
+        schedules = [
+            schedule(
+                matrix, needs, resources, 1 if matrix.in_memory else demand.least_blocks, regroup_first, demand.fixed
+            )
+            for matrix in matrices
+        ]
+        return _share_out(matrices, schedules, demand, resources)
 
-    schedules = [schedule_of(matrix) for matrix in matrices]
-    narrow = [
-        demand.spread and found.n_blocks < resources.slots and matrix.stored_bytes >= SPREAD_FROM
-        for matrix, found in zip(matrices, schedules, strict=True)
-    ]
-    if any(narrow):
-        try:
-            return _share_out(matrices, list(map(schedule_of, matrices, narrow)), demand, resources)
-        except BudgetError:
-            pass
-    return _share_out(matrices, schedules, demand, resources)
+    if demand.regroup_first:
+        with suppress(BudgetError):
+            return attempt(regroup_first=True)
+    return attempt(regroup_first=False)
 
 
 def _share_out(matrices: list[Matrix], schedules: list[Schedule], demand: Demand, resources: Resources) -> Allotment:
@@ -103,12 +108,12 @@ def _share_out(matrices: list[Matrix], schedules: list[Schedule], demand: Demand
     on_disk = []
     scratch = 0
     for held in (regrouped, demand.derived):
-        on_disk.append(not resources.client and peak + held > resources.memory)
+        on_disk.append(not resources.client and peak + held / USABLE > resources.memory)
         scratch += held if on_disk[-1] else 0
         peak = min(peak + (0 if on_disk[-1] else int(held / resources.processes)), resources.memory)
     in_memory = all(matrix.in_memory for matrix in matrices)
     keep = demand.keep and size > 0 and not (in_memory and resources.client and matrices[0].fill is None)
-    disk = resources.scratch() if scratch or (keep and not in_memory) else 0
+    disk = max(resources.scratch() - resources.scratch_taken, 0) if scratch or (keep and not in_memory) else 0
     if scratch > disk:
         raise _scratch_refusal(scratch, disk, regrouping=on_disk[0])
     room = None
@@ -116,13 +121,14 @@ def _share_out(matrices: list[Matrix], schedules: list[Schedule], demand: Demand
     if keep:
         # An input in memory is outside the budget, but a copy of it must not take the machine's last memory.
         spare = resources.memory - peak - (sum(matrix.stored_bytes for matrix in matrices) if in_memory else 0)
+        spare = int(USABLE * spare)
         disk = disk - scratch if resources.spills else 0
         wanted = (size - disk if demand.disk_first else size) / resources.processes
         memory = max(min(spare, math.ceil(wanted)), 0)
         # A cluster is given its room at once, in runs of blocks, so the last run must not just fail to fit.
         room = Room(max(spare, 0) if resources.client else memory, disk, demand.disk_first)
         spilled = min(max(size - int(memory * resources.processes), 0), disk)
-        peak += memory
+        peak += int(memory / USABLE)
         scratch += spilled
         kept = 0.0 if in_memory else min((memory * resources.processes + spilled) / size, 1)
     reads = 1 + (demand.sweeps - 1) * (1 - kept) * size / (size + regrouped)

@@ -54,6 +54,7 @@ class Resources:
     client: Any = None
     slots: int = 1  # tasks that run at once, over all processes
     spills: bool = True  # whether what is kept beyond `memory` can go to disk; a worker goes by its own limit
+    scratch_taken: int = 0
 
     @classmethod
     def find(cls, local: bool = False) -> Resources:

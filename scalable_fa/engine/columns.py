@@ -16,6 +16,15 @@ def turned(matrix: Matrix) -> list[Matrix]:
     return [Matrix((_turned(part),), plain=True) for part in matrix.parts]
 
 
+def turned_back(matrix: Matrix, held: list[Matrix]) -> Matrix:
+    """A matrix that reads from where its `turned` parts are now held."""
+    parts = []
+    for part, (turned_part,) in zip(matrix.parts, (one.parts for one in held), strict=True):
+        source = turned_part.source if part.feature_axes else part.source
+        parts.append(replace(part, source=source, in_memory=turned_part.in_memory and bool(part.feature_axes)))
+    return replace(matrix, parts=tuple(parts))
+
+
 def row_weights(matrix: Matrix) -> Array | None:
     """The weights of all rows, if there are any."""
     part = matrix.weights
@@ -31,7 +40,7 @@ def _turned(part: Part) -> Part:
     if not part.feature_axes:
         source = part.source[None] if part.is_graph else _OneFeature(part.source)
         return Part(source, (0,), part.in_memory, order=tuple(axis + 1 for axis in part.sample_axes))
-    if part.entries is not None and not part.in_memory:
+    if part.entries is not None and not (part.in_memory or part.is_graph):
         part = replace(part, source=_OneChunk(part.source))
     return replace(part, sample_axes=part.feature_axes, order=part.sample_axes)
 

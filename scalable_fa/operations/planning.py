@@ -95,7 +95,7 @@ def plan(model: Model, X: Any) -> Plan:
         outcome = "with gaps this fit may not meet the budget"
         for route in gap_routes:
             with suppress(MemoryError):
-                gappy = follow(route, setting, strategy.waits_for_gaps)
+                gappy = follow(route, setting, strategy)
                 peak = max(peak, gappy.peak)
                 outcome = (
                     f"with gaps it takes about {route.passes} sweeps of EM, in {gappy.passes} pass(es) and "
@@ -128,7 +128,7 @@ def _assumptions(strategy: Strategy, matrix: Matrix) -> Iterator[str]:
         else:
             yield "the decoded input is kept between sweeps; masked features will make it smaller than planned"
     if any(allotment.regroups for allotment in strategy.allotments):
-        yield "the chunks do not suit this solver, so the input is first regrouped"
+        yield "the input is first decoded whole, so that it can be cut across its chunks"
     if any(part.is_graph for part in matrix.parts):
         yield "computing a Dask chunk takes no more than three times its size"
     if any(part.is_graph and part.entries is not None for part in matrix.parts):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from scalable_fa.algebra.inner import ByFeature, ColumnProjection, ColumnSurvey, Snapshots, Turning
+from scalable_fa.algebra.inner import ByFeature, ColumnProjection, ColumnResidual, ColumnSurvey, Snapshots, Turning
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.types import Array, Storable
@@ -126,6 +126,13 @@ def principal_axes(passes: Passes, inner: InnerProducts, scaling: Scaling, left:
     root = np.linalg.cholesky(axes @ axes.T)
     _, singular, turn = np.linalg.svd(root)
     return singular, turn @ np.linalg.inv(root) @ axes
+
+
+def squares_outside(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> float:
+    """The sum of squares of the scaled rows outside the span of some `left` vectors, in one pass in float64."""
+    mean = _widened(scaling.mean, scaling, passes.shape[1])
+    kernel = partial(ColumnResidual, left=left, mean=mean, gain=inner.gain)
+    return float(_over_columns(passes, replace(inner, single=False), kernel, "residual").terms[0])
 
 
 def _widened(values: Array, scaling: Scaling, width: int) -> Array:

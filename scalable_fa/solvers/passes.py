@@ -21,9 +21,9 @@ from scalable_fa.algebra.survey import Survey
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.allotting import Allotment
 from scalable_fa.engine.blocks import Blocks, Tally
-from scalable_fa.engine.budget import Needs
+from scalable_fa.engine.budget import Needs, Schedule
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.engine.columns import turned
+from scalable_fa.engine.columns import turned, turned_back
 from scalable_fa.engine.matrix import Matrix
 from scalable_fa.solvers.costs import float32_products
 from scalable_fa.solvers.inner import InnerProducts, survey_columns
@@ -60,9 +60,14 @@ class Passes:
     def blocks(self) -> Blocks:
         """The input in blocks of rows. Asking for them ends the passes by columns."""
         if self._blocks is None:
-            self.let_go()
-            assert self.strategy.rows is not None
-            (self._blocks,) = self._open([self.matrix], self.strategy.rows, self.route.needs)
+            rows = self.strategy.rows
+            assert rows is not None
+            if self.strategy.chained and self._columns:
+                source = self._regrouped_rows(rows.schedules[0])
+            else:
+                self.let_go()
+                (source,) = self._sources([self.matrix], rows)
+            self._blocks = self._prepare(source, rows, self.route.needs)
         return self._blocks
 
     @property
@@ -70,7 +75,8 @@ class Passes:
         """Each part of the input, turned round, in blocks of features."""
         if not self._columns:
             assert self.strategy.columns is not None and self.route.across is not None
-            self._columns = self._open(turned(self.matrix), self.strategy.columns, (self.route.across,))
+            sources = self._sources(turned(self.matrix), self.strategy.columns)
+            self._columns = [self._prepare(source, self.strategy.columns, (self.route.across,)) for source in sources]
         return self._columns
 
     @property
@@ -135,20 +141,24 @@ class Passes:
         self._columns = []
         self._tally.free()
 
-    def _open(self, matrices: list[Matrix], allotment: Allotment, needs: tuple[Needs, ...]) -> list[Blocks]:
+    def _sources(self, matrices: list[Matrix], allotment: Allotment) -> list[Blocks]:
+        """Blocks of the input itself."""
         resources = self._setting.resources
-        if allotment.regrouped_memory:  # a later route gets what is left
-            resources = replace(resources, memory=resources.memory - allotment.regrouped_memory)
+        resources = allotment.leaves(resources) if allotment.regroups else resources  # for any later route
         total = sum(matrix.nbytes for matrix in matrices)
-        blocks = [
+        return [
             Blocks(matrix, schedule, resources, self.checkpoint, self._tally, matrix.nbytes / total)
             for matrix, schedule in zip(matrices, allotment.schedules, strict=True)
         ]
-        return [self._prepare(some, allotment, needs) for some in blocks]
+
+    def _regrouped_rows(self, schedule: Schedule) -> Blocks:
+        """Blocks of rows of the chunks that are held for the passes by columns."""
+        matrix = turned_back(self.matrix, [blocks.matrix for blocks in self._columns])
+        return replace(self._columns[0], matrix=matrix, schedule=schedule)
 
     def _prepare(self, blocks: Blocks, allotment: Allotment, needs: tuple[Needs, ...]) -> Blocks:
         blocks = blocks.prepared(allotment.regrouped_on_disk)
-        if allotment.room is None or not blocks.share:
+        if allotment.room is None or blocks.schedule.regroup:
             return blocks
         largest = max(needs, key=lambda need: need.statistic)
         return blocks.keeping(allotment.room, largest, self.strategy.waits_for_gaps and self.route.passes <= 2)
@@ -157,16 +167,14 @@ class Passes:
         """The strategy for another route. It keeps to the blocks of a copy, unless others would allow more threads."""
         setting = replace(self._setting, gaps_possible=False)
         blocks = self._blocks
-        if blocks is None:
-            return choose([route], setting)
-        if not blocks.share:  # the rows have been regrouped
+        before = self.strategy if blocks is None else replace(self.strategy, columns=None)
+        if blocks is not None and not blocks.share:  # the rows have been regrouped
             setting = replace(setting, matrix=blocks.matrix, resources=blocks.resources)
-        disk_first = self.strategy.waits_for_gaps
         choose([route], setting)  # for its refusal
-        free = follow(route, setting, disk_first)
-        if blocks.copy is not None:
+        free = follow(route, setting, before)
+        if blocks is not None and blocks.copy is not None:
             with suppress(MemoryError):
-                same = follow(route, setting, disk_first, blocks.schedule)
+                same = follow(route, setting, before, blocks.schedule)
                 return max(same, free, key=lambda strategy: strategy.allotments[-1].threads)
         return free
 

@@ -21,7 +21,7 @@ from scalable_fa.solvers.components import (
     require_integer,
 )
 from scalable_fa.solvers.costs import FLOAT
-from scalable_fa.solvers.inner import principal_axes, scaled_products
+from scalable_fa.solvers.inner import principal_axes, scaled_products, squares_outside
 from scalable_fa.solvers.krylov import SINGLE_SPREAD, Krylov
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.problem import Stopping
@@ -30,6 +30,9 @@ from scalable_fa.solvers.products import streamed_product, variance_outside
 # The total variance less the leading eigenvalues loses its digits below these shares of the total.
 LEAST_REST_FLOAT32 = 1e-3
 LEAST_REST_FLOAT64 = 1e-10
+TOO_MANY_DECADES = Note(
+    "The variances span too many decades for this solver to keep six digits. Pass standardize=True."
+)
 
 
 @dataclass(frozen=True)
@@ -102,21 +105,15 @@ def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted
     kept, notes = cut_to_rank(count, rank, first)
     if isinstance(wanted, str):
         notes = (*notes, *dependence_notes(of_rows, kept, scaling, first))
-    blur = _blur_notes(values[:kept], rank < (limit if wanted is None else count), variance)
     require_memory(5 * kept * len(variance) * FLOAT, f"Finding {kept} components", "Ask for fewer")
     singular, vectors = passes.checkpoint.once("axes", partial(principal_axes, passes, inner, scaling, left[:kept]))
-    rest = of_rows.leading(kept).rest
-    if inner.single:
-        rest = float(variance.sum() - (singular**2).sum() / weight)
+    rest = float(variance.sum() - (singular**2).sum() / weight) if kept < limit else 0.0
+    if rest < GRAM_RESOLUTION * total and kept < limit:
+        rest = passes.checkpoint.once("outside", partial(squares_outside, passes, inner, scaling, left[:kept])) / weight
+        rest = rest if rest > rounding.sum() else 0.0
+    hidden = rest > 0 and rank < (limit if wanted is None else count)
+    blur = (TOO_MANY_DECADES,) if hidden or values[kept - 1] < GRAM_RESOLUTION * values[0] else ()
     return Leading(Spectrum(singular**2 / weight, vectors, rest), notes=(*blur, *notes), blurred=bool(blur))
-
-
-def _blur_notes(values: Array, cut: bool, variance: Array) -> tuple[Note, ...]:
-    """A note if eigenvalues from products of the data have lost digits. `cut` says that some wanted ones vanished."""
-    # Where most features are dwarfed by a few, a low rank is the solver's limit and not the data's.
-    hidden = cut and 0 < np.median(variance) < GRAM_RESOLUTION * values[0]
-    text = "The variances span too many decades for this solver to keep six digits. Pass standardize=True."
-    return (Note(text),) if hidden or values[-1] < GRAM_RESOLUTION * values[0] else ()
 
 
 def by_krylov(
@@ -134,7 +131,10 @@ def by_krylov(
     real = values > 1e-13 * values[0] + vectors**2 @ rounding
     rank = 1 + int(np.flatnonzero(real).max(initial=0))
     kept, notes = cut_to_rank(count, rank, first)
-    notes = (*_blur_notes(values[:rank], rank < count, variance), *notes)
+    # Where most features are dwarfed by a few, a low rank is the solver's limit and not the data's.
+    hidden = rank < count and 0 < np.median(variance) < GRAM_RESOLUTION * values[0]
+    if hidden or values[rank - 1] < GRAM_RESOLUTION * values[0]:
+        notes = (TOO_MANY_DECADES, *notes)
     rest = max(float(variance.sum() - values[:kept].sum()), 0.0)
     least = LEAST_REST_FLOAT32 if passes.large_in_float32 else LEAST_REST_FLOAT64
     if rest < least * variance.sum() and kept < min(len(variance), first.moments.size - 1):

@@ -36,11 +36,15 @@ class Setting:
 
 @dataclass(frozen=True)
 class Strategy:
-    """A route that fits the budget, with the allotments of its passes by `columns` and then by `rows`."""
+    """A route that fits the budget, with the allotments of its passes by `columns` and then by `rows`.
+
+    If it is `chained`, the rows are read from the chunks that were regrouped for the columns.
+    """
 
     route: Route
     columns: Allotment | None
     rows: Allotment | None
+    chained: bool = False
 
     @property
     def allotments(self) -> list[Allotment]:
@@ -97,27 +101,41 @@ def choose(routes: list[Route], setting: Setting) -> Strategy:
     raise MemoryError(f"{nearest} Fewer {smaller} would need less." if nearest.smaller_model_helps else str(nearest))
 
 
-def follow(route: Route, setting: Setting, disk_first: bool = False, fixed: Schedule | None = None) -> Strategy:
-    """The strategy for one route, or a `BudgetError`. The last two arguments are those of a `Demand`."""
+def follow(route: Route, setting: Setting, before: Strategy | None = None, fixed: Schedule | None = None) -> Strategy:
+    """The strategy for one route, or a `BudgetError`. It may follow one `before`, and keep to `fixed` blocks."""
+    matrix = setting.matrix
     resources = setting.resources
     least_blocks = CHECKPOINTED_BLOCKS if setting.checkpointing else 1
-    columns = rows = None
-    if route.across:
-        demand = Demand((route.across,), 2, not setting.matrix.in_memory, least_blocks=least_blocks, spread=True)
-        columns = allot(turned(setting.matrix), demand, resources)
-        if route.across_in_float32 and float32_products(setting.matrix, None) and not resources.client:
-            # Should float32 not do after all, half of the threads do the pass again.
-            in_float32 = allot(turned(setting.matrix), replace(demand, needs=(route.across_in_float32,)), resources)
-            columns = in_float32 if in_float32.threads > columns.threads else columns
-    if route.needs:
-        repeats = route.passes > 2
-        waits = setting.gaps_possible and not (repeats or route.across or resources.client or setting.matrix.in_memory)
-        demand = Demand(route.needs, route.passes, repeats, disk_first, route.held, least_blocks, fixed=fixed)
-        rows = allot([setting.matrix], demand, resources)
-        if waits:  # the copy is no part of what is expected
-            waiting = allot([setting.matrix], replace(demand, keep=True, disk_first=True), resources)
-            rows = replace(rows, room=waiting.room)
+    columns = _by_columns(route, setting, least_blocks) if route.across else before and before.columns
+    if not route.needs:
+        return Strategy(route, columns, None)
+    repeats = route.passes > 2
+    disk_first = before is not None and before.waits_for_gaps
+    demand = Demand(route.needs, route.passes, repeats, disk_first, route.held, least_blocks, fixed=fixed)
+    if columns and all(schedule.regroup for schedule in columns.schedules):
+        with suppress(BudgetError):
+            rows = allot([matrix], demand, columns.leaves(resources))
+            if not rows.regroups:
+                peak = rows.peak + columns.regrouped_memory
+                rows = replace(rows, peak=peak, scratch=rows.scratch + columns.scratch, reads=0)
+                return Strategy(route, columns, rows, chained=True)
+    rows = allot([matrix], demand, resources)
+    if setting.gaps_possible and not (repeats or columns or resources.client or matrix.in_memory):
+        # This copy is no part of what is expected, so the plan leaves it out.
+        rows = replace(rows, room=allot([matrix], replace(demand, keep=True, disk_first=True), resources).room)
     return Strategy(route, columns, rows)
+
+
+def _by_columns(route: Route, setting: Setting, least_blocks: int) -> Allotment:
+    assert route.across is not None
+    matrices = turned(setting.matrix)
+    demand = Demand((route.across,), 2, not setting.matrix.in_memory, least_blocks=least_blocks, regroup_first=True)
+    columns = allot(matrices, demand, setting.resources)
+    if route.across_in_float32 and float32_products(setting.matrix, None) and not setting.resources.client:
+        # Should float32 not do after all, half of the threads make the pass again.
+        in_float32 = allot(matrices, replace(demand, needs=(route.across_in_float32,)), setting.resources)
+        return in_float32 if in_float32.threads > columns.threads else columns
+    return columns
 
 
 def _work(route: Route, matrix: Matrix) -> float:

@@ -10,6 +10,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 import xarray as xr
 import zarr
 from distributed import Client, LocalCluster
@@ -150,6 +151,23 @@ def test_chunks_that_fit_the_budget_are_read_once(on_workers, tmp_path):
     assert_same(model, sfa.PCA(3).fit(planted(width=80)))
 
 
+@pytest.mark.parametrize("model", [sfa.PCA(3, solver="gram"), sfa.ICA(3), sfa.FactorAnalysis(3, tol=1)], ids=repr)
+def test_wide_data_is_read_once_by_columns(on_workers, tmp_path, model):
+    values = planted(100, 1100)
+    data = counted(values, (25, 550), tmp_path / "reads")
+    with on_workers():
+        found = clone(model).fit(data)
+    assert found.n_passes_ == 1 and len((tmp_path / "reads").read_text()) == data.npartitions
+    assert_same(found, clone(model).fit(values))
+
+
+def test_sparse_rows_are_kept_on_the_workers(on_workers):
+    values = np.maximum(planted(width=80) - 6, 0)
+    with on_workers():
+        found = sfa.PCA(3, solver="krylov").fit(scipy.sparse.csr_array(values))
+    assert_same(found, sfa.PCA(3, solver="krylov").fit(values))
+
+
 def test_columns_too_long_for_the_budget_are_regrouped(on_workers, tmp_path, monkeypatch):
     values, regrouped = planted(60_000, 32), []
     data = stored(tmp_path / "columns.zarr", values, (-1, 4))
@@ -182,15 +200,16 @@ def test_an_error_on_a_worker_keeps_its_message_and_leaves_no_tasks(on_workers, 
     assert kept.traceback
 
 
-def test_a_checkpoint_begun_on_threads_is_finished_on_workers(on_workers, tmp_path):
+def test_a_checkpoint_begun_on_threads_is_finished_on_workers(on_workers, tmp_path, caplog):
     data, model = stored(tmp_path / "data.zarr", planted(gaps=0.1)), sfa.FactorAnalysis(3, tol=1e-3, n_init=1)
     with pytest.warns(UserWarning, match="not converged"):
         clone(model).set_params(max_iter=3).fit(data, checkpoint=tmp_path / "checkpoint")
     expected = clone(model).fit(data)
-    with on_workers():
+    with on_workers(), caplog.at_level(logging.DEBUG, "scalable_fa"):
+        caplog.clear()
         model.fit(data, checkpoint=tmp_path / "checkpoint")
     assert_same(model, expected)
-    assert model.n_passes_ < expected.n_passes_
+    assert caplog.text.count("EM took") == expected.n_iter_ - 3
 
 
 def test_a_relative_path_means_the_same_to_workers_in_another_folder(on_workers, tmp_path, monkeypatch):

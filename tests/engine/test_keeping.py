@@ -66,6 +66,16 @@ def test_a_checkpointed_dask_array_is_computed_once(name, tmp_path):
     assert reads() == 1 + 3 / 12  # three chunks go into the fingerprint
 
 
+@pytest.mark.parametrize("chunks", [(10, 1100), (100, 200)])
+@pytest.mark.parametrize(
+    ("model", "gaps"), [(sfa.FactorAnalysis(3), 0), (sfa.ICA(3), 0), (sfa.PPCA(2, n_init=1), 0.05)]
+)
+def test_sweeps_by_rows_go_on_from_what_was_read_by_columns(model, gaps, chunks):
+    values = linear(100, 1100, gaps=gaps)
+    array, reads = counted(values, chunks)
+    assert sfa.plan(model, array).passes == clone(model).fit(array).n_passes_ == reads() == 1
+
+
 def test_complete_tall_data_is_not_copied(monkeypatch):
     monkeypatch.setattr("scalable_fa.engine.keeping.Copy.keep", lambda *_: pytest.fail("A block was kept."))
     array, _ = counted(SEA, (50, 80))

@@ -88,6 +88,8 @@ def test_gram_serves_ppca_sparse_data_and_gaps():
     assert_same(sfa.PPCA(4, solver="gram").fit(X), sfa.PPCA(4, solver="closed_form").fit(X))
     sparse = scipy.sparse.csr_array(np.where(X > 3, X, 0))
     assert_same(sfa.PCA(4, solver="gram").fit(sparse), sfa.PCA(4).fit(sparse.toarray()))
+    lazy = da.from_array(sparse.toarray(), (20, 100)).map_blocks(scipy.sparse.csr_array)
+    assert_same(sfa.PCA(4, solver="gram").fit(lazy), sfa.PCA(4).fit(sparse.toarray()))
     gappy = hide(X, 0.05)
     assert_same(sfa.PPCA(2, solver="gram").fit(gappy), sfa.PPCA(2).fit(gappy), 1e-4)
 
@@ -112,6 +114,17 @@ def test_gram_warns_of_fills_low_rank_and_lost_digits():
         sfa.PCA(9, solver="gram").fit(linear(50, 300, 6, noise=0))
     with pytest.warns(UserWarning, match="too many decades"):
         sfa.PCA(4, solver="gram").fit(X * np.r_[1e7, np.ones(299)])
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS])
+def test_gram_keeps_the_noise_beside_huge_features(weights):
+    values = X * np.r_[1e9, np.ones(299)]
+    noise = [sfa.PCA(1, solver=name).fit(values, sample_weight=weights).noise_variance_ for name in ("gram", "tsqr")]
+    assert noise[0] == pytest.approx(noise[1], rel=1e-6)
+    values = linear(60, 1500)
+    values[:, :1000] = 1e8 * np.outer(values[:, 0], np.linspace(1, 2, 1000))
+    assert sfa.plan(sfa.PCA(3), values).solver == "gram"
+    assert sfa.PCA(3).fit(values).solver_ == "tsqr"
 
 
 @pytest.mark.parametrize("solver", ["gram", "krylov"])
