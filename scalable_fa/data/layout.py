@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 import dask.array as da
@@ -48,12 +49,14 @@ class Layout:
     @classmethod
     def plain(cls, width: int, columns: pd.Index | None = None) -> Layout:
         """The layout of a matrix. pandas' default numbering of columns is no label."""
+        if columns is None:
+            return _unnamed(width)
         coords = {}
-        if columns is not None and not (isinstance(columns, pd.RangeIndex) and columns.equals(pd.RangeIndex(width))):
+        if not (isinstance(columns, pd.RangeIndex) and columns.equals(pd.RangeIndex(width))):
             numeric = columns.dtype.kind in "iuf"
             coords["feature"] = np.asarray(columns) if numeric else np.array([str(name) for name in columns], object)
         fields = (Field(None, ("feature",), (width,), {}),)
-        return cls("array", fields, xr.Dataset(coords=coords), ("sample",), columns is not None and not coords)
+        return cls("array", fields, xr.Dataset(coords=coords), ("sample",), not coords)
 
     @property
     def width(self) -> int:
@@ -185,3 +188,9 @@ def renamed(dataset: xr.Dataset, names: Mapping[Hashable, Hashable]) -> xr.Datas
 
 def _unflatten(values: Array, shape: tuple[int, ...]) -> Array:
     return values.reshape((*values.shape[:-1], *shape))
+
+
+@lru_cache(maxsize=16)
+def _unnamed(width: int) -> Layout:
+    """The layout of a bare matrix. It is shared, as making one takes longer than scoring a row."""
+    return Layout("array", (Field(None, ("feature",), (width,), {}),), xr.Dataset(), ("sample",))

@@ -25,6 +25,8 @@ OCCASIONS = re.compile(
 
 def match(expected: Layout, found: Layout, who: str) -> Array | None:
     """For each expected feature, its column in the found layout; None where that is the same order."""
+    if found.kind == "array" and not (found.numbered or found.coords.variables) and found.width == expected.width:
+        return None  # there are no labels to go by
     if "array" in (expected.kind, found.kind):
         order = _match_columns(expected, found, who)
     else:

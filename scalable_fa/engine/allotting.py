@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 
 from dask.utils import format_bytes
 
@@ -107,13 +108,15 @@ def _share_out(matrices: list[Matrix], schedules: list[Schedule], demand: Demand
         size += 0 if found.regroup else copy_bytes(matrix, found.n_blocks)
     on_disk = []
     scratch = 0
+    limit = cache(lambda: max(resources.scratch() - resources.scratch_taken, 0))
     for held in (regrouped, demand.derived):
-        on_disk.append(not resources.client and peak + held / USABLE > resources.memory)
+        in_the_way = demand.regroup_first and resources.memory / 8 < held <= limit()  # of any sweeps that follow
+        on_disk.append(not resources.client and (in_the_way or peak + held / USABLE > resources.memory))
         scratch += held if on_disk[-1] else 0
         peak = min(peak + (0 if on_disk[-1] else int(held / resources.processes)), resources.memory)
     in_memory = all(matrix.in_memory for matrix in matrices)
     keep = demand.keep and size > 0 and not (in_memory and resources.client and matrices[0].fill is None)
-    disk = max(resources.scratch() - resources.scratch_taken, 0) if scratch or (keep and not in_memory) else 0
+    disk = limit() if scratch or (keep and not in_memory) else 0
     if scratch > disk:
         raise _scratch_refusal(scratch, disk, regrouping=on_disk[0])
     room = None

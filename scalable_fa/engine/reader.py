@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Protocol, Self
@@ -93,8 +94,10 @@ class Reader:
         parts = [Part(source, axes[0], order=axes[1]) for source, axes in zip(sources, self.axes, strict=True)]
         tables = [_read(part, box) for part in parts]
         weights = checked_weights(tables.pop()[:, 0]) if self.weighted else None
-        lengths = [int(cuts[-1]) for cuts in self.edges]
-        return tables, np.ravel_multi_index(np.ogrid[box], lengths).ravel(), weights
+        index = np.zeros(1, int)
+        for cuts, side in zip(self.edges, box, strict=True):
+            index = (index[:, None] * cuts[-1] + np.arange(side.start, side.stop)).ravel()
+        return tables, index, weights
 
     def _dense_panels(self, tables: list[Any], index: Array, weights: Array | None, most: int) -> Iterator[Panel]:
         for rows in _runs(len(index), most):
@@ -196,7 +199,7 @@ class RowMap:
         shape = tuple(side.stop - side.start for side in reader.box(block))
         result = np.empty((math.prod(shape), *self.tail), self.dtype)
         start = 0
-        with blas_threads():
+        with blas_threads() if len(result) > 1 else nullcontext():  # one row is done sooner than the limit is set
             for panel in reader.panels(block, sources, self.needs, copy) if len(result) else ():
                 result[start : start + len(panel.index)] = self.function(panel)
                 start += len(panel.index)
@@ -204,5 +207,9 @@ class RowMap:
 
     def of_block(self, block: Any) -> Array:
         """The results for rows that are already in memory, as a dense or sparse matrix."""
-        source = block.tocsr() if is_sparse(block) else block
-        return self(Reader.of(Matrix((Part(source),)), ((block.shape[0],),)), 0, [source])
+        return self.of_matrix(Matrix((Part(block.tocsr() if is_sparse(block) else block),)))
+
+    def of_matrix(self, matrix: Matrix) -> Array:
+        """The results for a matrix in memory, as one block."""
+        reader = Reader.of(matrix, tuple((size,) for size in matrix.sample_shape))
+        return self(reader, 0, [part.source for part in matrix.parts_and_weights])

@@ -38,6 +38,8 @@ def map_rows(
         return rows.map_blocks(
             mapper.of_block, chunks=chunks, meta=meta, drop_axis=1, new_axis=list(range(1, 1 + len(tail)))
         )
+    if not table.lazy and matrix.in_memory and matrix.shape[0] <= needs.panel_rows:  # one panel needs no plan
+        return RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs).of_matrix(matrix)
     resources = Resources.find(local=not table.lazy)
     # A block of the result is held with the copy that a writer compresses.
     needs = replace(needs, output=3 * int(np.prod(tail)) * matrix.dtype.itemsize)

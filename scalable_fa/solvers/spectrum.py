@@ -92,9 +92,10 @@ def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted
         values, left = leading_eigenpairs(inner.matrix, min(asked or limit, limit))
         values = values / weight
         total = float(inner.matrix.trace() / weight)
+        # Rounding is in proportion to the entries, which are no larger than the first eigenvalue or the diagonal.
+        resolved = values[-1] > min(values[0] / SINGLE_SPREAD, inner.matrix.diagonal().max() / weight / 10)
         inner = replace(inner, matrix=None)
-        narrow = values[0] < SINGLE_SPREAD * values[-1] and total - values.sum() > LEAST_REST_FLOAT32 * total
-        if narrow or not inner.single:
+        if not inner.single or (resolved and total - values.sum() > LEAST_REST_FLOAT32 * total):
             break
     rounding = np.minimum(first.rounding(scaling), variance)
     floor = 16 * EPSILON * np.sqrt(len(left.T)) * values[0] + rounding.max() + rounding.sum() / len(left.T)

@@ -67,6 +67,8 @@ def as_part(array: Any, what: str = "the input", sample_axes: tuple[int, ...] = 
 
 def _readable(array: Any, what: str) -> Any:
     """A `Source`, a Dask array, or a NumPy or SciPy array in memory."""
+    if type(array) is np.ndarray:
+        return _in_memory(array, what)
     if isinstance(array, Source):
         return array
     if isinstance(array, da.Array):
