@@ -71,7 +71,7 @@ class Accessor:
         n_components : int, float, str or None, default None
             How many components to keep: a number, a share of the variance in (0, 1), or one of the rules "minka",
             "scree", "parallel" and "bic". None keeps the numerical rank.
-        solver : {"auto", "covariance", "tsqr", "krylov", "em"}, default "auto"
+        solver : {"auto", "covariance", "tsqr", "gram", "krylov", "em"}, default "auto"
             "covariance" and "tsqr" take one pass over the data, and memory for a features by features matrix.
             "krylov" and "em" take several passes and far less memory.
         center : bool, default True
@@ -109,7 +109,7 @@ class Accessor:
         n_components : int, float, str or None, default None
             How many components to keep: a number, a share of the variance in (0, 1), or one of the rules "minka",
             "scree", "parallel" and "bic". None keeps one less than the numerical rank.
-        solver : {"auto", "closed_form", "em"}, default "auto"
+        solver : {"auto", "closed_form", "gram", "em"}, default "auto"
             "auto" takes the closed form, or EM where there are gaps.
         {common_parameters}
 

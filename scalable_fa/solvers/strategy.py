@@ -106,7 +106,9 @@ def follow(route: Route, setting: Setting, before: Strategy | None = None, fixed
     matrix = setting.matrix
     resources = setting.resources
     least_blocks = CHECKPOINTED_BLOCKS if setting.checkpointing else 1
-    columns = _by_columns(route, setting, least_blocks) if route.across else before and before.columns
+    columns = before.columns if before else None
+    if route.across:
+        columns = _by_columns(route, setting, least_blocks)
     if not route.needs:
         return Strategy(route, columns, None)
     repeats = route.passes > 2

@@ -26,9 +26,10 @@ UPDATE = ("update", "in.zarr", "--model", "pca", "-k", 2, "--state", "out", "--s
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "Ctrl-C"])
-def test_a_signal_stops_cleanly_and_keeps_the_checkpoint(number):
+def test_a_signal_stops_cleanly_and_keeps_the_checkpoint(number, reads):
     stored("in.zarr", ROWS, (1600, 12))
     calm = sfa.FactorAnalysis(3, solver="em", tol=1e-4).fit("in.zarr", checkpoint="calm")
+    calm_blocks = reads.count
     with started(*FIT, pause_at=10) as process:
         wait_for("paused")
         os.kill(process.pid, number)
@@ -38,7 +39,7 @@ def test_a_signal_stops_cleanly_and_keeps_the_checkpoint(number):
     assert "Traceback" not in Path("log").read_text()
     assert not Path("out/model.zarr").exists()
     cli(*FIT)
-    assert sfa.load("out/model.zarr").n_passes_ < calm.n_passes_
+    assert 0 < reads.count - calm_blocks < calm_blocks
     np.testing.assert_array_equal(sfa.load("out/model.zarr").components_, calm.components_)
 
 
