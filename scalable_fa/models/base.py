@@ -25,7 +25,7 @@ from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import Dims, Table, match_table, open_table
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget import Needs
-from scalable_fa.models import applying, checks, fitting, overview, quantities, storage
+from scalable_fa.models import applying, checks, fitting, overview, patterns, quantities, storage
 from scalable_fa.models.docstrings import with_shared_text
 from scalable_fa.models.fitting import Fitted, Input
 from scalable_fa.models.identity import open_checkpoint
@@ -50,6 +50,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     _choices: ClassVar[dict[str, Collection[Any]]] = {}
 
     n_components: Components
+    climatology: str | None
+    detrend: bool | int
     standardize: bool | str
     dim: Dims
     feature_weights: Any
@@ -60,6 +62,10 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     layout_: Layout
     mean_: Array
+    climatology_: Array | None
+    trend_: Array | None
+    anomalies_: dict[str, Any] | None
+    period_: list[str] | None
     scale_: Array
     feature_weights_: Array
     feature_variance_: Array
@@ -426,9 +432,10 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
         Parameters
         ----------
-        kind : "component", "regression" or "correlation"
+        kind : "component", "regression", "correlation" or "mean"
             "component" gives them as fitted; for ICA, the mixing patterns. "regression" gives the change in each
             feature, in its own units, for one deviation of the component, and "correlation" the correlation of the two.
+            "mean" gives the mean, or that of each of a mixture's clusters.
 
         Returns
         -------
@@ -436,17 +443,16 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             With the dimension `component`, and for a mixture `cluster`, before those of the features.
         """
         self.require_fit()
-        checks.check_choice("kind", kind, ("component", "regression", "correlation"))
-        if kind == "component":
-            values = self._component_patterns()
-        elif kind == "correlation":
-            values = self.unit_loadings()[1]
-        else:
-            weights = np.where(self.feature_weights_, self.feature_weights_, np.nan)
-            values = self.unit_loadings()[0] * self.scale_ / weights
-        return quantities.label_components(self.layout_, values, keep_attrs=kind == "regression")
+        return patterns.of_kind(self, kind)
 
-    def _component_patterns(self) -> Array:
+    def component_patterns(self) -> Array:
+        """Give each component's pattern as it was fitted, without labels.
+
+        Returns
+        -------
+        array of shape (n_components, n_features)
+            A mixture has one such array for each cluster.
+        """
         return self.components_
 
     def to_dataset(self) -> xr.Dataset:

@@ -7,6 +7,12 @@ import textwrap
 
 SHARED = {
     "shared parameters": """\
+climatology : str, optional
+    A seasonal cycle to remove: a mean for each "month", "season", "dayofyear" or "hour", or for each value of a
+    sample coordinate that is named; or three annual harmonics, with "harmonic". New data is given raw.
+detrend : bool or int, default False
+    True removes a line in time, and a number a polynomial of that degree. It is fitted with the climatology by least
+    squares, for each feature, over its observed entries.
 standardize : bool or str, default False
     True divides each feature by its deviation. "variable", or a coordinate's name, uses one scale for each group.
 dim : str or list of str, optional
@@ -22,6 +28,9 @@ max_iter : int, default 1000
     A fit that stops here warns with `ConvergenceWarning`.
 random_state : int, NumPy generator or None, default 0
     The seed. Fits repeat by default.""",
+    "shared rotation": """\
+rotation : None, "varimax", "quartimax", "promax" or "oblimin"
+    Applied after the fit, as `rotate` would.""",
     "shared bayesian": """\
 bayesian : "auto", True or False
     True puts a Gaussian prior on the loadings, whose variance is learnt for each component, and carries their
@@ -31,6 +40,12 @@ bayesian : "auto", True or False
     "shared attributes": """\
 mean_, scale_, feature_weights_ : arrays of shape (n_features,)
     The model describes u = (x - mean_) * feature_weights_ / scale_. A masked feature is NaN in every array.
+climatology_ : array of shape (n_groups, n_features), or None
+    The mean of each of `anomalies_["groups"]`; or for "harmonic" the mean, and each harmonic's cosine and sine.
+trend_ : array of shape (degree + 1, n_features), or None
+    The coefficients of the powers of the time since `anomalies_["origin"]`, so `trend_[1]` is the change in a year.
+    With these two, x above is the anomaly.
+period_ : [first, last] of the training rows' times, as text; or None
 feature_variance_ : array of shape (n_features,)
     The variance of u.
 n_components_, n_features_in_, n_samples_ : numbers

@@ -10,7 +10,6 @@ from scalable_fa.algebra.dimension import ledermann_bound
 from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.rotation import ROTATIONS
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
 from scalable_fa.models.checks import check_uniqueness, climbing_of
@@ -36,8 +35,7 @@ class FactorAnalysis(Generative, FactorModel):
         "profile" takes one pass and memory for n_features squared; "em" takes a pass for each iteration.
     min_uniqueness : float, default 1e-6
         The floor on each feature's noise, as a share of its variance. R's `factanal` uses 0.005.
-    rotation : None, "varimax", "quartimax", "promax" or "oblimin"
-        Applied after the fit, as `rotate` would.
+    {shared rotation}
     {shared bayesian}
     n_init : int, optional
         Starts to try, against local optima. By default the number follows from what they cost.
@@ -72,7 +70,7 @@ class FactorAnalysis(Generative, FactorModel):
     array([0.2, 0.2, 0.5, 0.5])
     """
 
-    _choices: ClassVar = {"solver": ("auto", "profile", "em"), "rotation": (None, *ROTATIONS)}
+    _choices: ClassVar = {"solver": ("auto", "profile", "em")}
 
     def __init__(
         self,
@@ -83,6 +81,8 @@ class FactorAnalysis(Generative, FactorModel):
         rotation: str | None = None,
         bayesian: bool | str = "auto",
         n_init: int | None = None,
+        climatology: str | None = None,
+        detrend: bool | int = False,
         standardize: bool | str = False,
         dim: Dims = None,
         feature_weights: Any = None,
@@ -97,6 +97,8 @@ class FactorAnalysis(Generative, FactorModel):
         self.rotation = rotation
         self.bayesian = bayesian
         self.n_init = n_init
+        self.climatology = climatology
+        self.detrend = detrend
         self.standardize = standardize
         self.dim = dim
         self.feature_weights = feature_weights
@@ -118,11 +120,7 @@ class FactorAnalysis(Generative, FactorModel):
         heywood = uniqueness <= max(HEYWOOD, self.min_uniqueness) * (1 + 1e-6)
         fitted |= {"noise_variance_": features.widen(noise, columns), "uniqueness_": uniqueness, "heywood_": heywood}
         fitted["chi_square_"], fitted["dof_"], fitted["p_value_"] = chi_square_test(solution)
-        notes = _diagnose(np.flatnonzero(heywood), len(columns), fitted["n_components_"])
-        if self.rotation is None:
-            return fitted, notes
-        rotated, rotation_notes = self._holding(fitted)._rotated(self.rotation)
-        return rotated.fitted_attributes(), [*notes, *rotation_notes]
+        return fitted, _diagnose(np.flatnonzero(heywood), len(columns), fitted["n_components_"])
 
     def _derived(self) -> Fitted:
         standardized = safe_divide(self.components_, self._deviation())

@@ -167,6 +167,7 @@ def common_attributes(solution: Solution[Any], layout: Layout) -> Fitted:
     weight = solution.first.moments.weight
     return {
         "layout_": layout,
+        **dict.fromkeys(("anomalies_", "climatology_", "trend_", "period_")),
         "feature_weights_": features.weights,
         "n_features_in_": layout.width,
         "mean_": features.widen(features.mean[present], present),

@@ -92,6 +92,8 @@ class ICA(Decomposition):
         reduction: str = "pca",
         n_init: int = 1,
         max_samples: int | None = None,
+        climatology: str | None = None,
+        detrend: bool | int = False,
         standardize: bool | str = False,
         dim: Dims = None,
         feature_weights: Any = None,
@@ -105,6 +107,8 @@ class ICA(Decomposition):
         self.reduction = reduction
         self.n_init = n_init
         self.max_samples = max_samples
+        self.climatology = climatology
+        self.detrend = detrend
         self.standardize = standardize
         self.dim = dim
         self.feature_weights = feature_weights
@@ -174,7 +178,7 @@ class ICA(Decomposition):
             )
         return [Note(text) for text in texts]
 
-    def _component_patterns(self) -> Array:
+    def component_patterns(self) -> Array:
         return self.mixing_.T
 
     def modelled_features(self) -> Array:

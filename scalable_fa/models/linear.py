@@ -37,6 +37,7 @@ class Linear(Decomposition):
     keeps_summary: ClassVar[bool] = True
 
     solver: str
+    rotation: str | None
     summary_: Summary | None
     prior_covariance_: Array
     rotation_: str
@@ -46,6 +47,17 @@ class Linear(Decomposition):
     def summary_form(self) -> str | None:
         """The form of scatter, "gram" or "root", that the solver can work from; None if it must have rows."""
         return {"em": None, "krylov": None, "gram": None, "tsqr": "root"}.get(self.solver, "gram")
+
+    def problem(self) -> Problem:
+        check_choice("rotation", self.rotation, (None, *ROTATIONS))
+        return super().problem()
+
+    def _results(self, problem: Problem, solution: Solution[Any], layout: Layout) -> tuple[Fitted, list[Note]]:
+        fitted, notes = super()._results(problem, solution, layout)
+        if self.rotation is None:
+            return fitted, notes
+        rotated, rotation_notes = self._holding(fitted)._rotated(self.rotation)
+        return rotated.fitted_attributes(), [*notes, *rotation_notes]
 
     def partial_fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
         """Add rows. The result is exactly the fit to all rows so far; until they allow a fit, they are only kept.

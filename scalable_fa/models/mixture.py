@@ -93,6 +93,8 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         init: Any = None,
         min_uniqueness: float = 1e-6,
         bayesian: bool | str = "auto",
+        climatology: str | None = None,
+        detrend: bool | int = False,
         standardize: bool | str = False,
         dim: Dims = None,
         feature_weights: Any = None,
@@ -108,6 +110,8 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         self.init = init
         self.min_uniqueness = min_uniqueness
         self.bayesian = bayesian
+        self.climatology = climatology
+        self.detrend = detrend
         self.standardize = standardize
         self.dim = dim
         self.feature_weights = feature_weights

@@ -42,6 +42,7 @@ class PCA(Density, Linear):
         Whether to subtract the mean.
     whiten : bool, default False
         Whether scores have unit variance.
+    {shared rotation}
     {shared bayesian}
     {shared parameters}
 
@@ -80,7 +81,10 @@ class PCA(Density, Linear):
         solver: str = "auto",
         center: bool = True,
         whiten: bool = False,
+        rotation: str | None = None,
         bayesian: bool | str = "auto",
+        climatology: str | None = None,
+        detrend: bool | int = False,
         standardize: bool | str = False,
         dim: Dims = None,
         feature_weights: Any = None,
@@ -93,7 +97,10 @@ class PCA(Density, Linear):
         self.solver = solver
         self.center = center
         self.whiten = whiten
+        self.rotation = rotation
         self.bayesian = bayesian
+        self.climatology = climatology
+        self.detrend = detrend
         self.standardize = standardize
         self.dim = dim
         self.feature_weights = feature_weights

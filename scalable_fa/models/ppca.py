@@ -29,6 +29,7 @@ class PPCA(Generative, FactorModel):
     solver : "auto", "closed_form", "gram" or "em"
         "auto" takes the closed form, and EM where there are gaps. On wide data the spectrum comes from a Krylov
         search, or from the "gram" matrix of the rows, whichever is quicker.
+    {shared rotation}
     {shared bayesian}
     n_init : int, optional
         Starts to try, against local optima. By default the number follows from what they cost.
@@ -66,8 +67,11 @@ class PPCA(Generative, FactorModel):
         n_components: Components = None,
         *,
         solver: str = "auto",
+        rotation: str | None = None,
         bayesian: bool | str = "auto",
         n_init: int | None = None,
+        climatology: str | None = None,
+        detrend: bool | int = False,
         standardize: bool | str = False,
         dim: Dims = None,
         feature_weights: Any = None,
@@ -78,8 +82,11 @@ class PPCA(Generative, FactorModel):
     ) -> None:
         self.n_components = n_components
         self.solver = solver
+        self.rotation = rotation
         self.bayesian = bayesian
         self.n_init = n_init
+        self.climatology = climatology
+        self.detrend = detrend
         self.standardize = standardize
         self.dim = dim
         self.feature_weights = feature_weights

@@ -46,6 +46,8 @@ class Quantity:
 QUANTITIES = {
     "mean_": Quantity(FEATURE, "mean", input_units=True),
     "means_": Quantity(FEATURE, "cluster mean", input_units=True),
+    "climatology_": Quantity(("group", "feature"), "climatology", input_units=True),
+    "trend_": Quantity(("power", "feature"), "trend"),
     "scale_": Quantity(FEATURE, "scale"),
     "feature_weights_": Quantity(FEATURE, "feature weight"),
     "feature_variance_": Quantity(FEATURE, "feature variance"),

@@ -17,9 +17,6 @@ import xarray as xr
 import zarr
 from zarr.storage import StorePath
 
-from scalable_fa.algebra.fills import Fills
-from scalable_fa.algebra.moments import Moments
-from scalable_fa.algebra.scatter import Gram, Root
 from scalable_fa.data.formats.internals import wait_for
 from scalable_fa.data.layout import Field, Layout, renamed
 from scalable_fa.data.locations import shown
@@ -27,11 +24,10 @@ from scalable_fa.data.output.publishing import PathLike, publish, readable
 from scalable_fa.data.output.storable import plain, stacked_levels, storable
 from scalable_fa.data.output.to_zarr import consolidating
 from scalable_fa.data.output.writing import FILE_SUFFIXES, suffix_of
-from scalable_fa.data.summary import Summary, assumption_of
 from scalable_fa.models.quantities import arrays, facts
+from scalable_fa.models.stored_summary import summary_from_dataset, summary_to_dataset
 
-FORMAT_VERSION = 2
-MOMENT_VECTORS = ("seen", "holes", "count", "mean", "squares")
+FORMAT_VERSION = 3
 
 
 class DamagedModelError(ValueError):
@@ -57,8 +53,14 @@ def _before_priors(stored: Stored) -> Stored:
     return Stored(stored.model, stored.parameters, added | stored.fitted)
 
 
+def _before_anomalies(stored: Stored) -> Stored:
+    """Version 2 removed nothing but the mean, and kept no period."""
+    added = dict.fromkeys(("anomalies_", "climatology_", "trend_", "period_"))
+    return Stored(stored.model, stored.parameters, added | stored.fitted)
+
+
 # For each older format version, the step that brings a model to the next one.
-MIGRATIONS: dict[int, Callable[[Stored], Stored]] = {1: _before_priors}
+MIGRATIONS: dict[int, Callable[[Stored], Stored]] = {1: _before_priors, 2: _before_anomalies}
 
 
 def library_class(model: Any) -> type:
@@ -94,7 +96,7 @@ def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str,
         "coordinates": coords,
     }
     if summary is not None:
-        groups["summary"] = _summary_to_dataset(summary)
+        groups["summary"] = summary_to_dataset(summary)
     with publish(path, overwrite, storage_options) as store, consolidating():
         for group, dataset in groups.items():
             storable(dataset).to_zarr(
@@ -168,44 +170,6 @@ def _digest(content: dict[str, Any]) -> int:
     )
 
 
-def _summary_to_dataset(summary: Summary) -> xr.Dataset:
-    moments = summary.moments
-    variables: dict[str, Any] = {name: ("feature", getattr(moments, name)) for name in MOMENT_VECTORS}
-    variables["scatter" if moments.form == "gram" else "root"] = (("row", "feature"), moments.exact_scatter.matrix)
-    if moments.fills is not None:
-        variables |= {f"fill_{name}": ("fill", vector) for name, vector in vars(moments.fills).items()}
-    return xr.Dataset(
-        variables,
-        attrs={
-            "size": moments.size,
-            "weight": moments.weight,
-            "whole": moments.whole,
-            "epsilon": summary.epsilon,
-            "out_of_range": moments.out_of_range,
-            "assumes": summary.assumes,
-        },
-    )
-
-
-def _summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
-    scatter = Gram(dataset["scatter"].values) if "scatter" in dataset else Root(dataset["root"].values)
-    vectors: dict[str, Any] = {name: dataset[name].values for name in MOMENT_VECTORS}
-    attrs = dataset.attrs
-    fills = {str(name).removeprefix("fill_"): item.values for name, item in dataset.items() if "fill" in item.dims}
-    moments = Moments(
-        attrs["size"],
-        attrs["weight"],
-        scatter=scatter,
-        whole=attrs["whole"],
-        out_of_range=attrs.get("out_of_range", 0),
-        fills=Fills(**fills) if fills else None,
-        **vectors,
-    )
-    # Where the assumption was not stored, a mean of exactly zero tells a published matrix from the moments of rows.
-    assumes = attrs.get("assumes", "" if moments.mean.any() else assumption_of(moments, mean_given=False))
-    return Summary(moments, layout, attrs["epsilon"], assumes)
-
-
 def load(path: PathLike, classes: dict[str, type], storage_options: dict[str, Any] | None = None) -> Any:
     """Read a model of one of `classes`, check it for damage, and bring it up to the newest format."""
     try:
@@ -266,7 +230,7 @@ def _read(store: Any, content: dict[str, Any]) -> Stored:
     fitted = {name: value for name, value in fitted.items() if name.endswith("_") and not name.startswith("_")}
     fitted["layout_"] = layout
     if "summary/zarr.json" in content["checksums"]:
-        fitted["summary_"] = _summary_from_dataset(_group(store, "summary"), layout)
+        fitted["summary_"] = summary_from_dataset(_group(store, "summary"), layout)
     return Stored(content["model"], content["parameters"], fitted)
 
 
