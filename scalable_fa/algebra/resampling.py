@@ -1,0 +1,135 @@
+"""The arithmetic of a bootstrap: which rows each resample draws, and the moments of the rows that it drew.
+
+References
+----------
+Carlstein (1986), The use of subseries values for estimating the variance of a general statistic from a stationary
+    sequence, Ann. Statist. 14.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from scalable_fa.algebra.moments import Moments, Sums
+from scalable_fa.algebra.packed import packed_length, unpack
+from scalable_fa.algebra.panel import Panel, Scaling, row_hash
+from scalable_fa.algebra.scatter import Gram
+from scalable_fa.algebra.types import Array
+
+CONSTANT_BELOW = 1e-12  # of a feature's raw squares; centred squares this small are only rounding
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Resamples of rows. Rows form runs along time, runs form groups, and a resample draws groups.
+
+    Attributes
+    ----------
+    shape, axis : the shape of the samples, and which of its axes is time
+    block : the length of a run
+    seed : that which deals the runs into groups, where they outnumber them
+    counts : (resamples + 1, groups), how often each group is drawn. The first row is the data itself, all ones.
+    """
+
+    shape: tuple[int, ...]
+    axis: int
+    block: int
+    seed: int
+    counts: Array
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, ...], axis: int, block: int, groups: int, resamples: int, generator: np.random.Generator
+    ) -> Draws:
+        """Draw as many groups as there are, with replacement, for each resample."""
+        seed = int(generator.integers(2**63))
+        counts = generator.multinomial(groups, np.full(groups, 1 / groups), resamples)
+        return cls(shape, axis, block, seed, np.vstack([np.ones(groups, int), counts]))
+
+    @property
+    def n_groups(self) -> int:
+        return self.counts.shape[1]
+
+    def group_of(self, index: Array) -> Array:
+        """The group of each row number."""
+        length = self.shape[self.axis]
+        stride = math.prod(self.shape[self.axis + 1 :])
+        series = index // (length * stride) * stride + index % stride
+        runs = series * math.ceil(length / self.block) + index // stride % length // self.block
+        if count_runs(self.shape, self.axis, self.block) == self.n_groups:
+            return runs
+        return (row_hash(runs, self.seed) * self.n_groups).astype(int)
+
+    def drawn_part(self, weights: Array) -> Array:
+        """The part of each row's weight that is multiplied by its group's count. The rest is in every resample.
+
+        A row of weight w stands for w rows. Drawn one by one, their number has the variance w, which is what the
+        root of w gives here. In a longer run they go together.
+        """
+        return np.minimum(weights, np.sqrt(weights)) if self.block == 1 else weights
+
+    def weights(self, resample: int, index: Array, weights: Array | None) -> Array:
+        """The weights, in one resample, of the rows that have these numbers and sample weights."""
+        counts = self.counts[resample, self.group_of(index)].astype(float)
+        return counts if weights is None else weights + (counts - 1) * self.drawn_part(weights)
+
+
+def count_runs(shape: tuple[int, ...], axis: int, block: int) -> int:
+    """The runs of up to `block` rows along one axis of the samples."""
+    return math.prod(shape) // shape[axis] * math.ceil(shape[axis] / block)
+
+
+@dataclass(frozen=True)
+class GroupProducts:
+    """The kernel of each group's sums of products of (1, row), packed, and of its number of rows.
+
+    One more group, the last, holds the part of the weights that is in every resample.
+    """
+
+    draws: Draws
+    scaling: Scaling
+
+    def __call__(self, panel: Panel) -> Sums:
+        panel = panel.weighted()
+        rows, usable = self.scaling.rows(panel)
+        if rows.observed is not None:
+            raise ValueError("X has gaps, and the data of the model's fit had none. Pass the data that was fitted.")
+        order = len(self.scaling.columns) + 1
+        triangle = np.flatnonzero(np.tri(order, dtype=bool))
+        groups = self.draws.group_of(panel.index[usable])
+        by_group = np.argsort(groups, kind="stable")
+        edges = np.searchsorted(groups[by_group], np.arange(self.draws.n_groups + 1))
+        drawn = self.draws.drawn_part(rows.weights)
+        steady = rows.weights - drawn
+        members = [(by_group[start:stop], drawn) for start, stop in pairwise(edges)]
+        products = np.zeros((len(edges), packed_length(order)))
+        for packed, (chosen, weights) in zip(products, [*members, (np.flatnonzero(steady), steady)], strict=True):
+            if len(chosen):
+                extended = np.column_stack([np.ones(len(chosen)), rows.values[chosen]])
+                if panel.weights is not None:
+                    extended *= np.sqrt(weights[chosen, None])
+                (extended.T @ extended).take(triangle, out=packed, mode="clip")
+        return Sums((products, np.append(np.diff(edges), np.count_nonzero(steady))))
+
+
+def resampled_moments(sums: Sums, counts: Array, scaling: Scaling, width: int) -> Moments:
+    """The moments of a resample, over all `width` features, from the `GroupProducts` of rows with a gain of 1."""
+    products, sizes = sums.terms
+    counts = np.append(counts, 1.0)
+    raw = unpack(counts @ products)
+    weight = float(raw[0, 0])
+    offset = raw[0, 1:] / (weight or 1)
+    centred = raw[1:, 1:] - np.multiply.outer(raw[0, 1:], offset)
+    varying = centred.diagonal() > CONSTANT_BELOW * raw.diagonal()[1:]
+    scatter = np.zeros((width, width))
+    scatter[np.ix_(scaling.columns, scaling.columns)] = centred * np.multiply.outer(varying, varying)
+    mean = np.zeros(width)
+    mean[scaling.columns] = scaling.mean + offset
+    seen = np.isin(np.arange(width), scaling.columns)
+    size = int(counts @ sizes)
+    holes = np.where(seen, 0.0, size)
+    return Moments(size, weight, seen, holes, seen * weight, mean, scatter.diagonal().copy(), Gram(scatter))

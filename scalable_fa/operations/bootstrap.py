@@ -1,0 +1,195 @@
+"""Confidence intervals for a fitted model's components and their shares of the variance, by resampling rows."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import xarray as xr
+
+from scalable_fa.algebra.features import safe_divide
+from scalable_fa.algebra.intervals import QUANTILES, Tails, share_quantiles
+from scalable_fa.algebra.resampling import Draws, count_runs
+from scalable_fa.algebra.rotation import find_rotation
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.series import time_axis
+from scalable_fa.data.summary import Summary
+from scalable_fa.engine.budget import require_memory
+from scalable_fa.models.checks import check_count, generator_of
+from scalable_fa.models.factor_analysis import FactorAnalysis
+from scalable_fa.models.fitting import Input
+from scalable_fa.models.linear import FactorModel, Linear
+from scalable_fa.operations.resamples import Resample, resamples_of
+
+MOST_GROUPS = 200  # that are drawn from tall data
+FEWEST_RUNS = 4
+SAME_COMPONENT = 0.9  # the congruence below which the data's component is not the model's
+SAME_SHARE = 0.01  # the relative difference beyond which its share of the variance is not
+
+
+def bootstrap(
+    model: Any, X: Any, n_resamples: int = 200, block: int = 1, *, sample_weight: Any = None, random_state: Any = 0
+) -> xr.Dataset:
+    """Give 95% intervals for a model's components and their shares of the variance, by resampling its data.
+
+    Each resample is fitted and rotated as the model was, and its components take the model's order and signs. The
+    intervals are percentiles, moved to undo the bias of resamples. The means that fill gaps under `missing="mean"`,
+    and any climatology or trend, are held fixed.
+
+    Complete tall data is read once. Complete wide data takes about ten fits, for PCA and PPCA without `standardize`.
+    Anything else takes a fit for each resample.
+
+    Parameters
+    ----------
+    model : fitted PCA, PPCA or FactorAnalysis
+    X : array, DataFrame, xarray object or path
+        The data that it was fitted to.
+    n_resamples : int, default 200
+    block : int, default 1
+        The length of the runs of rows, along time, that are drawn. 1 takes the rows to be independent. For a series
+        with memory, give several times the steps in which its autocorrelation fades.
+    sample_weight : array with one value for each sample, optional
+        That of the fit.
+    random_state : int, NumPy generator or None, default 0
+
+    Returns
+    -------
+    Dataset
+        `explained_variance_ratio` and `components`, along `quantile` (0.025, 0.5 and 0.975) and `component`. The
+        middle share is corrected for bias, and the middle component is the estimate itself. After a fit to a Dataset
+        there are components for each of its variables, such as `components_sst`.
+
+    Examples
+    --------
+    >>> import numpy as np, scalable_fa as sfa
+    >>> X = np.random.default_rng(0).normal(size=(500, 4)) * [5, 2, 1, 1]
+    >>> sfa.bootstrap(sfa.PCA(2).fit(X), X).components.shape
+    (3, 2, 4)
+    """
+    _check(model, X, n_resamples, block)
+    data = Input.of(model.match_input(X), sample_weight)
+    draws = _draws(data, n_resamples, block, random_state)
+    held = 8 * (Tails.depth(n_resamples) + 12) * model.components_.size
+    require_memory(held, f"Keeping the extremes of {n_resamples} resamples", "Ask for fewer, or keep fewer components")
+    aligner = _Aligner.of(model)
+    ratios = np.empty((n_resamples, model.n_components_))
+    with closing(resamples_of(model, data, draws, held)) as resamples:
+        components, ratio = aligner.checked(next(resamples))
+        tails = Tails(components, n_resamples)
+        for number, resample in enumerate(resamples):
+            aligned, ratios[number] = aligner(resample)
+            tails.add(aligned)
+    quantiles = np.tile(model.components_.astype(float), (len(QUANTILES), 1, 1))
+    quantiles[..., model.modelled_features()] = tails.quantiles(draws.n_groups)
+    result = _labelled(model, share_quantiles(ratio, ratios, draws.n_groups), quantiles)
+    return result.assign_attrs(model=type(model).__name__, n_resamples=int(n_resamples), block=int(block))
+
+
+def _check(model: Any, X: Any, n_resamples: Any, block: Any) -> None:
+    if not isinstance(model, Linear):
+        raise TypeError(f"bootstrap takes a fitted PCA, PPCA or FactorAnalysis, not {type(model).__name__}.")
+    model.require_fit()
+    if isinstance(X, Summary):
+        raise TypeError("A Summary has no rows to resample. Pass the data itself.")
+    check_count("n_resamples", n_resamples)
+    check_count("block", block)
+    if n_resamples < 2:
+        raise ValueError("n_resamples must be at least 2, and a 95% interval needs 39 or more.")
+
+
+def _draws(data: Input, n_resamples: int, block: int, random_state: Any) -> Draws:
+    """The resamples. They depend on the shape of the data, and not on its chunks or on the budget."""
+    shape = data.table.matrix.sample_shape
+    axis = time_axis(data.table)
+    runs = count_runs(shape, axis, block)
+    if runs < FEWEST_RUNS:
+        raise ValueError(
+            f"block={block} cuts the {data.shape[0]} samples into only {runs} run(s), which is too few to resample. "
+            "Choose a block that leaves 20 or more."
+        )
+    groups = min(runs, MOST_GROUPS) if data.shape[0] >= data.shape[1] else runs
+    return Draws.of(shape, axis, int(block), groups, n_resamples, generator_of(random_state))
+
+
+@dataclass(frozen=True)
+class _Aligner:
+    """The way from a resample to components that compare with the model's, whose unit directions are `reference`."""
+
+    model: Linear
+    reference: Array
+
+    @classmethod
+    def of(cls, model: Linear) -> _Aligner:
+        columns = model.modelled_features()
+        loadings = _comparable(model, model.components_[:, columns], np.sqrt(model.feature_variance_[columns]))
+        return cls(model, safe_divide(loadings, np.linalg.norm(loadings, axis=1, keepdims=True)))
+
+    def __call__(self, resample: Resample) -> tuple[Array, Array]:
+        """A resample's `components_` and `explained_variance_ratio_`."""
+        return self._aligned(resample)[:2]
+
+    def checked(self, estimate: Resample) -> tuple[Array, Array]:
+        """The same for the data itself, which must give the model back."""
+        components, ratio, congruence = self._aligned(estimate)
+        expected = self.model.explained_variance_ratio_
+        if (congruence < SAME_COMPONENT)[expected > 1e-6 * expected.max()].any():
+            raise ValueError(
+                "A fit to X does not give this model's components. Pass the data and sample_weight of its fit. If the "
+                "model was made by with_prior, or by keep of other than the leading unrotated components, bootstrap "
+                "the whole model and select from the result, with .sel(component=...)."
+            )
+        if not np.allclose(ratio, expected, rtol=SAME_SHARE, atol=1e-6 * expected.max()):
+            warnings.warn(
+                "A fit to X gives other shares of the variance than the model has, and the intervals are about that "
+                "fit. Pass the data and sample_weight of the model's own fit.",
+                stacklevel=3,
+            )
+        return components, ratio
+
+    def _aligned(self, resample: Resample) -> tuple[Array, Array, Array]:
+        model = self.model
+        loadings = resample.loadings
+        if len(loadings) < model.n_components_:
+            raise ValueError(
+                f"A resample has only {len(loadings)} of the model's {model.n_components_} components, as it holds "
+                "about 63% of the distinct rows. Fit fewer components, or choose a shorter block."
+            )
+        covariance = np.eye(len(loadings))
+        if model.is_rotated:
+            turn = find_rotation(safe_divide(loadings, resample.deviation).T, model.rotation_)[0]
+            loadings = turn.T @ loadings
+            covariance = np.linalg.inv(turn.T @ turn)
+        comparable = _comparable(model, loadings, resample.deviation)
+        products = comparable @ comparable.T
+        lengths = np.sqrt(products.diagonal())
+        parts = (covariance * products).sum(axis=1)
+        cosines = safe_divide(self.reference @ comparable.T, lengths)
+        matched = scipy.optimize.linear_sum_assignment(np.abs(cosines), maximize=True)
+        order = matched[1]
+        factors = np.where(cosines[matched] < 0, -1.0, 1.0)
+        if not (model.is_rotated or isinstance(model, FactorModel)):  # PCA's components have unit length
+            factors = safe_divide(factors, lengths[order])
+        ratio = safe_divide(parts[order] * resample.explained, np.asarray(parts.sum()))
+        return loadings[order] * factors[:, None], ratio, np.abs(cosines[matched])
+
+
+def _comparable(model: Linear, loadings: Array, deviation: Array) -> Array:
+    """Loadings on the scale where the model measures variance, which for factor analysis is free of units."""
+    return safe_divide(loadings, deviation) if isinstance(model, FactorAnalysis) else loadings
+
+
+def _labelled(model: Linear, ratios: Array, components: Array) -> xr.Dataset:
+    dims = ("quantile", "component")
+    coords = {"quantile": list(QUANTILES), "component": np.arange(model.n_components_)}
+    layout = model.layout_.avoiding({*dims, "components", "explained_variance_ratio"})
+    maps = layout.label(components, dims, attrs=False)
+    named = (
+        {f"components_{key}": item for key, item in maps.items()} if layout.kind == "dataset" else {"components": maps}
+    )
+    variables: dict[str, Any] = {name: item.assign_attrs(long_name="component") for name, item in named.items()}
+    variables["explained_variance_ratio"] = (dims, ratios, {"long_name": "share of the variance", "units": "1"})
+    return xr.Dataset(variables, coords)
