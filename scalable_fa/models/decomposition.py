@@ -8,10 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.optimize
+import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.matching import match
 from scalable_fa.engine.budget import Needs
+from scalable_fa.models import regressing
 from scalable_fa.models.base import Model
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.quantities import QUANTITIES, rearranged
@@ -49,6 +51,28 @@ class Decomposition(Model):
         matched = np.r_[cosines[theirs, ours], np.full(len(unmatched), np.nan)]
         fitted = rearranged(self.fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
         return copy.deepcopy(self._holding(fitted | {"congruence_": np.abs(matched)}))
+
+    def regress(self, X: Any, other: Any) -> xr.Dataset:
+        """Map how another field varies with each component, in one pass over it.
+
+        Each feature is regressed on each component alone, over the samples where both are known.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features, which give the scores.
+        other : array, DataFrame, xarray object or path
+            Any features, on any grid. Its samples are matched to those of `X` by label, or else by position.
+
+        Returns
+        -------
+        Dataset
+            `slope`, in the units of `other` for one deviation of the score; `correlation`; and `p_value`, two-sided,
+            which allows for the lag-1 autocorrelation of both along time. They lie along `component` and the grid of
+            `other`. If that has several variables, each has its own, such as `slope_rain`.
+        """
+        table = self.match_input(X)
+        return regressing.regress(table, self._scores(None), self.n_components_, self._scores_needs(), other)
 
     def _scores_needs(self) -> Needs:
         """The scores of complete rows are a product with a thin matrix, for which sparse rows can stay so."""
