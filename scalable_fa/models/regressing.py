@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.cross_sums import CrossSums
 from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.panel import Panel
-from scalable_fa.algebra.regression import CrossSums
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Field, Layout
 from scalable_fa.data.opening import as_input

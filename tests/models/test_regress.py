@@ -8,7 +8,7 @@ import scipy.stats
 import xarray as xr
 
 import scalable_fa as sfa
-from scalable_fa.algebra.regression import size_for_correlation
+from scalable_fa.algebra.cross_sums import size_for_correlation
 from scalable_fa.algebra.serial import effective_size, lag_correlation
 from tests import planted
 
