@@ -9,18 +9,19 @@ Carlstein (1986), The use of subseries values for estimating the variance of a g
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from scalable_fa.algebra.moments import Moments, Sums
-from scalable_fa.algebra.packed import packed_length, unpack
+from scalable_fa.algebra.packed import unpack
 from scalable_fa.algebra.panel import Panel, Scaling, row_hash
 from scalable_fa.algebra.scatter import Gram
 from scalable_fa.algebra.types import Array
 
 CONSTANT_BELOW = 1e-12  # of a feature's raw squares; centred squares this small are only rounding
+SUMMED_TOGETHER = 16  # resamples, for each of which the groups' products would otherwise be read anew
 
 
 @dataclass(frozen=True)
@@ -95,32 +96,49 @@ class GroupProducts:
 
     def __call__(self, panel: Panel) -> Sums:
         panel = panel.weighted()
-        rows, usable = self.scaling.rows(panel)
-        if rows.observed is not None:
-            raise ValueError("X has gaps, and the data of the model's fit had none. Pass the data that was fitted.")
+        groups = self.draws.group_of(panel.index)
+        by_group = np.argsort(groups, kind="stable")
+        members = np.split(by_group, np.searchsorted(groups[by_group], np.arange(1, self.draws.n_groups)))
         order = len(self.scaling.columns) + 1
         triangle = np.flatnonzero(np.tri(order, dtype=bool))
-        groups = self.draws.group_of(panel.index[usable])
-        by_group = np.argsort(groups, kind="stable")
-        edges = np.searchsorted(groups[by_group], np.arange(self.draws.n_groups + 1))
-        drawn = self.draws.drawn_part(rows.weights)
-        steady = rows.weights - drawn
-        members = [(by_group[start:stop], drawn) for start, stop in pairwise(edges)]
-        products = np.zeros((len(edges), packed_length(order)))
-        for packed, (chosen, weights) in zip(products, [*members, (np.flatnonzero(steady), steady)], strict=True):
-            if len(chosen):
-                extended = np.column_stack([np.ones(len(chosen)), rows.values[chosen]])
-                if panel.weights is not None:
-                    extended *= np.sqrt(weights[chosen, None])
-                (extended.T @ extended).take(triangle, out=packed, mode="clip")
-        return Sums((products, np.append(np.diff(edges), np.count_nonzero(steady))))
+        products = np.zeros((len(members) + 1, len(triangle)))
+        sizes = np.zeros(len(products))
+
+        def add(group: int, some: Panel) -> None:
+            if len(some.index):
+                rows = self._extended(some)
+                (rows.T @ rows).take(triangle, out=products[group], mode="clip")
+                sizes[group] = len(rows)
+
+        if panel.weights is not None:
+            drawn = self.draws.drawn_part(panel.weights)
+            add(-1, replace(panel, weights=panel.weights - drawn).weighted())
+            panel = replace(panel, weights=drawn)
+        for group, chosen in enumerate(members):
+            add(group, panel.take(chosen))
+        return Sums((products, sizes))
+
+    def _extended(self, panel: Panel) -> Array:
+        """The usable rows, centred, after a column of ones, and times the roots of their weights."""
+        rows = self.scaling.rows(panel)[0]
+        if rows.observed is not None:
+            raise ValueError("X has gaps, and the data of the model's fit had none. Pass the data that was fitted.")
+        extended = np.column_stack([np.ones(len(rows)), rows.values])
+        return extended if panel.weights is None else extended * np.sqrt(rows.weights[:, None])
 
 
-def resampled_moments(sums: Sums, counts: Array, scaling: Scaling, width: int) -> Moments:
-    """The moments of a resample, over all `width` features, from the `GroupProducts` of rows with a gain of 1."""
+def resampled_moments(sums: Sums, draws: Draws, scaling: Scaling, width: int) -> Iterator[Moments]:
+    """Each resample's moments, over all `width` features, from the `GroupProducts` of rows with a gain of 1."""
     products, sizes = sums.terms
-    counts = np.append(counts, 1.0)
-    raw = unpack(counts @ products)
+    counts = np.column_stack([draws.counts, np.ones(len(draws.counts))])
+    for start in range(0, len(counts), SUMMED_TOGETHER):
+        some = counts[start : start + SUMMED_TOGETHER]
+        for packed, size in zip(some @ products, some @ sizes, strict=True):
+            yield _moments(unpack(packed), int(size), scaling, width)
+
+
+def _moments(raw: Array, size: int, scaling: Scaling, width: int) -> Moments:
+    """The moments of `size` rows, from their sums of products of (1, row)."""
     weight = float(raw[0, 0])
     offset = raw[0, 1:] / (weight or 1)
     centred = raw[1:, 1:] - np.multiply.outer(raw[0, 1:], offset)
@@ -130,6 +148,5 @@ def resampled_moments(sums: Sums, counts: Array, scaling: Scaling, width: int) -
     mean = np.zeros(width)
     mean[scaling.columns] = scaling.mean + offset
     seen = np.isin(np.arange(width), scaling.columns)
-    size = int(counts @ sizes)
     holes = np.where(seen, 0.0, size)
     return Moments(size, weight, seen, holes, seen * weight, mean, scatter.diagonal().copy(), Gram(scatter))

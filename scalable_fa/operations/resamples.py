@@ -124,8 +124,7 @@ def _by_moments(model: Linear, passes: Passes, draws: Draws) -> Iterator[Resampl
     sums = passes.blocks.reduce(GroupProducts(draws, scaling), passes.route.needs[0], "moments of groups")
     columns = np.flatnonzero(model.modelled_features())
     draft = _draft(model)
-    for counts in draws.counts:
-        moments = resampled_moments(sums, counts, scaling, model.n_features_in_)
+    for moments in resampled_moments(sums, draws, scaling, model.n_features_in_):
         yield _fitted(draft, columns, Summary(moments, model.layout_, passes.epsilon))
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from scalable_fa.algebra.inner import ByFeature, ColumnProjection
 from scalable_fa.algebra.packed import packed_length
 from scalable_fa.algebra.panel import Scaling
-from scalable_fa.algebra.resampling import Draws
+from scalable_fa.algebra.resampling import SUMMED_TOGETHER, Draws
 from scalable_fa.algebra.spectrum import GRAM_RESOLUTION, Spectrum, leading_eigenpairs
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blas import blas_threads
@@ -37,8 +37,9 @@ SOLVING_THREADS = 4  # at most; each holds a resample's own matrix
 def groups_route(width: int, groups: int, held: int) -> Route:
     """One pass to the products of each group of rows, and a fit to each resample's. The caller has `held` bytes."""
     statistic = (groups + 1) * packed_length(width + 1) * FLOAT
-    solver = statistic + square_needs("gram", width).solver + held
-    return Route("moments", "gram", (Needs(3 * (width + 4) * FLOAT, statistic, solver, 32 * MIB),), 1)
+    between = statistic + SUMMED_TOGETHER * packed_length(width + 1) * FLOAT + square_needs("gram", width).solver + held
+    row = 3 * (width + 4) * FLOAT
+    return Route("moments", "gram", (Needs(row, statistic, between, 32 * MIB, between=between),), 1)
 
 
 def inner_route(shape: Shape, count: int, resamples: int, held: int) -> Route:
