@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import scipy.sparse
 
+from scalable_fa.algebra.baseline import Baseline
 from scalable_fa.algebra.panel import Panel, is_out_of_range, select_columns
 from scalable_fa.algebra.types import Array
 
@@ -28,6 +29,7 @@ class Compact:
     width, dtype : those of the panel
     finite : whether the values that are held are known to be finite
     index, weights : as in a `Panel`
+    baseline : what is still to be taken from dense rows, if the panel is of their anomalies
     """
 
     dense: Array
@@ -39,6 +41,7 @@ class Compact:
     finite: bool
     index: Array
     weights: Array | None
+    baseline: Baseline | None = None
 
     @classmethod
     def plain(cls, table: Any, dtype: np.dtype, index: Array, weights: Array | None) -> Compact:
@@ -93,7 +96,8 @@ class Compact:
     def narrow(self) -> Panel:
         """The panel of `columns` alone."""
         values = self.dense + self.shift if self.shift.any() else self.dense
-        return Panel(np.ascontiguousarray(values, self.dtype), self.index, self.weights)
+        panel = Panel(np.ascontiguousarray(values, self.dtype), self.index, self.weights)
+        return panel if self.baseline is None else self.baseline.remove(panel, self.columns)
 
     def whole(self) -> Panel:
         """The panel that this stands for."""
@@ -109,6 +113,8 @@ class Compact:
 
     def covers(self, columns: Array) -> bool:
         """Whether every row is known to have a finite value in each of some columns."""
+        if self.baseline is not None and not self.baseline.knows(columns):
+            return False
         if not self.finite or self.rare is not None or np.array_equal(columns, self.columns):
             return self.finite
         return bool(np.isin(columns, self.columns, kind="table").all())

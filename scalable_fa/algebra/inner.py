@@ -12,10 +12,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from scalable_fa.algebra.baseline import Baseline, Design
 from scalable_fa.algebra.compact import AnyPanel, Compact
 from scalable_fa.algebra.fills import Fills, find_fills
-from scalable_fa.algebra.moments import Moments, Sums
+from scalable_fa.algebra.moments import Moments, Several, Sums
 from scalable_fa.algebra.panel import Panel, is_out_of_range, refuse_gaps, zero_gaps
+from scalable_fa.algebra.regression import Regression, is_flat
 from scalable_fa.algebra.survey import centre, column_squares
 from scalable_fa.algebra.types import Array, Storable
 
@@ -89,12 +91,14 @@ class Turning:
     first : the number of the block's part's first feature
     rows, weights : the numbers of the rows that count, and their weights if any
     dtype : that of the products
+    baseline : what to take from the rows, if anything
     """
 
     first: int
     rows: Array
     weights: Array | None
     dtype: np.dtype
+    baseline: Baseline | None = None
 
     def __call__(self, block: AnyPanel, gain: Array) -> tuple[Panel, Array]:
         """The panel of the block's features whose `gain` (D) is not zero, and their numbers."""
@@ -103,7 +107,8 @@ class Turning:
         panel = Panel(values.T, np.arange(values.shape[1]))
         if len(self.rows) < len(panel.index):
             panel = panel.take(self.rows)
-        return _some_columns(replace(panel, weights=self.weights), numbers, gain[numbers] != 0)
+        panel, numbers = _some_columns(replace(panel, weights=self.weights), numbers, gain[numbers] != 0)
+        return panel if self.baseline is None else self.baseline.remove(panel, numbers, self.dtype), numbers
 
 
 def _some_columns(panel: Panel, numbers: Array, chosen: Array) -> tuple[Panel, Array]:
@@ -128,7 +133,10 @@ class ColumnSurvey:
     center: bool
 
     def __call__(self, block: AnyPanel) -> Snapshots:
-        panel, numbers = self.turning(block, self.gain)
+        return self.of(*self.turning(block, self.gain))
+
+    def of(self, panel: Panel, numbers: Array, products: bool = True) -> Snapshots:
+        """What a panel of the features that have these `numbers` gives, with or without its inner `products`."""
         size = len(panel.index)
         gaps = panel.gaps(numbers, panel.values) if panel.values.dtype.kind == "f" else None
         out_of_range = 0
@@ -159,12 +167,30 @@ class ColumnSurvey:
                 centred += np.multiply.outer(np.sqrt(weights) * (observed > 0), mean)
             if (gain != 1).any():
                 centred *= gain.astype(centred.dtype)
-            inner = None if scattered and self.missing == "marginalize" else centred @ centred.T
+            inner = centred @ centred.T if products and not (scattered and self.missing == "marginalize") else None
         fills = find_fills(panel, mean, squares)
         features = ByFeature((numbers,), (np.stack([rows, count, mean, squares, gain]),))
         return Snapshots(
             features, observed, inner, out_of_range, fills and replace(fills, columns=numbers[fills.columns])
         )
+
+
+def survey_anomalies(survey: ColumnSurvey, design: Design, block: AnyPanel) -> Several:
+    """A kernel that gives the `Snapshots` of the raw rows, those of their anomalies, and the coefficients.
+
+    Below each feature's coefficients stand the design's rank, and whether its harmonics are aliased.
+    """
+    panel, numbers = survey.turning(block, survey.gain)
+    raw = survey.of(panel, numbers, products=False)
+    found = Regression.of(design, panel).solve(design.harmonics)
+    anomalies = Baseline(design, found.values).remove(panel, dtype=survey.turning.dtype)
+    (seen,), ((rows, count, mean, squares, _),) = raw.features.numbers, raw.features.values
+    places = numbers.searchsorted(seen)
+    with np.errstate(over="ignore", invalid="ignore"):  # overflow is found in the merged sums
+        left = column_squares(np.nan_to_num(anomalies.values))[places] * count / rows
+        anomalies.values[:, places[is_flat(left, squares, count * mean**2)]] *= 0  # or a scale would blow it up
+    table = np.vstack([found.values, np.full(len(numbers), found.rank), found.aliased])
+    return Several((raw, survey.of(anomalies, numbers), ByFeature((numbers,), (table,))))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Centred rows as an operator on thin matrices. Masks and centring are applied to the thin side, which is cheap."""
+"""Centred rows as an operator on thin matrices. Masks, centring and baselines go to the thin side, which is cheap."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from scalable_fa.algebra.panel import Rows, Scaling, select_columns
 from scalable_fa.algebra.types import Array
 
 MOST_OFFSET = 8  # deviations; a larger mean is subtracted before a product, in which it would drown the digits
+MOST_SWING = 32  # the same for a seasonal cycle, whose rounding errors change sign with it
 
 
 def scaled_rows(scaling: Scaling, panel: AnyPanel, dtype: DTypeLike = np.float64) -> Rows:
@@ -81,41 +82,56 @@ class Thin:
     def _operator(self, rows: Compact) -> _Operator:
         dtype = self.matrix.dtype
         mean = self._widened(self.scaling.mean, rows.width)
-        offset = mean[rows.columns] - rows.shift
         dense = rows.dense
-        if dense.dtype != dtype or self._drowns(offset, rows):
+        swing = None
+        if rows.baseline is not None:
+            level, left, right = rows.baseline.factors(rows.index)
+            mean = mean + level
+            swing = (left.astype(dtype), select_columns(right, rows.columns).astype(dtype))
+            if self._drowns(np.abs(swing[0]).max(axis=0) @ np.abs(swing[1]), rows, MOST_SWING):
+                anomalies = rows.narrow().values
+                return self._operator(replace(rows, dense=anomalies, shift=0 * rows.shift, baseline=None))
+        offset = mean[rows.columns] - rows.shift
+        if dense.dtype != dtype or self._drowns(offset, rows, MOST_OFFSET):
             rounded = offset.astype(dtype)
             dense = np.subtract(dense, rounded, dtype=dtype)
             offset = offset - rounded
         if rows.rare is None and np.array_equal(rows.columns, self.scaling.columns):
-            return _Operator(dense, self.matrix, offset)
+            return _Operator(dense, self.matrix, offset, swing=swing)
         if rows.width not in self._wide_matrices:
             self._wide_matrices[rows.width] = self._widened(self.matrix, rows.width)
         offsets = mean.copy()
         offsets[rows.columns] = offset
         rare = None if rows.rare is None else rows.rare.astype(dtype, copy=False)
-        return _Operator(dense, self._wide_matrices[rows.width], offsets, rows.columns, rare)
+        return _Operator(dense, self._wide_matrices[rows.width], offsets, rows.columns, rare, swing)
 
-    def _drowns(self, offset: Array, rows: Compact) -> bool:
-        """Whether what is left of the mean in some dense column is too large to leave in."""
+    def _drowns(self, offset: Array, rows: Compact, most: float) -> bool:
+        """Whether what is left in some dense column is over `most` deviations, and so too large to leave in."""
         if self.deviation is None:
             return True
         deviation = select_columns(self._widened(self.deviation, rows.width, np.inf)[None], rows.columns)[0]
-        return bool((np.abs(offset) > MOST_OFFSET * deviation).any())
+        return bool((np.abs(offset) > most * deviation).any())
 
 
 @dataclass(frozen=True)
 class _Operator:
-    """Rows Y that are `dense` in `columns` (or in all) plus `rare`, less `offset`; and a `thin` matrix as wide."""
+    """Rows Y that are `dense` in `columns` (or in all) plus `rare`, less `offset`; and a `thin` matrix as wide.
+
+    The product of the two matrices of any `swing` is taken from `dense` as well.
+    """
 
     dense: Array
     thin: Array
     offset: Array
     columns: Array | None = None
     rare: Any = None
+    swing: tuple[Array, Array] | None = None
 
     def times(self) -> Array:
-        scores = self.dense @ (self.thin if self.columns is None else self.thin[self.columns])
+        thin = self.thin if self.columns is None else self.thin[self.columns]
+        scores = self.dense @ thin
+        if self.swing is not None:
+            scores -= self.swing[0] @ (self.swing[1] @ thin)
         if self.rare is not None:
             scores += self.rare @ self.thin
         scores -= self.offset.astype(scores.dtype) @ self.thin
@@ -123,6 +139,8 @@ class _Operator:
 
     def transposed_times(self, scores: Array) -> Array:
         product = scores.T @ self.dense
+        if self.swing is not None:
+            product -= (scores.T @ self.swing[0]) @ self.swing[1]
         if self.columns is not None:
             wide = np.zeros_like(self.thin) if self.rare is None else self.rare.T @ scores
             wide[self.columns] = product.T

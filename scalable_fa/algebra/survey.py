@@ -43,7 +43,7 @@ class Survey:
 
     def _takes(self, rows: Compact) -> bool:
         """Whether compact rows can be surveyed as they are."""
-        if not rows.finite or not len(rows.index) or self.form == "root":
+        if not rows.finite or not len(rows.index) or self.form == "root" or rows.baseline is not None:
             return False
         if rows.rare is not None:
             return True

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from scalable_fa.algebra.moments import ONE_ROW, Moments
+from scalable_fa.algebra.regression import Regressed
 from scalable_fa.algebra.scatter import Gram
 from scalable_fa.algebra.spectrum import EPSILON
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import match, positions
+from scalable_fa.data.seasons import Scheme
+from scalable_fa.data.times import Period
 from scalable_fa.engine.chunks import dense
 
 # What a published matrix may take for granted of the rows, and what to tell a user who brings rows to it.
@@ -50,6 +53,10 @@ class Summary:
     layout: Layout
     epsilon: float = EPSILON  # the precision that the rows were stored at
     assumes: str = ""  # a key of ASSUMPTIONS, if the rows' own mean or scale is not known
+    period: Period | None = None
+    # A fit to anomalies also keeps what it takes to work them out anew when more rows come.
+    scheme: Scheme | None = None
+    regressed: Regressed | None = None
 
     @property
     def count(self) -> float:
@@ -78,8 +85,22 @@ class Summary:
             raise ValueError(
                 'Only one of these summaries was made with missing="drop_rows". Use one policy for all rows.'
             )
-        moments = self.moments.merge(other.ordered_as(self.layout))
-        return Summary(moments, self.layout, max(self.epsilon, other.epsilon), self.assumes or other.assumes)
+        period = self.period and other.period and self.period.merge(other.period)
+        common = (self.layout, max(self.epsilon, other.epsilon), self.assumes or other.assumes, period)
+        if (regressed := self._regressed_with(other)) is not None:
+            return Summary(regressed.raw(), *common, other.scheme, regressed)
+        return Summary(self.moments.merge(other.ordered_as(self.layout)), *common)
+
+    def _regressed_with(self, later: Summary) -> Regressed | None:
+        """The regression of both sets of rows, if the later one's scheme goes on from this one's."""
+        if not (self.scheme and self.regressed and later.scheme and later.regressed):
+            return None
+        known = len(self.scheme.groups)
+        if replace(later.scheme, groups=later.scheme.groups[:known]) != self.scheme:
+            return None
+        order = match(self.layout, later.layout, "the summary")
+        earlier = self.regressed.with_more_groups(len(later.scheme.groups) - known)
+        return earlier.merge(later.regressed if order is None else later.regressed.reorder(order))
 
     def __radd__(self, other: object) -> Summary:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # so that sum() works

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 
+from scalable_fa.algebra.baseline import Baseline
 from scalable_fa.algebra.panel import Panel
 
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
@@ -110,6 +111,7 @@ class Matrix:
     order: np.ndarray | None = None
     edit: Callable[[Panel], Panel] | None = None  # applied to each panel as it is read
     plain: bool = False  # whether compact blocks are just as they were read, with no look at their columns
+    baseline: Baseline | None = None  # taken from each row, so that kernels see anomalies
 
     @property
     def parts_and_weights(self) -> list[Part]:
@@ -148,7 +150,7 @@ class Matrix:
     def fill(self) -> float | None:
         """The share of the entries that are stored, if kernels can be given sparse rows; else None."""
         entries = [part.entries for part in self.parts]
-        if None in entries or self.edit is not None:
+        if None in entries or self.edit is not None or self.baseline is not None:
             return None
         return sum(filter(None, entries)) / math.prod(self.shape)
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Protocol, Self
 
 import numpy as np
 import scipy.sparse
 
+from scalable_fa.algebra.baseline import Baseline
 from scalable_fa.algebra.compact import AnyPanel, Compact
 from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
@@ -49,13 +50,15 @@ class Reader:
     edit: Callable[[Panel], Panel] | None = None
     plain: bool = False
     compacting: bool = False
+    baseline: Baseline | None = None
 
     @classmethod
     def of(cls, matrix: Matrix, chunks: Chunks, compacting: bool = False) -> Reader:
         """The reader of `matrix` in blocks whose lengths along each sample axis are `chunks`."""
         axes = tuple((part.sample_axes, part.feature_axes) for part in matrix.parts_and_weights)
         weighted = matrix.weights is not None
-        return cls(edges_of(chunks), axes, weighted, matrix.order, matrix.dtype, matrix.edit, matrix.plain, compacting)
+        treatment = (matrix.order, matrix.dtype, matrix.edit, matrix.plain, compacting, matrix.baseline)
+        return cls(edges_of(chunks), axes, weighted, *treatment)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -76,7 +79,7 @@ class Reader:
         if rows is None:
             tables, index, weights = self._read(block, sources)
             keeping = copy is not None and copy.wants(tables)
-            sparse = needs.thin and self.edit is None and all(map(is_sparse, tables))
+            sparse = needs.thin and self.edit is None and self.baseline is None and all(map(is_sparse, tables))
             if not (keeping or sparse or self.compacting or self.plain):
                 return self._dense_panels(tables, index, weights, needs.panel_rows)
             rows = self._compact(tables, index, weights)
@@ -104,8 +107,12 @@ class Reader:
             parts = [dense(table[rows], self.dtype) for table in tables]
             values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
             values = np.ascontiguousarray(values if self.order is None else values.take(self.order, axis=1))
-            panel = Panel(values, index[rows], None if weights is None else weights[rows])
-            yield panel if self.edit is None else self.edit(panel)
+            yield self._finished(Panel(values, index[rows], None if weights is None else weights[rows]))
+
+    def _finished(self, panel: Panel) -> Panel:
+        """A panel as kernels see it."""
+        panel = panel if self.baseline is None else self.baseline.remove(panel)
+        return panel if self.edit is None else self.edit(panel)
 
     def _compact(self, tables: list[Any], index: Array, weights: Array | None) -> Compact:
         if all(map(is_sparse, tables)):
@@ -119,18 +126,15 @@ class Reader:
 
     def _compact_panels(self, block: Compact, needs: Needs) -> Iterator[AnyPanel]:
         size = len(block.index)
-        as_it_is = needs.compact and self.edit is None
+        as_it_is = needs.compact and self.edit is None and (self.baseline is None or block.rare is None)
         most = needs.panel_rows
         if as_it_is and block.finite and needs.thin:
             most = needs.compact_rows(block.entries / size)
         elif block.rare is not None:  # the kernel would make so many sparse rows dense
             as_it_is = False
         for rows in _runs(size, most):
-            if as_it_is:
-                yield block.take(rows)
-            else:
-                panel = block.take(rows).whole()
-                yield panel if self.edit is None else self.edit(panel)
+            some = block.take(rows)
+            yield replace(some, baseline=self.baseline) if as_it_is else self._finished(some.whole())
 
 
 def _runs(size: int, most: int) -> list[slice]:

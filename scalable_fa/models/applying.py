@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.baseline import Baseline
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.objects import as_part
@@ -47,6 +51,33 @@ def map_rows(
     return (blocks.map if table.lazy else blocks.collect)(function, tail, needs, dtype)
 
 
+def restoring(
+    table: Table, function: Callable[[Panel], Array], keeps_observed: bool = False
+) -> tuple[Table, Callable[[Panel], Array]]:
+    """A table and a function from its panels to features, such that any baseline is added back to those.
+
+    If the function `keeps_observed` entries, they come back just as they were, even where they have no anomaly.
+    """
+    baseline = table.matrix.baseline
+    if baseline is None:
+        return table, function
+    return replace(table, matrix=replace(table.matrix, baseline=None)), partial(
+        _restored, baseline, function, keeps_observed
+    )
+
+
+def _restored(baseline: Baseline, function: Callable[[Panel], Array], keeps_observed: bool, panel: Panel) -> Array:
+    results = function(baseline.remove(panel, dtype=np.float64))
+    values = results if results.ndim == 2 else results[:, 0]  # the filled values, above their deviations
+    values += baseline.values(panel.index)
+    if keeps_observed:
+        observed = ~np.isnan(panel.values)
+        values[observed] = panel.values[observed]
+        if results.ndim == 3:
+            results[:, 1] = np.where(np.isnan(values), np.nan, np.where(observed, 0 * results[:, 1], results[:, 1]))
+    return results
+
+
 def reduce_rows(table: Table, kernel: Callable[[Panel], S], needs: Needs, label: str) -> S:
     resources = Resources.find(local=table.matrix.in_memory)
     return (
@@ -56,21 +87,51 @@ def reduce_rows(table: Table, kernel: Callable[[Panel], S], needs: Needs, label:
     )
 
 
-def decode_scores(scores: Any, layout: Layout, count: int, decode: Callable[[Panel], Array], beside: Any = None) -> Any:
-    """Map scores to features. `beside` is one more value for each row, which `decode` gets as a last column."""
+def open_scores(scores: Any) -> Any:
+    """Scores as they were written or given, with a `component` dimension if they are labelled with one."""
     if is_path(scores):
         scores = open_data(scores)
     if isinstance(scores, xr.Dataset) and "scores" in scores:
         scores = scores["scores"]
+    if isinstance(scores, xr.DataArray) and "component" in scores.coords and scores["component"].ndim == 0:
+        scores = scores.expand_dims("component", -1)
+    return scores
+
+
+def labelled_components(scores: Any, names: Array) -> Array:
+    """The sorted numbers of the components that scores are labelled with, by number or by `names`; by default all."""
+    count = len(names)
+    if isinstance(scores, xr.DataArray) and "component" in scores.indexes:
+        labels = scores.indexes["component"]
+        if not (labels.is_unique and labels.isin(range(count)).all()):
+            raise ValueError(
+                f"The scores have {len(labels)} components, numbered {listing(labels)}, but the model has {count}, "
+                f"from 0 to {count - 1}."
+            )
+        return np.sort(labels.to_numpy(int))
+    if isinstance(scores, pd.DataFrame) and scores.columns.is_unique and scores.columns.isin(names).all():
+        return np.flatnonzero(np.isin(names, scores.columns))
+    return np.arange(count)
+
+
+def decode_scores(
+    scores: Any, layout: Layout, names: Array, numbers: Array, decode: Callable[[Panel], Array], beside: Any = None
+) -> Any:
+    """Map opened scores to features. `decode` gets those of the components that have these `numbers`, in that order.
+
+    `names` are those of all the components. `beside` is one more value for each row, which comes as a last column.
+    """
+    count = len(numbers)
     if isinstance(scores, xr.DataArray) and "component" in scores.dims:
         if scores.sizes["component"] != count:
             raise ValueError(f"The scores have {scores.sizes['component']} components, but the model has {count}.")
         expected = open_table(
-            xr.DataArray(np.zeros((1, count)), {"component": np.arange(count)}, ("_", "component")), "_"
+            xr.DataArray(np.zeros((1, count)), {"component": numbers}, ("_", "component")), "_"
         ).layout
         table = match_table(scores, expected, "the model")
     else:
-        table = open_table(scores)
+        named = isinstance(scores, pd.DataFrame) and sorted(map(str, scores.columns)) == sorted(names[numbers])
+        table = open_table(scores[names[numbers]] if named else scores)
         if table.layout.width != count:
             raise ValueError(f"The scores have {table.layout.width} columns, but the model has {count} components.")
     dtype = table.matrix.dtype

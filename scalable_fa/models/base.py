@@ -23,17 +23,19 @@ from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import Dims, Table, match_table, open_table
+from scalable_fa.data.times import Period, find_times, time_lag
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget import Needs
-from scalable_fa.models import applying, checks, fitting, overview, patterns, quantities, storage
+from scalable_fa.models import anomalies, applying, checks, fitting, overview, patterns, quantities, storage
 from scalable_fa.models.docstrings import with_shared_text
 from scalable_fa.models.fitting import Fitted, Input
 from scalable_fa.models.identity import open_checkpoint
 from scalable_fa.models.remembering import remembered
-from scalable_fa.solvers.components import Components
+from scalable_fa.solvers.components import Components, serial_notes
 from scalable_fa.solvers.costs import map_needs
-from scalable_fa.solvers.passes import FirstPass, Treatment
+from scalable_fa.solvers.passes import FirstPass
 from scalable_fa.solvers.problem import Given, Problem, Solution, Stopping
+from scalable_fa.solvers.surveying import Treatment
 
 RowFunction = Callable[[Panel], Array]
 
@@ -114,15 +116,19 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             return self._publish(*self._fit_summary(problem, X, sample_weight), X.layout, passes=0)
         data = Input.of(open_table(X, self.dim), sample_weight)
         layout = data.table.layout
-        routes = fitting.routes_for(problem, data.shape, self.missing)
-        treatment = self.treatment(layout)
-        saving = None if checkpoint is None else open_checkpoint(checkpoint, self, data.table, treatment.weights)
+        design = anomalies.design_for(self, data.table)
+        routes = fitting.routes_for(problem, data.shape, self.missing, design)
+        times = find_times(data.table)
+        treatment = replace(self.treatment(layout), design=design, lag=time_lag(data.table, times))
+        saving = (
+            None if checkpoint is None else open_checkpoint(checkpoint, self, data.table, treatment.weights, design)
+        )
         gaps_possible = bool(problem.gap_routes(data.shape, self.missing))
         with data.passes(routes, self.random_state, saving, gaps_possible=gaps_possible) as passes:
             store_notes = data.notes()
             problem = self._with_start(problem, data.table, start_from)
-            first = FirstPass.of_rows(passes, treatment, problem.rider(passes))
-            fitted, notes = self._results(problem, problem.solve(first, passes), layout)
+            first = FirstPass.of_rows(passes, treatment, problem.rider(passes, treatment.lag))
+            fitted, notes = self._results(problem, problem.solve(first, passes), layout, times and times.period())
         return self._publish(fitted, [*store_notes, *notes], layout, passes.count)
 
     def problem(self) -> Problem:
@@ -138,6 +144,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             checks.check_choice(name, getattr(self, name), valid)
         checks.check_count("max_iter", self.max_iter)
         checks.check_tolerance(self.tol)
+        anomalies.scheme_for(self)
         return self._problem(Stopping(self.tol, self.max_iter))
 
     def treatment(self, layout: Layout) -> Treatment:
@@ -180,16 +187,31 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _fit_summary(self, problem: Problem, summary: Summary, sample_weight: Any) -> tuple[Fitted, list[Note]]:
         raise TypeError(f"{type(self).__name__} needs the rows themselves, not a Summary.")
 
-    def _results(self, problem: Problem, solution: Solution[Any], layout: Layout) -> tuple[Fitted, list[Note]]:
+    def _results(
+        self, problem: Problem, solution: Solution[Any], layout: Layout, period: Period | None = None
+    ) -> tuple[Fitted, list[Note]]:
         """All the fitted attributes that a solution gives, and all the notes on it."""
-        common = fitting.common_attributes(solution, layout)
+        common = fitting.common_attributes(solution, layout, period)
         own, own_notes = self._holding(common)._attributes(solution)
         fitted = common | own
         fitted |= self._holding(fitted)._derived()
         weights_given = not isinstance(self.feature_weights, str | None)
         units = fitting.mixed_units(layout, problem, solution.first.treatment, weights_given)
         dominant = fitting.dominant_variable(layout, problem, solution, weights_given)
-        return fitted, [*units, *dominant, *fitting.common_notes(solution, type(self).__name__), *own_notes]
+        common_notes = fitting.common_notes(solution, type(self).__name__)
+        return fitted, [
+            *units,
+            *dominant,
+            *common_notes,
+            *own_notes,
+            *self._holding(fitted)._serial_notes(solution.first),
+        ]
+
+    def _serial_notes(self, first: FirstPass) -> tuple[Note, ...]:
+        """A note if a rule chose the size, and the rows that were picked to check on it are not independent."""
+        if not isinstance(self.n_components, str) or first.ridden is None:
+            return ()
+        return serial_notes(self._scores(None)(first.ridden), first.ridden.index, first.treatment.lag)
 
     def _holding(self, fitted: Fitted) -> Self:
         """A model with these parameters and those fitted attributes."""
@@ -291,13 +313,13 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         Returns
         -------
         Table
-            The data, with its columns in the model's order.
+            The data, with its columns in the model's order. If the model is of anomalies, kernels see those.
         """
         self.require_fit()
         table = match_table(X, self.layout_, type(self).__name__, self.dim)
         for text in (*table.doubts, *doubts_about(table), *doubts_about_units(vars(self).get("summary_"))):
             warnings.warn(text, stacklevel=3)
-        return table
+        return anomalies.as_anomalies(self, table)
 
     def fit_transform(
         self, X: Any, y: None = None, sample_weight: Any = None, *, checkpoint: PathLike | None = None
@@ -349,19 +371,29 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         Parameters
         ----------
         Z : array, DataArray or path, of shape (n_samples, n_components)
-            Scores, as `transform` gives them.
+            Scores, as `transform` gives them. If they are labelled with only some components, as
+            `scores.sel(component=[0, 2])` is, the result is the mean plus the part of those.
 
         Returns
         -------
         array, DataArray or Dataset
-            In the input's units; on the training input's grid if `Z` is labelled. Lazy if `Z` is.
+            In the input's units; on the training input's grid if `Z` is labelled. Lazy if `Z` is. A model with a
+            climatology or a trend gives anomalies.
         """
         self.require_fit()
+        scores = applying.open_scores(Z)
+        names = self.get_feature_names_out()
+        given = applying.labelled_components(scores, names)
         matrix, offset = self._generator()
+        offset = offset + np.delete(self._mean_scores(), given) @ np.delete(matrix, given, axis=0)
         decoder = Decoder(self._scaling(), self.mean_)
         return applying.decode_scores(
-            Z, self.layout_, self.n_components_, lambda panel: decoder(panel.values @ matrix + offset)
+            scores, self.layout_, names, given, lambda panel: decoder(panel.values @ matrix[given] + offset)
         )
+
+    def _mean_scores(self) -> Array:
+        """The scores of the mean row."""
+        return np.zeros(self.n_components_)
 
     def reconstruct(self, X: Any) -> Any:
         """Give the part of the data that the model explains.
@@ -374,10 +406,10 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         Returns
         -------
         array, DataArray or Dataset
-            Shaped and labelled like `X`, in its units, and lazy if it is.
+            Shaped and labelled like `X`, in its units, and lazy if it is. Any climatology and trend are added back.
         """
         table = self.match_input(X)
-        return table.like_input(self._map(table, self._reconstruction(), (self.n_features_in_,)))
+        return table.like_input(self._map(*applying.restoring(table, self._reconstruction()), (self.n_features_in_,)))
 
     def reconstruction_error(self, X: Any, per_row: bool = False) -> Any:
         """Give the mean squared difference between the observed entries and their reconstruction.

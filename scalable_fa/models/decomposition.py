@@ -9,12 +9,14 @@ from typing import Any, Self
 import numpy as np
 import scipy.optimize
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.matching import match
 from scalable_fa.engine.budget import Needs
 from scalable_fa.models.base import Model
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.quantities import QUANTITIES, rearranged
+from scalable_fa.solvers.components import is_integer
 
 
 class Decomposition(Model):
@@ -50,6 +52,34 @@ class Decomposition(Model):
         fitted = rearranged(self.fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
         return copy.deepcopy(self._holding(fitted | {"congruence_": np.abs(matched)}))
 
+    def flip(self, components: Any) -> Self:
+        """Reverse the signs of some components, and so of their scores.
+
+        Parameters
+        ----------
+        components : int or list of int
+            Their numbers, from 0.
+
+        Returns
+        -------
+        model
+            A copy.
+        """
+        self.require_fit()
+        signs = np.ones(self.n_components_)
+        signs[self._numbers(components, "components")] = -1
+        return copy.deepcopy(self._holding(rearranged(self.fitted_attributes(), np.arange(len(signs)), signs)))
+
+    def _numbers(self, given: Any, name: str) -> Array:
+        """One component's number, or several, checked."""
+        numbers = np.ravel(np.array(list(given) if np.iterable(given) else [given], object))
+        if not all(is_integer(number) and 0 <= number < self.n_components_ for number in numbers):
+            raise ValueError(
+                f"{name} must list {self.component_noun} numbers from 0 to {self.n_components_ - 1}, not "
+                f"{listing(numbers)}."
+            )
+        return numbers.astype(int)
+
     def _scores_needs(self) -> Needs:
         """The scores of complete rows are a product with a thin matrix, for which sparse rows can stay so."""
         return replace(self._needs(), compact=True, thin=4 * self.n_components_)
@@ -66,6 +96,44 @@ class Decomposition(Model):
         }
         fitted |= changes
         return self._holding(fitted | self._holding(fitted)._derived())
+
+
+class Divisible(Decomposition):
+    """A decomposition of which some components are a model too."""
+
+    def keep(self, components: Any) -> Self:
+        """Keep only some components, with no pass over the data.
+
+        For PCA and PPCA of complete data, the leading k are the fit with `n_components=k`.
+
+        Parameters
+        ----------
+        components : int or list of int
+            How many of the leading ones; or their numbers, from 0, in the order that is wanted.
+
+        Returns
+        -------
+        model
+            A copy, whose components are numbered from 0 again. `kept_` lists their numbers in the fit.
+        """
+        self.require_fit()
+        if is_integer(components) and not 1 <= components <= self.n_components_:
+            raise ValueError(f"keep takes a count from 1 to {self.n_components_}, or a list, not {components}.")
+        chosen = self._numbers(range(components) if is_integer(components) else components, "components")
+        if not len(chosen) or len(set(chosen)) < len(chosen):
+            raise ValueError(f"keep needs at least one component, and none twice, not {listing(chosen)}.")
+        before = self.fitted_attributes()
+        fitted = rearranged(before, chosen, np.ones(len(chosen)))
+        fitted["n_components_"] = len(chosen)
+        fitted["kept_"] = np.array(before.get("kept_", range(self.n_components_)))[chosen].tolist()
+        if len(chosen) < self.n_components_:
+            fitted = self._without_the_others(fitted, chosen)
+        model = self._holding(fitted | self._holding(fitted)._derived())
+        return copy.deepcopy(model).set_params(n_components=len(chosen))
+
+    def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
+        """The attributes of the `chosen` components, put right for the loss of the others."""
+        raise NotImplementedError
 
 
 def _congruence(first: Array, second: Array) -> Any:

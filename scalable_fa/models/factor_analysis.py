@@ -130,6 +130,10 @@ class FactorAnalysis(Generative, FactorModel):
     def modelled_features(self) -> Array:
         return self.noise_variance_ > 0
 
+    def _rotated_sizes(self, turn: Array, unrotated: Array) -> Array:
+        """Each factor's sum of squared standardised loadings."""
+        return np.nansum(safe_divide(turn.T @ unrotated, self._deviation()) ** 2, axis=1)
+
     def _sign_scale(self) -> Array:
         return self._deviation()
 

@@ -11,22 +11,26 @@ from typing import Any, TypeAlias
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from scalable_fa.algebra.baseline import Design
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.panel import BadValueError
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Table
+from scalable_fa.data.times import Period
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.blas import blas_threads
 from scalable_fa.engine.blocks import Tally
 from scalable_fa.engine.budget import Resources
 from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.models import anomalies
 from scalable_fa.models.checks import check_limit, generator_of
-from scalable_fa.solvers.passes import Passes, Treatment
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.routes import Route, Shape, for_mean_filling
+from scalable_fa.solvers.routes import Route, Shape, for_anomalies, for_mean_filling
 from scalable_fa.solvers.strategy import Setting, choose
+from scalable_fa.solvers.surveying import Treatment
 
 Fitted: TypeAlias = dict[str, Any]  # fitted attributes by name
 
@@ -87,12 +91,13 @@ class Input:
                 passes.let_go()
 
 
-def routes_for(problem: Problem, shape: Shape, missing: str) -> list[Route]:
+def routes_for(problem: Problem, shape: Shape, missing: str, design: Design | None = None) -> list[Route]:
     """A problem's routes, if data of this shape can be fitted at all."""
     if shape[0] == 1:
         raise ValueError("A fit needs at least 2 samples, but the input has only 1 sample.")
     check_limit(problem.n_components, min(shape[0], problem.most_components(shape[1])), shape)
-    return [for_mean_filling(route) if missing == "mean" else route for route in problem.routes(shape)]
+    routes = [for_anomalies(route, shape, design) for route in problem.routes(shape)]
+    return [for_mean_filling(route) if missing == "mean" else route for route in routes]
 
 
 @contextmanager
@@ -160,14 +165,15 @@ def dominant_variable(layout: Layout, problem: Problem, solution: Solution[Any],
     return [Note(text)]
 
 
-def common_attributes(solution: Solution[Any], layout: Layout) -> Fitted:
-    """The fitted attributes that every model has."""
+def common_attributes(solution: Solution[Any], layout: Layout, period: Period | None = None) -> Fitted:
+    """The fitted attributes that every model has. `period` is that of the rows, if they have times."""
     features = solution.first.features
     present = features.present
     weight = solution.first.moments.weight
     return {
         "layout_": layout,
-        **dict.fromkeys(("anomalies_", "climatology_", "trend_", "period_")),
+        "period_": period and [period.first, period.last],
+        **anomalies.attributes(solution.first, period),
         "feature_weights_": features.weights,
         "n_features_in_": layout.width,
         "mean_": features.widen(features.mean[present], present),

@@ -23,17 +23,17 @@ from scalable_fa.data.weights import row_values
 from scalable_fa.models import applying
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_choice, check_count
-from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.decomposition import Divisible
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.quantities import rearranged
-from scalable_fa.solvers.components import Components, is_integer
+from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.ica import ICAProblem, Unmixing
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 STABLE_FROM = 0.9  # a source's mean correlation with its match in the other starts
 
 
-class ICA(Decomposition):
+class ICA(Divisible):
     """Independent component analysis: x = mean + A s + noise, with independent sources s that are not Gaussian.
 
     The data is reduced to `n_components` white dimensions, projected once, and rotated to independence. Gaps cannot
@@ -181,6 +181,9 @@ class ICA(Decomposition):
     def component_patterns(self) -> Array:
         return self.mixing_.T
 
+    def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
+        return fitted | {"lacks_sources_": True}
+
     def modelled_features(self) -> Array:
         return self.feature_variance_ > 0
 
@@ -198,6 +201,10 @@ class ICA(Decomposition):
         noise = np.broadcast_to(self.noise_variance_, modelled.shape)[modelled]
         if method is None or not noise.all():  # with no noise the posterior is a point
             return unmix
+        if vars(self).get("lacks_sources_"):
+            raise ValueError(
+                'method="map" needs every source. Use the model from before keep, and select from its scores.'
+            )
         weighted = mixing.T / noise
         gram = weighted @ mixing
         laplace = self.priors_ == "laplace"
@@ -225,22 +232,21 @@ class ICA(Decomposition):
             Shaped and labelled like `X`, and lazy if it is. A row with a gap becomes NaN.
         """
         table = self.match_input(X)
-        excluded = np.ravel(np.array(list(exclude) if np.iterable(exclude) else [exclude], object))
-        if not all(is_integer(index) and 0 <= index < self.n_components_ for index in excluded):
-            raise ValueError(
-                f"exclude must list source numbers from 0 to {self.n_components_ - 1}, not {listing(excluded)}."
-            )
-        chosen = np.unique(excluded.astype(int))
+        chosen = np.unique(self._numbers(exclude, "exclude"))
         scaling = self._scaling()
         sources = self._scores(None)
         imprints = self._generator()[0][chosen] / scaling.gain
 
+        baseline = table.matrix.baseline
+
         def cleaned(panel: Panel) -> Array:
             values = panel.values.astype(np.float64)
-            values[:, scaling.columns] -= sources(panel)[:, chosen] @ imprints
+            found = sources(panel if baseline is None else baseline.remove(panel))
+            values[:, scaling.columns] -= found[:, chosen] @ imprints
             return values
 
-        return table.like_input(self._map(table, cleaned, (self.n_features_in_,)))
+        raw = replace(table, matrix=replace(table.matrix, baseline=None))
+        return table.like_input(self._map(raw, cleaned, (self.n_features_in_,)))
 
     def find_sources(self, X: Any, reference: Any, return_correlation: bool = False) -> Any:
         """Rank the sources by how closely they follow a signal, such as an eye channel. It takes one pass.

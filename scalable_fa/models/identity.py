@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
 
+from scalable_fa.algebra.baseline import Design
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.integrity import fingerprint
 from scalable_fa.data.output.publishing import PathLike
@@ -33,9 +34,14 @@ def identity_of(model: BaseEstimator, **of_input: Any) -> Identity:
 
 
 @contextmanager
-def open_checkpoint(folder: PathLike, model: BaseEstimator, table: Table, weights: Array) -> Iterator[Checkpoint]:
-    """The checkpoint of a model's fit to a table, with these feature weights."""
-    identity = identity_of(model, data=fingerprint(table), feature_weights=weights, dim=table.layout.sample_dims)
+def open_checkpoint(
+    folder: PathLike, model: BaseEstimator, table: Table, weights: Array, design: Design | None = None
+) -> Iterator[Checkpoint]:
+    """The checkpoint of a model's fit to a table, with these feature weights and any design for anomalies."""
+    times = None if design is None else np.r_[design.groups.ravel(), design.times.ravel()]
+    identity = identity_of(
+        model, data=fingerprint(table), feature_weights=weights, dim=table.layout.sample_dims, times=times
+    )
     with Checkpoint.open(folder, identity) as checkpoint:
         yield checkpoint
 

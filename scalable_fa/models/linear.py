@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,16 +20,21 @@ from scalable_fa.algebra.rotation import ROTATIONS, find_rotation
 from scalable_fa.algebra.spectrum import canonical_signs, symmetric_power
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
+from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import match_table, open_table
+from scalable_fa.data.times import Period
 from scalable_fa.engine.budget import require_memory
+from scalable_fa.models.anomalies import scheme_for
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_choice, check_limit
 from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.fitting import Fitted, Input, as_warnings, likelihood_attributes, naming_features
-from scalable_fa.solvers.passes import FirstPass, TooFewRowsError, survey
+from scalable_fa.solvers.anomalies import without_passes
+from scalable_fa.solvers.passes import FirstPass, TooFewRowsError
 from scalable_fa.solvers.problem import Climbing, Problem, Solution
-from scalable_fa.solvers.routes import batch_route
+from scalable_fa.solvers.routes import batch_route, for_anomalies
+from scalable_fa.solvers.surveying import survey
 
 
 class Linear(Decomposition):
@@ -52,8 +58,11 @@ class Linear(Decomposition):
         check_choice("rotation", self.rotation, (None, *ROTATIONS))
         return super().problem()
 
-    def _results(self, problem: Problem, solution: Solution[Any], layout: Layout) -> tuple[Fitted, list[Note]]:
-        fitted, notes = super()._results(problem, solution, layout)
+    def _results(
+        self, problem: Problem, solution: Solution[Any], layout: Layout, period: Period | None = None
+    ) -> tuple[Fitted, list[Note]]:
+        fitted, notes = super()._results(problem, solution, layout, period)
+        fitted["summary_"] = _summary_of(solution.first, layout, period)
         if self.rotation is None:
             return fitted, notes
         rotated, rotation_notes = self._holding(fitted)._rotated(self.rotation)
@@ -83,13 +92,17 @@ class Linear(Decomposition):
         if self.summary_form is None or (earlier is None and self.is_fitted):
             raise ValueError(
                 "partial_fit goes on from a covariance, which this model does not keep: it is fitted by EM or Krylov, "
-                'or had gaps. Use fit on all the rows, or start again with solver="auto" and partial_fit.'
+                'had gaps, or has lost leading components. Use fit on all the rows, or start again with solver="auto" '
+                "and partial_fit."
             )
+        if earlier is not None:
+            self._check_removal(earlier)
         if isinstance(X, Summary):
             batch, store_notes, passes = X, list[Note](), 0
         else:
             batch, store_notes, passes = self._summarize(X, sample_weight, self.summary_form, earlier)
         total = batch if earlier is None else earlier + batch
+        self._check_removal(total)
         fitted: Fitted = {}
         notes = total.moments.notes(self.treatment(total.layout).weights > 0, total.epsilon)  # if there is no fit yet
         if total.moments.size:
@@ -111,9 +124,27 @@ class Linear(Decomposition):
             table = match_table(X, earlier.layout, type(self).__name__, self.dim)
         layout = table.layout if earlier is None else earlier.layout
         data = Input.of(table, sample_weight)
-        with data.passes([batch_route(form, data.shape)], layout=layout) as passes:
-            (moments,) = survey(passes, self.treatment(layout))
-        return Summary(moments, layout, passes.epsilon), data.notes(), passes.count
+        scheme = scheme_for(self)
+        if scheme is not None:
+            scheme = earlier.scheme if earlier and earlier.scheme else scheme.begun_on(table)
+        design = scheme and scheme.design(table, growing=True)
+        with data.passes([for_anomalies(batch_route(form, data.shape), data.shape, design)], layout=layout) as passes:
+            (found,) = survey(passes, replace(self.treatment(layout), design=design))
+        summary = Summary(found.raw() if design else found, layout, passes.epsilon, period=period_of(table))
+        if design is not None:
+            summary = replace(summary, scheme=design.scheme, regressed=found)
+        return summary, data.notes(), passes.count
+
+    def _check_removal(self, summary: Summary) -> None:
+        """Refuse a summary that lacks what the model's anomalies are worked out from."""
+        wanted = scheme_for(self)
+        held = summary.scheme
+        if wanted and (held is None or (held.climatology, held.degree) != (wanted.climatology, wanted.degree)):
+            raise ValueError(
+                f"These rows were summed without the times that climatology={self.climatology!r} and "
+                f"detrend={self.detrend!r} need. Give the data itself, to a model that has had these settings from its "
+                "first rows."
+            )
 
     def _fit_summary(self, problem: Problem, summary: Summary, sample_weight: Any) -> tuple[Fitted, list[Note]]:
         if sample_weight is not None:
@@ -122,6 +153,7 @@ class Linear(Decomposition):
             raise ValueError(
                 f'solver="{self.solver}" makes passes over the data, and a Summary has no rows. Use solver="auto".'
             )
+        self._check_removal(summary)
         fitted, notes = self._solve_summary(problem, summary, growing=False)
         return fitted | {"summary_": summary}, notes
 
@@ -135,8 +167,12 @@ class Linear(Decomposition):
         with naming_features(layout):
             if self.missing != "drop_features":
                 moments.refuse_gaps("partial_fit" if growing else "A Summary", np.flatnonzero(treatment.weights))
-            first = FirstPass.of_moments(moments, treatment, summary.epsilon, growing)
-            return self._results(problem, problem.solve(first, None), layout)
+            removal = None
+            if scheme_for(self) and summary.scheme and summary.regressed:
+                treatment = replace(treatment, design=summary.scheme.without_rows)
+                removal, moments = without_passes(summary.regressed, summary.scheme.without_rows)
+            first = replace(FirstPass.of_moments(moments, treatment, summary.epsilon, growing), removal=removal)
+            return self._results(problem, problem.solve(first, None), layout, summary.period)
 
     def loadings(self) -> pd.DataFrame:
         """Give the standardised loadings as a table.
@@ -184,11 +220,25 @@ class Linear(Decomposition):
         unrotated = self._unrotated()
         standardized = np.nan_to_num(safe_divide(unrotated, self._deviation()))
         turn, converged = find_rotation(standardized.T, method)
-        turn = turn[:, np.argsort(-((turn.T @ standardized) ** 2).sum(axis=1), kind="stable")]
+        turn = turn[:, np.argsort(-self._rotated_sizes(turn, unrotated), kind="stable")]
         turn = turn * canonical_signs(turn.T @ safe_divide(unrotated, self._sign_scale()))
         changes = self._loading_attributes(turn.T @ unrotated, np.linalg.inv(turn.T @ turn))
         rotated = self._with_components(changes | {"rotation_matrix_": turn, "rotation_": method})
         return rotated, [] if converged else [Note(f"The {method} rotation did not converge.", about_convergence=True)]
+
+    def _as_principal(self, fitted: Fitted, chosen: Array, mixed: bool) -> Fitted:
+        """Refuse to part components that are `mixed`. A summary stays only if a fit to it would give the `chosen`."""
+        if mixed:
+            raise ValueError(
+                "Rotated components are found together, and some of them are no model by themselves. Use keep before "
+                "rotate or with_prior; or select from the results, as in patterns().sel(component=[0, 2])."
+            )
+        leading = sorted(fitted["kept_"]) == list(range(len(chosen)))
+        return fitted if leading else fitted | {"summary_": None}
+
+    def _rotated_sizes(self, turn: Array, unrotated: Array) -> Array:
+        """What rotated components are sorted by: the variance that each explains."""
+        return shares(turn.T @ unrotated, np.linalg.inv(turn.T @ turn))
 
     def _unrotated(self) -> Array:
         """The canonical loadings (L, D)."""
@@ -219,11 +269,13 @@ class Linear(Decomposition):
         return width + loading_parameters(width, self._factors().loadings.shape[2]) + noises
 
 
-def summary_of(solution: Solution[Any], layout: Layout) -> Summary | None:
-    """The raw moments behind a solution, if they are whole enough to go on from."""
-    first = solution.first
-    whole = first.moments.is_exact and not first.features.gaps and first.unfilled is None
-    return Summary(first.moments, layout, first.epsilon) if whole else None
+def _summary_of(first: FirstPass, layout: Layout, period: Period | None) -> Summary | None:
+    """The raw moments behind a fit, if they are whole enough to go on from."""
+    if not first.moments.is_exact or first.features.gaps or first.unfilled is not None:
+        return None
+    if (removal := first.removal) is None:
+        return Summary(first.moments, layout, first.epsilon, period=period)
+    return Summary(removal.raw, layout, first.epsilon, "", period, removal.design.scheme, removal.regressed)
 
 
 def shares(loadings: Array, covariance: Array) -> Array:
@@ -258,7 +310,7 @@ class FactorModel(Linear):
         loadings = model.loadings[0].T
         fitted |= self._loading_attributes(features.widen(loadings, columns), np.eye(len(loadings)))
         fitted |= likelihood_attributes(solution, model)
-        fitted |= {"n_components_": len(loadings), "summary_": summary_of(solution, self.layout_)}
+        fitted |= {"n_components_": len(loadings)}
         return fitted, model.noise[0]
 
     def _loading_attributes(self, loadings: Array, covariance: Array) -> Fitted:
@@ -327,6 +379,9 @@ class FactorModel(Linear):
     def _generator(self) -> tuple[Array, Array | float]:
         loadings = self.components_[:, self.modelled_features()]
         return loadings, -self.prior_mean_ @ loadings
+
+    def _mean_scores(self) -> Array:
+        return self.prior_mean_
 
     def _unrotated(self) -> Array:
         modelled = self.modelled_features()

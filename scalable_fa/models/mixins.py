@@ -22,7 +22,8 @@ from scalable_fa.data.matching import match
 from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import Table
 from scalable_fa.engine.budget import Needs
-from scalable_fa.models.applying import map_rows, reduce_rows
+from scalable_fa.models.anomalies import as_anomalies
+from scalable_fa.models.applying import map_rows, reduce_rows, restoring
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_count, generator_of
 from scalable_fa.models.fitting import naming_features
@@ -138,6 +139,8 @@ class Density(MixedIntoModel):
 
     def _summary_total(self, summary: Summary, sample_weight: Any) -> tuple[float, float]:
         self.require_fit()
+        if self.anomalies_ is not None:
+            raise ValueError("This model is of anomalies, and a Summary has no times. Score the data itself.")
         moments = summary.ordered_as(self.layout_)
         scaling = self._scaling()
         factors = self._factors()
@@ -213,7 +216,7 @@ class Generative(Density):
             The kernel's, over all panels.
         """
         fill = partial(kernel, self._imputation().impute_with_deviation)
-        return reduce_rows(table, fill, self._filling_needs(), "validating")
+        return reduce_rows(as_anomalies(self, table), fill, self._filling_needs(), "validating")
 
     def _filling_needs(self) -> Needs:
         clusters, width, count = self._factors().loadings.shape
@@ -259,8 +262,8 @@ class Generative(Density):
             warnings.warn(text, stacklevel=2)
         needs = self._filling_needs()
         if not return_std:
-            return table.like_input(map_rows(table, self._imputation().impute, (width,), needs))
-        both = map_rows(table, self._imputation().impute_with_deviation, (2, width), needs)
+            return table.like_input(map_rows(*restoring(table, self._imputation().impute, True), (width,), needs))
+        both = map_rows(*restoring(table, self._imputation().impute_with_deviation, True), (2, width), needs)
         return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :])
 
     def sample(self, n_samples: int, random_state: Any = None) -> Any:

@@ -240,7 +240,9 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         if clusters is None and len(self.weights_) > 1:
             raise ValueError("Scores mean nothing without their clusters: pass clusters=model.predict(X).")
         decode = partial(_decode, self._factors(), Decoder(self._scaling(), self.mean_))
-        return applying.decode_scores(Z, self.layout_, self.n_components_, decode, 0 if clusters is None else clusters)
+        components = (self.get_feature_names_out(), np.arange(self.n_components_))
+        beside = 0 if clusters is None else clusters
+        return applying.decode_scores(applying.open_scores(Z), self.layout_, *components, decode, beside)
 
     @property
     def n_parameters_(self) -> int:

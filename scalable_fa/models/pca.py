@@ -16,8 +16,9 @@ from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Dims
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_choice, climbing_of
+from scalable_fa.models.decomposition import Divisible
 from scalable_fa.models.fitting import Fitted, gap_attributes
-from scalable_fa.models.linear import Linear, shares, summary_of
+from scalable_fa.models.linear import Linear, shares
 from scalable_fa.models.mixins import Density
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.passes import Treatment
@@ -25,7 +26,7 @@ from scalable_fa.solvers.pca import FORMS, Axes, PCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
 
 
-class PCA(Density, Linear):
+class PCA(Density, Divisible, Linear):
     """Principal component analysis: the orthonormal directions of least squared reconstruction error.
 
     Data with scattered gaps is fitted through PPCA, whose likelihood `score` also uses.
@@ -132,7 +133,6 @@ class PCA(Density, Linear):
             "noise_variance_": float(unit * spectrum.rest / max(len(columns) - count, 1)),
             "total_variance_": float(unit * spectrum.total * self._unbiased),
             "explained_variance_": unit * spectrum.values * self._unbiased,
-            "summary_": summary_of(solution, self.layout_),
         }
         return fitted | gap_attributes(solution, solution.parameters.bayesian), []
 
@@ -140,6 +140,14 @@ class PCA(Density, Linear):
         return {
             "explained_variance_ratio_": self.explained_variance_ / self.total_variance_,
             "singular_values_": np.sqrt(np.maximum(self.explained_variance_, 0) * (self.n_samples_ - 1)),
+        }
+
+    def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
+        width = int(self.modelled_features().sum())
+        lost = np.delete(self.explained_variance_, chosen).sum() / self._unbiased
+        rest = self.noise_variance_ * (width - self.n_components_) + lost
+        return self._as_principal(fitted, chosen, self.is_rotated) | {
+            "noise_variance_": float(rest / (width - len(chosen)))
         }
 
     def eigenvalue_errors(self, n_effective: float | None = None) -> Array:
@@ -163,10 +171,15 @@ class PCA(Density, Linear):
         self.require_fit()
         if n_effective is not None and not n_effective > 0:
             raise ValueError(f"n_effective must be positive, not {n_effective!r}.")
+        if self.is_rotated:
+            raise ValueError(
+                "North's rule holds for eigenvalues, and the variances of rotated modes are not those. Ask the model "
+                "before it is rotated, or use bootstrap."
+            )
         return self.explained_variance_ * np.sqrt(2 / (n_effective or self.n_samples_))
 
     def _exported(self) -> Fitted:
-        return self.fitted_attributes() | {"eigenvalue_errors_": self.eigenvalue_errors()}
+        return self.fitted_attributes() | ({} if self.is_rotated else {"eigenvalue_errors_": self.eigenvalue_errors()})
 
     @property
     def n_parameters_(self) -> int:

@@ -7,9 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from scalable_fa.algebra.gaussian import Factors
-from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.notes import Note, listing
+from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
 from scalable_fa.models.checks import climbing_of
+from scalable_fa.models.decomposition import Divisible
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.linear import FactorModel, shares
 from scalable_fa.models.mixins import Generative
@@ -18,7 +20,7 @@ from scalable_fa.solvers.pca import PPCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
 
 
-class PPCA(Generative, FactorModel):
+class PPCA(Generative, Divisible, FactorModel):
     """Probabilistic PCA: x ~ N(mean, W W' + noise I), by maximum likelihood, with gaps marginalised.
 
     Parameters
@@ -105,6 +107,35 @@ class PPCA(Generative, FactorModel):
     def _derived(self) -> Fitted:
         ratio = shares(self.components_, self.prior_covariance_) / np.nansum(self.feature_variance_)
         return super()._derived() | {"explained_variance_ratio_": ratio}
+
+    def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
+        """The variance of the others goes to the noise, and each axis that is kept keeps its own."""
+        mixed = self.is_rotated or not np.array_equal(self.prior_covariance_, np.eye(self.n_components_))
+        fitted = self._as_principal(fitted, chosen, mixed)
+        width = int(self.modelled_features().sum())
+        strengths = np.nansum(self.components_**2, axis=1)
+        variances = strengths + self.noise_variance_
+        noise = self.noise_variance_ + float(np.delete(strengths, chosen).sum()) / (width - len(chosen))
+        if len(drowned := chosen[variances[chosen] <= noise]):
+            raise ValueError(
+                f"Component(s) {listing(drowned)} would be weaker than the noise, which takes in those that are left "
+                "out. Keep the stronger ones too, or use PCA."
+            )
+        before = np.log(variances).sum() + (width - len(variances)) * np.log(self.noise_variance_)
+        after = np.log(variances[chosen]).sum() + (width - len(chosen)) * np.log(noise)
+        complete = np.allclose(self.n_observed_[self.modelled_features()], self.n_samples_, rtol=1e-12)
+        likelihood = self.log_likelihood_ + (before - after) / 2 if complete and not self.bayesian_ else np.nan
+        gain = np.sqrt((variances[chosen] - noise) / strengths[chosen])
+        # The posterior of the loadings, and any calibration, were those of the whole model.
+        stale = ("loading_mean_", "loading_covariance_", "validation_")
+        return {name: value for name, value in fitted.items() if name not in stale} | {
+            "components_": fitted["components_"] * gain[:, None],
+            "noise_variance_": noise,
+            "log_likelihood_": float(likelihood),
+            "history_": np.array([likelihood]),
+            "bayesian_": False,
+            "deviation_scale_": 1.0,
+        }
 
     @property
     def n_parameters_(self) -> int:

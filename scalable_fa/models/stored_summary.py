@@ -2,39 +2,60 @@
 
 from __future__ import annotations
 
+import json
+from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.fills import Fills
 from scalable_fa.algebra.moments import Moments
+from scalable_fa.algebra.regression import Regressed, Regression
 from scalable_fa.algebra.scatter import Gram, Root
 from scalable_fa.data.layout import Layout
+from scalable_fa.data.seasons import Scheme
 from scalable_fa.data.summary import Summary, assumption_of
+from scalable_fa.data.times import Period
 
 MOMENT_VECTORS = ("seen", "holes", "count", "mean", "squares")
+REGRESSION_DIMS = {
+    "pattern": ("input_feature",),
+    "counts": ("group", "pattern"),
+    "crosses": ("group", "term", "pattern"),
+    "products": ("term", "other_term", "pattern"),
+    "sums": ("column", "input_feature"),
+}
 
 
 def summary_to_dataset(summary: Summary) -> xr.Dataset:
-    moments = summary.moments
+    """The arrays. For a model of anomalies, the moments' features are followed by the design's columns."""
+    regressed = summary.regressed
+    moments = regressed.moments if regressed else summary.moments
     variables: dict[str, Any] = {name: ("feature", getattr(moments, name)) for name in MOMENT_VECTORS}
     variables["scatter" if moments.form == "gram" else "root"] = (("row", "feature"), moments.exact_scatter.matrix)
     if moments.fills is not None:
         variables |= {f"fill_{name}": ("fill", vector) for name, vector in vars(moments.fills).items()}
-    return xr.Dataset(
-        variables,
-        attrs={
-            "size": moments.size,
-            "weight": moments.weight,
-            "whole": moments.whole,
-            "epsilon": summary.epsilon,
-            "out_of_range": moments.out_of_range,
-            "assumes": summary.assumes,
-        },
-    )
+    attrs = {
+        "size": moments.size,
+        "weight": moments.weight,
+        "whole": moments.whole,
+        "epsilon": summary.epsilon,
+        "out_of_range": moments.out_of_range,
+        "dropped": moments.dropped,
+        "assumes": summary.assumes,
+    }
+    if summary.period is not None:
+        attrs["period"] = json.dumps(asdict(summary.period))
+    if regressed is not None and summary.scheme is not None:
+        attrs["scheme"] = json.dumps(asdict(summary.scheme))
+        equations = vars(regressed.regression).items()
+        variables |= {f"regression_{name}": (REGRESSION_DIMS[name], array) for name, array in equations if array.size}
+    return xr.Dataset(variables, attrs=attrs)
 
 
 def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
+    """The summary that `summary_to_dataset` stored, in this or an earlier release."""
     scatter = Gram(dataset["scatter"].values) if "scatter" in dataset else Root(dataset["root"].values)
     vectors: dict[str, Any] = {name: dataset[name].values for name in MOMENT_VECTORS}
     attrs = dataset.attrs
@@ -46,8 +67,24 @@ def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
         whole=attrs["whole"],
         out_of_range=attrs.get("out_of_range", 0),
         fills=Fills(**fills) if fills else None,
+        dropped=attrs.get("dropped", 0),
         **vectors,
     )
     # Where the assumption was not stored, a mean of exactly zero tells a published matrix from the moments of rows.
     assumes = attrs.get("assumes", "" if moments.mean.any() else assumption_of(moments, mean_given=False))
-    return Summary(moments, layout, attrs["epsilon"], assumes)
+    period = Period(**json.loads(attrs["period"])) if "period" in attrs else None
+    if "scheme" not in attrs:
+        return Summary(moments, layout, attrs["epsilon"], assumes, period)
+    scheme = json.loads(attrs["scheme"])
+    scheme = Scheme(**scheme | {"groups": tuple(scheme["groups"])})
+    regressed = Regressed(moments, _regression(dataset))
+    return Summary(regressed.raw(), layout, attrs["epsilon"], assumes, period, scheme, regressed)
+
+
+def _regression(dataset: xr.Dataset) -> Regression:
+    """Arrays over the terms in time are not stored if there are no such terms."""
+    arrays = {}
+    for name, dims in REGRESSION_DIMS.items():
+        stored = dataset.get(f"regression_{name}")
+        arrays[name] = np.zeros([dataset.sizes.get(dim, 0) for dim in dims]) if stored is None else stored.values
+    return Regression(**arrays)

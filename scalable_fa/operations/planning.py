@@ -13,6 +13,7 @@ from dask.utils import format_bytes
 from scalable_fa.data.table import open_table
 from scalable_fa.engine.budget import BASELINE, Resources
 from scalable_fa.engine.matrix import ASSUMED_FILL, Matrix
+from scalable_fa.models.anomalies import design_for
 from scalable_fa.models.base import Model
 from scalable_fa.models.fitting import routes_for
 from scalable_fa.solvers.strategy import Setting, Strategy, choose, follow
@@ -88,7 +89,7 @@ def plan(model: Model, X: Any) -> Plan:
     matrix = table.matrix
     gap_routes = problem.gap_routes(matrix.shape, model.missing)
     setting = Setting(matrix, resources, gaps_possible=bool(gap_routes))
-    strategy = choose(routes_for(problem, matrix.shape, model.missing), setting)
+    strategy = choose(routes_for(problem, matrix.shape, model.missing, design_for(model, table)), setting)
     peak = strategy.peak
     assumptions = ["the data has no gaps, other than masked features and empty rows", *_assumptions(strategy, matrix)]
     if gap_routes and matrix.fill is None and any(part.source.dtype.kind == "f" for part in matrix.parts):

@@ -20,17 +20,19 @@ from scalable_fa.algebra.dimension import Likelihood
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.panel import fold_of_rows
 from scalable_fa.data.output.publishing import PathLike
+from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
 from scalable_fa.data.weights import row_values
+from scalable_fa.models.anomalies import scheme_for
 from scalable_fa.models.checks import check_choice, generator_of
 from scalable_fa.models.fitting import Input, as_warnings
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins import Density, Generative
 from scalable_fa.operations.validation import select_by_imputing
 from scalable_fa.solvers.components import is_integer
-from scalable_fa.solvers.passes import Folds, survey
 from scalable_fa.solvers.routes import folds_route, spectral_forms
+from scalable_fa.solvers.surveying import Folds, survey
 
 # Parameters that leave the raw moments as they are, so that one pass serves every value.
 AFTER_THE_PASS = {
@@ -239,9 +241,9 @@ def _cross_validated(held_out: list[Likelihood]) -> dict[str, float]:
 
 
 def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:
-    """One summary for each fold, from one pass; None if the model, the budget or gaps in the data rule that out."""
+    """One summary for each fold, from one pass; None if the model, its anomalies, the budget or gaps rule that out."""
     form = model.summary_form if isinstance(model, Linear) else None
-    if form is None or "gram" not in spectral_forms(data.shape, 1):
+    if form is None or scheme_for(model) or "gram" not in spectral_forms(data.shape, 1):
         return None
     layout = data.table.layout
     try:
@@ -256,4 +258,4 @@ def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:
         return None
     for warning in as_warnings(data.notes(), layout):
         warnings.warn(warning, stacklevel=4)
-    return [Summary(part, layout, passes.epsilon) for part in parts]
+    return [Summary(part, layout, passes.epsilon, period=period_of(data.table)) for part in parts]

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims, open_table
 from scalable_fa.models.checks import POLICIES, check_choice
 from scalable_fa.models.fitting import Input, as_warnings
-from scalable_fa.solvers.passes import Treatment, survey
 from scalable_fa.solvers.routes import summary_route
+from scalable_fa.solvers.surveying import Treatment, survey
 
 
 def summarize(X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: str = "marginalize") -> Summary:
@@ -47,4 +48,4 @@ def summarize(X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: s
             moments.refuse_gaps("A Summary")
     for warning in as_warnings(moments.notes(np.ones(layout.width, bool), passes.epsilon), layout):
         warnings.warn(warning, stacklevel=2)
-    return Summary(moments, layout, passes.epsilon)
+    return Summary(moments, layout, passes.epsilon, period=period_of(data.table))

@@ -10,6 +10,7 @@ import numpy as np
 from scalable_fa.algebra.dimension import RULES
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Scaling
+from scalable_fa.algebra.serial import lag_correlation
 from scalable_fa.algebra.spectrum import Spectrum
 from scalable_fa.algebra.types import Array
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from scalable_fa.solvers.passes import FirstPass
 
 Components: TypeAlias = int | float | str | None
+
+SERIAL_FROM = 0.2  # a lag-1 correlation; below it, the rows are worth over nine tenths of as many independent ones
 
 
 def is_integer(value: Any) -> bool:
@@ -58,7 +61,7 @@ def dependence_notes(spectrum: Spectrum, count: int, scaling: Scaling, first: Fi
     """
     rank = len(spectrum.values)
     varying = first.variance(scaling) > 0
-    full = min(int(varying.sum()), first.moments.size - 1)
+    full = min(int(varying.sum()), first.moments.size - 1, first.free_rows)
     if rank >= full or count >= rank:
         return ()
     outside_span = 1 - (spectrum.vectors**2).sum(axis=0)
@@ -68,6 +71,20 @@ def dependence_notes(spectrum: Spectrum, count: int, scaling: Scaling, first: Fi
         f"misled. Leave out the redundant features, or pass n_components={rank} to keep everything."
     )
     return (Note.about(scaling.columns[varying & (outside_span > 1e-9)], text),)
+
+
+def serial_notes(scores: Array, index: Array, lag: int) -> tuple[Note, ...]:
+    """A note if a rule chose components whose scores (n, L) are autocorrelated. The rows have the numbers `index`."""
+    _, earlier, later = np.intersect1d(index + lag, index, return_indices=True)
+    typical = float(np.median(lag_correlation(scores[earlier], scores[later])))
+    if typical < SERIAL_FROM + 2 / np.sqrt(max(len(earlier), 1) * scores.shape[1]) or len(earlier) < 8:
+        return ()
+    text = (
+        f"The rule for n_components assumes independent rows, but the scores are autocorrelated ({typical:.2f} from "
+        f"one row to the next), so some of these {scores.shape[1]} components may be only noise. Apply the rule to "
+        "rows that are farther apart, or judge the components by bootstrap(..., block=...)."
+    )
+    return (Note(text),)
 
 
 def cut_to_rank(wanted: int, rank: int, first: FirstPass) -> tuple[int, tuple[Note, ...]]:

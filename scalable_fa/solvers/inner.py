@@ -9,14 +9,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from scalable_fa.algebra.inner import ByFeature, ColumnProjection, ColumnResidual, ColumnSurvey, Snapshots, Turning
+from scalable_fa.algebra.baseline import Baseline
+from scalable_fa.algebra.inner import (
+    ByFeature,
+    ColumnProjection,
+    ColumnResidual,
+    ColumnSurvey,
+    Snapshots,
+    Turning,
+    survey_anomalies,
+)
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.panel import Scaling
+from scalable_fa.algebra.regression import Coefficients
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.columns import row_weights
 
 if TYPE_CHECKING:
-    from scalable_fa.solvers.passes import Passes, Treatment
+    from scalable_fa.solvers.passes import Passes
+    from scalable_fa.solvers.surveying import Treatment
 
 SMALLEST_FLOAT32_SUM = 1e-20  # of squares; below it, some of them may have vanished
 
@@ -37,40 +48,71 @@ class InnerProducts(Storable):
 
 def survey_columns(passes: Passes, treatment: Treatment) -> tuple[Moments, InnerProducts]:
     """Make a first pass by columns. Only its end tells which rows have gaps, so dropping those takes a second."""
+    inner = _counted_rows(passes)
+    return _without_dropped_rows(passes, treatment, _survey(passes, treatment, inner), inner)
+
+
+def survey_column_anomalies(
+    passes: Passes, treatment: Treatment
+) -> tuple[Coefficients, Moments, Moments, InnerProducts]:
+    """The same, over the anomalies. Before their moments come the design's coefficients, and the raw rows' moments."""
+    design = treatment.design
+    assert design is not None
+    width = passes.shape[1]
+    inner = _counted_rows(passes)
+    survey_of = _kernel(passes, treatment)
+    raw, found, by_feature = _over_columns(
+        passes, inner, lambda turning: partial(survey_anomalies, survey_of(turning), design), "inner products"
+    ).items
+    table = np.full((design.size + 2, width), np.nan)
+    by_feature.write_into(table)
+    coefficients = Coefficients(table[:-2], int(np.nanmax(table[-2], initial=0)), table[-1] == 1)
+    passes.subtract(Baseline(design, coefficients.values))
+    return coefficients, raw.moments(width, inner.weights), *_without_dropped_rows(passes, treatment, found, inner)
+
+
+def _counted_rows(passes: Passes) -> InnerProducts:
+    """The rows that have weight, before anything is summed."""
     weights = row_weights(passes.matrix)
     rows = np.arange(passes.shape[0]) if weights is None else np.flatnonzero(weights)
-    moments, inner, observed = _survey(passes, treatment, rows, None if weights is None else weights[rows])
-    complete = observed == moments.seen.sum()
+    if not len(rows):
+        Moments.empty(np.zeros(passes.shape[1], bool), False).check()
+    single = passes.route.across_in_float32 is not None and passes.large_in_float32
+    return InnerProducts(None, np.zeros(passes.shape[1]), rows, None if weights is None else weights[rows], single)
+
+
+def _without_dropped_rows(
+    passes: Passes, treatment: Treatment, found: Snapshots, inner: InnerProducts
+) -> tuple[Moments, InnerProducts]:
+    """The results of a pass over the rows of `inner`; or of one more, if the policy for gaps drops some of them."""
+    moments, inner = _results(found, inner)
+    complete = found.observed == moments.seen.sum()
     dropped = moments.size - int(complete.sum())
     if treatment.missing != "drop_rows" or dropped <= 0:
         return moments, inner
     if not complete.any():
         return replace(Moments.empty(moments.seen, True), out_of_range=moments.out_of_range), inner
-    rows = rows[complete]
-    kept, inner, _ = _survey(passes, treatment, rows, None if weights is None else weights[rows])
+    weights = None if inner.weights is None else inner.weights[complete]
+    inner = replace(inner, matrix=None, rows=inner.rows[complete], weights=weights)
+    kept, inner = _results(_survey(passes, treatment, inner), inner)
     return replace(kept, out_of_range=moments.out_of_range, dropped=dropped), inner
 
 
-def _survey(
-    passes: Passes, treatment: Treatment, rows: Array, weights: Array | None
-) -> tuple[Moments, InnerProducts, Array]:
-    """One pass over some rows. It also gives the number of observed entries in each."""
-    width = passes.shape[1]
-    single = passes.route.across_in_float32 is not None and passes.large_in_float32
-    inner = InnerProducts(None, np.zeros(width), rows, weights, single)
-    if not len(rows):
-        return Moments.empty(np.zeros(width, bool), False), inner, np.zeros(0)
-    own_scales = treatment.groups is not None and len(np.unique(treatment.groups)) == width
+def _survey(passes: Passes, treatment: Treatment, inner: InnerProducts) -> Snapshots:
+    return _over_columns(passes, inner, _kernel(passes, treatment), "inner products")
+
+
+def _results(found: Snapshots, inner: InnerProducts) -> tuple[Moments, InnerProducts]:
+    width = len(inner.gain)
+    return found.moments(width, inner.weights), replace(inner, matrix=found.inner, gain=found.table(width)[-1])
+
+
+def _kernel(passes: Passes, treatment: Treatment) -> Callable[[Turning], ColumnSurvey]:
+    own_scales = treatment.groups is not None and len(np.unique(treatment.groups)) == passes.shape[1]
     gain = np.sign(treatment.weights) if passes.route.unit_variances else treatment.weights
     standardized = own_scales or passes.route.unit_variances
-    kernel = partial(
+    return partial(
         ColumnSurvey, gain=gain, standardized=standardized, missing=treatment.missing, center=treatment.center
-    )
-    found: Snapshots = _over_columns(passes, inner, kernel, "inner products")
-    return (
-        found.moments(width, weights),
-        replace(inner, matrix=found.inner, gain=found.table(width)[-1]),
-        found.observed,
     )
 
 
@@ -84,8 +126,9 @@ def _over_columns(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Tur
         columns = [blocks.with_half_the_threads() for blocks in columns]
     dtype = np.dtype(np.float32 if inner.single else np.float64)
     firsts = np.cumsum([0, *(part.width for part in passes.matrix.parts)])
+    turning = Turning(0, inner.rows, inner.weights, dtype, passes.matrix.baseline)
     statistics = (
-        blocks.reduce(kernel_of(Turning(int(first), inner.rows, inner.weights, dtype)), needs, label)
+        blocks.reduce(kernel_of(replace(turning, first=int(first))), needs, label)
         for first, blocks in zip(firsts, columns, strict=False)
     )
     return reduce(lambda total, statistic: total.merge(statistic), statistics)

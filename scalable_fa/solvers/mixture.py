@@ -20,12 +20,13 @@ from scalable_fa.solvers.components import cut_to_rank
 from scalable_fa.solvers.costs import em_needs, survey_needs
 from scalable_fa.solvers.em import EM, in_memory, streamed
 from scalable_fa.solvers.gaussian import solution_of, tolerance_for_sampling_error, with_likelihood
-from scalable_fa.solvers.passes import FirstPass, Kernel, Passes, require_passes
+from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.restarts import unlinked_note
 from scalable_fa.solvers.routes import EM_SWEEPS, Route, Shape
 from scalable_fa.solvers.sampling import choose_rows, choose_within_labels, draw_usable, in_order, pick
 from scalable_fa.solvers.starts import Starts
+from scalable_fa.solvers.surveying import Kernel
 
 SAMPLE_COPIES = 6  # held at once while starts are tried
 
@@ -68,7 +69,7 @@ class MixtureProblem(Problem):
         room = (Resources.find(local=True).memory - BASELINE) // (3 * SAMPLE_COPIES * 8 * shape[1])
         return min(shape[0], max(min(max(4000, 60 * each), room), 5 * each))
 
-    def rider(self, passes: Passes) -> Kernel:
+    def rider(self, passes: Passes, lag: int = 1) -> Kernel:
         size = self.sample_size(passes.shape)
         if self.labels is None:
             return partial(pick, choose_rows(passes.shape[0], size, passes.seeded(2)))

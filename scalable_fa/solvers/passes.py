@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from scalable_fa.algebra.compact import AnyPanel
+from scalable_fa.algebra.baseline import Baseline
 from scalable_fa.algebra.features import Features
-from scalable_fa.algebra.moments import ONE_ROW, Moments, Several
+from scalable_fa.algebra.moments import ONE_ROW, Moments
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.panel import Panel, Scaling
+from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.scatter import Scatter
 from scalable_fa.algebra.spectrum import rounding_variance
-from scalable_fa.algebra.survey import Survey
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.allotting import Allotment
 from scalable_fa.engine.blocks import Blocks, Tally
@@ -25,12 +23,13 @@ from scalable_fa.engine.budget import Needs, Schedule
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.columns import turned, turned_back
 from scalable_fa.engine.matrix import Matrix
+from scalable_fa.solvers import anomalies
+from scalable_fa.solvers.anomalies import Removal
 from scalable_fa.solvers.costs import float32_products
 from scalable_fa.solvers.inner import InnerProducts, survey_columns
 from scalable_fa.solvers.routes import Route, Shape
 from scalable_fa.solvers.strategy import Setting, Strategy, choose, follow
-
-Kernel: TypeAlias = Callable[[AnyPanel], Any]
+from scalable_fa.solvers.surveying import Kernel, Treatment, survey, with_gaps_at_the_mean
 
 
 class Passes:
@@ -102,7 +101,8 @@ class Passes:
     def seeded(self, purpose: int) -> np.random.Generator:
         """A stream of its own for each purpose, so that a stage restored from a checkpoint does not shift the others.
 
-        The numbers are a stored format: 0 the sketch, 1 Krylov's start, 2 a sample of rows, 3 random starts.
+        The numbers are a stored format: 0 the sketch, 1 Krylov's start, 2 a sample of rows, 3 random starts, 4 runs
+        of rows.
         """
         seeds: Any = self._generator.bit_generator.seed_seq
         return np.random.default_rng([purpose, *seeds.generate_state(2)])
@@ -134,6 +134,13 @@ class Passes:
         if blocks.copy is not None:
             blocks.copy.close()
         self._blocks = self._prepare(replace(blocks, schedule=schedule, copy=None), allotment, route.needs)
+
+    def subtract(self, baseline: Baseline | None) -> None:
+        """Have the sweeps from here on see the rows less a baseline, or as they are. Any copy stays raw."""
+        self.matrix = replace(self.matrix, baseline=baseline)
+        self._setting = replace(self._setting, matrix=self.matrix)
+        if self._blocks is not None:
+            self._blocks = replace(self._blocks, matrix=replace(self._blocks.matrix, baseline=baseline))
 
     def let_go(self) -> None:
         """Drop every copy of the input."""
@@ -189,69 +196,6 @@ def require_passes(passes: Passes | None) -> Passes:
     return passes
 
 
-@dataclass(frozen=True)
-class Treatment:
-    """What the user asked to have done to the features before a model sees them.
-
-    `weights` (D) multiply them, and 0 masks one. `groups` (D) numbers the features that share a scale, or is None
-    for no scaling. `missing` is the policy for gaps.
-    """
-
-    weights: Array
-    groups: Array | None = None
-    missing: str = "marginalize"
-    center: bool = True
-
-
-@dataclass(frozen=True)
-class Folds:
-    """A division of the rows: `fold_of` takes row numbers to folds from 0 to `count` - 1."""
-
-    count: int
-    fold_of: Callable[[Array], Array]
-
-
-def survey(passes: Passes, treatment: Treatment, rider: Kernel | None = None, folds: Folds | None = None) -> Any:
-    """Make a first pass.
-
-    Returns a tuple: the `Moments` of the rows, or of each fold of them, and then the statistic of any `rider`.
-    """
-    route = passes.route
-    weights = treatment.weights
-    probe = passes.seeded(0).standard_normal((route.probes, len(weights)), np.float32) if route.probes else None
-    masked = None if weights.all() else weights == 0
-    in_float32 = folds is None and float32_products(passes.matrix, route.form)
-    kernel = partial(_survey_panel, Survey(route.form, treatment.missing, masked, probe, in_float32), rider, folds)
-    label = f"moments and {route.probes} products" if route.probes else "moments"
-    return passes.checkpoint.once(route.stage, lambda: passes.blocks.reduce(kernel, route.needs[0], label)).items
-
-
-def _survey_panel(moments_of: Survey, rider: Kernel | None, folds: Folds | None, panel: AnyPanel) -> Several:
-    if folds is None:
-        statistics = [moments_of(panel)]
-    else:
-        labels = folds.fold_of(panel.index)
-        statistics = [moments_of(panel.take(labels == fold)) for fold in range(folds.count)]
-    if rider is not None:
-        statistics.append(rider(panel))
-    return Several(tuple(statistics))
-
-
-def _filled(passes: Passes, treatment: Treatment, moments: Moments) -> Moments:
-    """The moments with gaps at their means. A root cannot be moved to new means, so it alone takes a second pass."""
-    if moments.form != "root":
-        return moments.with_gaps_at_the_mean()
-    kernel = partial(_survey_filled, np.where(moments.count > 0, moments.mean, np.nan), treatment.weights == 0)
-    return passes.checkpoint.once(
-        "survey-filled", partial(passes.blocks.reduce, kernel, passes.route.needs[0], "filling")
-    )
-
-
-def _survey_filled(mean: Array, masked: Array, panel: Panel) -> Moments:
-    gaps = np.isnan(panel.values) | masked
-    return Survey("root")(replace(panel, values=np.where(gaps, mean, panel.values)).take(~np.all(gaps, axis=1)))
-
-
 class TooFewRowsError(ValueError):
     """There is nothing to fit yet, though more rows could change that."""
 
@@ -263,10 +207,11 @@ class FirstPass:
     Attributes
     ----------
     epsilon : the precision that the rows were stored at
-    ridden : the statistic of the kernel that rode on the pass, if any
+    ridden : the rows that a kernel picked as it rode on the pass, if any
     growing : whether more rows may come, so that too few of them is no fault
     unfilled : where gaps count as means, the moments of the observed entries, without their scatter
     inner : the inner products of the rows, if the pass was by columns
+    removal : what was taken from the rows, if all of this is of their anomalies
     """
 
     moments: Moments
@@ -277,25 +222,35 @@ class FirstPass:
     growing: bool = False
     unfilled: Moments | None = None
     inner: InnerProducts | None = None
+    removal: Removal | None = None
 
     @classmethod
     def of_rows(cls, passes: Passes, treatment: Treatment, rider: Kernel | None = None) -> FirstPass:
         """Read the data once."""
         inner = None
-        ridden = []
-        if passes.route.across:
+        ridden = None
+        removal = None
+        if treatment.design is not None:
+            passes.subtract(None)
+            if passes.route.across:
+                removal, moments, inner = anomalies.by_columns(passes, treatment)
+            else:
+                removal, moments, ridden = anomalies.by_rows(passes, treatment, rider)
+        elif passes.route.across:
             moments, inner = passes.checkpoint.once(passes.route.stage, partial(survey_columns, passes, treatment))
+        elif rider is None:
+            (moments,) = survey(passes, treatment)
         else:
-            moments, *ridden = survey(passes, treatment, rider)
+            moments, ridden = survey(passes, treatment, rider)
         unfilled = None
         if treatment.missing == "mean" and moments.holes[moments.count > 0].any():
             unfilled = replace(moments, scatter=None)
-            moments = _filled(passes, treatment, moments)
+            moments = with_gaps_at_the_mean(passes, treatment, moments)
         first = replace(cls.of_moments(moments, treatment, passes.epsilon), unfilled=unfilled)
         features = first.features
         if moments.size == passes.shape[0] and not first.observed.holes[features.present].any():
             features = replace(features, missing="none")  # so that later passes do not look for gaps
-        return replace(first, features=features, ridden=ridden[0] if ridden else None, inner=inner)
+        return replace(first, features=features, ridden=ridden, inner=inner, removal=removal)
 
     @classmethod
     def of_moments(cls, moments: Moments, treatment: Treatment, epsilon: float, growing: bool = False) -> FirstPass:
@@ -311,6 +266,11 @@ class FirstPass:
         features = Features.of(moments, treatment.weights, treatment.groups, treatment.missing, treatment.center)
         if not len(features.present):
             raise ValueError('No feature is left: each is masked, or has a gap and missing="drop_features" drops it.')
+        if not len(features.varying) and treatment.design is not None:
+            raise TooFewRowsError(
+                f"The climatology and trend, with {treatment.design.size} number(s) for each feature, leave no "
+                f"variance in these {moments.size} samples. Use a longer record, or larger groups."
+            )
         if not len(features.varying):
             raise TooFewRowsError("Every feature is constant, so there is no variance to explain.")
         return cls(moments, features, treatment, epsilon, growing=growing)
@@ -321,9 +281,24 @@ class FirstPass:
         return self.unfilled or self.moments
 
     @property
+    def baseline(self) -> Baseline | None:
+        """What was taken from the rows, if anything."""
+        return None if self.removal is None else self.removal.baseline
+
+    @property
+    def free_rows(self) -> int:
+        """The most directions that the rows can span, once their mean or their baseline is taken from them."""
+        size = self.moments.size
+        if self.removal is None or self.moments.dropped or self.observed.holes[self.features.present].any():
+            return size - 1 if self.treatment.center else size
+        return size - self.removal.coefficients.rank
+
+    @property
     def notes(self) -> list[Note]:
         """What the user should know about the data, whatever the model."""
-        notes = self.observed.notes(self.treatment.weights > 0, self.epsilon)
+        removal = self.removal
+        notes = (removal.raw if removal else self.observed).notes(self.treatment.weights > 0, self.epsilon)
+        notes += removal.notes(self.features.present) if removal else []
         return [*notes, *self._weight_notes(), *self._lone_notes(), *self._dropping_notes()]
 
     def _dropping_notes(self) -> list[Note]:
@@ -370,5 +345,6 @@ class FirstPass:
 
     def rounding(self, scaling: Scaling) -> Array:
         """The variance that rounding alone can give each scaled feature."""
-        mean = self.moments.mean[scaling.columns] * scaling.gain
+        raw = self.removal.raw if self.removal else self.moments
+        mean = raw.mean[scaling.columns] * scaling.gain
         return rounding_variance(mean, self.variance(scaling), self.epsilon)

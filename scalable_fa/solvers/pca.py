@@ -19,7 +19,7 @@ from scalable_fa.solvers.components import Components, require_integer
 from scalable_fa.solvers.gaussian import GaussianEM, bayesian_route
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.routes import Route, Shape, em_route, spectral_forms, spectral_route
+from scalable_fa.solvers.routes import Route, Shape, em_route, for_anomalies, spectral_forms, spectral_route
 from scalable_fa.solvers.spectrum import leading_spectrum
 
 FORMS = {"covariance": "gram", "tsqr": "root", "gram": "inner", "krylov": "sketch", "em": "sketch"}
@@ -59,9 +59,10 @@ class PCAProblem(Problem):
         found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
         if found.blurred and self.solver == "auto" and passes is not None:
             tsqr = spectral_route("tsqr", "root", (first.moments.size, passes.shape[1]), None)
+            tsqr = for_anomalies(tsqr, passes.shape, first.treatment.design)
             if passes.fits(tsqr):
                 passes.reroute(tsqr)
-                first = FirstPass.of_rows(passes, first.treatment)
+                first = replace(FirstPass.of_rows(passes, first.treatment), ridden=first.ridden)
                 found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
         solver = SOLVERS[first.moments.exact_scatter.form] if passes is None else passes.route.solver
         axes = Axes(found.spectrum, unit, np.zeros(len(scaling.columns)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,8 +15,11 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import Components, integer_or_none
-from scalable_fa.solvers.passes import FirstPass, Kernel, Passes
+from scalable_fa.solvers.costs import sample_rows
+from scalable_fa.solvers.passes import FirstPass, Passes
 from scalable_fa.solvers.routes import Route, Shape, gap_routes
+from scalable_fa.solvers.sampling import choose_runs, pick
+from scalable_fa.solvers.surveying import Kernel
 
 P = TypeVar("P")
 
@@ -159,9 +163,15 @@ class Problem:
         """What `solver_` will be on a route."""
         return route.solver
 
-    def rider(self, passes: Passes) -> Kernel | None:
-        """A kernel to run beside the first pass. Its statistic arrives as `FirstPass.ridden`."""
-        return None
+    def rider(self, passes: Passes, lag: int = 1) -> Kernel | None:
+        """A kernel that picks rows in the first pass, which arrive as `FirstPass.ridden`.
+
+        A rule for the size gets runs of rows that are `lag` apart, to tell whether they are independent.
+        """
+        if not isinstance(self.n_components, str):
+            return None
+        rows, width = passes.shape
+        return partial(pick, choose_runs(rows, sample_rows(width), lag, passes.seeded(4)))
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Any]:
         """Find the parameters. Without `passes` there are no rows, only the moments in `first`."""

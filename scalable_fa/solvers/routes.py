@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
+from scalable_fa.algebra.baseline import Design
 from scalable_fa.engine.budget import Needs
 from scalable_fa.solvers.components import Components, integer_or_none
 from scalable_fa.solvers.costs import (
@@ -211,3 +212,34 @@ def for_mean_filling(route: Route) -> Route:
         return route
     first, *others = route.needs
     return replace(route, needs=(replace(first, row=2 * first.row, statistic=3 * first.statistic), *others))
+
+
+def for_anomalies(route: Route, shape: Shape, design: Design | None) -> Route:
+    """The route where a regression rides on the first pass, and its coefficients are held from then on."""
+    if design is None:
+        return route
+    rows, width = shape
+    coefficients = design.size * width * FLOAT
+    needs = [replace(need, row=need.row + width * FLOAT, solver=need.solver + 4 * coefficients) for need in route.needs]
+
+    def by_columns(need: Needs | None) -> Needs | None:
+        row = 3 * rows * FLOAT + 2 * design.size * (design.n_terms + 1) * FLOAT
+        return need and replace(need, row=need.row + row, solver=need.solver + 4 * coefficients)
+
+    if route.across is None:
+        first = needs[0]
+        if route.form in ("gram", "root"):
+            joint = survey_needs(route.form, (rows, width + design.size))
+            statistic = max(first.statistic, joint.statistic)
+            first = replace(
+                first, row=first.row + joint.row, statistic=statistic, solver=first.solver + joint.solver // 3
+            )
+        equations = coefficients * (design.n_terms + 2)  # with gaps, each feature has its own
+        needs[0] = replace(first, statistic=first.statistic + equations, thin=0)
+    return replace(
+        route,
+        needs=tuple(needs),
+        across=by_columns(route.across),
+        across_in_float32=by_columns(route.across_in_float32),
+        unkept=route.unkept and for_anomalies(route.unkept, shape, design),
+    )

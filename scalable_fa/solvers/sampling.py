@@ -15,9 +15,20 @@ from scalable_fa.solvers.costs import survey_needs
 if TYPE_CHECKING:
     from scalable_fa.solvers.passes import FirstPass, Passes
 
+RUN_LENGTH = 16
+
 
 def choose_rows(total: int, size: int, generator: np.random.Generator) -> Array:
     return np.arange(total) if total <= size else np.sort(generator.choice(total, size, replace=False, shuffle=False))
+
+
+def choose_runs(total: int, size: int, lag: int, generator: np.random.Generator) -> Array:
+    """At most `size` rows, in runs whose rows are `lag` apart."""
+    if total <= size:
+        return np.arange(total)
+    starts = choose_rows(total, max(1, size // RUN_LENGTH), generator)
+    chosen = np.unique(starts[:, None] + lag * np.arange(RUN_LENGTH))
+    return chosen[chosen < total]
 
 
 def pick(chosen: Array, panel: AnyPanel) -> Panel:

@@ -19,6 +19,7 @@ from scalable_fa.solvers.components import (
     dependence_notes,
     integer_or_none,
     require_integer,
+    serial_notes,
 )
 from scalable_fa.solvers.costs import FLOAT
 from scalable_fa.solvers.inner import principal_axes, scaled_products, squares_outside
@@ -60,8 +61,7 @@ def leading_spectrum(
 
 
 def _by_decomposition(first: FirstPass, scaling: Scaling, wanted: Components) -> Leading:
-    free_rows = first.moments.size - 1 if first.treatment.center else first.moments.size
-    limit = min(free_rows, len(scaling.columns))
+    limit = min(first.free_rows, len(scaling.columns))
     asked = integer_or_none(wanted)
     spectrum, accurate = decompose(first.covariance(scaling), min(asked or limit, limit), first.rounding(scaling))
     spectrum = spectrum.leading(limit)
@@ -83,7 +83,7 @@ def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted
     assert first.inner is not None
     center = first.treatment.center
     variance = first.variance(scaling)
-    limit = min(first.moments.size - 1 if center else first.moments.size, len(scaling.columns))
+    limit = min(first.free_rows, len(scaling.columns))
     asked = integer_or_none(wanted)
     weight = first.moments.weight
     for single in (first.inner.single, False):
@@ -106,6 +106,7 @@ def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted
     kept, notes = cut_to_rank(count, rank, first)
     if isinstance(wanted, str):
         notes = (*notes, *dependence_notes(of_rows, kept, scaling, first))
+        notes = (*notes, *serial_notes(left[:kept].T, inner.rows, first.treatment.lag))
     require_memory(5 * kept * len(variance) * FLOAT, f"Finding {kept} components", "Ask for fewer")
     singular, vectors = passes.checkpoint.once("axes", partial(principal_axes, passes, inner, scaling, left[:kept]))
     rest = float(variance.sum() - (singular**2).sum() / weight) if kept < limit else 0.0
@@ -138,7 +139,7 @@ def by_krylov(
         notes = (TOO_MANY_DECADES, *notes)
     rest = max(float(variance.sum() - values[:kept].sum()), 0.0)
     least = LEAST_REST_FLOAT32 if passes.large_in_float32 else LEAST_REST_FLOAT64
-    if rest < least * variance.sum() and kept < min(len(variance), first.moments.size - 1):
+    if rest < least * variance.sum() and kept < min(len(variance), first.free_rows):
         measure = partial(variance_outside, first, passes.blocks, scaling, vectors[:kept])
         rest = passes.checkpoint.once("residual", measure)
     return Leading(Spectrum(values[:kept], vectors[:kept], rest), search.iterations, search.converged, notes)
