@@ -17,7 +17,6 @@ from scalable_fa.algebra.types import Array
 
 TAIL = 0.025
 QUANTILES = (TAIL, 0.5, 1 - TAIL)
-LEAST_SHARE = 1e-15  # and as far below 1, so that log-odds are finite
 
 
 def widening(n_groups: int) -> float:
@@ -29,13 +28,12 @@ def widening(n_groups: int) -> float:
 def share_quantiles(estimate: Array, resamples: Array, n_groups: int) -> Array:
     """The `QUANTILES` (3, L) of shares of the variance, from their `estimate` (L) and `resamples` (R, L).
 
-    In log-odds, the median resample's distance from the estimate is the bias. The percentiles are moved to lie about
-    the estimate less that bias, and are then stretched, if need be, to reach the estimate itself.
+    The median resample's distance from the estimate is the bias. The percentiles are moved to lie about the estimate
+    less that bias, and are then stretched, if need be, to reach the estimate itself.
     """
-    centre, odds = (scipy.special.logit(np.clip(x, LEAST_SHARE, 1 - LEAST_SHARE)) for x in (estimate, resamples))
-    percentiles = np.quantile(odds, QUANTILES, axis=0, method="weibull")
+    percentiles = np.quantile(resamples, QUANTILES, axis=0, method="weibull")
     median = percentiles[1]
-    low, middle, high = scipy.special.expit(2 * centre - median + widening(n_groups) * (percentiles - median))
+    low, middle, high = np.clip(2 * estimate - median + widening(n_groups) * (percentiles - median), 0, 1)
     return np.stack([np.minimum(low, estimate), middle, np.maximum(high, estimate)])
 
 
