@@ -92,6 +92,7 @@ class Turning:
     rows, weights : the numbers of the rows that count, and their weights if any
     dtype : that of the products
     baseline : what to take from the rows, if anything
+    features : the feature that each column of the input is, if they are in another order
     """
 
     first: int
@@ -99,15 +100,20 @@ class Turning:
     weights: Array | None
     dtype: np.dtype
     baseline: Baseline | None = None
+    features: Array | None = None
 
     def __call__(self, block: AnyPanel, gain: Array) -> tuple[Panel, Array]:
         """The panel of the block's features whose `gain` (D) is not zero, and their numbers."""
         numbers = self.first + block.index
+        numbers = numbers if self.features is None else self.features[numbers]
         values = block.dense if isinstance(block, Compact) and block.rare is None else block.whole().values
         panel = Panel(values.T, np.arange(values.shape[1]))
         if len(self.rows) < len(panel.index):
             panel = panel.take(self.rows)
         panel, numbers = _some_columns(replace(panel, weights=self.weights), numbers, gain[numbers] != 0)
+        if self.features is not None:  # kernels take rising numbers
+            rising = np.argsort(numbers)
+            panel, numbers = replace(panel, values=panel.values[:, rising]), numbers[rising]
         return panel if self.baseline is None else self.baseline.remove(panel, numbers, self.dtype), numbers
 
 

@@ -126,7 +126,8 @@ def _over_columns(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Tur
         columns = [blocks.with_half_the_threads() for blocks in columns]
     dtype = np.dtype(np.float32 if inner.single else np.float64)
     firsts = np.cumsum([0, *(part.width for part in passes.matrix.parts)])
-    turning = Turning(0, inner.rows, inner.weights, dtype, passes.matrix.baseline)
+    features = None if passes.matrix.order is None else np.argsort(passes.matrix.order)
+    turning = Turning(0, inner.rows, inner.weights, dtype, passes.matrix.baseline, features)
     statistics = (
         blocks.reduce(kernel_of(replace(turning, first=int(first))), needs, label)
         for first, blocks in zip(firsts, columns, strict=False)
