@@ -7,7 +7,7 @@ Dutilleul (1993), Modifying the t test for assessing the correlation between two
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.special
@@ -124,6 +124,10 @@ class CrossSums:
         squares = self.squares + other.squares + step * (2 * other.products[0] + step * other.count)
         return CrossSums(shift, self.powers + other.powers, products, squares, self.steps.merge(other.steps))
 
+    def with_constants(self, constant: Array) -> CrossSums:
+        """The sums with no variation in some features, which had only that of rounding."""
+        return replace(self, products=self.products * ~constant, squares=self.squares * ~constant)
+
     def memory(self) -> Array:
         """Each feature's lag-1 autocorrelation; 0 where it is constant, or no two neighbours are observed.
 
@@ -134,10 +138,11 @@ class CrossSums:
         correlation = 1 - self.steps.squares / np.maximum(self.steps.count, 1) / (2 * variance)
         return np.clip(known * correlation, -1, 1)
 
-    def regression(self, series_memory: Array) -> tuple[Array, Array, Array]:
+    def regression(self, series_memory: Array, removed: int = 1) -> tuple[Array, Array, Array]:
         """The slope, correlation and two-sided p-value (L, D), for series with these lag-1 autocorrelations (L).
 
-        All are NaN where there are fewer than three rows, or the series is constant over them. A constant feature
+        `removed` counts the terms, the mean among them, that were fitted to each feature and taken from it. All are
+        NaN where there are fewer than three rows, or the series is constant over them. A constant feature
         has a slope and correlation of 0.
         """
         sums, raw = np.split(self.powers[1:], 2)
@@ -151,7 +156,7 @@ class CrossSums:
         together = np.maximum(self.steps.count, 1) / np.maximum(count - 1, 1)
         whole = np.maximum(count / together, 3)
         size = count / (1 + together * (whole / size_for_correlation(whole, series_memory[:, None], self.memory()) - 1))
-        freedom = np.maximum(size - 2, 1)
+        freedom = np.maximum(size * (1 - (removed - 1) / count) - 2, 1)
         return cross / spread, correlation, scipy.special.betainc(freedom / 2, 0.5, 1 - correlation**2)
 
 

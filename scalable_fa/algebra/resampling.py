@@ -17,7 +17,7 @@ import numpy as np
 from scalable_fa.algebra.moments import Moments, Sums
 from scalable_fa.algebra.packed import unpack
 from scalable_fa.algebra.panel import Panel, Scaling, row_hash
-from scalable_fa.algebra.scatter import Gram
+from scalable_fa.algebra.scatter import CACHE_ROWS, Gram
 from scalable_fa.algebra.types import Array
 
 CONSTANT_BELOW = 1e-12  # of a feature's raw squares; centred squares this small are only rounding
@@ -88,11 +88,13 @@ def count_runs(shape: tuple[int, ...], axis: int, block: int) -> int:
 class GroupProducts:
     """The kernel of each group's sums of products of (1, row), packed, and of its number of rows.
 
-    One more group, the last, holds the part of the weights that is in every resample.
+    One more group, the last, holds the part of the weights that is in every resample. Products are taken in
+    `dtype`, and summed in float64.
     """
 
     draws: Draws
     scaling: Scaling
+    dtype: type = np.float64
 
     def __call__(self, panel: Panel) -> Sums:
         panel = panel.weighted()
@@ -105,10 +107,10 @@ class GroupProducts:
         sizes = np.zeros(len(products))
 
         def add(group: int, some: Panel) -> None:
-            if len(some.index):
-                rows = self._extended(some)
-                (rows.T @ rows).take(triangle, out=products[group], mode="clip")
-                sizes[group] = len(rows)
+            for start in range(0, len(some.index), CACHE_ROWS):
+                rows = self._extended(some.take(slice(start, start + CACHE_ROWS)))
+                products[group] += (rows.T @ rows).take(triangle, mode="clip")
+                sizes[group] += len(rows)
 
         if panel.weights is not None:
             drawn = self.draws.drawn_part(panel.weights)
@@ -120,10 +122,10 @@ class GroupProducts:
 
     def _extended(self, panel: Panel) -> Array:
         """The usable rows, centred, after a column of ones, and times the roots of their weights."""
-        rows = self.scaling.rows(panel)[0]
+        rows = self.scaling.rows(panel, self.dtype)[0]
         if rows.observed is not None:
             raise ValueError("X has gaps, and the data of the model's fit had none. Pass the data that was fitted.")
-        extended = np.column_stack([np.ones(len(rows)), rows.values])
+        extended = np.column_stack([np.ones(len(rows), self.dtype), rows.values])
         return extended if panel.weights is None else extended * np.sqrt(rows.weights[:, None])
 
 

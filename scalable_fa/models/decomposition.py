@@ -54,7 +54,7 @@ class Decomposition(Model):
         fitted = rearranged(self.fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
         return copy.deepcopy(self._holding(fitted | {"congruence_": np.abs(matched)}))
 
-    def regress(self, X: Any, other: Any) -> xr.Dataset:
+    def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
         """Map how another field varies with each component, in one pass over it.
 
         Each feature is regressed on each component alone, over the samples where both are known.
@@ -65,6 +65,9 @@ class Decomposition(Model):
             Samples by the model's features, which give the scores.
         other : array, DataFrame, xarray object or path
             Any features, on any grid. Its samples are matched to those of `X` by label, or else by position.
+        anomalies : bool, default False
+            Whether to take from `other` its own climatology and trend, of the kinds that the model removed. That takes
+            one more pass. By default it is used as it is.
 
         Returns
         -------
@@ -74,7 +77,7 @@ class Decomposition(Model):
             `other`. If that has several variables, each has its own, such as `slope_rain`.
         """
         table = self.match_input(X)
-        return regressing.regress(table, self._scores(None), self.n_components_, self._scores_needs(), other)
+        return regressing.regress(self, table, self._scores(None), self._scores_needs(), other, anomalies)
 
     def flip(self, components: Any) -> Self:
         """Reverse the signs of some components, and so of their scores.

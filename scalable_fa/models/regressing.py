@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,9 +13,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.baseline import Baseline, Design
 from scalable_fa.algebra.cross_sums import CrossSums
 from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.panel import Panel
+from scalable_fa.algebra.regression import Regression, is_flat
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Field, Layout
 from scalable_fa.data.opening import as_input
@@ -24,8 +27,10 @@ from scalable_fa.data.table import Table, open_table
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.budget import MIB, Needs, Resources, require_memory, schedule
 from scalable_fa.engine.matrix import Matrix, Part
+from scalable_fa.models.anomalies import design_for
 from scalable_fa.models.applying import reduce_rows
-from scalable_fa.models.base import RowFunction
+from scalable_fa.models.base import Model, RowFunction
+from scalable_fa.models.checks import check_choice
 from scalable_fa.models.fitting import Input, naming_features
 from scalable_fa.solvers.costs import FLOAT
 
@@ -37,8 +42,16 @@ TITLES = {
 }
 
 
-def regress(table: Table, scores_of: RowFunction, count: int, needs: Needs, other: Any) -> xr.Dataset:
-    """What `Decomposition.regress` gives, for a table whose panels have `count` scores, which take `needs` to find."""
+def regress(
+    model: Model, table: Table, scores_of: RowFunction, needs: Needs, other: Any, anomalies: bool
+) -> xr.Dataset:
+    """What `Decomposition.regress` gives, for a table whose panels' scores take `needs` to find."""
+    check_choice("anomalies", anomalies, (True, False))
+    if anomalies and model.anomalies_ is None:
+        raise ValueError(
+            "anomalies=True removes what the model removed, and it was fitted with no climatology or detrend."
+        )
+    count = model.n_components_
     table = table.with_sizes()
     field = _open_beside(other, table)
     shared, paired = pair_samples(table, field)
@@ -48,6 +61,7 @@ def regress(table: Table, scores_of: RowFunction, count: int, needs: Needs, othe
         warnings.warn(text, stacklevel=3)
     axis = time_axis(shared)
     length = shared.matrix.sample_shape[axis]
+    design = design_for(model, _with_time_last(shared, axis)) if anomalies else None
     scores = _scores(table, scores_of, count, needs, field)
     scores = np.moveaxis(scores, axis, -2).reshape(-1, count)
     own = _sums_of_scores(scores, length)
@@ -57,8 +71,8 @@ def regress(table: Table, scores_of: RowFunction, count: int, needs: Needs, othe
     kernel = partial(_cross_sums, scores, own.mean, deviation, length)
     paired = _with_time_last(paired, axis)
     with naming_features(paired.layout):
-        sums = reduce_rows(paired, kernel, _needs(paired.matrix, count, 2 * scores.nbytes), "regression")
-    return _labelled(paired.layout, dict(zip(TITLES, sums.regression(own.memory()), strict=True)))
+        sums, removed = _sums_of_field(paired, kernel, _needs(paired.matrix, count, 2 * scores.nbytes), design)
+    return _labelled(paired.layout, dict(zip(TITLES, sums.regression(own.memory(), removed), strict=True)))
 
 
 def _open_beside(other: Any, table: Table) -> Table:
@@ -93,6 +107,22 @@ def _sums_of_scores(scores: Array, length: int) -> CrossSums:
     needs = _needs(matrix, 0, 0)
     kernel = partial(_cross_sums, scores[:, :0], np.zeros(0), np.zeros(0), length)
     return Blocks.local(matrix, needs).reduce(kernel, needs, "autocorrelation")
+
+
+def _sums_of_field(
+    field: Table, kernel: Callable[[Panel], CrossSums], needs: Needs, design: Design | None
+) -> tuple[CrossSums, int]:
+    """The sums of a field, or of its anomalies from a `design`, and how many terms that takes from each feature."""
+    if design is None:
+        return reduce_rows(field, kernel, needs, "regression"), 1
+    size = design.size * field.layout.width * FLOAT
+    fitting = replace(needs, statistic=(design.n_terms + 2) * size, solver=needs.solver + 4 * size)
+    found = reduce_rows(field, partial(Regression.of, design), fitting, "climatology").solve(design.harmonics)
+    coefficients = np.nan_to_num(found.values, posinf=0, neginf=0)
+    field = replace(field, matrix=replace(field.matrix, baseline=Baseline(design, coefficients)))
+    sums = reduce_rows(field, kernel, replace(needs, solver=fitting.solver), "regression")
+    raw_squares = sums.count * np.abs(coefficients).max(axis=0) ** 2
+    return sums.with_constants(is_flat(sums.centred_squares, sums.centred_squares, raw_squares)), found.rank
 
 
 def _cross_sums(scores: Array, mean: Array, deviation: Array, length: int, panel: Panel) -> CrossSums:

@@ -23,6 +23,8 @@ from scalable_fa.engine.matrix import Part
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.fitting import Input
 from scalable_fa.models.linear import FactorModel, Linear
+from scalable_fa.solvers.costs import float32_products
+from scalable_fa.solvers.krylov import SINGLE_SPREAD
 from scalable_fa.solvers.passes import FirstPass, Passes, TooFewRowsError
 from scalable_fa.solvers.resampling import groups_route, inner_route, resampled_spectra
 from scalable_fa.solvers.routes import Route
@@ -90,11 +92,23 @@ def _spread(model: Linear) -> float:
     return float(variances[-1] / variances[0]) if variances[0] > 0 else math.inf
 
 
+def _has_own_scales(model: Linear) -> bool:
+    """Whether each resample scales the features by its own deviations."""
+    return isinstance(model, FactorAnalysis) or bool(model.standardize)
+
+
+def _float32_serves(model: Linear, passes: Passes) -> bool:
+    """Whether float32 has the range for the features' products, and its rounding is far below every component."""
+    if _has_own_scales(model) or not float32_products(passes.matrix, "gram"):
+        return False
+    variance = safe_divide(model.feature_variance_, model.feature_weights_**2)
+    return _spread(model) < SINGLE_SPREAD and bool((np.abs(np.log10(variance[variance > 0])) < 20).all())
+
+
 def _routes(model: Linear, data: Input, draws: Draws, held: int) -> list[Route]:
     rows, width = data.shape
     routes = [groups_route(width, draws.n_groups, held)] if rows >= width else []
-    own_scales = isinstance(model, FactorAnalysis) or model.standardize
-    if not own_scales and data.table.matrix.order is None and rows < 4 * width:
+    if not _has_own_scales(model) and rows < 4 * width:
         routes.append(inner_route(data.shape, model.n_components_, len(draws.counts) - 1, held))
     return routes
 
@@ -103,8 +117,6 @@ def _draft(model: Linear) -> Any:
     """An unfitted model like this one, with its size and feature weights, for rows that are anomalies already."""
     settings = {"n_components": model.n_components_, "feature_weights": model.feature_weights_, "solver": "auto"}
     settings |= {"rotation": None, "climatology": None, "detrend": False}
-    if isinstance(model, FactorModel):
-        settings["n_init"] = 1
     return clone(model).set_params(**settings)
 
 
@@ -121,7 +133,8 @@ def _fitted(draft: Any, columns: Array, X: Any, **options: Any) -> Resample:
 def _by_moments(model: Linear, passes: Passes, draws: Draws) -> Iterator[Resample]:
     present = np.flatnonzero(~np.isnan(model.mean_))
     scaling = Scaling(present, present, model.mean_[present], np.ones(len(present)), model.missing)
-    sums = passes.blocks.reduce(GroupProducts(draws, scaling), passes.route.needs[0], "moments of groups")
+    kernel = GroupProducts(draws, scaling, np.float32 if _float32_serves(model, passes) else np.float64)
+    sums = passes.blocks.reduce(kernel, passes.route.needs[0], "moments of groups")
     columns = np.flatnonzero(model.modelled_features())
     draft = _draft(model)
     for moments in resampled_moments(sums, draws, scaling, model.n_features_in_):

@@ -38,8 +38,9 @@ def groups_route(width: int, groups: int, held: int) -> Route:
     """One pass to the products of each group of rows, and a fit to each resample's. The caller has `held` bytes."""
     statistic = (groups + 1) * packed_length(width + 1) * FLOAT
     between = statistic + SUMMED_TOGETHER * packed_length(width + 1) * FLOAT + square_needs("gram", width).solver + held
-    row = 3 * (width + 4) * FLOAT
-    return Route("moments", "gram", (Needs(row, statistic, between, 32 * MIB, between=between),), 1)
+    row = 2 * (width + 4) * FLOAT
+    panel = max(32 * MIB, 3 * statistic)  # every group's product has a fixed cost in each panel
+    return Route("moments", "gram", (Needs(row, statistic, between, panel, between=between),), 1)
 
 
 def inner_route(shape: Shape, count: int, resamples: int, held: int) -> Route:

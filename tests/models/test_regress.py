@@ -111,6 +111,23 @@ def test_samples_are_matched_by_label_and_maps_are_labelled():
     np.testing.assert_allclose(model.regress(pd.DataFrame(X, TIME), series).slope[:, 0], both.slope_index)
 
 
+def test_anomalies_of_the_other_field():
+    seasons = 9 * np.cos(np.outer(TIME.month, np.arange(8)))
+    first = xr.DataArray(X + seasons[:, :6], {"time": TIME}, ("time", "x"))
+    other = planted.hide(Y + seasons + np.arange(200)[:, None] / 20, 0.1)
+    other[:, 7] = -1.8
+    model = sfa.PCA(2, climatology="month", detrend=True).fit(first)
+    with pytest.warns(UserWarning, match="share only 180"):
+        found = model.regress(first, xr.DataArray(other, {"time": TIME}, ("time", "y"))[20:], anomalies=True)
+    design = np.c_[TIME.month.values[:, None] == np.arange(1, 13), (TIME - TIME[0]).days][20:]
+    by_hand = other[20:, :7].copy()
+    for column in by_hand.T:
+        seen = ~np.isnan(column)
+        column -= design @ np.linalg.lstsq(design[seen], column[seen])[0]
+    assert_like_pairwise_fits(found.isel(y=slice(7)), model.transform(first).values[20:], by_hand)
+    assert found.isel(y=7, component=0).to_dataarray().values.tolist() == [0, 0, 1]
+
+
 def test_each_input_is_read_once():
     first, first_reads = planted.counted(X, (30, 6))
     second, second_reads = planted.counted(Y, (45, 4))
@@ -124,6 +141,8 @@ def test_refusals():
         model.regress(X, Y[1:])
     with pytest.raises(ValueError, match="needs 3 samples"):
         model.regress(X[:2], Y[:2])
+    with pytest.raises(ValueError, match="no climatology"):
+        model.regress(X, Y, anomalies=True)
     with pytest.raises(ValueError, match="infinity"):
         model.regress(X, np.where(Y > 3, np.inf, Y))
 

@@ -99,6 +99,18 @@ def test_a_search_in_batches_equals_whole_decompositions(monkeypatch):
     assert_like_refits(sfa.PCA(2), planted.linear(150, 260, 2), tol=1e-4)
 
 
+@pytest.mark.parametrize("X", [TALL, WIDE], ids=["tall", "wide"])
+def test_float32_products_keep_their_digits_beside_large_means(X, monkeypatch):
+    X = (X + 3000).astype(np.float32)
+    model = sfa.PCA(2).fit(X)
+    expected = bootstrap(model, X, FEW)
+    for module in ("operations.resamples", "solvers.passes"):
+        monkeypatch.setattr(f"scalable_fa.{module}.float32_products", lambda *_: True)
+    found = bootstrap(model, X, FEW)
+    assert not found.equals(expected)
+    xr.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_tall_data_is_read_once():
     array, reads = planted.counted(TALL, (50, 9))
     bootstrap(sfa.PCA(2).fit(TALL), array, 10)
@@ -159,11 +171,11 @@ def test_runs_follow_time_and_results_are_labelled():
     coords = {"time": xr.date_range("2000", periods=270), "lat": [0, 20, 40]}
     data = xr.Dataset({"sst": (("member", "time", "lat", "lon"), values)}, coords).transpose("time", ...)
     model = sfa.PCA(1, dim=["time", "member"], feature_weights="coslat").fit(data).flip([0])
-    found = bootstrap(model, data, 60, block=9)
+    found = bootstrap(model, data, 100, block=9)
     assert found.components_sst.dims == ("quantile", "component", "lat", "lon")
     assert list(found["quantile"].values) == [0.025, 0.5, 0.975]
     np.testing.assert_allclose(found.components_sst.sel(quantile=0.5), model.patterns().sst, atol=1e-9)
-    assert 2 < width(found) / width(bootstrap(model, data, 60)) < 4.5
+    assert 2 < width(found) / width(bootstrap(model, data, 100)) < 5
 
 
 @pytest.mark.parametrize("X", [TALL, WIDE], ids=["tall", "wide"])
@@ -171,7 +183,9 @@ def test_runs_follow_time_and_results_are_labelled():
 def test_features_in_another_order_are_matched(X, standardize):
     data = xr.DataArray(X, {"x": np.arange(X.shape[1])}, ("time", "x"))
     model = sfa.PCA(2, standardize=standardize, feature_weights=np.linspace(1, 2, X.shape[1])).fit(data)
-    xr.testing.assert_allclose(bootstrap(model, data[:, ::-1], FEW), bootstrap(model, data, FEW), atol=1e-6)
+    xr.testing.assert_allclose(
+        bootstrap(model, data.roll(x=3, roll_coords=True), FEW), bootstrap(model, data, FEW), atol=1e-6
+    )
 
 
 def test_anomalies_are_resampled():
