@@ -96,7 +96,7 @@ class CrossSums:
             holes = gaps.sum(axis=0)
             patchy = np.flatnonzero((holes > 0) & (holes < len(gaps)))
             powers *= holes == 0
-            powers[:, patchy] = terms @ ~gaps[:, patchy]
+            powers[:, patchy] = terms @ ~np.take(gaps, patchy, axis=1)
         products = terms[: 1 + series.shape[1]] @ values
         return cls(shift, powers, products, np.einsum("nd,nd->d", values, values), Steps.of(panel, length))
 

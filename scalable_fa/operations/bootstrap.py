@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -60,8 +60,8 @@ def bootstrap(
     -------
     Dataset
         `explained_variance_ratio` and `components`, along `quantile` (0.025, 0.5 and 0.975) and `component`. The
-        middle share is corrected for bias, and the middle component is the estimate itself. After a fit to a Dataset
-        there are components for each of its variables, such as `components_sst`.
+        middle share is corrected for bias, and the middle component is the estimate itself. After a fit to several
+        variables, each has its own components, such as `components_sst`.
 
     Examples
     --------
@@ -139,7 +139,7 @@ class _Aligner:
         if (congruence < SAME_COMPONENT)[expected > 1e-6 * expected.max()].any():
             raise ValueError(
                 "A fit to X does not give this model's components. Pass the data and sample_weight of its fit. If the "
-                "model was made by with_prior, or by keep of other than the leading unrotated components, bootstrap "
+                "model was made by with_prior, or by keep of other than the leading components, bootstrap "
                 "the whole model and select from the result, with .sel(component=...)."
             )
         if not np.allclose(ratio, expected, rtol=SAME_SHARE, atol=1e-6 * expected.max()):
@@ -186,10 +186,10 @@ def _labelled(model: Linear, ratios: Array, components: Array) -> xr.Dataset:
     dims = ("quantile", "component")
     coords = {"quantile": list(QUANTILES), "component": np.arange(model.n_components_)}
     layout = model.layout_.avoiding({*dims, "components", "explained_variance_ratio"})
-    maps = layout.label(components, dims, attrs=False)
-    named = (
-        {f"components_{key}": item for key, item in maps.items()} if layout.kind == "dataset" else {"components": maps}
-    )
-    variables: dict[str, Any] = {name: item.assign_attrs(long_name="component") for name, item in named.items()}
+    maps = replace(layout, kind="dataset").label(components, dims, attrs=False)
+    variables: dict[str, Any] = {
+        f"components_{name}" if len(maps) > 1 else "components": item.assign_attrs(long_name="component")
+        for name, item in maps.items()
+    }
     variables["explained_variance_ratio"] = (dims, ratios, {"long_name": "share of the variance", "units": "1"})
     return xr.Dataset(variables, coords)

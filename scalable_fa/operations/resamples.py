@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,7 +54,7 @@ class Resample:
         return cls(loadings, deviation, float(fitted.explained_variance_ratio_.sum()))
 
 
-def resamples_of(model: Linear, data: Input, draws: Draws, held: int) -> Iterator[Resample]:
+def resamples_of(model: Linear, data: Input, draws: Draws, held: int) -> Generator[Resample, None, None]:
     """The result for each row of `draws.counts`, in the quickest way that is exact. The caller has `held` bytes."""
     obstacle = _obstacle(model)
     for route in [] if obstacle else _routes(model, data, draws, held):
@@ -151,12 +151,12 @@ def _by_inner_products(model: Linear, passes: Passes, draws: Draws) -> Iterator[
     for spectrum, weight in resampled_spectra(first, passes, scaling, draws, model.n_components_, _spread(model)):
         if isinstance(model, FactorModel) and len(spectrum.values):
             loadings = spectrum.isotropic()[0].T
-            explained = np.vdot(loadings, loadings)
+            explained = float(np.vdot(loadings, loadings))
         else:
             loadings = spectrum.vectors * np.sqrt(spectrum.values * weight / max(weight - 1, 1e-9))[:, None]
-            explained = spectrum.values.sum()
+            explained = float(spectrum.values.sum())
         loadings *= unit
-        yield Resample(loadings, deviation, float(safe_divide(explained, np.asarray(spectrum.total))))
+        yield Resample(loadings, deviation, explained / (spectrum.total or 1))
 
 
 def _by_refitting(model: Linear, data: Input, draws: Draws) -> Iterator[Resample]:

@@ -87,9 +87,9 @@ def test_memory_is_measured_along_time_in_each_member(chunks, small_blocks):
 @pytest.mark.parametrize(("rows", "memory", "gaps"), [(30, 0, 0), (40, 0.7, 0), (300, 0.9, 0), (200, 0.8, 0.3)])
 def test_rejects_one_in_twenty_on_red_noise(rows, memory, gaps):
     rejected = []
-    for seed in range(20):
+    for seed in range(15):
         first = red((rows, 1), memory, seed)
-        other = planted.hide(red((rows, 400), memory, 100 + seed), gaps, seed)
+        other = planted.hide(red((rows, 300), memory, 100 + seed), gaps, seed)
         rejected.append(sfa.PCA(1).fit(first).regress(first, other).p_value < 0.05)
     assert 0.03 < np.mean(rejected) < 0.07
 

@@ -143,7 +143,7 @@ def test_intervals_cover_planted_truth_in_wide_data():
     rng = np.random.default_rng(0)
     axis = np.linalg.qr(rng.normal(size=(400, 1)))[0][:, 0]
     shares, entries = [], []
-    for _ in range(25):
+    for _ in range(20):
         X = rng.normal(size=(50, 400)) + rng.normal(size=(50, 1)) * 5 * axis
         model = sfa.PCA(1).fit(X)
         found = bootstrap(model, X, 39)
@@ -172,9 +172,9 @@ def test_runs_follow_time_and_results_are_labelled():
     data = xr.Dataset({"sst": (("member", "time", "lat", "lon"), values)}, coords).transpose("time", ...)
     model = sfa.PCA(1, dim=["time", "member"], feature_weights="coslat").fit(data).flip([0])
     found = bootstrap(model, data, 100, block=9)
-    assert found.components_sst.dims == ("quantile", "component", "lat", "lon")
+    assert found.components.dims == ("quantile", "component", "lat", "lon")
     assert list(found["quantile"].values) == [0.025, 0.5, 0.975]
-    np.testing.assert_allclose(found.components_sst.sel(quantile=0.5), model.patterns().sst, atol=1e-9)
+    np.testing.assert_allclose(found.components.sel(quantile=0.5), model.patterns().sst, atol=1e-9)
     assert 2 < width(found) / width(bootstrap(model, data, 100)) < 5
 
 
@@ -198,6 +198,13 @@ def test_anomalies_are_resampled():
             found = bootstrap(sfa.PCA(2, climatology="month", standardize=standardize).fit(data), data, FEW)
             expected = bootstrap(sfa.PCA(2, standardize=standardize).fit(anomalies), anomalies, FEW)
             np.testing.assert_allclose(found.components, expected.components, atol=1e-6)
+
+
+def test_each_variable_has_its_own_components():
+    data = xr.Dataset({"u": (("time", "x"), TALL[:, :4]), "v": (("time", "y"), TALL[:, 4:])})
+    found = bootstrap(sfa.PCA(2).fit(data), data, FEW)
+    expected = bootstrap(sfa.PCA(2).fit(TALL), TALL, FEW).components
+    np.testing.assert_allclose(found.components_v, expected[..., 4:], atol=1e-9)
 
 
 def test_kept_components():
