@@ -105,7 +105,7 @@ class Baseline:
 
     @cached_property
     def _known(self) -> Array:
-        return np.isfinite(self.coefficients).all(axis=0)
+        return np.all(np.isfinite(self.coefficients), axis=0)
 
     @cached_property
     def _zero_for_unknown(self) -> Array:

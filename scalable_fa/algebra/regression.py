@@ -7,6 +7,7 @@ those of X and Z, so the pass that finds B also finds them.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -236,7 +237,7 @@ class Regressed(Storable):
         """The same with some groups at the end that have no rows, if the scatter is exact."""
         moments = self.moments
         last = {name: getattr(moments, name) for name in ("seen", "holes", "count")}
-        vectors = {name: np.pad(vector, (0, more), "edge") for name, vector in last.items()}
+        vectors: dict[str, Any] = {name: np.pad(vector, (0, more), "edge") for name, vector in last.items()}
         vectors |= {name: np.pad(getattr(moments, name), (0, more)) for name in ("mean", "squares")}
         scatter = moments.scatter
         if isinstance(scatter, Gram):

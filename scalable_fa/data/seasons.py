@@ -157,4 +157,4 @@ def _clock(calendar: str, unit: str) -> str:
 def period_of(table: Table) -> Period | None:
     """The span of a table's times, if it has any."""
     times = find_times(table)
-    return times and times.period()
+    return times.period() if times else None

@@ -57,7 +57,7 @@ class Labels:
     def _as_numbers(self, values: Any) -> Array:
         if isinstance(values, xr.CFTimeIndex):
             elapsed = cftime.date2num(values.values, f"microseconds since {EPOCH}", self.calendar)
-            return elapsed / (86400e6 * year_length(self.calendar))
+            return np.asarray(elapsed) / (86400e6 * year_length(self.calendar))
         if self.are_dates:
             days = (values.values.astype("datetime64[us]") - np.datetime64(EPOCH)) / np.timedelta64(1, "D")
             return days / GREGORIAN_YEAR

@@ -39,7 +39,7 @@ def scheme_for(model: Any) -> Scheme | None:
 def design_for(model: Any, table: Table) -> Design | None:
     """What a fit of a model to a table regresses its features on, if anything."""
     scheme = scheme_for(model)
-    return scheme and scheme.begun_on(table).design(table, growing=True)
+    return scheme.begun_on(table).design(table, growing=True) if scheme else None
 
 
 def attributes(first: FirstPass, period: Period | None = None) -> dict[str, Any]:

@@ -119,6 +119,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         design = anomalies.design_for(self, data.table)
         routes = fitting.routes_for(problem, data.shape, self.missing, design)
         times = find_times(data.table)
+        period = times.period() if times else None
         treatment = replace(self.treatment(layout), design=design, lag=time_lag(data.table, times))
         saving = (
             None if checkpoint is None else open_checkpoint(checkpoint, self, data.table, treatment.weights, design)
@@ -128,7 +129,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             store_notes = data.notes()
             problem = self._with_start(problem, data.table, start_from)
             first = FirstPass.of_rows(passes, treatment, problem.rider(passes, treatment.lag))
-            fitted, notes = self._results(problem, problem.solve(first, passes), layout, times and times.period())
+            fitted, notes = self._results(problem, problem.solve(first, passes), layout, period)
         return self._publish(fitted, [*store_notes, *notes], layout, passes.count)
 
     def problem(self) -> Problem:

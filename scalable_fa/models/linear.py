@@ -127,7 +127,7 @@ class Linear(Decomposition):
         scheme = scheme_for(self)
         if scheme is not None:
             scheme = earlier.scheme if earlier and earlier.scheme else scheme.begun_on(table)
-        design = scheme and scheme.design(table, growing=True)
+        design = scheme.design(table, growing=True) if scheme else None
         with data.passes([for_anomalies(batch_route(form, data.shape), data.shape, design)], layout=layout) as passes:
             (found,) = survey(passes, replace(self.treatment(layout), design=design))
         summary = Summary(found.raw() if design else found, layout, passes.epsilon, period=period_of(table))

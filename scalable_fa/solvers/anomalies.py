@@ -43,7 +43,7 @@ class Removal:
     @property
     def seen_groups(self) -> Array:
         """Which groups had a row that counts."""
-        return ~np.isnan(self.coefficients.values[self.design.n_terms :]).all(axis=1)
+        return ~np.all(np.isnan(self.coefficients.values[self.design.n_terms :]), axis=1)
 
     def notes(self, used: Array) -> list[Note]:
         """What the user should know of the features that are `used`."""

@@ -292,7 +292,8 @@ def test_a_checkpoint_knows_the_times(tmp_path):
     for solver in ("gram", "krylov"):
         model = sfa.PCA(2, climatology="month", solver=solver)
         first = clone(model).fit(data, checkpoint=tmp_path / solver)
-        assert_array_equal(model.fit(data, checkpoint=tmp_path / solver).transform(data), first.transform(data))
+        assert_array_equal(model.fit(data, checkpoint=tmp_path / solver).components_, first.components_)
+        assert_array_equal(model.climatology_, first.climatology_)
     with pytest.raises(ValueError, match="times"):
         model.fit(data.assign_coords(time=pd.date_range("1990", periods=150)), checkpoint=tmp_path / solver)
 

@@ -95,7 +95,8 @@ def test_rotated_modes_come_in_falling_variance(kind, method):
 def test_rotated_heights_and_their_lack_of_errors(shared):
     heights = sfa.open_data(shared / "climate/hgt_djf.nc")
     rotated = sfa.PCA(10, feature_weights="coslat").fit(heights).rotate("varimax")
-    assert_allclose(rotated.explained_variance_ratio_[:3], [0.171, 0.151, 0.143], atol=5e-4)
+    # From xeofs 3.0 with rtol=1e-14, on the grid without its pole, which has no weight.
+    assert_allclose(rotated.explained_variance_ratio_[:4], [0.1711, 0.1513, 0.1399, 0.1048], atol=1e-4)
     assert "eigenvalue_errors" not in rotated.to_dataset()
     with pytest.raises(ValueError, match="rotated"):
         rotated.eigenvalue_errors()
