@@ -114,8 +114,9 @@ class Krylov:
         projected[:, earlier:] = coupling.T
         projected[earlier:, earlier:] = (coupling[:, earlier:] + coupling[:, earlier:].T) / 2
         values, turn = np.linalg.eigh(projected)
-        values = values[::-1]
-        coordinates = turn.T[::-1]
+        # Copies are laid out as a checkpoint restores them, so that a resumed search gives the same bits.
+        values = values[::-1].copy()
+        coordinates = turn.T[::-1].copy()
         if following is None:
             following = orthonormal(residual, basis, lengths)
             residual = residual @ following.T
