@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from scalable_fa.models.pca import PCA as PCA
     from scalable_fa.models.ppca import PPCA as PPCA
     from scalable_fa.models.registry import load as load
+    from scalable_fa.operations.bootstrap import bootstrap as bootstrap
     from scalable_fa.operations.planning import plan as plan
     from scalable_fa.operations.selection import select as select
     from scalable_fa.operations.summarizing import summarize as summarize
@@ -41,6 +42,7 @@ _HOMES = {
     "load": "scalable_fa.models.registry",
     "plan": "scalable_fa.operations.planning",
     "select": "scalable_fa.operations.selection",
+    "bootstrap": "scalable_fa.operations.bootstrap",
     "update": "scalable_fa.operations.update",
     "report": "scalable_fa.reporting",
     "TryLaterError": "scalable_fa.engine.files",
