@@ -297,7 +297,8 @@ def _peak(matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regr
     row_bytes = sum(part.width * part.reading_bytes * (2 if part.entries else 1) for part in matrix.parts)
     if any(need.compact for need in needs):  # rows that are a view of an array in memory are copied once
         row_bytes = max(row_bytes, matrix.stored_bytes / matrix.shape[0] / COPIES)
-    reading = int(COPIES * rows * row_bytes)
+    excess = 0 if regroup else max(part.excess_bytes for part in matrix.parts)
+    reading = int(COPIES * (rows * row_bytes + excess))
     running = 0
     for need in needs:
         tasks = blocks / blocks_per_task(matrix, need, blocks, resources.slots)

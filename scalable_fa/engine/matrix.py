@@ -26,7 +26,8 @@ class Part:
     `source` is a Dask array, or anything with `shape`, `dtype` and indexing by a tuple of slices. If it has `chunks`,
     in Dask's form, it is only ever read in whole chunks. `in_memory` sources cost nothing to read. A `gathered` Dask
     array has chunks that were parked on disk, and may be sliced anywhere once all of them are. `order` is that in
-    which the feature axes are flattened, if it is not the source's.
+    which the feature axes are flattened, if it is not the source's. `excess_bytes` is the most that a read decodes at
+    once and then discards, as where the source is a small part of each stored chunk.
     """
 
     source: Any
@@ -34,6 +35,7 @@ class Part:
     in_memory: bool = False
     gathered: bool = False
     order: tuple[int, ...] | None = None
+    excess_bytes: int = 0
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -80,7 +82,9 @@ class Part:
     @property
     def chunk_bytes(self) -> int:
         """Bytes that reading the largest chunk takes."""
-        return 0 if self.chunks is None else int(self.reading_bytes * math.prod(max(sizes) for sizes in self.chunks))
+        if self.chunks is None:
+            return 0
+        return max(self.excess_bytes, int(self.reading_bytes * math.prod(max(sizes) for sizes in self.chunks)))
 
     def box(self, samples: Box) -> Box:
         """The index of all features of some samples."""

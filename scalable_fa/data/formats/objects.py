@@ -16,7 +16,7 @@ import zarr
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import Decoded, Decoding, Reading, netcdf_fill
 from scalable_fa.data.formats.frames import ColumnsSource, FrameSource
-from scalable_fa.data.formats.graphs import simplified
+from scalable_fa.data.formats.graphs import simplified, sources_within
 from scalable_fa.data.formats.hdf5 import hdf5_source
 from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.formats.netcdf import netcdf_source
@@ -134,7 +134,8 @@ def variable_part(variable: xr.Variable, name: Hashable, sample_axes: tuple[int,
 
 def _part(source: Any, sample_axes: tuple[int, ...]) -> Part:
     in_memory = source.in_memory if isinstance(source, Source) else not isinstance(source, da.Array)
-    return Part(source, sample_axes, in_memory)
+    excess = max((item.excess_bytes for item in sources_within(source)), default=0)
+    return Part(source, sample_axes, in_memory, excess_bytes=excess)
 
 
 def _left_to_decode(variable: xr.Variable) -> Decoding | None:

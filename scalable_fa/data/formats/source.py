@@ -32,6 +32,7 @@ class Source:
     chunks : the boxes that are cheap to read, in Dask's form; None if any box is
     in_memory : whether reading costs nothing
     nnz : the stored entries, if reads give sparse arrays and the number is known
+    excess_bytes : the most that a read decodes at once and then discards
     """
 
     shape: tuple[int, ...]
@@ -39,6 +40,7 @@ class Source:
     chunks: Chunks | None = None
     in_memory: bool = False
     nnz: int | None = None
+    excess_bytes: int = 0
 
     def read(self, box: Box) -> Any:
         """The values in a box that is not empty: an array with NaN for gaps, or a SciPy sparse one."""
