@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable
 
 import cftime
 import numpy as np
@@ -90,16 +91,22 @@ def _match_field(expected: Layout, field: Field, found: Layout, other: Field) ->
     return np.ravel(columns[np.ix_(*takes.values())])
 
 
+def is_occasion(layout: Layout, name: Hashable) -> bool:
+    """Whether a scalar coordinate tells when the samples were taken, or which run they are from."""
+    scalar = layout.coords.variables[name]
+    described = f"{name}_{scalar.attrs.get('standard_name', name)}".lower()
+    timed = is_time(layout.coords, name) or scalar.dtype.kind == "m" or isinstance(scalar.values[()], cftime.datetime)
+    return timed or bool(OCCASIONS.search(described)) or str(name) == "number"
+
+
 def differing_scalars(expected: Layout, dataset: xr.Dataset) -> tuple[str, ...]:
     """A warning for each scalar coordinate, such as a pressure level, at which the data is not where the model was."""
     doubts = []
     for name, ours in expected.coords.variables.items():
         if ours.ndim or name not in dataset.coords or grids.is_grid_mapping(name, ours):
             continue
-        described = f"{name}_{ours.attrs.get('standard_name', name)}".lower()
-        timed = is_time(expected.coords, name) or ours.dtype.kind == "m" or isinstance(ours.values[()], cftime.datetime)
         theirs = dataset[name].variable
-        if timed or theirs.ndim > 1 or OCCASIONS.search(described) or str(name) == "number":
+        if theirs.ndim > 1 or is_occasion(expected, name):
             continue
         if not same_values(name, ours.set_dims(dict(theirs.sizes)), theirs):
             doubts.append(
