@@ -5,6 +5,7 @@ from __future__ import annotations
 import typer
 
 from scalable_fa.cli import applying, fitting, inspecting, updating
+from scalable_fa.cli.parsing import Command
 
 app = typer.Typer(
     help="PCA, probabilistic PCA, factor analysis, mixtures of factor analysers and ICA for data larger than memory.",
@@ -25,9 +26,10 @@ for command in (
     updating.update,
     fitting.plan,
     inspecting.info,
+    inspecting.export,
     inspecting.report,
 ):
-    app.command(short_help=command.__doc__)(command)
+    app.command(cls=Command, short_help=command.__doc__)(command)
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ import typer
 import scalable_fa as sfa
 from scalable_fa.cli.fitting import check_output
 from scalable_fa.cli.flags import Input, Output, Overwrite, Saved, command
+from scalable_fa.cli.inputs import open_input
 from scalable_fa.cli.running import Running
 
 Dims = Annotated[
@@ -23,7 +24,7 @@ Dims = Annotated[
 def _opened(
     method: str,
     saved: str,
-    source: str,
+    source: list[str],
     output: str | None,
     overwrite: bool,
     dim: list[str] | None,
@@ -33,13 +34,13 @@ def _opened(
     from scalable_fa.models.registry import ABLE, MODELS
 
     model = sfa.load(saved)
-    data = sfa.open_data(source, **running.reading)
     if not isinstance(model, ABLE[method]):
         able = ", ".join(name for name, kind in MODELS.items() if issubclass(kind, ABLE[method]))
         raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")
+    data = open_input(source, running.reading, model.layout_)
     model.set_params(dim=dim or model.dim)
     if output is not None:
-        check_output(output, overwrite, source, saved)
+        check_output(output, overwrite, *source, saved)
     with running.started():
         yield model, data
     if output is not None:

@@ -11,6 +11,7 @@ import typer
 
 import scalable_fa as sfa
 from scalable_fa.cli.flags import NAMED_WEIGHTS, Input, Output, Overwrite, Settings, command, read_values
+from scalable_fa.cli.inputs import open_input
 from scalable_fa.cli.running import NOT_CONVERGED, Running
 
 
@@ -79,9 +80,9 @@ def fit(
     from scalable_fa.data.locations import shown
 
     model = settings.estimator()
-    data = sfa.open_data(source, **running.reading)
+    data = open_input(source, running.reading)
     weights = None if settings.feature_weights in NAMED_WEIGHTS else settings.feature_weights
-    check_output(output, overwrite, source, checkpoint, sample_weight, weights, settings.init, is_model=True)
+    check_output(output, overwrite, *source, checkpoint, sample_weight, weights, settings.init, is_model=True)
     with running.started():
         model.fit(data, sample_weight=sample_weight and read_values(sample_weight), checkpoint=checkpoint)
     model.save(output, overwrite)
@@ -99,7 +100,7 @@ def plan(
 ) -> None:
     """Predict the solver, passes and peak memory of a fit, from metadata alone."""
     model = settings.estimator()
-    data = sfa.open_data(source, **running.reading)
+    data = open_input(source, running.reading)
     with running.started():
         found = sfa.plan(model, data)
     typer.echo(json.dumps(dataclasses.asdict(found), indent=2) if as_json else found)

@@ -16,7 +16,11 @@ from typer import Option
 from scalable_fa.cli.running import guarded
 
 Input = Annotated[
-    str, typer.Argument(metavar="INPUT", help="A path, URL or quoted glob of Zarr, NetCDF, HDF5, AnnData or .npy data.")
+    list[str],
+    typer.Argument(
+        metavar="INPUT...",
+        help="Paths, URLs or quoted globs of Zarr, NetCDF, HDF5, AnnData or .npy data, joined in the order given.",
+    ),
 ]
 Saved = Annotated[str, typer.Argument(metavar="MODEL", help="A model that `fit` saved.")]
 Output = Annotated[str, Option("--output", "-o", help="Where to write the result.")]
@@ -63,7 +67,7 @@ class Settings:
     random_state: Annotated[int | None, Option(help="The seed. Default: 0.")] = None
     center: Annotated[bool | None, Option("--center/--no-center", help="pca: subtract the mean.")] = None
     whiten: Annotated[bool | None, Option("--whiten/--no-whiten", help="pca: scores of unit variance.")] = None
-    rotation: Annotated[str | None, Option(help="fa: varimax, quartimax, promax or oblimin.")] = None
+    rotation: Annotated[str | None, Option(help="pca, ppca, fa: varimax, quartimax, promax or oblimin.")] = None
     min_uniqueness: Annotated[float | None, Option(help="fa, mfa: the floor on noise over variance.")] = None
     bayesian: Annotated[
         bool | None, Option("--bayesian/--no-bayesian", help="A prior on the loadings. Default: where gaps need it.")

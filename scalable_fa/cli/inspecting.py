@@ -1,14 +1,14 @@
-"""`info` and `report`."""
+"""`info`, `export` and `report`."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import scalable_fa as sfa
-from scalable_fa.cli.fitting import check_apart
+from scalable_fa.cli.fitting import check_apart, check_output
 from scalable_fa.cli.flags import Output, Overwrite, Saved, command
 
 
@@ -23,6 +23,32 @@ def info(
 
     model = sfa.load(saved)
     typer.echo(printing.as_json(model) if as_json else printing.as_text(model, cutoff))
+
+
+@command
+def export(
+    saved: Saved,
+    output: Annotated[str, typer.Option("--output", "-o", help="A .nc file, or else a Zarr store.")],
+    kind: Annotated[
+        str | None, typer.Option(help="Write only these patterns: component, regression, correlation or mean.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a model's fitted quantities, or its patterns, with their coordinates."""
+    from scalable_fa.data.locations import shown
+
+    model = sfa.load(saved)
+    check_output(output, overwrite, saved)
+    sfa.write(model.to_dataset() if kind is None else _named(model.patterns(kind), kind), output, overwrite)
+    typer.echo(f"Wrote {shown(output)}")
+
+
+def _named(patterns: Any, kind: str) -> Any:
+    """Patterns as a Dataset. Those of an input that had no name are called `patterns`."""
+    import xarray as xr
+
+    dataset = patterns if isinstance(patterns, xr.Dataset) else patterns.to_dataset(name=patterns.name or "patterns")
+    return dataset.assign_attrs(kind=kind)
 
 
 @command

@@ -24,6 +24,13 @@ class Running:
     var: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A variable to use; repeat for several. Default: all.")
     ] = None
+    sel: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="DIM=LABELS",
+            help="Use only a part, such as level=500, lat=20:60, time=1990: or level=500,850; repeat for several.",
+        ),
+    ] = None
     missing_value: Annotated[
         list[float] | None, typer.Option(metavar="CODE", help="A stored number that means missing, such as -9999.")
     ] = None
@@ -51,6 +58,7 @@ class Running:
             "missing_value": self.missing_value or None,
             "valid_range": self.valid_range,
             "concat_dim": self.concat_dim,
+            "sel": selection(self.sel, "--sel"),
         }
 
     @contextmanager
@@ -78,6 +86,19 @@ class Running:
     def say(self, text: str) -> None:
         if not self.quiet:
             typer.echo(text)
+
+
+def selection(texts: list[str] | None, flag: str) -> dict[str, str] | None:
+    """The uses of a flag such as `--sel`, as the argument `sel` of `open_data`."""
+    chosen: dict[str, str] = {}
+    for text in texts or ():
+        name, _, labels = (piece.strip() for piece in text.partition("="))
+        if not (name and labels):
+            raise ValueError(f"{flag} takes DIM=VALUE or DIM=FROM:TO, such as level=500 or lat=20:60, not {text!r}.")
+        if name in chosen:
+            raise ValueError(f"{flag} names {name!r} twice. For several labels, write {name}={chosen[name]},{labels}.")
+        chosen[name] = labels
+    return chosen or None
 
 
 class Stopped(BaseException):

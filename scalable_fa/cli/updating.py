@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 from scalable_fa.cli.flags import Input, Settings, command
+from scalable_fa.cli.inputs import as_path
 from scalable_fa.cli.running import NOT_CONVERGED, Running
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def update(
     with running.started():
         outcome = operation.update(
             estimator,
-            source,
+            as_path(source),
             state,
             holdback=holdback,
             frozen=frozen,

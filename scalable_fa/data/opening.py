@@ -12,6 +12,8 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from scalable_fa.data.concatenation import Files, same_labels
+from scalable_fa.data.conventions import is_time
 from scalable_fa.data.formats import hdf5
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import Reading
@@ -22,6 +24,7 @@ from scalable_fa.data.formats.source import Source, lazily
 from scalable_fa.data.formats.zarr_groups import open_zarr, open_zipped
 from scalable_fa.data.joining import join_arrays, join_datasets
 from scalable_fa.data.locations import Place, find, is_path, is_zarr, shown
+from scalable_fa.data.selecting import Selection, checked, select_labels
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -34,6 +37,7 @@ def open_data(
     concat_dim: str | None = None,
     missing_value: float | Sequence[float] | None = None,
     valid_range: bool = True,
+    sel: Selection | None = None,
 ) -> xr.Dataset | da.Array:
     """Open Zarr stores and NetCDF, HDF5, AnnData or `.npy` files lazily, as something that any model can fit.
 
@@ -53,6 +57,12 @@ def open_data(
         A stored code that means missing, such as -9999, beside any that the file declares.
     valid_range : bool, default True
         Whether values outside a variable's `valid_range`, `valid_min` or `valid_max` are gaps.
+    sel : dict, optional
+        The part to use, by label, such as `{"level": 500, "lat": slice(20, 60), "time": "1990:1999"}`. Only the chunks
+        that hold it are read. A key is a dimension, or any coordinate along one. A single label removes its dimension,
+        unless that is time. A range includes its ends, in whichever order the coordinate runs, and may be open. A list,
+        or text with commas, takes several. A partial date stands for all of its year, month or day. Longitudes go from
+        west to east in either convention, and are renumbered to rise where they cross the grid's seam.
 
     Returns
     -------
@@ -65,7 +75,7 @@ def open_data(
     FileNotFoundError
         If nothing matches `path`.
     ValueError
-        If a file is of another format, a variable is not there, or the files cannot be joined.
+        If a file is of another format, a variable or label is not there, or the files cannot be joined.
 
     Examples
     --------
@@ -81,18 +91,38 @@ def open_data(
     if not is_path(path):
         raise TypeError(f"open_data needs a path, a glob, a URL or a list of them, not {path!r}.")
     reading = reading_of(variables, missing_value, valid_range)
+    sel = checked(sel)
     places = find(path, storage_options)
     if repeated := [name for name, count in Counter(map(str, places)).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is among the files more than once. Give each once.")
     opened: dict[str, Any] = {str(place): open_one(place, reading) for place in places}
     if all(isinstance(item, xr.Dataset) for item in opened.values()):
-        return join_datasets(opened, reading.variables, concat_dim, listed=isinstance(path, list | tuple))
+        return _joined(opened, reading, concat_dim, sel, listed=isinstance(path, list | tuple))
+    if sel:
+        raise ValueError(f"{shown(path)} is a bare array and has no labels to select by. Leave out sel (--sel).")
     if reading.variables or concat_dim is not None:
         unwanted = "the variable names" if reading.variables else "concat_dim, as its files are joined by rows"
         raise ValueError(f"{shown(path)} is a bare array and has no variables or dimensions. Leave out {unwanted}.")
     joined = join_arrays(opened)
     array = lazily(joined) if isinstance(joined, Source) else joined
     return numbered_dataset({"values": array}) if array.ndim > 2 and _is_hdf5(places[0]) else array
+
+
+def _joined(files: Files, reading: Reading, concat_dim: str | None, sel: Selection, listed: bool) -> xr.Dataset:
+    """The selected part of some files. Where they share a grid, each is cut first, which reads less."""
+    shared = {name: wanted for name, wanted in sel.items() if name != concat_dim and _same_in_all(files, name)}
+    if shared:
+        files = {path: select_labels(dataset, shared) for path, dataset in files.items()}
+    joined = join_datasets(files, reading.variables, concat_dim, listed)
+    # A name that the chosen variables lack is among the rest, to be refused.
+    rest = {name: wanted for name, wanted in sel.items() if name not in shared or name not in joined.coords}
+    return select_labels(joined, rest) if rest else joined
+
+
+def _same_in_all(files: Files, dim: str) -> bool:
+    first, *others = files.values()
+    labelled = all(dim in dataset.indexes for dataset in files.values()) and not is_time(first, dim)
+    return bool(others) and labelled and all(same_labels(first, dataset, dim) for dataset in others)
 
 
 def reading_of(variables: str | Sequence[str] | None, missing_value: Any, valid_range: bool) -> Reading:

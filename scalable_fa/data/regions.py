@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from scalable_fa.algebra.types import Array
 from scalable_fa.data import grids
 from scalable_fa.data.coordinates import along, close_to, matching_role, positions, same_values
+from scalable_fa.data.formats.windows import take
 from scalable_fa.data.layout import Field, Layout
 
 MOST_WINDOWS = 16  # places to try for a curvilinear grid, whose halo may repeat a cell
@@ -22,19 +22,19 @@ def cut_to_model(dataset: xr.Dataset, names: list[Hashable], expected: Layout) -
     A dimension that cannot be cut by its labels is left whole, for `match` to refuse.
     """
     for name, field in zip(names, expected.fields, strict=True):
+        cuts = {}
         complaint = f"The grid of {'the data' if name == '__values__' else repr(name)} is not the model's"
         for dim, size in zip(field.dims, field.shape, strict=True):
             if dataset.sizes[dim] > size and (found := along(expected.coords, dataset, dim, complaint)):
                 key, places = found
                 if not _only_counts(key, expected, dataset):
                     _refuse_finer(key, expected.coords, dataset, complaint)
-                    dataset = dataset.isel({dim: _as_slice(np.unique(places))})
-        dataset = dataset.isel(_window(expected, field, dataset))
+                    cuts[dim] = np.unique(places)
+        if cuts:
+            dataset = take(dataset, cuts)
+        if window := _window(expected, field, dataset):
+            dataset = take(dataset, {dim: np.arange(side.start, side.stop) for dim, side in window.items()})
     return dataset
-
-
-def _as_slice(places: Array) -> slice | Array:
-    return slice(int(places[0]), int(places[-1]) + 1) if places[-1] - places[0] + 1 == len(places) else places
 
 
 def _only_counts(key: Hashable, expected: Layout, dataset: xr.Dataset) -> bool:

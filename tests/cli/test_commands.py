@@ -84,7 +84,7 @@ def test_variables_and_dimensions():
         ("fit absent.zarr --model pca -o out", 2, "absent.zarr"),
         ("fit x.zarr --model pca -k 13 -o out", 2, "the limit is 12"),
         ("fit x.zarr --model pca -k many -o out", 2, "'minka'"),
-        ("fit x.zarr --model pca --rotation varimax -o out", 2, "--rotation does not apply"),
+        ("fit x.zarr --model ica --rotation varimax -o out", 2, "--rotation does not apply"),
         ("fit x.zarr --model pca --memory 10MB -o out", 1, "--memory"),
         ("fit x.zarr --model pca -o model.zarr", 2, "--overwrite"),
         ("fit x.zarr --model pca -o x.zarr --overwrite", 2, "would replace"),

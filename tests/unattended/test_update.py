@@ -7,6 +7,7 @@ import pytest
 import xarray as xr
 import zarr
 from fsspec.implementations.local import LocalFileSystem
+from numpy.testing import assert_allclose
 
 import scalable_fa as sfa
 from scalable_fa.engine.files import exclusive
@@ -367,3 +368,25 @@ def test_a_fit_that_stops_short_is_published_with_its_own_code():
     stored("in.zarr", ROWS, (50, 6))
     assert not update("in.zarr", "--max-iter", 1, model="fa", code=3)["published"]["converged"]
     assert latest().n_samples_ == 700
+
+
+def test_a_selection_is_followed_and_sealed():
+    def flags(sel):
+        return [word for name, labels in sel.items() for word in ("--sel", f"{name}={labels}")]
+
+    values = np.random.default_rng(0).normal(size=(60, 2, 6))
+    coords = {"time": np.arange(60), "level": [850, 500], "x": np.arange(6.0)}
+    field = xr.Dataset({"v": (("time", "level", "x"), values)}, coords)
+    field.isel(time=slice(35)).to_zarr("in.zarr", encoding={"v": {"chunks": (10, 1, 3)}}, consolidated=False)
+    sel = {"level": 500, "x": "0:2", "time": "13:"}
+    assert update("in.zarr", *flags(sel))["published"]["rows"] == 22
+    field.isel(time=slice(35, None)).to_zarr("in.zarr", append_dim="time", consolidated=False)
+    array = zarr.open_array("in.zarr/v")
+    array[:10] = array[:, 0] = array[:, :, 3:] = 7  # none of which is selected
+    Path("in.zarr/v/c/5/0/0").unlink()
+    same = {"time": slice(13, None), "x": slice(0.0, 2.0), "level": 500.0}
+    assert sfa.update(sfa.PCA(2), "in.zarr", STATE, sel=same).published["rows_added"] == 25
+    assert_allclose(latest().mean_, values[13:, 1, :3].mean(0))
+    assert_refused("sel=", *flags(sel | {"level": 850}))
+    array[25, 1, 0] = 7
+    assert_refused("rows 7 to 16 has changed", *flags(sel))

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from scalable_fa.data.formats.windows import whole_of
 from scalable_fa.data.formats.zarr_arrays import zarr_of
 from scalable_fa.data.integrity import absent_chunks_allowed
 from scalable_fa.data.locations import shown
@@ -100,7 +101,7 @@ def _reads_as_nan(piece: Piece) -> bool:
 def _check_filled(growth: Growth, row: int) -> None:
     table = growth.table
     for part, field, values in zip(table.matrix.parts, table.layout.fields, growth.values(row, row + 1), strict=True):
-        stored = zarr_of(part.source)
+        stored = zarr_of(whole_of(part.source))
         fill = np.nan if stored is None else stored.array.fill_value or 0
         # A lone number may well be zero, or missing.
         if values.size > 1 and (np.isnan(values).all() or (values == fill).all()):

@@ -23,6 +23,7 @@ from scalable_fa.data.matching import match
 from scalable_fa.data.opening import Paths
 from scalable_fa.data.output.publishing import PathLike, check_output
 from scalable_fa.data.output.writing import write
+from scalable_fa.data.selecting import Selection, described
 from scalable_fa.data.weights import feature_weights
 from scalable_fa.engine.checkpoint import Identity
 from scalable_fa.engine.files import TryLaterError, exclusive, naming_failures
@@ -70,6 +71,7 @@ def update(
     concat_dim: str | None = None,
     missing_value: float | Sequence[float] | None = None,
     valid_range: bool = True,
+    sel: Selection | None = None,
 ) -> Outcome:
     """Bring a saved model up to date with a growing input, reading only the new rows.
 
@@ -93,7 +95,7 @@ def update(
         Start again from the first row. The old model stays until the new one is whole.
     storage_options : dict, optional
         Passed to fsspec for `source`.
-    concat_dim, missing_value, valid_range
+    concat_dim, missing_value, valid_range, sel
         How to read `source`, as for `open_data`. They must be the same in every run.
 
     Returns
@@ -113,7 +115,7 @@ def update(
         previous = _previous(folder, rebuild)
         if frozen and previous is None:
             raise ValueError(f"There is no model in {state} to keep frozen. Run once without --frozen.")
-        options = {"concat_dim": concat_dim, "missing_value": missing_value, "valid_range": valid_range}
+        options = {"concat_dim": concat_dim, "missing_value": missing_value, "valid_range": valid_range, "sel": sel}
         growth = Growth.open(source, variables, estimator.dim, storage_options, **options)
         run = _Run(estimator, growth, growth.pieces(), folder, previous, rebuild or previous is None)
         stop = max(growth.length - holdback, 0)
@@ -206,6 +208,7 @@ class _Run:
             concat_dim=growth.options["concat_dim"],
             missing_value=None if codes is None else tuple(sorted(map(float, np.ravel(codes)))),
             valid_range=None if growth.options["valid_range"] else False,
+            sel=described(growth.options["sel"] or {}) or None,
         )
 
     def score(self, stop: int) -> Record | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from scalable_fa.data.formats.source import Source
 from scalable_fa.data.formats.zarr_arrays import zarr_of
 from scalable_fa.data.locations import Place, find, is_zarr, shown
 from scalable_fa.data.opening import Paths, open_data, open_one
+from scalable_fa.data.selecting import locate
 from scalable_fa.data.table import Dims, Table, open_table
 from scalable_fa.engine.files import TryLaterError
 
@@ -46,11 +47,12 @@ class Piece:
 
 @dataclass(frozen=True)
 class Variable:
-    """A stored array, and the axis along which it grows."""
+    """A stored array, and the axis along which it grows. `labels` has the index of each axis, or None."""
 
     name: str
     source: Source
     axis: int
+    labels: dict[Hashable, pd.Index | None] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,36 @@ class Growth:
         return [np.asarray(array) for array in arrays]
 
     def pieces(self) -> list[Piece]:
-        """Every chunk or file as it is now, from a listing."""
+        """Every chunk or file as it is now, from a listing. Under a selection, only those that hold some of it."""
+        if self.options.get("sel"):
+            return self._selected_pieces()
         self.files.invalidate_cache()
         return [piece for member in self._members for piece in self._pieces_of(*member)]
+
+    @cached_property
+    def _whole(self) -> Growth:
+        """The same input without the selection."""
+        layout = self.table.layout
+        variables = [str(item.name) for item in layout.fields]
+        options = self.options | {"sel": None}
+        return Growth.open(self.source, variables, layout.sample_dims, self.storage_options, **options)
+
+    def _selected_pieces(self) -> list[Piece]:
+        """The whole input's pieces that the selection touches, with their rows counted from its first."""
+        whole = self._whole
+        places = locate(whole.data, self.options["sel"])
+        rows = np.atleast_1d(places.pop(self.dim, 0))
+        if (np.diff(rows) != 1).any():
+            raise ValueError(f"An update needs one unbroken run of {self.dim!r}. Select it as FROM:TO, or as FROM:.")
+        skipped = int(rows[0])
+        indexes = whole.data.indexes
+        chosen = {dim: indexes[dim][np.atleast_1d(at)] for dim, at in places.items() if dim in indexes}
+        touched = cache(partial(_touches, chosen))
+        return [
+            replace(piece, first=max(piece.first - skipped, 0), stop=piece.stop - skipped)
+            for piece in whole.pieces()
+            if piece.stop > skipped and piece.first < skipped + self.length and touched(piece.variable, piece.column)
+        ]
 
     @cached_property
     def _members(self) -> list[tuple[str, int, int, list[Variable] | None]]:
@@ -163,7 +192,13 @@ class Growth:
             return [Variable("", as_part(opened).source, 0)]
         names = [field.name for field in self.table.layout.fields if field.name in opened]
         return [
-            Variable(str(name), as_part(opened[name].data).source, opened[name].dims.index(self.dim)) for name in names
+            Variable(
+                str(name),
+                as_part(opened[name].data).source,
+                opened[name].dims.index(self.dim),
+                {dim: opened.indexes.get(dim) for dim in opened[name].dims},
+            )
+            for name in names
         ]
 
     def _pieces_of(self, path: str, first: int, stop: int, variables: list[Variable] | None) -> Iterator[Piece]:
@@ -186,6 +221,19 @@ class Growth:
             key, start = f"{folder}/{stored.key(position)}", first + position[axis] * step
             version = _version(listed[key]) if key in listed else None
             yield Piece(key, start, start + step, version, variable, position[:axis] + position[axis + 1 :])
+
+
+def _touches(chosen: dict[Hashable, pd.Index], variable: Variable | None, column: tuple[int, ...]) -> bool:
+    """Whether a column of chunks may hold some of the labels that were chosen along each dimension."""
+    if variable is None:
+        return True
+    stored: Any = zarr_of(variable.source)
+    axes = list(zip(variable.labels.items(), stored.stored_shape, strict=True))
+    del axes[variable.axis]
+    return all(
+        labels is None or dim not in chosen or labels[at * step : (at + 1) * step].isin(chosen[dim]).any()
+        for ((dim, labels), step), at in zip(axes, column, strict=True)
+    )
 
 
 def _version(info: dict[str, Any]) -> str:

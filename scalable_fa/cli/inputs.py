@@ -1,0 +1,111 @@
+"""Opening what a command reads: its files, the part of them that a model was fitted to, and a second field."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import scalable_fa as sfa
+from scalable_fa.cli.running import Running, selection
+
+if TYPE_CHECKING:
+    from scalable_fa.data.layout import Layout
+
+
+def as_path(paths: Sequence[str]) -> str | list[str]:
+    """One path stays alone, as the files of a glob are put in order and those of a list are not."""
+    return paths[0] if len(paths) == 1 else list(paths)
+
+
+def open_input(paths: Sequence[str], reading: dict[str, Any], layout: Layout | None = None) -> Any:
+    """The data at some paths. With a model's `layout`, it is taken at any single level or place of that model's."""
+    import xarray as xr
+
+    from scalable_fa.data.conventions import is_time
+    from scalable_fa.data.selecting import fitted_labels, select_labels
+
+    data = sfa.open_data(as_path(paths), **reading)
+    if not isinstance(data, xr.Dataset):
+        return data
+    for dim, index in data.indexes.items():
+        if len(paths) > 1 and is_time(data, dim) and not reading["concat_dim"] and not index.is_monotonic_increasing:
+            warnings.warn(
+                f"The files are joined in the order given, in which {dim!r} does not rise. To have them put in order, "
+                "give a glob in quotes.",
+                stacklevel=2,
+            )
+    implied = {} if layout is None else fitted_labels(layout, data)
+    implied = {name: label for name, label in implied.items() if name not in (reading["sel"] or {})}
+    return select_labels(data, implied) if implied else data
+
+
+@dataclass(frozen=True)
+class Second:
+    """The flags that give a second field."""
+
+    with_files: Annotated[
+        list[str] | None,
+        Option("--with", metavar="INPUT", help="The second field. Default, with --with-var or --with-sel: INPUT."),
+    ] = None
+    with_var: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Its variables. Default: those of --var if it has them, or all.")
+    ] = None
+    with_sel: Annotated[
+        list[str] | None, Option(metavar="DIM=LABELS", help="Its selection. Of --sel, it shares only that of samples.")
+    ] = None
+
+    @property
+    def given(self) -> bool:
+        return bool(self.with_files or self.with_var or self.with_sel)
+
+    @property
+    def files(self) -> list[str]:
+        return self.with_files or []
+
+    def check(self, needed: bool, who: str) -> None:
+        if needed and not self.given:
+            raise ValueError(f"{who} needs a second field. Give it with --with, or name its variable with --with-var.")
+        if self.given and not needed:
+            raise ValueError(f"{who} takes one field. --with, --with-var and --with-sel are for mca and cca.")
+
+    def open(self, first: Sequence[str], running: Running, dims: Any, layout: Layout | None = None) -> Any:
+        """The second field, read like the `first`. `dims` are the sample dimensions, if they were named."""
+        import numpy as np
+        import xarray as xr
+
+        from scalable_fa.data.conventions import is_time
+        from scalable_fa.data.selecting import select_labels
+
+        paths = self.files or first
+        own = selection(self.with_sel, "--with-sel")
+        variables = self.with_var or _held(paths, running.var)
+        data = open_input(paths, running.reading | {"variables": variables, "sel": own}, layout)
+        if not isinstance(data, xr.Dataset):
+            return data
+        samples = {dim for dim in data.dims if is_time(data, dim) or dim in np.atleast_1d(dims)}
+        shared = {
+            name: wanted
+            for name, wanted in (running.reading["sel"] or {}).items()
+            if name not in (own or {}) and (name in samples or (name in data.coords and samples & {*data[name].dims}))
+        }
+        return select_labels(data, shared) if shared else data
+
+
+def _held(paths: Sequence[str], variables: list[str] | None) -> list[str] | None:
+    """Some variables, if the files have all of them."""
+    from scalable_fa.data.formats.decoding import Reading
+    from scalable_fa.data.locations import find
+    from scalable_fa.data.opening import open_one
+
+    if not variables:
+        return None
+    lacking = set(variables)
+    for place in find(list(paths)):
+        lacking -= set(getattr(open_one(place, Reading()), "data_vars", ()))
+        if not lacking:
+            return variables
+    return None
