@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import typer
 
-from scalable_fa.cli import applying, fitting, inspecting, updating
+from scalable_fa.cli import applying, fitting, inspecting, significance, updating
 from scalable_fa.cli.parsing import Command
 
 app = typer.Typer(
-    help="PCA, probabilistic PCA, factor analysis, mixtures of factor analysers and ICA for data larger than memory.",
+    help="PCA, probabilistic PCA, factor analysis, mixtures of factor analysers, ICA, MCA and CCA for data larger than memory.",
     epilog="Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 written but not converged, 75 try later.",
     no_args_is_help=True,
     add_completion=False,
@@ -23,6 +23,8 @@ for command in (
     applying.score,
     applying.predict,
     applying.remove,
+    significance.regress,
+    significance.bootstrap,
     updating.update,
     fitting.plan,
     inspecting.info,

@@ -10,8 +10,8 @@ import typer
 
 import scalable_fa as sfa
 from scalable_fa.cli.fitting import check_output
-from scalable_fa.cli.flags import Input, Output, Overwrite, Saved, command
-from scalable_fa.cli.inputs import open_input
+from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, Saved, command
+from scalable_fa.cli.inputs import Second, fields_of, open_input
 from scalable_fa.cli.running import Running
 
 Dims = Annotated[
@@ -21,7 +21,7 @@ Dims = Annotated[
 
 
 @contextmanager
-def _opened(
+def opened(
     method: str,
     saved: str,
     source: list[str],
@@ -29,7 +29,9 @@ def _opened(
     overwrite: bool,
     dim: list[str] | None,
     running: Running,
+    *also_read: str | None,
 ) -> Iterator[tuple[Any, Any]]:
+    """A saved model that has a `method`, and its input, which for a model of two fields is the first."""
     from scalable_fa.data.locations import shown
     from scalable_fa.models.registry import ABLE, MODELS
 
@@ -37,10 +39,12 @@ def _opened(
     if not isinstance(model, ABLE[method]):
         able = ", ".join(name for name, kind in MODELS.items() if issubclass(kind, ABLE[method]))
         raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")
-    data = open_input(source, running.reading, model.layout_)
-    model.set_params(dim=dim or model.dim)
+    data = open_input(source, running.reading, fields_of(model)[0].layout_)
+    if dim:
+        for item in (model, *fields_of(model)):
+            item.set_params(dim=dim)
     if output is not None:
-        check_output(output, overwrite, *source, saved)
+        check_output(output, overwrite, *source, saved, *also_read)
     with running.started():
         yield model, data
     if output is not None:
@@ -61,14 +65,27 @@ def transform(
     saved: Saved,
     source: Input,
     output: Output,
+    second: Second,
+    modes: Modes,
     running: Running,
     method: Annotated[str | None, typer.Option(help="'bartlett' for fa, 'map' for ica.")] = None,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write each row's scores, as the variable `scores`."""
-    with _opened("transform", saved, source, output, overwrite, dim, running) as (model, data):
-        sfa.write(_dataset(model.transform(data, method), "scores", "component"), output, overwrite)
+    """Write each row's scores, as `scores`, or for two fields `scores_x` and `scores_y`."""
+    from scalable_fa.models.paired_results import as_one
+
+    with opened("transform", saved, source, output, overwrite, dim, running, *second.files) as (model, data):
+        fields = fields_of(modes.of(model))
+        inputs = [data]
+        if second.given:
+            second.check(len(fields) == 2, f"A {type(model).__name__} model")
+            inputs.append(second.open(source, running, model.dim, fields[1].layout_))
+        scores = [
+            _dataset(field.transform(item, method), "scores", "component")
+            for field, item in zip(fields, inputs, strict=False)
+        ]
+        sfa.write(as_one(*scores) if len(fields) == 2 else scores[0], output, overwrite)
 
 
 @command
@@ -82,7 +99,7 @@ def impute(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the input with its gaps filled."""
-    with _opened("impute", saved, source, output, overwrite, dim, running) as (model, data):
+    with opened("impute", saved, source, output, overwrite, dim, running) as (model, data):
         result = model.impute(data, std)
         if std:
             filled, spread = (_dataset(item, "values", "feature") for item in result)
@@ -104,7 +121,7 @@ def score(
     overwrite: Overwrite = False,
 ) -> None:
     """Print the mean log-likelihood of a row, or write each row's."""
-    with _opened("score", saved, source, output, overwrite, dim, running) as (model, data):
+    with opened("score", saved, source, output, overwrite, dim, running) as (model, data):
         if output is None:
             typer.echo(model.score(data))
         else:
@@ -122,7 +139,7 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Write each row's likeliest cluster under a mixture, as the variable `cluster`."""
-    with _opened("predict", saved, source, output, overwrite, dim, running) as (model, data):
+    with opened("predict", saved, source, output, overwrite, dim, running) as (model, data):
         result = (
             _dataset(model.predict_proba(data), "probability", "cluster")
             if proba
@@ -145,7 +162,7 @@ def remove(
 ) -> None:
     """Write the input without some of its ICA sources."""
     pieces = [piece.strip() for text in exclude for piece in text.split(",")]
-    with _opened("remove", saved, source, output, overwrite, dim, running) as (model, data):
+    with opened("remove", saved, source, output, overwrite, dim, running) as (model, data):
         sfa.write(
             model.remove(data, [int(piece) if piece.isdecimal() else piece for piece in pieces]),
             output,

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 import scalable_fa as sfa
-from scalable_fa.cli.flags import NAMED_WEIGHTS, Input, Output, Overwrite, Settings, command, read_values
-from scalable_fa.cli.inputs import open_input
+from scalable_fa.cli.flags import NAMED_WEIGHTS, Input, Output, Overwrite, SampleWeight, Settings, command, read_values
+from scalable_fa.cli.inputs import Second, open_input
 from scalable_fa.cli.running import NOT_CONVERGED, Running
 
 
@@ -55,6 +55,13 @@ def check_output(output: str, overwrite: bool, *inputs: str | None, is_model: bo
     check(output, overwrite)
 
 
+def _fields(source: list[str], settings: Settings, second: Second, running: Running) -> list[Any]:
+    """The one or two inputs of a fit."""
+    second.check(settings.paired, f"--model {settings.model}")
+    first = open_input(source, running.reading)
+    return [first, second.open(source, running, settings.dim)] if settings.paired else [first]
+
+
 @command
 def demo(rows: Annotated[int, typer.Option(min=1000, help="Rows of planted data.")] = 655_360) -> None:
     """Fit four models to a planted store and one to real data, and show what to try next."""
@@ -68,10 +75,9 @@ def fit(
     source: Input,
     output: Output,
     settings: Settings,
+    second: Second,
     running: Running,
-    sample_weight: Annotated[
-        str | None, typer.Option(help="A .npy, Zarr or NetCDF file with a weight for each row.")
-    ] = None,
+    sample_weight: SampleWeight = None,
     checkpoint: Annotated[str | None, typer.Option(metavar="DIR", help="Keep progress here; a rerun resumes.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -80,11 +86,13 @@ def fit(
     from scalable_fa.data.locations import shown
 
     model = settings.estimator()
-    data = open_input(source, running.reading)
+    fields = _fields(source, settings, second, running)
     weights = None if settings.feature_weights in NAMED_WEIGHTS else settings.feature_weights
-    check_output(output, overwrite, *source, checkpoint, sample_weight, weights, settings.init, is_model=True)
+    check_output(
+        output, overwrite, *source, *second.files, checkpoint, sample_weight, weights, settings.init, is_model=True
+    )
     with running.started():
-        model.fit(data, sample_weight=sample_weight and read_values(sample_weight), checkpoint=checkpoint)
+        model.fit(*fields, sample_weight=sample_weight and read_values(sample_weight), checkpoint=checkpoint)
     model.save(output, overwrite)
     running.say("\n".join([*overview_lines(model), f"Saved to {shown(output)}"]))
     if not model.converged_:
@@ -95,12 +103,13 @@ def fit(
 def plan(
     source: Input,
     settings: Settings,
+    second: Second,
     running: Running,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Predict the solver, passes and peak memory of a fit, from metadata alone."""
     model = settings.estimator()
-    data = open_input(source, running.reading)
+    fields = _fields(source, settings, second, running)
     with running.started():
-        found = sfa.plan(model, data)
+        found = sfa.plan(model, *fields)
     typer.echo(json.dumps(dataclasses.asdict(found), indent=2) if as_json else found)

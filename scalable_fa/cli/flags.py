@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -25,6 +26,7 @@ Input = Annotated[
 Saved = Annotated[str, typer.Argument(metavar="MODEL", help="A model that `fit` saved.")]
 Output = Annotated[str, Option("--output", "-o", help="Where to write the result.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing result.")]
+SampleWeight = Annotated[str | None, Option(help="A .npy, Zarr or NetCDF file with a weight for each row.")]
 NAMED_WEIGHTS = ("coslat", "area")
 
 
@@ -34,6 +36,8 @@ class Kind(StrEnum):
     fa = "fa"
     mfa = "mfa"
     ica = "ica"
+    mca = "mca"
+    cca = "cca"
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,16 @@ class Settings:
     ] = None
     dim: Annotated[
         list[str] | None, Option(metavar="NAME", help="A sample dimension; repeat for several. Default: time.")
+    ] = None
+    climatology: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="Remove a mean for each month, season, dayofyear, hour or coordinate; or harmonic."
+        ),
+    ] = None
+    detrend: Annotated[
+        int | None,
+        Option(metavar="[DEGREE]", help="Remove a line in time, or a polynomial. --no-detrend is the default."),
     ] = None
     standardize: Annotated[
         bool | None, Option("--standardize/--no-standardize", help="Divide each feature by its deviation.")
@@ -79,6 +93,9 @@ class Settings:
     prior: Annotated[str | None, Option(help="ica: auto, laplace or uniform.")] = None
     reduction: Annotated[str | None, Option(help="ica: pca or fa.")] = None
     max_samples: Annotated[int | None, Option(help="ica: find the rotation on this many rows.")] = None
+    n_pcs: Annotated[
+        str | None, Option(help="cca: the principal components to whiten, or a fraction; 10,20 gives each field's.")
+    ] = None
 
     def estimator(self) -> Any:
         from scalable_fa.models.registry import MODELS
@@ -94,12 +111,41 @@ class Settings:
             "dim": _one_or_all,
             "feature_weights": _weights,
             "init": _start,
+            "detrend": lambda degree: bool(degree) if degree in (0, 1) else degree,
+            "n_pcs": lambda text: tuple(map(_number, text.split(","))) if "," in text else _number(text),
         }
         estimator.set_params(
             **{name: readers[name](value) if name in readers else value for name, value in given.items()}
         )
-        estimator.problem()
+        if not self.paired:  # whose checks need the data
+            estimator.problem()
         return estimator
+
+    @property
+    def paired(self) -> bool:
+        return self.model in (Kind.mca, Kind.cca)
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The flags that choose among a saved model's components. Both go by its own numbers, which start at 0."""
+
+    keep: Annotated[
+        str | None, Option(metavar="K|NUMBERS", help="Use the leading K components, or a list such as 0,2 or 3,.")
+    ] = None
+    flip: Annotated[str | None, Option(metavar="NUMBERS", help="Reverse the signs of these, such as 0,2.")] = None
+
+    def of(self, model: Any) -> Any:
+        for name, text in (("flip", self.flip), ("keep", self.keep)):
+            if text is None:
+                continue
+            if not hasattr(model, name):
+                raise ValueError(f"--{name} does not apply to a {type(model).__name__} model.")
+            if not re.fullmatch(r"\d+(, ?\d+)*,?", text):
+                raise ValueError(f"--{name} takes a number, or numbers with commas between, not {text!r}.")
+            numbers = [int(number) for number in re.findall(r"\d+", text)]
+            model = getattr(model, name)(numbers[0] if name == "keep" and "," not in text else numbers)
+        return model
 
 
 def _number(text: str) -> int | float | str:

@@ -21,6 +21,13 @@ def as_path(paths: Sequence[str]) -> str | list[str]:
     return paths[0] if len(paths) == 1 else list(paths)
 
 
+def fields_of(model: Any) -> tuple[Any, ...]:
+    """The model of each field: the two of an MCA or a CCA, or else the model itself."""
+    from scalable_fa.models.paired import Paired
+
+    return model.fields_ if isinstance(model, Paired) else (model,)
+
+
 def open_input(paths: Sequence[str], reading: dict[str, Any], layout: Layout | None = None) -> Any:
     """The data at some paths. With a model's `layout`, it is taken at any single level or place of that model's."""
     import xarray as xr

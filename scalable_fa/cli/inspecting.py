@@ -9,7 +9,8 @@ import typer
 
 import scalable_fa as sfa
 from scalable_fa.cli.fitting import check_apart, check_output
-from scalable_fa.cli.flags import Output, Overwrite, Saved, command
+from scalable_fa.cli.flags import Modes, Output, Overwrite, Saved, command
+from scalable_fa.cli.inputs import fields_of
 
 
 @command
@@ -29,26 +30,33 @@ def info(
 def export(
     saved: Saved,
     output: Annotated[str, typer.Option("--output", "-o", help="A .nc file, or else a Zarr store.")],
+    modes: Modes,
     kind: Annotated[
-        str | None, typer.Option(help="Write only these patterns: component, regression, correlation or mean.")
+        str | None,
+        typer.Option(
+            help="Write only patterns: component, regression, correlation, mean, homogeneous or heterogeneous."
+        ),
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a model's fitted quantities, or its patterns, with their coordinates."""
     from scalable_fa.data.locations import shown
 
-    model = sfa.load(saved)
+    model = modes.of(sfa.load(saved))
     check_output(output, overwrite, saved)
-    sfa.write(model.to_dataset() if kind is None else _named(model.patterns(kind), kind), output, overwrite)
+    sfa.write(model.to_dataset() if kind is None else _patterns(model, kind), output, overwrite)
     typer.echo(f"Wrote {shown(output)}")
 
 
-def _named(patterns: Any, kind: str) -> Any:
-    """Patterns as a Dataset. Those of an input that had no name are called `patterns`."""
+def _patterns(model: Any, kind: str) -> Any:
+    """A model's patterns as one Dataset. Those of an input that had no name are called `patterns`."""
     import xarray as xr
 
-    dataset = patterns if isinstance(patterns, xr.Dataset) else patterns.to_dataset(name=patterns.name or "patterns")
-    return dataset.assign_attrs(kind=kind)
+    from scalable_fa.models.paired_results import as_one
+
+    found = [field.patterns(kind) for field in fields_of(model)]
+    named = [item if isinstance(item, xr.Dataset) else item.to_dataset(name=item.name or "patterns") for item in found]
+    return (as_one(*named) if len(named) == 2 else named[0]).assign_attrs(kind=kind)
 
 
 @command

@@ -6,6 +6,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+LIST_TYPE = "<list[str]>"
+
 
 class Command(TyperCommand):
     """A command whose `--detrend` may lack its degree, and whose `--with` takes all the files that a shell gives it."""
@@ -18,6 +20,10 @@ class Command(TyperCommand):
         if "--with" in flags and not any(word.startswith("-") for word in args[:arguments]):
             args = _with_each_file(args)
         return super().parse_args(ctx, args)
+
+    def get_help(self, ctx: Any) -> str:
+        """Without the Python type that Typer puts after an argument that takes several values."""
+        return super().get_help(ctx).replace(LIST_TYPE, " " * len(LIST_TYPE))
 
 
 def _with_degree(args: list[str]) -> list[str]:
