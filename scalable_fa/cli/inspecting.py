@@ -1,15 +1,16 @@
-"""`info` and `report`."""
+"""`info`, `export` and `report`."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import scalable_fa as sfa
-from scalable_fa.cli.fitting import check_apart
-from scalable_fa.cli.flags import Output, Overwrite, Saved, command
+from scalable_fa.cli.fitting import check_apart, check_output
+from scalable_fa.cli.flags import Modes, Output, Overwrite, Saved, command
+from scalable_fa.cli.inputs import fields_of
 
 
 @command
@@ -23,6 +24,39 @@ def info(
 
     model = sfa.load(saved)
     typer.echo(printing.as_json(model) if as_json else printing.as_text(model, cutoff))
+
+
+@command
+def export(
+    saved: Saved,
+    output: Annotated[str, typer.Option("--output", "-o", help="A .nc file, or else a Zarr store.")],
+    modes: Modes,
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            help="Write only patterns: component, regression, correlation, mean, homogeneous or heterogeneous."
+        ),
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a model's fitted quantities, or its patterns, with their coordinates."""
+    from scalable_fa.data.locations import shown
+
+    model = modes.of(sfa.load(saved))
+    check_output(output, overwrite, saved)
+    sfa.write(model.to_dataset() if kind is None else _patterns(model, kind), output, overwrite)
+    typer.echo(f"Wrote {shown(output)}")
+
+
+def _patterns(model: Any, kind: str) -> Any:
+    """A model's patterns as one Dataset. Those of an input that had no name are called `patterns`."""
+    import xarray as xr
+
+    from scalable_fa.models.paired_results import as_one
+
+    found = [field.patterns(kind) for field in fields_of(model)]
+    named = [item if isinstance(item, xr.Dataset) else item.to_dataset(name=item.name or "patterns") for item in found]
+    return (as_one(*named) if len(named) == 2 else named[0]).assign_attrs(kind=kind)
 
 
 @command
