@@ -12,6 +12,7 @@ from scalable_fa.cli import app
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_COMMANDS = {"README.md", "climate.md"}  # pages whose last shell block runs on what their Python wrote
 
 
 def blocks(page, language):
@@ -26,7 +27,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for block in blocks(page, "python"):
         exec(compile(block, page.name, "exec"), names)
     plt.close("all")
-    if page.name == "README.md":
+    if page.name in WITH_COMMANDS:
         for line in blocks(page, "sh")[-1].splitlines():
             result = CliRunner().invoke(app, shlex.split(line)[1:])
             assert result.exit_code == 0, result.output

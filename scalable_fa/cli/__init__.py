@@ -8,7 +8,7 @@ from scalable_fa.cli import applying, fitting, inspecting, significance, updatin
 from scalable_fa.cli.parsing import Command
 
 app = typer.Typer(
-    help="PCA, probabilistic PCA, factor analysis, mixtures of factor analysers, ICA, MCA and CCA for data larger than memory.",
+    help="PCA, probabilistic PCA, factor analysis and its mixtures, ICA, MCA and CCA for data larger than memory.",
     epilog="Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 written but not converged, 75 try later.",
     no_args_is_help=True,
     add_completion=False,

@@ -21,13 +21,17 @@ def regress(
     second: Second,
     modes: Modes,
     running: Running,
+    anomalies: Annotated[
+        bool, Option("--anomalies", help="Remove the second field's own climatology and trend, as the model did.")
+    ] = False,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write another field's slope, correlation and p-value on each component."""
     second.check(True, "regress")
     with opened("regress", saved, source, output, overwrite, dim, running, *second.files) as (model, data):
-        sfa.write(modes.of(model).regress(data, second.open(source, running, model.dim)), output, overwrite)
+        other = second.open(source, running, model.dim)
+        sfa.write(modes.of(model).regress(data, other, anomalies=anomalies), output, overwrite)
 
 
 @command
