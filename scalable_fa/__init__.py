@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from scalable_fa.models.factor_analysis import FactorAnalysis as FactorAnalysis
     from scalable_fa.models.ica import ICA as ICA
     from scalable_fa.models.mixture import MixtureOfFactorAnalyzers as MixtureOfFactorAnalyzers
+    from scalable_fa.models.paired import CCA as CCA
+    from scalable_fa.models.paired import MCA as MCA
     from scalable_fa.models.pca import PCA as PCA
     from scalable_fa.models.ppca import PPCA as PPCA
     from scalable_fa.models.registry import load as load
@@ -34,6 +36,8 @@ _HOMES = {
     "FactorAnalysis": "scalable_fa.models.factor_analysis",
     "MixtureOfFactorAnalyzers": "scalable_fa.models.mixture",
     "ICA": "scalable_fa.models.ica",
+    "MCA": "scalable_fa.models.paired",
+    "CCA": "scalable_fa.models.paired",
     "Summary": "scalable_fa.data.summary",
     "summarize": "scalable_fa.operations.summarizing",
     "open_data": "scalable_fa.data.opening",

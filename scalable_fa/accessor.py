@@ -9,11 +9,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import xarray as xr
 
 if TYPE_CHECKING:
-    from scalable_fa.models.registry import ICA, PCA, PPCA, FactorAnalysis, MixtureOfFactorAnalyzers
+    from scalable_fa.models.registry import CCA, ICA, MCA, PCA, PPCA, FactorAnalysis, MixtureOfFactorAnalyzers
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _COMMON_PARAMETERS = """\
+climatology : str, optional
+    A seasonal cycle to remove: a mean for each "month", "season", "dayofyear" or "hour", or for each value of a
+    sample coordinate that is named; or three annual harmonics, with "harmonic". New data is given raw.
+detrend : bool or int, default False
+    True removes a line in time, and a number a polynomial of that degree.
 dim : str or sequence of str, optional
     The dimensions along which the samples lie; all others are features. By default time, or else the first
     of two.
@@ -23,8 +28,8 @@ standardize : bool or str, default False
 feature_weights : array, DataArray, Dataset, "coslat" or "area", optional
     A weight for each feature, of which 0 masks it. The names weight the cells of a grid by area.
 missing : {"marginalize", "drop_rows", "drop_features", "mean", "raise"}
-    What to do about scattered NaN. The default is "marginalize", which fits the observed entries. ICA cannot
-    do that, and its default is "drop_rows".
+    What to do about scattered NaN. The default is "marginalize", which fits the observed entries. ICA, MCA and
+    CCA cannot do that, and their default is "drop_rows".
 tol : float, optional
     The tolerance at which an iterative solver stops. By default each solver has its own.
 max_iter : int, default 1000
@@ -57,10 +62,17 @@ class Accessor:
         self._data = data
 
     def _fit(
-        self, estimator: Any, *arguments: Any, sample_weight: Any = None, checkpoint: Any = None, **parameters: Any
+        self,
+        estimator: Any,
+        *arguments: Any,
+        other: Any = None,
+        sample_weight: Any = None,
+        checkpoint: Any = None,
+        **parameters: Any,
     ) -> Any:
-        """Make an estimator and fit it to the data, giving each keyword to the call that takes it."""
-        return estimator(*arguments, **parameters).fit(self._data, sample_weight=sample_weight, checkpoint=checkpoint)
+        """Make an estimator and fit it to the data and any `other`, giving each keyword to the call that takes it."""
+        model = estimator(*arguments, **parameters)
+        return model.fit(self._data, other, sample_weight=sample_weight, checkpoint=checkpoint)
 
     @_with_common_parameters
     def pca(self, n_components: Any = None, **options: Any) -> PCA:
@@ -78,6 +90,8 @@ class Accessor:
             Whether to subtract the mean.
         whiten : bool, default False
             Whether scores have unit variance.
+        rotation : {"varimax", "quartimax", "promax", "oblimin"}, optional
+            A rotation towards simple structure. The first two keep the components uncorrelated.
         {common_parameters}
 
         Returns
@@ -111,6 +125,8 @@ class Accessor:
             "scree", "parallel" and "bic". None keeps one less than the numerical rank.
         solver : {"auto", "closed_form", "gram", "em"}, default "auto"
             "auto" takes the closed form, or EM where there are gaps.
+        rotation : {"varimax", "quartimax", "promax", "oblimin"}, optional
+            A rotation towards simple structure. The first two keep the components uncorrelated.
         {common_parameters}
 
         Returns
@@ -253,3 +269,80 @@ class Accessor:
         from scalable_fa.models.ica import ICA
 
         return self._fit(ICA, n_components, **options)
+
+    @_with_common_parameters
+    def mca(self, other: Any, n_components: int | None = None, **options: Any) -> MCA:
+        """Fit maximum covariance analysis (MCA): the patterns of this field and of another that covary the most.
+
+        `dim`, `standardize` and `feature_weights` may each be a pair, with a value for either field.
+
+        Parameters
+        ----------
+        other : array, DataFrame, xarray object or path
+            The second field, on any grid. Its samples are matched to these by label.
+        n_components : int or None, default None
+            How many modes to keep. None keeps all that there are.
+        solver : {"auto", "covariance", "gram", "krylov"}, default "auto"
+            "covariance" takes memory for a features by features matrix, and "gram" for samples by samples. "krylov"
+            takes many passes and far less memory.
+        {common_parameters}
+
+        Returns
+        -------
+        MCA
+            The fitted model. Its `patterns` and its `transform` give a pair.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import xarray as xr
+        >>> import scalable_fa
+        >>> rng = np.random.default_rng(0)
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 12)) + rng.normal(size=(500, 12))
+        >>> data = xr.DataArray(values, dims=("time", "site"))
+        >>> [pattern.shape for pattern in data[:, :8].fa.mca(data[:, 8:], 2).patterns()]
+        [(2, 8), (2, 4)]
+        """
+        from scalable_fa.models.paired import MCA
+
+        return self._fit(MCA, n_components, other=other, **options)
+
+    @_with_common_parameters
+    def cca(self, other: Any, n_components: int | None = None, n_pcs: Any = None, **options: Any) -> CCA:
+        """Fit canonical correlation analysis (CCA): the scores of this field and of another that correlate the most.
+
+        `dim`, `standardize` and `feature_weights` may each be a pair, with a value for either field.
+
+        Parameters
+        ----------
+        other : array, DataFrame, xarray object or path
+            The second field, on any grid. Its samples are matched to these by label.
+        n_components : int or None, default None
+            How many modes to keep. None keeps all that there are.
+        n_pcs : int, float, None or a pair of them, default None
+            How many principal components of each field to use, or what fraction of its variance. None uses every
+            feature, which needs far more samples than features.
+        solver : {"auto", "covariance", "gram", "krylov"}, default "auto"
+            "covariance" takes memory for a features by features matrix, and "gram" for samples by samples. "krylov"
+            takes many passes and far less memory.
+        {common_parameters}
+
+        Returns
+        -------
+        CCA
+            The fitted model. Its `patterns` and its `transform` give a pair.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import xarray as xr
+        >>> import scalable_fa
+        >>> rng = np.random.default_rng(0)
+        >>> values = rng.normal(size=(500, 2)) @ rng.normal(size=(2, 12)) + rng.normal(size=(500, 12))
+        >>> data = xr.DataArray(values, dims=("time", "site"))
+        >>> [pattern.shape for pattern in data[:, :8].fa.cca(data[:, 8:], 2, n_pcs=3).patterns()]
+        [(2, 8), (2, 4)]
+        """
+        from scalable_fa.models.paired import CCA
+
+        return self._fit(CCA, n_components, n_pcs, other=other, **options)

@@ -39,9 +39,11 @@ class Features:
         count = np.where(used, moments.count, 1)
         scale = np.ones(len(used))
         if groups is not None:
+            scaled = groups >= 0
+            groups = groups + 1  # so that those that keep their scale, in the group -1, can be counted too
             spread = np.where(used, moments.squares / np.where(count > ONE_ROW, count - 1, count), 0)
             pooled = (np.bincount(groups, spread) / np.maximum(np.bincount(groups, used), 1))[groups]
-            scale = np.sqrt(np.where(pooled > 0, pooled, 1))
+            scale = np.sqrt(np.where(scaled & (pooled > 0), pooled, 1))
         mean = moments.mean if center else np.zeros(len(used))
         variance = moments.squares / count + (moments.mean - mean) ** 2
         coverage = np.where(moments.holes > 0, count / moments.weight, 1)

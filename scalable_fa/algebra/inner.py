@@ -63,6 +63,13 @@ class Snapshots(Storable):
             self.fills.merge(other.fills) if self.fills and other.fills else self.fills or other.fills,
         )
 
+    def beside(self, other: Snapshots) -> Snapshots:
+        """The merge with another field's features, in which `inner` is (2, N, N): each field's own."""
+        merged = replace(self, inner=None).merge(other)
+        if self.inner is None or other.inner is None:
+            return merged
+        return replace(merged, inner=np.stack([self.inner, other.inner]))
+
     def table(self, width: int) -> Array:
         """`features` over all features, with zero for those that have no value."""
         table = np.zeros((5, width))

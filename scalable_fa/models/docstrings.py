@@ -52,6 +52,34 @@ n_components_, n_features_in_, n_samples_ : numbers
     The last is the sum of the rows' weights.
 solver_, n_iter_, n_passes_, converged_, warnings_
     How the fit went. A pass is one read of the source.""",
+    "shared pair_parameters": """\
+solver : "auto", "covariance", "gram" or "krylov"
+    "covariance" takes memory for the square of the features of both fields, and "gram" for n_samples squared.
+    "krylov" takes many sweeps and far less memory. "auto" takes the quickest that fits the budget.
+climatology, detrend
+    As for `PCA`. They are removed from both fields.
+standardize, dim, feature_weights
+    As for `PCA`: one value for both fields, or a pair.
+missing : "drop_rows", "drop_features", "mean" or "raise"
+    What to do about scattered gaps. By default a sample with a gap is left out of both fields, with a warning. So is
+    one that is empty in either field, and a feature that is wholly missing is skipped, unless this is "raise".
+tol, max_iter, random_state
+    As for `PCA`.""",
+    "shared pair_attributes": """\
+squared_covariance_fraction_ : array of shape (n_components,)
+    Each singular value's square, over the sum of the squares of all of them.
+correlations_ : array of shape (n_components,)
+    Between each mode's two scores.
+components_ : pair of arrays of shape (n_components, n_features)
+    The weights that make each field's scores of its (x - mean_) * feature_weights_ / scale_.
+explained_variance_ratio_ : pair of arrays of shape (n_components,)
+    The share of each field's variance that each of its own scores explains.
+mean_, scale_, feature_weights_, climatology_, trend_, n_features_in_ : pairs
+    As for `PCA`.
+fields_ : pair of models
+    Each field as a model of one input, which any function that takes a fitted PCA's scores or patterns accepts.
+n_components_, n_samples_, period_, solver_, n_iter_, n_passes_, converged_, warnings_
+    As for `PCA`. A pass is one read of both fields.""",
 }
 
 

@@ -11,6 +11,7 @@ from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.ica import ICA
 from scalable_fa.models.mixins import Density, Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
+from scalable_fa.models.paired import CCA, MCA, Paired
 from scalable_fa.models.pca import PCA
 from scalable_fa.models.ppca import PPCA
 
@@ -21,6 +22,7 @@ MODELS: dict[str, type[Model]] = {
     "mfa": MixtureOfFactorAnalyzers,
     "ica": ICA,
 }
+PAIRED_MODELS: dict[str, type[Paired]] = {"mca": MCA, "cca": CCA}  # of two fields
 # The class of the models that each command applies to.
 ABLE: dict[str, type[Model]] = {
     "transform": Model,
@@ -50,4 +52,5 @@ def load(path: PathLike, storage_options: dict[str, Any] | None = None) -> Any:
     ValueError
         If it is damaged, or was written by a newer release.
     """
-    return storage.load(path, {model.__name__: model for model in MODELS.values()}, storage_options)
+    classes: list[type] = [*MODELS.values(), *PAIRED_MODELS.values()]
+    return storage.load(path, {kind.__name__: kind for kind in classes}, storage_options)

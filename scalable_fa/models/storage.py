@@ -28,6 +28,7 @@ from scalable_fa.models.quantities import arrays, facts
 from scalable_fa.models.stored_summary import summary_from_dataset, summary_to_dataset
 
 FORMAT_VERSION = 3
+FIELD_GROUPS = ("x", "y")  # of a model of two fields
 
 
 class DamagedModelError(ValueError):
@@ -70,33 +71,14 @@ def library_class(model: Any) -> type:
 
 def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None) -> None:
     """Publish a fitted model in the newest format."""
-    fitted = model.fitted_attributes()
     if (suffix := suffix_of(path)) in FILE_SUFFIXES:
         warnings.warn(
             f"A model is always a Zarr folder, so {shown(path)} will not be a {suffix} file. Give it a name such as "
             'model.zarr. For its arrays in NetCDF, use write(model.to_dataset(), "arrays.nc").',
             stacklevel=3,
         )
-    layout = model.layout_
-    summary = fitted.get("summary_")
-    fields = [
-        {"name": item.name, "dims": item.dims, "shape": item.shape, "attrs": item.attrs} for item in layout.fields
-    ]
-    coords, notes = _coordinates_to_store(layout.coords)
-    notes |= {"numbered": True} if layout.numbered else {}
-    description = {
-        "format_version": FORMAT_VERSION,
-        "model": library_class(model).__name__,
-        "parameters": {name: _parameter(value) for name, value in model.get_params(deep=False).items()},
-        "fitted": {name: "NaN" if value != value else value for name, value in facts(fitted).items()},
-        "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims, **notes},
-    }
-    groups = {
-        "": xr.Dataset({name.rstrip("_"): item for name, item in arrays(fitted).items()}),
-        "coordinates": coords,
-    }
-    if summary is not None:
-        groups["summary"] = summary_to_dataset(summary)
+    description, groups = _of_pair(model) if "fields_" in model.fitted_attributes() else _of_one_field(model)
+    description = {"format_version": FORMAT_VERSION, **description}
     with publish(path, overwrite, storage_options) as store, consolidating():
         for group, dataset in groups.items():
             storable(dataset).to_zarr(
@@ -111,6 +93,45 @@ def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str,
         checksums = {**_checksums(store), "description": _digest(content)}
         zarr.open_group(store, mode="r+").attrs.update({**content, "checksums": checksums})
         zarr.consolidate_metadata(store)
+
+
+def _named(model: Any) -> dict[str, Any]:
+    """A model's class and parameters."""
+    parameters = {name: _parameter(value) for name, value in model.get_params(deep=False).items()}
+    return {"model": library_class(model).__name__, "parameters": parameters}
+
+
+def _of_one_field(model: Any) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
+    """A model's description, and its groups by path."""
+    fitted = model.fitted_attributes()
+    layout = model.layout_
+    fields = [
+        {"name": item.name, "dims": item.dims, "shape": item.shape, "attrs": item.attrs} for item in layout.fields
+    ]
+    coords, notes = _coordinates_to_store(layout.coords)
+    notes |= {"numbered": True} if layout.numbered else {}
+    description = _named(model) | {
+        "fitted": {name: "NaN" if value != value else value for name, value in facts(fitted).items()},
+        "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims, **notes},
+    }
+    groups = {
+        "": xr.Dataset({name.rstrip("_"): item for name, item in arrays(fitted).items()}),
+        "coordinates": coords,
+    }
+    if (summary := fitted.get("summary_")) is not None:
+        groups["summary"] = summary_to_dataset(summary)
+    return description, groups
+
+
+def _of_pair(model: Any) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
+    """The same for a model of two fields, each of which is a model in a group of its own."""
+    descriptions = []
+    groups = {"": xr.Dataset()}
+    for name, field in zip(FIELD_GROUPS, model.fields_, strict=True):
+        description, own = _of_one_field(field)
+        descriptions.append(description)
+        groups |= {f"{name}/{path}".rstrip("/"): dataset for path, dataset in own.items()}
+    return _named(model) | {"fitted": {"fields_": descriptions}, "layout": None}, groups
 
 
 def _coordinates_to_store(coords: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
@@ -128,8 +149,8 @@ def _coordinates_to_store(coords: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any
     return coords, {key: note for key, note in notes.items() if note}
 
 
-def _stored_coordinates(store: Any, notes: dict[str, Any]) -> xr.Dataset:
-    coords = _group(store, "coordinates", decode_times=dict.fromkeys(notes.get("undecoded", ()), False) or True)
+def _stored_coordinates(store: Any, notes: dict[str, Any], group: str) -> xr.Dataset:
+    coords = _group(store, group, decode_times=dict.fromkeys(notes.get("undecoded", ()), False) or True)
     texts = {name: item.astype(object) for name, item in coords.variables.items() if item.dtype.kind == "T"}
     coords = renamed(coords.set_coords(list(coords.data_vars)).assign_coords(texts), notes.get("escaped", {}))
     return coords.set_index(dict(notes["stacked"])) if "stacked" in notes else coords
@@ -212,7 +233,11 @@ def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, A
     return _rebuild(stored, classes[stored.model])
 
 
-def _read(store: Any, content: dict[str, Any]) -> Stored:
+def _read(store: Any, content: dict[str, Any], group: str | None = None) -> Stored:
+    """The model at the root of a store, or one field of it in a `group`."""
+    if "fields_" in content["fitted"]:
+        halves = zip(content["fitted"]["fields_"], FIELD_GROUPS, strict=True)
+        return Stored(content["model"], content["parameters"], {"fields_": [_read(store, *half) for half in halves]})
     described = content["layout"]
     fields = tuple(
         Field(item["name"], tuple(item["dims"]), tuple(item["shape"]), item["attrs"]) for item in described["fields"]
@@ -220,27 +245,42 @@ def _read(store: Any, content: dict[str, Any]) -> Stored:
     layout = Layout(
         described["kind"],
         fields,
-        _stored_coordinates(store, described),
+        _stored_coordinates(store, described, f"{group}/coordinates" if group else "coordinates"),
         tuple(described["sample_dims"]),
         described.get("numbered", False),
     )
     fitted = {name: np.nan if value == "NaN" else value for name, value in content["fitted"].items()}
-    for name, item in _group(store, None).data_vars.items():
+    for name, item in _group(store, group).data_vars.items():
         fitted[f"{name}_"] = item.values.astype(object) if item.dtype.kind == "T" else item.values
     fitted = {name: value for name, value in fitted.items() if name.endswith("_") and not name.startswith("_")}
     fitted["layout_"] = layout
-    if "summary/zarr.json" in content["checksums"]:
+    if "summary/zarr.json" in content.get("checksums", ()):
         fitted["summary_"] = summary_from_dataset(_group(store, "summary"), layout)
     return Stored(content["model"], content["parameters"], fitted)
 
 
 def _rebuild(stored: Stored, kind: Any) -> Any:
     """A parameter that was not stored keeps its default, and a derived attribute that was not is worked out."""
+    if "fields_" in stored.fitted:
+        return _rebuild_pair(stored, kind)
     model = kind()
     vars(model).update({"summary_": None} if kind.keeps_summary else {}, **stored.fitted)
     model.set_params(**{name: _restored(name, value, model) for name, value in stored.parameters.items()})
     vars(model).update(model._derived() | stored.fitted)
     return model
+
+
+def _rebuild_pair(stored: Stored, kind: Any) -> Any:
+    """A parameter that could not be stored for the pair is made of each field's own."""
+    fields = [_rebuild(field, kind.field_class) for field in stored.fitted["fields_"]]
+    own = [field.get_params(deep=False) for field in fields]
+    parameters = {
+        name: (own[0][name], own[1][name])
+        if isinstance(value, dict) and "omitted" in value and name in own[0]
+        else _restored(name, value, None)
+        for name, value in stored.parameters.items()
+    }
+    return kind(**parameters).with_fields(*fields)
 
 
 def _restored(name: str, value: Any, model: Any) -> Any:

@@ -7,14 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import dask.array as da
 import psutil
 from dask.utils import format_bytes
 
-from scalable_fa.data.table import open_table
+from scalable_fa.data.table import Table, open_table
 from scalable_fa.engine.budget import BASELINE, Resources
 from scalable_fa.engine.matrix import ASSUMED_FILL, Matrix
 from scalable_fa.models.base import Model
 from scalable_fa.models.fitting import routes_for
+from scalable_fa.models.paired import Paired
+from scalable_fa.solvers.problem import Problem
+from scalable_fa.solvers.routes import Route
 from scalable_fa.solvers.strategy import Setting, Strategy, choose, follow
 
 
@@ -59,7 +63,7 @@ class Plan:
         return "\n".join([*lines, *(f"assumes   {text}" for text in self.assumptions)])
 
 
-def plan(model: Model, X: Any) -> Plan:
+def plan(model: Model | Paired, X: Any, Y: Any = None) -> Plan:
     """Predict how a fit will run, reading no data.
 
     Parameters
@@ -68,6 +72,8 @@ def plan(model: Model, X: Any) -> Plan:
         It need not be fitted, and is not changed.
     X : array, DataFrame, xarray object or path
         What would be passed to `fit`.
+    Y : array, DataFrame, xarray object or path, optional
+        The second field, for MCA and CCA.
 
     Returns
     -------
@@ -78,17 +84,11 @@ def plan(model: Model, X: Any) -> Plan:
     MemoryError
         If the fit would, as it cannot keep to the budget.
     """
-    problem = model.problem()
-    table = open_table(X, model.dim)
+    problem, matrix, routes = _posed(model, X, Y)
     resources = Resources.find()
-    if not table.sized:
-        raise ValueError(
-            "The Dask array's number of rows is unknown, so there is nothing to plan from. Call compute_chunk_sizes()."
-        )
-    matrix = table.matrix
     gap_routes = problem.gap_routes(matrix.shape, model.missing)
     setting = Setting(matrix, resources, gaps_possible=bool(gap_routes))
-    strategy = choose(routes_for(problem, matrix.shape, model.missing), setting)
+    strategy = choose(routes, setting)
     peak = strategy.peak
     assumptions = ["the data has no gaps, other than masked features and empty rows", *_assumptions(strategy, matrix)]
     if gap_routes and matrix.fill is None and any(part.source.dtype.kind == "f" for part in matrix.parts):
@@ -115,6 +115,27 @@ def plan(model: Model, X: Any) -> Plan:
         min(allotment.threads for allotment in strategy.allotments),
         tuple(assumptions),
     )
+
+
+def _posed(model: Model | Paired, X: Any, Y: Any) -> tuple[Problem, Matrix, list[Route]]:
+    """What a fit would solve, of which matrix, and the routes that it could take."""
+    if isinstance(model, Paired):
+        _require_sizes(*(open_table(data) for data in (X, Y) if isinstance(data, da.Array)))
+        posed = model.pose(X, Y)
+        return posed.problem, posed.data.table.matrix, posed.routes
+    if Y is not None:
+        raise TypeError(f"{type(model).__name__} is fitted to one input. Only MCA and CCA take a second.")
+    problem = model.problem()
+    table = open_table(X, model.dim)
+    _require_sizes(table)
+    return problem, table.matrix, routes_for(problem, table.matrix.shape, model.missing)
+
+
+def _require_sizes(*tables: Table) -> None:
+    if not all(table.sized for table in tables):
+        raise ValueError(
+            "The Dask array's number of rows is unknown, so there is nothing to plan from. Call compute_chunk_sizes()."
+        )
 
 
 def _assumptions(strategy: Strategy, matrix: Matrix) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.columns import row_weights
+from scalable_fa.engine.reader import merge
 
 if TYPE_CHECKING:
     from scalable_fa.solvers.passes import Passes, Treatment
@@ -26,6 +28,7 @@ class InnerProducts(Storable):
     """The inner products of the rows that count, which have the numbers `rows` and any `weights`.
 
     `matrix` (N, N) was summed with each feature times `gain` (D), in float32 if `single`. It is None if it was not.
+    On a route that keeps two fields apart, it is (2, N, N).
     """
 
     matrix: Array | None
@@ -66,7 +69,7 @@ def _survey(
     kernel = partial(
         ColumnSurvey, gain=gain, standardized=standardized, missing=treatment.missing, center=treatment.center
     )
-    found: Snapshots = _over_columns(passes, inner, kernel, "inner products")
+    found: Snapshots = _over_columns(passes, inner, kernel, "inner products", passes.route.apart)
     return (
         found.moments(width, weights),
         replace(inner, matrix=found.inner, gain=found.table(width)[-1]),
@@ -74,8 +77,10 @@ def _survey(
     )
 
 
-def _over_columns(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Turning], Any], label: str) -> Any:
-    """The merged statistic of a kernel over the columns of every part."""
+def _over_columns(
+    passes: Passes, inner: InnerProducts, kernel_of: Callable[[Turning], Any], label: str, apart: int = 0
+) -> Any:
+    """The merged statistic of a kernel over the columns of every part; or that of the first `apart` beside the rest."""
     route = passes.route
     needs = route.across_in_float32 if inner.single else route.across
     assert needs is not None
@@ -88,7 +93,9 @@ def _over_columns(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Tur
         blocks.reduce(kernel_of(Turning(int(first), inner.rows, inner.weights, dtype)), needs, label)
         for first, blocks in zip(firsts, columns, strict=False)
     )
-    return reduce(lambda total, statistic: total.merge(statistic), statistics)
+    if apart:
+        return reduce(merge, islice(statistics, apart)).beside(reduce(merge, statistics))
+    return reduce(merge, statistics)
 
 
 def scaled_products(
@@ -115,6 +122,14 @@ def principal_axes(passes: Passes, inner: InnerProducts, scaling: Scaling, left:
 
     The values come from the rows themselves, so that an error in `left` harms them only by its square.
     """
+    axes = combined_rows(passes, inner, scaling, left)
+    root = np.linalg.cholesky(axes @ axes.T)
+    _, singular, turn = np.linalg.svd(root)
+    return singular, turn @ np.linalg.inv(root) @ axes
+
+
+def combined_rows(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> Array:
+    """`left` (L, N) times the scaled rows, which are times the roots of their weights, in one pass."""
     width = passes.shape[1]
     if inner.weights is not None:
         left = left * np.sqrt(inner.weights)
@@ -122,10 +137,7 @@ def principal_axes(passes: Passes, inner: InnerProducts, scaling: Scaling, left:
     found: ByFeature = _over_columns(passes, inner, kernel, "axes")
     axes = np.empty((len(left), len(scaling.columns)))
     replace(found, numbers=tuple(map(scaling.columns.searchsorted, found.numbers))).write_into(axes)
-    del found
-    root = np.linalg.cholesky(axes @ axes.T)
-    _, singular, turn = np.linalg.svd(root)
-    return singular, turn @ np.linalg.inv(root) @ axes
+    return axes
 
 
 def squares_outside(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> float:

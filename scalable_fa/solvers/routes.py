@@ -54,6 +54,7 @@ class Route:
     unit_variances : whether the model gives every feature the same variance
     work, swept : operations, on all entries and on the stored ones. Routes are tried in the order of their sum.
     unkept : the route to take instead if no copy of the input can be kept
+    apart : with two fields, the parts of the first. Its inner products are then kept apart from the second's.
     """
 
     solver: str
@@ -70,6 +71,7 @@ class Route:
     work: float = 0
     swept: float = 0
     unkept: Route | None = None
+    apart: int = 0
 
     @property
     def stage(self) -> str:

@@ -1,0 +1,110 @@
+"""One field of a fitted MCA or CCA, as an ordinary model of one input."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from scalable_fa.algebra.inference import Projection
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.table import Dims
+from scalable_fa.models.base import RowFunction
+from scalable_fa.models.checks import check_choice
+from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.fitting import Fitted
+from scalable_fa.models.quantities import label_components
+from scalable_fa.solvers.components import Components
+from scalable_fa.solvers.problem import Problem
+
+CORRELATION_KINDS = ("homogeneous", "heterogeneous")
+KINDS = ("component", "regression", "correlation", "mean", *CORRELATION_KINDS)
+
+
+class PairedField(Decomposition):
+    """The modes of one of two fields. `MCA` and `CCA` make two of these, and keep them in `fields_`.
+
+    Parameters
+    ----------
+    n_pcs, climatology, detrend, standardize, dim, feature_weights, missing
+        Those that the pair used for this field.
+
+    Attributes
+    ----------
+    components_ : array of shape (n_components, n_features)
+        The weights that make the scores.
+    homogeneous_, heterogeneous_ : arrays of shape (n_components, n_features)
+        Each feature's correlation with this field's scores, and with the other's.
+    explained_variance_, explained_variance_ratio_ : arrays of shape (n_components,)
+        The variance of this field that a regression on each of its scores explains, with ddof=1, and its share.
+    n_pcs_ : int or None
+        The principal components that were whitened; None for MCA.
+    {shared attributes}
+    """
+
+    component_noun: ClassVar[str] = "mode"
+
+    homogeneous_: Array
+    heterogeneous_: Array
+    n_pcs_: int | None
+
+    def __init__(
+        self,
+        *,
+        n_pcs: Components = None,
+        climatology: str | None = None,
+        detrend: bool | int = False,
+        standardize: bool | str = False,
+        dim: Dims = None,
+        feature_weights: Any = None,
+        missing: str = "drop_rows",
+    ) -> None:
+        self.n_pcs = n_pcs
+        self.climatology = climatology
+        self.detrend = detrend
+        self.standardize = standardize
+        self.dim = dim
+        self.feature_weights = feature_weights
+        self.missing = missing
+
+    def problem(self) -> Problem:
+        raise TypeError("One field of a pair cannot be fitted alone. Fit MCA or CCA to both.")
+
+    def _deviation(self) -> Array:
+        """Each feature's deviation, with ddof=1, in the model's units."""
+        return np.sqrt(self.feature_variance_ * self.n_samples_ / (self.n_samples_ - 1))
+
+    def _derived(self) -> Fitted:
+        explained = np.nansum(self.unit_loadings()[0] ** 2, axis=1)
+        total = np.nansum(self._deviation() ** 2)
+        return {"explained_variance_": explained, "explained_variance_ratio_": explained / total}
+
+    def unit_loadings(self) -> tuple[Array, Array]:
+        return self.homogeneous_ * self._deviation(), self.homogeneous_
+
+    def component_patterns(self) -> Array:
+        return self.components_ if self.n_pcs_ is None else self.unit_loadings()[0]
+
+    def patterns(self, kind: str = "component") -> Any:
+        """Give the modes on the field's grid.
+
+        Parameters
+        ----------
+        kind : "component", "regression", "correlation", "mean", "homogeneous" or "heterogeneous"
+            As for `MCA.patterns`.
+
+        Returns
+        -------
+        DataArray, or Dataset if the field was one
+        """
+        check_choice("kind", kind, KINDS)
+        if kind not in CORRELATION_KINDS:
+            return super().patterns(kind)
+        return label_components(self.layout_, vars(self)[f"{kind}_"], keep_attrs=False)
+
+    def _generator(self) -> tuple[Array, Array | float]:
+        return self.component_patterns()[:, self.modelled_features()], 0.0
+
+    def _scores(self, method: str | None) -> RowFunction:
+        check_choice("method", method, (None,))
+        return Projection(self._scaling(), self.components_[:, self.modelled_features()])
