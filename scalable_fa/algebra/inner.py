@@ -9,13 +9,16 @@ The kernels take blocks of a matrix that is turned round, in which a row is a fe
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.baseline import Baseline, Design
 from scalable_fa.algebra.compact import AnyPanel, Compact
 from scalable_fa.algebra.fills import Fills, find_fills
-from scalable_fa.algebra.moments import Moments, Sums
+from scalable_fa.algebra.moments import Moments, Several, Sums
 from scalable_fa.algebra.panel import Panel, is_out_of_range, refuse_gaps, zero_gaps
+from scalable_fa.algebra.regression import Regression, is_flat
 from scalable_fa.algebra.survey import centre, column_squares
 from scalable_fa.algebra.types import Array, Storable
 
@@ -63,13 +66,6 @@ class Snapshots(Storable):
             self.fills.merge(other.fills) if self.fills and other.fills else self.fills or other.fills,
         )
 
-    def beside(self, other: Snapshots) -> Snapshots:
-        """The merge with another field's features, in which `inner` is (2, N, N): each field's own."""
-        merged = replace(self, inner=None).merge(other)
-        if self.inner is None or other.inner is None:
-            return merged
-        return replace(merged, inner=np.stack([self.inner, other.inner]))
-
     def table(self, width: int) -> Array:
         """`features` over all features, with zero for those that have no value."""
         table = np.zeros((5, width))
@@ -87,6 +83,15 @@ class Snapshots(Storable):
         )
 
 
+def side_by_side(first: Any, second: Any) -> Any:
+    """The merge of two fields' statistics, in which the `inner` of any `Snapshots` is (2, N, N): each field's own."""
+    if isinstance(first, Several):
+        return Several(tuple(map(side_by_side, first.items, second.items)))
+    if not isinstance(first, Snapshots) or first.inner is None or second.inner is None:
+        return first.merge(second)
+    return replace(replace(first, inner=None).merge(second), inner=np.stack([first.inner, second.inner]))
+
+
 @dataclass(frozen=True)
 class Turning:
     """The way from a turned block to a panel of all the rows that count.
@@ -96,21 +101,30 @@ class Turning:
     first : the number of the block's part's first feature
     rows, weights : the numbers of the rows that count, and their weights if any
     dtype : that of the products
+    baseline : what to take from the rows, if anything
+    features : the feature that each column of the input is, if they are in another order
     """
 
     first: int
     rows: Array
     weights: Array | None
     dtype: np.dtype
+    baseline: Baseline | None = None
+    features: Array | None = None
 
     def __call__(self, block: AnyPanel, gain: Array) -> tuple[Panel, Array]:
         """The panel of the block's features whose `gain` (D) is not zero, and their numbers."""
         numbers = self.first + block.index
+        numbers = numbers if self.features is None else self.features[numbers]
         values = block.dense if isinstance(block, Compact) and block.rare is None else block.whole().values
         panel = Panel(values.T, np.arange(values.shape[1]))
         if len(self.rows) < len(panel.index):
             panel = panel.take(self.rows)
-        return _some_columns(replace(panel, weights=self.weights), numbers, gain[numbers] != 0)
+        panel, numbers = _some_columns(replace(panel, weights=self.weights), numbers, gain[numbers] != 0)
+        if self.features is not None:  # kernels take rising numbers
+            rising = np.argsort(numbers)
+            panel, numbers = replace(panel, values=panel.values[:, rising]), numbers[rising]
+        return panel if self.baseline is None else self.baseline.remove(panel, numbers, self.dtype), numbers
 
 
 def _some_columns(panel: Panel, numbers: Array, chosen: Array) -> tuple[Panel, Array]:
@@ -135,7 +149,10 @@ class ColumnSurvey:
     center: bool
 
     def __call__(self, block: AnyPanel) -> Snapshots:
-        panel, numbers = self.turning(block, self.gain)
+        return self.of(*self.turning(block, self.gain))
+
+    def of(self, panel: Panel, numbers: Array, products: bool = True) -> Snapshots:
+        """What a panel of the features that have these `numbers` gives, with or without its inner `products`."""
         size = len(panel.index)
         gaps = panel.gaps(numbers, panel.values) if panel.values.dtype.kind == "f" else None
         out_of_range = 0
@@ -166,12 +183,30 @@ class ColumnSurvey:
                 centred += np.multiply.outer(np.sqrt(weights) * (observed > 0), mean)
             if (gain != 1).any():
                 centred *= gain.astype(centred.dtype)
-            inner = None if scattered and self.missing == "marginalize" else centred @ centred.T
+            inner = centred @ centred.T if products and not (scattered and self.missing == "marginalize") else None
         fills = find_fills(panel, mean, squares)
         features = ByFeature((numbers,), (np.stack([rows, count, mean, squares, gain]),))
         return Snapshots(
             features, observed, inner, out_of_range, fills and replace(fills, columns=numbers[fills.columns])
         )
+
+
+def survey_anomalies(survey: ColumnSurvey, design: Design, block: AnyPanel) -> Several:
+    """A kernel that gives the `Snapshots` of the raw rows, those of their anomalies, and the coefficients.
+
+    Below each feature's coefficients stand the design's rank, and whether its harmonics are aliased.
+    """
+    panel, numbers = survey.turning(block, survey.gain)
+    raw = survey.of(panel, numbers, products=False)
+    found = Regression.of(design, panel).solve(design.harmonics)
+    anomalies = Baseline(design, found.values).remove(panel, dtype=survey.turning.dtype)
+    (seen,), ((rows, count, mean, squares, _),) = raw.features.numbers, raw.features.values
+    places = numbers.searchsorted(seen)
+    with np.errstate(over="ignore", invalid="ignore"):  # overflow is found in the merged sums
+        left = column_squares(np.nan_to_num(anomalies.values))[places] * count / rows
+        anomalies.values[:, places[is_flat(left, squares, count * mean**2)]] *= 0  # or a scale would blow it up
+    table = np.vstack([found.values, np.full(len(numbers), found.rank), found.aliased])
+    return Several((raw, survey.of(anomalies, numbers), ByFeature((numbers,), (table,))))
 
 
 @dataclass(frozen=True)

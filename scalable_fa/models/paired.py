@@ -29,9 +29,10 @@ from scalable_fa.models.paired_field import PairedField
 from scalable_fa.solvers.components import Components, is_integer
 from scalable_fa.solvers.cross import SOLVERS, CrossProblem
 from scalable_fa.solvers.cross_modes import Modes
-from scalable_fa.solvers.passes import FirstPass, Treatment
+from scalable_fa.solvers.passes import FirstPass
 from scalable_fa.solvers.problem import Solution, Stopping
 from scalable_fa.solvers.routes import Route
+from scalable_fa.solvers.surveying import Treatment
 
 POLICIES = ("drop_rows", "drop_features", "mean", "raise")
 # The attributes that both fields have alike, and those of which the model gives a pair.

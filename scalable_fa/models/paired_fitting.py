@@ -26,9 +26,10 @@ from scalable_fa.models.fitting import Fitted, Input
 from scalable_fa.models.quantities import arrays
 from scalable_fa.solvers.costs import FLOAT, survey_needs
 from scalable_fa.solvers.cross_modes import Modes
-from scalable_fa.solvers.passes import FirstPass, Treatment
+from scalable_fa.solvers.passes import FirstPass
 from scalable_fa.solvers.problem import Solution
 from scalable_fa.solvers.routes import Route
+from scalable_fa.solvers.surveying import Treatment
 
 
 def paired_tables(first: Table, second: Table, sample_weight: Any) -> tuple[Table, Table]:

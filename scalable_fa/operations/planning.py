@@ -14,6 +14,7 @@ from dask.utils import format_bytes
 from scalable_fa.data.table import Table, open_table
 from scalable_fa.engine.budget import BASELINE, Resources
 from scalable_fa.engine.matrix import ASSUMED_FILL, Matrix
+from scalable_fa.models.anomalies import design_for
 from scalable_fa.models.base import Model
 from scalable_fa.models.fitting import routes_for
 from scalable_fa.models.paired import Paired
@@ -128,7 +129,7 @@ def _posed(model: Model | Paired, X: Any, Y: Any) -> tuple[Problem, Matrix, list
     problem = model.problem()
     table = open_table(X, model.dim)
     _require_sizes(table)
-    return problem, table.matrix, routes_for(problem, table.matrix.shape, model.missing)
+    return problem, table.matrix, routes_for(problem, table.matrix.shape, model.missing, design_for(model, table))
 
 
 def _require_sizes(*tables: Table) -> None:
