@@ -79,7 +79,7 @@ def test_north_is_up_whatever_the_order_of_the_data():
     model = field({"lon": [350, 355, 0, 5], "lat": [30, 20, 10]}, lon=4, lat=3, level=1).fa.pca(1)
     ax = drawn(plot.patterns, model).item()
     np.testing.assert_allclose(ax.collections[0].get_array(), model.patterns().values[0, :, ::-1, 0].T)
-    assert (ax.get_xlim(), ax.get_ylim()) == ((347.5, 367.5), (5, 35))
+    assert (ax.get_xlim(), ax.get_ylim()) == ((-12.5, 7.5), (5, 35))
 
 
 def test_variables_and_levels_get_their_own_panels():
@@ -236,7 +236,6 @@ def test_what_does_not_apply_is_a_clear_error(pca, mixture, table):
         (lambda: plot.loadings(mixture), TypeError, "use patterns"),
         (lambda: plot.convergence(pca), TypeError, "does not apply to PCA"),
         (lambda: plot.sources(pca, table), TypeError, "only to ICA"),
-        (lambda: plot.patterns(pca, kind="mean"), TypeError, "does not apply to PCA"),
         (lambda: plot.patterns("model.zarr"), TypeError, "sfa.load"),
         (lambda: plot.scree(sfa.PCA()), NotFittedError, "not fitted"),
         (lambda: plot.scores(pca), TypeError, "data to score"),

@@ -28,16 +28,15 @@ def require(module: str) -> Any:
         ) from error
 
 
-def grid_of_axes(ax: Any, shape: tuple[int, int], size: tuple[float, float], **sharing: Any) -> Array:
+def grid_of_axes(ax: Any, shape: tuple[int, int], size: tuple[float, float], **options: Any) -> Array:
     """The caller's axes, or new ones on a figure of this size in inches, as an array of this shape."""
     figures = require("matplotlib.figure")
     if ax is None:
-        ax = require("matplotlib.pyplot").figure(layout="constrained")
-        ax.set_size_inches(size)
-    elif isinstance(ax, figures.Figure) and _has_default_size(ax):
+        ax = require("matplotlib.pyplot").figure(layout="compressed")
+    if may_resize(ax):
         ax.set_size_inches(size)
     if isinstance(ax, figures.FigureBase):
-        return ax.subplots(*shape, squeeze=False, **sharing)
+        return ax.subplots(*shape, squeeze=False, **options)
     axes, count = np.array(ax, object), shape[0] * shape[1]
     if not all(isinstance(item, require("matplotlib.axes").Axes) for item in axes.flat):
         raise TypeError(f"ax must be Matplotlib axes or a figure, not {type(ax).__name__}.")
@@ -49,8 +48,11 @@ def grid_of_axes(ax: Any, shape: tuple[int, int], size: tuple[float, float], **s
     return axes.reshape(shape)
 
 
-def _has_default_size(figure: Any) -> bool:
-    return np.allclose(figure.get_size_inches(), require("matplotlib").rcParams["figure.figsize"])
+def may_resize(ax: Any) -> bool:
+    """Whether the size of the figure is left to us: it is a new one, or the caller's with the default size."""
+    if isinstance(ax, require("matplotlib.figure").Figure):
+        return np.allclose(ax.get_size_inches(), require("matplotlib").rcParams["figure.figsize"])
+    return ax is None
 
 
 def one_axes(ax: Any, size: tuple[float, float] = (6.4, 3.6)) -> Axes:

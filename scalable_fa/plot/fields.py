@@ -10,34 +10,42 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import is_latitude, is_longitude
-from scalable_fa.plot import canvas
-from scalable_fa.plot.geography import continuous, corners, find_coordinate, gathered
+from scalable_fa.data import grids
+from scalable_fa.plot import canvas, layers
+from scalable_fa.plot.colours import Scale
+from scalable_fa.plot.geography import continuous, corners, find_coordinate, gathered, places, stretch_at
+from scalable_fa.plot.globe import draw_on_globe, has_projection
 from scalable_fa.plot.text import axis_label, literal, position_text
-from scalable_fa.plot.thinning import at_random, extremes
+from scalable_fa.plot.thinning import cells, extremes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
 
-MOST_CELLS = 400  # along each side of a map: about one for each pixel
-MOST_STATIONS = 20_000
 MOST_BARS = 40
+THINNEST = 8  # a map that is more times as long as it is broad is stretched to this
 
 
-def draw_field(ax: Axes, field: xr.DataArray, quantity: str, limit: float | None) -> None:
-    """Draw a field of up to two dimensions. Colours run to `limit`, or else to its largest magnitude."""
-    if field.ndim == 0:
-        field = field.expand_dims(variable=[str(field.name)])
-    colours = canvas.diverging(limit or canvas.reach(field.values))
+def draw_field(ax: Axes, field: xr.DataArray, quantity: str, scale: Scale) -> Any:
+    """Draw a field of up to two dimensions. Give the artist that needs a colour bar, or None if there is none."""
+    if has_projection(ax):
+        return draw_on_globe(ax, field, scale)
     if field.ndim == 2:
-        canvas.add_colorbar(ax, _map(ax, field, colours), quantity)
-    elif (places := _places(field)) is not None:
-        canvas.add_colorbar(ax, _stations(ax, field, *places, colours), quantity)
-    else:
-        (_bars if _has_bars(field) else _line)(ax, field)
+        return _map(ax, field, scale)
+    if scale.contours:
+        raise ValueError("Contours need a grid of two dimensions. Leave contours out, or choose other variables.")
+    if field.ndim == 0:
+        field = field.expand_dims(variable=[str(field.name or "")])
+    if (found := places(field)) is not None:
+        east, north = found
+        ax.set(xlabel=axis_label(field, east.name), ylabel=axis_label(field, north.name))
+        ax.set_aspect(stretch_at(grids.degrees(north)), adjustable="datalim")
+        return layers.draw_stations(ax, gathered(east.values.astype(float)), north.values, field, scale)
+    (_bars if _has_bars(field) else _line)(ax, field)
+    if scale.norm.vmin <= 0 <= scale.norm.vmax:
         ax.axhline(0, color="0.2", linewidth=0.6)
-        ax.set_ylabel(quantity)
+    ax.set_ylabel(quantity)
+    return None
 
 
 def panel_size(field: xr.DataArray) -> tuple[float, float]:
@@ -47,31 +55,46 @@ def panel_size(field: xr.DataArray) -> tuple[float, float]:
     return 4.8, 2.5 + 0.065 * max(map(len, _names(field)))
 
 
-def _places(field: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray] | None:
-    """The longitude and latitude of each cell, if both vary along all of the field's dimensions."""
-    east, north = (find_coordinate(field, test, field.ndim) for test in (is_longitude, is_latitude))
-    if east is None or north is None:
-        return None
-    return east.transpose(*field.dims), north.transpose(*field.dims)
-
-
-def _map(ax: Axes, field: xr.DataArray, colours: dict[str, Any]) -> Any:
-    picks = {dim: _order(field, dim)[:: -(-size // MOST_CELLS)] for dim, size in field.sizes.items()}
+def _map(ax: Axes, field: xr.DataArray, scale: Scale) -> Any:
+    picks = {dim: cells(_order(field, dim)) for dim in field.dims}
     thinned = field.isel(picks)
-    if (places := _places(thinned)) is not None:
-        east, north = continuous(places[0].values), places[1].values
-        if east is not None and np.isfinite(north).all():
-            ax.set(xlabel=axis_label(field, places[0].name), ylabel=axis_label(field, places[1].name))
-            return ax.pcolormesh(corners(east), corners(north), thinned.values, rasterized=True, **colours)
+    found = places(thinned)
+    if found and (east := continuous(found[0].values)) is not None and np.isfinite(found[1].values).all():
+        ax.set(xlabel=axis_label(field, found[0].name), ylabel=axis_label(field, found[1].name))
+        return _cells(ax, east, found[1].values, thinned, scale, stretch_at(grids.degrees(found[1])))
     up, across = field.dims
-    x, y = _lay(ax.xaxis, field, across, picks[across]), _lay(ax.yaxis, field, up, picks[up])
-    mesh = ax.pcolormesh(corners(x), corners(y), thinned.values, rasterized=True, **colours)
-    if (latitude := find_coordinate(thinned, is_latitude, 2)) is not None:  # a guide on a grid left as it is
+    x, y = np.meshgrid(_lay(ax.xaxis, field, across, picks[across]), _lay(ax.yaxis, field, up, picks[up]))
+    mesh = _cells(ax, x, y, thinned, scale, _own_aspect(field))
+    if (latitude := find_coordinate(thinned, "latitude", 2)) is not None:  # a guide on a grid left as it is
         lines = ax.contour(x, y, latitude.transpose(up, across).values, 5, colors="0.25", linewidths=0.5)
         ax.clabel(lines, fmt="%g°", fontsize="x-small")
     if up in field.coords and field[up].attrs.get("positive") == "down":
         ax.yaxis.set_inverted(True)
     return mesh
+
+
+def _cells(ax: Axes, x: Array, y: Array, field: xr.DataArray, scale: Scale, aspect: float | None) -> Any:
+    """A grid whose cells have these centres."""
+    across = corners(x)
+    up = corners(y)
+    mesh = ax.pcolormesh(across, up, field.values, rasterized=True, **scale.colours)
+    layers.draw_contours(ax, x, y, field.values, scale)
+    layers.stipple(ax, x, y, field)
+    ax.set(xlim=(across.min(), across.max()), ylim=(up.min(), up.max()))
+    if aspect is not None:
+        ratio = ax.get_data_ratio()
+        ax.set_aspect(float(np.clip(aspect, 1 / (THINNEST * ratio), THINNEST / ratio)))
+    return mesh
+
+
+def _own_aspect(field: xr.DataArray) -> float | None:
+    """The length of a unit up the grid against one across it. None if they measure different things."""
+    up, across = (field[dim] for dim in field.dims)
+    roles = (grids.role_of(up.name, up), grids.role_of(across.name, across))
+    if roles[0] in grids.LATITUDES and roles[1] in grids.LONGITUDES:
+        return stretch_at(grids.degrees(up))
+    alike = up.attrs.get("units") == across.attrs.get("units")
+    return 1.0 if alike and (roles == ("y", "x") or places(field)) else None
 
 
 def _numbers(field: xr.DataArray, dim: Hashable) -> Array | None:
@@ -81,9 +104,7 @@ def _numbers(field: xr.DataArray, dim: Hashable) -> Array | None:
     values = field[dim].values.astype(float)
     if not (np.isfinite(values).all() and pd.Index(values).is_unique):
         return None
-    if is_longitude(dim, field[dim]) and (np.diff(unwrapped := np.unwrap(values, period=360)) > 0).all():
-        return unwrapped
-    return values
+    return gathered(values) if grids.role_of(dim, field[dim]) in grids.LONGITUDES else values
 
 
 def _order(field: xr.DataArray, dim: Hashable) -> Array:
@@ -101,14 +122,6 @@ def _lay(axis: Axis, field: xr.DataArray, dim: Hashable, picks: Array) -> Array:
     return picks
 
 
-def _stations(ax: Axes, field: xr.DataArray, east: xr.DataArray, north: xr.DataArray, colours: dict[str, Any]) -> Any:
-    kept = at_random(field.size, MOST_STATIONS)
-    ax.set(xlabel=axis_label(field, east.name), ylabel=axis_label(field, north.name))
-    dots: dict[str, Any] = {"s": np.clip(20_000 / len(kept), 3, 40), "linewidths": 0.3 * (len(kept) < 1000)}
-    x, y, values = (item.values[kept] for item in (east, north, field))
-    return ax.scatter(gathered(x), y, c=values, edgecolors="0.3", plotnonfinite=True, **dots, **colours)
-
-
 def _has_bars(field: xr.DataArray) -> bool:
     """A few features with no order among them; a line would suggest one."""
     return field.size == 1 or (field.size <= MOST_BARS and _numbers(field, field.dims[0]) is None)
@@ -119,13 +132,16 @@ def _names(field: xr.DataArray) -> list[str]:
 
 
 def _bars(ax: Axes, field: xr.DataArray) -> None:
-    values, places, names = field.values, np.arange(field.size), _names(field)
-    ax.bar(places, np.nan_to_num(values), color=np.where(values > 0, canvas.POSITIVE, canvas.NEGATIVE))
-    for place in places[np.isnan(values)]:
+    values = field.values
+    names = _names(field)
+    x = np.arange(field.size)
+    ax.bar(x, np.nan_to_num(values), color=np.where(values > 0, canvas.POSITIVE, canvas.NEGATIVE))
+    layers.stipple(ax, x, values / 2, field)
+    for place in x[np.isnan(values)]:
         ax.axvspan(place - 0.4, place + 0.4, color=canvas.MASKED, alpha=0.5, linewidth=0)
     upright = len(names) * (1 + max(map(len, names))) > 50
     size = "x-small" if len(names) > 24 else "small"
-    ax.set_xticks(places, names, rotation=90 if upright else 0, fontsize=size)
+    ax.set_xticks(x, names, rotation=90 if upright else 0, fontsize=size)
     ax.set_xlabel(axis_label(field, field.dims[0]))
 
 
@@ -134,6 +150,7 @@ def _line(ax: Axes, field: xr.DataArray) -> None:
     picks = order[extremes(field.values[order])]
     x, values = _lay(ax.xaxis, field, field.dims[0], picks), field.values[picks]
     ax.plot(x, values, color=canvas.INK, linewidth=1, marker="." if len(x) <= 100 else "")
+    layers.stipple(ax, x, values, field[picks])
     if (masked := np.isnan(values)).any():
         edges = corners(x)
         spans = list(zip(edges[:-1][masked], np.diff(edges)[masked], strict=True))

@@ -1,58 +1,87 @@
-"""Which patterns to draw, and where each goes in the figure."""
+"""Patterns as a figure: which panel shows what, and how the panels share their colours."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
+from scalable_fa.models.base import Model
 from scalable_fa.models.checks import check_choice
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.plot.arguments import check_model, choose
-from scalable_fa.plot.canvas import grid_of_axes
+from scalable_fa.plot.arguments import choose
+from scalable_fa.plot.canvas import grid_of_axes, may_resize
+from scalable_fa.plot.choosing import MOST_VIEWS, SUBJECTS, Maps, feature_dims, gather, selected
+from scalable_fa.plot.colours import Colouring
 from scalable_fa.plot.fields import draw_field, panel_size
-from scalable_fa.plot.geography import map_dimensions
+from scalable_fa.plot.geography import EASTWARD, NORTHWARD, map_dimensions, spanned
+from scalable_fa.plot.globe import has_projection
+from scalable_fa.plot.layers import MARKED
 from scalable_fa.plot.text import component_label, literal, position_text
 
-MOST_VIEWS = 4
-KINDS = {
-    "component": "loading",
-    "regression": "regression",
-    "correlation": "correlation",
-    "mean": "mean anomaly [deviations]",
-}
+Subject = dict[str, int]  # a position along "cluster", "component" or both
 
 
 def patterns(
     model: Any,
     components: Any = None,
     *,
-    kind: str = "component",
+    kind: str | None = None,
     clusters: Any = None,
     variables: Any = None,
     select: Mapping[Hashable, Any] | None = None,
+    projection: Any = None,
+    contours: str | None = None,
+    levels: Any = None,
+    cmap: Any = None,
+    vmin: float | None = None,
+    vmax: float | None = None,
+    colorbar: str | bool = "each",
+    stipple: Any = None,
+    significance: float = 0.05,
+    aspect: float | str | None = None,
     ax: Any = None,
 ) -> Array:
     """Patterns as maps or, over one dimension, as lines or bars. Masked features are grey.
 
     Parameters
     ----------
-    model : fitted model
+    model : fitted model, DataArray or Dataset
+        A model; or labelled maps, such as a result of `patterns`, `regress` or `bootstrap`.
     components, clusters : a number or several
         By default the first four components; of a mixture, the first two in each of the first six clusters.
-    kind : "component", "regression", "correlation" or "mean"
-        As for `model.patterns`. "mean" is a cluster's mean less the overall one, in deviations.
+    kind : "component", "regression", "correlation" or "mean", optional
+        As for `model.patterns`, but a mixture's "mean" is each cluster's less the overall one, in deviations.
+        Of a result of `regress`, the slope is drawn, or else the "correlation".
     variables : a name or several
         By default a Dataset's first four.
     select : dict, optional
         Labels along feature dimensions, as for `DataArray.sel`. Of the dimensions that a map has no room for,
         a few evenly spread positions are drawn, and named in the titles.
+    projection : cartopy.crs.Projection, optional
+        That of the new axes. Cartopy's axes may also be given as `ax`.
+    contours : "filled", "lines" or "both", optional
+        By default each cell has its own colour. "lines" draws labelled contours over the cells.
+    levels : int or rising values, optional
+        The most bands of colour, or their edges.
+    cmap : a Matplotlib colour map or its name, optional
+    vmin, vmax : float, optional
+        The ends of the colours. Those of a pattern are centred on zero, unless both are given.
+    colorbar : "each", "shared" or False
+        With "shared", the panels that have the same units get one scale and one bar.
+    stipple : DataArray, Dataset or False, optional
+        P-values, a result of `regress`, or booleans that say where to put dots. By default a regression's own.
+    significance : float, default 0.05
+        The p-value below which a cell is stippled.
+    aspect : float, "equal" or "auto", optional
+        As for `Axes.set_aspect`. By default a map keeps the shape of its region.
     ax : Axes, array of Axes or Figure, optional
         As many Axes as there are panels, or an empty Figure to divide. By default a new pyplot figure.
 
@@ -61,101 +90,118 @@ def patterns(
     array of Axes
         In two dimensions, in the order of cluster, component, variable and level.
     """
-    check_model(model, "patterns")
-    check_choice("kind", kind, KINDS)
-    fields = _selected(_fields(model, kind, variables), select or {})
-    views = [view for field in fields for view in _views(field, max(1, MOST_VIEWS // len(fields)))]
-    subjects = _subjects(model, kind, components, clusters, len(views))
+    check_choice("colorbar", colorbar, ("each", "shared", True, False))
+    colouring = Colouring(cmap, vmin, vmax, contours, levels)
+    maps = selected(gather(model, kind, variables, stipple, significance), select or {})
+    given = [item for item in np.ravel(np.array(ax, object)) if hasattr(item, "transData")]
+    on_globe = projection is not None or any(map(has_projection, given))
+    if projection is not None and not all(getattr(item, "projection", None) == projection for item in given):
+        raise ValueError("The axes given as ax do not have that projection. Give the projection or the axes, not both.")
+    views = [view for item in maps for view in _views(item, max(1, MOST_VIEWS // len(maps)), on_globe)]
+    subjects = _subjects(maps[0].field, components, clusters, len(views))
+    panels = [_panel(view, subject) for subject in subjects for view, _ in views]
     shape = _arrangement(subjects, len(views))
-    width, height = np.max([panel_size(field.isel(subjects[0])) for field, _ in views], axis=0)
-    axes = grid_of_axes(ax, shape, (shape[1] * width, shape[0] * height))
-    for row, subject in zip(axes.reshape(len(subjects), -1), subjects, strict=True):
-        for panel, (field, where) in zip(row, views, strict=True):
-            draw_field(panel, field.isel(subject), _quantity(field, kind), 1 if kind == "correlation" else None)
-            panel.set_title("\n".join(filter(None, [_subject_label(model, subject), where])), size="medium")
+    width, height = np.max([panel_size(panel.field) for panel in panels], axis=0)
+    resizable = may_resize(ax)
+    axes = grid_of_axes(ax, shape, (shape[1] * width, shape[0] * height), subplot_kw={"projection": projection})
+    _draw(list(axes.flat), panels, colouring, colorbar)
+    for target, (subject, (_, where)) in zip(axes.flat, itertools.product(subjects, views), strict=True):
+        target.set_title("\n".join(filter(None, [_subject_label(model, maps[0].field, subject), where])), size="medium")
+        if aspect is not None:
+            target.set_aspect(aspect)
+    if resizable:
+        _fit_figure(axes, width)
     return axes
 
 
-def _fields(model: Any, kind: str, variables: Any) -> list[xr.DataArray]:
-    labelled = _cluster_anomalies(model) if kind == "mean" else model.patterns(kind)
-    fields = dict(labelled.items()) if isinstance(labelled, xr.Dataset) else {labelled.name: labelled}
-    names = list(fields) if variables is None else [variables] if isinstance(variables, str) else list(variables)
-    if not names or any(name not in fields for name in names):
-        known = listing(name for name in fields if name is not None)
-        raise ValueError(f"The model does not have the variables {listing(names)}. It has: {known}.")
-    if isinstance(labelled, xr.Dataset) and not any(field.dims for field in model.layout_.fields):
-        return [labelled[names].to_dataarray("variable").drop_attrs()]  # the columns of a table
-    return [fields[name] for name in (names[:MOST_VIEWS] if variables is None else names)]
-
-
-def _cluster_anomalies(model: Any) -> Any:
-    check_model(model, 'kind="mean"', MixtureOfFactorAnalyzers, "MixtureOfFactorAnalyzers")
-    departures = (model.means_ - model.mean_) * model.feature_weights_ / model.scale_
-    return model.layout_.label(safe_divide(departures, np.sqrt(model.feature_variance_)), ("cluster",), attrs=False)
-
-
-def _feature_dims(field: xr.DataArray) -> list[Hashable]:
-    return [dim for dim in field.dims if dim not in ("cluster", "component")]
-
-
-def _selected(fields: list[xr.DataArray], select: Mapping[Hashable, Any]) -> list[xr.DataArray]:
-    known = list(dict.fromkeys(dim for field in fields for dim in _feature_dims(field)))
-    for dim, label in select.items():
-        if dim not in known:
-            raise ValueError(f"There is no feature dimension {dim!r}. There are: {listing(known)}.")
-        labels = [label] if np.ndim(label) == 0 and not isinstance(label, slice) else label
-        try:
-            fields = [field.sel({dim: labels}) if dim in field.dims else field for field in fields]
-        except (KeyError, IndexError):
-            raise ValueError(f"There is no {label!r} along {dim!r}.") from None
-        if not all(field.size for field in fields):
-            raise ValueError(f"{label!r} selects nothing along {dim!r}.")
-    return fields
-
-
-def _views(field: xr.DataArray, most: int) -> list[tuple[xr.DataArray, str]]:
+def _views(maps: Maps, most: int, on_globe: bool) -> list[tuple[Maps, str]]:
     """Cuts of a field with at most two feature dimensions, each with the words that say which it is."""
-    dims = _feature_dims(field)
-    drawn = map_dimensions(field, [dim for dim in dims if field.sizes[dim] > 1]) or dims[-1:]
-    fixed = {dim: field.sizes[dim] for dim in dims if dim not in drawn}
-    count, views = math.prod(fixed.values()), []
+    field = maps.field
+    dims = feature_dims(field)
+    horizontal = [dim for dim in dims if dim in spanned(field, (*NORTHWARD, *EASTWARD))]
+    drawn = horizontal if on_globe and horizontal else [dim for dim in dims if field.sizes[dim] > 1]
+    drawn = map_dimensions(field, drawn) or dims[-1:]
+    fixed = {dim: size for dim, size in field.sizes.items() if dim not in (*drawn, *SUBJECTS)}
+    count = math.prod(fixed.values())
+    views = []
     for number in np.linspace(0, count - 1, min(count, most)).astype(int):
         place = dict(zip(fixed, np.unravel_index(number, tuple(fixed.values())), strict=True))
         words = [] if field.name is None else [str(field.name)]
         words += [f"{dim} = {position_text(field, dim, int(at))}" for dim, at in place.items()]
-        views.append((field.isel(place).transpose(..., *drawn), literal(", ".join(words), 48)))
+        view = field.isel(place).transpose(..., *drawn)
+        views.append((replace(maps, field=view), literal(", ".join(words), 48)))
     return views
 
 
-def _subjects(model: Any, kind: str, components: Any, clusters: Any, views: int) -> list[dict[str, int]]:
-    if not isinstance(model, MixtureOfFactorAnalyzers):
-        if clusters is not None:
-            raise ValueError(f"{type(model).__name__} has no clusters.")
-        return [{"component": number} for number in choose(components, model.n_components_, 4)]
-    groups = choose(clusters, len(model.weights_), 6, "clusters")
-    if kind == "mean":
-        return [{"cluster": group} for group in groups]
-    numbers = choose(components, model.n_components_, 2 if views <= 2 else 1)
-    return [{"cluster": group, "component": number} for group in groups for number in numbers]
+def _subjects(field: xr.DataArray, components: Any, clusters: Any, views: int) -> list[Subject]:
+    if clusters is not None and "cluster" not in field.dims:
+        raise ValueError("These patterns have no clusters.")
+    most = {"cluster": 6, "component": 4 if "cluster" not in field.dims else 2 if views <= 2 else 1}
+    wanted = {"cluster": clusters, "component": components}
+    positions = {dim: _positions(field, dim, wanted[dim], most[dim]) for dim in SUBJECTS if dim in field.dims}
+    return [dict(zip(positions, place, strict=True)) for place in itertools.product(*positions.values())]
 
 
-def _arrangement(subjects: list[dict[str, int]], views: int) -> tuple[int, int]:
+def _positions(field: xr.DataArray, dim: str, wanted: Any, default: int) -> list[int]:
+    """Where the wanted components or clusters are. Maps that were cut down to some keep their numbers."""
+    labels = field[dim].values.tolist()
+    if wanted is None or labels == list(range(len(labels))):
+        return choose(wanted, len(labels), default, f"{dim}s")
+    chosen = np.ravel(wanted).tolist()
+    if not chosen or not set(chosen) <= set(labels):
+        raise ValueError(f"{dim}s must be among {listing(labels)}, not {listing(chosen)}.")
+    return [labels.index(label) for label in chosen]
+
+
+def _panel(view: Maps, subject: Subject) -> Maps:
+    field = view.field.isel(subject, missing_dims="ignore").compute()
+    if MARKED in field.coords and field[MARKED].isnull().any():
+        raise ValueError("stipple does not cover every component that is drawn. Choose them with components=.")
+    return replace(view, field=field.astype(float))
+
+
+def _arrangement(subjects: list[Subject], views: int) -> tuple[int, int]:
     """A row for each cluster or component, unless that leaves a single long column."""
-    count, rows = len(subjects) * views, len({next(iter(subject.values())) for subject in subjects})
+    count = len(subjects) * views
+    rows = len({next(iter(subject.values()), 0) for subject in subjects})
     if rows == count:
         rows //= next((columns for columns in (2, 3) if count % columns == 0), 1)
     return rows, count // rows
 
 
-def _subject_label(model: Any, subject: dict[str, int]) -> str:
+def _draw(axes: list[Any], panels: list[Maps], colouring: Colouring, colorbar: str | bool) -> None:
+    """Draw the panels in groups that have one colour scale."""
+    groups: dict[Hashable, list[tuple[Any, Maps]]] = {}
+    for number, (ax, panel) in enumerate(zip(axes, panels, strict=True)):
+        groups.setdefault(panel.quantity if colorbar == "shared" else number, []).append((ax, panel))
+    for group in groups.values():
+        first = group[0][1]
+        values = np.concatenate([panel.field.values.ravel() for _, panel in group])
+        scale = colouring.scale(values, any(panel.centred for _, panel in group), first.limit)
+        artists = {ax: draw_field(ax, panel.field, panel.quantity, scale) for ax, panel in group}
+        coloured = [ax for ax, artist in artists.items() if artist is not None]
+        if colorbar and coloured:
+            # A shared bar lies below, where it cannot come between the columns of other variables.
+            place: dict[str, Any] = {"pad": 0.02}
+            if len(coloured) > 1:
+                place = {"location": "bottom", "aspect": 35, "shrink": 0.8}
+            bar = coloured[0].figure.colorbar(artists[coloured[0]], ax=coloured, extend=scale.extend, **place)
+            bar.set_label(first.quantity.replace("\n", " ") if len(coloured) > 1 else first.quantity)
+
+
+def _fit_figure(axes: Array, width: float) -> None:
+    """Make the figure as high as its maps need, if all of them have a fixed shape."""
+    if all(ax.get_aspect() != "auto" for ax in axes.flat):
+        tallest = max(ax.get_data_ratio() * ax.get_aspect() for ax in axes.flat)
+        axes.flat[0].figure.set_figheight(len(axes) * (1.0 + min(0.8 * width * tallest, 3.6)) + 0.3)
+
+
+def _subject_label(source: Any, field: xr.DataArray, subject: Subject) -> str:
+    if not isinstance(source, Model):
+        return literal(", ".join(f"{dim} {position_text(field, dim, at)}" for dim, at in subject.items()))
     words = []
-    if "cluster" in subject:
-        words.append(f"cluster {subject['cluster']} ({model.weights_[subject['cluster']]:.0%} of rows)")
+    if isinstance(source, MixtureOfFactorAnalyzers):
+        words.append(f"cluster {subject['cluster']} ({source.weights_[subject['cluster']]:.0%} of rows)")
     if "component" in subject:
-        words.append(component_label(model, subject["component"]))
+        words.append(component_label(source, subject["component"]))
     return ", ".join(words)
-
-
-def _quantity(field: xr.DataArray, kind: str) -> str:
-    units = field.attrs.get("units") if kind == "regression" else None
-    return f"{KINDS[kind]} [{literal(units, 24)}]" if units else KINDS[kind]

@@ -13,6 +13,7 @@ from scalable_fa.algebra.types import Array
 
 MAX_ROWS = 2**20
 STRETCHES = 8
+MOST_CELLS = 400  # along each side of a map: about one for each pixel
 BUCKETS = 2000  # more than a figure has pixels across
 
 
@@ -56,6 +57,11 @@ def extremes(values: Array) -> Array:
         found = [0] if np.isnan(bucket).all() else [np.nanargmin(bucket), np.nanargmax(bucket)]
         kept += [start + int(at) for at in found]
     return np.unique(kept)
+
+
+def cells(order: Array) -> Array:
+    """Every few of the positions along one side of a map."""
+    return order[:: -(-len(order) // MOST_CELLS)]
 
 
 def at_random(count: int, most: int) -> Array:

@@ -19,8 +19,8 @@ from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins import Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.canvas import require
+from scalable_fa.plot.choosing import MOST_VIEWS
 from scalable_fa.plot.diagnostics import north_errors
-from scalable_fa.plot.panels import MOST_VIEWS
 from scalable_fa.reporting.tables import first_of
 
 DOTS_PER_INCH = 120
@@ -39,7 +39,7 @@ class Picture:
 
 
 def _picture(caption: str, draw: Callable[..., Any]) -> Picture:
-    figure, buffer = require("matplotlib.figure").Figure(layout="constrained"), io.BytesIO()
+    figure, buffer = require("matplotlib.figure").Figure(layout="compressed"), io.BytesIO()
     with warnings.catch_warnings():
         # The font lacks some scripts. The tables, which the browser sets, still show such names.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
