@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 
+from scalable_fa.algebra.baseline import Baseline
 from scalable_fa.algebra.panel import Panel
 
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
@@ -26,7 +27,8 @@ class Part:
     `source` is a Dask array, or anything with `shape`, `dtype` and indexing by a tuple of slices. If it has `chunks`,
     in Dask's form, it is only ever read in whole chunks. `in_memory` sources cost nothing to read. A `gathered` Dask
     array has chunks that were parked on disk, and may be sliced anywhere once all of them are. `order` is that in
-    which the feature axes are flattened, if it is not the source's.
+    which the feature axes are flattened, if it is not the source's. `excess_bytes` is the most that a read decodes at
+    once and then discards, as where the source is a small part of each stored chunk.
     """
 
     source: Any
@@ -34,6 +36,7 @@ class Part:
     in_memory: bool = False
     gathered: bool = False
     order: tuple[int, ...] | None = None
+    excess_bytes: int = 0
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -80,7 +83,9 @@ class Part:
     @property
     def chunk_bytes(self) -> int:
         """Bytes that reading the largest chunk takes."""
-        return 0 if self.chunks is None else int(self.reading_bytes * math.prod(max(sizes) for sizes in self.chunks))
+        if self.chunks is None:
+            return 0
+        return max(self.excess_bytes, int(self.reading_bytes * math.prod(max(sizes) for sizes in self.chunks)))
 
     def box(self, samples: Box) -> Box:
         """The index of all features of some samples."""
@@ -110,6 +115,7 @@ class Matrix:
     order: np.ndarray | None = None
     edit: Callable[[Panel], Panel] | None = None  # applied to each panel as it is read
     plain: bool = False  # whether compact blocks are just as they were read, with no look at their columns
+    baseline: Baseline | None = None  # taken from each row, so that kernels see anomalies
 
     @property
     def parts_and_weights(self) -> list[Part]:
@@ -148,7 +154,7 @@ class Matrix:
     def fill(self) -> float | None:
         """The share of the entries that are stored, if kernels can be given sparse rows; else None."""
         entries = [part.entries for part in self.parts]
-        if None in entries or self.edit is not None:
+        if None in entries or self.edit is not None or self.baseline is not None:
             return None
         return sum(filter(None, entries)) / math.prod(self.shape)
 
