@@ -9,6 +9,7 @@ The kernels take blocks of a matrix that is turned round, in which a row is a fe
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -80,6 +81,15 @@ class Snapshots(Storable):
         return Moments(
             size, weight, rows > 0, size - rows, count, mean, squares, None, False, self.out_of_range, self.fills
         )
+
+
+def side_by_side(first: Any, second: Any) -> Any:
+    """The merge of two fields' statistics, in which the `inner` of any `Snapshots` is (2, N, N): each field's own."""
+    if isinstance(first, Several):
+        return Several(tuple(map(side_by_side, first.items, second.items)))
+    if not isinstance(first, Snapshots) or first.inner is None or second.inner is None:
+        return first.merge(second)
+    return replace(replace(first, inner=None).merge(second), inner=np.stack([first.inner, second.inner]))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from scalable_fa.algebra.inner import (
     ColumnSurvey,
     Snapshots,
     Turning,
+    side_by_side,
     survey_anomalies,
 )
 from scalable_fa.algebra.moments import Moments
@@ -24,6 +26,7 @@ from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.regression import Coefficients
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.columns import row_weights
+from scalable_fa.engine.reader import merge
 
 if TYPE_CHECKING:
     from scalable_fa.solvers.passes import Passes
@@ -37,6 +40,7 @@ class InnerProducts(Storable):
     """The inner products of the rows that count, which have the numbers `rows` and any `weights`.
 
     `matrix` (N, N) was summed with each feature times `gain` (D), in float32 if `single`. It is None if it was not.
+    On a route that keeps two fields apart, it is (2, N, N).
     """
 
     matrix: Array | None
@@ -61,9 +65,11 @@ def survey_column_anomalies(
     width = passes.shape[1]
     inner = _counted_rows(passes)
     survey_of = _kernel(passes, treatment)
-    raw, found, by_feature = _over_columns(
-        passes, inner, lambda turning: partial(survey_anomalies, survey_of(turning), design), "inner products"
-    ).items
+
+    def kernel_of(turning: Turning) -> Any:
+        return partial(survey_anomalies, survey_of(turning), design)
+
+    raw, found, by_feature = _over_columns(passes, inner, kernel_of, "inner products", passes.route.apart).items
     table = np.full((design.size + 2, width), np.nan)
     by_feature.write_into(table)
     coefficients = Coefficients(table[:-2], int(np.nanmax(table[-2], initial=0)), table[-1] == 1)
@@ -99,7 +105,7 @@ def _without_dropped_rows(
 
 
 def _survey(passes: Passes, treatment: Treatment, inner: InnerProducts) -> Snapshots:
-    return _over_columns(passes, inner, _kernel(passes, treatment), "inner products")
+    return _over_columns(passes, inner, _kernel(passes, treatment), "inner products", passes.route.apart)
 
 
 def _results(found: Snapshots, inner: InnerProducts) -> tuple[Moments, InnerProducts]:
@@ -116,8 +122,10 @@ def _kernel(passes: Passes, treatment: Treatment) -> Callable[[Turning], ColumnS
     )
 
 
-def _over_columns(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Turning], Any], label: str) -> Any:
-    """The merged statistic of a kernel over the columns of every part."""
+def _over_columns(
+    passes: Passes, inner: InnerProducts, kernel_of: Callable[[Turning], Any], label: str, apart: int = 0
+) -> Any:
+    """The merged statistic of a kernel over the columns of every part; or that of the first `apart` beside the rest."""
     route = passes.route
     needs = route.across_in_float32 if inner.single else route.across
     assert needs is not None
@@ -132,7 +140,9 @@ def _over_columns(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Tur
         blocks.reduce(kernel_of(replace(turning, first=int(first))), needs, label)
         for first, blocks in zip(firsts, columns, strict=False)
     )
-    return reduce(lambda total, statistic: total.merge(statistic), statistics)
+    if apart:
+        return side_by_side(reduce(merge, islice(statistics, apart)), reduce(merge, statistics))
+    return reduce(merge, statistics)
 
 
 def scaled_products(
@@ -159,6 +169,14 @@ def principal_axes(passes: Passes, inner: InnerProducts, scaling: Scaling, left:
 
     The values come from the rows themselves, so that an error in `left` harms them only by its square.
     """
+    axes = combined_rows(passes, inner, scaling, left)
+    root = np.linalg.cholesky(axes @ axes.T)
+    _, singular, turn = np.linalg.svd(root)
+    return singular, turn @ np.linalg.inv(root) @ axes
+
+
+def combined_rows(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> Array:
+    """`left` (L, N) times the scaled rows, which are times the roots of their weights, in one pass."""
     width = passes.shape[1]
     if inner.weights is not None:
         left = left * np.sqrt(inner.weights)
@@ -166,10 +184,7 @@ def principal_axes(passes: Passes, inner: InnerProducts, scaling: Scaling, left:
     found: ByFeature = _over_columns(passes, inner, kernel, "axes")
     axes = np.empty((len(left), len(scaling.columns)))
     replace(found, numbers=tuple(map(scaling.columns.searchsorted, found.numbers))).write_into(axes)
-    del found
-    root = np.linalg.cholesky(axes @ axes.T)
-    _, singular, turn = np.linalg.svd(root)
-    return singular, turn @ np.linalg.inv(root) @ axes
+    return axes
 
 
 def squares_outside(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> float:
