@@ -100,6 +100,9 @@ SCALE = _rows(
 OVERHEADS = _rows(
     Cost,
     {
+        "anomalies": ("anomalies:ocean", "pca:ocean", 1.25),
+        "bootstrap-tall": ("bootstrap:tall", "pca:tall", 5),
+        "bootstrap-ocean": ("bootstrap:ocean", "pca:ocean", 15),
         "wide-fa": ("fa:wide", "pca:wide", None),
         "field-path": ("pca:field", "pca:tall", 1.25),
         "field-accessor": ("accessor:field", "pca:tall", 1.25),

@@ -17,6 +17,8 @@ METHODS = {
     "by-gram": ("ours:gram", "PCA by Gram"),
     "krylov": ("ours:krylov", "PCA by Krylov"),
     "no-scratch": ("ours:pca_without_scratch", "PCA with no scratch"),
+    "anomalies": ("ours:pca_of_anomalies", "PCA of monthly anomalies and a trend"),
+    "bootstrap": ("resampling:bootstrap", "200 resamples"),
     "one-row": ("ours:one_row", "One row's scores"),
     "ppca": ("ours:ppca", "PPCA"),
     "fill": ("ours:fill", "PPCA and impute"),
@@ -77,7 +79,7 @@ class Contender(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        return METHODS[self.method][0].startswith(("ours:", "cluster:"))
+        return METHODS[self.method][0].startswith(("ours:", "cluster:", "resampling:"))
 
     def load(self) -> Callable:
         return pkgutil.resolve_name(f"{__name__}.{METHODS[self.method][0]}")

@@ -33,6 +33,10 @@ def pca_without_scratch(trial: Trial) -> None:
         pca(trial)
 
 
+def pca_of_anomalies(trial: Trial) -> None:
+    _fit(trial, sfa.PCA(trial.n_components, climatology="month", detrend=True, **trial.options))
+
+
 def one_row(trial: Trial) -> None:
     rows = zarr.open_array(trial.path, mode="r")[:20_000].astype(np.float32)
     model = sfa.PCA(trial.n_components).fit(rows)

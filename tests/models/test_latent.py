@@ -17,7 +17,9 @@ def test_rotation_moves_scores_and_nothing_else(model, method):
     rotated, gappy = model.rotate(method), hide(X, 0.1)
     turn = rotated.rotation_matrix_
     assert_allclose(model.loadings() @ turn, rotated.loadings(), atol=1e-10)
-    assert (np.diff((rotated.loadings() ** 2).sum()) < 0).all()
+    by_loadings = isinstance(model, sfa.FactorAnalysis)
+    sizes = (rotated.loadings() ** 2).sum() if by_loadings else rotated.explained_variance_ratio_
+    assert (np.diff(sizes) < 0).all()
     assert_allclose(rotated.prior_covariance_.diagonal(), 1)
     assert np.allclose(rotated.prior_covariance_, np.eye(3)) == (method in ("varimax", "quartimax"))
     assert_allclose(rotated.score_samples(gappy), model.score_samples(gappy))
