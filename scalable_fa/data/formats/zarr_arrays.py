@@ -66,6 +66,11 @@ class ZarrSource(Source):
 
     def read(self, box: Box) -> Array:
         edges = [np.arange(0, size + step, step) for size, step in zip(self.shape, self.stored_shape, strict=True)]
+        if self.codec is not None and self._is_stack(box):
+            values = np.empty([side.stop - side.start for side in box], self.dtype)
+            for place, position in zip(values.reshape(-1, *self.stored_shape), overlapping(edges, box), strict=True):
+                place[...] = self._decompressed(position, place)  # NumPy does not copy an array on to itself
+            return values
         if self.codec is not None:
             return assemble(edges, box, self._decompressed)
         try:
@@ -84,11 +89,18 @@ class ZarrSource(Source):
     def _box(self, position: tuple[int, ...]) -> Box:
         return tuple(slice(at * step, (at + 1) * step) for at, step in zip(position, self.stored_shape, strict=True))
 
-    def _decompressed(self, position: tuple[int, ...]) -> Array:
+    def _is_stack(self, box: Box) -> bool:
+        """Whether a box is whole chunks that follow each other along the first axis, and so in memory."""
+        sides = list(zip(box, self.stored_shape, strict=True))
+        on_edges = all(side.start % step == side.stop % step == 0 for side, step in sides)
+        return on_edges and all(side.stop - side.start == step for side, step in sides[1:])
+
+    def _decompressed(self, position: tuple[int, ...], place: Array | None = None) -> Array:
+        """The values of a chunk, if possible decoded straight into a contiguous `place`."""
         stored = self._stored(position)
         if stored is None:
             return self._through_zarr(position)
-        values = np.empty(self.stored_shape, self.dtype)
+        values = np.empty(self.stored_shape, self.dtype) if place is None else place
         raw = values.reshape(-1).view(np.uint8)
         raw[-len(_UNWRITTEN) :] = _UNWRITTEN  # a codec does not complain if its output is short
         try:
