@@ -15,6 +15,8 @@ from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.overview import overview, strongest_loadings
+from scalable_fa.models.paired import SHARED, Paired
+from scalable_fa.models.paired_results import by_mode
 from scalable_fa.models.quantities import arrays, facts, listed_by_component
 
 TABLE_FEATURES = 100  # beyond this, only the features with the largest loadings are listed
@@ -31,6 +33,8 @@ def as_text(model: Any, cutoff: float) -> str:
         sections.append(_loadings(model, cutoff))
     if isinstance(model, Decomposition):
         sections.append(_variances(model) if _is_grid(model.layout_) else _components(model))
+    if isinstance(model, Paired):
+        sections.append(by_mode(model).rename_axis(columns="mode").to_string())
     covariance = model.fitted_attributes().get("prior_covariance_", np.eye(1))
     if not np.allclose(covariance, np.eye(len(covariance))):
         title = "Factor correlations" if np.allclose(covariance.diagonal(), 1) else "Factor covariance"
@@ -83,17 +87,22 @@ def _components(model: Any) -> str:
 
 
 def as_json(model: Any) -> str:
+    without_nan = json.loads(json.dumps(plain(_described(model))), parse_constant=lambda _: None)
+    return json.dumps(without_nan, indent=2)
+
+
+def _described(model: Any) -> dict[str, Any]:
+    """A model's parameters, facts and small arrays. What belongs to one of two fields is listed under `fields`."""
     attributes = model.fitted_attributes()
+    if isinstance(model, Paired):
+        attributes = {name: attributes[name] for name in SHARED} | {"fields_": list(map(_described, model.fields_))}
     small = {name: values for name, (_, values) in arrays(attributes).items() if values.size <= JSON_VALUES}
     parameters = {
-        name: value for name, value in model.get_params().items() if name != "feature_weights" or not np.ndim(value)
+        name: value for name, value in model.get_params().items() if name != "feature_weights" or _is_name(value)
     }
     fitted = {name.rstrip("_"): value for name, value in (facts(attributes) | small).items()}
-    whole = {
-        "model": type(model).__name__,
-        "parameters": parameters,
-        "n_features": model.n_features_in_,
-        **fitted,
-    }
-    without_nan = json.loads(json.dumps(plain(whole)), parse_constant=lambda _: None)
-    return json.dumps(without_nan, indent=2)
+    return {"model": type(model).__name__, "parameters": parameters, "n_features": model.n_features_in_, **fitted}
+
+
+def _is_name(weights: Any) -> bool:
+    return all(isinstance(item, str | None) for item in (weights if isinstance(weights, tuple) else [weights]))

@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from scalable_fa.models import paired_results
+
 
 def overview(model: Any) -> dict[str, str]:
     """The few lines that say what a fit is."""
     fitted = model.fitted_attributes()
+    if "fields_" in fitted:
+        return overview(model.fields_[0]) | paired_results.overview(model)
     masked = int(np.isnan(model.mean_).sum())
     passes = f"{model.n_passes_} {'pass' if model.n_passes_ == 1 else 'passes'}"
     iterations = f"{model.n_iter_} {'iteration' if model.n_iter_ == 1 else 'iterations'}"

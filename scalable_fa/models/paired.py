@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import warnings
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -19,9 +19,10 @@ from scalable_fa.data.layout import Layout
 from scalable_fa.data.opening import as_input
 from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.pairing import side_by_side
+from scalable_fa.data.seasons import period_of
 from scalable_fa.data.table import open_table
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.models import checks, fitting, paired_fitting, paired_results, storage
+from scalable_fa.models import anomalies, checks, fitting, overview, paired_fitting, paired_results, storage
 from scalable_fa.models.docstrings import with_shared_text
 from scalable_fa.models.fitting import Fitted, Input
 from scalable_fa.models.identity import open_checkpoint
@@ -68,6 +69,7 @@ class Paired(BaseEstimator):
     singular_values_: Array
     squared_covariance_fraction_: Array
     correlations_: Array
+    n_pcs_: tuple[int | None, int | None]
     n_components_: int
     n_samples_: float
     n_passes_: int
@@ -124,8 +126,9 @@ class Paired(BaseEstimator):
         """
         posed = self.pose(X, Y, sample_weight)
         table = posed.data.table
-        weights = posed.treatment.weights
-        saving = nullcontext(Checkpoint()) if checkpoint is None else open_checkpoint(checkpoint, self, table, weights)
+        saving: AbstractContextManager[Checkpoint] = nullcontext(Checkpoint())
+        if checkpoint is not None:
+            saving = open_checkpoint(checkpoint, self, table, posed.treatment.weights, posed.treatment.design)
         with saving as progress:
             solution, notes, passes = self._solve(posed, progress)
         notes = [*posed.data.notes(), *fitting.common_notes(solution, type(self).__name__), *notes]
@@ -134,7 +137,7 @@ class Paired(BaseEstimator):
             notes += fitting.mixed_units(layout, posed.problem, field.treatment(layout), weights_given)
         found = fitting.as_warnings(notes, table.layout)
         fields = []
-        attributes = paired_fitting.field_attributes(solution, table.layout, posed.layouts)
+        attributes = paired_fitting.field_attributes(solution, table.layout, posed.layouts, period_of(table))
         for field, fitted in zip(posed.fields, attributes, strict=True):
             fitted |= {"n_passes_": passes, "warnings_": [str(warning) for warning in found]}
             fields.append(field._holding(fitted | field._holding(fitted)._derived()))
@@ -184,6 +187,7 @@ class Paired(BaseEstimator):
         checks.check_choice("missing", self.missing, POLICIES)
         checks.check_count("max_iter", self.max_iter)
         checks.check_tolerance(self.tol)
+        anomalies.scheme_for(self)
         n_pcs = self._checked_pcs()
         inputs = (as_input(X), as_input(Y))
         fields = self._unfitted_fields(inputs[0], n_pcs)
@@ -192,10 +196,12 @@ class Paired(BaseEstimator):
         data = Input(side_by_side(first, second), 0 if all(table.sized for table in opened) else 1)
         layouts = (first.layout, second.layout)
         treatment = paired_fitting.joined_treatment(fields[0].treatment(layouts[0]), fields[1].treatment(layouts[1]))
+        treatment = replace(treatment, design=paired_fitting.shared_design(self, first, second))
         widths = (first.layout.width, second.layout.width)
         stopping = Stopping(self.tol, self.max_iter)
         problem = CrossProblem(self.n_components, stopping, self.solver, widths, len(first.matrix.parts), n_pcs)
-        return Posed(data, fields, layouts, treatment, problem, fitting.routes_for(problem, data.shape, self.missing))
+        routes = fitting.routes_for(problem, data.shape, self.missing, treatment.design)
+        return Posed(data, fields, layouts, treatment, problem, routes)
 
     def _checked_pcs(self) -> tuple[Components, Components] | None:
         """The principal components to whiten in each field, or None if there is no whitening."""
@@ -206,7 +212,7 @@ class Paired(BaseEstimator):
         dims = _for_each(self.dim)
         if all(isinstance(dim, str) and dim in getattr(first_input, "dims", ()) for dim in dims) and dims[0] != dims[1]:
             dims = (self.dim, self.dim)
-        common = {"climatology": self.climatology, "detrend": self.detrend, "missing": self.missing}
+        common = {name: getattr(self, name) for name in ("n_components", "climatology", "detrend", "missing")}
         own = zip(_for_each(n_pcs), dims, _for_each(self.standardize), _for_each(self.feature_weights), strict=True)
         first, second = (
             PairedField(n_pcs=pcs, dim=dim, standardize=standardize, feature_weights=weights, **common)
@@ -335,6 +341,23 @@ class Paired(BaseEstimator):
         self.require_fit()
         return self.fields_[0].patterns(kind), self.fields_[1].patterns(kind)
 
+    def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
+        """Map how any field varies with the first field's scores. For the second's, call `fields_[1].regress`.
+
+        Parameters
+        ----------
+        X, other, anomalies
+            As for `PCA.regress`. With the second field as `other`, this tests the heterogeneous pattern, though too
+            leniently on the samples of the fit, whose scores were chosen to covary with it.
+
+        Returns
+        -------
+        Dataset
+            `slope`, `correlation` and `p_value`, along `component` and the grid of `other`.
+        """
+        self.require_fit()
+        return self.fields_[0].regress(X, other, anomalies=anomalies)
+
     def keep(self, components: Any) -> Self:
         """Keep some of the modes.
 
@@ -349,7 +372,8 @@ class Paired(BaseEstimator):
             A copy.
         """
         self.require_fit()
-        return self.with_fields(*(field.keep(components) for field in self.fields_))
+        model = self.with_fields(*(field.keep(components) for field in self.fields_))
+        return model.set_params(n_components=model.n_components_)
 
     def flip(self, components: Any) -> Self:
         """Reverse the sign of some modes, in both fields.
@@ -402,6 +426,12 @@ class Paired(BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return self.is_fitted
+
+    def _repr_html_inner(self) -> str:
+        return overview.as_html(self) if self.is_fitted else super()._repr_html_inner()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
 
 
 def _for_each(value: Any) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_choice
-from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.decomposition import Divisible
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.quantities import label_components
 from scalable_fa.solvers.components import Components
@@ -21,12 +21,12 @@ CORRELATION_KINDS = ("homogeneous", "heterogeneous")
 KINDS = ("component", "regression", "correlation", "mean", *CORRELATION_KINDS)
 
 
-class PairedField(Decomposition):
+class PairedField(Divisible):
     """The modes of one of two fields. `MCA` and `CCA` make two of these, and keep them in `fields_`.
 
     Parameters
     ----------
-    n_pcs, climatology, detrend, standardize, dim, feature_weights, missing
+    n_components, n_pcs, climatology, detrend, standardize, dim, feature_weights, missing
         Those that the pair used for this field.
 
     Attributes
@@ -50,6 +50,7 @@ class PairedField(Decomposition):
 
     def __init__(
         self,
+        n_components: int | None = None,
         *,
         n_pcs: Components = None,
         climatology: str | None = None,
@@ -59,6 +60,7 @@ class PairedField(Decomposition):
         feature_weights: Any = None,
         missing: str = "drop_rows",
     ) -> None:
+        self.n_components = n_components
         self.n_pcs = n_pcs
         self.climatology = climatology
         self.detrend = detrend
@@ -78,6 +80,9 @@ class PairedField(Decomposition):
         explained = np.nansum(self.unit_loadings()[0] ** 2, axis=1)
         total = np.nansum(self._deviation() ** 2)
         return {"explained_variance_": explained, "explained_variance_ratio_": explained / total}
+
+    def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
+        return fitted
 
     def unit_loadings(self) -> tuple[Array, Array]:
         return self.homogeneous_ * self._deviation(), self.homogeneous_

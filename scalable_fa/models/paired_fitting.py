@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.baseline import Design
 from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.inner import ByFeature
 from scalable_fa.algebra.notes import Note
@@ -16,12 +17,13 @@ from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.pairing import pair_samples, side_by_side
+from scalable_fa.data.pairing import FIELD_NAMES, pair_samples, side_by_side
 from scalable_fa.data.table import Table
+from scalable_fa.data.times import Period
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.budget import require_memory
 from scalable_fa.engine.columns import row_weights
-from scalable_fa.models import fitting
+from scalable_fa.models import anomalies, fitting
 from scalable_fa.models.fitting import Fitted, Input
 from scalable_fa.models.quantities import arrays
 from scalable_fa.solvers.costs import FLOAT, survey_needs
@@ -50,6 +52,32 @@ def joined_treatment(first: Treatment, second: Treatment) -> Treatment:
     ours = np.full(len(first.weights), -1) if first.groups is None else first.groups
     theirs = np.full(len(second.weights), -1) if second.groups is None else second.groups + ours.max() + 1
     return replace(first, weights=weights, groups=np.r_[ours, theirs])
+
+
+def shared_design(model: Any, *tables: Table) -> Design | None:
+    """What both fields are regressed on. Each is later scored by its own labels, so they must give the same design."""
+    designs = []
+    for name, table in zip(FIELD_NAMES, tables, strict=True):
+        try:
+            designs.append(anomalies.design_for(model, table))
+        except ValueError as error:
+            raise ValueError(f"In {name}: {error}") from None
+    ours, theirs = designs
+    if ours is None or theirs is None:
+        return None
+    rows = np.arange(tables[0].matrix.shape[0])
+    our_terms, our_groups = ours.at(rows)
+    their_terms, their_groups = theirs.at(rows)
+    if ours.scheme.groups != theirs.scheme.groups or (our_groups != their_groups).any():
+        raise ValueError(
+            f"The same samples have a different {model.climatology} in X and in Y. Give Y the coordinate that X has."
+        )
+    if ours.n_terms and (ours.scheme.unit != theirs.scheme.unit or not np.allclose(our_terms, their_terms, 0, 1e-9)):
+        raise ValueError(
+            "A trend or harmonics need X and Y on one clock, but their times differ, or are in different calendars. "
+            "Use xarray's convert_calendar, or give Y the time coordinate of X."
+        )
+    return ours
 
 
 def may_have_lone_rows(first: FirstPass, split: int) -> bool:
@@ -98,7 +126,9 @@ def gap_notes(first: FirstPass, lone_rows: int) -> list[Note]:
     return notes
 
 
-def field_attributes(solution: Solution[Modes], layout: Layout, halves: tuple[Layout, Layout]) -> list[Fitted]:
+def field_attributes(
+    solution: Solution[Modes], layout: Layout, halves: tuple[Layout, Layout], period: Period | None
+) -> list[Fitted]:
     """The fitted attributes of each field, with ddof=1 and in the model's units."""
     modes = solution.parameters
     first = solution.first
@@ -120,7 +150,7 @@ def field_attributes(solution: Solution[Modes], layout: Layout, halves: tuple[La
         signs = canonical_signs(weights[:, spans[0]])
     widen = partial(first.features.widen, columns=columns)
     correlations = widen(np.clip(correlations, -1, 1) * signs[:, None])
-    shared = fitting.common_attributes(solution, layout) | {
+    shared = fitting.common_attributes(solution, layout, period) | {
         "components_": widen(weights * signs[:, None]),
         "n_components_": len(values),
         "singular_values_": values,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import UnionType
 from typing import Any
 
 from scalable_fa.data.output.publishing import PathLike
@@ -24,8 +25,8 @@ MODELS: dict[str, type[Model]] = {
 }
 PAIRED_MODELS: dict[str, type[Paired]] = {"mca": MCA, "cca": CCA}  # of two fields
 # The class of the models that each command applies to.
-ABLE: dict[str, type[Model]] = {
-    "transform": Model,
+ABLE: dict[str, type | UnionType] = {
+    "transform": Model | Paired,
     "impute": Generative,
     "score": Density,
     "predict": MixtureOfFactorAnalyzers,

@@ -121,16 +121,16 @@ class CrossProblem(Problem):
     def _refuse_perfect_fit(self, pair: Pair) -> None:
         """Refuse to whiten the whole of a field that can match any scores at all."""
         for name, wanted, field in zip("XY", self.n_pcs or (), pair.fields, strict=False):
-            if wanted is None and len(field.columns) >= pair.free_rows:
+            if wanted is None and len(field.columns) >= pair.first.free_rows:
                 raise ValueError(
                     f"{name} has {len(field.columns):,} features and only {pair.first.moments.size:,} samples, so "
                     "every canonical correlation would be 1, whatever the data. Pass n_pcs, such as "
-                    f"n_pcs={max(1, min(pair.free_rows // 5, 20))}, to use each field's leading principal components."
+                    f"n_pcs={max(1, min(pair.first.free_rows // 5, 20))}, to use each field's leading principal components."
                 )
 
     def _notes(self, pair: Pair, modes: Modes) -> list[Note]:
         """A note if the whitened fields have so many directions that they must share some."""
-        forced = sum(modes.n_pcs) - pair.free_rows
+        forced = sum(modes.n_pcs) - pair.first.free_rows
         if forced <= 0:
             return []
         text = (

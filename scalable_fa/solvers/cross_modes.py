@@ -86,15 +86,10 @@ class Pair:
         """Where each field is among the columns of `scaling`."""
         return slice(0, self.widths[0]), slice(self.widths[0], sum(self.widths))
 
-    @property
-    def free_rows(self) -> int:
-        """The most directions that the centred rows can span."""
-        return self.first.moments.size - 1
-
     def most_pcs(self, field: int) -> int:
         """How many of a field's principal components must be found."""
         assert self.n_pcs is not None
-        limit = min(self.free_rows, self.widths[field])
+        limit = min(self.first.free_rows, self.widths[field])
         return min(integer_or_none(self.n_pcs[field]) or limit, limit)
 
     def kept_pcs(self, field: int, values: Array) -> int:
@@ -112,7 +107,7 @@ class Pair:
         real = int(np.count_nonzero(values > max(SMALLEST_MODE * values[0], 1e-14)))
         if not real:
             raise ValueError("The cross-covariance of the two fields is zero, so they share no mode.")
-        count = min(self.count or real, real, self.free_rows)
+        count = min(self.count or real, real, self.first.free_rows)
         return left[:count], values[:count], right[:count]
 
 

@@ -198,7 +198,7 @@ def test_a_checkpoint_resumes(model, tmp_path, monkeypatch, searching):
 
 
 def test_bad_input():
-    infinite = pd.DataFrame(Y, columns=list("abcdefghijklmno"))
+    infinite = pd.DataFrame(Y.copy(), columns=list("abcdefghijklmno"))
     infinite.loc[5, "c"] = np.inf
     for model, other, complaint in [
         (sfa.MCA(16), Y, "the limit is 15"),
@@ -217,3 +217,41 @@ def test_bad_input():
         sfa.MCA().transform(X)
     with pytest.raises(TypeError, match="two fields"):
         sfa.plan(sfa.MCA(2), X)
+
+
+def by_least_squares(field, fitted_rows):
+    """The anomalies of all 60 months from monthly means and a line that are fitted to some of them."""
+    design = np.column_stack([np.eye(12)[TIMES.month - 1], (TIMES - TIMES[0]).days])
+    return field - design @ np.linalg.lstsq(design[fitted_rows], field[fitted_rows])[0]
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(("model", "n_pcs"), [(sfa.MCA(3), None), (sfa.CCA(3, n_pcs=(6, 5)), (6, 5))], ids=repr)
+def test_anomalies_equal_least_squares_by_hand(model, n_pcs, solver):
+    cycle = 30 * np.cos(SEA.time.dt.month) + np.arange(60)
+    sea = (SEA + cycle).where(SEA.lon > 0)
+    air = AIR - 1e-5 * cycle
+    model = clone(model).set_params(solver=solver, climatology="month", detrend=True)
+    with pytest.warns(UserWarning, match="share only 48 samples"):
+        model.fit(sea[:50].chunk(time=20, lat=2), air[2:])
+    rows = slice(2, 50)
+    by_hand = [by_least_squares(field.values.reshape(60, -1), rows) for field in (sea[:, :, 1:], air)]
+    scores = model.transform(sea, air)
+    assert_matches(model, [item[rows] for item in scores], *(item[rows] for item in by_hand), n_pcs)
+    for found, field, weights in zip(scores, by_hand, model.components_, strict=True):
+        expected = field @ weights[:, ~np.isnan(weights[0])].T
+        assert_allclose(found, expected, atol=1e-6 * np.abs(expected).max())
+    assert model.period_ == ["2000-03-01", "2004-02-01"]
+
+
+def test_anomalies_need_one_clock():
+    other = AIR.convert_calendar("noleap")
+    expected = sfa.MCA(2, climatology="month").fit(SEA, AIR).singular_values_
+    assert_allclose(sfa.MCA(2, climatology="month").fit(SEA, other).singular_values_, expected)
+    for options, field, complaint in [
+        ({"detrend": True}, other, "one clock"),
+        ({"climatology": "dayofyear"}, other, "different dayofyear"),
+        ({"detrend": True}, Y, "In Y: detrend needs the time"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            sfa.MCA(2, **options).fit(SEA, field)
