@@ -27,6 +27,7 @@ METHODS = {
     "transform": ("ours:transform", "Scores to Zarr"),
     "memory-pca": ("ours:pca_in_memory", "PCA in memory"),
     "memory-fa": ("ours:factor_analysis_in_memory", "FA in memory"),
+    "mca": ("paired:mca", "MCA"),
     "help": ("ours:show_help", "scalable-fa --help"),
     "one-worker": ("cluster:one_worker", "PCA, one worker"),
     "two-workers": ("cluster:two_workers", "PCA, two workers"),
@@ -49,6 +50,7 @@ METHODS = {
     "dask-ml": ("peers:dask_ml_pca", "dask-ml PCA"),
     "dask-svd": ("peers:dask_svd", "Dask SVD"),
     "xeofs": ("peers:xeofs_eof", "xeofs"),
+    "xeofs-mca": ("paired:xeofs_mca", "xeofs MCA"),
     "statsmodels": ("peers:statsmodels_pca", "statsmodels PCA"),
 }
 
@@ -77,7 +79,7 @@ class Contender(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        return METHODS[self.method][0].startswith(("ours:", "cluster:"))
+        return METHODS[self.method][0].startswith(("ours:", "cluster:", "paired:mca"))
 
     def load(self) -> Callable:
         return pkgutil.resolve_name(f"{__name__}.{METHODS[self.method][0]}")

@@ -33,11 +33,11 @@ def opened(
 ) -> Iterator[tuple[Any, Any]]:
     """A saved model that has a `method`, and its input, which for a model of two fields is the first."""
     from scalable_fa.data.locations import shown
-    from scalable_fa.models.registry import ABLE, MODELS
+    from scalable_fa.models.registry import ABLE, MODELS, PAIRED_MODELS
 
     model = sfa.load(saved)
     if not isinstance(model, ABLE[method]):
-        able = ", ".join(name for name, kind in MODELS.items() if issubclass(kind, ABLE[method]))
+        able = ", ".join(name for name, kind in (MODELS | PAIRED_MODELS).items() if issubclass(kind, ABLE[method]))
         raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")
     data = open_input(source, running.reading, fields_of(model)[0].layout_)
     if dim:

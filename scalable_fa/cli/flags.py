@@ -101,7 +101,7 @@ class Settings:
         from scalable_fa.models.registry import MODELS
 
         given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None and value != []}
-        estimator = MODELS[given.pop("model")]()
+        estimator = (MODELS | PAIRED_MODELS)[given.pop("model")]()
         if "standardize_by" in given:
             given["standardize"] = given.pop("standardize_by")
         if foreign := sorted(set(given) - set(estimator.get_params())):

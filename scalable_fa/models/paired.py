@@ -69,7 +69,7 @@ class Paired(BaseEstimator):
     singular_values_: Array
     squared_covariance_fraction_: Array
     correlations_: Array
-    n_pcs_: tuple[int | None, int | None]
+    n_pcs_: tuple[Any, Any]
     n_components_: int
     n_samples_: float
     n_passes_: int
@@ -245,6 +245,11 @@ class Paired(BaseEstimator):
     def is_fitted(self) -> bool:
         """Whether the model has modes."""
         return "fields_" in vars(self)
+
+    @property
+    def is_whitened(self) -> bool:
+        """Whether the modes are those of whitened fields, as in CCA."""
+        return self._checked_pcs() is not None
 
     def require_fit(self) -> None:
         """Insist that the model is fitted.

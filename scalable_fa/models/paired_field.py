@@ -81,6 +81,15 @@ class PairedField(Divisible):
         total = np.nansum(self._deviation() ** 2)
         return {"explained_variance_": explained, "explained_variance_ratio_": explained / total}
 
+    def score_deviations(self) -> Array:
+        """Give the deviation of each mode's scores over the samples of the fit, with ddof=1.
+
+        Returns
+        -------
+        array of shape (n_components,)
+        """
+        return np.nansum(self.components_ * self.unit_loadings()[0], axis=1)
+
     def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
         return fitted
 

@@ -58,7 +58,7 @@ def overview(model: Paired) -> dict[str, str]:
     lines = {"data": f"{model.n_samples_:,} samples; {', '.join(widths)}"}
     shares = [field.explained_variance_ratio_.sum() for field in model.fields_]
     lines["variance explained"] = f"{shares[0]:.1%} of X, {shares[1]:.1%} of Y"
-    if model.n_pcs_[0] is None:
+    if not model.is_whitened:
         return lines | {"squared covariance": f"{model.squared_covariance_fraction_.sum():.1%}"}
     return lines | {"whitened": f"{model.n_pcs_[0]:,} principal components of X, {model.n_pcs_[1]:,} of Y"}
 
@@ -66,7 +66,7 @@ def overview(model: Paired) -> dict[str, str]:
 def by_mode(model: Paired) -> pd.DataFrame:
     """A table of text with a row for each mode. CCA's singular values are its correlations, so they are left out."""
     columns = {}
-    if model.n_pcs_[0] is None:
+    if not model.is_whitened:
         columns["covariance"] = (model.singular_values_, ".5g")
         columns["squared covariance"] = (model.squared_covariance_fraction_, ".2%")
     columns["correlation"] = (model.correlations_, ".3f")

@@ -8,8 +8,10 @@ from typing import Any
 from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.models import storage
 from scalable_fa.models.base import Model
+from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.ica import ICA
+from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins import Density, Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.paired import CCA, MCA, Paired
@@ -27,6 +29,8 @@ PAIRED_MODELS: dict[str, type[Paired]] = {"mca": MCA, "cca": CCA}  # of two fiel
 # The class of the models that each command applies to.
 ABLE: dict[str, type | UnionType] = {
     "transform": Model | Paired,
+    "regress": Decomposition | Paired,
+    "bootstrap": Linear,
     "impute": Generative,
     "score": Density,
     "predict": MixtureOfFactorAnalyzers,

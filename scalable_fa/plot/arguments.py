@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from types import UnionType
 from typing import Any
 
 import numpy as np
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.models.base import Model
+from scalable_fa.models.paired import Paired
 from scalable_fa.solvers.components import is_integer
 
 
-def check_model(model: Any, plot: str, kind: type = Model, applies_to: str = "") -> None:
+def check_model(model: Any, plot: str, kind: type | UnionType = Model | Paired, applies_to: str = "") -> None:
     """Refuse anything but a fitted model of this kind."""
-    if not isinstance(model, Model):
+    if not isinstance(model, Model | Paired):
         raise TypeError(f"{plot} needs a fitted model, not {type(model).__name__}. sfa.load opens a saved one.")
     model.require_fit()
     if not isinstance(model, kind):

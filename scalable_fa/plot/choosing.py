@@ -12,8 +12,10 @@ import xarray as xr
 
 from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.notes import listing
+from scalable_fa.data.pairing import FIELD_NAMES
 from scalable_fa.models.checks import check_choice
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
+from scalable_fa.models.paired import Paired
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.layers import MARKED
 from scalable_fa.plot.text import literal, shorten
@@ -22,6 +24,10 @@ MOST_VIEWS = 4
 SUBJECTS = ("cluster", "component")
 NOT_FEATURES = {*SUBJECTS, "quantile", "other_component", "unrotated_component"}
 KINDS = {"component": "loading", "regression": "regression", "correlation": "correlation", "mean": "mean"}
+KINDS |= {
+    "homogeneous": "correlation with the field's own score",
+    "heterogeneous": "correlation with the other's score",
+}
 REGRESSED = {None: "slope", "regression": "slope", "correlation": "correlation"}  # the variables of `regress`
 
 
@@ -42,6 +48,8 @@ def gather(source: Any, kind: str | None, variables: Any, stipple: Any, signific
     """The chosen variables' patterns. Those to be stippled have the coordinate `MARKED`."""
     if not 0 < significance < 1:
         raise ValueError(f"significance must lie between 0 and 1, not {significance!r}.")
+    if isinstance(source, Paired):
+        return _of_both_fields(source, kind, variables, stipple, significance)
     title: str | None = None
     if not isinstance(source, xr.DataArray | xr.Dataset):
         labelled, title = _of_model(source, kind or "component")
@@ -65,6 +73,29 @@ def gather(source: Any, kind: str | None, variables: Any, stipple: Any, signific
 def feature_dims(field: xr.DataArray) -> list[Hashable]:
     """The dimensions that a pattern extends over."""
     return [dim for dim in field.dims if dim not in NOT_FEATURES]
+
+
+def _of_both_fields(model: Paired, kind: str | None, variables: Any, stipple: Any, significance: float) -> list[Maps]:
+    """The first field's patterns and then the second's, each with the field's letter before its name."""
+    model.require_fit()
+    if not (stipple is None or stipple is False or (isinstance(stipple, tuple | list) and len(stipple) == 2)):
+        raise TypeError("With two fields, stipple must be a pair, of which either may be None.")
+    held = [[item.name for item in field.layout_.fields] for field in model.fields_]
+    wanted = None if variables is None else np.ravel(variables).tolist()
+    if wanted is not None and not (wanted and set(wanted) <= {*held[0], *held[1]}):
+        raise ValueError(
+            f"The fields do not have the variables {listing(wanted)}. They have: {listing(held[0] + held[1])}."
+        )
+    maps = []
+    for letter, field, names, marks in zip(FIELD_NAMES, model.fields_, held, stipple or (None, None), strict=True):
+        own = wanted and [name for name in wanted if name in names]
+        if own == []:
+            continue
+        found = gather(field, kind, own, marks, significance)
+        for item in found if own else found[: MOST_VIEWS // 2]:
+            name = letter if item.field.name is None else f"{letter}: {item.field.name}"
+            maps.append(replace(item, field=item.field.rename(name)))
+    return maps
 
 
 def _of_model(model: Any, kind: str) -> tuple[Any, str]:

@@ -12,6 +12,7 @@ from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins import Generative
 from scalable_fa.models.overview import strongest_loadings
+from scalable_fa.models.paired import Paired
 from scalable_fa.models.pca import PCA
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, add_colorbar, diverging, named_ticks, one_axes, reach, whole_ticks
@@ -24,13 +25,13 @@ MOST_MARKERS = 60
 
 
 def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Axes:
-    """Each component's share of the variance.
+    """Each component's share of the variance; for MCA, of the squared covariance; for CCA, its correlation.
 
     An unrotated PCA gets North's error bars. Components whose bars overlap are not told apart by the data.
 
     Parameters
     ----------
-    model : fitted PCA, PPCA, FactorAnalysis or ICA
+    model : fitted PCA, PPCA, FactorAnalysis, ICA, MCA or CCA
     n_effective : float, optional
         The number of independent samples behind the bars. By default all.
     ax : Axes or Figure, optional
@@ -40,8 +41,9 @@ def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Ax
     -------
     Axes
     """
-    check_model(model, "scree", Decomposition, "PCA, PPCA, FactorAnalysis and ICA")
-    shares, errors = 100 * model.explained_variance_ratio_, north_errors(model, n_effective)
+    check_model(model, "scree", Decomposition | Paired, "PCA, PPCA, FactorAnalysis, ICA, MCA and CCA")
+    shares, quantity = _strengths(model)
+    errors = north_errors(model, n_effective)
     ax, numbers = one_axes(ax), np.arange(len(shares))
     style: dict[str, Any] = {"marker": "o", "markersize": 4} if len(shares) <= MOST_MARKERS else {}
     ax.plot(numbers, shares, color=INK, linewidth=1, **style)
@@ -49,10 +51,19 @@ def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Ax
         bars: dict[str, Any] = {"capsize": 3, "errorevery": -(-len(shares) // MOST_MARKERS)}
         ax.errorbar(numbers, shares, 100 * errors, fmt="none", color=INK, label="North's error", **bars)
         ax.legend(frameon=False, loc="upper right")
-    ax.set(xlabel=model.component_noun, ylabel="variance explained [%]")
+    ax.set(xlabel=model.component_noun, ylabel=quantity)
     ax.set_ylim(bottom=min(0, shares.min()))
     whole_ticks(ax.xaxis)
     return ax
+
+
+def _strengths(model: Any) -> tuple[Array, str]:
+    """What a scree plot shows of each component, and its name."""
+    if not isinstance(model, Paired):
+        return 100 * model.explained_variance_ratio_, "variance explained [%]"
+    if model.is_whitened:
+        return model.correlations_, "canonical correlation"
+    return 100 * model.squared_covariance_fraction_, "squared covariance [%]"
 
 
 def north_errors(model: Any, n_effective: float | None = None) -> Array | None:

@@ -16,6 +16,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.models.base import Model
 from scalable_fa.models.checks import check_choice
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
+from scalable_fa.models.paired import Paired
 from scalable_fa.plot.arguments import choose
 from scalable_fa.plot.canvas import grid_of_axes, may_resize
 from scalable_fa.plot.choosing import MOST_VIEWS, SUBJECTS, Maps, feature_dims, gather, selected
@@ -59,7 +60,8 @@ def patterns(
         By default the first four components; of a mixture, the first two in each of the first six clusters.
     kind : "component", "regression", "correlation" or "mean", optional
         As for `model.patterns`, but a mixture's "mean" is each cluster's less the overall one, in deviations.
-        Of a result of `regress`, the slope is drawn, or else the "correlation".
+        Of a result of `regress`, the slope is drawn, or else the "correlation". MCA and CCA also have "homogeneous"
+        and "heterogeneous"; their two fields are drawn side by side, and `stipple` is a pair.
     variables : a name or several
         By default a Dataset's first four.
     select : dict, optional
@@ -197,7 +199,7 @@ def _fit_figure(axes: Array, width: float) -> None:
 
 
 def _subject_label(source: Any, field: xr.DataArray, subject: Subject) -> str:
-    if not isinstance(source, Model):
+    if not isinstance(source, Model | Paired):
         return literal(", ".join(f"{dim} {position_text(field, dim, at)}" for dim, at in subject.items()))
     words = []
     if isinstance(source, MixtureOfFactorAnalyzers):

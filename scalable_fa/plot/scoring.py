@@ -14,11 +14,15 @@ from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.locations import is_path
 from scalable_fa.data.opening import open_data
 from scalable_fa.models.base import Model
+from scalable_fa.models.paired import Paired
 from scalable_fa.plot.text import component_label, literal, position_text
 
 
 def labelled_scores(source: Any, X: Any, method: str | None = None) -> xr.DataArray:
     """Scores with time as the last sample dimension and the components after it, lazy if they came so."""
+    if isinstance(source, Paired):  # whose `transform` of one input scores the first field
+        source.require_fit()
+        source = source.fields_[0]
     if isinstance(source, Model) == (X is None):
         raise TypeError("Pass a fitted model and the data to score, or only the result of transform.")
     given = source if X is None else source.transform(X, method=method)
@@ -70,7 +74,7 @@ def columns(scores: xr.DataArray, chosen: list[int]) -> Any:
 
 def score_label(source: Any, scores: xr.DataArray, column: int) -> str:
     """A column's name. Scores that were cut down to some components keep those components' numbers."""
-    if isinstance(source, Model):
+    if isinstance(source, Model | Paired):
         return component_label(source, column)
     dim = scores.dims[-1]
     return literal(f"{dim} {position_text(scores, dim, column)}")

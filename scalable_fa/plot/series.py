@@ -41,7 +41,7 @@ def scores(source: Any, X: Any = None, components: Any = None, *, max_rows: int 
     array of Axes
     """
     labelled = labelled_scores(source, X)
-    return _draw(source, labelled, choose(components, labelled.shape[-1], 4), max_rows, ax)
+    return draw_series(source, [labelled], choose(components, labelled.shape[-1], 4), max_rows, ax)
 
 
 def sources(
@@ -75,24 +75,29 @@ def sources(
     """
     check_model(model, "sources", ICA, "ICA; use scores")
     chosen = choose(components, model.n_components_, 10)
-    axes = _draw(model, labelled_scores(model, X, method), chosen, max_rows, ax)
+    axes = draw_series(model, [labelled_scores(model, X, method)], chosen, max_rows, ax)
     for panel, number in zip(axes, chosen, strict=True):
         note = f"{model.priors_[number]}\nkurtosis {model.kurtosis_[number]:.1f}"
         panel.text(1.01, 0.5, note, transform=panel.transAxes, va="center", size="small", color="0.3")
     return axes
 
 
-def _draw(model: Any, labelled: xr.DataArray, chosen: list[int], max_rows: int, ax: Any) -> Array:
+def draw_series(
+    model: Any, results: list[xr.DataArray], chosen: list[int], max_rows: int, ax: Any, inks: tuple[str, ...] = (INK,)
+) -> Array:
+    """A panel for each chosen component, with a line for each of some results that have the same samples."""
     check_count("max_rows", max_rows)
-    rows, (values,) = read_rows([columns(labelled, chosen)], labelled.shape[:-1], max_rows)
+    labelled = results[0]
+    rows, read = read_rows([columns(result, chosen) for result in results], labelled.shape[:-1], max_rows)
     height = 0.7 + len(chosen) * (1.3 if len(chosen) <= 4 else 0.9)
     axes = grid_of_axes(ax, (len(chosen), 1), (9, height), sharex=True)[:, 0]
     note = share_read(len(rows), labelled)
     along, joins = None if note else _coordinate(labelled), _joins(labelled, rows)
-    for panel, number, series in zip(axes, chosen, values.T, strict=True):
-        kept = extremes(series)
+    for at, (panel, number) in enumerate(zip(axes, chosen, strict=True)):
         panel.axhline(0, color=MASKED, linewidth=0.6)
-        panel.plot(kept if along is None else along[kept], series[kept], color=INK, linewidth=0.8)
+        for values, ink in zip(read, inks, strict=True):
+            kept = extremes(values[:, at])
+            panel.plot(kept if along is None else along[kept], values[kept, at], color=ink, linewidth=0.8)
         panel.set_ylabel(score_label(model, labelled, number).replace(" (", "\n("), size="small")
         panel.margins(x=0)
         _mark_samples(panel, labelled, rows, along, joins)

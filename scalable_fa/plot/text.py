@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.paired import Paired
 from scalable_fa.plot.canvas import require
 
 
@@ -49,4 +50,7 @@ def axis_label(array: xr.DataArray, name: Any) -> str:
 def component_label(model: Any, component: int) -> str:
     """Such as `component 0 (49.0%)`. A mixture's have no share of the variance."""
     name = f"{model.component_noun} {component}"
+    if isinstance(model, Paired):
+        share = "" if model.is_whitened else f"SCF {model.squared_covariance_fraction_[component]:.1%}, "
+        return f"{name} ({share}r = {model.correlations_[component]:.2f})"
     return f"{name} ({model.explained_variance_ratio_[component]:.1%})" if isinstance(model, Decomposition) else name

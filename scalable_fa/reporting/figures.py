@@ -38,7 +38,7 @@ class Picture:
     width: int
 
 
-def _picture(caption: str, draw: Callable[..., Any]) -> Picture:
+def picture(caption: str, draw: Callable[..., Any]) -> Picture:
     figure, buffer = require("matplotlib.figure").Figure(layout="compressed"), io.BytesIO()
     with warnings.catch_warnings():
         # The font lacks some scripts. The tables, which the browser sets, still show such names.
@@ -57,7 +57,7 @@ def spectrum(model: Any) -> list[Picture]:
             " Components whose bars overlap may be mixtures of one another. "
             "The bars assume independent samples, so they are too short for autocorrelated ones."
         )
-    return [_picture(caption, partial(plot.scree, model))]
+    return [picture(caption, partial(plot.scree, model))]
 
 
 def patterns(model: Any) -> list[Picture]:
@@ -69,12 +69,12 @@ def patterns(model: Any) -> list[Picture]:
         return _cluster_patterns(model, notes)
     if table and isinstance(model, Linear) and model.n_features_in_ <= 40:
         caption = "Standardised loadings." + first_of(20, model.n_components_, "components")
-        return [_picture(caption, partial(plot.loadings, model))]
+        return [picture(caption, partial(plot.loadings, model))]
     count = min(model.n_components_, MOST_PATTERNS if table or len(fields) == 1 else 4)
     # A table's columns may be in any units, so only their correlations can share an axis.
     kind, caption = ("correlation", CORRELATION) if table else ("regression", REGRESSION)
     caption += notes + first_of(count, model.n_components_, "components")
-    return [_picture(caption, partial(plot.patterns, model, range(count), kind=kind))]
+    return [picture(caption, partial(plot.patterns, model, range(count), kind=kind))]
 
 
 def _cluster_patterns(model: Any, notes: str) -> list[Picture]:
@@ -84,26 +84,26 @@ def _cluster_patterns(model: Any, notes: str) -> list[Picture]:
     means = "Each cluster's mean less the overall mean, in deviations of each feature."
     planes = "Within each cluster, the correlation of each feature with the leading factors."
     return [
-        _picture(means + notes, partial(draw, kind="mean")),
-        _picture(planes + notes, partial(draw, kind="correlation")),
+        picture(means + notes, partial(draw, kind="mean")),
+        picture(planes + notes, partial(draw, kind="correlation")),
     ]
 
 
 def scores(model: Any, X: Any) -> list[Picture]:
     if isinstance(model, ICA):
-        return [_picture("The leading sources, each of unit variance.", partial(plot.sources, model, X))]
+        return [picture("The leading sources, each of unit variance.", partial(plot.sources, model, X))]
     local = (
         " Each row is placed by the factors of its likeliest cluster."
         if isinstance(model, MixtureOfFactorAnalyzers)
         else ""
     )
-    pictures = [_picture("The scores on the leading components." + local, partial(plot.scores, model, X))]
+    pictures = [picture("The scores on the leading components." + local, partial(plot.scores, model, X))]
     if model.n_components_ > 1:
-        pictures.append(_picture("The first two against each other." + local, partial(plot.scatter, model, X)))
+        pictures.append(picture("The first two against each other." + local, partial(plot.scatter, model, X)))
     return pictures
 
 
 def convergence(model: Any) -> list[Picture]:
     if not isinstance(model, Generative) or len(model.history_) < 2:
         return []
-    return [_picture("The log-likelihood at each iteration.", partial(plot.convergence, model))]
+    return [picture("The log-likelihood at each iteration.", partial(plot.convergence, model))]

@@ -93,6 +93,8 @@ def _parameter(value: Any) -> str:
     """A parameter as it would be typed; an array or a model only by its kind."""
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, tuple) and len(value) == 2:  # one for each of two fields
+        return f"({_parameter(value[0])}, {_parameter(value[1])})"
     if value is None or np.isscalar(value) or (isinstance(value, list | tuple) and len(value) <= 8):
         return shorten(repr(value), LONGEST)
     shape = (len(value),) if isinstance(value, list | tuple) else getattr(value, "shape", None)

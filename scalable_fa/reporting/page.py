@@ -13,10 +13,11 @@ from scalable_fa.data.output.publishing import OutputExistsError, PathLike
 from scalable_fa.engine.files import naming_failures, replacing
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.overview import overview
+from scalable_fa.models.paired import Paired
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.canvas import require
 from scalable_fa.plot.text import shorten
-from scalable_fa.reporting import figures, gaps, inputs, results
+from scalable_fa.reporting import figures, gaps, inputs, paired, results
 from scalable_fa.reporting.tables import LONGEST
 
 NAMES = {
@@ -25,6 +26,8 @@ NAMES = {
     "FactorAnalysis": "Factor analysis",
     "MixtureOfFactorAnalyzers": "Mixture of factor analysers",
     "ICA": "Independent component analysis",
+    "MCA": "Maximum covariance analysis",
+    "CCA": "Canonical correlation analysis",
 }
 
 
@@ -39,7 +42,8 @@ def report(model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None
     overwrite : bool, default False
         Whether to replace a file that is there.
     X : anything that `transform` takes, optional
-        Data whose scores to draw. A model keeps no rows, so without it the page shows none.
+        Data whose scores to draw. A model keeps no rows, so without it the page shows none. For MCA and CCA,
+        the tuple `(X, Y)` draws both fields' scores.
     title : str, optional
         The heading, in place of the model's name.
 
@@ -64,7 +68,20 @@ def _render(model: Any, X: Any, title: str | None) -> str:
     )
     template = resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8")
     kind = type(model).__name__
-    sections = {
+    sections = paired.sections(model, X) if isinstance(model, Paired) else _sections(model, X)
+    return environment.from_string(template).render(
+        title=title or NAMES.get(kind, kind),
+        kind=kind,
+        version=scalable_fa.__version__,
+        overview={name: shorten(text, LONGEST) for name, text in overview(model).items()},
+        warnings=model.warnings_,
+        sections={name: items for name, items in sections.items() if items},
+    )
+
+
+def _sections(model: Any, X: Any) -> dict[str, list[Any]]:
+    """The figures and tables under each heading."""
+    sections: dict[str, list[Any]] = {
         "Components": [*figures.spectrum(model), *results.components(model)],
         "Patterns": [*figures.patterns(model), *results.features(model)],
         "Scores": [] if X is None else figures.scores(model, X),
@@ -75,14 +92,7 @@ def _render(model: Any, X: Any, title: str | None) -> str:
     }
     if isinstance(model, MixtureOfFactorAnalyzers):
         sections = {"Clusters": sections.pop("Components"), **sections}
-    return environment.from_string(template).render(
-        title=title or NAMES.get(kind, kind),
-        kind=kind,
-        version=scalable_fa.__version__,
-        overview={name: shorten(text, LONGEST) for name, text in overview(model).items()},
-        warnings=model.warnings_,
-        sections={name: items for name, items in sections.items() if items},
-    )
+    return sections
 
 
 def _check_free(target: Path, overwrite: bool) -> None:

@@ -130,7 +130,7 @@ def diagnostics(model: Any) -> Table:
     }
     if constant := int((model.feature_variance_ == 0).sum()):
         lines["constant features"] = f"{constant:,}"
-    if isinstance(model.noise_variance_, float):
+    if isinstance(model.fitted_attributes().get("noise_variance_"), float):
         lines["noise variance"] = f"{model.noise_variance_:.5g}"
     if isinstance(model, Generative):
         lines |= _criteria(model)

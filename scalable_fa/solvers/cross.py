@@ -124,8 +124,8 @@ class CrossProblem(Problem):
             if wanted is None and len(field.columns) >= pair.first.free_rows:
                 raise ValueError(
                     f"{name} has {len(field.columns):,} features and only {pair.first.moments.size:,} samples, so "
-                    "every canonical correlation would be 1, whatever the data. Pass n_pcs, such as "
-                    f"n_pcs={max(1, min(pair.first.free_rows // 5, 20))}, to use each field's leading principal components."
+                    "every canonical correlation would be 1, whatever the data. To use each field's leading principal "
+                    f"components, pass n_pcs, such as n_pcs={max(1, min(pair.first.free_rows // 5, 20))}."
                 )
 
     def _notes(self, pair: Pair, modes: Modes) -> list[Note]:
