@@ -98,7 +98,7 @@ class Settings:
     ] = None
 
     def estimator(self) -> Any:
-        from scalable_fa.models.registry import MODELS
+        from scalable_fa.models.registry import MODELS, PAIRED_MODELS
 
         given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None and value != []}
         estimator = (MODELS | PAIRED_MODELS)[given.pop("model")]()
