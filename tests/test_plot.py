@@ -8,6 +8,7 @@ import xarray as xr
 from matplotlib import pyplot
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from scipy.signal import lfilter
 from sklearn.exceptions import NotFittedError
 
 import scalable_fa as sfa
@@ -251,3 +252,15 @@ def test_without_matplotlib_the_error_names_the_extra(pca, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
         sfa.plot.scree(pca)
+
+
+def test_scree_bars_allow_for_each_components_memory():
+    shocks = noise(4000, 2)
+    slow = lfilter([1], [1, -0.8], shocks[:, 0])
+    series = xr.DataArray(np.c_[slow, shocks[:, 1]].reshape(4, 1000, 2), dims=("member", "time", "x"))
+    series = series.transpose("time", "member", "x").chunk(time=300)
+    model = sfa.PCA(2, dim=["time", "member"]).fit(series)
+    ends = np.array(drawn(plot.scree, model, series).collections[0].get_segments())[:, :, 1]
+    worth = 4000 * np.array([(1 - 0.8**2) / (1 + 0.8**2), 1])
+    np.testing.assert_allclose(ends[:, 1] / ends.mean(axis=1) - 1, np.sqrt(2 / worth), rtol=0.06)
+    assert not drawn(plot.scree, model.rotate("varimax"), series).collections

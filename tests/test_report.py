@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 import xarray as xr
 from matplotlib import pyplot
+from typer.testing import CliRunner
 
 import scalable_fa as sfa
+from scalable_fa.cli import app
 from scalable_fa.data.output.publishing import OutputExistsError
 from scalable_fa.reporting import figures
 
@@ -161,3 +163,22 @@ def test_a_missing_package_names_the_extra(module, pca, tmp_path, monkeypatch):
     with pytest.raises(ImportError, match=r"\[plot\]"):
         sfa.report(pca, tmp_path / "page.html")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_command_gives_the_period_what_was_removed_and_honest_error_bars(values, tmp_path):
+    time = xr.date_range("1990", periods=200, freq="MS", calendar="noleap")
+    field = xr.DataArray(values.cumsum(axis=0), {"time": time}, ("time", "gauge"), "flow")
+    field.to_netcdf(tmp_path / "flow.nc")
+    model = sfa.PCA(1, climatology="month", detrend=True).fit(field)
+    model.save(tmp_path / "model.zarr")
+    paths = [str(tmp_path / name) for name in ("model.zarr", "flow.nc", "page.html")]
+    result = CliRunner().invoke(app, ["report", *paths[:2], "-o", paths[2]])
+    assert result.exit_code == 0, result.output
+    page = Page(tmp_path / "page.html")
+    assert page.after("period") == "1990-01-01 to 2006-08-01"
+    assert page.after("removed") == "the mean of each month and a linear trend"
+    scores = model.transform(field).values[:, 0]
+    memory = np.corrcoef(scores[1:], scores[:-1])[0, 1] ** 2
+    error = model.explained_variance_ratio_[0] * np.sqrt(2 / 200 * (1 + memory) / (1 - memory))
+    assert f"{error:.2%}" in page.texts
+    assert any("bars allow for" in text for text in page.texts)

@@ -10,7 +10,8 @@ import typer
 import scalable_fa as sfa
 from scalable_fa.cli.fitting import check_apart, check_output
 from scalable_fa.cli.flags import Modes, Output, Overwrite, Saved, command
-from scalable_fa.cli.inputs import fields_of
+from scalable_fa.cli.inputs import fields_of, open_input
+from scalable_fa.cli.running import Running
 
 
 @command
@@ -60,12 +61,26 @@ def _patterns(model: Any, kind: str) -> Any:
 
 
 @command
-def report(saved: Saved, output: Output, overwrite: Overwrite = False) -> None:
+def report(
+    saved: Saved,
+    output: Output,
+    running: Running,
+    source: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[INPUT]...", help="The training data, for scores and for autocorrelation's error bars."
+        ),
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
     """Write one self-contained HTML page about a model."""
     if "://" not in output:  # which `report` itself refuses
-        check_apart(output, saved)
+        check_apart(output, saved, *(source or []))
         _check_page(Path(output).expanduser())
-    sfa.report(sfa.load(saved), output, overwrite=overwrite)
+    model = sfa.load(saved)
+    data = open_input(source, running.reading, fields_of(model)[0].layout_) if source else None
+    with running.started():
+        sfa.report(model, output, overwrite=overwrite, X=data)
     typer.echo(f"Wrote {output}")
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, Literal
 
 import dask.array as da
@@ -17,6 +18,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.units import same_units
 
 CELL_SIZE = "cell_size_from_bounds"  # an attribute of a coordinate
+GRID_REFERENCES = ("grid_mapping", "cell_measures")  # attributes that are as true of a result as of its input
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,25 @@ class Field:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def units(self) -> str | None:
+        """The variable's units, if it names any."""
+        return str(self.attrs.get("units", "")).strip() or None
+
+    def described(self, title: str, units: str | None) -> Field:
+        """The field with the attributes of a result, which is another quantity on the same grid.
+
+        In `title`, "{}" stands for what the variable is called.
+        """
+        subject = self.attrs.get("long_name") or self.name or "the feature"
+        attrs = {key: self.attrs[key] for key in GRID_REFERENCES if key in self.attrs}
+        return replace(self, attrs=attrs | description(title.format(subject), units))
+
+
+def description(long_name: str, units: str | None) -> dict[Hashable, str]:
+    """The attributes that say what a result is. Units that are not known are left out."""
+    return {"long_name": long_name} | ({"units": units} if units else {})
 
 
 @dataclass(frozen=True)
@@ -91,6 +112,10 @@ class Layout:
         names = renaming([*self.coords.coords, *(dim for field in self.fields for dim in field.dims)], taken)
         fields = tuple(replace(field, dims=tuple(names.get(dim, dim) for dim in field.dims)) for field in self.fields)
         return replace(self, fields=fields, coords=renamed(self.coords, names))
+
+    def described(self, title: str, units: Callable[[Field], str | None] = attrgetter("units")) -> Layout:
+        """The layout for a result with this title and, for each variable, these units: by default its own."""
+        return replace(self, fields=tuple(field.described(title, units(field)) for field in self.fields))
 
     def name_of(self, column: int) -> str:
         """A feature's name, such as `A1`, `x3` or `sst[lat=2.5, lon=120.0]`."""

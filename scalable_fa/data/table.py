@@ -21,7 +21,7 @@ from scalable_fa.data.dates import with_date_labels
 from scalable_fa.data.formats.decoding import descriptive
 from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.formats.objects import as_part, column_names, gives_lazy_results, variable_part
-from scalable_fa.data.layout import Field, Layout, renamed, renaming
+from scalable_fa.data.layout import Field, Layout, description, renamed, renaming
 from scalable_fa.data.matching import differing_scalars, match, named_columns
 from scalable_fa.data.opening import as_input
 from scalable_fa.data.regions import cut_to_model
@@ -56,7 +56,7 @@ class Table:
         _check_shape((parts[0].sample_shape[0], self.layout.width))
         return replace(self, matrix=replace(self.matrix, parts=parts))
 
-    def per_row(self, values: Any, name: str, dim: str | None = None) -> Any:
+    def per_row(self, values: Any, name: str, dim: str | None = None, units: str | None = None) -> Any:
         """A result for each sample, along an optional extra dimension, with the input's sample coordinates."""
         if self.labels is None:
             return values
@@ -65,10 +65,14 @@ class Table:
         dims = (*(names.get(key, key) for key in self.layout.sample_dims), *filter(None, [dim]))
         result = xr.DataArray(values, renamed(coords.to_dataset(), names).coords, dims, name=name)
         result.name = name
+        result.attrs = description(name.replace("_", " "), units)
         return self.without_lent(result.assign_coords({dim: np.arange(values.shape[-1])}) if dim else result)
 
-    def like_input(self, values: Any) -> Any:
-        """Values for each sample and each of the model's features, arranged and labelled as the input is."""
+    def like_input(self, values: Any, title: str | None = None) -> Any:
+        """Values for each sample and each of the model's features, arranged and labelled as the input is.
+
+        With a `title` they are another quantity in the input's units, and do not take its other attributes.
+        """
         if self.matrix.order is not None:
             back = np.argsort(self.matrix.order)
             values = (
@@ -78,7 +82,8 @@ class Table:
             )
         if self.labels is None:
             return values
-        flat = replace(self.layout, kind="dataset").label(values, self.layout.sample_dims)
+        layout = self.layout.described(title) if title else self.layout
+        flat = replace(layout, kind="dataset").label(values, self.layout.sample_dims)
         variables = {
             name: flat[name].variable.transpose(*item.dims)
             for name, item in self.labels.data_vars.items()

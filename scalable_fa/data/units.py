@@ -54,6 +54,13 @@ def same_units(first: str, second: str) -> bool:
     return ours == theirs or (ratios and not (ours[0] and theirs[0]))
 
 
+def raised(units: str, power: int) -> str:
+    """Units to a power, as CF writes them: "K^2", or "(m s-1)^2"."""
+    if power == 1 or units == "1":
+        return units
+    return f"{units}^{power}" if units.isidentifier() else f"({units})^{power}"
+
+
 def _factors(units: str) -> Factors | None:
     """None for text that is not a product of powers."""
     text = units.translate(PLAIN_CHARACTERS).replace("**", "^").replace("°", "deg")

@@ -364,7 +364,10 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         table = self.match_input(X)
         scores = remembered(self, repr(method), partial(self._scores, method))
         values = applying.map_rows(table, scores, (self.n_components_,), self._scores_needs())
-        return table.per_row(values, "scores", "component")
+        if table.labels is None:
+            return values
+        units = quantities.model_units(self.scale_, self.layout_.fields, self.unit_powers().get("scores"))
+        return table.per_row(values, "scores", "component", units)
 
     def inverse_transform(self, Z: Any) -> Any:
         """Map scores back to features.
@@ -388,8 +391,9 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         matrix, offset = self._generator()
         offset = offset + np.delete(self._mean_scores(), given) @ np.delete(matrix, given, axis=0)
         decoder = Decoder(self._scaling(), self.mean_)
+        layout = patterns.decoded_layout(self, whole=len(given) == len(names))
         return applying.decode_scores(
-            scores, self.layout_, names, given, lambda panel: decoder(panel.values @ matrix[given] + offset)
+            scores, layout, names, given, lambda panel: decoder(panel.values @ matrix[given] + offset)
         )
 
     def _mean_scores(self) -> Array:
@@ -473,7 +477,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         Returns
         -------
         DataArray, or Dataset if the model was fitted to one
-            With the dimension `component`, and for a mixture `cluster`, before those of the features.
+            With the dimension `component`, except for a mean, and for a mixture `cluster`, before those of the
+            features. Each has a `long_name`, and `units` where they are known.
         """
         self.require_fit()
         return patterns.of_kind(self, kind)
@@ -488,6 +493,17 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """
         return self.components_
 
+    def unit_powers(self) -> dict[str, int]:
+        """Give the units of the results that differ in them from one kind of model to another.
+
+        Returns
+        -------
+        dict
+            For "scores" and for fitted arrays such as "components_", the power of the scaled features' unit that
+            they are in; and for "patterns", if those are not `components_`. What is left out gets no `units`.
+        """
+        return {}
+
     def to_dataset(self) -> xr.Dataset:
         """Give every fitted quantity, with the training input's coordinates.
 
@@ -498,7 +514,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             has one variable for each of the input's, such as `components_sst`.
         """
         self.require_fit()
-        return quantities.to_dataset(self._exported(), type(self).__name__)
+        return quantities.to_dataset(self._exported(), type(self).__name__, self.unit_powers())
 
     def _exported(self) -> Fitted:
         return self.fitted_attributes()

@@ -178,6 +178,9 @@ class ICA(Divisible):
             )
         return [Note(text) for text in texts]
 
+    def unit_powers(self) -> dict[str, int]:
+        return {"scores": 0, "components_": -1, "patterns": 1}
+
     def component_patterns(self) -> Array:
         return self.mixing_.T
 

@@ -233,6 +233,9 @@ class Generative(Density):
         self.require_fit()
         return Likelihood(self.log_likelihood_ * self.n_samples_, self.n_samples_, self.n_parameters_)
 
+    def unit_powers(self) -> dict[str, int]:
+        return {"scores": 0, "components_": 1}
+
     def impute(self, X: Any, return_std: bool = False) -> Any:
         """Fill each gap with its predictive mean, given the rest of its row.
 
@@ -264,7 +267,7 @@ class Generative(Density):
         if not return_std:
             return table.like_input(map_rows(*restoring(table, self._imputation().impute, True), (width,), needs))
         both = map_rows(*restoring(table, self._imputation().impute_with_deviation, True), (2, width), needs)
-        return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :])
+        return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :], "predictive deviation of {}")
 
     def sample(self, n_samples: int, random_state: Any = None) -> Any:
         """Draw rows from the model, lazily.

@@ -26,6 +26,7 @@ from scalable_fa.models.base import Model, RowFunction
 from scalable_fa.models.checks import check_choice, check_count, check_uniqueness, climbing_of
 from scalable_fa.models.fitting import Fitted, likelihood_attributes
 from scalable_fa.models.mixins import Generative
+from scalable_fa.models.patterns import decoded_layout
 from scalable_fa.solvers.costs import map_needs
 from scalable_fa.solvers.mixture import MixtureProblem
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
@@ -202,7 +203,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         """
         table = self.match_input(X)
         probabilities = self._map(table, self._inference().probabilities, self.weights_.shape)
-        return table.per_row(probabilities, "probability", "cluster")
+        return table.per_row(probabilities, "probability", "cluster", "1")
 
     def fit_predict(self, X: Any, y: None = None, sample_weight: Any = None) -> Any:
         """Fit the model, and give the likeliest cluster of each of the same rows.
@@ -242,7 +243,8 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         decode = partial(_decode, self._factors(), Decoder(self._scaling(), self.mean_))
         components = (self.get_feature_names_out(), np.arange(self.n_components_))
         beside = 0 if clusters is None else clusters
-        return applying.decode_scores(applying.open_scores(Z), self.layout_, *components, decode, beside)
+        layout = decoded_layout(self, whole=True)
+        return applying.decode_scores(applying.open_scores(Z), layout, *components, decode, beside)
 
     @property
     def n_parameters_(self) -> int:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+CYCLES = {"harmonic": "three annual harmonics", "dayofyear": "the mean of each day of the year"}
+
 
 def overview(model: Any) -> dict[str, str]:
     """The few lines that say what a fit is."""
@@ -17,6 +19,7 @@ def overview(model: Any) -> dict[str, str]:
     iterations = f"{model.n_iter_} {'iteration' if model.n_iter_ == 1 else 'iterations'}"
     lines = {
         "data": f"{model.n_samples_:,} samples, {model.n_features_in_:,} features",
+        **preparation(fitted),
         "components": f"{model.n_components_}",
         "solver": f"{model.solver_}: {passes}, {iterations}, {'converged' if model.converged_ else 'NOT converged'}",
     }
@@ -33,6 +36,22 @@ def overview(model: Any) -> dict[str, str]:
     if np.isfinite(fitted.get("chi_square_", np.nan)):
         lines["chi-square"] = f"{model.chi_square_:.3f} on {model.dof_} degrees of freedom, p = {model.p_value_:.3g}"
     return lines
+
+
+def preparation(fitted: dict[str, Any]) -> dict[str, str]:
+    """The "period" of the training rows and what was "removed" from them beyond the mean, where there is either."""
+    lines = {}
+    if period := fitted.get("period_"):
+        lines["period"] = " to ".join(time.replace("T", " ") for time in period)
+    if anomalies := fitted.get("anomalies_"):
+        lines["removed"] = " and ".join(_removed(anomalies["climatology"], anomalies["degree"]))
+    return lines
+
+
+def _removed(climatology: str | None, degree: int) -> list[str]:
+    cycle = CYCLES.get(str(climatology), f"the mean of each {climatology}")
+    trend = "a linear trend" if degree == 1 else f"a trend of degree {degree}"
+    return [text for text, removed in ((cycle, climatology), (trend, degree)) if removed]
 
 
 def strongest_loadings(model: Any, all_to: int, otherwise: int) -> pd.DataFrame:

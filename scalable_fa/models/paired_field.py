@@ -13,7 +13,7 @@ from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_choice
 from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.fitting import Fitted
-from scalable_fa.models.quantities import label_components
+from scalable_fa.models.quantities import QUANTITIES, described, label_components
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.problem import Problem
 
@@ -100,7 +100,13 @@ class PairedField(Decomposition):
         check_choice("kind", kind, KINDS)
         if kind not in CORRELATION_KINDS:
             return super().patterns(kind)
-        return label_components(self.layout_, vars(self)[f"{kind}_"], keep_attrs=False)
+        layout = described(self.layout_, self.scale_, QUANTITIES[f"{kind}_"])
+        return label_components(layout, vars(self)[f"{kind}_"])
+
+    def unit_powers(self) -> dict[str, int]:
+        if self.n_pcs_ is None:
+            return {"scores": 1, "components_": 0, "patterns": 0}
+        return {"scores": 0, "components_": -1, "patterns": 1}
 
     def _generator(self) -> tuple[Array, Array | float]:
         return self.component_patterns()[:, self.modelled_features()], 0.0

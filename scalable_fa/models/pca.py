@@ -178,6 +178,10 @@ class PCA(Density, Divisible, Linear):
             )
         return self.explained_variance_ * np.sqrt(2 / (n_effective or self.n_samples_))
 
+    def unit_powers(self) -> dict[str, int]:
+        in_scores = not (self.whiten or self.is_rotated)
+        return {"scores": int(in_scores), "components_": int(self.is_rotated), "singular_values_": 1}
+
     def _exported(self) -> Fitted:
         return self.fitted_attributes() | ({} if self.is_rotated else {"eigenvalue_errors_": self.eigenvalue_errors()})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.layout import Layout
+from scalable_fa.data.layout import Field, Layout, description
+from scalable_fa.data.units import raised, same_units
+from scalable_fa.models.overview import preparation
 
 FEATURE = ("feature",)
 COMPONENT = ("component",)
 COMPONENT_PAIRS = ("component", "other_component")
-RANGES = ("valid_range", "valid_min", "valid_max", "actual_range")  # true of the data, but not of a pattern
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Quantity:
     title : what to call it in a table
     signed : whether its values for a component change sign when that component does
     style : for a value of each component, the format in which `info` and the report list it; None to leave it out
-    input_units : whether it is in the input's units, and so keeps the input's attributes
+    input_units : whether it is in the input's units
+    power : or else the power of the scaled features' unit that it is in; None if it has none, or `unit_powers` tells
     exported : whether `to_dataset` gives it
     """
 
@@ -37,6 +40,7 @@ class Quantity:
     style: str | None = None
     input_units: bool = False
     exported: bool = True
+    power: int | None = None
 
     def dims_of(self, values: Array) -> tuple[str, ...]:
         """The dimensions of one model's values."""
@@ -49,34 +53,36 @@ QUANTITIES = {
     "climatology_": Quantity(("group", "feature"), "climatology", input_units=True),
     "trend_": Quantity(("power", "feature"), "trend"),
     "scale_": Quantity(FEATURE, "scale"),
-    "feature_weights_": Quantity(FEATURE, "feature weight"),
-    "feature_variance_": Quantity(FEATURE, "feature variance"),
-    "noise_variance_": Quantity(FEATURE, "noise variance"),
-    "uniqueness_": Quantity(FEATURE, "uniqueness"),
+    "feature_weights_": Quantity(FEATURE, "feature weight", power=0),
+    "feature_variance_": Quantity(FEATURE, "feature variance", power=2),
+    "noise_variance_": Quantity(FEATURE, "noise variance", power=2),
+    "uniqueness_": Quantity(FEATURE, "uniqueness", power=0),
     "heywood_": Quantity(FEATURE, "Heywood case"),
-    "n_observed_": Quantity(FEATURE, "observations"),
+    "n_observed_": Quantity(FEATURE, "observations", power=0),
     # These two stay in the basis of the fit, which no rotation changes: filled values do not depend on it.
     "loading_mean_": Quantity(("fitted_component", "feature"), "posterior mean", exported=False),
     "loading_covariance_": Quantity(("pair", "feature"), "posterior covariance, packed", exported=False),
     "components_": Quantity(("component", "feature"), "component", signed=True),
-    "mixing_": Quantity(("feature", "component"), "mixing", signed=True),
-    "explained_variance_": Quantity(COMPONENT, "variance", style=".5g"),
-    "explained_variance_ratio_": Quantity(COMPONENT, "share of the variance"),
+    "mixing_": Quantity(("feature", "component"), "mixing", signed=True, power=1),
+    "explained_variance_": Quantity(COMPONENT, "variance", style=".5g", power=2),
+    "explained_variance_ratio_": Quantity(COMPONENT, "share of the variance", power=0),
     "singular_values_": Quantity(COMPONENT, "singular value"),
-    "squared_covariance_fraction_": Quantity(COMPONENT, "share of the squared covariance"),
-    "correlations_": Quantity(COMPONENT, "correlation of the two fields' scores"),
-    "homogeneous_": Quantity(("component", "feature"), "correlation with the field's own scores", signed=True),
-    "heterogeneous_": Quantity(("component", "feature"), "correlation with the other field's scores", signed=True),
-    "eigenvalue_errors_": Quantity(COMPONENT, "North's error"),
-    "kurtosis_": Quantity(COMPONENT, "excess kurtosis", style=".2f"),
-    "stability_": Quantity(COMPONENT, "stability", style=".3f"),
-    "congruence_": Quantity(COMPONENT, "congruence", style=".3f"),
+    "squared_covariance_fraction_": Quantity(COMPONENT, "share of the squared covariance", power=0),
+    "correlations_": Quantity(COMPONENT, "correlation of the two fields' scores", power=0),
+    "homogeneous_": Quantity(("component", "feature"), "correlation with the field's own scores", signed=True, power=0),
+    "heterogeneous_": Quantity(
+        ("component", "feature"), "correlation with the other field's scores", signed=True, power=0
+    ),
+    "eigenvalue_errors_": Quantity(COMPONENT, "North's error", power=2),
+    "kurtosis_": Quantity(COMPONENT, "excess kurtosis", style=".2f", power=0),
+    "stability_": Quantity(COMPONENT, "stability", style=".3f", power=0),
+    "congruence_": Quantity(COMPONENT, "congruence", style=".3f", power=0),
     "priors_": Quantity(COMPONENT, "prior", style="s"),
-    "prior_mean_": Quantity(COMPONENT, "prior mean", signed=True),
-    "prior_covariance_": Quantity(COMPONENT_PAIRS, "prior covariance", signed=True),
-    "posterior_covariance_": Quantity(COMPONENT_PAIRS, "posterior covariance", signed=True),
-    "rotation_matrix_": Quantity(("unrotated_component", "component"), "rotation", signed=True),
-    "weights_": Quantity(("cluster",), "cluster weight"),
+    "prior_mean_": Quantity(COMPONENT, "prior mean", signed=True, power=0),
+    "prior_covariance_": Quantity(COMPONENT_PAIRS, "prior covariance", signed=True, power=0),
+    "posterior_covariance_": Quantity(COMPONENT_PAIRS, "posterior covariance", signed=True, power=0),
+    "rotation_matrix_": Quantity(("unrotated_component", "component"), "rotation", signed=True, power=0),
+    "weights_": Quantity(("cluster",), "cluster weight", power=0),
     "history_": Quantity(("iteration",), "log-likelihood"),
 }
 
@@ -114,44 +120,72 @@ def rearranged(fitted: dict[str, Any], order: Array, signs: Array) -> dict[str, 
     return changed
 
 
-def label_components(layout: Layout, values: Array, keep_attrs: bool) -> Any:
+def quantity_of(name: str, powers: dict[str, int]) -> Quantity:
+    """A fitted array's row, with any unit that the model's `unit_powers` give it."""
+    return replace(QUANTITIES[name], power=powers.get(name, QUANTITIES[name].power))
+
+
+def model_units(scale: Array, fields: Sequence[Field], power: int | None) -> str | None:
+    """The unit of some variables once they are divided by `scale`, to a power. None if they have none in common."""
+    if power is None:
+        return None
+    if power == 0 or (scale[~np.isnan(scale)] != 1).any():
+        return "1"
+    first, *others = (field.units for field in fields)
+    shared = first and all(other and same_units(first, other) for other in set(others))
+    return raised(str(first), power) if shared else None
+
+
+def described(layout: Layout, scale: Array, quantity: Quantity) -> Layout:
+    """The layout with which to label a quantity over the features, so that it has a `long_name` and `units`."""
+    title = f"{{}}: {quantity.title}"
+    if quantity.input_units:
+        return layout.described(title)
+    return layout.described(title, lambda field: model_units(scale, [field], quantity.power))
+
+
+def label_components(layout: Layout, values: Array) -> Any:
     """Patterns (L, D) or (K, L, D) on the input's grid."""
-    dims = ("cluster", "component")[3 - values.ndim :]
+    return label_numbered(layout, values, ("cluster", "component")[3 - values.ndim :])
+
+
+def label_numbered(layout: Layout, values: Array, dims: tuple[str, ...]) -> Any:
+    """Values (..., D) on the input's grid, with their leading dimensions numbered from 0."""
     coords = {dim: np.arange(size) for dim, size in zip(dims, values.shape, strict=False)}
-    fields = tuple(
-        replace(field, attrs={key: value for key, value in field.attrs.items() if key not in RANGES})
-        for field in layout.fields
-    )
-    return replace(layout, fields=fields).avoiding(dims).label(values.copy(), dims, coords, keep_attrs)
+    return layout.avoiding(dims).label(values.copy(), dims, coords)
 
 
-def to_dataset(fitted: dict[str, Any], model_name: str) -> xr.Dataset:
+def to_dataset(fitted: dict[str, Any], model_name: str, powers: dict[str, int]) -> xr.Dataset:
     """Fitted attributes as a Dataset: arrays and real numbers are its variables, and the rest its attributes."""
     found = {name: array for name, array in arrays(fitted).items() if QUANTITIES[name].exported}
     own_dims = {dim for dims, _ in found.values() for dim in dims if dim != "feature"}
     layout = fitted["layout_"].avoiding({*own_dims, *(name.rstrip("_") for name in (*found, *facts(fitted)))})
     variables: dict[str, Any] = {}
-    for name, (dims, values) in found.items():
-        variables |= _variables(layout, name, dims, values)
+    for name, (_, values) in found.items():
+        variables |= _variables(layout, fitted["scale_"], name, quantity_of(name, powers), values)
     attrs: dict[str, Any] = {"model": model_name}
     for name, value in facts(fitted).items():
         if isinstance(value, float) and name != "n_samples_":
-            variables[name.rstrip("_")] = value
+            units = model_units(fitted["scale_"], layout.fields, 2 if name.endswith("variance_") else None)
+            variables[name.rstrip("_")] = ((), value, description(name.replace("_", " ").strip(), units))
         elif isinstance(value, str | int | float):
             attrs[name.rstrip("_")] = int(value) if isinstance(value, bool) else value
+    attrs |= preparation(fitted)
     dataset = xr.Dataset(variables, attrs=attrs)
     numbered = [dim for dim in ("cluster", "component") if dim in own_dims]
     return dataset.assign_coords({dim: np.arange(dataset.sizes[dim]) for dim in numbered})
 
 
-def _variables(layout: Layout, attribute: str, dims: tuple[str, ...], values: Array) -> dict[str, Any]:
+def _variables(layout: Layout, scale: Array, attribute: str, quantity: Quantity, values: Array) -> dict[str, Any]:
     """One array as variables: one for each of a Dataset's own, such as `components_sst`, if it has features."""
     name = attribute.rstrip("_")
+    dims = quantity.dims_of(values)
     if "feature" not in dims:
-        return {name: (dims, values.copy())}
+        units = model_units(scale, layout.fields, quantity.power)
+        return {name: (dims, values.copy(), description(quantity.title, units))}
     others = tuple(dim for dim in dims if dim != "feature")
     features_last = np.moveaxis(values, dims.index("feature"), -1).copy()
-    labelled = layout.label(features_last, others, attrs=QUANTITIES[attribute].input_units)
+    labelled = described(layout, scale, quantity).label(features_last, others)
     if isinstance(labelled, xr.Dataset):
         return {f"{name}_{key}": item for key, item in labelled.items()}
     return {name: labelled}

@@ -19,7 +19,7 @@ from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.regression import Regression, is_flat
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.layout import Field, Layout
+from scalable_fa.data.layout import Layout
 from scalable_fa.data.opening import as_input
 from scalable_fa.data.pairing import pair_samples
 from scalable_fa.data.series import time_axis
@@ -158,13 +158,8 @@ def _labelled(layout: Layout, results: dict[str, Array]) -> xr.Dataset:
     variables = {}
     for kind, values in results.items():
         for field, span in layout.spans():
-            alone = replace(layout, kind="dataarray", fields=(replace(field, attrs=_attributes(kind, field)),))
+            described = field.described(TITLES[kind], field.units if kind == "slope" else "1")
+            alone = replace(layout, kind="dataarray", fields=(described,))
             name = kind if len(layout.fields) == 1 else f"{kind}_{field.name}"
             variables[name] = alone.label(values[:, span], ("component",), {"component": np.arange(len(values))})
     return xr.Dataset(variables)
-
-
-def _attributes(kind: str, field: Field) -> dict[Any, Any]:
-    attrs = {key: field.attrs[key] for key in ("units", "grid_mapping", "cell_measures") if key in field.attrs}
-    attrs["long_name"] = TITLES[kind].format(field.attrs.get("long_name") or field.name or "the feature")
-    return attrs if kind == "slope" else attrs | {"units": "1"}

@@ -23,6 +23,7 @@ from scalable_fa.models.checks import check_count, generator_of
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.fitting import Input
 from scalable_fa.models.linear import FactorModel, Linear
+from scalable_fa.models.quantities import described, quantity_of
 from scalable_fa.operations.resamples import Resample, resamples_of
 
 MOST_GROUPS = 200  # that are drawn from tall data
@@ -186,10 +187,10 @@ def _labelled(model: Linear, ratios: Array, components: Array) -> xr.Dataset:
     dims = ("quantile", "component")
     coords = {"quantile": list(QUANTILES), "component": np.arange(model.n_components_)}
     layout = model.layout_.avoiding({*dims, "components", "explained_variance_ratio"})
-    maps = replace(layout, kind="dataset").label(components, dims, attrs=False)
+    layout = described(layout, model.scale_, quantity_of("components_", model.unit_powers()))
+    maps = replace(layout, kind="dataset").label(components, dims)
     variables: dict[str, Any] = {
-        f"components_{name}" if len(maps) > 1 else "components": item.assign_attrs(long_name="component")
-        for name, item in maps.items()
+        f"components_{name}" if len(maps) > 1 else "components": item for name, item in maps.items()
     }
     variables["explained_variance_ratio"] = (dims, ratios, {"long_name": "share of the variance", "units": "1"})
     return xr.Dataset(variables, coords)

@@ -12,6 +12,7 @@ import xarray as xr
 
 from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.notes import listing
+from scalable_fa.data.axes import axis_of
 from scalable_fa.models.checks import check_choice
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.arguments import check_model
@@ -157,7 +158,7 @@ def _described(field: xr.DataArray, title: str | None) -> Maps:
         centred = not str(field.name).startswith("p_value")
     else:
         centred = bool((field < 0).any() and (field > 0).any()) or "anomal" in title
-    correlation = title.startswith("correlation") or str(field.name).startswith("correlation")
+    correlation = title.rpartition(": ")[2].startswith("correlation") or str(field.name).startswith("correlation")
     return Maps(field, quantity, centred, 1 if correlation else None)
 
 
@@ -167,11 +168,21 @@ def selected(maps: list[Maps], select: Mapping[Hashable, Any]) -> list[Maps]:
     for dim, label in select.items():
         if dim not in known:
             raise ValueError(f"There is no feature dimension {dim!r}. There are: {listing(known)}.")
-        labels = {dim: [label] if np.ndim(label) == 0 and not isinstance(label, slice) else label}
         try:
-            maps = [replace(item, field=item.field.sel(labels)) if dim in item.field.dims else item for item in maps]
+            maps = [
+                replace(item, field=_at(item.field, dim, label)) if dim in item.field.dims else item for item in maps
+            ]
         except (KeyError, IndexError):
             raise ValueError(f"There is no {label!r} along {dim!r}.") from None
         if not all(item.field.size for item in maps):
             raise ValueError(f"{label!r} selects nothing along {dim!r}.")
     return maps
+
+
+def _at(field: xr.DataArray, dim: Hashable, label: Any) -> xr.DataArray:
+    """A range of numbers is taken as `open_data` takes it: in either order, and across the seam of the longitudes."""
+    if not isinstance(label, slice):
+        return field.sel({dim: [label] if np.ndim(label) == 0 else label})
+    if dim in field.coords and field[dim].dtype.kind in "iuf" and label.step is None:
+        return field.isel({dim: axis_of(field[dim]).places(label)})
+    return field.sel({dim: label})

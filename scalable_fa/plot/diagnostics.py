@@ -12,9 +12,9 @@ from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins import Generative
 from scalable_fa.models.overview import strongest_loadings
-from scalable_fa.models.pca import PCA
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, add_colorbar, diverging, named_ticks, one_axes, reach, whole_ticks
+from scalable_fa.plot.sampling import independent_samples, north_errors
 from scalable_fa.plot.text import literal
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MOST_MARKERS = 60
 
 
-def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Axes:
+def scree(model: Any, X: Any = None, *, n_effective: Any = None, ax: Any = None) -> Axes:
     """Each component's share of the variance.
 
     An unrotated PCA gets North's error bars. Components whose bars overlap are not told apart by the data.
@@ -31,8 +31,10 @@ def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Ax
     Parameters
     ----------
     model : fitted PCA, PPCA, FactorAnalysis or ICA
-    n_effective : float, optional
-        The number of independent samples behind the bars. By default all.
+    X : anything that `transform` takes, optional
+        The training data. With it, each bar allows for the lag-1 autocorrelation of its component's scores.
+    n_effective : float, or one for each component, optional
+        In place of `X`, the number of independent samples behind the bars. With neither, all count as independent.
     ax : Axes or Figure, optional
         Where to draw. By default a new pyplot figure.
 
@@ -41,7 +43,10 @@ def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Ax
     Axes
     """
     check_model(model, "scree", Decomposition, "PCA, PPCA, FactorAnalysis and ICA")
-    shares, errors = 100 * model.explained_variance_ratio_, north_errors(model, n_effective)
+    if X is not None and n_effective is not None:
+        raise ValueError("X and n_effective both set the number of independent samples. Give only one.")
+    shares = 100 * model.explained_variance_ratio_
+    errors = north_errors(model, independent_samples(model, X) if n_effective is None else n_effective)
     ax, numbers = one_axes(ax), np.arange(len(shares))
     style: dict[str, Any] = {"marker": "o", "markersize": 4} if len(shares) <= MOST_MARKERS else {}
     ax.plot(numbers, shares, color=INK, linewidth=1, **style)
@@ -53,15 +58,6 @@ def scree(model: Any, *, n_effective: float | None = None, ax: Any = None) -> Ax
     ax.set_ylim(bottom=min(0, shares.min()))
     whole_ticks(ax.xaxis)
     return ax
-
-
-def north_errors(model: Any, n_effective: float | None = None) -> Array | None:
-    """North's errors as shares of the variance. They are about eigenvalues, which a rotation loses."""
-    if isinstance(model, PCA) and not model.is_rotated:
-        return model.eigenvalue_errors(n_effective) / model.total_variance_
-    if n_effective is not None:
-        raise ValueError("n_effective sets North's errors, which only an unrotated PCA has.")
-    return None
 
 
 def loadings(model: Any, components: Any = None, *, max_features: int = 40, ax: Any = None) -> Axes:

@@ -26,6 +26,7 @@ from scalable_fa.plot.globe import has_projection
 from scalable_fa.plot.layers import MARKED
 from scalable_fa.plot.text import component_label, literal, position_text
 
+FLAT = 0.3  # the height over the width below which a map counts as flat
 Subject = dict[str, int]  # a position along "cluster", "component" or both
 
 
@@ -182,18 +183,26 @@ def _draw(axes: list[Any], panels: list[Maps], colouring: Colouring, colorbar: s
         coloured = [ax for ax, artist in artists.items() if artist is not None]
         if colorbar and coloured:
             # A shared bar lies below, where it cannot come between the columns of other variables.
+            # So does that of a flat map, beside which it would be too short to read.
             place: dict[str, Any] = {"pad": 0.02}
-            if len(coloured) > 1:
+            below = len(coloured) > 1 or (_height_ratio(coloured[0]) or 1) < FLAT
+            if below:
                 place = {"location": "bottom", "aspect": 35, "shrink": 0.8}
             bar = coloured[0].figure.colorbar(artists[coloured[0]], ax=coloured, extend=scale.extend, **place)
-            bar.set_label(first.quantity.replace("\n", " ") if len(coloured) > 1 else first.quantity)
+            bar.set_label(first.quantity.replace("\n", " ") if below else first.quantity)
 
 
 def _fit_figure(axes: Array, width: float) -> None:
     """Make the figure as high as its maps need, if all of them have a fixed shape."""
-    if all(ax.get_aspect() != "auto" for ax in axes.flat):
-        tallest = max(ax.get_data_ratio() * ax.get_aspect() for ax in axes.flat)
-        axes.flat[0].figure.set_figheight(len(axes) * (1.0 + min(0.8 * width * tallest, 3.6)) + 0.3)
+    shapes = [shape for ax in axes.flat if (shape := _height_ratio(ax))]
+    if len(shapes) == axes.size:
+        trimmings = 1.0 if max(shapes) >= FLAT else 1.6
+        axes.flat[0].figure.set_figheight(len(axes) * (trimmings + min(0.8 * width * max(shapes), 3.6)) + 0.3)
+
+
+def _height_ratio(ax: Any) -> float | None:
+    """A map's height over its width, or None if it takes whatever room there is."""
+    return None if ax.get_aspect() == "auto" else ax.get_data_ratio() * ax.get_aspect()
 
 
 def _subject_label(source: Any, field: xr.DataArray, subject: Subject) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa import plot
+from scalable_fa.algebra.types import Array
 from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.ica import ICA
 from scalable_fa.models.linear import Linear
@@ -20,13 +21,18 @@ from scalable_fa.models.mixins import Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.canvas import require
 from scalable_fa.plot.choosing import MOST_VIEWS
-from scalable_fa.plot.diagnostics import north_errors
+from scalable_fa.plot.sampling import has_eigenvalues
 from scalable_fa.reporting.tables import first_of
 
 DOTS_PER_INCH = 120
 MOST_PATTERNS = 6
 CORRELATION = "The correlation of each feature with the component."
 REGRESSION = "The change in each feature, in its own units, for one deviation of the component."
+AUTOCORRELATED = "The bars allow for the lag-1 autocorrelation of each component's scores."
+INDEPENDENT = (
+    "The bars assume independent samples, so they are too short for autocorrelated ones. "
+    "A report that is given the data allows for that."
+)
 
 
 @dataclass(frozen=True)
@@ -48,16 +54,15 @@ def _picture(caption: str, draw: Callable[..., Any]) -> Picture:
     return Picture(caption, base64.b64encode(buffer.getvalue()).decode(), round(90 * figure.get_figwidth()))
 
 
-def spectrum(model: Any) -> list[Picture]:
+def spectrum(model: Any, n_effective: Array | None = None) -> list[Picture]:
+    """The scree plot. `n_effective` is the number of independent samples behind each error bar, if that is known."""
     if not isinstance(model, Decomposition):
         return []
     caption = "The share of the variance that each component explains."
-    if north_errors(model) is not None:
-        caption += (
-            " Components whose bars overlap may be mixtures of one another. "
-            "The bars assume independent samples, so they are too short for autocorrelated ones."
-        )
-    return [_picture(caption, partial(plot.scree, model))]
+    if has_eigenvalues(model):
+        caption += " Components whose bars overlap may be mixtures of one another. "
+        caption += INDEPENDENT if n_effective is None else AUTOCORRELATED
+    return [_picture(caption, partial(plot.scree, model, n_effective=n_effective))]
 
 
 def patterns(model: Any) -> list[Picture]:

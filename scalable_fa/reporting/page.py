@@ -15,6 +15,7 @@ from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.overview import overview
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.canvas import require
+from scalable_fa.plot.sampling import independent_samples
 from scalable_fa.plot.text import shorten
 from scalable_fa.reporting import figures, gaps, inputs, results
 from scalable_fa.reporting.tables import LONGEST
@@ -39,7 +40,8 @@ def report(model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None
     overwrite : bool, default False
         Whether to replace a file that is there.
     X : anything that `transform` takes, optional
-        Data whose scores to draw. A model keeps no rows, so without it the page shows none.
+        The training data. A model keeps no rows, so only with it does the page show scores, and error bars that
+        allow for their autocorrelation.
     title : str, optional
         The heading, in place of the model's name.
 
@@ -64,8 +66,9 @@ def _render(model: Any, X: Any, title: str | None) -> str:
     )
     template = resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8")
     kind = type(model).__name__
+    n_effective = independent_samples(model, X)
     sections = {
-        "Components": [*figures.spectrum(model), *results.components(model)],
+        "Components": [*figures.spectrum(model, n_effective), *results.components(model, n_effective)],
         "Patterns": [*figures.patterns(model), *results.features(model)],
         "Scores": [] if X is None else figures.scores(model, X),
         "Diagnostics": [results.diagnostics(model), *figures.convergence(model)],

@@ -15,7 +15,7 @@ from scalable_fa.models.mixins import Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.overview import strongest_loadings
 from scalable_fa.models.quantities import listed_by_component
-from scalable_fa.plot.diagnostics import north_errors
+from scalable_fa.plot.sampling import north_errors
 from scalable_fa.plot.text import shorten
 from scalable_fa.reporting.tables import LONGEST, MOST_COLUMNS, MOST_ROWS, Table, first_of, formatted
 
@@ -23,18 +23,20 @@ STRONGEST = 15  # features listed when there are too many to list all
 SALIENT = 0.3
 
 
-def components(model: Any) -> list[Table]:
-    return (
-        [_clusters(model)] if isinstance(model, MixtureOfFactorAnalyzers) else [_shares(model), *_correlations(model)]
-    )
+def components(model: Any, n_effective: Array | None = None) -> list[Table]:
+    if isinstance(model, MixtureOfFactorAnalyzers):
+        return [_clusters(model)]
+    return [_shares(model, n_effective), *_correlations(model)]
 
 
-def _shares(model: Any) -> Table:
+def _shares(model: Any, n_effective: Array | None) -> Table:
     shares = model.explained_variance_ratio_
     noun = model.component_noun
     columns = {noun: [str(number) for number in range(len(shares))], "share": formatted(shares, ".2%")}
-    if (errors := north_errors(model)) is not None:
+    if (errors := north_errors(model, n_effective)) is not None:
         columns["North's error"] = formatted(errors, ".2%")
+    if n_effective is not None:
+        columns["independent samples"] = formatted(n_effective, ",.0f")
     columns["cumulative"] = formatted(np.cumsum(shares), ".2%")
     for quantity, values in listed_by_component(model.fitted_attributes()).items():
         columns[quantity.title] = list(values) if values.dtype == object else formatted(values, str(quantity.style))
@@ -103,6 +105,7 @@ def _means(model: Any) -> Table:
     spread = np.ptp(model.means_, axis=0) * model.feature_weights_ / model.scale_
     chosen = _strongest(safe_divide(spread, np.sqrt(model.feature_variance_)))
     names, caption = model.layout_.feature_index(chosen), "Each cluster's mean, in the input's units."
+    caption += "" if model.anomalies_ is None else " They are anomalies."
     return _by_feature(model, caption, names, model.means_[:MOST_COLUMNS, chosen], ".5g", "clusters")
 
 
