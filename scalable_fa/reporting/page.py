@@ -16,6 +16,7 @@ from scalable_fa.models.overview import overview
 from scalable_fa.models.paired import Paired
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.canvas import require
+from scalable_fa.plot.sampling import independent_samples
 from scalable_fa.plot.text import shorten
 from scalable_fa.reporting import figures, gaps, inputs, paired, results
 from scalable_fa.reporting.tables import LONGEST
@@ -42,8 +43,8 @@ def report(model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None
     overwrite : bool, default False
         Whether to replace a file that is there.
     X : anything that `transform` takes, optional
-        Data whose scores to draw. A model keeps no rows, so without it the page shows none. For MCA and CCA,
-        the tuple `(X, Y)` draws both fields' scores.
+        The training data. A model keeps no rows, so only with it does the page show scores, and error bars that
+        allow for their autocorrelation. For MCA and CCA, the tuple `(X, Y)` draws both fields' scores.
     title : str, optional
         The heading, in place of the model's name.
 
@@ -81,8 +82,9 @@ def _render(model: Any, X: Any, title: str | None) -> str:
 
 def _sections(model: Any, X: Any) -> dict[str, list[Any]]:
     """The figures and tables under each heading."""
+    n_effective = independent_samples(model, X)
     sections: dict[str, list[Any]] = {
-        "Components": [*figures.spectrum(model), *results.components(model)],
+        "Components": [*figures.spectrum(model, n_effective), *results.components(model, n_effective)],
         "Patterns": [*figures.patterns(model), *results.features(model)],
         "Scores": [] if X is None else figures.scores(model, X),
         "Diagnostics": [results.diagnostics(model), *figures.convergence(model)],
