@@ -98,10 +98,10 @@ class Settings:
     ] = None
 
     def estimator(self) -> Any:
-        from scalable_fa.models.registry import MODELS
+        from scalable_fa.models.registry import MODELS, PAIRED_MODELS
 
         given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None and value != []}
-        estimator = MODELS[given.pop("model")]()
+        estimator = (MODELS | PAIRED_MODELS)[given.pop("model")]()
         if "standardize_by" in given:
             given["standardize"] = given.pop("standardize_by")
         if foreign := sorted(set(given) - set(estimator.get_params())):

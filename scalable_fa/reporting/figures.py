@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa import plot
+from scalable_fa.algebra.types import Array
 from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.ica import ICA
 from scalable_fa.models.linear import Linear
@@ -20,13 +21,18 @@ from scalable_fa.models.mixins import Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.canvas import require
 from scalable_fa.plot.choosing import MOST_VIEWS
-from scalable_fa.plot.diagnostics import north_errors
+from scalable_fa.plot.sampling import has_eigenvalues
 from scalable_fa.reporting.tables import first_of
 
 DOTS_PER_INCH = 120
 MOST_PATTERNS = 6
 CORRELATION = "The correlation of each feature with the component."
 REGRESSION = "The change in each feature, in its own units, for one deviation of the component."
+AUTOCORRELATED = "The bars allow for the lag-1 autocorrelation of each component's scores."
+INDEPENDENT = (
+    "The bars assume independent samples, so they are too short for autocorrelated ones. "
+    "A report that is given the data allows for that."
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Picture:
     width: int
 
 
-def _picture(caption: str, draw: Callable[..., Any]) -> Picture:
+def picture(caption: str, draw: Callable[..., Any]) -> Picture:
     figure, buffer = require("matplotlib.figure").Figure(layout="compressed"), io.BytesIO()
     with warnings.catch_warnings():
         # The font lacks some scripts. The tables, which the browser sets, still show such names.
@@ -48,16 +54,15 @@ def _picture(caption: str, draw: Callable[..., Any]) -> Picture:
     return Picture(caption, base64.b64encode(buffer.getvalue()).decode(), round(90 * figure.get_figwidth()))
 
 
-def spectrum(model: Any) -> list[Picture]:
+def spectrum(model: Any, n_effective: Array | None = None) -> list[Picture]:
+    """The scree plot. `n_effective` is the number of independent samples behind each error bar, if that is known."""
     if not isinstance(model, Decomposition):
         return []
     caption = "The share of the variance that each component explains."
-    if north_errors(model) is not None:
-        caption += (
-            " Components whose bars overlap may be mixtures of one another. "
-            "The bars assume independent samples, so they are too short for autocorrelated ones."
-        )
-    return [_picture(caption, partial(plot.scree, model))]
+    if has_eigenvalues(model):
+        caption += " Components whose bars overlap may be mixtures of one another. "
+        caption += INDEPENDENT if n_effective is None else AUTOCORRELATED
+    return [picture(caption, partial(plot.scree, model, n_effective=n_effective))]
 
 
 def patterns(model: Any) -> list[Picture]:
@@ -69,12 +74,12 @@ def patterns(model: Any) -> list[Picture]:
         return _cluster_patterns(model, notes)
     if table and isinstance(model, Linear) and model.n_features_in_ <= 40:
         caption = "Standardised loadings." + first_of(20, model.n_components_, "components")
-        return [_picture(caption, partial(plot.loadings, model))]
+        return [picture(caption, partial(plot.loadings, model))]
     count = min(model.n_components_, MOST_PATTERNS if table or len(fields) == 1 else 4)
     # A table's columns may be in any units, so only their correlations can share an axis.
     kind, caption = ("correlation", CORRELATION) if table else ("regression", REGRESSION)
     caption += notes + first_of(count, model.n_components_, "components")
-    return [_picture(caption, partial(plot.patterns, model, range(count), kind=kind))]
+    return [picture(caption, partial(plot.patterns, model, range(count), kind=kind))]
 
 
 def _cluster_patterns(model: Any, notes: str) -> list[Picture]:
@@ -84,26 +89,26 @@ def _cluster_patterns(model: Any, notes: str) -> list[Picture]:
     means = "Each cluster's mean less the overall mean, in deviations of each feature."
     planes = "Within each cluster, the correlation of each feature with the leading factors."
     return [
-        _picture(means + notes, partial(draw, kind="mean")),
-        _picture(planes + notes, partial(draw, kind="correlation")),
+        picture(means + notes, partial(draw, kind="mean")),
+        picture(planes + notes, partial(draw, kind="correlation")),
     ]
 
 
 def scores(model: Any, X: Any) -> list[Picture]:
     if isinstance(model, ICA):
-        return [_picture("The leading sources, each of unit variance.", partial(plot.sources, model, X))]
+        return [picture("The leading sources, each of unit variance.", partial(plot.sources, model, X))]
     local = (
         " Each row is placed by the factors of its likeliest cluster."
         if isinstance(model, MixtureOfFactorAnalyzers)
         else ""
     )
-    pictures = [_picture("The scores on the leading components." + local, partial(plot.scores, model, X))]
+    pictures = [picture("The scores on the leading components." + local, partial(plot.scores, model, X))]
     if model.n_components_ > 1:
-        pictures.append(_picture("The first two against each other." + local, partial(plot.scatter, model, X)))
+        pictures.append(picture("The first two against each other." + local, partial(plot.scatter, model, X)))
     return pictures
 
 
 def convergence(model: Any) -> list[Picture]:
     if not isinstance(model, Generative) or len(model.history_) < 2:
         return []
-    return [_picture("The log-likelihood at each iteration.", partial(plot.convergence, model))]
+    return [picture("The log-likelihood at each iteration.", partial(plot.convergence, model))]
