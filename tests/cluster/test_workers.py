@@ -24,6 +24,7 @@ from scalable_fa.engine import blocks, graphs, holding, reader
 from scalable_fa.engine import run as running
 from scalable_fa.engine.budget import BASELINE, MIB
 from tests.cluster.support import assert_same, planted, stored, until
+from tests.models.test_anomalies import archive
 
 MODELS = {
     **{f"pca-{name}": sfa.PCA(3, solver=name) for name in ("covariance", "tsqr", "krylov", "em")},
@@ -106,6 +107,21 @@ def test_gaps_and_sample_weights(on_workers, tmp_path, name):
     with on_workers():
         lazy = da.from_array(weights, 500) if name == "fa-em" else weights
         assert_same(clone(MODELS[name]).fit(data, sample_weight=lazy), expected)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "krylov", "gram"])
+def test_anomalies_and_their_significance(on_workers, solver):
+    data = archive().chunk(time=40)
+    model = sfa.PCA(3, solver=solver, climatology="month", detrend=True)
+
+    def analysed():
+        fitted = clone(model).fit(data)
+        return fitted.transform(data).compute(), fitted.regress(data, data**2), sfa.bootstrap(fitted, data, 40)
+
+    expected = analysed()
+    with on_workers():
+        for found, wanted in zip(analysed(), expected, strict=True):
+            xr.testing.assert_allclose(found, wanted, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["zarr", "dask", "xarray"])

@@ -96,7 +96,7 @@ def test_a_failed_write_leaves_what_was_there(tmp_path):
 
 
 @pytest.mark.parametrize("name", make_models.MODELS)
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_format_keeps_opening(version, name, tmp_path):
     shutil.unpack_archive(make_models.archive(version), tmp_path)
     model, data = sfa.load(tmp_path / f"{name}.zarr"), xr.load_dataarray(tmp_path / "data.nc")
@@ -107,6 +107,18 @@ def test_every_format_keeps_opening(version, name, tmp_path):
         assert (deviation.isel(lat=0) > 0).all()
     if hasattr(model, "partial_fit"):
         assert model.partial_fit(data).n_samples_ == 400
+
+
+def test_stored_anomalies_and_pairs_keep_their_scores(tmp_path):
+    shutil.unpack_archive(make_models.archive(3), tmp_path)
+    data = xr.load_dataarray(tmp_path / "dated.nc")
+    for name in ("mca", "cca"):
+        scores = sfa.load(tmp_path / f"{name}.zarr").transform(data[:, :1], data[:, 1:])
+        assert_allclose(scores, np.load(tmp_path / f"{name}.npy"), atol=1e-9)
+    model = sfa.load(tmp_path / "anomalies.zarr")
+    assert_allclose(model.transform(data), np.load(tmp_path / "anomalies.npy"), atol=1e-9)
+    whole = clone(model).fit(data)
+    assert_allclose(model.partial_fit(data[150:]).explained_variance_, whole.explained_variance_)
 
 
 def test_a_stored_posterior_keeps_its_deviations(tmp_path):
