@@ -73,7 +73,7 @@ correlations_ : array of shape (n_components,)
 components_ : pair of arrays of shape (n_components, n_features)
     The weights that make each field's scores of its (x - mean_) * feature_weights_ / scale_.
 explained_variance_ratio_ : pair of arrays of shape (n_components,)
-    The share of each field's variance that each of its own scores explains.
+    The share of each field's variance that each of its own scores explains. MCA's overlap, and so do not add up.
 mean_, scale_, feature_weights_, climatology_, trend_, n_features_in_ : pairs
     As for `PCA`.
 fields_ : pair of models

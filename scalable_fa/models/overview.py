@@ -17,7 +17,9 @@ def overview(model: Any) -> dict[str, str]:
     """The few lines that say what a fit is."""
     fitted = model.fitted_attributes()
     if "fields_" in fitted:
-        return overview(model.fields_[0]) | paired_results.overview(model)
+        lines = overview(model.fields_[0]) | paired_results.overview(model)
+        del lines["variance explained"]  # a field's scores may be correlated, so that their shares do not add up
+        return lines
     masked = int(np.isnan(model.mean_).sum())
     passes = f"{model.n_passes_} {'pass' if model.n_passes_ == 1 else 'passes'}"
     iterations = f"{model.n_iter_} {'iteration' if model.n_iter_ == 1 else 'iterations'}"

@@ -56,8 +56,6 @@ def overview(model: Paired) -> dict[str, str]:
         masked = int(np.isnan(field.mean_).sum())
         widths.append(f"{field.n_features_in_:,} features of {name}" + (f" ({masked:,} masked)" if masked else ""))
     lines = {"data": f"{model.n_samples_:,} samples; {', '.join(widths)}"}
-    shares = [field.explained_variance_ratio_.sum() for field in model.fields_]
-    lines["variance explained"] = f"{shares[0]:.1%} of X, {shares[1]:.1%} of Y"
     if not model.is_whitened:
         return lines | {"squared covariance": f"{model.squared_covariance_fraction_.sum():.1%}"}
     return lines | {"whitened": f"{model.n_pcs_[0]:,} principal components of X, {model.n_pcs_[1]:,} of Y"}

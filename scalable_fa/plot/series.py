@@ -98,7 +98,7 @@ def draw_series(
         for values, ink in zip(read, inks, strict=True):
             kept = extremes(values[:, at])
             panel.plot(kept if along is None else along[kept], values[kept, at], color=ink, linewidth=0.8)
-        panel.set_ylabel(score_label(model, labelled, number).replace(" (", "\n("), size="small")
+        panel.set_ylabel(score_label(model, labelled, number).replace(" (", "\n(").replace(", ", ",\n"), size="small")
         panel.margins(x=0)
         _mark_samples(panel, labelled, rows, along, joins)
     names = ", ".join(axis_label(labelled, dim) for dim in labelled.dims[:-1])
