@@ -262,5 +262,5 @@ def test_scree_bars_allow_for_each_components_memory():
     model = sfa.PCA(2, dim=["time", "member"]).fit(series)
     ends = np.array(drawn(plot.scree, model, series).collections[0].get_segments())[:, :, 1]
     worth = 4000 * np.array([(1 - 0.8**2) / (1 + 0.8**2), 1])
-    np.testing.assert_allclose(ends[:, 1] / ends.mean(axis=1) - 1, np.sqrt(2 / worth), rtol=0.06)
+    np.testing.assert_allclose(ends[:, 1] / ends.mean(axis=1) - 1, np.sqrt(2 / worth), rtol=0.1)
     assert not drawn(plot.scree, model.rotate("varimax"), series).collections

@@ -68,7 +68,7 @@ def report(
     source: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[INPUT]...", help="The training data, for scores and for autocorrelation's error bars."
+            metavar="[INPUT]...", help="The training data, for the scores and their autocorrelation."
         ),
     ] = None,
     overwrite: Overwrite = False,
