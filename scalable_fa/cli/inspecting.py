@@ -67,9 +67,7 @@ def report(
     running: Running,
     source: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[INPUT]...", help="The training data, for the scores and their autocorrelation."
-        ),
+        typer.Argument(metavar="[INPUT]...", help="The training data, for the scores and their autocorrelation."),
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:

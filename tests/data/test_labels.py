@@ -99,5 +99,5 @@ def test_patterns_of_scores_and_of_bounded_data():
     assert second.patterns().dims == ("component", "input_component")
     assert_array_equal(second.to_dataset().components, second.components_)
     data = PLAIN.assign_coords(component="Z").assign_attrs(units="K", valid_range=[250, 330])
-    assert data.fa.pca(2).patterns("regression").attrs == {"units": "K"}
+    assert data.fa.pca(2).patterns("regression").units == "K"
     assert data.fa.pca(2).transform(data).input_component == "Z"
