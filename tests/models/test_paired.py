@@ -255,3 +255,24 @@ def test_anomalies_need_one_clock():
     ]:
         with pytest.raises(ValueError, match=complaint):
             sfa.MCA(2, **options).fit(SEA, field)
+
+
+def test_sea_and_heights_equal_xeofs(shared):
+    sea = sfa.open_data(shared / "climate/sst_ndjfm_anom.nc").sst
+    heights = sfa.open_data(shared / "climate/hgt_djf.nc").z[15:]
+    with pytest.raises(ValueError, match="no sample in common"):  # the winters are stamped half a day apart
+        sfa.MCA(3).fit(sea, heights)
+    model = sea.fa.mca(heights.assign_coords(time=sea.time), 3, feature_weights="coslat")
+    # From xeofs 3.0 with use_pca=False. Its correlations are N / (N - 1) times Pearson's.
+    assert_allclose(model.squared_covariance_fraction_, [0.55588821, 0.29846551, 0.05802089], rtol=1e-6)
+    assert_allclose(model.correlations_ * 50 / 49, [0.39896497, 0.5953727, 0.52690636], rtol=1e-6)
+
+
+def test_keep_flip_and_regress():
+    model = sfa.MCA(3).fit(SEA, AIR)
+    changed = model.flip(2).keep([2, 0])
+    assert changed.n_components == changed.n_components_ == 2
+    assert_allclose(changed.singular_values_, model.singular_values_[[2, 0]])
+    for found, scores in zip(changed.transform(X, Y), model.transform(X, Y), strict=True):
+        assert_allclose(found, scores[:, [2, 0]] * [-1, 1])
+    assert_allclose(changed.regress(SEA, AIR).correlation, changed.patterns("heterogeneous")[1])
