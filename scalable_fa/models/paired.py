@@ -235,8 +235,8 @@ class Paired(BaseEstimator):
         """
         model = copy.copy(self)
         model.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")}
-        vars(model).update({name: getattr(fields[0], name) for name in SHARED}, fields_=fields)
-        vars(model).update({name: tuple(getattr(field, name) for field in fields) for name in PAIRED})
+        model.__dict__.update({name: getattr(fields[0], name) for name in SHARED}, fields_=fields)
+        model.__dict__.update({name: tuple(getattr(field, name) for field in fields) for name in PAIRED})
         return model
 
     # The fitted state

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from types import UnionType
 from typing import Any
 
 from scalable_fa.data.output.publishing import PathLike
@@ -27,7 +26,7 @@ MODELS: dict[str, type[Model]] = {
 }
 PAIRED_MODELS: dict[str, type[Paired]] = {"mca": MCA, "cca": CCA}  # of two fields
 # The class of the models that each command applies to.
-ABLE: dict[str, type | UnionType] = {
+ABLE: dict[str, Any] = {
     "transform": Model | Paired,
     "regress": Decomposition | Paired,
     "bootstrap": Linear,

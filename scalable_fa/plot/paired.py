@@ -51,6 +51,8 @@ def paired_scores(
 
 def _on_shared_samples(*scores: xr.DataArray) -> list[xr.DataArray]:
     """Two fields' scores, matched as in a fit, with the samples in the order of the first's."""
-    first, second = pair_samples(*(open_table(item.rename("scores"), item.dims[:-1]) for item in scores))
-    assert first.labels is not None and second.labels is not None
-    return [table.labels["scores"].transpose(*table.layout.sample_dims, ...) for table in (first, second)]
+    shared = []
+    for table in pair_samples(*(open_table(item.rename("scores"), item.dims[:-1]) for item in scores)):
+        assert table.labels is not None
+        shared.append(table.labels["scores"].transpose(*table.layout.sample_dims, ...))
+    return shared

@@ -142,8 +142,8 @@ def _searched(pair: Pair, multiply: Product, width: int, count: int, passes: Pas
     """The leading eigenpairs of a covariance that is known by its products."""
     count = min(count, width)
     krylov = Krylov(lambda block, _: multiply(block), count, pair.stopping.tolerance(1e-9))
-    start = partial(passes.seeded(1).standard_normal, (lanczos_width(count, width, kept=True), width))
-    return krylov.run(start, False, pair.stopping.max_iter, saving)
+    shape = (lanczos_width(count, width, kept=True), width)
+    return krylov.run(lambda: passes.seeded(1).standard_normal(shape), False, pair.stopping.max_iter, saving)
 
 
 def _searched_svd(
@@ -204,7 +204,10 @@ def _strip(scaling: Scaling, ours: slice, theirs: slice, panel: AnyPanel) -> Sum
 
 def by_sweeps(pair: Pair, passes: Passes) -> Modes:
     """Search by products with the joint covariance, each of which is a sweep."""
-    streamed = partial(streamed_product(pair.first, passes.blocks, pair.scaling), single=False)
+    product = streamed_product(pair.first, passes.blocks, pair.scaling)
+
+    def streamed(block: Array) -> Array:
+        return product(block, False)
 
     def between(source: int, target: int, block: Array) -> Array:
         wide = np.zeros((len(block), sum(pair.widths)))
@@ -333,7 +336,7 @@ def _singular_of_rows(pair: Pair, passes: Passes, products: list[Array], in_floa
     left, values, right = pair.leading(triplets)
     scores = np.stack([left @ ours.T, right @ theirs.T])
     # A singular vector is its field's covariance with the other field's scores, over the singular value.
-    combinations = np.hstack(scores[::-1]) / values[:, None]
+    combinations = np.hstack([scores[1], scores[0]]) / values[:, None]
     return Modes(values, total, combinations, scores, iterations=iterations, converged=converged)
 
 
