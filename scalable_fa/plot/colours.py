@@ -43,7 +43,7 @@ class Colouring:
 
     def __post_init__(self) -> None:
         check_choice("contours", self.contours, CONTOURS)
-        if self.levels is not None and not np.iterable(self.levels):
+        if self.levels is not None and np.ndim(self.levels) == 0:
             check_count("levels", self.levels)
         elif self.levels is not None and not (len(self.levels) > 1 and (np.diff(self.levels) > 0).all()):
             raise ValueError(f"levels must be a count, or two or more rising values, not {self.levels!r}.")
