@@ -183,7 +183,7 @@ def _described(field: xr.DataArray, title: str | None) -> Maps:
     """Without a `title`, the field's own attributes say what it is."""
     title = title or str(field.attrs.get("long_name", field.name or ""))
     units = str(field.attrs.get("units") or "1")
-    text = shorten(title, 70) + ("" if units == "1" else f" [{shorten(units, 24)}]")
+    text = shorten(title, 90) + ("" if units == "1" else f" [{shorten(units, 24)}]")
     quantity = "\n".join(literal(line) for line in textwrap.wrap(text, 30))
     if "component" in field.dims:
         centred = not str(field.name).startswith("p_value")

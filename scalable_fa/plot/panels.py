@@ -78,7 +78,7 @@ def patterns(
     vmin, vmax : float, optional
         The ends of the colours. Those of a pattern are centred on zero, unless both are given.
     colorbar : "each", "shared" or False
-        With "shared", the panels that have the same units get one scale and one bar.
+        With "shared", the panels that show one quantity in the same units get one scale and one bar.
     stipple : DataArray, Dataset or False, optional
         P-values, a result of `regress`, or booleans that say where to put dots. By default a regression's own.
     significance : float, default 0.05
