@@ -6,14 +6,14 @@ J. Climate 5, describe both analyses.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 from scalable_fa.algebra.notes import Note
 from scalable_fa.engine.budget import Needs
 from scalable_fa.solvers.components import Components, cut_to_rank, integer_or_none
 from scalable_fa.solvers.costs import FLOAT, lanczos_width, sketch_needs, survey_needs
-from scalable_fa.solvers.cross_modes import Modes, Pair, by_covariance, by_inner_products, by_sweeps, strip_needs
+from scalable_fa.solvers.cross_modes import Modes, Pair, by_covariance, by_inner_products, by_sweeps
+from scalable_fa.solvers.cross_strips import Strips
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import COVARIANCE_ALWAYS_TO, KEPT_SWEEPS, Route, Shape, spectral_route
@@ -97,13 +97,12 @@ class CrossProblem(Problem):
         probes = max(lanczos_width(max(sought), width, kept=True), 2 * max(sought))
         needs = [survey_needs(None, shape), sketch_needs(width, probes, max(sought))]
         sweeps = 2 * KEPT_SWEEPS
-        work = 0
+        work = 0.0
         if self.n_pcs is None:
-            strip, length = strip_needs(self.widths)
-            needs.append(strip)
-            strips = math.ceil(min(self.widths) / length)
-            sweeps = 1 if strips == 1 else sweeps + strips
-            work = 4 * rows * math.prod(self.widths)
+            strips = Strips.of(rows, self.widths)
+            needs.append(strips.needs)
+            sweeps = 1 if strips.is_whole else sweeps + strips.sweeps
+            work = strips.work
         swept = 6 * rows * width * probes * sweeps
         return Route("krylov", None, tuple(needs), sweeps + 2, count=max(sought), work=work, swept=swept)
 

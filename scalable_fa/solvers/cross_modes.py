@@ -13,16 +13,13 @@ from typing import TypeAlias
 import numpy as np
 import scipy.linalg
 
-from scalable_fa.algebra.compact import AnyPanel
-from scalable_fa.algebra.moments import Sums
-from scalable_fa.algebra.operator import scaled_rows
 from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.spectrum import EPSILON, Spectrum, decompose, leading_eigenpairs
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.budget import BASELINE, MIB, Needs, Resources
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.components import Components, count_from_spectrum, integer_or_none
-from scalable_fa.solvers.costs import FLOAT, lanczos_width
+from scalable_fa.solvers.costs import lanczos_width
+from scalable_fa.solvers.cross_strips import Strips
 from scalable_fa.solvers.inner import combined_rows, scaled_products
 from scalable_fa.solvers.krylov import Krylov, Lanczos
 from scalable_fa.solvers.passes import FirstPass, Passes
@@ -36,7 +33,6 @@ FIELDS = (0, 1)
 SMALLEST_MODE = 1e-10  # of the first singular value
 FLOAT32_PIVOT = 3e-7  # of the largest entry of a matrix that was summed in float32; below it there is only rounding
 DENSE_SVD_TO = 256  # rows
-LARGEST_STRIP = 128 * MIB
 
 
 @dataclass(frozen=True)
@@ -189,19 +185,6 @@ def by_covariance(pair: Pair, passes: Passes) -> Modes:
     return _of_principal_axes(pair, covariance.__rmatmul__, [(found.values, found.vectors) for found in spectra])
 
 
-def strip_needs(widths: tuple[int, int]) -> tuple[Needs, int]:
-    """A sweep to a strip of the cross-covariance; and how many features of the narrower field the strip spans."""
-    room = min((Resources.find().memory - BASELINE) // 24, LARGEST_STRIP)
-    length = min(max(room // (max(widths) * FLOAT), 1), min(widths))
-    strip = length * max(widths) * FLOAT
-    return Needs(3 * sum(widths) * FLOAT, strip, 5 * strip, 32 * MIB, between=4 * strip, compact=True), length
-
-
-def _strip(scaling: Scaling, ours: slice, theirs: slice, panel: AnyPanel) -> Sums:
-    rows = scaled_rows(scaling, panel)
-    return Sums(((rows.values[:, ours].T * rows.weights) @ rows.values[:, theirs],))
-
-
 def by_sweeps(pair: Pair, passes: Passes) -> Modes:
     """Search by products with the joint covariance, each of which is a sweep."""
     product = streamed_product(pair.first, passes.blocks, pair.scaling)
@@ -237,24 +220,15 @@ def _singular_by_sweeps(
     pair: Pair, passes: Passes, streamed: Product, between: Callable[[int, int, Array], Array]
 ) -> Modes:
     """The total comes from the cross-covariance, one strip at a time. If one strip holds it all, so do the modes."""
-    narrow = int(np.argmin(pair.widths))
-    ours = pair.spans[narrow]
-    needs, length = strip_needs(pair.widths)
-
-    def strip_at(start: int) -> Array:
-        kernel = partial(_strip, pair.scaling, slice(start, min(start + length, ours.stop)), pair.spans[1 - narrow])
-        return passes.blocks.reduce(kernel, needs, "cross-covariance").terms[0] / pair.first.moments.weight
-
-    def with_next_strip(state: tuple[int, float]) -> tuple[int, float]:
-        start, total = state
-        return start + length, total + float(np.linalg.norm(strip_at(start)) ** 2)
-
-    if length >= pair.widths[narrow]:
-        cross = passes.checkpoint.once("cross", partial(strip_at, ours.start))
-        return _of_singular_vectors(pair, streamed, _svd(cross.T if narrow else cross), float((cross**2).sum()))
-    _, total = passes.checkpoint.iterate(
-        "strips", lambda: (ours.start, 0.0), with_next_strip, lambda state: state[0] >= ours.stop
-    )
+    rows, width = passes.shape
+    planned = Strips.of(rows, (pair.split, width - pair.split))
+    strips = Strips.of(rows, pair.widths, planned.of_samples)
+    weight = pair.first.moments.weight
+    if strips.is_whole:
+        cross = passes.checkpoint.once("cross", partial(strips.cross_products, passes, pair.scaling, pair.spans, 0))
+        cross = (cross.T if pair.widths[1] < pair.widths[0] else cross) / weight
+        return _of_singular_vectors(pair, streamed, _svd(cross), float((cross**2).sum()))
+    total = strips.total(passes, pair.scaling, pair.spans) / weight**2
     forth = partial(between, 0, 1)
     back = partial(between, 1, 0)
     triplets, search = _searched_svd(pair, forth, back, pair.widths[0], passes, passes.checkpoint)

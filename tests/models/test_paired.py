@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 
 import scalable_fa as sfa
 from scalable_fa.engine.blocks import Blocks
-from scalable_fa.solvers import cross_modes
+from scalable_fa.solvers import cross_modes, cross_strips
 
 SOLVERS = ["covariance", "gram", "krylov"]
 
@@ -59,7 +59,7 @@ def assert_matches(model, scores, X, Y, n_pcs=None):
 @pytest.fixture
 def searching(monkeypatch):
     """Small data takes the searches that large data does."""
-    monkeypatch.setattr(cross_modes, "LARGEST_STRIP", 1000)
+    monkeypatch.setattr(cross_strips, "LARGEST_STRIP", 2500)
     monkeypatch.setattr(cross_modes, "DENSE_SVD_TO", 0)
 
 
@@ -82,10 +82,12 @@ def test_every_solver_equals_a_dense_svd(model, n_pcs, solver):
         assert_allclose(model.fields_[at].transform(back), scores[at], atol=1e-6 * np.abs(scores[at]).max())
 
 
-@pytest.mark.parametrize("solver", ["gram", "krylov"])
-def test_searches_on_wide_chunked_fields(solver, searching):
-    X, Y = two_fields(40, (90, 50))
-    model = sfa.MCA(3, solver=solver).fit(da.from_array(X, (25, 60)), Y)
+@pytest.mark.parametrize(("solver", "rows"), [("gram", 40), ("krylov", 40), ("krylov", 25)])
+def test_searches_on_wide_chunked_fields(solver, rows, searching):
+    X, Y = two_fields(rows, (90, 50))  # of which 25 rows are summed in strips of samples
+    counts = np.arange(rows) % 3
+    model = sfa.MCA(3, solver=solver).fit(da.from_array(X, (15, 60)), Y, counts)
+    X, Y = (np.repeat(field, counts, axis=0) for field in (X, Y))
     assert model.n_iter_ > 1
     assert_matches(model, model.transform(X, Y), X, Y)
 
