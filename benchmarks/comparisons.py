@@ -53,6 +53,7 @@ REAL = _rows(
         "atlas": ("pca:atlas", "arpack:atlas", 1),
         "embeddings": ("pca:embeddings", "sklearn-pca:embeddings", 1.5),
         "clouds": ("fill:clouds:1GiB", "svd-fill:clouds", 2),
+        "mca": ("mca:ocean", "xeofs-mca:ocean", 5),
     },
 )
 PLANTED = _rows(

@@ -82,9 +82,9 @@ class CrossSums:
     @classmethod
     def of(cls, panel: Panel, series: Array, length: int) -> CrossSums:
         """The sums of a panel, beside the same rows of `series` (n, L). A row where those are NaN is left out."""
-        absent = np.isnan(series).any(axis=1)
+        absent = np.isnan(series).any(axis=1, keepdims=True)
         if absent.any():
-            panel = Panel(np.where(absent[:, None], np.nan, panel.values), panel.index)
+            panel = Panel(np.where(absent, np.nan, panel.values), panel.index)
             series = np.nan_to_num(series)
         gaps = panel.gaps()
         shift = np.nan_to_num(np.fmin.reduce(panel.values, axis=0)).astype(np.float64)
