@@ -234,6 +234,13 @@ class Generative(Density):
         return Likelihood(self.log_likelihood_ * self.n_samples_, self.n_samples_, self.n_parameters_)
 
     def unit_powers(self) -> dict[str, int]:
+        """Give the units of the results: factor scores have none, and loadings have those of the scaled features.
+
+        Returns
+        -------
+        dict
+            For "scores" and "components_", the power of the scaled features' unit that they are in.
+        """
         return {"scores": 0, "components_": 1}
 
     def impute(self, X: Any, return_std: bool = False) -> Any:
