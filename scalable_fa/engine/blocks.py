@@ -26,6 +26,7 @@ from scalable_fa.engine.run import progress_bar, run, sending_parameters
 from scalable_fa.engine.scratch import Scratch
 
 S = TypeVar("S", bound=Statistic)
+QUIET_SECONDS = 1.0  # sweeps that read nothing are logged at most this often
 MOST_RUNS = 4 * MOST_TASKS  # of a copy on workers; each is a task in every sweep
 log = logging.getLogger("scalable_fa")
 
@@ -35,12 +36,30 @@ class Tally:
     """How much of an input has been read, and what is held of it, shared by all `Blocks` derived from that input."""
 
     reads: float = 0
+    sweeps: int = 0
+    last_logged: float = field(default_factory=time.monotonic)
     held: list[Scratch | Copy | CopyOnWorkers] = field(default_factory=list)
 
     @property
     def passes(self) -> int:
         """The reads of the source. Reads of a part of it add up, and the sum is rounded up."""
         return math.ceil(self.reads - 1e-9)
+
+    def title(self, label: str, reads: float) -> str:
+        """What to call the next sweep: a pass, if it reads the source."""
+        if reads:
+            return f"pass {math.floor(self.reads + 1e-9) + 1}: {label}"
+        return f"sweep {self.sweeps + 1}: {label}"
+
+    def record(self, title: str, reads: float, started: float) -> None:
+        """Count a finished sweep, and log it. Quick ones are thinned, so a long fit neither floods nor goes silent."""
+        self.reads += reads
+        self.sweeps += 1
+        now = time.monotonic()
+        shown = reads or now - self.last_logged >= QUIET_SECONDS
+        if shown:
+            self.last_logged = now
+        log.log(logging.INFO if shown else logging.DEBUG, "%s took %.1f s", title, now - started)
 
     def free(self) -> None:
         """Give back the memory and disk space of every copy and scratch file."""
@@ -128,7 +147,7 @@ class Blocks:
         graphs = self._graphs
         task_blocks = graphs.task_blocks(needs)
         reads = self._reads()
-        title = f"pass {math.floor(self.tally.reads + 1e-9) + 1}: {label}" if reads else label
+        title = self.tally.title(label, reads)
         if len(task_blocks) == 1 and not self.resources.client and not graphs.dask_arrays:
             assert not isinstance(self.copy, CopyOnWorkers)
             statistic = fold(kernel, graphs.reader, task_blocks[0], graphs.sources, self.copy, needs)
@@ -141,9 +160,7 @@ class Blocks:
                     self.resources.slots,
                     lambda some: self._run_tasks(kernel, some, needs, advance),
                 )
-        self.tally.reads += reads
-        seconds = time.monotonic() - started
-        log.log(logging.INFO if reads or seconds >= 1 else logging.DEBUG, "%s took %.1f s", title, seconds)
+        self.tally.record(title, reads, started)
         return statistic
 
     def map(

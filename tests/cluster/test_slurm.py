@@ -80,12 +80,16 @@ def test_jobs_that_never_start_time_out_and_are_cancelled(tmp_path):
     until(no_jobs)
 
 
-def test_the_workflow_requeues_when_time_runs_out_and_resumes(tmp_path):
-    data, log = stored("my data.zarr", planted(60_000, 32, gaps=0.2), (4000, -1)), tmp_path / "log"
+def last_sweep(text):
+    return max(map(int, re.findall(r"sweep (\d+):", text)), default=0)
+
+
+def test_the_workflow_requeues_when_time_runs_out_and_resumes(tmp_path, caplog):
+    data, log = stored("my data.zarr", planted(120_000, 32, gaps=0.2), (4000, -1)), tmp_path / "log"
     flags = ["--model", "fa", "-k", "8", "--tol", "0", "--max-iter", "40"]
     script = str(ROOT / "workflows" / "slurm_fit.sbatch")
     job = ask("sbatch", "--parsable", "--output", str(log), script, data, "my model.zarr", *flags)
-    until(lambda: log.exists() and "pass 8" in log.read_text())
+    until(lambda: log.exists() and last_sweep(log.read_text()) >= 15)
     ask("scancel", "--batch", "--signal", "USR1", job)  # what --signal sends before the time limit
     until(lambda: ask("squeue", "--noheader", "--format", "%T") == "PENDING")
     assert "SIGTERM" in log.read_text() and not Path("my model.zarr").exists()
@@ -94,8 +98,8 @@ def test_the_workflow_requeues_when_time_runs_out_and_resumes(tmp_path):
     until(no_jobs, 180)
     record = ask("scontrol", "show", "job", job)
     assert "Restarts=1" in record and "ExitCode=3:0" in record, record + log.read_text()
-    with pytest.warns(UserWarning, match="not converged"):
+    with pytest.warns(UserWarning, match="not converged"), caplog.at_level("DEBUG", "scalable_fa"):
         calm = sfa.FactorAnalysis(8, tol=0, max_iter=40).fit(data, checkpoint="calm")
     resumed = sfa.load("my model.zarr")
     np.testing.assert_allclose(resumed.history_, calm.history_, rtol=1e-9)
-    assert resumed.n_passes_ <= calm.n_passes_ - 7
+    assert last_sweep(log.read_text().rsplit("SIGTERM", 1)[1]) <= last_sweep(caplog.text) - 12

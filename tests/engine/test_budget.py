@@ -3,6 +3,7 @@ import resource
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -14,7 +15,7 @@ from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import scalable_fa as sfa
-from scalable_fa.engine import budget
+from scalable_fa.engine import blocks, budget
 from tests.planted import counted, hide, linear, stored
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -131,6 +132,16 @@ def test_a_rerun_gives_the_same_bits_and_can_show_progress(small_blocks, capsys)
     with dask.config.set({"scalable_fa.progress": True}):
         assert (sfa.PPCA(3).fit(data).components_ == first.components_).all()
     assert "pass 1: moments" in capsys.readouterr().err
+
+
+def test_the_log_shows_every_pass_and_quick_sweeps_once_a_second(monkeypatch, caplog):
+    clock = iter(np.arange(1, 11) * 0.375)
+    monkeypatch.setattr(blocks, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    tally = blocks.Tally(last_logged=0)
+    with caplog.at_level("INFO", "scalable_fa"):
+        for reads in [1, 1] + 8 * [0]:
+            tally.record(tally.title("EM", reads), reads, 0)
+    assert [line.split(":")[0] for line in caplog.messages] == ["pass 1", "pass 2", "sweep 5", "sweep 8"]
 
 
 MEASURE = """
