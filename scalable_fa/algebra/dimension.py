@@ -100,9 +100,13 @@ def parallel(eigenvalues: Array, n_samples: float, variances: Array) -> int:
     """
     if len(eigenvalues) < 2:
         return 1
+    return max(1, int(np.sum(eigenvalues > parallel_threshold(n_samples, variances))))
+
+
+def parallel_threshold(n_samples: float, variances: Array) -> float:
+    """The largest eigenvalue that so many rows of independent features, with these variances, would give."""
     largest = float(np.max(variances))
-    edge = _noise_edge(np.asarray(variances, dtype=np.float64) / largest, n_samples)
-    return max(1, int(np.sum(eigenvalues / largest > edge)))
+    return largest * _noise_edge(np.asarray(variances, dtype=np.float64) / largest, n_samples)
 
 
 RULES: dict[str, Callable[[Array, float, Array], int]] = {

@@ -83,6 +83,11 @@ class Factors(Storable):
         return cls(np.ones(1), np.zeros((1, width)), loadings[None], np.broadcast_to(noise, (1, width)).copy())
 
     @property
+    def count(self) -> int:
+        """The number of factors."""
+        return self.loadings.shape[2]
+
+    @property
     def coefficients(self) -> Array:
         """(K, D, L + 1): each feature's loadings and then its mean."""
         return np.concatenate([self.loadings, self.means[..., None]], axis=2)

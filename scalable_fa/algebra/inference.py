@@ -219,9 +219,11 @@ def linear_scores(
 
 
 def weighted_total(function: Callable[[Panel], Array], panel: Panel) -> Sums:
-    """The weighted sum of a function's values over rows, and their weight, leaving out NaN."""
+    """The weighted sum of a function's values over rows, their weight, and their squared weight, leaving out NaN."""
     panel = panel.weighted()
     values = function(panel) if len(panel.values) else np.zeros(0)
     known = ~np.isnan(values.reshape(len(values), -1 if len(values) else 1))
     weights = np.ones(len(values)) if panel.weights is None else panel.weights
-    return Sums((weights @ np.where(known, values.reshape(known.shape), 0).sum(axis=1), weights @ known.sum(axis=1)))
+    counts = known.sum(axis=1)
+    total = weights @ np.where(known, values.reshape(known.shape), 0).sum(axis=1)
+    return Sums((total, weights @ counts, weights**2 @ counts))

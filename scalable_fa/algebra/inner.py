@@ -16,7 +16,7 @@ import numpy as np
 from scalable_fa.algebra.baseline import Baseline, Design
 from scalable_fa.algebra.compact import AnyPanel, Compact
 from scalable_fa.algebra.fills import Fills, find_fills
-from scalable_fa.algebra.moments import Moments, Several, Sums
+from scalable_fa.algebra.moments import Moments, Several, Sums, square_weight
 from scalable_fa.algebra.panel import Panel, is_out_of_range, refuse_gaps, zero_gaps
 from scalable_fa.algebra.regression import Regression, is_flat
 from scalable_fa.algebra.survey import centre, column_squares
@@ -76,11 +76,11 @@ class Snapshots(Storable):
         """The moments of the rows that are not empty, with no scatter."""
         rows, count, mean, squares, _ = self.table(width)
         size = int(np.count_nonzero(self.observed))
-        weight = size if weights is None else float(weights[self.observed > 0].sum())
+        weights = None if weights is None else weights[self.observed > 0]
+        weight = size if weights is None else float(weights.sum())
         count = np.where(rows == size, weight, count)
-        return Moments(
-            size, weight, rows > 0, size - rows, count, mean, squares, None, False, self.out_of_range, self.fills
-        )
+        moments = Moments(size, weight, rows > 0, size - rows, count, mean, squares, None, False, self.out_of_range)
+        return replace(moments, fills=self.fills, square_weight=square_weight(weights, size))
 
 
 def side_by_side(first: Any, second: Any) -> Any:

@@ -26,7 +26,7 @@ class Moments(Storable):
     that have no `holes`. With `whole`, only rows that have every feature `seen` are included.
     `out_of_range` counts the gaps that stand for values outside a valid range, in rows that were left out too.
     `fills` holds the values that may be undeclared fills, if there are any. `dropped` counts the rows that
-    `whole` has left out.
+    `whole` has left out. `square_weight` is the sum of the squares of the rows' weights, or NaN if that is not known.
     """
 
     size: int
@@ -41,6 +41,7 @@ class Moments(Storable):
     out_of_range: int = 0
     fills: Fills | None = None
     dropped: int = 0
+    square_weight: float = np.nan
 
     @classmethod
     def empty(cls, seen: Array, whole: bool) -> Moments:
@@ -148,6 +149,29 @@ class Moments(Storable):
             out_of_range,
             self.fills.merge(other.fills) if self.fills and other.fills else self.fills or other.fills,
             dropped,
+            self.square_weight + other.square_weight,
+        )
+
+    @property
+    def kish_scale(self) -> float:
+        """The factor that makes the weights sum to Kish's effective number of rows, (sum w)² / sum w².
+
+        Kish (1965), Survey Sampling, section 11.7.
+        """
+        return self.weight / self.square_weight if self.square_weight > 0 else 1.0
+
+    def reweighted(self, scale: float) -> Moments:
+        """The moments with every row's weight multiplied by `scale`."""
+        if scale == 1:
+            return self
+        return replace(
+            self,
+            weight=self.weight * scale,
+            count=self.count * scale,
+            squares=self.squares * scale,
+            scatter=self.scatter and self.scatter.times(scale),
+            fills=self.fills and replace(self.fills, weights=self.fills.weights * scale),
+            square_weight=self.square_weight * scale**2,
         )
 
     def _merge_scatter(self, other: Moments, bridge: Array, moved: Array) -> Gram | Root | Sketch | None:
@@ -193,3 +217,8 @@ class Sums(Storable):
 
     def merge(self, other: Sums) -> Sums:
         return Sums(tuple(first + second for first, second in zip(self.terms, other.terms, strict=True)))
+
+
+def square_weight(weights: Array | None, size: int) -> float:
+    """The sum of the squared weights of `size` rows, which may have none."""
+    return float(size if weights is None else weights @ weights)

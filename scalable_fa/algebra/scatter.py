@@ -56,6 +56,9 @@ class Gram(Storable):
     def plus_row(self, row: Array) -> Gram:
         return Gram(self.matrix + np.multiply.outer(row, row))
 
+    def times(self, factor: float) -> Gram:
+        return type(self)(*(matrix * factor for matrix in vars(self).values()))
+
 
 @dataclass(frozen=True)
 class FilledGram(Gram):
@@ -119,6 +122,9 @@ class Root(Storable):
     def plus_row(self, row: Array) -> Root:
         return Root(np.vstack([self.matrix, row]))
 
+    def times(self, factor: float) -> Root:
+        return Root(self.matrix * np.sqrt(factor))
+
 
 @dataclass(frozen=True)
 class Sketch(Storable):
@@ -137,6 +143,9 @@ class Sketch(Storable):
         merged += self.matrix
         merged += other.matrix
         return Sketch(merged, self.projected_mean + share * step)
+
+    def times(self, factor: float) -> Sketch:
+        return Sketch(self.matrix * factor, self.projected_mean)
 
 
 Scatter: TypeAlias = Gram | Root

@@ -10,7 +10,7 @@ import scipy.sparse
 
 from scalable_fa.algebra.compact import AnyPanel, Compact
 from scalable_fa.algebra.fills import find_compact_fills, find_fills
-from scalable_fa.algebra.moments import Moments
+from scalable_fa.algebra.moments import Moments, square_weight
 from scalable_fa.algebra.panel import Panel, is_out_of_range, refuse_gaps, select_columns, zero_gaps
 from scalable_fa.algebra.scatter import CHOLESKY_FLOOR, FilledGram, Gram, Root, Sketch, mean_and_gram, well_conditioned
 from scalable_fa.algebra.types import Array
@@ -89,7 +89,8 @@ class Survey:
         holes = np.where(seen, 0.0, size)
         count = np.where(seen, float(weight), 0.0)
         fills = find_compact_fills(rows, seen, mean, squares)
-        return Moments(size, weight, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows", 0, fills)
+        moments = Moments(size, weight, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows")
+        return replace(moments, fills=fills, square_weight=square_weight(rows.weights, size))
 
     def _plain(self, panel: Panel) -> Moments | None:
         """The quick way for complete, unweighted rows. None if it does not apply."""
@@ -112,7 +113,8 @@ class Survey:
         count = np.full(width, float(size))
         squares = gram.diagonal().copy()
         fills = find_fills(panel, mean, squares)
-        return Moments(size, size, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows", 0, fills)
+        moments = Moments(size, size, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows")
+        return replace(moments, fills=fills, square_weight=float(size))
 
     def _general(self, panel: Panel) -> Moments:
         whole = self.missing == "drop_rows"
@@ -145,7 +147,8 @@ class Survey:
                 mask = ~gaps * np.sqrt(1.0 if panel.weights is None else panel.weights[:, None])
                 scatter = FilledGram(scatter.matrix, centred.T @ mask, mask.T @ mask)
         fills = find_fills(panel, mean, squares)
-        return Moments(size, weight, seen, holes, count, mean, squares, scatter, whole, out_of_range, fills, dropped)
+        moments = Moments(size, weight, seen, holes, count, mean, squares, scatter, whole, out_of_range, fills, dropped)
+        return replace(moments, square_weight=square_weight(panel.weights, size))
 
     def _scatter(self, centred: Array, mean: Array) -> Gram | Root | Sketch | None:
         if self.probe is not None:

@@ -68,7 +68,7 @@ def transform(
     second: Second,
     modes: Modes,
     running: Running,
-    method: Annotated[str | None, typer.Option(help="'bartlett' for fa, 'map' for ica.")] = None,
+    method: Annotated[str | None, typer.Option(help="'bartlett' or 'ten_berge' for fa, 'map' for ica.")] = None,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:

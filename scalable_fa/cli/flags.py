@@ -72,6 +72,9 @@ class Settings:
         str | None, Option(help="'coslat', 'area', or a .npy, Zarr or NetCDF file of weights.")
     ] = None
     missing: Annotated[str | None, Option(help="marginalize, drop_rows, drop_features, mean or raise.")] = None
+    weighting: Annotated[
+        str | None, Option(help="What --sample-weight means: frequency, or sampling for a survey's weights.")
+    ] = None
     solver: Annotated[
         str | None,
         Option(help="pca: covariance, tsqr, gram, krylov, em. ppca: closed_form, gram, em. fa: profile, em."),
@@ -81,7 +84,13 @@ class Settings:
     random_state: Annotated[int | None, Option(help="The seed. Default: 0.")] = None
     center: Annotated[bool | None, Option("--center/--no-center", help="pca: subtract the mean.")] = None
     whiten: Annotated[bool | None, Option("--whiten/--no-whiten", help="pca: scores of unit variance.")] = None
-    rotation: Annotated[str | None, Option(help="pca, ppca, fa: varimax, quartimax, promax or oblimin.")] = None
+    rotation: Annotated[
+        str | None, Option(help="pca, ppca, fa: varimax, quartimax, promax, oblimin, geomin or bifactor.")
+    ] = None
+    normalize_rotation: Annotated[
+        bool | None,
+        Option("--normalize-rotation/--no-normalize-rotation", help="Kaiser's normalisation. Default: with it."),
+    ] = None
     min_uniqueness: Annotated[float | None, Option(help="fa, mfa: the floor on noise over variance.")] = None
     bayesian: Annotated[
         bool | None, Option("--bayesian/--no-bayesian", help="A prior on the loadings. Default: where gaps need it.")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from scalable_fa.algebra.adequacy import Adequacy, adequacy_of
 from scalable_fa.algebra.moments import ONE_ROW, Moments
 from scalable_fa.algebra.regression import Regressed
 from scalable_fa.algebra.scatter import Gram
@@ -44,7 +45,7 @@ class Summary:
     Attributes
     ----------
     count : int or float
-        The number of rows, or the sum of their weights. `n_samples` is the same.
+        The number of rows, the sum of their frequencies, or their effective number. `n_samples` is the same.
     mean : array of shape (n_features,)
     covariance : array of shape (n_features, n_features)
     """
@@ -57,11 +58,13 @@ class Summary:
     # A fit to anomalies also keeps what it takes to work them out anew when more rows come.
     scheme: Scheme | None = None
     regressed: Regressed | None = None
+    sampling: bool = False  # whether the weights have no scale; `moments` holds them as they were given
+    missing_share: float = 0.0  # of the entries, if the moments are estimates from rows with gaps
 
     @property
     def count(self) -> float:
-        """The number of rows, or the sum of their weights."""
-        weight = self.moments.weight
+        """The number of rows, the sum of their frequencies, or their effective number."""
+        weight = self.moments.weight * (self.moments.kish_scale if self.sampling else 1)
         return int(weight) if float(weight).is_integer() else float(weight)
 
     n_samples = count
@@ -75,8 +78,37 @@ class Summary:
     def covariance(self) -> Array:
         """(D, D) with ddof=1. A feature that is masked or has gaps is NaN."""
         known = np.where((self.moments.count > 0) & (self.moments.holes == 0), 1.0, np.nan)
-        dof = self.count - 1 if self.count > ONE_ROW else np.nan
+        dof = self.moments.weight * (1 - 1 / self.count) if self.count > ONE_ROW else np.nan
         return self.moments.exact_scatter.gram * np.outer(known, known) / dof
+
+    def adequacy(self) -> Adequacy:
+        """Tell whether the features are correlated enough for a factor analysis.
+
+        Returns
+        -------
+        Adequacy
+            `kmo`; `kmo_per_feature`, a Series with NaN for masked and constant features; and Bartlett's test that all
+            correlations are zero: `chi_square`, `dof` and `p_value`. With gaps the test counts every row, as is usual.
+        """
+        covariance = self.covariance
+        varying = np.flatnonzero(covariance.diagonal() > 0)
+        found = adequacy_of(covariance[np.ix_(varying, varying)], self.count)
+        per_feature = pd.Series(np.nan, self.layout.feature_index(), name="kmo")
+        per_feature.iloc[varying] = found.kmo_per_feature
+        return replace(found, kmo_per_feature=per_feature)
+
+    def doubts(self) -> list[str]:
+        """Tell what a user should know of a model that is fitted to this summary.
+
+        Returns
+        -------
+        list of str
+        """
+        text = (
+            f"This Summary is an estimate from rows with {self.missing_share:.1%} of their values missing, and is "
+            "fitted as if they were complete, so tests and standard errors are too confident. Fit the rows themselves."
+        )
+        return [text] if self.missing_share else []
 
     def __add__(self, other: Summary) -> Summary:
         if not isinstance(other, Summary):
@@ -85,11 +117,17 @@ class Summary:
             raise ValueError(
                 'Only one of these summaries was made with missing="drop_rows". Use one policy for all rows.'
             )
+        if self.missing_share or other.missing_share:
+            raise ValueError(
+                "A summary of rows with gaps is an estimate, and estimates do not add up. Summarize all the rows at "
+                'once, or each part with missing="drop_rows".'
+            )
         period = self.period and other.period and self.period.merge(other.period)
         common = (self.layout, max(self.epsilon, other.epsilon), self.assumes or other.assumes, period)
+        sampling = self.sampling or other.sampling
         if (regressed := self._regressed_with(other)) is not None:
-            return Summary(regressed.raw(), *common, other.scheme, regressed)
-        return Summary(self.moments.merge(other.ordered_as(self.layout)), *common)
+            return Summary(regressed.raw(), *common, other.scheme, regressed, sampling)
+        return Summary(self.moments.merge(other.ordered_as(self.layout)), *common, sampling=sampling)
 
     def _regressed_with(self, later: Summary) -> Regressed | None:
         """The regression of both sets of rows, if the later one's scheme goes on from this one's."""
@@ -166,6 +204,7 @@ class Summary:
             mean,
             squares,
             Gram(scatter),
+            square_weight=float(n_samples),
         )
         return cls(moments, Layout.plain(width, columns), assumes=assumption_of(moments, mean_given))
 

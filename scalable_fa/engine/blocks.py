@@ -134,7 +134,8 @@ class Blocks:
         """New blocks, made in one pass that maps each row to `width` numbers, and held for later sweeps."""
         reads = self._reads()
         mapped = Part(self.map(function, (width,), needs, dtype), tuple(range(len(self.schedule.chunks))))
-        matrix = Matrix((self._hold(mapped, on_disk, "projecting"),), self.matrix.weights)
+        held = self._hold(mapped, on_disk, "projecting")
+        matrix = Matrix((held,), self.matrix.weights, weight_scale=self.matrix.weight_scale)
         self.tally.reads += reads
         return replace(self, matrix=matrix, schedule=replace(self.schedule, regroup=False), share=0, copy=None)
 

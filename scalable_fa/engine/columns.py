@@ -33,7 +33,7 @@ def row_weights(matrix: Matrix) -> Array | None:
     values = (
         part.source.compute() if part.is_graph else part.source[tuple(slice(0, size) for size in part.source.shape)]
     )
-    return checked_weights(values).transpose(part.sample_axes).ravel()
+    return checked_weights(values).transpose(part.sample_axes).ravel() * matrix.weight_scale
 
 
 def _turned(part: Part) -> Part:

@@ -116,6 +116,7 @@ class Matrix:
     edit: Callable[[Panel], Panel] | None = None  # applied to each panel as it is read
     plain: bool = False  # whether compact blocks are just as they were read, with no look at their columns
     baseline: Baseline | None = None  # taken from each row, so that kernels see anomalies
+    weight_scale: float = 1  # multiplies each row's weight
 
     @property
     def parts_and_weights(self) -> list[Part]:

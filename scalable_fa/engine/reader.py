@@ -51,6 +51,7 @@ class Reader:
     plain: bool = False
     compacting: bool = False
     baseline: Baseline | None = None
+    weight_scale: float = 1
 
     @classmethod
     def of(cls, matrix: Matrix, chunks: Chunks, compacting: bool = False) -> Reader:
@@ -58,7 +59,7 @@ class Reader:
         axes = tuple((part.sample_axes, part.feature_axes) for part in matrix.parts_and_weights)
         weighted = matrix.weights is not None
         treatment = (matrix.order, matrix.dtype, matrix.edit, matrix.plain, compacting, matrix.baseline)
-        return cls(edges_of(chunks), axes, weighted, *treatment)
+        return cls(edges_of(chunks), axes, weighted, *treatment, matrix.weight_scale)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -81,11 +82,15 @@ class Reader:
             keeping = copy is not None and copy.wants(tables)
             sparse = needs.thin and self.edit is None and self.baseline is None and all(map(is_sparse, tables))
             if not (keeping or sparse or self.compacting or self.plain):
-                return self._dense_panels(tables, index, weights, needs.panel_rows)
+                return self._dense_panels(tables, index, self._scaled(weights), needs.panel_rows)
             rows = self._compact(tables, index, weights)
             if copy is not None and keeping:
                 copy.keep(block, rows)
-        return self._compact_panels(rows, needs)
+        return self._compact_panels(replace(rows, weights=self._scaled(rows.weights)), needs)
+
+    def _scaled(self, weights: Array | None) -> Array | None:
+        """Weights as kernels see them. A copy holds them as they were read."""
+        return None if weights is None else weights * self.weight_scale
 
     def compact(self, block: int, sources: Sequence[Any]) -> Compact:
         """A block in the form in which it is kept."""
@@ -162,9 +167,7 @@ def checked_weights(weights: Any) -> Array:
     """Row weights as float64, or a ValueError if one is negative or not finite."""
     weights = dense(weights, np.float64)
     if not (np.isfinite(weights) & (weights >= 0)).all():
-        raise ValueError(
-            "sample_weight has a negative or non-finite value. Weights are frequencies: use 0 to skip a row."
-        )
+        raise ValueError("sample_weight has a missing, negative or non-finite value. Use 0 to skip a row.")
     return weights
 
 

@@ -22,9 +22,9 @@ from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.summary import Summary, doubts_about_units
-from scalable_fa.data.table import Dims, Table, match_table, open_table
+from scalable_fa.data.table import Dims, Table, match_table
 from scalable_fa.data.times import Period, find_times, time_lag
-from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
+from scalable_fa.data.weights import feature_weights, parted_from_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget import Needs
 from scalable_fa.models import anomalies, applying, checks, fitting, overview, patterns, quantities, storage
 from scalable_fa.models.docstrings import with_shared_text
@@ -58,6 +58,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     dim: Dims
     feature_weights: Any
     missing: str
+    weighting: str = "frequency"
     tol: float | None
     max_iter: int
     random_state: Any
@@ -75,6 +76,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     n_components_: int
     n_features_in_: int
     n_samples_: float
+    converged_: bool
     warnings_: list[str]
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -101,7 +103,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         y : None
             Ignored.
         sample_weight : array with one value for each sample, optional
-            Frequencies: a weight of 2 equals repeating the row.
+            Or the name of the column that holds them. `weighting` says what they mean.
         checkpoint : path, optional
             A folder in which progress is kept. Running the same fit again resumes from it.
         start_from : fitted model of the same class, optional
@@ -114,7 +116,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         problem = self.problem()
         if isinstance(X, Summary):
             return self._publish(*self._fit_summary(problem, X, sample_weight), X.layout, passes=0)
-        data = Input.of(open_table(X, self.dim), sample_weight)
+        data = Input.open(X, self.dim, sample_weight)
         layout = data.table.layout
         design = anomalies.design_for(self, data.table)
         routes = fitting.routes_for(problem, data.shape, self.missing, design)
@@ -141,7 +143,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             The settings as plain numbers, with the routes that a fit can take.
         """
         checks.check_components(self.n_components)
-        for name, valid in {"missing": checks.POLICIES, **self._choices}.items():
+        for name, valid in {"missing": checks.POLICIES, "weighting": checks.WEIGHTINGS, **self._choices}.items():
             checks.check_choice(name, getattr(self, name), valid)
         checks.check_count("max_iter", self.max_iter)
         checks.check_tolerance(self.tol)
@@ -162,7 +164,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             Each feature's weight and scale group, and the policy for gaps.
         """
         weights = feature_weights(layout, self.feature_weights)
-        return Treatment(weights, scale_groups(layout, self.standardize), self.missing)
+        groups = scale_groups(layout, self.standardize)
+        return Treatment(weights, groups, self.missing, sampling=self.weighting == "sampling")
 
     def _problem(self, stopping: Stopping) -> Problem:
         """Check the model's own parameters, and pose its problem."""
@@ -322,6 +325,23 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             warnings.warn(text, stacklevel=3)
         return anomalies.as_anomalies(self, table)
 
+    def match_weighted(self, X: Any, sample_weight: Any) -> tuple[Table, Any]:
+        """Do as `match_input` does, for data whose weights may be one of its columns.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+        sample_weight : array with one value for each sample, a column's name, or None
+
+        Returns
+        -------
+        table : Table
+        weights : their values, or None
+        """
+        self.require_fit()
+        X, weights = parted_from_weights(X, sample_weight, self.layout_)
+        return self.match_input(X), weights
+
     def fit_transform(
         self, X: Any, y: None = None, sample_weight: Any = None, *, checkpoint: PathLike | None = None
     ) -> Any:
@@ -334,7 +354,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         y : None
             Ignored.
         sample_weight : array with one value for each sample, optional
-            Frequencies: a weight of 2 equals repeating the row.
+            Or the name of the column that holds them. `weighting` says what they mean.
         checkpoint : path, optional
             A folder in which the fit's progress is kept.
 
@@ -353,8 +373,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         X : array, DataFrame, xarray object or path
             Samples by the model's features.
         method : str, optional
-            "bartlett" gives the unbiased scores of PPCA and FA, in place of posterior means. "map" gives ICA's
-            likeliest sources under its noise.
+            "bartlett" gives the unbiased scores of PPCA and FA, in place of posterior means, and "ten_berge" scores
+            whose correlations, in complete rows, are the factors'. "map" gives ICA's likeliest sources under its noise.
 
         Returns
         -------
@@ -455,12 +475,14 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _total(self, table: Table, function: RowFunction, sample_weight: Any = None) -> tuple[float, float]:
         """One pass to the sum of a function's values, and their number."""
         table = with_sample_weight(table.with_sizes(), sample_weight)
-        total, count = applying.reduce_rows(table, partial(weighted_total, function), self._needs(), "scoring").terms
+        sums = applying.reduce_rows(table, partial(weighted_total, function), self._needs(), "scoring")
+        total, count, square_weight = sums.terms
         if not count:
             raise ValueError(
                 "There is nothing to score: every row is missing, left out for its gaps, or has weight zero."
             )
-        return float(total), float(count)
+        scale = count / square_weight if self.weighting == "sampling" else 1
+        return float(total * scale), float(count * scale)
 
     # Results
 

@@ -13,6 +13,7 @@ from scalable_fa.solvers.components import is_integer
 from scalable_fa.solvers.problem import Climbing
 
 POLICIES = ("marginalize", "drop_rows", "drop_features", "mean", "raise")
+WEIGHTINGS = ("frequency", "sampling")
 
 
 def check_choice(name: str, value: Any, valid: Collection[Any]) -> None:

@@ -22,6 +22,9 @@ feature_weights : array, Series, DataArray, Dataset, "coslat" or "area", optiona
 missing : "marginalize", "drop_rows", "drop_features", "mean" or "raise"
     What to do about scattered gaps. "marginalize" fits the observed entries, and "mean" sets each gap to its
     feature's mean. A feature or a row that is wholly missing is skipped.
+weighting : "frequency" or "sampling"
+    What `sample_weight` means. A frequency of 2 equals repeating the row. Sampling weights, as of a survey, have no
+    scale: the rows count as Kish's effective number, (sum w)² / sum w².
 tol : float, optional
     The iteration's tolerance. By default each solver chooses its own.
 max_iter : int, default 1000
@@ -29,8 +32,10 @@ max_iter : int, default 1000
 random_state : int, NumPy generator or None, default 0
     The seed. Fits repeat by default.""",
     "shared rotation": """\
-rotation : None, "varimax", "quartimax", "promax" or "oblimin"
-    Applied after the fit, as `rotate` would.""",
+rotation : None, "varimax", "quartimax", "promax", "oblimin", "geomin" or "bifactor"
+    Applied after the fit, as `rotate` would.
+normalize_rotation : bool, default True
+    Whether that rotation uses Kaiser's normalisation. psych and lavaan leave it out by default.""",
     "shared bayesian": """\
 bayesian : "auto", True or False
     True puts a Gaussian prior on the loadings, whose variance is learnt for each component, and carries their
@@ -49,7 +54,7 @@ period_ : [first, last] of the training rows' times, as text; or None
 feature_variance_ : array of shape (n_features,)
     The variance of u.
 n_components_, n_features_in_, n_samples_ : numbers
-    The last is the sum of the rows' weights.
+    The last is the sum of the rows' weights, or under sampling weights their effective number.
 solver_, n_iter_, n_passes_, converged_, warnings_
     How the fit went. A pass is one read of the source.""",
     "shared pair_parameters": """\

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from scalable_fa.algebra.dimension import ledermann_bound
 from scalable_fa.algebra.features import safe_divide
@@ -12,9 +14,11 @@ from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
+from scalable_fa.models.assessing import Assessment, errors_of
 from scalable_fa.models.checks import check_uniqueness, climbing_of
+from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.fitting import Fitted
-from scalable_fa.models.linear import FactorModel, shares
+from scalable_fa.models.linear import shares
 from scalable_fa.models.mixins import Generative
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.factor import FactorProblem, chi_square_test
@@ -53,6 +57,9 @@ class FactorAnalysis(Generative, FactorModel):
         The test against an unrestricted covariance, with Bartlett's correction; NaN where there is none.
     prior_mean_, prior_covariance_, posterior_covariance_ : arrays
         Of the factors; the last given a complete row.
+    factor_correlation_ : array of shape (n_components, n_components)
+    determinacy_ : array of shape (n_components,)
+        The correlation between each factor and its score, in complete rows.
     log_likelihood_ : float
         The mean over the training rows. `history_` has its value at each iteration.
     {shared attributes}
@@ -72,6 +79,9 @@ class FactorAnalysis(Generative, FactorModel):
 
     _choices: ClassVar = {"solver": ("auto", "profile", "em")}
 
+    uniqueness_: Array
+    heywood_: Array
+
     def __init__(
         self,
         n_components: Components = None,
@@ -79,6 +89,7 @@ class FactorAnalysis(Generative, FactorModel):
         solver: str = "auto",
         min_uniqueness: float = 1e-6,
         rotation: str | None = None,
+        normalize_rotation: bool = True,
         bayesian: bool | str = "auto",
         n_init: int | None = None,
         climatology: str | None = None,
@@ -87,6 +98,7 @@ class FactorAnalysis(Generative, FactorModel):
         dim: Dims = None,
         feature_weights: Any = None,
         missing: str = "marginalize",
+        weighting: str = "frequency",
         tol: float | None = None,
         max_iter: int = 1000,
         random_state: Any = 0,
@@ -95,6 +107,7 @@ class FactorAnalysis(Generative, FactorModel):
         self.solver = solver
         self.min_uniqueness = min_uniqueness
         self.rotation = rotation
+        self.normalize_rotation = normalize_rotation
         self.bayesian = bayesian
         self.n_init = n_init
         self.climatology = climatology
@@ -103,6 +116,7 @@ class FactorAnalysis(Generative, FactorModel):
         self.dim = dim
         self.feature_weights = feature_weights
         self.missing = missing
+        self.weighting = weighting
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state
@@ -126,6 +140,61 @@ class FactorAnalysis(Generative, FactorModel):
         standardized = safe_divide(self.components_, self._deviation())
         ratio = shares(standardized, self.prior_covariance_) / self.modelled_features().sum()
         return super()._derived() | {"explained_variance_ratio_": ratio}
+
+    def fit_indices(self, X: Any = None, sample_weight: Any = None) -> pd.Series:
+        """Test the model against an unrestricted covariance, and give the customary indices of fit, as lavaan does.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path, optional
+            The training data. It is needed after a fit with gaps.
+        sample_weight : optional
+            That of the fit.
+
+        Returns
+        -------
+        Series
+            `chi_square`, `dof`, `p_value`, `rmsea` with its 90% interval from `rmsea_lower` to `rmsea_upper`, `cfi`,
+            `tli` and `srmr`. Unlike `chi_square_`, this chi-square is without Bartlett's correction.
+        """
+        return Assessment.of(self, X, sample_weight).indices()
+
+    def residual_correlations(self, X: Any = None, sample_weight: Any = None) -> pd.DataFrame:
+        """Give the part of each correlation that the factors do not explain.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path, optional
+            The training data. It is needed after a fit with gaps.
+        sample_weight : optional
+            That of the fit.
+
+        Returns
+        -------
+        DataFrame
+            A named row and column for each feature that the model describes.
+        """
+        return Assessment.of(self, X, sample_weight).residuals()
+
+    def standard_errors(self, X: Any = None, sample_weight: Any = None) -> xr.Dataset:
+        """Give the standard errors of the standardised, rotated solution, by the delta method.
+
+        They assume independent, normal rows and a model that is about right. Where they cannot hold, as at a Heywood
+        case, a warning or an error says so. `bootstrap` assumes less.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path, optional
+            The training data. It is needed after a fit with gaps.
+        sample_weight : optional
+            That of the fit.
+
+        Returns
+        -------
+        Dataset
+            `loadings` along `feature` and `component`, `uniqueness`, and `factor_correlation`.
+        """
+        return errors_of(self, X, sample_weight)
 
     def modelled_features(self) -> Array:
         return self.noise_variance_ > 0

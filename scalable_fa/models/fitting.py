@@ -17,9 +17,9 @@ from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.panel import BadValueError
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.table import Table
+from scalable_fa.data.table import Dims, Table, open_table
 from scalable_fa.data.times import Period
-from scalable_fa.data.weights import with_sample_weight
+from scalable_fa.data.weights import parted_from_weights, with_sample_weight
 from scalable_fa.engine.blas import blas_threads
 from scalable_fa.engine.blocks import Tally
 from scalable_fa.engine.budget import Resources
@@ -50,6 +50,12 @@ class Input:
     def of(cls, table: Table, sample_weight: Any) -> Input:
         """Count a table's rows and attach their weights."""
         return cls(with_sample_weight(table.with_sizes(), sample_weight), 0 if table.sized else 1)
+
+    @classmethod
+    def open(cls, data: Any, dim: Dims, sample_weight: Any) -> Input:
+        """Open data to fit. `sample_weight` may name one of its columns."""
+        data, sample_weight = parted_from_weights(data, sample_weight)
+        return cls.of(open_table(data, dim), sample_weight)
 
     @property
     def shape(self) -> Shape:
@@ -180,6 +186,7 @@ def common_attributes(solution: Solution[Any], layout: Layout, period: Period | 
         "scale_": features.widen(features.scale[present], present),
         "feature_variance_": features.widen((features.variance * features.gain**2)[present], present),
         "n_samples_": int(weight) if float(weight).is_integer() else float(weight),
+        **({"weight_scale_": float(solution.first.weight_scale)} if solution.first.treatment.sampling else {}),
         "solver_": solution.solver,
         "n_iter_": max(1, int(solution.iterations)),
         "converged_": bool(solution.converged),

@@ -98,6 +98,7 @@ class ICA(Divisible):
         dim: Dims = None,
         feature_weights: Any = None,
         missing: str = "drop_rows",
+        weighting: str = "frequency",
         tol: float | None = None,
         max_iter: int = 1000,
         random_state: Any = 0,
@@ -113,6 +114,7 @@ class ICA(Divisible):
         self.dim = dim
         self.feature_weights = feature_weights
         self.missing = missing
+        self.weighting = weighting
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state

@@ -1,4 +1,4 @@
-"""Models of one covariance matrix: `Linear` for PCA, PPCA and FA, and `FactorModel` for the last two."""
+"""`Linear`: what the models of one covariance matrix share, which are PCA, PPCA and FA."""
 
 from __future__ import annotations
 
@@ -14,25 +14,24 @@ import pandas as pd
 from scalable_fa.algebra.dimension import loading_parameters
 from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.gaussian import Factors
-from scalable_fa.algebra.inference import Inference, linear_scores
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.rotation import ROTATIONS, find_rotation
-from scalable_fa.algebra.spectrum import canonical_signs, symmetric_power
+from scalable_fa.algebra.rotation import Aim, find_rotation
+from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import match_table, open_table
 from scalable_fa.data.times import Period
-from scalable_fa.engine.budget import require_memory
+from scalable_fa.data.weights import parted_from_weights
+from scalable_fa.models import rotating
 from scalable_fa.models.anomalies import scheme_for
-from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_choice, check_limit
 from scalable_fa.models.decomposition import Decomposition
-from scalable_fa.models.fitting import Fitted, Input, as_warnings, likelihood_attributes, naming_features
+from scalable_fa.models.fitting import Fitted, Input, as_warnings, naming_features
 from scalable_fa.solvers.anomalies import without_passes
 from scalable_fa.solvers.passes import FirstPass, TooFewRowsError
-from scalable_fa.solvers.problem import Climbing, Problem, Solution
+from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import batch_route, for_anomalies
 from scalable_fa.solvers.surveying import survey
 
@@ -44,6 +43,7 @@ class Linear(Decomposition):
 
     solver: str
     rotation: str | None
+    normalize_rotation: bool
     summary_: Summary | None
     prior_covariance_: Array
     rotation_: str
@@ -55,7 +55,8 @@ class Linear(Decomposition):
         return {"em": None, "krylov": None, "gram": None, "tsqr": "root"}.get(self.solver, "gram")
 
     def problem(self) -> Problem:
-        check_choice("rotation", self.rotation, (None, *ROTATIONS))
+        check_choice("rotation", self.rotation, (None, *rotating.WITHOUT_TARGET))
+        check_choice("normalize_rotation", self.normalize_rotation, (True, False))
         return super().problem()
 
     def _results(
@@ -65,7 +66,7 @@ class Linear(Decomposition):
         fitted["summary_"] = _summary_of(solution.first, layout, period)
         if self.rotation is None:
             return fitted, notes
-        rotated, rotation_notes = self._holding(fitted)._rotated(self.rotation)
+        rotated, rotation_notes = self._holding(fitted)._rotated(Aim(self.rotation, bool(self.normalize_rotation)))
         return rotated.fitted_attributes(), [*notes, *rotation_notes]
 
     def partial_fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
@@ -80,7 +81,7 @@ class Linear(Decomposition):
         y : None
             Ignored.
         sample_weight : array with one value for each sample, optional
-            Frequencies: a weight of 2 equals repeating the row.
+            Or the name of the column that holds them. `weighting` says what they mean.
 
         Returns
         -------
@@ -109,7 +110,7 @@ class Linear(Decomposition):
             with suppress(TooFewRowsError):
                 fitted, notes = self._solve_summary(problem, total, growing=True)
         if self.is_rotated and fitted and "rotation_" not in fitted:  # it was rotated after its fit
-            fitted = self._holding(fitted)._rotated(self.rotation_)[0].fitted_attributes()
+            fitted = self._holding(fitted)._rotated(rotating.aim_of(before))[0].fitted_attributes()
         notes += [Note(text) for text in doubts_about_units(earlier, batch)]
         passes += before.get("n_passes_", 0)
         return self._publish(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes)
@@ -118,6 +119,7 @@ class Linear(Decomposition):
         self, X: Any, sample_weight: Any, form: str, earlier: Summary | None
     ) -> tuple[Summary, list[Note], int]:
         """A batch's summary, with the earlier rows' order of features; the notes on its store; and the passes made."""
+        X, sample_weight = parted_from_weights(X, sample_weight, earlier.layout if earlier else None)
         if earlier is None:
             table = open_table(X, self.dim)
         else:
@@ -131,6 +133,7 @@ class Linear(Decomposition):
         with data.passes([for_anomalies(batch_route(form, data.shape), data.shape, design)], layout=layout) as passes:
             (found,) = survey(passes, replace(self.treatment(layout), design=design))
         summary = Summary(found.raw() if design else found, layout, passes.epsilon, period=period_of(table))
+        summary = replace(summary, sampling=self.weighting == "sampling")
         if design is not None:
             summary = replace(summary, scheme=design.scheme, regressed=found)
         return summary, data.notes(), passes.count
@@ -159,20 +162,40 @@ class Linear(Decomposition):
 
     def _solve_summary(self, problem: Problem, summary: Summary, growing: bool) -> tuple[Fitted, list[Note]]:
         """Fit moments. While they are `growing`, the number of rows sets no limit on the components."""
-        moments = summary.moments
+        size = summary.moments.size
         layout = summary.layout
         most = problem.most_components(layout.width)
-        check_limit(self.n_components, most if growing else min(most, moments.size), (moments.size, layout.width))
-        treatment = self.treatment(layout)
+        check_limit(self.n_components, most if growing else min(most, size), (size, layout.width))
         with naming_features(layout):
-            if self.missing != "drop_features":
-                moments.refuse_gaps("partial_fit" if growing else "A Summary", np.flatnonzero(treatment.weights))
-            removal = None
-            if scheme_for(self) and summary.scheme and summary.regressed:
-                treatment = replace(treatment, design=summary.scheme.without_rows)
-                removal, moments = without_passes(summary.regressed, summary.scheme.without_rows)
-            first = replace(FirstPass.of_moments(moments, treatment, summary.epsilon, growing), removal=removal)
-            return self._results(problem, problem.solve(first, None), layout, summary.period)
+            first = self.first_pass_of(summary, growing)
+            fitted, notes = self._results(problem, problem.solve(first, None), layout, summary.period)
+        return fitted, [*notes, *map(Note, summary.doubts())]
+
+    def first_pass_of(self, summary: Summary, growing: bool = False) -> FirstPass:
+        """Work out what a pass over a summary's rows would find, under this model's parameters.
+
+        Parameters
+        ----------
+        summary : Summary
+        growing : bool, default False
+            Whether more rows may come.
+
+        Returns
+        -------
+        FirstPass
+        """
+        moments = summary.moments
+        treatment = self.treatment(summary.layout)
+        treatment = replace(treatment, sampling=treatment.sampling or summary.sampling)
+        if treatment.sampling and np.isnan(moments.square_weight) and moments.weight != moments.size:
+            raise ValueError('These rows were summed without what weighting="sampling" needs. Fit the data itself.')
+        if self.missing != "drop_features":
+            moments.refuse_gaps("partial_fit" if growing else "A Summary", np.flatnonzero(treatment.weights))
+        removal = None
+        if scheme_for(self) and summary.scheme and summary.regressed:
+            treatment = replace(treatment, design=summary.scheme.without_rows)
+            removal, moments = without_passes(summary.regressed, summary.scheme.without_rows)
+        return replace(FirstPass.of_moments(moments, treatment, summary.epsilon, growing), removal=removal)
 
     def loadings(self) -> pd.DataFrame:
         """Give the standardised loadings as a table.
@@ -196,35 +219,55 @@ class Linear(Decomposition):
         self.require_fit()
         return safe_divide(self.unit_loadings()[0], self._deviation())
 
-    def rotate(self, method: str) -> Self:
-        """Rotate the components towards simple structure. The fit to the data stays the same.
+    def rotate(self, method: str, normalize: bool = True, target: Any = None) -> Self:
+        """Rotate the components towards simple structure, or towards a target. The fit to the data stays the same.
 
         Parameters
         ----------
-        method : "varimax", "quartimax", "promax" or "oblimin"
-            The first two keep the components uncorrelated.
+        method : str
+            "varimax", "quartimax", "bifactor" and "procrustes" keep the components uncorrelated. "promax" (that of R's
+            `stats::promax`, not psych's), "oblimin", "geomin" and "target" let them correlate.
+        normalize : bool, default True
+            Kaiser's normalisation, which gives every feature the same say. psych and lavaan leave it out by default.
+        target : array or DataFrame of shape (n_features, n_components)
+            For "target" and "procrustes": the standardised loadings to come close to. NaN leaves one free.
 
         Returns
         -------
         model
-            A copy, with `rotation_`, `rotation_matrix_`, and the components' correlations in `prior_covariance_`.
+            A copy, with `rotation_`, `rotation_matrix_` and `factor_correlation_`. Its components are sorted by size,
+            after a bifactor's general one, or else follow the target's.
         """
         self.require_fit()
-        check_choice("rotation", method, ROTATIONS)
-        rotated, notes = self._rotated(method)
+        aim = rotating.checked_aim(method, normalize, target, self.layout_, self.n_components_)
+        rotated, notes = self._rotated(aim)
         for warning in as_warnings(notes, self.layout_):
             warnings.warn(warning, stacklevel=2)
         return copy.deepcopy(rotated)
 
-    def _rotated(self, method: str) -> tuple[Self, list[Note]]:
+    def _rotated(self, aim: Aim) -> tuple[Self, list[Note]]:
         unrotated = self._unrotated()
         standardized = np.nan_to_num(safe_divide(unrotated, self._deviation()))
-        turn, converged = find_rotation(standardized.T, method)
-        turn = turn[:, np.argsort(-self._rotated_sizes(turn, unrotated), kind="stable")]
-        turn = turn * canonical_signs(turn.T @ safe_divide(unrotated, self._sign_scale()))
+        turn, converged = find_rotation(standardized.T, aim)
+        if aim.target is None:
+            sizes = self._rotated_sizes(turn, unrotated)
+            sizes[: aim.method.general] = np.inf
+            turn = turn[:, np.argsort(-sizes, kind="stable")]
+        signs = canonical_signs(turn.T @ safe_divide(unrotated, self._sign_scale()))
+        if aim.target is not None:  # which fixes the sign of each component that has more than zeros in it
+            signs[np.any(np.nan_to_num(aim.target), axis=0)] = 1
+        turn = turn * signs
         changes = self._loading_attributes(turn.T @ unrotated, np.linalg.inv(turn.T @ turn))
-        rotated = self._with_components(changes | {"rotation_matrix_": turn, "rotation_": method})
-        return rotated, [] if converged else [Note(f"The {method} rotation did not converge.", about_convergence=True)]
+        untargeted = {name: value for name, value in self.fitted_attributes().items() if name != "rotation_target_"}
+        changes |= {"rotation_matrix_": turn, **rotating.attributes_of(aim)}
+        rotated = self._holding(untargeted)._with_components(changes)
+        unconverged = Note(f"The {aim.name} rotation did not converge.", about_convergence=True)
+        return rotated, [] if converged else [unconverged]
+
+    def _derived(self) -> Fitted:
+        covariance = vars(self).get("prior_covariance_", np.eye(self.n_components_))
+        spread = np.sqrt(covariance.diagonal())
+        return {"factor_correlation_": covariance / np.outer(spread, spread)}
 
     def _as_principal(self, fitted: Fitted, chosen: Array, mixed: bool) -> Fitted:
         """Refuse to part components that are `mixed`. A summary stays only if a fit to it would give the `chosen`."""
@@ -273,132 +316,13 @@ def _summary_of(first: FirstPass, layout: Layout, period: Period | None) -> Summ
     """The raw moments behind a fit, if they are whole enough to go on from."""
     if not first.moments.is_exact or first.features.gaps or first.unfilled is not None:
         return None
+    summary = Summary(first.moments, layout, first.epsilon, period=period, sampling=first.treatment.sampling)
     if (removal := first.removal) is None:
-        return Summary(first.moments, layout, first.epsilon, period=period)
-    return Summary(removal.raw, layout, first.epsilon, "", period, removal.design.scheme, removal.regressed)
+        return replace(summary, moments=first.moments.reweighted(1 / first.weight_scale))
+    return replace(summary, moments=removal.raw, scheme=removal.design.scheme, regressed=removal.regressed)
 
 
 def shares(loadings: Array, covariance: Array) -> Array:
     """Each component's part of the variance that they explain together; correlated ones split what they share."""
     known = np.nan_to_num(loadings)
     return (covariance * (known @ known.T)).sum(axis=1)
-
-
-class FactorModel(Linear):
-    """A model u = W (z - prior mean) + noise, with a Gaussian prior on the factors z."""
-
-    noise_variance_: Any
-    prior_mean_: Array
-    bayesian: bool | str
-
-    @property
-    def summary_form(self) -> str | None:
-        return None if Climbing(self.bayesian).insists_on_bayes else super().summary_form
-
-    def _factor_attributes(self, solution: Solution[Factors]) -> tuple[Fitted, Array]:
-        """The attributes but for the noise; and the noise of each modelled feature, in the model's units."""
-        features = solution.first.features
-        columns = solution.scaling.columns
-        model = solution.parameters.rescaled(solution.units)
-        mean = self.mean_.copy()
-        mean[columns] += solution.parameters.means[0] / solution.scaling.gain
-        variance = self.feature_variance_.copy()
-        if features.gaps:  # the observed entries' variance is no longer the estimate
-            variance[columns] = (model.loadings[0] ** 2).sum(axis=1) + model.noise[0]
-        fitted = self.fitted_attributes() | {"mean_": mean, "feature_variance_": variance}
-        model = model.canonical(self._holding(fitted)._sign_scale()[columns])
-        loadings = model.loadings[0].T
-        fitted |= self._loading_attributes(features.widen(loadings, columns), np.eye(len(loadings)))
-        fitted |= likelihood_attributes(solution, model)
-        fitted |= {"n_components_": len(loadings)}
-        return fitted, model.noise[0]
-
-    def _loading_attributes(self, loadings: Array, covariance: Array) -> Fitted:
-        return {"components_": loadings, "prior_covariance_": covariance, "prior_mean_": np.zeros(len(loadings))}
-
-    def _derived(self) -> Fitted:
-        factors = self._factors()
-        root = symmetric_power(self.prior_covariance_, 0.5)
-        information = (factors.loadings[0].T / factors.noise[0]) @ factors.loadings[0]
-        return {"posterior_covariance_": root @ np.linalg.inv(np.eye(len(root)) + information) @ root}
-
-    def with_prior(self, mean: Any = None, covariance: Any = None) -> Self:
-        """Give the factors another Gaussian prior. The distribution of the data stays the same.
-
-        Parameters
-        ----------
-        mean : array of shape (n_components,), optional
-            By default zero.
-        covariance : array of shape (n_components, n_components), optional
-            Positive definite. By default the identity.
-
-        Returns
-        -------
-        model
-            A copy.
-        """
-        self.require_fit()
-        mean, covariance = _checked_prior(mean, covariance, self.n_components_)
-        change = symmetric_power(covariance, -0.5) @ symmetric_power(self.prior_covariance_, 0.5)
-        changes = self._loading_attributes(change @ self.components_, covariance) | {"prior_mean_": mean}
-        if self.is_rotated:
-            changes["rotation_matrix_"] = self.rotation_matrix_ @ change.T
-        return copy.deepcopy(self._with_components(changes))
-
-    def get_covariance(self) -> Array:
-        """Give the covariance of the features that the model implies.
-
-        Returns
-        -------
-        array of shape (n_features, n_features)
-            In input units. It is refused if the memory budget cannot hold it.
-        """
-        self.require_fit()
-        width = self.n_features_in_
-        require_memory(8 * width**2, f"A covariance of {width} features", "Use components_ and noise_variance_")
-        units = self.scale_ / np.where(self.feature_weights_, self.feature_weights_, np.nan)
-        loadings = symmetric_power(self.prior_covariance_, 0.5) @ self.components_ * units
-        covariance = loadings.T @ loadings
-        covariance.flat[:: width + 1] += self.noise_variance_ * units**2
-        return covariance
-
-    def unit_loadings(self) -> tuple[Array, Array]:
-        return self._unit_loadings_of(self.prior_covariance_)
-
-    def _factors(self) -> Factors:
-        modelled = self.modelled_features()
-        loadings = self.components_[:, modelled].T @ symmetric_power(self.prior_covariance_, 0.5)
-        return Factors.single(loadings, np.broadcast_to(self.noise_variance_, modelled.shape)[modelled])
-
-    def _scores(self, method: str | None) -> RowFunction:
-        check_choice("method", method, (None, "regression", "bartlett"))
-        inference = Inference(self._scaling(), self._factors(), self.mean_)
-        root = symmetric_power(self.prior_covariance_, 0.5)
-        return linear_scores(inference, method != "bartlett", root, self.prior_mean_, strict=method == "bartlett")
-
-    def _generator(self) -> tuple[Array, Array | float]:
-        loadings = self.components_[:, self.modelled_features()]
-        return loadings, -self.prior_mean_ @ loadings
-
-    def _mean_scores(self) -> Array:
-        return self.prior_mean_
-
-    def _unrotated(self) -> Array:
-        modelled = self.modelled_features()
-        loadings = self.components_.copy()
-        loadings[:, modelled] = self._factors().canonical(self._sign_scale()[modelled]).loadings[0].T
-        return loadings
-
-
-def _checked_prior(mean: Any, covariance: Any, count: int) -> tuple[Array, Array]:
-    mean = np.zeros(count) if mean is None else np.array(mean, dtype=float)
-    covariance = np.eye(count) if covariance is None else np.array(covariance, dtype=float)
-    if mean.shape != (count,) or covariance.shape != (count, count) or not np.isfinite(mean).all():
-        raise ValueError(
-            f"The prior needs a finite mean of shape ({count},) and a covariance of shape ({count}, {count})."
-        )
-    largest = np.abs(covariance).max()
-    symmetric = np.isfinite(largest) and np.allclose(covariance, covariance.T, rtol=0, atol=1e-8 * largest)
-    if not symmetric or np.linalg.eigvalsh(covariance)[0] <= 1e-14 * largest:
-        raise ValueError("The prior covariance must be symmetric and positive definite.")
-    return mean, covariance

@@ -134,7 +134,8 @@ class Density(MixedIntoModel):
         if isinstance(X, Summary):
             total, count = self._summary_total(X, sample_weight)
         else:
-            total, count = self._total(self.match_input(X), self._inference().log_likelihood, sample_weight)
+            table, weights = self.match_weighted(X, sample_weight)
+            total, count = self._total(table, self._inference().log_likelihood, weights)
         return Likelihood(total, count, self.n_parameters_)
 
     def _summary_total(self, summary: Summary, sample_weight: Any) -> tuple[float, float]:
@@ -142,6 +143,8 @@ class Density(MixedIntoModel):
         if self.anomalies_ is not None:
             raise ValueError("This model is of anomalies, and a Summary has no times. Score the data itself.")
         moments = summary.ordered_as(self.layout_)
+        if summary.sampling or self.weighting == "sampling":
+            moments = moments.reweighted(moments.kish_scale)
         scaling = self._scaling()
         factors = self._factors()
         if len(factors.weights) > 1 or sample_weight is not None or not moments.count[scaling.columns].all():

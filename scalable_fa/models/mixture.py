@@ -100,6 +100,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         dim: Dims = None,
         feature_weights: Any = None,
         missing: str = "marginalize",
+        weighting: str = "frequency",
         tol: float | None = None,
         max_iter: int = 1000,
         random_state: Any = 0,
@@ -117,6 +118,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         self.dim = dim
         self.feature_weights = feature_weights
         self.missing = missing
+        self.weighting = weighting
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state

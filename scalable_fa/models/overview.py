@@ -33,6 +33,7 @@ def overview(model: Any) -> dict[str, str]:
         lines["data"] += f" ({masked:,} masked)"
     if model.is_rotated:
         lines["components"] += f", {model.rotation_} rotation"
+        lines["components"] += "" if fitted.get("rotation_normalized_", True) else " without Kaiser's normalisation"
     if "weights_" in fitted:
         lines["cluster weights"] = ", ".join(f"{weight:.3f}" for weight in model.weights_)
     if "explained_variance_ratio_" in fitted:

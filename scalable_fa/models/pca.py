@@ -83,6 +83,7 @@ class PCA(Density, Divisible, Linear):
         center: bool = True,
         whiten: bool = False,
         rotation: str | None = None,
+        normalize_rotation: bool = True,
         bayesian: bool | str = "auto",
         climatology: str | None = None,
         detrend: bool | int = False,
@@ -90,6 +91,7 @@ class PCA(Density, Divisible, Linear):
         dim: Dims = None,
         feature_weights: Any = None,
         missing: str = "marginalize",
+        weighting: str = "frequency",
         tol: float | None = None,
         max_iter: int = 1000,
         random_state: Any = 0,
@@ -99,6 +101,7 @@ class PCA(Density, Divisible, Linear):
         self.center = center
         self.whiten = whiten
         self.rotation = rotation
+        self.normalize_rotation = normalize_rotation
         self.bayesian = bayesian
         self.climatology = climatology
         self.detrend = detrend
@@ -106,6 +109,7 @@ class PCA(Density, Divisible, Linear):
         self.dim = dim
         self.feature_weights = feature_weights
         self.missing = missing
+        self.weighting = weighting
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state
@@ -137,7 +141,7 @@ class PCA(Density, Divisible, Linear):
         return fitted | gap_attributes(solution, solution.parameters.bayesian), []
 
     def _derived(self) -> Fitted:
-        return {
+        return super()._derived() | {
             "explained_variance_ratio_": self.explained_variance_ / self.total_variance_,
             "singular_values_": np.sqrt(np.maximum(self.explained_variance_, 0) * (self.n_samples_ - 1)),
         }

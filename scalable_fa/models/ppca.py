@@ -12,8 +12,9 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
 from scalable_fa.models.checks import climbing_of
 from scalable_fa.models.decomposition import Divisible
+from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.fitting import Fitted
-from scalable_fa.models.linear import FactorModel, shares
+from scalable_fa.models.linear import shares
 from scalable_fa.models.mixins import Generative
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.pca import PPCAProblem
@@ -70,6 +71,7 @@ class PPCA(Generative, Divisible, FactorModel):
         *,
         solver: str = "auto",
         rotation: str | None = None,
+        normalize_rotation: bool = True,
         bayesian: bool | str = "auto",
         n_init: int | None = None,
         climatology: str | None = None,
@@ -78,6 +80,7 @@ class PPCA(Generative, Divisible, FactorModel):
         dim: Dims = None,
         feature_weights: Any = None,
         missing: str = "marginalize",
+        weighting: str = "frequency",
         tol: float | None = None,
         max_iter: int = 1000,
         random_state: Any = 0,
@@ -85,6 +88,7 @@ class PPCA(Generative, Divisible, FactorModel):
         self.n_components = n_components
         self.solver = solver
         self.rotation = rotation
+        self.normalize_rotation = normalize_rotation
         self.bayesian = bayesian
         self.n_init = n_init
         self.climatology = climatology
@@ -93,6 +97,7 @@ class PPCA(Generative, Divisible, FactorModel):
         self.dim = dim
         self.feature_weights = feature_weights
         self.missing = missing
+        self.weighting = weighting
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state

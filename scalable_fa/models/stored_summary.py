@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,11 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
         "out_of_range": moments.out_of_range,
         "dropped": moments.dropped,
         "assumes": summary.assumes,
+        "sampling": summary.sampling,
+        "missing_share": summary.missing_share,
     }
+    if not np.isnan(moments.square_weight):
+        attrs["square_weight"] = moments.square_weight
     if summary.period is not None:
         attrs["period"] = json.dumps(asdict(summary.period))
     if regressed is not None and summary.scheme is not None:
@@ -68,17 +72,20 @@ def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
         out_of_range=attrs.get("out_of_range", 0),
         fills=Fills(**fills) if fills else None,
         dropped=attrs.get("dropped", 0),
+        square_weight=attrs.get("square_weight", np.nan),
         **vectors,
     )
     # Where the assumption was not stored, a mean of exactly zero tells a published matrix from the moments of rows.
     assumes = attrs.get("assumes", "" if moments.mean.any() else assumption_of(moments, mean_given=False))
     period = Period(**json.loads(attrs["period"])) if "period" in attrs else None
+    summary = Summary(moments, layout, attrs["epsilon"], assumes, period)
+    summary = replace(summary, sampling=attrs.get("sampling", False), missing_share=attrs.get("missing_share", 0.0))
     if "scheme" not in attrs:
-        return Summary(moments, layout, attrs["epsilon"], assumes, period)
+        return summary
     scheme = json.loads(attrs["scheme"])
     scheme = Scheme(**scheme | {"groups": tuple(scheme["groups"])})
     regressed = Regressed(moments, _regression(dataset))
-    return Summary(regressed.raw(), layout, attrs["epsilon"], assumes, period, scheme, regressed)
+    return replace(summary, moments=regressed.raw(), scheme=scheme, regressed=regressed)
 
 
 def _regression(dataset: xr.Dataset) -> Regression:

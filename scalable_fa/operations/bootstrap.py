@@ -21,9 +21,11 @@ from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget import require_memory
 from scalable_fa.models.checks import check_count, generator_of
 from scalable_fa.models.factor_analysis import FactorAnalysis
+from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.fitting import Input
-from scalable_fa.models.linear import FactorModel, Linear
+from scalable_fa.models.linear import Linear
 from scalable_fa.models.quantities import described, quantity_of
+from scalable_fa.models.rotating import aim_of
 from scalable_fa.operations.resamples import Resample, resamples_of
 
 MOST_GROUPS = 200  # that are drawn from tall data
@@ -72,7 +74,10 @@ def bootstrap(
     (3, 2, 4)
     """
     _check(model, X, n_resamples, block)
-    data = Input.of(model.match_input(X), sample_weight)
+    data = Input.of(*model.match_weighted(X, sample_weight))
+    # A resample's weights are frequencies, so sampling weights are given the scale that they had in the fit.
+    matrix = replace(data.table.matrix, weight_scale=model.fitted_attributes().get("weight_scale_", 1))
+    data = replace(data, table=replace(data.table, matrix=matrix))
     draws = _draws(data, n_resamples, block, random_state)
     held = 8 * (Tails.depth(n_resamples) + 12) * model.components_.size
     require_memory(held, f"Keeping the extremes of {n_resamples} resamples", "Ask for fewer, or keep fewer components")
@@ -161,7 +166,8 @@ class _Aligner:
             )
         covariance = np.eye(len(loadings))
         if model.is_rotated:
-            turn = find_rotation(safe_divide(loadings, resample.deviation).T, model.rotation_)[0]
+            aim = aim_of(model.fitted_attributes()).among(model.modelled_features())
+            turn = find_rotation(safe_divide(loadings, resample.deviation).T, aim)[0]
             loadings = turn.T @ loadings
             covariance = np.linalg.inv(turn.T @ turn)
         comparable = _comparable(model, loadings, resample.deviation)

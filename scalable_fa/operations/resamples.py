@@ -21,8 +21,9 @@ from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget import MIB
 from scalable_fa.engine.matrix import Part
 from scalable_fa.models.factor_analysis import FactorAnalysis
+from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.fitting import Input
-from scalable_fa.models.linear import FactorModel, Linear
+from scalable_fa.models.linear import Linear
 from scalable_fa.solvers.costs import float32_products
 from scalable_fa.solvers.krylov import SINGLE_SPREAD
 from scalable_fa.solvers.passes import FirstPass, Passes, TooFewRowsError
@@ -116,7 +117,7 @@ def _routes(model: Linear, data: Input, draws: Draws, held: int) -> list[Route]:
 def _draft(model: Linear) -> Any:
     """An unfitted model like this one, with its size and feature weights, for rows that are anomalies already."""
     settings = {"n_components": model.n_components_, "feature_weights": model.feature_weights_, "solver": "auto"}
-    settings |= {"rotation": None, "climatology": None, "detrend": False}
+    settings |= {"rotation": None, "climatology": None, "detrend": False, "weighting": "frequency"}
     return clone(model).set_params(**settings)
 
 

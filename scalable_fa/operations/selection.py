@@ -23,7 +23,7 @@ from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
-from scalable_fa.data.weights import row_values
+from scalable_fa.data.weights import parted_from_weights, row_values
 from scalable_fa.models.anomalies import scheme_for
 from scalable_fa.models.checks import check_choice, generator_of
 from scalable_fa.models.fitting import Input, as_warnings
@@ -41,6 +41,7 @@ AFTER_THE_PASS = {
     "whiten",
     "center",
     "rotation",
+    "normalize_rotation",
     "min_uniqueness",
     "tol",
     "max_iter",
@@ -119,6 +120,7 @@ def select(
         raise ValueError("Give the values to choose among, such as n_components=range(1, 9).")
     settings = list(ParameterGrid(values))
     candidates = [_candidate(model, setting) for setting in settings]
+    X, sample_weight = parted_from_weights(X, sample_weight)
     if criterion == "impute":
         return Selection(*select_by_imputing(candidates, settings, X, sample_weight, folds, checkpoint), criterion)
     if checkpoint is not None:

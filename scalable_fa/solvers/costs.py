@@ -48,6 +48,11 @@ def square_needs(form: str, width: int, spectrum: bool = True) -> Needs:
     return Needs(2 * width * FLOAT, statistic, (7 if spectrum else 1) * square, 64 * MIB, compact=True, thin=8)
 
 
+def square_sweep_needs(width: int, entries: int) -> Needs:
+    """A sweep over rows with gaps that sums a matrix of so many `entries`, by way of batches of small matrices."""
+    return Needs(10 * width * FLOAT, 3 * entries * FLOAT + 2 * MIB, 12 * entries * FLOAT, 16 * MIB)
+
+
 def survey_needs(form: str | None, shape: tuple[int, int], spectrum: bool = True) -> Needs:
     """A first pass to a "gram" matrix, a "root" or no scatter, and the decomposition that follows it."""
     rows, width = shape

@@ -17,7 +17,7 @@ from scalable_fa.solvers.components import dependence_notes, require_integer
 from scalable_fa.solvers.em import Climb
 from scalable_fa.solvers.gaussian import GaussianEM, bayesian_route, solution_of
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
-from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.problem import Solution, Stopping
 from scalable_fa.solvers.profile import fit_profile
 from scalable_fa.solvers.routes import (
     SMALL_GRAM_TO,
@@ -28,13 +28,14 @@ from scalable_fa.solvers.routes import (
     spectral_forms,
     spectral_route,
 )
+from scalable_fa.solvers.sizing import SizedProblem
 from scalable_fa.solvers.spectrum import leading_spectrum
 
 PATIENCE = 3  # sizes past the best so far that BIC tries
 
 
 @dataclass(frozen=True)
-class FactorProblem(Problem):
+class FactorProblem(SizedProblem):
     """Loadings, and a noise variance for each feature that is at least `floor` of its variance."""
 
     solver: str = "auto"
@@ -58,7 +59,7 @@ class FactorProblem(Problem):
             require_integer(self.n_components, "on wide data")
         return diagonal_routes(shape, self.n_components)
 
-    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
+    def solve_directly(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
         if self.solver == "profile":
             first.moments.refuse_gaps('solver="profile"', first.features.present)
         scaling = first.features.correlation()

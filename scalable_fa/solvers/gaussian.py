@@ -39,7 +39,8 @@ LARGE_FROM = 2**24  # entries, from which EM stops once its steps are small besi
 FEW_GAPS = 0.05  # the share of large data's entries below which gaps cause no poor optima
 ALL_FADED = (
     "The observed values support no component, so every loading is zero and gaps are filled with means. Sample weights "
-    "count as frequencies: if you gave small ones, scale them to sum to the number of samples."
+    "count as frequencies: if you gave small ones, scale them to sum to the number of samples, or pass "
+    'weighting="sampling".'
 )
 
 

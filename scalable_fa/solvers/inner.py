@@ -49,6 +49,11 @@ class InnerProducts(Storable):
     weights: Array | None
     single: bool
 
+    def reweighted(self, scale: float) -> InnerProducts:
+        """The same with every row's weight multiplied by `scale`."""
+        matrix = None if self.matrix is None else self.matrix * scale
+        return replace(self, matrix=matrix, weights=None if self.weights is None else self.weights * scale)
+
 
 def survey_columns(passes: Passes, treatment: Treatment) -> tuple[Moments, InnerProducts]:
     """Make a first pass by columns. Only its end tells which rows have gaps, so dropping those takes a second."""

@@ -31,6 +31,8 @@ from scalable_fa.solvers.routes import Route, Shape
 from scalable_fa.solvers.strategy import Setting, Strategy, choose, follow
 from scalable_fa.solvers.surveying import Kernel, Treatment, survey, with_gaps_at_the_mean
 
+WEIGHTS_REMEDY = 'Scale them to sum to the number of samples, or pass weighting="sampling".'
+
 
 class Passes:
     """The data of one fit and the means to go over it: blocks, route, checkpoint, seeds and a count of the passes.
@@ -137,10 +139,17 @@ class Passes:
 
     def subtract(self, baseline: Baseline | None) -> None:
         """Have the sweeps from here on see the rows less a baseline, or as they are. Any copy stays raw."""
-        self.matrix = replace(self.matrix, baseline=baseline)
+        self._see(baseline=baseline)
+
+    def reweight(self, scale: float) -> None:
+        """Have the sweeps from here on see each row's weight multiplied by `scale`."""
+        self._see(weight_scale=self.matrix.weight_scale * scale)
+
+    def _see(self, **changes: Any) -> None:
+        self.matrix = replace(self.matrix, **changes)
         self._setting = replace(self._setting, matrix=self.matrix)
         if self._blocks is not None:
-            self._blocks = replace(self._blocks, matrix=replace(self._blocks.matrix, baseline=baseline))
+            self._blocks = replace(self._blocks, matrix=replace(self._blocks.matrix, **changes))
 
     def let_go(self) -> None:
         """Drop every copy of the input."""
@@ -211,7 +220,8 @@ class FirstPass:
     growing : whether more rows may come, so that too few of them is no fault
     unfilled : where gaps count as means, the moments of the observed entries, without their scatter
     inner : the inner products of the rows, if the pass was by columns
-    removal : what was taken from the rows, if all of this is of their anomalies
+    removal : what was taken from the rows, if all of this is of their anomalies. It keeps the weights as they were.
+    weight_scale : what the rows' weights were multiplied by, if they are sampling weights
     """
 
     moments: Moments
@@ -223,6 +233,7 @@ class FirstPass:
     unfilled: Moments | None = None
     inner: InnerProducts | None = None
     removal: Removal | None = None
+    weight_scale: float = 1.0
 
     @classmethod
     def of_rows(cls, passes: Passes, treatment: Treatment, rider: Kernel | None = None) -> FirstPass:
@@ -246,7 +257,13 @@ class FirstPass:
         if treatment.missing == "mean" and moments.holes[moments.count > 0].any():
             unfilled = replace(moments, scatter=None)
             moments = with_gaps_at_the_mean(passes, treatment, moments)
-        first = replace(cls.of_moments(moments, treatment, passes.epsilon), unfilled=unfilled)
+        first = cls.of_moments(moments, treatment, passes.epsilon)
+        if (scale := first.weight_scale) != 1:
+            passes.reweight(scale)
+            unfilled = unfilled and unfilled.reweighted(scale)
+            inner = inner and inner.reweighted(scale)
+            ridden = ridden and replace(ridden, weights=ridden.weights * scale)
+        first = replace(first, unfilled=unfilled)
         features = first.features
         if moments.size == passes.shape[0] and not first.observed.holes[features.present].any():
             features = replace(features, missing="none")  # so that later passes do not look for gaps
@@ -256,12 +273,14 @@ class FirstPass:
     def of_moments(cls, moments: Moments, treatment: Treatment, epsilon: float, growing: bool = False) -> FirstPass:
         """Settle the features, or raise if there is nothing to fit."""
         moments.check()
+        scale = moments.kish_scale if treatment.sampling else 1.0
+        moments = moments.reweighted(scale)
         if moments.size < 2:
             raise TooFewRowsError("A fit needs at least 2 samples, but the input has only 1 sample.")
         if moments.weight <= ONE_ROW:
             raise TooFewRowsError(
                 f"A fit needs at least 2 samples, but the input has weights that sum to {moments.weight:g}, "
-                "and weights are frequencies. Scale them to sum to the number of samples."
+                f"and weights are frequencies. {WEIGHTS_REMEDY}"
             )
         features = Features.of(moments, treatment.weights, treatment.groups, treatment.missing, treatment.center)
         if not len(features.present):
@@ -273,7 +292,7 @@ class FirstPass:
             )
         if not len(features.varying):
             raise TooFewRowsError("Every feature is constant, so there is no variance to explain.")
-        return cls(moments, features, treatment, epsilon, growing=growing)
+        return cls(moments, features, treatment, epsilon, growing=growing, weight_scale=scale)
 
     @property
     def observed(self) -> Moments:
@@ -318,7 +337,7 @@ class FirstPass:
         weight = self.moments.weight
         text = (
             f"The sample weights sum to only {weight:.3g}, and weights are frequencies, so variances with ddof=1 are "
-            f"{weight / (weight - 1):.3g} times those with ddof=0. Scale them to sum to the number of samples."
+            f"{weight / (weight - 1):.3g} times those with ddof=0. {WEIGHTS_REMEDY}"
         )
         return [Note(text)] if weight < 2 else []
 

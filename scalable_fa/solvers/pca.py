@@ -20,6 +20,7 @@ from scalable_fa.solvers.gaussian import GaussianEM, bayesian_route
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import Route, Shape, em_route, for_anomalies, spectral_forms, spectral_route
+from scalable_fa.solvers.sizing import SizedProblem
 from scalable_fa.solvers.spectrum import leading_spectrum
 
 FORMS = {"covariance": "gram", "tsqr": "root", "gram": "inner", "krylov": "sketch", "em": "sketch"}
@@ -36,9 +37,14 @@ class Axes:
     shift: Array
     bayesian: bool = False
 
+    @property
+    def count(self) -> int:
+        """The number of components."""
+        return len(self.spectrum.values)
+
 
 @dataclass(frozen=True)
-class PCAProblem(Problem):
+class PCAProblem(SizedProblem):
     """The leading eigenpairs of the covariance; with gaps, of the covariance that PPCA finds."""
 
     solver: str
@@ -51,7 +57,7 @@ class PCAProblem(Problem):
             require_integer(self.n_components, f'of solver="{self.solver}"')
         return [spectral_route(self.solver, FORMS[self.solver], shape, self.n_components, chosen=True)]
 
-    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Axes]:
+    def solve_directly(self, first: FirstPass, passes: Passes | None) -> Solution[Axes]:
         scaling = first.features.isotropic()
         unit = (first.features.gain[scaling.columns[0]] / scaling.gain[0]) ** 2
         if first.features.gaps:
@@ -101,7 +107,7 @@ def _faded_notes(model: Factors) -> tuple[Note, ...]:
 
 
 @dataclass(frozen=True)
-class PPCAProblem(Problem):
+class PPCAProblem(SizedProblem):
     """Loadings and one noise variance by maximum likelihood: in closed form from the spectrum, or by EM."""
 
     solver: str
@@ -123,7 +129,7 @@ class PPCAProblem(Problem):
         by_default = {"sketch": "krylov", "inner": "gram"}.get(form or "", "closed_form")
         return self.solver if self.solver == "closed_form" else by_default
 
-    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
+    def solve_directly(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
         scaling = first.features.isotropic()
         if self.solver == "closed_form":
             first.moments.refuse_gaps('solver="closed_form"', scaling.columns)

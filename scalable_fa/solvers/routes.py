@@ -17,6 +17,7 @@ from scalable_fa.solvers.costs import (
     lanczos_width,
     sketch_needs,
     square_needs,
+    square_sweep_needs,
     survey_needs,
 )
 
@@ -186,6 +187,17 @@ def diagonal_routes(shape: Shape, wanted: Components) -> list[Route]:
 def summary_route(shape: Shape) -> Route:
     """One pass to a covariance matrix that is only handed over."""
     return Route("moments", "gram", (survey_needs("gram", shape, spectrum=False),), 1)
+
+
+def saturated_route(shape: Shape) -> Route:
+    """Sweeps over rows with gaps, each of which sums D x D matrices."""
+    return Route("em", None, (survey_needs(None, shape), square_sweep_needs(shape[1], shape[1] ** 2)), EM_SWEEPS)
+
+
+def information_route(shape: Shape, count: int) -> Route:
+    """A first pass, and sweeps that sum the information about the parameters of `count` factors."""
+    entries = 2 * (shape[1] * (count + 2)) ** 2 + 2**19
+    return Route("information", "gram", (survey_needs("gram", shape), square_sweep_needs(shape[1], entries)), 3)
 
 
 def batch_route(form: str, shape: Shape) -> Route:

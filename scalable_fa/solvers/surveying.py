@@ -35,6 +35,7 @@ class Treatment:
     missing : the policy for gaps
     design : what they are regressed on, if the model is of anomalies
     lag : how many rows apart the samples lie that follow each other in time
+    sampling : whether the rows' weights have no scale, and are to sum to the effective number of rows
     """
 
     weights: Array
@@ -43,6 +44,7 @@ class Treatment:
     center: bool = True
     design: Design | None = None
     lag: int = 1
+    sampling: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ from scipy.linalg import expm
 from scipy.optimize import linear_sum_assignment
 
 from scalable_fa.algebra import rotation
-from scalable_fa.algebra.rotation import ROTATIONS, find_rotation
+from scalable_fa.algebra.rotation import find_rotation
+
+ROTATIONS = ["varimax", "quartimax", "promax", "oblimin"]
 
 
 def rotated(loadings, method):
