@@ -122,7 +122,7 @@ def test_converges_when_the_factors_differ_greatly_in_strength(method):
 
 
 def test_says_when_it_stops_short(monkeypatch):
-    monkeypatch.setattr(rotation, "_TIGHT", rotation._TIGHT._replace(iterations=1))
+    monkeypatch.setattr(rotation, "TIGHT", rotation.TIGHT._replace(iterations=1))
     assert not find_rotation(untidy(), "promax")[1]
 
 

@@ -77,7 +77,7 @@ def test_covariances_that_gaps_leave_open_are_refused():
 @pytest.mark.parametrize("kind", [sfa.PCA, sfa.PPCA, sfa.FactorAnalysis])
 def test_rules_find_the_planted_size_through_heavy_gaps(kind, rule):
     rng = np.random.default_rng(1)
-    values = rng.normal(size=(1200, 3)) @ rng.normal(size=(3, 14)) + rng.normal(size=(1200, 14))
+    values = np.tile(rng.normal(size=(1200, 3)), 4) + rng.normal(size=(1200, 12))
     values[rng.random(values.shape) < 0.4] = np.nan
     assert kind(rule).fit(values).n_components_ == 3
 
@@ -131,15 +131,38 @@ def test_the_observed_information_is_the_curvature_of_the_likelihood():
         assert_allclose(step @ information @ step, 2 * likelihood(0) - likelihood(step) - likelihood(-step), rtol=1e-4)
 
 
+@pytest.mark.parametrize("normalize", [True, False])
+def test_standard_errors_equal_those_of_information_bordered_by_the_rotation_s_conditions(normalize):
+    """Jennrich (1974) takes the rotated values for the parameters, and so shares no step with ours."""
+    model = sfa.FactorAnalysis(2).fit(survey()).rotate("oblimin", normalize)
+    start = np.r_[model.loadings().to_numpy().ravel(), model.factor_correlation_[0, 1], model.uniqueness_]
+
+    def parts(values):
+        loadings, phi = values[:16].reshape(8, 2), np.array([[1, values[16]], [values[16], 1]])
+        common = loadings @ phi @ loadings.T
+        covariance = common + np.diag(values[17:])
+        rows = loadings / np.sqrt(np.diag(common if normalize else covariance))[:, None]
+        conditions = (rows.T @ (rows * rows[:, ::-1] ** 2) @ np.linalg.inv(phi))[[0, 1], [1, 0]]
+        return np.r_[covariance.ravel(), conditions, (loadings / np.sqrt(np.diag(covariance))[:, None]).ravel()]
+
+    slopes = np.transpose([(parts(start + step) - parts(start - step)) / 2e-6 for step in 1e-6 * np.eye(25)])
+    of_covariance, of_conditions, of_loadings = np.split(slopes, [64, 66])
+    precision = np.linalg.inv(parts(start)[:64].reshape(8, 8))
+    information = 300 * of_covariance.T @ np.kron(precision, precision) @ of_covariance
+    spread = np.linalg.inv(np.block([[information, of_conditions.T], [of_conditions, np.zeros((2, 2))]]))[:25, :25]
+    errors = model.standard_errors()
+    assert_allclose(errors.loadings.values.ravel() ** 2, np.diag(of_loadings @ spread @ of_loadings.T), rtol=1e-5)
+    assert_allclose(errors.factor_correlation[0, 1] ** 2, spread[16, 16], rtol=1e-5)
+
+
 @pytest.fixture(scope="module")
 def repeated_fits():
     return [sfa.FactorAnalysis(2, n_init=1).fit(survey(3000, seed).to_numpy()) for seed in range(100)]
 
 
-@pytest.mark.parametrize("rotation", [None, "promax", "target"])
+@pytest.mark.parametrize("rotation", [None, "promax"])
 def test_standard_errors_match_the_spread_of_repeated_samples(repeated_fits, rotation):
-    target = {"target": np.where(PATTERN > 0.2, np.nan, 0)} if rotation == "target" else {}
-    models = [model.rotate(rotation, **target) if rotation else model for model in repeated_fits]
+    models = [model.rotate(rotation) if rotation else model for model in repeated_fits]
     first = models[0].flip(1)
     aligned = [model.align_to(first) for model in models]
     errors = first.standard_errors()

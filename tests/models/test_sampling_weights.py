@@ -9,6 +9,7 @@ from sklearn.base import clone
 import scalable_fa as sfa
 
 ROWS = 240
+pytestmark = pytest.mark.filterwarnings("ignore:The data has missing values|The rule for|Heywood|Sources 0")
 
 
 def kish(weights):
@@ -25,7 +26,6 @@ def data():
     return xr.DataArray(values, {"time": time}, ("time", "x")), rng.lognormal(size=ROWS)
 
 
-@pytest.mark.filterwarnings("ignore:The data has missing values|The rule for|Heywood")
 @pytest.mark.parametrize(
     ("model", "gaps"),
     [
