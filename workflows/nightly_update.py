@@ -13,6 +13,7 @@ from pathlib import Path
 import xarray as xr
 
 import scalable_fa as sfa
+from scalable_fa.data.output.to_tables import as_plain_text
 from scalable_fa.operations.update import update
 
 log = logging.getLogger("nightly")
@@ -23,7 +24,10 @@ def list_anomalies(scores: Path, typical: float, margin: float) -> None:
     likelihood = xr.open_zarr(scores)["log_likelihood"].to_series()
     unlikely = likelihood[likelihood < typical - margin].sort_values()
     draft = scores.with_suffix(".draft")
-    unlikely.to_csv(draft)
+    table = unlikely.reset_index()
+    for name in table.select_dtypes(exclude=["number", "datetime"]):
+        table[name] = as_plain_text(table[name])
+    table.to_csv(draft, index=False, header=list(as_plain_text(table.columns)))
     draft.replace(scores.with_suffix(".csv"))
     log.info("%d of %d rows are anomalies: %s", len(unlikely), len(likelihood), scores.with_suffix(".csv"))
 

@@ -39,12 +39,12 @@ def opened(
     if not isinstance(model, ABLE[method]):
         able = ", ".join(name for name, kind in (MODELS | PAIRED_MODELS).items() if issubclass(kind, ABLE[method]))
         raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")
-    data = open_input(source, running.reading, fields_of(model)[0].layout_)
     if dim:
         for item in (model, *fields_of(model)):
             item.set_params(dim=dim)
     if output is not None:
         check_output(output, overwrite, *source, saved, *also_read)
+    data = open_input(source, running.reading, fields_of(model)[0].layout_)
     with running.started():
         yield model, data
     if output is not None:

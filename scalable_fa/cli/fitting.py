@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import scalable_fa as sfa
-from scalable_fa.cli.flags import NAMED_WEIGHTS, Input, Output, Overwrite, SampleWeight, Settings, command, read_values
+from scalable_fa.cli.flags import NAMED_WEIGHTS, Input, Output, Overwrite, SampleWeight, Settings, command, row_weights
 from scalable_fa.cli.inputs import Second, open_input
 from scalable_fa.cli.running import NOT_CONVERGED, Running
 
@@ -55,10 +55,10 @@ def check_output(output: str, overwrite: bool, *inputs: str | None, is_model: bo
     check(output, overwrite)
 
 
-def _fields(source: list[str], settings: Settings, second: Second, running: Running) -> list[Any]:
+def _fields(source: list[str], settings: Settings, second: Second, running: Running, weights: Any = None) -> list[Any]:
     """The one or two inputs of a fit."""
     second.check(settings.paired, f"--model {settings.model}")
-    first = open_input(source, running.reading)
+    first = open_input(source, running.reading, weights=weights)
     return [first, second.open(source, running, settings.dim)] if settings.paired else [first]
 
 
@@ -86,13 +86,14 @@ def fit(
     from scalable_fa.data.locations import shown
 
     model = settings.estimator()
-    fields = _fields(source, settings, second, running)
     weights = None if settings.feature_weights in NAMED_WEIGHTS else settings.feature_weights
     check_output(
         output, overwrite, *source, *second.files, checkpoint, sample_weight, weights, settings.init, is_model=True
     )
+    of_rows = row_weights(sample_weight)
+    fields = _fields(source, settings, second, running, of_rows)
     with running.started():
-        model.fit(*fields, sample_weight=sample_weight and read_values(sample_weight), checkpoint=checkpoint)
+        model.fit(*fields, sample_weight=of_rows, checkpoint=checkpoint)
     model.save(output, overwrite)
     running.say("\n".join([*overview_lines(model), f"Saved to {shown(output)}"]))
     if not model.converged_:

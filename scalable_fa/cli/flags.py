@@ -7,6 +7,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Annotated, Any, get_type_hints
@@ -20,13 +21,13 @@ Input = Annotated[
     list[str],
     typer.Argument(
         metavar="INPUT...",
-        help="Paths, URLs or quoted globs of Zarr, NetCDF, HDF5, AnnData or .npy data, joined in the order given.",
+        help="Paths, URLs or quoted globs of Zarr, NetCDF, HDF5, AnnData, .npy, CSV or Parquet, joined in order.",
     ),
 ]
 Saved = Annotated[str, typer.Argument(metavar="MODEL", help="A model that `fit` saved.")]
-Output = Annotated[str, Option("--output", "-o", help="Where to write the result.")]
+Output = Annotated[str, Option("--output", "-o", help="Where to write it: .nc, .csv, .parquet, or else Zarr.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing result.")]
-SampleWeight = Annotated[str | None, Option(help="A .npy, Zarr or NetCDF file with a weight for each row.")]
+SampleWeight = Annotated[str | None, Option(help="The name of a column, or a file, with a weight for each row.")]
 NAMED_WEIGHTS = ("coslat", "area")
 
 
@@ -185,6 +186,8 @@ def read_values(path: str) -> Any:
     from scalable_fa import open_data
 
     opened: Any = open_data(path)
+    if getattr(opened, "dims", None) == ("row", "feature") and opened.shape[1] == 1:  # a table of one column
+        return opened.values[:, 0]
     variables = list(getattr(opened, "data_vars", []))
     return (opened[variables[0]] if len(variables) == 1 else opened).compute()
 
@@ -201,10 +204,10 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def run(**values: Any) -> None:
-        built = {
+        built: dict[str, Any] = {
             name: group(**{item.name: values.pop(item.name) for item in flags(group)}) for name, group in groups.items()
         }
-        with guarded():
+        with guarded(), built["running"].applied() if "running" in built else nullcontext():
             function(**values, **built)
 
     parameters = [
@@ -214,3 +217,13 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     run.__annotations__ = {item.name: item.annotation for item in parameters}
     del run.__wrapped__
     return run
+
+
+def row_weights(text: str | None) -> Any:
+    """What `--sample-weight` gives: the values in a file or, if there is no such file, the name of a column."""
+    try:
+        return text and read_values(text)
+    except FileNotFoundError:
+        if "/" in str(text) or str(text).lower().endswith((".npy", ".nc", ".zarr", ".csv", ".parquet")):
+            raise
+        return text

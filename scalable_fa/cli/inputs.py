@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import scalable_fa as sfa
-from scalable_fa.cli.running import Running, selection
+from scalable_fa.cli.running import Running, names, selection
 
 if TYPE_CHECKING:
     from scalable_fa.data.layout import Layout
@@ -28,14 +28,24 @@ def fields_of(model: Any) -> tuple[Any, ...]:
     return model.fields_ if isinstance(model, Paired) else (model,)
 
 
-def open_input(paths: Sequence[str], reading: dict[str, Any], layout: Layout | None = None) -> Any:
-    """The data at some paths. With a model's `layout`, it is taken at any single level or place of that model's."""
+def open_input(paths: Sequence[str], reading: dict[str, Any], layout: Layout | None = None, weights: Any = None) -> Any:
+    """The data at some paths, with any column that `weights` names.
+
+    With a model's `layout`, it is taken at any single level or place of that model's, or in its columns.
+    """
     import xarray as xr
 
+    from scalable_fa.data.columns import wanted_by
     from scalable_fa.data.conventions import is_time
+    from scalable_fa.data.opening import is_tabular
     from scalable_fa.data.selecting import fitted_labels, select_labels
 
-    data = sfa.open_data(as_path(paths), **reading)
+    variables = reading["variables"]
+    if not variables and wanted_by(layout) and is_tabular(list(paths)):
+        variables = wanted_by(layout)
+    if variables and isinstance(weights, str):
+        variables = [*variables, weights]
+    data = sfa.open_data(as_path(paths), **reading | {"variables": variables})
     if not isinstance(data, xr.Dataset):
         return data
     for dim, index in data.indexes.items():
@@ -89,7 +99,7 @@ class Second:
 
         paths = self.files or first
         own = selection(self.with_sel, "--with-sel")
-        variables = self.with_var or _held(paths, running.var)
+        variables = names(self.with_var) or _held(paths, running.reading["variables"])
         data = open_input(paths, running.reading | {"variables": variables, "sel": own}, layout)
         if not isinstance(data, xr.Dataset):
             return data
@@ -106,9 +116,9 @@ def _held(paths: Sequence[str], variables: list[str] | None) -> list[str] | None
     """Some variables, if the files have all of them."""
     from scalable_fa.data.formats.decoding import Reading
     from scalable_fa.data.locations import find
-    from scalable_fa.data.opening import open_one
+    from scalable_fa.data.opening import is_tabular, open_one
 
-    if not variables:
+    if not variables or is_tabular(list(paths)):
         return None
     lacking = set(variables)
     for place in find(list(paths)):

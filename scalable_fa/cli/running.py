@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import csv
 import logging
 import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, NoReturn
 
@@ -22,7 +23,14 @@ class Running:
     """The flags of every command that reads data."""
 
     var: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A variable to use; repeat for several. Default: all.")
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="The variables or columns to use, with commas or repeated. Default: all."),
+    ] = None
+    index: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="The columns of a table that label its rows.")
+    ] = None
+    header: Annotated[
+        int | None, typer.Option(metavar="LINE", help="The line of a CSV file that names its columns; 0 for none.")
     ] = None
     sel: Annotated[
         list[str] | None,
@@ -54,16 +62,17 @@ class Running:
     def reading(self) -> dict[str, Any]:
         """The arguments of `open_data` that these flags give."""
         return {
-            "variables": self.var,
+            "variables": names(self.var),
+            "index": names(self.index),
+            "header": self.header,
             "missing_value": self.missing_value or None,
             "valid_range": self.valid_range,
             "concat_dim": self.concat_dim,
             "sel": selection(self.sel, "--sel"),
         }
 
-    @contextmanager
-    def started(self) -> Iterator[None]:
-        """Apply the settings and connect to the cluster."""
+    def applied(self) -> AbstractContextManager[Any]:
+        """Apply the settings."""
         import dask
 
         given = {
@@ -73,10 +82,12 @@ class Running:
             "progress": False if self.quiet else None,
         }
         log.setLevel(logging.WARNING if self.quiet or sys.stderr.isatty() else logging.INFO)
+        return dask.config.set({f"scalable_fa.{name}": value for name, value in given.items() if value is not None})
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """Connect to the cluster."""
         with ExitStack() as stack:
-            stack.enter_context(
-                dask.config.set({f"scalable_fa.{name}": value for name, value in given.items() if value is not None})
-            )
             if self.cluster is not None:
                 from scalable_fa.operations.cluster import connect
 
@@ -86,6 +97,11 @@ class Running:
     def say(self, text: str) -> None:
         if not self.quiet:
             typer.echo(text)
+
+
+def names(texts: list[str] | None) -> list[str] | None:
+    """The uses of a flag such as `--var`, each of which is a line of CSV: a name that has a comma goes in quotes."""
+    return [name for row in csv.reader(texts or (), skipinitialspace=True) for name in row if name] or None
 
 
 def selection(texts: list[str] | None, flag: str) -> dict[str, str] | None:

@@ -16,6 +16,7 @@ import xarray as xr
 
 from scalable_fa.data import grids
 from scalable_fa.data.areas import extents_from_bounds
+from scalable_fa.data.columns import is_table_array, opened_for
 from scalable_fa.data.conventions import choose_variables, listing, sample_dimensions
 from scalable_fa.data.dates import with_date_labels
 from scalable_fa.data.formats.decoding import descriptive
@@ -115,6 +116,9 @@ def open_table(data: Any, dim: Dims = None) -> Table:
     data = as_input(data)
     if not isinstance(data, xr.DataArray | xr.Dataset):
         return _unlabelled(data)
+    if is_table_array(data) and dim in (None, "row", ["row"]):
+        table = _labelled(_as_dataset(data.rename(None)), ["__values__"], ("row",), is_dataset=False)
+        return replace(table, layout=replace(table.layout, kind="array"))  # whose columns go by name
     dataset = _as_dataset(data)
     measured = measurements(dataset)
     dims = sample_dimensions(dataset[measured], dim)
@@ -139,10 +143,12 @@ def _holds_numbers(variable: xr.Variable) -> bool:
 
 def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Table:
     """An input to a fitted model, with its columns in the model's order. A larger region is cut to the model's."""
-    data = as_input(data)
+    data = opened_for(data, expected)
     if expected.kind != "array" and (table := _by_column_name(data, expected)):
         return table
-    if expected.kind == "array" or not isinstance(data, xr.DataArray | xr.Dataset):
+    if is_table_array(data) and expected.column_labels() is not None:
+        table = open_table(data)
+    elif expected.kind == "array" or not isinstance(data, xr.DataArray | xr.Dataset):
         table = open_table(data, dim)
     else:
         dataset = _as_dataset(data)

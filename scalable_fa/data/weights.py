@@ -84,10 +84,6 @@ def _by_row_label(values: pd.Series, rows: pd.Index, what: str) -> pd.Series:
     return values
 
 
-def parted_from_weights(data: Any, sample_weight: Any, expected: Layout | None = None) -> tuple[Any, Any]:
-    return data, sample_weight
-
-
 def with_sample_weight(table: Table, sample_weight: Any) -> Table:
     if sample_weight is None:
         return table

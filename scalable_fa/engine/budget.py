@@ -271,12 +271,12 @@ def _block_lengths(matrix: Matrix, target: int, anywhere: bool) -> Chunks:
     chunks: list[tuple[int, ...]] = []
     for axis in reversed(range(len(extents))):
         wanted = max(1, target // math.prod(extents[:axis] + extents[axis + 1 :]))
-        chunks.insert(0, _fuse(smallest[axis], matrix.sample_shape[axis], wanted))
+        chunks.insert(0, fuse(smallest[axis], matrix.sample_shape[axis], wanted))
         extents[axis] = max(chunks[0])
     return tuple(chunks)
 
 
-def _fuse(sizes: np.ndarray | None, length: int, wanted: int) -> tuple[int, ...]:
+def fuse(sizes: np.ndarray | None, length: int, wanted: int) -> tuple[int, ...]:
     """Join neighbouring `sizes` into runs of up to `wanted`. With no sizes, cut `length` anywhere."""
     if sizes is None:
         return (wanted,) * (length // wanted) + ((length % wanted,) if length % wanted else ())

@@ -72,7 +72,14 @@ class GraphBuilder:
         if isinstance(self.copy, CopyOnWorkers):
             kept = self.copy.stop
             starts += range(0, kept, self.copy.length)
-        starts += range(kept, self.n_blocks, self.task_length(needs))
+        length = self.task_length(needs)
+        restarts = getattr(self.sources[0], "restarts", None)
+        if restarts is None or self.dask_arrays:
+            starts += range(kept, self.n_blocks, length)
+        else:  # a task goes on to where the source can be entered again
+            entries = np.unique(np.r_[kept, np.searchsorted(self.reader.edges[0], restarts)])
+            entries = entries[(entries >= kept) & (entries < self.n_blocks)]
+            starts += entries[:: max(1, length * len(entries) // self.n_blocks)].tolist()
         return [range(start, stop) for start, stop in pairwise([*starts, self.n_blocks])]
 
     def keeping(self, task_blocks: list[range]) -> tuple[dict[Any, Any], list[Any]]:

@@ -34,7 +34,8 @@ def map_rows(
     matrix = table.matrix
     if not table.sized:
         mapper = RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs)
-        rows = matrix.parts[0].source.rechunk({1: -1})
+        rows = matrix.parts[0].source
+        rows = (rows if matrix.order is None else rows[:, matrix.order]).rechunk({1: -1})
         chunks, meta = (
             (rows.chunks[0], *((size,) for size in tail)),
             np.empty((0,) * (1 + len(tail)), mapper.dtype),

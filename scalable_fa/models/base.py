@@ -18,13 +18,14 @@ from scalable_fa.algebra.inference import Decoder, weighted_total
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import Dims, Table, match_table
 from scalable_fa.data.times import Period, find_times, time_lag
-from scalable_fa.data.weights import feature_weights, parted_from_weights, scale_groups, with_sample_weight
+from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget import Needs
 from scalable_fa.models import anomalies, applying, checks, fitting, overview, patterns, quantities, storage
 from scalable_fa.models.docstrings import with_shared_text
@@ -363,6 +364,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         array or DataArray of shape (n_samples, n_components)
             Labelled if `X` is, and lazy if it is.
         """
+        X, sample_weight = parted_from_weights(X, sample_weight)
         return self.fit(X, sample_weight=sample_weight, checkpoint=checkpoint).transform(X)
 
     def transform(self, X: Any, method: str | None = None) -> Any:

@@ -15,11 +15,12 @@ from scalable_fa.algebra.baseline import Design
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.panel import BadValueError
+from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Dims, Table, open_table
 from scalable_fa.data.times import Period
-from scalable_fa.data.weights import parted_from_weights, with_sample_weight
+from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.blas import blas_threads
 from scalable_fa.engine.blocks import Tally
 from scalable_fa.engine.budget import Resources

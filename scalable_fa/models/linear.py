@@ -18,12 +18,12 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rotation import Aim, find_rotation
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import match_table, open_table
 from scalable_fa.data.times import Period
-from scalable_fa.data.weights import parted_from_weights
 from scalable_fa.models import rotating
 from scalable_fa.models.anomalies import scheme_for
 from scalable_fa.models.checks import check_choice, check_limit

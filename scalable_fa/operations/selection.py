@@ -19,11 +19,12 @@ from scalable_fa.algebra.coverage import too_few
 from scalable_fa.algebra.dimension import Likelihood
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.panel import fold_of_rows
+from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
-from scalable_fa.data.weights import parted_from_weights, row_values
+from scalable_fa.data.weights import row_values
 from scalable_fa.models.anomalies import scheme_for
 from scalable_fa.models.checks import check_choice, generator_of
 from scalable_fa.models.fitting import Input, as_warnings

@@ -37,6 +37,8 @@ class Reading:
     variables: tuple[str, ...] = ()
     missing_value: Any = None
     valid_range: bool = True
+    index: tuple[str, ...] = ()
+    header: int | None = None
 
     @property
     def choices(self) -> tuple[Any, ...]:

@@ -25,7 +25,7 @@ READ_AHEAD = 2**18  # bytes of a remote file
 
 @contextmanager
 def _opened(place: Place) -> Iterator[Any]:
-    h5py = require("h5py", "hdf5", "HDF5, NWB and .h5ad files")
+    h5py = require("h5py", "hdf5", "Reading HDF5, NWB and .h5ad files")
     with ExitStack() as stack:
         target = place.path
         if not is_local(place.files):
@@ -86,7 +86,7 @@ def hdf5_source(dataset: Any, reading: Reading, place: Place | None = None) -> S
 
 def open_hdf5(place: Place, reading: Reading) -> xr.Dataset | Source:
     """The data set at `place.inner`; of a group, the variables that are named, or else its `data`, as in NWB."""
-    h5py = require("h5py", "hdf5", "HDF5 and NWB files")
+    h5py = require("h5py", "hdf5", "Reading HDF5 and NWB files")
     with _opened(place) as file:
         node = file.get(place.inner or "/")
         if isinstance(node, h5py.Group) and reading.variables:

@@ -15,7 +15,7 @@ import zarr
 
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import Decoded, Decoding, Reading, netcdf_fill
-from scalable_fa.data.formats.frames import ColumnsSource, FrameSource
+from scalable_fa.data.formats.frames import ColumnsSource, FrameSource, partitions_as_array
 from scalable_fa.data.formats.graphs import simplified, sources_within
 from scalable_fa.data.formats.hdf5 import hdf5_source
 from scalable_fa.data.formats.internals import is_loaded
@@ -34,9 +34,19 @@ def _is_a(value: Any, library: str, *names: str) -> bool:
     return any(kind.__module__.split(".")[0] == library and kind.__name__ in names for kind in type(value).__mro__)
 
 
+def is_dask_frame(data: Any) -> bool:
+    """Whether a value is a Dask DataFrame."""
+    return _is_a(data, "dask", "DataFrame")
+
+
+def is_lazy_table(data: Any) -> bool:
+    """Whether a value is a table that gives its rows only as one stream: a Polars LazyFrame or a pyarrow Dataset."""
+    return _is_a(data, "polars", "LazyFrame") or _is_a(data, "pyarrow", "Dataset")
+
+
 def column_names(data: Any) -> pd.Index | None:
     """The names of a table's columns, or None for a bare matrix."""
-    if isinstance(data, pd.DataFrame):
+    if isinstance(data, pd.DataFrame) or is_dask_frame(data):
         return data.columns
     if _is_a(data, "polars", "DataFrame"):
         return pd.Index(data.columns)
@@ -47,7 +57,7 @@ def column_names(data: Any) -> pd.Index | None:
 
 def gives_lazy_results(data: Any) -> bool:
     """Whether results for the rows of a bare matrix are Dask arrays. For all other objects they are NumPy's."""
-    return isinstance(data, da.Array | zarr.Array)
+    return isinstance(data, da.Array | zarr.Array) or is_dask_frame(data)
 
 
 def with_dimensions(data: Any) -> Any:
@@ -86,6 +96,8 @@ def _readable(array: Any, what: str) -> Any:
         return _readable(array.X, what)
     if isinstance(array, pd.DataFrame):
         return FrameSource(array)
+    if is_dask_frame(array):
+        return partitions_as_array(array)
     if (names := column_names(array)) is not None:
         return ColumnsSource(list(names), array.get_columns() if _is_a(array, "polars", "DataFrame") else array.columns)
     if is_sparse(array):
@@ -99,8 +111,6 @@ def _readable(array: Any, what: str) -> Any:
 
 def _in_memory(array: Any, what: str) -> np.ndarray:
     kind = f"{type(array).__module__.split('.')[0]}.{type(array).__name__}".removeprefix("builtins.")
-    if kind in ("dask.DataFrame", "dask_expr.DataFrame"):
-        raise TypeError("A Dask DataFrame is not supported. Pass frame.to_dask_array(lengths=True).")
     if not (isinstance(array, list | tuple) or hasattr(array, "__array__")):
         raise TypeError(
             f"Cannot read a {kind} as {what}. Pass an array, a table, an xarray object, an AnnData, a path, or "

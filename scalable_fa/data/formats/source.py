@@ -33,6 +33,7 @@ class Source:
     in_memory : whether reading costs nothing
     nnz : the stored entries, if reads give sparse arrays and the number is known
     excess_bytes : the most that a read decodes at once and then discards
+    restarts : the rows from which reading is cheap, if other chunks are cheap only straight after the one before
     """
 
     shape: tuple[int, ...]
@@ -41,6 +42,7 @@ class Source:
     in_memory: bool = False
     nnz: int | None = None
     excess_bytes: int = 0
+    restarts: np.ndarray | None = None
 
     def read(self, box: Box) -> Any:
         """The values in a box that is not empty: an array with NaN for gaps, or a SciPy sparse one."""
@@ -132,4 +134,4 @@ def require(module: str, extra: str, what: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise ImportError(f"Reading {what} needs {module}. Install scalable-fa's {extra} extra.") from None
+        raise ImportError(f"{what} needs {module}. Install scalable-fa's {extra} extra.") from None

@@ -7,17 +7,19 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import pairwise
 from typing import Any
 
 import dask
 import dask.array as da
+import numpy as np
 from dask.array.core import slices_from_chunks
 from dask.core import flatten
 from dask.task_spec import DataNode, Task, TaskRef
 
 from scalable_fa.data.formats.internals import layers_of
-from scalable_fa.engine.budget import BASELINE, MIB, Resources
-from scalable_fa.engine.run import progress_bar, run, run_in_batches
+from scalable_fa.engine.budget import BASELINE, MIB, Resources, fuse
+from scalable_fa.engine.run import progress_bar, run, run_in_batches, sending_parameters
 
 BATCH_BYTES = 256 * MIB  # at most, of chunks fetched from a cluster at once
 BATCH_COPIES = 6  # room for a batch as it is sent and received, and for the work that makes it
@@ -108,6 +110,26 @@ def store_here(arrays: list[da.Array], targets: list[Any], resources: Resources)
         # A block that is only split among the variables must not count as shared, or all blocks would be kept.
         shared_above = max(size, 2 * len(arrays))
         run_in_batches(_graph(optimized), list(places), receive, resources.client, size, shared_above)
+
+
+def in_order(arrays: list[Any]) -> Iterator[list[Any]]:
+    """Compute lazy or plain arrays of one length, a run of rows at a time, from the first to the last."""
+    lazy = [array for array in arrays if isinstance(array, da.Array)]
+    if not lazy or not len(arrays[0]):
+        yield list(dask.compute(*arrays))
+        return
+    resources = Resources.find()
+    threads = min([resources.threads, *(limit for array in lazy for limit in _thread_limits(array))])
+    room = min(BATCH_BYTES // 4, (min(resources.memory, resources.driver_memory) - BASELINE) // (2 * BATCH_COPIES))
+    # An object, such as a label, takes far more than its pointer.
+    row_bytes = sum(math.prod(array.shape[1:]) * (80 if array.dtype == object else array.itemsize) for array in arrays)
+    edges = np.cumsum([0, *fuse(np.array(lazy[-1].chunks[0]), len(lazy[-1]), max(1, room // max(row_bytes, 1)))])
+    with progress_bar("writing", len(edges) - 1) as advance, sending_parameters():
+        for start, stop in pairwise(edges):
+            run_of_rows = [array[start:stop] for array in arrays]
+            yield list(dask.compute(*run_of_rows, scheduler=resources.client or "threads", num_workers=threads))
+            if advance:
+                advance()
 
 
 def _optimized(arrays: list[da.Array]) -> Any:

@@ -9,12 +9,15 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from scalable_fa.data.formats.tables.stored import check_distinct
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.attributes import without_stale_attributes
 from scalable_fa.data.output.publishing import FileKind, PathLike, check_output
 from scalable_fa.data.output.to_netcdf import NETCDF, write_netcdf
+from scalable_fa.data.output.to_tables import CSV, PARQUET, write_csv, write_parquet
 from scalable_fa.data.output.to_zarr import write_zarr
 
 
@@ -26,8 +29,12 @@ class Writer:
     kind: FileKind | None = None
 
 
-WRITERS = {".nc": Writer(write_netcdf, NETCDF)}
-FILE_SUFFIXES = (".nc", ".csv", ".parquet")  # names that promise something other than a Zarr folder
+WRITERS = {
+    ".nc": Writer(write_netcdf, NETCDF),
+    ".csv": Writer(write_csv, CSV),
+    ".parquet": Writer(write_parquet, PARQUET),
+}
+FILE_SUFFIXES = tuple(WRITERS)  # names that promise something other than a Zarr folder
 
 
 def suffix_of(path: PathLike) -> str:
@@ -45,7 +52,7 @@ def check_result(path: PathLike, overwrite: bool, storage_options: dict[str, Any
 
 
 def write(result: Any, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None) -> None:
-    """Compute a result into a Zarr store or a NetCDF file, which appears at `path` only when it is whole.
+    """Compute a result into a Zarr store or a NetCDF, CSV or Parquet file, which appears only when it is whole.
 
     A lazy result is computed and written chunk by chunk, so it may be larger than memory. `open_data` opens
     it again. After an interruption, repeat the call; it starts from the beginning.
@@ -53,15 +60,17 @@ def write(result: Any, path: PathLike, overwrite: bool = False, storage_options:
     Parameters
     ----------
     result
-        A NumPy or Dask array, or an xarray DataArray or Dataset. A DataArray without a name is stored as "values".
-        An array becomes a bare Zarr array or, in NetCDF, "values" along "sample" and "feature". For a model, use
-        its `save` method.
+        A NumPy or Dask array, an xarray DataArray or Dataset, or a pandas DataFrame or Series. A DataArray without a
+        name is stored as "values". An array becomes a bare Zarr array or, in NetCDF, "values" along "sample" and
+        "feature". For a model, use its `save` method.
     path
-        A path or fsspec URL. A name that ends in ".nc" gives a NetCDF-4 file, and any other a Zarr store. With a
-        Dask cluster, every worker must be able to write to a Zarr store; NetCDF is written by this process.
+        A path or fsspec URL. The suffix chooses: ".nc", ".csv", ".parquet", and otherwise Zarr. A table has the rows'
+        labels, and then a column for each component or feature, such as "scores_0". In a CSV file, a label that a
+        spreadsheet would compute, such as =1+1, gets an apostrophe in front. With a Dask cluster, every worker must
+        be able to write to a Zarr store; files are written by this process.
     overwrite
-        Whether to replace a Zarr store that is at `path` or, when writing NetCDF, a NetCDF file. Other files are
-        never replaced.
+        Whether to replace a Zarr store that is at `path`, or a file of the format that is being written. Other files
+        are never replaced.
     storage_options
         Passed to fsspec, for example the credentials of a bucket.
 
@@ -85,12 +94,25 @@ def write(result: Any, path: PathLike, overwrite: bool = False, storage_options:
     ...     sfa.open_data(f"{folder}/data.zarr").shape
     (100, 3)
     """
+    if isinstance(result, pd.DataFrame | pd.Series):
+        result = _from_pandas(result)
     if not isinstance(result, xr.DataArray | xr.Dataset | da.Array | np.ndarray):
         raise TypeError(
-            f"Cannot write a {type(result).__name__}: pass an array, a DataArray or a Dataset. For a model, use save."
+            f"Cannot write a {type(result).__name__}: pass an array, a DataFrame, a DataArray or a Dataset. For a "
+            "model, use save."
         )
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(name="values" if result.name is None else result.name)
     if isinstance(result, xr.Dataset):
         result = without_stale_attributes(result)
     _writer(path).write(result, path, overwrite, storage_options)
+
+
+def _from_pandas(table: pd.DataFrame | pd.Series) -> xr.Dataset:
+    """A variable along `row` for each column, and a coordinate for each level of the index but default numbers."""
+    frame = table.to_frame("values" if table.name is None else table.name) if isinstance(table, pd.Series) else table
+    numbered = frame.index.name is None and frame.index.equals(pd.RangeIndex(len(frame)))
+    flat = frame.reset_index(drop=numbered).rename(columns=str)
+    check_distinct(list(flat.columns), "The DataFrame")
+    dataset = xr.Dataset({name: ("row", column.to_numpy()) for name, column in flat.items()})
+    return dataset.set_coords(list(flat.columns[: flat.shape[1] - frame.shape[1]]))

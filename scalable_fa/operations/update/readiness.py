@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from scalable_fa.data.columns import is_table_array
 from scalable_fa.data.formats.windows import whole_of
 from scalable_fa.data.formats.zarr_arrays import zarr_of
 from scalable_fa.data.integrity import absent_chunks_allowed
@@ -19,7 +20,7 @@ from scalable_fa.operations.update.source import Growth, Piece
 def check_written(growth: Growth, pieces: list[Piece], seal: Seal, start: int, stop: int) -> None:
     """Raise `TryLaterError` if any row from `start` to `stop` seems not to be there yet."""
     _check_labels(growth, start, stop)
-    if absent_chunks_allowed():
+    if absent_chunks_allowed() or is_table_array(growth.data):  # a table has no room set aside for rows
         return
     _check_chunks(growth, pieces, start, stop)
     # An array is resized before it is written. Until then the rest of its last chunk is the fill value.

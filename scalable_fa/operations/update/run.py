@@ -72,6 +72,8 @@ def update(
     missing_value: float | Sequence[float] | None = None,
     valid_range: bool = True,
     sel: Selection | None = None,
+    index: str | Sequence[str] | None = None,
+    header: int | None = None,
 ) -> Outcome:
     """Bring a saved model up to date with a growing input, reading only the new rows.
 
@@ -80,7 +82,7 @@ def update(
     estimator : PCA, PPCA or FactorAnalysis
         The settings. It is not changed.
     source : path, glob or URL, or a list of them
-        The input, which grows along time or else its first sample dimension.
+        The input, which grows along time or else its first sample dimension. A folder of Parquet files grows by files.
     state : path
         A folder on a local or shared disk. The model is `latest.zarr` in it.
     variables : list of str, optional
@@ -95,7 +97,7 @@ def update(
         Start again from the first row. The old model stays until the new one is whole.
     storage_options : dict, optional
         Passed to fsspec for `source`.
-    concat_dim, missing_value, valid_range, sel
+    concat_dim, missing_value, valid_range, sel, index, header
         How to read `source`, as for `open_data`. They must be the same in every run.
 
     Returns
@@ -115,8 +117,15 @@ def update(
         previous = _previous(folder, rebuild)
         if frozen and previous is None:
             raise ValueError(f"There is no model in {state} to keep frozen. Run once without --frozen.")
-        options = {"concat_dim": concat_dim, "missing_value": missing_value, "valid_range": valid_range, "sel": sel}
-        growth = Growth.open(source, variables, estimator.dim, storage_options, **options)
+        options: dict[str, Any] = {
+            "concat_dim": concat_dim,
+            "missing_value": missing_value,
+            "valid_range": valid_range,
+            "sel": sel,
+        }
+        options |= {"index": index, "header": header}
+        known = () if rebuild or previous is None else previous.update_.get("tables", ())
+        growth = Growth.open(source, variables, estimator.dim, storage_options, known, **options)
         run = _Run(estimator, growth, growth.pieces(), folder, previous, rebuild or previous is None)
         stop = max(growth.length - holdback, 0)
         run.check_continues()
@@ -253,6 +262,7 @@ class _Run:
             "settings": self._identity().values,
             "record": record,
             "seal": dataclasses.asdict(seal),
+            "tables": self.growth.table_names,
         }
         model.save(self.folder / LATEST, overwrite=True)
         write_record(self.folder, record)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.data.columns import is_table_array, wanted_by
 from scalable_fa.data.conventions import is_time
 from scalable_fa.data.formats.decoding import Reading
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.formats.source import Source
+from scalable_fa.data.formats.tables.parquet import UnfinishedFileError
+from scalable_fa.data.formats.tables.sources import TableSource, table_files
 from scalable_fa.data.formats.zarr_arrays import zarr_of
-from scalable_fa.data.locations import Place, find, is_zarr, shown
+from scalable_fa.data.locations import Place, filesystem, find, is_local, is_zarr, shown
 from scalable_fa.data.opening import Paths, open_data, open_one
 from scalable_fa.data.selecting import locate
 from scalable_fa.data.table import Dims, Table, open_table
@@ -64,6 +70,7 @@ class Growth:
     data: Any
     table: Table
     options: dict[str, Any]
+    table_names: list[str]
 
     @classmethod
     def open(
@@ -72,11 +79,19 @@ class Growth:
         variables: Sequence[str] | None,
         dim: Dims,
         storage_options: dict[str, Any] | None = None,
+        known: Sequence[str] = (),
         **options: Any,
     ) -> Growth:
-        """Open the input as `open_data` would with these `options`."""
+        """Open the input as `open_data` would with these `options`.
+
+        The tables that an earlier run has `known` by name come first, as a new file's name may sort anywhere.
+        """
+        found = _tables_by_name(source, storage_options)
+        names = list(dict.fromkeys([*(name for name in known if name in found), *found]))
         try:
-            data = open_data(source, variables, storage_options, **options)
+            data = open_data([found[name] for name in names] or source, variables, storage_options, **options)
+        except UnfinishedFileError as error:
+            raise TryLaterError(f"{error} If it is still being written, try again later.") from None
         except ValueError as error:
             if "conflicting sizes" not in str(error):
                 raise
@@ -84,7 +99,7 @@ class Growth:
             raise TryLaterError(
                 f"The arrays of {shown(source)} differ in length, so it seems to be half written ({error})."
             ) from None
-        return cls(source, storage_options, data, open_table(data, dim), options)
+        return cls(source, storage_options, data, open_table(data, dim), options, names)
 
     @cached_property
     def dim(self) -> Hashable:
@@ -117,13 +132,17 @@ class Growth:
         labels = self.table.labels
         if (start, stop) == (0, self.length):  # an untouched view is read without a graph
             return self.data
-        return self.data[start:stop] if labels is None else labels.isel({self.dim: slice(start, stop)})
+        return (
+            self.data[start:stop]
+            if labels is None or is_table_array(self.data)
+            else labels.isel({self.dim: slice(start, stop)})
+        )
 
     def values(self, start: int, stop: int) -> list[np.ndarray]:
         """Some rows of each variable, in memory."""
         rows = self.rows(start, stop)
         names = [field.name for field in self.table.layout.fields]
-        arrays = [rows] if self.table.labels is None else [rows[name].data for name in names]
+        arrays = [rows[name].data for name in names] if isinstance(rows, xr.Dataset) else [rows]
         return [np.asarray(array) for array in arrays]
 
     def pieces(self) -> list[Piece]:
@@ -137,14 +156,18 @@ class Growth:
     def _whole(self) -> Growth:
         """The same input without the selection."""
         layout = self.table.layout
-        variables = [str(item.name) for item in layout.fields]
+        variables = wanted_by(layout) if is_table_array(self.data) else [str(item.name) for item in layout.fields]
         options = self.options | {"sel": None}
-        return Growth.open(self.source, variables, layout.sample_dims, self.storage_options, **options)
+        return Growth.open(
+            self.source, variables, layout.sample_dims, self.storage_options, self.table_names, **options
+        )
 
     def _selected_pieces(self) -> list[Piece]:
         """The whole input's pieces that the selection touches, with their rows counted from its first."""
         whole = self._whole
-        places = locate(whole.data, self.options["sel"])
+        places = locate(
+            whole.data.to_dataset(name="values") if is_table_array(whole.data) else whole.data, self.options["sel"]
+        )
         rows = np.atleast_1d(places.pop(self.dim, 0))
         if (np.diff(rows) != 1).any():
             raise ValueError(f"An update needs one unbroken run of {self.dim!r}. Select it as FROM:TO, or as FROM:.")
@@ -161,6 +184,9 @@ class Growth:
     @cached_property
     def _members(self) -> list[tuple[str, int, int, list[Variable] | None]]:
         """Each store or file of a glob: its path, its range of rows, and its arrays if it is a store."""
+        if isinstance(tables := self.table.matrix.parts[0].source, TableSource):
+            spans = pairwise(tables.edges.tolist())
+            return [(str(table.path), *span, None) for table, span in zip(tables.tables, spans, strict=True)]
         if len(self._places) == 1:
             path = self._places[0].path
             return [(path, 0, self.length, self._variables(path, self.data))]
@@ -221,6 +247,16 @@ class Growth:
             key, start = f"{folder}/{stored.key(position)}", first + position[axis] * step
             version = _version(listed[key]) if key in listed else None
             yield Piece(key, start, start + step, version, variable, position[:axis] + position[axis + 1 :])
+
+
+def _tables_by_name(source: Paths, storage_options: dict[str, Any] | None) -> dict[str, str]:
+    """The tables in a folder or a glob, by names that stay the same when it is moved. A list has its own order."""
+    if not isinstance(source, str | os.PathLike):
+        return {}
+    files, target = filesystem(source, storage_options)
+    root = target.rstrip("/") if files.isdir(target) else re.split(r"[*?[]", target)[0].rpartition("/")[0]
+    paths = [place.path for place in table_files(find(source, storage_options))]
+    return {path.removeprefix(f"{root}/"): path if is_local(files) else files.unstrip_protocol(path) for path in paths}
 
 
 def _touches(chosen: dict[Hashable, pd.Index], variable: Variable | None, column: tuple[int, ...]) -> bool:

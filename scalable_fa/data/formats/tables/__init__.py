@@ -1,0 +1,1 @@
+"""Tables of named columns, on disk or on their way from another library. They need the extra `tables`."""

@@ -1,0 +1,222 @@
+"""Parquet files, by row group. A group that is too large to hold is read in runs, each going on from the last."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from dask.system import CPU_COUNT
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.formats.tables import stored
+from scalable_fa.data.formats.tables.spool import NoScratchError, Spool, for_keeping, joined
+from scalable_fa.data.locations import Place, is_local, natural_order
+from scalable_fa.engine.budget import MIB
+from scalable_fa.engine.chunks import overlapping
+
+SUFFIXES = (".parquet", ".parq", ".pq")
+PANDAS_INDEX = "__index_level_0__"
+PAGE_BYTES = MIB  # that a reader holds of each column
+SKIPPED_RUNS = 3  # that are decoded and thrown away to reach a later one; beyond them, the group is spooled
+SPOOLED_GROUPS = 4
+
+
+class UnfinishedFileError(ValueError):
+    """A file lacks its footer, as it does while it is being written."""
+
+
+def files_in(folder: Place) -> list[Place]:
+    """The Parquet files in a folder and below it, in natural order. Names that begin with _ or . are not data."""
+    folder.files.invalidate_cache()
+    inner = {name: name.removeprefix(f"{folder.path}/").split("/") for name in folder.files.find(folder.path)}
+    shown = [name for name, parts in inner.items() if not any(part.startswith(("_", ".")) for part in parts)]
+    return [Place(folder.files, name) for name in sorted(shown, key=natural_order) if name.lower().endswith(SUFFIXES)]
+
+
+class Cursors:
+    """Readers that were left within a group, each under what it will give next. They stay in their process."""
+
+    def __init__(self) -> None:
+        self._left: dict[Any, Iterator[Any]] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cursors, ()
+
+    def take(self, key: Any) -> Iterator[Any] | None:
+        with self._lock:
+            return self._left.pop(key, None)
+
+    def leave(self, key: Any, batches: Iterator[Any]) -> None:
+        with self._lock:
+            self._left = dict(list(self._left.items())[-CPU_COUNT:]) | {key: batches}
+
+
+class ParquetTable(stored.StoredTable):
+    """One file. All the files of an input share their `cursors` and their `spool`."""
+
+    def __init__(self, place: Place, cursors: Cursors, spool: Spool) -> None:
+        self.name = str(place)
+        self.path = place.path
+        self._files = place.files
+        self._cursors = cursors
+        self._spool = spool
+        self._groups: list[int] = []
+        footer = _footer(self)
+        self._groups = _group_lengths(footer)
+        schema = footer.schema.to_arrow_schema()
+        stored.check_distinct(schema.names, self.name)
+        self._stored_names = {stored.ROW_NAME if name == PANDAS_INDEX else name: name for name in schema.names}
+        self._kinds = {column: schema.field(name).type for column, name in self._stored_names.items()}
+        self.columns = list(self._stored_names)
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        self.own_labels = [column for column, name in self._stored_names.items() if name in index]
+
+    def other_content(self, column: str) -> str | None:
+        return stored.other_content(self._kinds[column])
+
+    def prepare(self, numbers: list[str], labels: list[str]) -> None:
+        self._run = stored.batch_rows(len(numbers) * self.number_type(numbers).itemsize // 8)
+        runs = [self._runs_of(length) for length in self._groups]
+        self.lengths = tuple(length for group in runs for length in group)
+        self._positions = [(group, run) for group, lengths in enumerate(runs) for run in range(len(lengths))]
+        self._edges = np.cumsum([0, *self.lengths])
+        if any(len(group) > 1 for group in runs):
+            self.restarts = np.cumsum([0, *self._groups[:-1]]).tolist()
+            self.excess_bytes = len(numbers) * min(PAGE_BYTES, 8 * max(self._groups) // 2)
+        self._label_types = {
+            column: stored.label_type(self._kinds[column], self._has_nulls(column)) for column in labels
+        }
+        self._categories: dict[str, list[Any]] = {}
+        if self.lengths and (ranked := [column for column in numbers if stored.is_ranked(self._kinds[column])]):
+            first = next(self._batches(ranked, self._positions[0][0]))
+            self._categories = {name: column.dictionary.to_pylist() for name, column in zip(ranked, first, strict=True)}
+
+    def _runs_of(self, length: int) -> list[int]:
+        """A group's rows in runs of one length, but for a shorter last one."""
+        size = self._run_length(length)
+        return [min(size, length - start) for start in range(0, length, size)]
+
+    def _run_length(self, length: int) -> int:
+        return max(1, math.ceil(length / max(1, round(length / self._run))))
+
+    def _has_nulls(self, column: str) -> bool:
+        """Whether the footer leaves it open that a column has nulls."""
+        footer = _footer(self)
+        paths = [footer.schema.column(place).path for place in range(footer.num_columns)]
+        if self._stored_names[column] not in paths:
+            return True
+        place = paths.index(self._stored_names[column])
+        counts = (footer.row_group(group).column(place).statistics for group, size in enumerate(self._groups) if size)
+        return any(found is None or not found.has_null_count or found.null_count for found in counts)
+
+    def number_type(self, columns: Sequence[str]) -> np.dtype:
+        narrow = all(str(self._kinds[column]) in ("float", "halffloat") for column in columns)
+        return np.dtype(np.float32 if narrow else np.float64)
+
+    def label_type(self, column: str) -> np.dtype:
+        return self._label_types[column]
+
+    def categories(self, column: str) -> list[Any] | None:
+        return self._categories.get(column)
+
+    def numbers(self, columns: Sequence[str], rows: slice) -> Array:
+        return self._rows(tuple(columns), partial(self._as_numbers, columns), rows)
+
+    def labels(self, column: str, rows: slice) -> Array:
+        return self._rows((column,), lambda found: stored.as_labels(found[0], self.label_type(column)), rows)
+
+    def _as_numbers(self, names: Sequence[str], columns: list[Any]) -> Array:
+        for name, column in zip(names, columns, strict=True) if self._categories else ():
+            if name in self._categories and column.dictionary.to_pylist() != self._categories[name]:
+                raise ValueError(stored.OTHER_CATEGORIES.format(column=name, name=self.name))
+        return stored.side_by_side(columns, self.number_type(names))
+
+    def _rows(self, columns: tuple[str, ...], convert: Any, rows: slice) -> Array:
+        parts = []
+        for (number,) in overlapping([self._edges], (rows,)):
+            start = self._edges[number]
+            parts.append(self._one_run(columns, convert, number)[max(rows.start - start, 0) : rows.stop - start])
+        return joined(parts)
+
+    def _one_run(self, columns: tuple[str, ...], convert: Any, number: int) -> Array:
+        """A run of rows: from a reader that has come to it, from a new one, or from the spool."""
+        group, run = self._positions[number]
+        key = (self.path, columns, group)
+        batches = self._cursors.take((*key, run))
+        if batches is None and run > SKIPPED_RUNS and len(columns) > 1:
+            with suppress(NoScratchError):
+                decode = partial(self._converted, columns, convert, group)
+                start = run * self._run_length(self._groups[group])
+                (pieces,) = self._spool.entry(key, self.name, 1, decode)
+                return joined(pieces.rows(slice(start, start + self.lengths[number])))
+        if batches is None:
+            batches = self._batches(columns, group)
+            for _ in range(run):
+                next(batches)
+        values = convert(next(batches))
+        if self._positions[number + 1 : number + 2] == [(group, run + 1)]:
+            self._cursors.leave((*key, run + 1), batches)
+        return values
+
+    def _converted(self, columns: tuple[str, ...], convert: Any, group: int) -> Iterator[list[Array]]:
+        return ([for_keeping(convert(batch))] for batch in self._batches(columns, group))
+
+    def _batches(self, columns: Sequence[str], group: int) -> Iterator[list[Any]]:
+        """Each run of a group, as a list of Arrow arrays."""
+        names = [self._stored_names[column] for column in columns]
+        size = self._run_length(self._groups[group])
+        # Without a buffer, all of a group's stored bytes are read at once.
+        buffer = 0 if size >= self._groups[group] else 2**16
+        with self.opened(metadata=_footer(self), buffer_size=buffer) as file:
+            held = None
+            for batch in file.iter_batches(size, [group], names, use_threads=False):
+                held = batch if held is None else stored.arrow().concat_batches([held, batch])  # a batch may end early
+                if len(held) >= size:
+                    yield [held.column(name)[:size] for name in names]
+                    held = held[size:] if len(held) > size else None
+            if held is not None:
+                yield [held.column(name) for name in names]
+
+    @contextmanager
+    def opened(self, **options: Any) -> Iterator[Any]:
+        """The file, whose errors then name it."""
+        pa = stored.arrow()
+        with ExitStack() as stack:
+            local = is_local(self._files)
+            stream = stack.enter_context(
+                pa.OSFile(self.path) if local else self._files.open(self.path, cache_type="none")
+            )
+            try:
+                yield stored.arrow("parquet").ParquetFile(
+                    stream, pre_buffer=False, page_checksum_verification=True, **options
+                )
+            except (pa.ArrowInvalid, OSError) as error:
+                if getattr(error, "errno", None):
+                    raise
+                unfinished = "magic bytes" in str(error) or "file size is" in str(error)
+                cause = "is unfinished, cut short or not Parquet" if unfinished else "is damaged"
+                kind = UnfinishedFileError if unfinished else ValueError
+                raise kind(f"{self.name} {cause} ({str(error).strip()}). Write or copy it again.") from None
+
+    def check_unchanged(self, footer: Any) -> None:
+        """Refuse a file that has other rows than when it was opened."""
+        if self._groups and _group_lengths(footer) != self._groups:
+            raise ValueError(f"{self.name} was replaced after it was opened. Open it again.")
+
+
+def _group_lengths(footer: Any) -> list[int]:
+    return [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+
+
+@lru_cache(maxsize=2 * CPU_COUNT)
+def _footer(table: ParquetTable) -> Any:
+    """A file's metadata, which is slow to parse for every group and too large to keep for every file."""
+    with table.opened() as file:
+        table.check_unchanged(file.metadata)
+        return file.metadata

@@ -1,0 +1,163 @@
+"""Stored tables, one below another, as a lazy DataArray along `row` and `feature`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.formats.decoding import Decoding, Reading
+from scalable_fa.data.formats.numbers import NonNumericError
+from scalable_fa.data.formats.source import Source, file_evidence, lazily, modification_times
+from scalable_fa.data.formats.tables import delimited, parquet
+from scalable_fa.data.formats.tables.spool import Spool, joined
+from scalable_fa.data.formats.tables.stored import ADVICE, OTHER_CATEGORIES, StoredTable
+from scalable_fa.data.locations import Place, is_zarr
+from scalable_fa.engine.chunks import overlapping
+from scalable_fa.engine.matrix import Box
+
+DIMS = ("row", "feature")
+
+
+def table_files(places: Sequence[Place]) -> list[Place]:
+    """The CSV and Parquet files that some places are or hold; none if any place is of another kind."""
+    found = []
+    for place in places:
+        if not place.files.isdir(place.path):
+            files = [place] if place.path.lower().endswith(delimited.SUFFIXES + parquet.SUFFIXES) else []
+        else:
+            files = [] if is_zarr(place.files, place.path) else parquet.files_in(place)
+        if not files:
+            return []
+        found += files
+    return found
+
+
+def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
+    """Some of the files that `table_files` gave."""
+    parsed = Spool()
+    groups = Spool(parquet.SPOOLED_GROUPS)
+    cursors = parquet.Cursors()
+    tables = [
+        parquet.ParquetTable(place, cursors, groups)
+        if place.path.lower().endswith(parquet.SUFFIXES)
+        else delimited.CsvTable(place, parsed, reading.header)
+        for place in files
+    ]
+    return as_array(tables, reading)
+
+
+def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
+    """The wanted columns of some tables. Those of `reading.index`, and any that mark themselves, label the rows."""
+    first = tables[0]
+    own = [name for name in first.own_labels if all(name in table.columns for table in tables)]
+    labels = list(dict.fromkeys([*(name for name in own if name not in reading.variables), *reading.index]))
+    numbers = list(dict.fromkeys(reading.variables or (name for name in first.columns if name not in first.own_labels)))
+    numbers = [name for name in numbers if name not in labels]
+    for table in tables:
+        _check_columns(table, numbers, labels, named=bool(reading.variables))
+    for table in tables:
+        table.prepare(numbers, labels)
+    filled = [table for table in tables if table.lengths]
+    if not filled:
+        raise ValueError(f"{first.name} has no rows.")
+    for table in filled[1:]:
+        for name in numbers:
+            if table.categories(name) != filled[0].categories(name):
+                raise ValueError(OTHER_CATEGORIES.format(column=name, name=table.name))
+    coords = {
+        f"input_{name}" if name == "feature" else name: (DIMS[0], lazily(LabelSource(filled, name))) for name in labels
+    }
+    return TableSource(filled, numbers, reading).labelled(coords)
+
+
+def _check_columns(table: StoredTable, numbers: list[str], labels: list[str], named: bool) -> None:
+    present = set(table.columns)
+    if absent := [name for name in (*numbers, *labels) if name not in present]:
+        raise ValueError(f"{table.name} lacks the column(s) {listing(absent)}. It has {listing(table.columns)}.")
+    if not named and (more := sorted(present - {*numbers, *labels, *table.own_labels})):
+        raise ValueError(
+            f"{table.name} has the column(s) {listing(more)}, which the first file lacks. Name the ones to use with "
+            "variables= (--var)."
+        )
+    if not numbers:
+        raise ValueError(f"No column of {table.name} is left to fit. It has {listing(table.columns)}.")
+    if others := {name: content for name in numbers if (content := table.other_content(name))}:
+        (name, content), *rest = others.items()
+        also = f" Nor are these numbers: {listing(name for name, _ in rest)}." if rest else ""
+        raise NonNumericError(f"The column {name!r} of {table.name} holds {content}.{also} {ADVICE}")
+
+
+class _Rows(Source):
+    """The rows of tables, one below another."""
+
+    def __init__(self, tables: Sequence[StoredTable]) -> None:
+        self.tables = tables
+        self.edges = np.cumsum([0, *(sum(table.lengths) for table in tables)])
+        self.lengths = tuple(length for table in tables for length in table.lengths)
+
+    def _gather(self, rows: slice, read: Callable[[StoredTable, slice], Array]) -> Array:
+        parts = []
+        for (number,) in overlapping([self.edges], (rows,)):
+            start, stop = self.edges[number : number + 2]
+            parts.append(read(self.tables[number], slice(max(rows.start, start) - start, min(rows.stop, stop) - start)))
+        return joined([part.astype(self.dtype, copy=False) for part in parts])
+
+
+class LabelSource(_Rows):
+    """One column of labels."""
+
+    def __init__(self, tables: Sequence[StoredTable], column: str) -> None:
+        super().__init__(tables)
+        self.column = column
+        types = {table.label_type(column) for table in tables}
+        self.dtype = np.result_type(*types) if len({dtype.kind for dtype in types}) == 1 else np.dtype(object)
+        self.shape = (int(self.edges[-1]),)
+        self.chunks = (self.lengths,)
+
+    def read(self, box: Box) -> Array:
+        return self._gather(box[0], lambda table, rows: table.labels(self.column, rows))
+
+
+class TableSource(_Rows):
+    """Some columns of numbers."""
+
+    def __init__(self, tables: Sequence[StoredTable], columns: list[str], reading: Reading) -> None:
+        super().__init__(tables)
+        self.dtype = np.result_type(*(table.number_type(columns) for table in tables))
+        self.reading = reading
+        self.excess_bytes = max(table.excess_bytes for table in tables)
+        if any(table.restarts for table in tables):
+            starts = zip(self.edges, tables, strict=False)
+            self.restarts = np.concatenate([start + np.array(table.restarts or [0]) for start, table in starts])
+        self._choose(columns)
+
+    def _choose(self, columns: list[str]) -> None:
+        self.columns = columns
+        self.shape = (int(self.edges[-1]), len(columns))
+        self.chunks = (self.lengths, (len(columns),))
+
+    def with_columns(self, columns: list[str]) -> TableSource:
+        """Some of the columns, of which no others are then read."""
+        narrowed = copy.copy(self)
+        narrowed._choose(columns)
+        narrowed.excess_bytes = self.excess_bytes * len(columns) // len(self.columns)
+        return narrowed
+
+    def labelled(self, coords: Any) -> xr.DataArray:
+        """As a DataArray with these coordinates along its rows."""
+        return xr.DataArray(lazily(self), {**coords, DIMS[1]: np.array(self.columns, object)}, DIMS).rename(None)
+
+    def read(self, box: Box) -> Array:
+        values = self._gather(box[0], lambda table, rows: table.numbers(self.columns[box[1]], rows))
+        return Decoding.of(self.dtype, {}, self.reading)(values)
+
+    def fingerprint(self) -> list[Any]:
+        files = [Path(table.path) for table in self.tables if table.path]
+        return [file_evidence(files) or modification_times(files), self.columns, *self.reading.choices]
