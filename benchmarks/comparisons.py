@@ -98,6 +98,15 @@ SCALE = _rows(
         "mixture10-budget": ("mfa:mixture10:1GiB", "mfa:mixture", None),
     },
 )
+TABLES = _rows(
+    Cost,
+    {
+        "parquet": ("fa:table:1GiB", "pyarrow:table", 1.5),
+        "parquet10": ("fa:table10:1GiB", "pyarrow:table10", 1.5),
+        "csv": ("fa:text-table:1GiB", "duckdb:text-table", 1.5),
+        "csv10": ("fa:text-table10:1GiB", "duckdb:text-table10", 1.5),
+    },
+)
 OVERHEADS = _rows(
     Cost,
     {
@@ -114,7 +123,7 @@ OVERHEADS = _rows(
         "help": ("help:small", "python:small", None),
     },
 )
-ROWS = REAL | PLANTED | WORKERS | SCALE | OVERHEADS
+ROWS = REAL | PLANTED | WORKERS | SCALE | TABLES | OVERHEADS
 
 SCHEDULER = [Contender("scheduler", workload) for workload in ("crumbs-10k", "tall-10k", "tall-100k")]
 
@@ -139,6 +148,7 @@ GROUPS = {
     "real": _contenders(REAL.values()),
     "speed": _contenders(PLANTED.values()),
     "scale": _contenders([*SCALE.values(), *WORKERS.values()]),
+    "tables": _contenders(TABLES.values()),
     "overheads": _contenders(OVERHEADS.values()),
     "scheduler": SCHEDULER,
 }

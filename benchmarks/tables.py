@@ -38,6 +38,7 @@ def _comparisons(results: Results) -> dict[str, list[dict[str, str]]]:
         "Realistic inputs: the other's time over ours": _ratios(comparisons.REAL, results, _cost, _errors),
         "Planted inputs: the other's time over ours": _ratios(comparisons.PLANTED, results, _cost, _errors),
         "Ten times the rows or the features: time over that of the smaller": _ratios(comparisons.SCALE, results, _cost),
+        "Tables: our time over that of only reading them": _ratios(comparisons.TABLES, results, _cost),
         "Two workers: one worker's time over theirs": _ratios(comparisons.WORKERS, results),
         "Other costs: our time over a baseline's": _ratios(comparisons.OVERHEADS, results),
     }

@@ -47,7 +47,7 @@ class Trial:
             import scipy.sparse
 
             return scipy.sparse.load_npz(self.store / workloads.SPARSE_FILE)
-        return f"{self.path}/*.nc" if self.store.suffix == ".files" else self.path
+        return self.path + {".files": "/*.nc", ".csv": "/*.csv"}.get(self.store.suffix, "")
 
     def time(self, work: Callable[[], Any], repeat_for: float = 0) -> Any:
         """Return the result of `work`, and record its time and the peak memory up to its end.

@@ -102,6 +102,44 @@ class Realistic:
         return getattr(realistic, self.maker)(path, self.n_components, *self.size)
 
 
+@dataclass(frozen=True)
+class Tabular:
+    """A folder with one table of measurements to three decimals, written with pyarrow's defaults."""
+
+    suffix: Literal[".parquet", ".csv"]
+    shape: tuple[int, int] = (4_000_000, 64)
+    n_components: int = 8
+    options: ClassVar[dict] = {}
+
+    def write(self, path: Path) -> dict:
+        import pyarrow as pa
+        import pyarrow.csv
+        import pyarrow.parquet
+
+        from benchmarks import planted
+
+        data, reference = planted.linear(self.shape, self.n_components)
+        table = pa.table({f"item{number}": column.astype(float).round(3) for number, column in enumerate(data.T)})
+        path.mkdir()
+        write = pyarrow.csv.write_csv if self.suffix == ".csv" else pyarrow.parquet.write_table
+        write(table, path / f"0{self.suffix}")
+        return reference
+
+
+@dataclass(frozen=True)
+class RepeatedTable:
+    """A table ten times over, as hard links to its file."""
+
+    source: str
+
+    def write(self, path: Path) -> dict:
+        source = ensure(self.source, path.parent)
+        path.mkdir()
+        for number in range(10):
+            (path / f"{number}{path.suffix}").hardlink_to(source / f"0{path.suffix}")
+        return load_reference(source)
+
+
 WORKLOADS = {
     "ocean": Realistic("ocean", options=COSLAT),
     "archive": Realistic("archive", options=COSLAT, suffix=".files"),
@@ -110,6 +148,10 @@ WORKLOADS = {
     "atlas": Realistic("counts", 50, size=(50_000, 20_000), suffix=".csr"),
     "embeddings": Realistic("embeddings", 256),
     "clouds": Realistic("clouds"),
+    "table": Tabular(".parquet"),
+    "text-table": Tabular(".csv"),
+    "table10": RepeatedTable("table"),
+    "text-table10": RepeatedTable("text-table"),
     # A tenth of the rows, or of the features
     "genotypes-short": Realistic("genotypes", options=BY_PEOPLE, size=(250, 200_000)),
     "genotypes-narrow": Realistic("genotypes", options=BY_PEOPLE, size=(2_500, 20_000)),
@@ -134,10 +176,10 @@ WORKLOADS = {
 }
 
 
-def origin(name: str) -> Drawn | Realistic:
+def origin(name: str) -> Drawn | Realistic | Tabular:
     """The workload whose numbers `name` holds."""
     workload = WORKLOADS[name]
-    return workload if isinstance(workload, Drawn | Realistic) else origin(workload.source)
+    return workload if isinstance(workload, Drawn | Realistic | Tabular) else origin(workload.source)
 
 
 def ensure(name: str, stores: Path) -> Path:

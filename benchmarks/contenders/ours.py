@@ -113,7 +113,8 @@ def _settings(trial: Trial) -> dask.config.set:
 def _fit(trial: Trial, model: Any) -> Any:
     data = trial.input()
     with _settings(trial):
-        trial.measurement.planned_bytes = int(sfa.plan(model, data).peak_bytes)
+        if trial.store.suffix != ".csv":  # which a plan would parse as well
+            trial.measurement.planned_bytes = int(sfa.plan(model, data).peak_bytes)
         trial.time(lambda: model.fit(data))
     trial.measurement.passes = int(model.n_passes_)
     return model

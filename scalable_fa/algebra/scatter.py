@@ -184,7 +184,7 @@ def _shifted_gram(values: Array, shift: Array, dtype: DTypeLike) -> tuple[Array,
     gram = np.zeros((width, width))
     total = np.zeros(width)
     step = max(CACHE_ROWS, 8 * width)  # enough to outweigh adding up the products
-    buffer = np.empty((min(step, len(values)), width), dtype)
+    buffer = np.empty_like(values[:step], dtype)
     ones = np.ones(len(buffer), dtype)
     for start in range(0, len(values), step):
         rows = values[start : start + step]

@@ -39,7 +39,7 @@ class Survey:
         panel = panel.whole()
         if self.masked is not None:
             panel = replace(panel, values=np.where(self.masked, np.nan, panel.values))
-        return self._plain(panel) or self._general(panel)
+        return self._plain(panel) or self._general(replace(panel, values=np.ascontiguousarray(panel.values)))
 
     def _takes(self, rows: Compact) -> bool:
         """Whether compact rows can be surveyed as they are."""

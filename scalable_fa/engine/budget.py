@@ -131,7 +131,8 @@ class Needs:
     """Bytes that a kind of pass takes: a kernel's scratch for each row, one statistic, and what the solver holds.
 
     A kernel that is `compact` takes `Compact` rows as well as panels. If it is also `thin`, it takes sparse rows as
-    they are, and works out that many numbers for each.
+    they are, and works out that many numbers for each. One that works `by_columns_too` takes a panel in which each
+    column lies together, as a table's does, without its being turned round.
     """
 
     row: int
@@ -142,6 +143,7 @@ class Needs:
     between: int = 0  # the part of `solver` that is taken only between passes
     compact: bool = False
     thin: int = 0
+    by_columns_too: bool = False
 
     @property
     def panel_rows(self) -> int:

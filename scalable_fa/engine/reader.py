@@ -82,7 +82,7 @@ class Reader:
             keeping = copy is not None and copy.wants(tables)
             sparse = needs.thin and self.edit is None and self.baseline is None and all(map(is_sparse, tables))
             if not (keeping or sparse or self.compacting or self.plain):
-                return self._dense_panels(tables, index, self._scaled(weights), needs.panel_rows)
+                return self._dense_panels(tables, index, self._scaled(weights), needs)
             rows = self._compact(tables, index, weights)
             if copy is not None and keeping:
                 copy.keep(block, rows)
@@ -107,11 +107,13 @@ class Reader:
             index = (index[:, None] * cuts[-1] + np.arange(side.start, side.stop)).ravel()
         return tables, index, weights
 
-    def _dense_panels(self, tables: list[Any], index: Array, weights: Array | None, most: int) -> Iterator[Panel]:
-        for rows in _runs(len(index), most):
+    def _dense_panels(self, tables: list[Any], index: Array, weights: Array | None, needs: Needs) -> Iterator[Panel]:
+        for rows in _runs(len(index), needs.panel_rows):
             parts = [dense(table[rows], self.dtype) for table in tables]
             values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-            values = np.ascontiguousarray(values if self.order is None else values.take(self.order, axis=1))
+            values = values if self.order is None else values.take(self.order, axis=1)
+            if not (needs.by_columns_too and values.strides[0] == values.itemsize):
+                values = np.ascontiguousarray(values)
             yield self._finished(Panel(values, index[rows], None if weights is None else weights[rows]))
 
     def _finished(self, panel: Panel) -> Panel:

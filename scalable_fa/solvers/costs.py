@@ -45,7 +45,8 @@ def square_needs(form: str, width: int, spectrum: bool = True) -> Needs:
     statistic = square + 6 * width * FLOAT
     if form == "root":
         return Needs(4 * width * FLOAT, statistic, 8 * square, 64 * MIB)
-    return Needs(2 * width * FLOAT, statistic, (7 if spectrum else 1) * square, 64 * MIB, compact=True, thin=8)
+    solver = (7 if spectrum else 1) * square
+    return Needs(2 * width * FLOAT, statistic, solver, 64 * MIB, compact=True, thin=8, by_columns_too=True)
 
 
 def square_sweep_needs(width: int, entries: int) -> Needs:

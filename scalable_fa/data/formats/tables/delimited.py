@@ -21,14 +21,23 @@ from scalable_fa.data.locations import Place, is_local
 from scalable_fa.engine.budget import BASELINE, MIB, Resources
 
 SUFFIXES = tuple(f"{name}{packing}" for name in (".csv", ".tsv", ".tab", ".txt") for packing in ("", ".gz"))
-GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", ".")
+COMMON_GAPS = ["", "NA"]  # looking for the others too makes parsing a quarter slower
+GAPS = [
+    space + text
+    for text in (*COMMON_GAPS, "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", ".")
+    for space in ("", " ")
+]
 THREAD_BYTES = 192 * MIB  # that each thread of the parser may take
 SAMPLED_ROWS = 20_480  # as many as DuckDB looks at
 # A line that begins with # is not skipped, as it may be a row that begins with #N/A.
-FIXED = {"quote": '"', "escape": '"', "comment": "", "nullstr": [*GAPS, *(f" {text}" for text in GAPS)]}
+FIXED = {"quote": '"', "escape": '"', "comment": "", "nullstr": GAPS}
 NUMBERS = {"BIGINT": "DOUBLE", "DOUBLE": "DOUBLE", "BOOLEAN": "BOOLEAN"}  # a later row may have decimals
 CODE = r"^[+-]?(0\d|\d{16,}$)"  # digits that a real number would not keep, such as 007
 log = logging.getLogger("scalable_fa")
+
+
+class RareGapError(ValueError):
+    """A file spells a gap in a way that is not among the `COMMON_GAPS`."""
 
 
 class CsvTable(StreamedTable):
@@ -38,6 +47,7 @@ class CsvTable(StreamedTable):
         super().__init__(str(place), spool)
         self.path = place.path
         self._files = place.files
+        self._gaps = COMMON_GAPS
         self._label_kinds: dict[str, Any] = {}
         with self._connection() as connection:
             self._dialect, kinds = self._sniff(connection, header)
@@ -68,6 +78,8 @@ class CsvTable(StreamedTable):
             except (duckdb.Error, OSError) as error:
                 if isinstance(error, OSError) and "CSV Error" not in str(error):  # Arrow passes DuckDB's on as these
                     raise
+                if any(f'convert string "{text}" to' in str(error) for text in GAPS if text not in self._gaps):
+                    raise RareGapError from None
                 raise ValueError(self._complaint(str(error))) from None
 
     def _call(self, connection: Any, query: str, **options: Any) -> Any:
@@ -82,7 +94,7 @@ class CsvTable(StreamedTable):
 
         def sniffed(**options: Any) -> tuple[dict[str, Any], list[str]]:
             query = "SELECT Delimiter, SkipRows, HasHeader, Columns FROM sniff_csv({})"
-            delimiter, skip, named, columns = self._call(connection, query, **given, **options).fetchone()
+            delimiter, skip, named, columns = self._call(connection, query, **given, **options).fetchall()[0]
             return {"delim": delimiter, "skip": skip, "header": named}, [column["type"] for column in columns]
 
         dialect, kinds = sniffed()
@@ -121,13 +133,13 @@ class CsvTable(StreamedTable):
         query = (
             f"SELECT arg_max(COLUMNS(*), try_cast({number} AS DOUBLE) IS NULL) FROM (FROM {{}} LIMIT {SAMPLED_ROWS})"
         )
-        return list(self._read(connection, query).fetchone())
+        return list(self._read(connection, query).fetchall()[0])
 
     def _header(self, connection: Any) -> list[str]:
         """The names as they are written. DuckDB's own differ where one is empty or repeated."""
         if not self._dialect["header"]:
             return [f"x{number}" for number in range(len(self._fields))]
-        names = self._read(connection, "FROM {} LIMIT 1", header=False, nullstr=[""]).fetchone()
+        names = self._read(connection, "FROM {} LIMIT 1", header=False, nullstr=[""]).fetchall()[0]
         return [(name or "").strip() for name in names]
 
     def _named(self, names: list[str]) -> dict[str, int]:
@@ -139,8 +151,8 @@ class CsvTable(StreamedTable):
         elif nameless:
             raise ValueError(
                 f"Line {self._dialect['skip'] + 1} of {self.name} is taken for the header, but gives {len(nameless)} "
-                f"of the {len(names)} columns no name. If it is a title or an empty row above the header, delete it, or "
-                "give the header's line, as in header=3 (--header 3). Otherwise name those columns."
+                f"of the {len(names)} columns no name. If it is a title or an empty row above the header, delete it, "
+                "or give the header's line, as in header=3 (--header 3). Otherwise name those columns."
             )
         stored.check_distinct([name for name in names if name], self.name)
         return {name: place for place, name in enumerate(names) if name}
@@ -157,7 +169,11 @@ class CsvTable(StreamedTable):
 
     def prepare(self, numbers: list[str], labels: list[str]) -> None:
         started = time.monotonic()
-        super().prepare(numbers, labels)
+        try:
+            super().prepare(numbers, labels)
+        except RareGapError:
+            self._gaps = GAPS
+            super().prepare(numbers, labels)
         self._label_kinds = {column: self._kind_of_labels(column) for column in labels}
         log.info("parsing %s took %.1f s", self.name, time.monotonic() - started)
 
@@ -168,7 +184,7 @@ class CsvTable(StreamedTable):
         wanted = set(of_numbers)
         types = [kind if field in wanted else "VARCHAR" for field, kind in zip(self._fields, self._types, strict=True)]
         query = f"SELECT {', '.join(of_numbers + of_labels)} FROM {{}}"
-        options: dict[str, Any] = {"buffer_size": 8 * MIB}
+        options: dict[str, Any] = {"buffer_size": 8 * MIB, "nullstr": self._gaps}
         if labels:
             query += f" WHERE concat({', '.join(of_labels)}) != '' OR coalesce({', '.join(of_numbers)}) IS NOT NULL"
             options["force_not_null"] = of_labels

@@ -22,7 +22,7 @@ OTHER_CATEGORIES = (
     "do not compare. Write all rows with one list of categories, or as numbers."
 )
 BATCH_BYTES = 2**24
-PADDING = 16  # entries after each column; columns that lie a power of two apart would fight for the same cache lines
+ALIASED = 64  # columns that lie a multiple of so many entries apart fight for the same lines of the cache
 
 
 class StoredTable:
@@ -83,7 +83,7 @@ def arrow(module: str = "") -> Any:
 
 def batch_rows(width: int) -> int:
     """The rows that are decoded at once."""
-    return max(64, min(2**18, BATCH_BYTES // (8 * max(width, 1))))
+    return max(64, min(2**18, BATCH_BYTES // (8 * max(width, 1)))) - 8
 
 
 def other_content(kind: Any) -> str | None:
@@ -118,7 +118,7 @@ def as_numbers(column: Any) -> Array:
 def side_by_side(columns: Sequence[Any], dtype: np.dtype) -> Array:
     """Arrow arrays as the columns of one array. They stay whole in memory, which makes this a plain copy."""
     size = len(columns[0])
-    values = np.empty((len(columns), size + PADDING), dtype)[:, :size]
+    values = np.empty((len(columns), size if size % ALIASED else size + 8), dtype)[:, :size]
     for row, column in zip(values, columns, strict=True):
         row[:] = as_numbers(column)
     return values.T
