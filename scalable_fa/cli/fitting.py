@@ -82,8 +82,8 @@ def fit(
     overwrite: Overwrite = False,
 ) -> None:
     """Fit a model and save it."""
-    from scalable_fa.cli.printing import overview_lines
     from scalable_fa.data.locations import shown
+    from scalable_fa.models.describing import overview_sheet
 
     model = settings.estimator()
     weights = None if settings.feature_weights in NAMED_WEIGHTS else settings.feature_weights
@@ -95,7 +95,7 @@ def fit(
     with running.started():
         model.fit(*fields, sample_weight=of_rows, checkpoint=checkpoint)
     model.save(output, overwrite)
-    running.say("\n".join([*overview_lines(model), f"Saved to {shown(output)}"]))
+    running.say(f"{overview_sheet(model).as_text(0)}\nSaved to {shown(output)}")
     if not model.converged_:
         raise typer.Exit(NOT_CONVERGED)
 

@@ -9,28 +9,48 @@ import typer
 
 import scalable_fa as sfa
 from scalable_fa.cli.fitting import check_apart, check_output
-from scalable_fa.cli.flags import Modes, Output, Overwrite, Saved, command
+from scalable_fa.cli.flags import Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights
 from scalable_fa.cli.inputs import fields_of, open_input
 from scalable_fa.cli.running import Running
+
+Training = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[INPUT]...", help="The training data, for scores, and for the fit of an FA with gaps."),
+]
 
 
 @command
 def info(
     saved: Saved,
+    running: Running,
+    source: Training = None,
+    sample_weight: SampleWeight = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     cutoff: Annotated[float, typer.Option(help="Leave smaller loadings blank.")] = 0.1,
+    standard_errors: Annotated[bool, typer.Option("--standard-errors", help="fa: give them too.")] = False,
 ) -> None:
     """Describe a saved model."""
     from scalable_fa.cli import printing
 
     model = sfa.load(saved)
-    typer.echo(printing.as_json(model) if as_json else printing.as_text(model, cutoff))
+    assessed = isinstance(model, sfa.FactorAnalysis) and not as_json
+    if not assessed and (source or standard_errors):
+        raise ValueError("INPUT and --standard-errors are for the text about a factor analysis. Leave them out.")
+    if not assessed:
+        typer.echo(printing.as_json(model) if as_json else model.summary(cutoff=cutoff))
+        return
+    weights = row_weights(sample_weight)
+    data = open_input(source, running.reading, model.layout_, weights) if source else None
+    with running.started():
+        typer.echo(model.summary(data, weights, cutoff=cutoff, standard_errors=standard_errors))
 
 
 @command
 def export(
     saved: Saved,
-    output: Annotated[str, typer.Option("--output", "-o", help="A .nc file, or else a Zarr store.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", help="A .nc file, with --kind also .csv or .parquet; or else Zarr.")
+    ],
     modes: Modes,
     kind: Annotated[
         str | None,
@@ -65,10 +85,8 @@ def report(
     saved: Saved,
     output: Output,
     running: Running,
-    source: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[INPUT]...", help="The training data, for the scores and their autocorrelation."),
-    ] = None,
+    source: Training = None,
+    sample_weight: SampleWeight = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write one self-contained HTML page about a model."""
@@ -76,9 +94,10 @@ def report(
         check_apart(output, saved, *(source or []))
         _check_page(Path(output).expanduser())
     model = sfa.load(saved)
-    data = open_input(source, running.reading, fields_of(model)[0].layout_) if source else None
+    weights = row_weights(sample_weight)
+    data = open_input(source, running.reading, fields_of(model)[0].layout_, weights) if source else None
     with running.started():
-        sfa.report(model, output, overwrite=overwrite, X=data)
+        sfa.report(model, output, overwrite=overwrite, X=data, sample_weight=weights)
     typer.echo(f"Wrote {output}")
 
 

@@ -13,7 +13,7 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.formats.objects import as_part, column_names, is_dask_frame
 from scalable_fa.data.formats.source import lazily, source_of
-from scalable_fa.data.formats.tables.sources import DIMS, TableSource
+from scalable_fa.data.formats.tables.sources import DIMS, ColumnSource, TableSource
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.opening import as_input
 
@@ -56,8 +56,10 @@ def parted_from_weights(data: Any, sample_weight: Any, layout: Layout | None = N
         known = names if names is not None else getattr(data, "variables", getattr(data, "coords", ()))
         raise ValueError(f"sample_weight names the column {name!r}, but the data has: {listing(known)}.")
     column = _only(data, [name])
-    weights = column.data if is_table_array(data) else as_part(column, "sample_weight").source
-    return _only(data, list(names.drop(name))), weights[:, 0]
+    source = as_part(column.data if is_table_array(data) else column, "sample_weight").source
+    return _only(data, list(names.drop(name))), ColumnSource(source) if isinstance(source, TableSource) else source[
+        :, 0
+    ]
 
 
 def _names(data: Any) -> pd.Index | None:

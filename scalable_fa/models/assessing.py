@@ -42,6 +42,8 @@ from scalable_fa.solvers.surveying import Treatment
 if TYPE_CHECKING:
     from scalable_fa.models.factor_analysis import FactorAnalysis
 
+UNASKED_TO = 2000  # features
+UNASKED_GAPS_TO = 300
 SAME_LIKELIHOOD = 1e-3  # of an average row; other data differs by more
 OTHER_DATA = "X is not the data that this model was fitted to. Pass the same rows, and any sample_weight of the fit."
 
@@ -106,6 +108,19 @@ class Assessment:
         """Those of the correlation matrix, falling; and the level above which parallel analysis counts them."""
         values = np.linalg.eigvalsh(correlation_of(self.found.covariance))[::-1]
         return values, parallel_threshold(self.found.pair_weight, np.ones(len(values)))
+
+
+def assessment_or_reason(model: FactorAnalysis, X: Any = None, sample_weight: Any = None) -> Assessment | str:
+    """An assessment for a description or a plot, which can do without; or else a sentence on why there is none."""
+    width = int(model.modelled_features().sum())
+    if had_gaps(model) and width > UNASKED_GAPS_TO:
+        return f"With gaps and over {UNASKED_GAPS_TO} features, this is worked out only by fit_indices."
+    if width > UNASKED_TO:
+        return f"With over {UNASKED_TO:,} features, this is worked out only by fit_indices."
+    try:
+        return Assessment.of(model, X, sample_weight)
+    except (ValueError, MemoryError) as error:
+        return str(error)
 
 
 def had_gaps(model: FactorAnalysis) -> bool:
@@ -182,7 +197,7 @@ def _training_data(
     source = model.summary_ if X is None else X
     if source is None or (isinstance(source, Summary) and had_gaps(model)):
         cause = "had gaps" if _lacked_values(model) else "kept no covariance"
-        raise ValueError(f"This model's fit {cause}, so this needs the rows that it was fitted to. Pass them as X.")
+        raise ValueError(f"This model's fit {cause}, so this needs its training data. Pass that as X (INPUT).")
     if isinstance(source, Summary):
         ordered = replace(source, moments=source.ordered_as(model.layout_), layout=model.layout_)
         with naming_features(model.layout_):

@@ -27,7 +27,8 @@ from scalable_fa.data.table import Dims, Table, match_table
 from scalable_fa.data.times import Period, find_times, time_lag
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget import Needs
-from scalable_fa.models import anomalies, applying, checks, fitting, overview, patterns, quantities, storage
+from scalable_fa.models import anomalies, applying, checks, describing, fitting, patterns, quantities, storage
+from scalable_fa.models.description import Description, Sheet
 from scalable_fa.models.docstrings import with_shared_text
 from scalable_fa.models.fitting import Fitted, Input
 from scalable_fa.models.identity import open_checkpoint
@@ -488,6 +489,26 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     # Results
 
+    def summary(self, *, cutoff: float = 0.1) -> Description:
+        """Describe the fitted model, as `scalable-fa info` does.
+
+        Parameters
+        ----------
+        cutoff : float, default 0.1
+            Smaller loadings are left blank in the text.
+
+        Returns
+        -------
+        str
+            A notebook shows it as tables.
+        """
+        self.require_fit()
+        return describing.described(self, self._sheets(), cutoff)
+
+    def _sheets(self) -> list[Sheet]:
+        """The tables that follow the overview."""
+        return []
+
     def patterns(self, kind: str = "component") -> xr.DataArray | xr.Dataset:
         """Give the components on the training input's grid.
 
@@ -589,7 +610,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return tags
 
     def _repr_html_inner(self) -> str:
-        return overview.as_html(self) if self.is_fitted else super()._repr_html_inner()
+        return describing.described(self, [], 0)._repr_html_() if self.is_fitted else super()._repr_html_inner()
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_inner()}

@@ -14,8 +14,9 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.matching import match
 from scalable_fa.engine.budget import Needs
-from scalable_fa.models import regressing
+from scalable_fa.models import describing, regressing
 from scalable_fa.models.base import Model
+from scalable_fa.models.description import Sheet
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.quantities import QUANTITIES, rearranged
 from scalable_fa.solvers.components import is_integer
@@ -106,6 +107,9 @@ class Decomposition(Model):
                 f"{listing(numbers)}."
             )
         return numbers.astype(int)
+
+    def _sheets(self) -> list[Sheet]:
+        return [describing.components_sheet(self)]
 
     def _scores_needs(self) -> Needs:
         """The scores of complete rows are a product with a thin matrix, for which sparse rows can stay so."""

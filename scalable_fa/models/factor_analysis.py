@@ -13,9 +13,13 @@ from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
-from scalable_fa.models.assessing import Assessment, errors_of
+from scalable_fa.models import describing
+from scalable_fa.models.assessing import Assessment, assessment_or_reason, errors_of
 from scalable_fa.models.checks import check_uniqueness, climbing_of
+from scalable_fa.models.description import Description
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.linear import shares
@@ -195,6 +199,34 @@ class FactorAnalysis(Generative, FactorModel):
             `loadings` along `feature` and `component`, `uniqueness`, and `factor_correlation`.
         """
         return errors_of(self, X, sample_weight)
+
+    def summary(
+        self, X: Any = None, sample_weight: Any = None, *, cutoff: float = 0.1, standard_errors: bool = False
+    ) -> Description:
+        """Describe the analysis as a paper would: sorted loadings, communalities, factor correlations and fit.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path, optional
+            The training data. After a fit with gaps, the indices of fit and the standard errors need it.
+        sample_weight : optional
+            That of the fit.
+        cutoff : float, default 0.1
+            Smaller loadings are left blank in the text.
+        standard_errors : bool, default False
+            Whether to give them beside the loadings and the factor correlations.
+
+        Returns
+        -------
+        str
+            What `scalable-fa info` prints. A notebook shows it as tables.
+        """
+        self.require_fit()
+        if X is not None and not isinstance(X, Summary):
+            X, sample_weight = parted_from_weights(X, sample_weight, self.layout_)
+        sheets = self._sheets(self.standard_errors(X, sample_weight) if standard_errors else None)
+        fit = describing.fit_sheet(assessment_or_reason(self, X, sample_weight))
+        return describing.described(self, [*sheets, fit], cutoff)
 
     def modelled_features(self) -> Array:
         return self.noise_variance_ > 0

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from scalable_fa.algebra.dimension import loading_parameters
 from scalable_fa.algebra.features import safe_divide
@@ -24,10 +25,11 @@ from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary, doubts_about_units
 from scalable_fa.data.table import match_table, open_table
 from scalable_fa.data.times import Period
-from scalable_fa.models import rotating
+from scalable_fa.models import describing, rotating
 from scalable_fa.models.anomalies import scheme_for
 from scalable_fa.models.checks import check_choice, check_limit
 from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.description import Sheet
 from scalable_fa.models.fitting import Fitted, Input, as_warnings, naming_features
 from scalable_fa.solvers.anomalies import without_passes
 from scalable_fa.solvers.passes import FirstPass, TooFewRowsError
@@ -268,6 +270,10 @@ class Linear(Decomposition):
         covariance = vars(self).get("prior_covariance_", np.eye(self.n_components_))
         spread = np.sqrt(covariance.diagonal())
         return {"factor_correlation_": covariance / np.outer(spread, spread)}
+
+    def _sheets(self, errors: xr.Dataset | None = None) -> list[Sheet]:
+        loadings = [] if describing.is_grid(self.layout_) else [describing.loadings_sheet(self, errors=errors)]
+        return [*loadings, *super()._sheets(), *describing.correlations_sheets(self, errors)]
 
     def _as_principal(self, fitted: Fitted, chosen: Array, mixed: bool) -> Fitted:
         """Refuse to part components that are `mixed`. A summary stays only if a fit to it would give the `chosen`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from typing import Any
 
 import numpy as np
@@ -23,8 +22,9 @@ def overview(model: Any) -> dict[str, str]:
     masked = int(np.isnan(model.mean_).sum())
     passes = f"{model.n_passes_} {'pass' if model.n_passes_ == 1 else 'passes'}"
     iterations = f"{model.n_iter_} {'iteration' if model.n_iter_ == 1 else 'iterations'}"
+    samples = "effective samples" if "weight_scale_" in fitted else "samples"
     lines = {
-        "data": f"{model.n_samples_:,} samples, {model.n_features_in_:,} features",
+        "data": f"{round(model.n_samples_, 1):,} {samples}, {model.n_features_in_:,} features",
         **preparation(fitted),
         "components": f"{model.n_components_}",
         "solver": f"{model.solver_}: {passes}, {iterations}, {'converged' if model.converged_ else 'NOT converged'}",
@@ -42,6 +42,7 @@ def overview(model: Any) -> dict[str, str]:
         lines["log-likelihood"] = f"{model.log_likelihood_:.6g} a row"
     if np.isfinite(fitted.get("chi_square_", np.nan)):
         lines["chi-square"] = f"{model.chi_square_:.3f} on {model.dof_} degrees of freedom, p = {model.p_value_:.3g}"
+        lines["chi-square"] += ", with Bartlett's correction"
     return lines
 
 
@@ -70,11 +71,3 @@ def strongest_loadings(model: Any, all_to: int, otherwise: int) -> pd.DataFrame:
     table = pd.DataFrame(loadings[columns], model.layout_.feature_index(columns))
     uniqueness = model.fitted_attributes().get("uniqueness_")
     return table if uniqueness is None else table.assign(uniqueness=uniqueness[columns])
-
-
-def as_html(model: Any) -> str:
-    """The overview and any warnings, as a table for a notebook."""
-    lines = [*overview(model).items(), *(("warning", text) for text in model.warnings_)]
-    cell = 'style="text-align:left"'
-    rows = "".join(f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>" for name, text in lines)
-    return f"<table><caption {cell}><b>{type(model).__name__}</b></caption>{rows}</table>"

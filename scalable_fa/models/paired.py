@@ -22,7 +22,8 @@ from scalable_fa.data.pairing import side_by_side
 from scalable_fa.data.seasons import period_of
 from scalable_fa.data.table import open_table
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.models import anomalies, checks, fitting, overview, paired_fitting, paired_results, storage
+from scalable_fa.models import anomalies, checks, describing, fitting, paired_fitting, paired_results, storage
+from scalable_fa.models.description import Description, Sheet
 from scalable_fa.models.docstrings import with_shared_text
 from scalable_fa.models.fitting import Fitted, Input
 from scalable_fa.models.identity import open_checkpoint
@@ -398,6 +399,24 @@ class Paired(BaseEstimator):
 
     # Results
 
+    def summary(self, *, cutoff: float = 0.1) -> Description:
+        """Describe the fitted model, as `scalable-fa info` does.
+
+        Parameters
+        ----------
+        cutoff : float, default 0.1
+            Smaller loadings are left blank in the text.
+
+        Returns
+        -------
+        str
+            A notebook shows it as tables.
+        """
+        self.require_fit()
+        return describing.described(
+            self, [Sheet("Modes", paired_results.by_mode(self).rename_axis(columns="mode"))], cutoff
+        )
+
     def to_dataset(self) -> xr.Dataset:
         """Give every fitted quantity, with the coordinates of both fields.
 
@@ -433,7 +452,7 @@ class Paired(BaseEstimator):
         return self.is_fitted
 
     def _repr_html_inner(self) -> str:
-        return overview.as_html(self) if self.is_fitted else super()._repr_html_inner()
+        return describing.described(self, [], 0)._repr_html_() if self.is_fitted else super()._repr_html_inner()
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_inner()}

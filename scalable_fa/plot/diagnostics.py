@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.models.assessing import Assessment, assessment_or_reason
 from scalable_fa.models.checks import check_count
 from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins import Generative
 from scalable_fa.models.overview import strongest_loadings
@@ -24,18 +27,22 @@ if TYPE_CHECKING:
 MOST_MARKERS = 60
 
 
-def scree(model: Any, X: Any = None, *, n_effective: Any = None, ax: Any = None) -> Axes:
+def scree(model: Any, X: Any = None, *, n_effective: Any = None, sample_weight: Any = None, ax: Any = None) -> Axes:
     """Each component's share of the variance; for MCA, of the squared covariance; for CCA, its correlation.
 
     An unrotated PCA gets North's error bars. Components whose bars overlap are not told apart by the data.
+    A factor analysis shows instead all eigenvalues of its correlation matrix, with the line of parallel analysis.
 
     Parameters
     ----------
     model : fitted PCA, PPCA, FactorAnalysis, ICA, MCA or CCA
     X : anything that `transform` takes, optional
         The training data. With it, each bar allows for the lag-1 autocorrelation of its component's scores.
+        A factor analysis of data with gaps needs it for the eigenvalues.
     n_effective : float, or one for each component, optional
         In place of `X`, the number of independent samples behind the bars. With neither, all count as independent.
+    sample_weight : optional
+        That of a factor analysis's fit, with `X`.
     ax : Axes or Figure, optional
         Where to draw. By default a new pyplot figure.
 
@@ -48,7 +55,14 @@ def scree(model: Any, X: Any = None, *, n_effective: Any = None, ax: Any = None)
         raise ValueError("X and n_effective both set the number of independent samples. Give only one.")
     shares, quantity = _strengths(model)
     errors = north_errors(model, independent_samples(model, X) if n_effective is None else n_effective)
+    assessment = None
+    if isinstance(model, FactorAnalysis):
+        assessment = assessment_or_reason(model, X if model.summary_ is None else None, sample_weight)
+    if isinstance(assessment, Assessment):
+        return draw_eigenvalues(assessment, ax)
     ax, numbers = one_axes(ax), np.arange(len(shares))
+    if assessment is not None:
+        ax.set_title(textwrap.fill(f"No eigenvalues. {assessment}", 70), size="small", loc="left")
     style: dict[str, Any] = {"marker": "o", "markersize": 4} if len(shares) <= MOST_MARKERS else {}
     ax.plot(numbers, shares, color=INK, linewidth=1, **style)
     if errors is not None:
@@ -57,6 +71,23 @@ def scree(model: Any, X: Any = None, *, n_effective: Any = None, ax: Any = None)
         ax.legend(frameon=False, loc="upper right")
     ax.set(xlabel=model.component_noun, ylabel=quantity)
     ax.set_ylim(bottom=min(0, shares.min()))
+    whole_ticks(ax.xaxis)
+    return ax
+
+
+def draw_eigenvalues(assessment: Assessment, ax: Any = None) -> Axes:
+    """The scree plot of a factor analysis. As many points are filled as it has factors."""
+    values, threshold = assessment.eigenvalues()
+    count = assessment.model.n_components_
+    ax = one_axes(ax)
+    marker = "o" if len(values) <= MOST_MARKERS else ""
+    ax.plot(values, color=INK, linewidth=1, marker=marker, markersize=4, markerfacecolor="white")
+    ax.plot(values[:count], "o", color=INK, markersize=4, label=f"the model's size: {count}")
+    label = f"parallel analysis: {(values > threshold).sum()} above"
+    ax.axhline(threshold, color="0.4", linewidth=1, linestyle="--", label=label)
+    ax.legend(frameon=False, loc="upper right")
+    ax.set(xlabel="component", ylabel="eigenvalue of the correlation matrix")
+    ax.set_ylim(bottom=0)
     whole_ticks(ax.xaxis)
     return ax
 

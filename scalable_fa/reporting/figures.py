@@ -14,6 +14,7 @@ import numpy as np
 
 from scalable_fa import plot
 from scalable_fa.algebra.types import Array
+from scalable_fa.models.assessing import Assessment
 from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.ica import ICA
 from scalable_fa.models.linear import Linear
@@ -21,6 +22,7 @@ from scalable_fa.models.mixins import Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.canvas import require
 from scalable_fa.plot.choosing import MOST_VIEWS
+from scalable_fa.plot.diagnostics import draw_eigenvalues
 from scalable_fa.plot.sampling import has_eigenvalues
 from scalable_fa.reporting.tables import first_of
 
@@ -54,10 +56,13 @@ def picture(caption: str, draw: Callable[..., Any]) -> Picture:
     return Picture(caption, base64.b64encode(buffer.getvalue()).decode(), round(90 * figure.get_figwidth()))
 
 
-def spectrum(model: Any, n_effective: Array | None = None) -> list[Picture]:
+def spectrum(model: Any, n_effective: Array | None = None, assessment: Any = None) -> list[Picture]:
     """The scree plot. `n_effective` is the number of independent samples behind each error bar, if that is known."""
     if not isinstance(model, Decomposition):
         return []
+    if isinstance(assessment, Assessment):
+        caption = "All eigenvalues of the correlation matrix. Parallel analysis counts those above the line."
+        return [picture(caption, partial(draw_eigenvalues, assessment))]
     caption = "The share of the variance that each component explains."
     if has_eigenvalues(model):
         caption += " Components whose bars overlap may be mixtures of one another. "

@@ -8,9 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import scalable_fa
+from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.publishing import OutputExistsError, PathLike
 from scalable_fa.engine.files import naming_failures, replacing
+from scalable_fa.models.assessing import assessment_or_reason
+from scalable_fa.models.describing import fit_sheet
+from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.overview import overview
 from scalable_fa.models.paired import Paired
@@ -19,7 +23,7 @@ from scalable_fa.plot.canvas import require
 from scalable_fa.plot.sampling import independent_samples
 from scalable_fa.plot.text import shorten
 from scalable_fa.reporting import figures, gaps, inputs, paired, results
-from scalable_fa.reporting.tables import LONGEST
+from scalable_fa.reporting.tables import LONGEST, Table
 
 NAMES = {
     "PCA": "Principal component analysis",
@@ -32,7 +36,15 @@ NAMES = {
 }
 
 
-def report(model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None, title: str | None = None) -> Path:
+def report(
+    model: Any,
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    X: Any = None,
+    title: str | None = None,
+    sample_weight: Any = None,
+) -> Path:
     """Write one HTML page about a fitted model. It needs no network and runs no scripts.
 
     Parameters
@@ -44,9 +56,12 @@ def report(model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None
         Whether to replace a file that is there.
     X : anything that `transform` takes, optional
         The training data. A model keeps no rows, so only with it does the page show scores, and error bars that
-        allow for their autocorrelation. For MCA and CCA, the tuple `(X, Y)` draws both fields' scores.
+        allow for their autocorrelation, and the fit of a factor analysis with gaps. For MCA and CCA, the tuple
+        `(X, Y)` draws both fields' scores.
     title : str, optional
         The heading, in place of the model's name.
+    sample_weight : optional
+        That of a factor analysis's fit, with `X`.
 
     Returns
     -------
@@ -58,18 +73,18 @@ def report(model: Any, path: PathLike, *, overwrite: bool = False, X: Any = None
         raise ValueError(f"A report is written to a local file, not to {shown(path)}.")
     target = Path(path).expanduser()
     _check_free(target, overwrite)
-    _write(target, _render(model, X, title), overwrite)
+    _write(target, _render(model, X, sample_weight, title), overwrite)
     return target
 
 
-def _render(model: Any, X: Any, title: str | None) -> str:
+def _render(model: Any, X: Any, sample_weight: Any, title: str | None) -> str:
     jinja = require("jinja2")
     environment = jinja.Environment(
         autoescape=True, undefined=jinja.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8")
     kind = type(model).__name__
-    sections = paired.sections(model, X) if isinstance(model, Paired) else _sections(model, X)
+    sections = paired.sections(model, X) if isinstance(model, Paired) else _sections(model, X, sample_weight)
     return environment.from_string(template).render(
         title=title or NAMES.get(kind, kind),
         kind=kind,
@@ -80,12 +95,18 @@ def _render(model: Any, X: Any, title: str | None) -> str:
     )
 
 
-def _sections(model: Any, X: Any) -> dict[str, list[Any]]:
+def _sections(model: Any, X: Any, sample_weight: Any) -> dict[str, list[Any]]:
     """The figures and tables under each heading."""
+    if X is not None:
+        X, sample_weight = parted_from_weights(X, sample_weight, model.layout_)
+    assessment = None
+    if isinstance(model, FactorAnalysis):  # whose summary, if it has one, spares a pass
+        assessment = assessment_or_reason(model, X if model.summary_ is None else None, sample_weight)
     n_effective = independent_samples(model, X)
     sections: dict[str, list[Any]] = {
-        "Components": [*figures.spectrum(model, n_effective), *results.components(model, n_effective)],
+        "Components": [*figures.spectrum(model, n_effective, assessment), *results.components(model, n_effective)],
         "Patterns": [*figures.patterns(model), *results.features(model)],
+        "Fit": [] if assessment is None else [Table.of_sheet("How well the factors fit.", fit_sheet(assessment))],
         "Scores": [] if X is None else figures.scores(model, X),
         "Diagnostics": [results.diagnostics(model), *figures.convergence(model)],
         "Gaps": [*gaps.coverage(model), *gaps.validation(model)],

@@ -9,18 +9,18 @@ import numpy as np
 
 from scalable_fa.algebra.features import safe_divide
 from scalable_fa.algebra.types import Array
+from scalable_fa.models.describing import loadings_sheet
+from scalable_fa.models.description import SALIENT
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins import Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.models.overview import strongest_loadings
 from scalable_fa.models.quantities import listed_by_component
 from scalable_fa.plot.sampling import north_errors
 from scalable_fa.plot.text import shorten
 from scalable_fa.reporting.tables import LONGEST, MOST_COLUMNS, MOST_ROWS, Table, first_of, formatted
 
 STRONGEST = 15  # features listed when there are too many to list all
-SALIENT = 0.3
 
 
 def components(model: Any, n_effective: Array | None = None) -> list[Table]:
@@ -82,16 +82,18 @@ def features(model: Any) -> list[Table]:
 
 
 def _loadings(model: Any) -> Table:
-    frame = strongest_loadings(model, MOST_ROWS, STRONGEST)
-    values = frame[list(range(min(model.n_components_, MOST_COLUMNS)))].to_numpy().T
-    caption = f"Standardised loadings on each component, in bold from {SALIENT}."
-    table = _by_feature(model, caption, frame.index, values, "z.2f", "components")
-    if "uniqueness" in frame:
-        cells = formatted(frame["uniqueness"], ".3f")
-        rows = [[*row, cell] for row, cell in zip(table.rows, cells, strict=True)]
-        table = replace(table, header=[*table.header, "uniqueness"], rows=rows)
-    salient = frozenset((int(row), int(column) + 1) for column, row in np.argwhere(np.abs(values) >= SALIENT))
-    return replace(table, salient=salient)
+    sheet = loadings_sheet(model, MOST_ROWS, STRONGEST)
+    assert sheet.sizes is not None
+    hidden = list(range(MOST_COLUMNS, model.n_components_))
+    sheet = replace(sheet, cells=sheet.cells.drop(columns=hidden), sizes=sheet.sizes.drop(columns=hidden))
+    caption = f"Standardised loadings, in bold from {SALIENT}. Features are sorted by the component they load on most."
+    caption += first_of(MOST_COLUMNS, model.n_components_, "components") + _only(model, len(sheet.cells))
+    return Table.of_sheet(caption, sheet, "feature")
+
+
+def _only(model: Any, listed: int) -> str:
+    count = np.isfinite(model.mean_).sum()
+    return f" Only the {listed} of {count:,} features that stand out most are listed." if listed < count else ""
 
 
 def _mixing(model: Any) -> Table:
@@ -118,8 +120,7 @@ def _strongest(strength: Array) -> Array:
 
 def _by_feature(model: Any, caption: str, names: Any, values: Array, style: str, things: str) -> Table:
     caption += first_of(len(values), len(model.components_), things)
-    if len(names) < (count := np.isfinite(model.mean_).sum()):
-        caption += f" Only the {len(names)} of {count:,} features that stand out most are listed."
+    caption += _only(model, len(names))
     columns = {str(number): formatted(row, style) for number, row in enumerate(values)}
     return Table.of_columns(caption, {"feature": [shorten(name, 80) for name in names], **columns})
 

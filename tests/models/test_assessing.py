@@ -94,7 +94,7 @@ def test_the_test_with_gaps_is_twice_a_difference_of_likelihoods(small_blocks):
 @pytest.mark.parametrize("method", ["fit_indices", "standard_errors", "residual_correlations"])
 def test_only_the_training_data_is_taken(method):
     gappy = sfa.FactorAnalysis(2).fit(survey(missing=0.1))
-    with pytest.raises(ValueError, match=r"had gaps.*Pass them as X"):
+    with pytest.raises(ValueError, match=r"had gaps.*Pass that as X"):
         getattr(gappy, method)()
     for model, other in [(gappy, survey(seed=1, missing=0.1)), (sfa.FactorAnalysis(2).fit(survey()), survey(seed=1))]:
         with pytest.raises(ValueError, match="not the data that this model was fitted to"):

@@ -14,30 +14,24 @@ import numpy as np
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import require
-from scalable_fa.data.formats.tables import stored
+from scalable_fa.data.formats.tables import stored, text_labels
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.streams import StreamedTable
+from scalable_fa.data.formats.tables.text_labels import GAPS
 from scalable_fa.data.locations import Place, is_local
 from scalable_fa.engine.budget import BASELINE, MIB, Resources
 
 SUFFIXES = tuple(f"{name}{packing}" for name in (".csv", ".tsv", ".tab", ".txt") for packing in ("", ".gz"))
-COMMON_GAPS = ["", "NA"]  # looking for the others too makes parsing a quarter slower
-GAPS = [
-    space + text
-    for text in (*COMMON_GAPS, "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", ".")
-    for space in ("", " ")
-]
 THREAD_BYTES = 192 * MIB  # that each thread of the parser may take
 SAMPLED_ROWS = 20_480  # as many as DuckDB looks at
 # A line that begins with # is not skipped, as it may be a row that begins with #N/A.
 FIXED = {"quote": '"', "escape": '"', "comment": "", "nullstr": GAPS}
-NUMBERS = {"BIGINT": "DOUBLE", "DOUBLE": "DOUBLE", "BOOLEAN": "BOOLEAN"}  # a later row may have decimals
-CODE = r"^[+-]?(0\d|\d{16,}$)"  # digits that a real number would not keep, such as 007
+NUMBERS = ("BIGINT", "DOUBLE")
 log = logging.getLogger("scalable_fa")
 
 
-class RareGapError(ValueError):
-    """A file spells a gap in a way that is not among the `COMMON_GAPS`."""
+class NewGapError(ValueError):
+    """A file spells a gap in a way that the parser was not told of. The argument is that spelling."""
 
 
 class CsvTable(StreamedTable):
@@ -47,17 +41,14 @@ class CsvTable(StreamedTable):
         super().__init__(str(place), spool)
         self.path = place.path
         self._files = place.files
-        self._gaps = COMMON_GAPS
+        self._gaps = [""]
         self._label_kinds: dict[str, Any] = {}
         with self._connection() as connection:
             self._dialect, kinds = self._sniff(connection, header)
             self._fields = [f"c{number}" for number in range(len(kinds))]
             self._examples = self._first_values(connection)
             names = self._header(connection)
-        self._types = [
-            NUMBERS.get(kind, "DOUBLE" if text is None else None)
-            for kind, text in zip(kinds, self._examples, strict=True)
-        ]
+        self._types = list(map(_number_type, kinds, self._examples))
         self._places = self._named(names)
         self.columns = list(self._places)
 
@@ -78,8 +69,9 @@ class CsvTable(StreamedTable):
             except (duckdb.Error, OSError) as error:
                 if isinstance(error, OSError) and "CSV Error" not in str(error):  # Arrow passes DuckDB's on as these
                     raise
-                if any(f'convert string "{text}" to' in str(error) for text in GAPS if text not in self._gaps):
-                    raise RareGapError from None
+                for text in GAPS:
+                    if text not in self._gaps and f'convert string "{text}" to' in str(error):
+                        raise NewGapError(text) from None
                 raise ValueError(self._complaint(str(error))) from None
 
     def _call(self, connection: Any, query: str, **options: Any) -> Any:
@@ -169,16 +161,19 @@ class CsvTable(StreamedTable):
 
     def prepare(self, numbers: list[str], labels: list[str]) -> None:
         started = time.monotonic()
-        try:
-            super().prepare(numbers, labels)
-        except RareGapError:
-            self._gaps = GAPS
-            super().prepare(numbers, labels)
-        self._label_kinds = {column: self._kind_of_labels(column) for column in labels}
+        # Each spelling of a gap slows the parser and blanks such labels, so it is added when a number has it.
+        self._gaps = [""] if labels else ["", "NA"]
+        while True:
+            try:
+                super().prepare(numbers, labels)
+                break
+            except NewGapError as error:
+                self._gaps.append(error.args[0])
+        self._label_kinds = {column: text_labels.kind_of(self._all_labels(column)) for column in labels}
         log.info("parsing %s took %.1f s", self.name, time.monotonic() - started)
 
     def batches(self, numbers: list[str], labels: list[str]) -> Iterator[Any]:
-        """Labels come as the text that they are, as "NA" may be a country. Empty rows that have none are left out."""
+        """Labels come as text. Where there are labels, a row that has none and no numbers is left out."""
         of_numbers = [self._fields[self._places[column]] for column in numbers]
         of_labels = [self._fields[self._places[column]] for column in labels]
         wanted = set(of_numbers)
@@ -187,27 +182,20 @@ class CsvTable(StreamedTable):
         options: dict[str, Any] = {"buffer_size": 8 * MIB, "nullstr": self._gaps}
         if labels:
             query += f" WHERE concat({', '.join(of_labels)}) != '' OR coalesce({', '.join(of_numbers)}) IS NOT NULL"
-            options["force_not_null"] = of_labels
         with self._connection() as connection:
             yield from self._read(connection, query, map(str, types), **options).to_arrow_reader(
                 stored.batch_rows(len(numbers))
             )
 
-    def _kind_of_labels(self, column: str) -> Any:
-        """The first Arrow type that holds a whole column of labels and loses nothing. Only ISO dates are dates."""
-        pa = stored.arrow()
-        kinds = [pa.int64(), pa.float64(), pa.timestamp("us")]
+    def _all_labels(self, column: str) -> Iterator[Any]:
         edges = np.cumsum([0, *self.lengths])
-        for rows in map(slice, edges[:-1], edges[1:]):
-            for part in self.label_parts(column, rows) if kinds else ():
-                kinds = [kind for kind in kinds if _holds(kind, part)]
-        return kinds[0] if kinds else pa.string()
+        return (part for rows in map(slice, edges[:-1], edges[1:]) for part in self.label_parts(column, rows))
 
     def label_type(self, column: str) -> np.dtype:
         return stored.label_type(self._label_kinds[column], has_nulls=False)
 
     def labels(self, column: str, rows: slice) -> Array:
-        parts = (part.cast(self._label_kinds[column]) for part in self.label_parts(column, rows))
+        parts = (text_labels.as_kind(part, self._label_kinds[column]) for part in self.label_parts(column, rows))
         return joined([stored.as_labels(part, self.label_type(column)) for part in parts])
 
     def _complaint(self, error: str) -> str:
@@ -236,6 +224,13 @@ class CsvTable(StreamedTable):
         return f"Cannot read {self.name}: {error.splitlines()[0]}"
 
 
+def _number_type(kind: str, example: str | None) -> str | None:
+    """The type in which to parse a column, or None if it is text. Whole numbers may be followed by decimals."""
+    if kind in NUMBERS or example is None:
+        return "DOUBLE"
+    return kind if kind == "BOOLEAN" and example.strip().lower() in ("true", "false") else None  # not "yes" or "F"
+
+
 def _literal(value: Any) -> str:
     """A value in SQL. A query with parameters would be run whole, and not as a stream."""
     if isinstance(value, dict):
@@ -243,16 +238,3 @@ def _literal(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(_literal, value)) + "]"
     return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value)
-
-
-def _holds(kind: Any, texts: Any) -> bool:
-    """Whether an Arrow type holds all of some texts, and loses nothing of them."""
-    pa = stored.arrow()
-    try:
-        values = texts.cast(kind)
-    except pa.ArrowInvalid:
-        return False
-    if kind == pa.int64():
-        return bool(values.cast(texts.type).equals(texts))
-    compute = stored.arrow("compute")
-    return kind != pa.float64() or not compute.any(compute.match_substring_regex(texts, CODE)).as_py()

@@ -54,7 +54,7 @@ class Cursors:
 
     def leave(self, key: Any, batches: Iterator[Any]) -> None:
         with self._lock:
-            self._left = dict(list(self._left.items())[-CPU_COUNT:]) | {key: batches}
+            self._left = dict(list(self._left.items())[-2 * CPU_COUNT :]) | {key: batches}
 
 
 class ParquetTable(stored.StoredTable):

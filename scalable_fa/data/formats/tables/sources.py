@@ -161,3 +161,18 @@ class TableSource(_Rows):
     def fingerprint(self) -> list[Any]:
         files = [Path(table.path) for table in self.tables if table.path]
         return [file_evidence(files) or modification_times(files), self.columns, *self.reading.choices]
+
+
+class ColumnSource(Source):
+    """The one column of a `TableSource`, as weights are. It has no chunks, so a task reads it along with its rows."""
+
+    def __init__(self, table: TableSource) -> None:
+        self.table = table
+        self.shape = table.shape[:1]
+        self.dtype = table.dtype
+
+    def read(self, box: Box) -> Array:
+        return self.table.read((*box, slice(0, 1)))[:, 0]
+
+    def fingerprint(self) -> list[Any]:
+        return self.table.fingerprint()
