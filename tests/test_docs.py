@@ -12,7 +12,11 @@ from scalable_fa.cli import app
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-WITH_COMMANDS = {"README.md", "climate.md"}  # pages whose last shell block runs on what their Python wrote
+WITH_COMMANDS = {
+    "README.md",
+    "climate.md",
+    "questionnaires.md",
+}  # pages whose last shell block runs on what their Python wrote
 
 
 def blocks(page, language):
@@ -21,6 +25,8 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    if re.search("extras? `tables`", page.read_text()):
+        pytest.importorskip("pyarrow")
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     names = {}

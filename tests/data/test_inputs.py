@@ -163,7 +163,7 @@ def test_bad_summaries():
         with pytest.raises(ValueError, match=complaint):
             sfa.Summary.from_covariance(matrix, 10)
     with pytest.raises(ValueError, match="needs complete rows"):
-        sfa.summarize(linear(gaps=0.1))
+        sfa.PCA(2).partial_fit(linear(gaps=0.1))
     with pytest.raises(ValueError, match="has no rows"):
         sfa.PPCA(2, solver="em").fit(sfa.summarize(X))
     with pytest.raises(TypeError, match="not a Summary"):

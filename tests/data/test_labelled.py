@@ -180,9 +180,9 @@ def test_globs_of_netcdf_files(ds, tmp_path):
         (tmp_path / "draft").replace(tmp_path / "a.nc")
         with pytest.raises(ValueError, match="files disagree"):
             sfa.open_data(pattern)
-    (tmp_path / "notes.txt").write_text("not data")
-    with pytest.raises(ValueError, match=r"notes\.txt as a NetCDF file"):
-        sfa.open_data(tmp_path / "notes.txt")
+    (tmp_path / "notes.md").write_text("not data")
+    with pytest.raises(ValueError, match=r"notes\.md as a NetCDF file"):
+        sfa.open_data(tmp_path / "notes.md")
 
 
 @pytest.mark.parametrize("weighting", ["unweighted", "sqrt_coslat"])

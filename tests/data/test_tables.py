@@ -189,6 +189,7 @@ def test_csv_as_people_save_it_has_the_clean_file_s_values(frame, way, tmp_path)
         (lambda lines: lines[1:], "header=0"),
         (lambda lines: [lines[0].removeprefix("a,"), *lines[1:]], "fewer fields"),
         (lambda lines: [lines[0].replace("A", "a"), *lines[1:]], "more than one column named 'a'"),
+        (lambda lines: [lines[0], "1,2,3,4,5,", "1,1,1,1,1,1", "2,3,4,5,6,1", ",,,,,"], "totals"),
         (lambda lines: lines[:1], "no rows"),
     ],
 )

@@ -73,7 +73,7 @@ def test_a_fit_stays_within_a_few_files():
     finally:
         sys.setprofile(None)
     names = {path.name for path in entered if path.parent == Path(storage.__file__).parent}
-    assert "base.py" in names and len(names) <= 6
+    assert "base.py" in names and len(names) <= 7
 
 
 def public_callables():

@@ -54,7 +54,7 @@ def test_values_out_of_range_are_not_counted_at_weight_zero_and_do_not_leak():
 @pytest.mark.parametrize("missing", ["raise", "marginalize"])
 def test_a_refusal_of_gaps_names_the_valid_range(missing):
     with pytest.raises(ValueError, match="valid_range=False"):
-        sfa.summarize(with_marks("f4"), missing=missing)
+        sfa.PCA(1, missing=missing).partial_fit(with_marks("f4"))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

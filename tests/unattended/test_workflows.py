@@ -39,6 +39,18 @@ def test_the_nightly_update_finds_a_planted_anomaly():
     assert pd.read_csv(listed)["sample"].tolist() == [1111]
 
 
+def test_the_nightly_list_holds_labels_as_text():
+    rows, nightly = planted(300, 20), ("nightly_update.py", "in.zarr", "state", "-k", 2)
+    rows[299, 4] += 30
+    names = np.array([*(f"s{number}" for number in range(299)), "=1+1"], object)
+    data = xr.Dataset({"v": (("sample", "x"), rows)}, {"sample": names})
+    data.isel(sample=slice(200)).to_zarr("in.zarr", consolidated=False)
+    assert run(*nightly) == 0
+    data.isel(sample=slice(200, None)).to_zarr("in.zarr", append_dim="sample", consolidated=False)
+    assert run(*nightly) == 0
+    assert pd.read_csv(next(Path("state/scores").glob("*.csv")))["sample"].tolist() == ["'=1+1"]
+
+
 def test_cron_and_systemd_run_the_same_command():
     unit = configparser.ConfigParser()
     unit.read(WORKFLOWS / "nightly_update.service")

@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from scalable_fa.engine.budget import BASELINE, MIB, Resources
 
 SUFFIXES = tuple(f"{name}{packing}" for name in (".csv", ".tsv", ".tab", ".txt") for packing in ("", ".gz"))
 THREAD_BYTES = 192 * MIB  # that each thread of the parser may take
+SPREADSHEET_ROWS = 2**20
 SAMPLED_ROWS = 20_480  # as many as DuckDB looks at
 # A line that begins with # is not skipped, as it may be a row that begins with #N/A.
 FIXED = {"quote": '"', "escape": '"', "comment": "", "nullstr": GAPS}
@@ -169,8 +171,26 @@ class CsvTable(StreamedTable):
                 break
             except NewGapError as error:
                 self._gaps.append(error.args[0])
+        self._refuse_totals(numbers)
         self._label_kinds = {column: text_labels.kind_of(self._all_labels(column)) for column in labels}
         log.info("parsing %s took %.1f s", self.name, time.monotonic() - started)
+
+    def _refuse_totals(self, columns: list[str]) -> None:
+        """A spreadsheet often ends in a row of sums, which would pass for a sample."""
+        if not 2 < sum(self.lengths) <= SPREADSHEET_ROWS:
+            return
+        sums = np.zeros(len(columns))
+        last = np.full(len(columns), np.nan)
+        for rows in self._runs():
+            values = self.numbers(columns, rows)
+            values = values[np.isfinite(values).any(axis=1)]
+            sums += values.sum(axis=0, dtype=float, where=np.isfinite(values))
+            last = values[-1] if len(values) else last
+        given = np.isfinite(last)
+        if np.count_nonzero(last[given]) > 2 and np.allclose(2 * last[given], sums[given], rtol=1e-4, atol=0):
+            raise ValueError(
+                f"The last row of {self.name} holds the totals of its columns, and is no sample. Delete it."
+            )
 
     def batches(self, numbers: list[str], labels: list[str]) -> Iterator[Any]:
         """Labels come as text. Where there are labels, a row that has none and no numbers is left out."""
@@ -187,9 +207,11 @@ class CsvTable(StreamedTable):
                 stored.batch_rows(len(numbers))
             )
 
+    def _runs(self) -> Iterator[slice]:
+        return starmap(slice, pairwise(np.cumsum([0, *self.lengths])))
+
     def _all_labels(self, column: str) -> Iterator[Any]:
-        edges = np.cumsum([0, *self.lengths])
-        return (part for rows in map(slice, edges[:-1], edges[1:]) for part in self.label_parts(column, rows))
+        return (part for rows in self._runs() for part in self.label_parts(column, rows))
 
     def label_type(self, column: str) -> np.dtype:
         return stored.label_type(self._label_kinds[column], has_nulls=False)
