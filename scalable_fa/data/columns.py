@@ -48,7 +48,10 @@ def parted_from_weights(data: Any, sample_weight: Any, layout: Layout | None = N
     name = sample_weight
     data = opened_for(data, layout, [name])
     if isinstance(data, xr.DataArray | xr.Dataset) and name in data.coords:
-        return data, data[name]
+        weights = data[name]
+        if weights.dtype == object:  # a column of labels keeps 1.50 and 1,5 as the text that they are
+            weights = weights.str.replace(",", ".", regex=False).astype(float)
+        return data, weights
     if isinstance(data, xr.Dataset) and name in data:
         return data.drop_vars(name), data[name]
     names = _names(data)

@@ -125,6 +125,8 @@ def open_data(
 def _table(files: list[Place], reading: Reading, concat_dim: str | None, sel: Selection) -> xr.DataArray:
     if concat_dim is not None:
         raise ValueError("Tables are joined by rows. Leave out concat_dim.")
+    if "row" in sel and "row" not in reading.index:
+        raise ValueError("A table's rows are selected by a column of labels. Name it in both index and sel.")
     table = open_tables(files, reading)
     return select_labels(table.to_dataset(name="values"), sel)["values"].rename(None) if sel else table
 

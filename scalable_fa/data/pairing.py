@@ -15,6 +15,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import dates_along, listing, plain_labels
 from scalable_fa.data.formats.frames import FrameSource
 from scalable_fa.data.formats.objects import as_part, variable_part
+from scalable_fa.data.formats.tables.stored import ROW_NAME
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Table
 from scalable_fa.engine.matrix import Matrix, Part
@@ -97,6 +98,11 @@ def _shared(first: Table, dim: Hashable, second: Table, partner: Hashable) -> tu
     """Where the shared labels of one dimension are in each table."""
     ours = _labels(first, dim)
     theirs = _labels(second, partner)
+    common = [name for name in first.label_names() if name in second.label_names()]
+    if common and not (first.labels is None and second.labels is None):
+        common = [name for name in common if name != ROW_NAME] or common  # which may only count the rows
+        ours = first.row_labels(common)
+        theirs = second.row_labels(common)
     bare = [table.labels is None for table in (first, second)]
     if ours is None or theirs is None or (any(bare) and not _are_labels(ours, theirs)):
         if _size(first, dim) != _size(second, partner):

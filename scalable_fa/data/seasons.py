@@ -95,7 +95,8 @@ class Scheme:
         if times is None:
             raise ValueError(
                 f"{asked} needs the time of each sample, and the data has none. Give an xarray object with a time "
-                "coordinate along its samples, or a DataFrame whose index is dates."
+                "coordinate along its samples, a DataFrame whose index is dates, or for a table index= (--index) with "
+                "a column of dates such as 2020-01-31."
             )
         if by_dates and not times.are_dates:
             raise ValueError(

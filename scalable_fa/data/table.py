@@ -98,6 +98,22 @@ class Table:
         result.name = self.layout.fields[0].name
         return self.without_lent(result)
 
+    def label_names(self) -> list[Hashable]:
+        """The names of the columns, or of the levels of an index, that label the rows of a table."""
+        if self.labels is None:
+            return [] if self.row_index is None else [name for name in self.row_index.names if name is not None]
+        of_table = self.layout.kind == "array"
+        return [name for name, item in self.labels.coords.items() if of_table and item.dims == ("row",)]
+
+    def row_labels(self, names: Sequence[Hashable]) -> pd.Index:
+        """Read some of the labels that `label_names` lists, as one index."""
+        if self.labels is not None:
+            levels = [pd.Index(self.labels[name].values, name=name) for name in names]
+        else:
+            assert self.row_index is not None
+            levels = [self.row_index.get_level_values(name) for name in names]
+        return levels[0] if len(levels) == 1 else pd.MultiIndex.from_arrays(levels)
+
     def sample_coords(self) -> xr.Coordinates:
         assert self.labels is not None
         others = set(self.labels.dims) - set(self.layout.sample_dims)

@@ -43,6 +43,8 @@ def row_values(table: Table, values: Any, what: str) -> Any:
         return values.variable.set_dims(dict(zip(dims, shape, strict=True))).transpose(*dims).data
     if isinstance(values, pd.Series) and len(dims) == 1:
         index = table.row_index if table.labels is None else table.labels.indexes.get(dims[0])
+        if index is None and set(values.index.names) <= set(table.label_names()):
+            index = table.row_labels(values.index.names)
         values = values if index is None else _by_row_label(values, index, what)
     values = values.data if isinstance(values, xr.DataArray) else values
     if not hasattr(values, "chunks"):

@@ -328,3 +328,15 @@ def test_workers_killed_in_the_middle_of_a_pass(on_workers, cluster, tmp_path, m
         found = clone(MODELS[name]).fit(data)
     assert int(marker.read_text()) not in cluster.run(os.getpid).values()
     assert_same(found, calm, tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_tables_in_and_out(name, on_workers, tmp_path):
+    pytest.importorskip("pyarrow")
+    values = planted(gaps=0.01)
+    sfa.write(values, tmp_path / name)
+    with on_workers():
+        model = sfa.PPCA(3, tol=1e-3).fit(tmp_path / name)
+        sfa.write(model.transform(tmp_path / name), tmp_path / f"scores-{name}")
+    assert_same(model, sfa.PPCA(3, tol=1e-3).fit(values))
+    np.testing.assert_allclose(sfa.open_data(tmp_path / f"scores-{name}"), model.transform(values))

@@ -163,6 +163,9 @@ SAVED_AS = {
     "quoted": lambda text: '"' + text.strip().replace(",", '","').replace("\n", '"\n"') + '"\n',
     "empty lines": lambda text: "\n" + text.replace("\n", "\n\n", 9) + "\n\n",
     "title": lambda text: "Wave 2, all sites\n\n" + text,
+    "row names of ours": lambda text: "".join(
+        f"{at or 'row_name'},{line}\n" for at, line in enumerate(text.splitlines())
+    ),
     "last comma": lambda text: text.replace("\n", ",\n"),
     "R": lambda text: "".join(f'"{number or ""}",{line}\n' for number, line in enumerate(text.splitlines())),
 }
@@ -190,6 +193,7 @@ def test_csv_as_people_save_it_has_the_clean_file_s_values(frame, way, tmp_path)
         (lambda lines: [lines[0].removeprefix("a,"), *lines[1:]], "fewer fields"),
         (lambda lines: [lines[0].replace("A", "a"), *lines[1:]], "more than one column named 'a'"),
         (lambda lines: [lines[0], "1,2,3,4,5,", "1,1,1,1,1,1", "2,3,4,5,6,1", ",,,,,"], "totals"),
+        (lambda lines: [*lines, *(f"{line},x" for line in lines[:20])], "Line 602 .* more fields than those before"),
         (lambda lines: lines[:1], "no rows"),
     ],
 )
@@ -311,6 +315,43 @@ def test_update_follows_a_folder_whose_new_files_sort_anywhere(labelled, tmp_pat
     saved(rows[1:201], folder / "m.parquet")
     with pytest.raises(ValueError, match="was rewritten"):
         sfa.update(sfa.PCA(2), folder, tmp_path / "state", **options)
+
+
+def test_decimal_commas_in_every_value_and_in_weights_among_the_labels(tmp_path):
+    (tmp_path / "t.csv").write_text("a;b;w\n1,5;2,5;3,1\n2,2;1,5;4,70\n0,3;2,2;5,9\n")
+    summary = sfa.summarize(sfa.open_data(tmp_path / "t.csv", index="w"), "w")
+    assert_allclose(summary.mean, np.average([[1.5, 2.5], [2.2, 1.5], [0.3, 2.2]], 0, [3.1, 4.7, 5.9]))
+
+
+def test_labels_keep_their_meaning(frame, tmp_path):
+    months = pd.date_range("2000", periods=3, freq="MS", name="id")
+    for index, expected in [
+        (months.tz_localize("Europe/Berlin"), months),
+        (months.to_period(), months),
+        (pd.RangeIndex(1000, 1006, 2, name="id"), [1000, 1002, 1004]),
+    ]:
+        frame[:3].set_axis(index).to_parquet(tmp_path / "t.parquet")
+        assert_array_equal(sfa.open_data(tmp_path / "t.parquet").id, expected)
+    for ids in (["1.1", "1.10"], ["1E3", "2E3"], ["007", "8"]):
+        assert_array_equal(sfa.open_data(saved(frame[:2].assign(id=ids), tmp_path / "t.csv"), index="id").id, ids)
+
+
+def test_two_tables_and_a_series_of_weights_are_matched_by_their_labels(labelled, tmp_path):
+    rows = labelled.dropna().set_index("id")
+    left = sfa.open_data(saved(rows[ITEMS[:3]].reset_index(), tmp_path / "left.csv"), index="id")
+    right = sfa.open_data(saved(rows[ITEMS[3:]][::-1].reset_index(), tmp_path / "right.parquet"), index="id")
+    expected = sfa.CCA(1).fit(rows[ITEMS[:3]], rows[ITEMS[3:]]).correlations_
+    assert_allclose(sfa.CCA(1).fit(left, right).correlations_, expected)
+    assert_allclose(sfa.CCA(1).fit(rows[ITEMS[:3]], right).correlations_, expected)
+    assert_allclose(sfa.summarize(right, rows.w).mean, sfa.summarize(rows[ITEMS[3:]], rows.w).mean)
+
+
+@pytest.mark.parametrize("cut", [2, 12])
+def test_update_waits_for_the_end_of_a_line(frame, cut, tmp_path):
+    text = frame.dropna().to_csv(index=False).encode()
+    (tmp_path / "t.csv").write_bytes(text[:-cut])
+    with pytest.raises(sfa.TryLaterError, match="ends within a line"):
+        sfa.update(sfa.PCA(1), tmp_path / "t.csv", tmp_path / "state")
 
 
 def test_a_file_that_r_wrote(shared):

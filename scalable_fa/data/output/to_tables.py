@@ -131,8 +131,8 @@ def _row_dims(dataset: xr.Dataset, across: dict[Hashable, Hashable | None]) -> t
     found = {name: tuple(dim for dim in dataset[name].dims if dim != own) for name, own in across.items()}
     if len(set(map(frozenset, found.values()))) != 1 or not all(found.values()):
         raise ValueError(
-            f"The variables {listing(found)} do not lie along the same rows, so they are not one table. Choose some, "
-            "or write NetCDF (.nc)."
+            f"The variables {listing(found)} do not lie along the same rows, so they are not one table. Write NetCDF "
+            "(.nc), or in Python one variable at a time."
         )
     return next(iter(found.values()))
 

@@ -14,12 +14,14 @@ from scalable_fa.data.integrity import absent_chunks_allowed
 from scalable_fa.data.locations import shown
 from scalable_fa.engine.files import TryLaterError
 from scalable_fa.operations.update.checksums import Seal
-from scalable_fa.operations.update.source import Growth, Piece
+from scalable_fa.operations.update.source import Growth, Piece, check_last_line
 
 
 def check_written(growth: Growth, pieces: list[Piece], seal: Seal, start: int, stop: int) -> None:
     """Raise `TryLaterError` if any row from `start` to `stop` seems not to be there yet."""
     _check_labels(growth, start, stop)
+    if is_table_array(growth.data) and stop == growth.length:
+        check_last_line(growth.source, growth.storage_options)
     if absent_chunks_allowed() or is_table_array(growth.data):  # a table has no room set aside for rows
         return
     _check_chunks(growth, pieces, start, stop)

@@ -19,6 +19,7 @@ from scalable_fa.data.conventions import is_time
 from scalable_fa.data.formats.decoding import Reading
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.formats.source import Source
+from scalable_fa.data.formats.tables.delimited import PLAIN_TEXT
 from scalable_fa.data.formats.tables.parquet import UnfinishedFileError
 from scalable_fa.data.formats.tables.sources import TableSource, table_files
 from scalable_fa.data.formats.zarr_arrays import zarr_of
@@ -93,6 +94,8 @@ class Growth:
         except UnfinishedFileError as error:
             raise TryLaterError(f"{error} If it is still being written, try again later.") from None
         except ValueError as error:
+            if "field(s), where" in str(error):
+                check_last_line(source, storage_options)
             if "conflicting sizes" not in str(error):
                 raise
             # An append lengthens one array after another, and xarray has no class for this error.
@@ -247,6 +250,16 @@ class Growth:
             key, start = f"{folder}/{stored.key(position)}", first + position[axis] * step
             version = _version(listed[key]) if key in listed else None
             yield Piece(key, start, start + step, version, variable, position[:axis] + position[axis + 1 :])
+
+
+def check_last_line(source: Paths, storage_options: dict[str, Any] | None) -> None:
+    """Raise `TryLaterError` if a CSV file ends within a line, whose last number may then lack some digits."""
+    for place in table_files(find(source, storage_options)):
+        if place.path.lower().endswith(PLAIN_TEXT) and place.files.cat_file(place.path, start=-1) not in b"\r\n":
+            raise TryLaterError(
+                f"{place} ends within a line, so it seems to be half written. Try again later. If it is whole, end its "
+                "last line, or pass --holdback 1."
+            )
 
 
 def _tables_by_name(source: Paths, storage_options: dict[str, Any] | None) -> dict[str, str]:

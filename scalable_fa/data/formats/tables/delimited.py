@@ -7,7 +7,7 @@ import logging
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise, starmap
 from typing import Any
 
@@ -22,9 +22,11 @@ from scalable_fa.data.formats.tables.text_labels import GAPS
 from scalable_fa.data.locations import Place, is_local
 from scalable_fa.engine.budget import BASELINE, MIB, Resources
 
-SUFFIXES = tuple(f"{name}{packing}" for name in (".csv", ".tsv", ".tab", ".txt") for packing in ("", ".gz"))
+PLAIN_TEXT = (".csv", ".tsv", ".tab", ".txt")
+SUFFIXES = (*PLAIN_TEXT, *(f"{suffix}.gz" for suffix in PLAIN_TEXT))
 THREAD_BYTES = 192 * MIB  # that each thread of the parser may take
 SPREADSHEET_ROWS = 2**20
+TITLE_LINES = 10  # that are skipped unasked; more may well be rows of another table
 SAMPLED_ROWS = 20_480  # as many as DuckDB looks at
 # A line that begins with # is not skipped, as it may be a row that begins with #N/A.
 FIXED = {"quote": '"', "escape": '"', "comment": "", "nullstr": GAPS}
@@ -53,11 +55,12 @@ class CsvTable(StreamedTable):
         self._types = list(map(_number_type, kinds, self._examples))
         self._places = self._named(names)
         self.columns = list(self._places)
+        self.own_labels = [name for name in self.columns if name == stored.ROW_NAME]
 
     @contextmanager
     def _connection(self) -> Iterator[Any]:
         """A database of its own, which fetches no extension and writes nothing."""
-        duckdb = require("duckdb", "tables", "Reading CSV files")
+        duckdb = _duckdb()
         resources = Resources.find(local=True)
         room = max(resources.memory - BASELINE, 128 * MIB)
         settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
@@ -94,21 +97,28 @@ class CsvTable(StreamedTable):
         dialect, kinds = sniffed()
         if kinds == ["VARCHAR"]:  # no delimiter suits every line; with the likeliest, reading names the one at fault
             dialect, kinds = sniffed(ignore_errors=True)
-        if dialect["delim"] == ";":
-            with_commas, others = sniffed(delim=";", decimal_separator=",", ignore_errors=False)
-            if sum(kind in NUMBERS for kind in others) >= sum(kind in NUMBERS for kind in kinds):
-                dialect, kinds = with_commas | {"decimal_separator": ","}, others
-        if header is None and not dialect["header"]:
+        if dialect["delim"] == ";" or dialect["skip"] or not dialect["header"] or kinds[-1] not in NUMBERS:
+            with suppress(_duckdb().InvalidInputException):  # it is not such a file
+                with_commas, others = sniffed(delim=";", decimal_separator=",", ignore_errors=dialect["delim"] != ";")
+                better = np.isin(others, NUMBERS).mean() >= np.isin(kinds, NUMBERS).mean() or not dialect["header"]
+                if len(others) > 1 and better:
+                    dialect, kinds = with_commas | {"decimal_separator": ","}, others
+        if header is None and (dialect["skip"] > TITLE_LINES or not dialect["header"]):
             self._refuse_headless(dialect["skip"])
         return dialect, kinds
 
     def _refuse_headless(self, skipped: int) -> None:
         if not self._files.size(self.path):
             raise ValueError(f"{self.name} is empty.")
+        if skipped > 1:
+            raise ValueError(
+                f"Line {skipped + 1} of {self.name} has more fields than those before it. Mend it; or, if those are "
+                f"only notes, give the header's line, as in header={skipped + 1} (--header {skipped + 1})."
+            )
         if skipped:
             raise ValueError(
-                f"The first {skipped} line(s) of {self.name} have fewer fields than the rest, so they are no header. "
-                "Give every column a name, or an empty one, as R's write.csv does for the row names."
+                f"The first line of {self.name} has fewer fields than the rest, so it is no header. Give every column "
+                "a name, or an empty one, as R's write.csv does for the row names."
             )
         raise ValueError(
             f"The first line of {self.name} could be data or the columns' names. Say which: header=1 (--header 1) if "
@@ -141,7 +151,6 @@ class CsvTable(StreamedTable):
         nameless = [place for place, name in enumerate(names) if not name and self._examples[place] is not None]
         if nameless == [0]:
             names = [stored.ROW_NAME, *names[1:]]
-            self.own_labels = [stored.ROW_NAME]
         elif nameless:
             raise ValueError(
                 f"Line {self._dialect['skip'] + 1} of {self.name} is taken for the header, but gives {len(nameless)} "
@@ -244,6 +253,10 @@ class CsvTable(StreamedTable):
                 "has a stray quotation mark, or it is not UTF-8 text. Save it again as a CSV file in UTF-8."
             )
         return f"Cannot read {self.name}: {error.splitlines()[0]}"
+
+
+def _duckdb() -> Any:
+    return require("duckdb", "tables", "Reading CSV files")
 
 
 def _number_type(kind: str, example: str | None) -> str | None:

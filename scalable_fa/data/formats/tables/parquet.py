@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from dask.system import CPU_COUNT
 
 from scalable_fa.algebra.types import Array
@@ -74,10 +75,22 @@ class ParquetTable(stored.StoredTable):
         self._stored_names = {stored.ROW_NAME if name == PANDAS_INDEX else name: name for name in schema.names}
         self._kinds = {column: schema.field(name).type for column, name in self._stored_names.items()}
         self.columns = list(self._stored_names)
-        index = (schema.pandas_metadata or {}).get("index_columns", ())
-        self.own_labels = [column for column, name in self._stored_names.items() if name in index]
+        of_pandas = schema.pandas_metadata or {}
+        index = of_pandas.get("index_columns", ())
+        self.own_labels = [column for column, name in self._stored_names.items() if name in (*index, stored.ROW_NAME)]
+        self._ranges = _ranges(index, sum(self._groups))
+        self.own_labels += self._ranges
+        self.columns += self._ranges
+        types = {item.get("field_name"): str(item.get("numpy_type")) for item in of_pandas.get("columns", ())}
+        self._periods = {
+            column: types[name][len("period[") : -1]
+            for column, name in self._stored_names.items()
+            if types.get(name, "").startswith("period[")
+        }
 
     def other_content(self, column: str) -> str | None:
+        if column in self._ranges or column in self._periods:
+            return "the rows' numbers" if column in self._ranges else "dates or times"
         return stored.other_content(self._kinds[column])
 
     def prepare(self, numbers: list[str], labels: list[str]) -> None:
@@ -89,9 +102,7 @@ class ParquetTable(stored.StoredTable):
         if any(len(group) > 1 for group in runs):
             self.restarts = np.cumsum([0, *self._groups[:-1]]).tolist()
             self.excess_bytes = len(numbers) * min(PAGE_BYTES, 8 * max(self._groups) // 2)
-        self._label_types = {
-            column: stored.label_type(self._kinds[column], self._has_nulls(column)) for column in labels
-        }
+        self._label_types = {column: self._type_of_labels(column) for column in labels}
         self._categories: dict[str, list[Any]] = {}
         if self.lengths and (ranked := [column for column in numbers if stored.is_ranked(self._kinds[column])]):
             first = next(self._batches(ranked, self._positions[0][0]))
@@ -104,6 +115,11 @@ class ParquetTable(stored.StoredTable):
 
     def _run_length(self, length: int) -> int:
         return max(1, math.ceil(length / max(1, round(length / self._run))))
+
+    def _type_of_labels(self, column: str) -> np.dtype:
+        if column in self._ranges or column in self._periods:
+            return np.dtype(np.int64 if column in self._ranges else "datetime64[ns]")
+        return stored.label_type(self._kinds[column], self._has_nulls(column))
 
     def _has_nulls(self, column: str) -> bool:
         """Whether the footer leaves it open that a column has nulls."""
@@ -129,7 +145,17 @@ class ParquetTable(stored.StoredTable):
         return self._rows(tuple(columns), partial(self._as_numbers, columns), rows)
 
     def labels(self, column: str, rows: slice) -> Array:
-        return self._rows((column,), lambda found: stored.as_labels(found[0], self.label_type(column)), rows)
+        if column in self._ranges:
+            numbers = self._ranges[column][rows]
+            return np.arange(numbers.start, numbers.stop, numbers.step)
+        return self._rows((column,), partial(self._as_labels, column), rows)
+
+    def _as_labels(self, name: str, columns: list[Any]) -> Array:
+        """One of pandas' periods becomes the time at which it starts."""
+        if name not in self._periods:
+            return stored.as_labels(columns[0], self.label_type(name))
+        ordinals = getattr(columns[0], "storage", columns[0]).fill_null(pd.NaT.value).to_numpy()
+        return pd.PeriodIndex.from_ordinals(ordinals, freq=self._periods[name]).to_timestamp().to_numpy()
 
     def _as_numbers(self, names: Sequence[str], columns: list[Any]) -> Array:
         for name, column in zip(names, columns, strict=True) if self._categories else ():
@@ -208,6 +234,13 @@ class ParquetTable(stored.StoredTable):
         """Refuse a file that has other rows than when it was opened."""
         if self._groups and _group_lengths(footer) != self._groups:
             raise ValueError(f"{self.name} was replaced after it was opened. Open it again.")
+
+
+def _ranges(index: Sequence[Any], rows: int) -> dict[str, range]:
+    """The named index that pandas stored as no column, but as the range that it is, if there is one."""
+    found = (item for item in index if isinstance(item, dict) and item.get("name") is not None)
+    ranges = {str(item["name"]): range(item["start"], item["stop"], item["step"]) for item in found}
+    return {name: numbers for name, numbers in ranges.items() if len(numbers) == rows}
 
 
 def _group_lengths(footer: Any) -> list[int]:

@@ -134,7 +134,9 @@ def label_type(kind: Any, has_nulls: bool) -> np.dtype:
 
 
 def as_labels(column: Any, dtype: np.dtype) -> Array:
-    """An Arrow array as labels. Among objects, a null is None."""
+    """An Arrow array as labels. Among objects, a null is None. A time with a zone is that zone's own."""
+    if getattr(column.type, "tz", None):
+        column = arrow("compute").local_timestamp(column)
     if dtype.kind != "O":
         return column.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
     return np.fromiter(column.to_pylist(), object, len(column))

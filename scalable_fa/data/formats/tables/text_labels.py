@@ -9,7 +9,7 @@ from scalable_fa.data.formats.tables.stored import arrow
 
 _GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", ".")
 GAPS = [*_GAPS, *(f" {text}" for text in _GAPS)]  # the spellings of a missing value
-CODE = r"^[+-]?(0\d|\d{16,}$)"  # digits that a real number would not keep, such as 007
+CODE = r"^[+-]?(0\d|\d{16,}$)|\.\d+0$|[eE]\d"  # what a real number would not keep, as in 007, 1.10 and 1E3
 
 
 def kind_of(parts: Iterable[Any]) -> Any:
