@@ -107,6 +107,14 @@ TABLES = _rows(
         "csv10": ("fa:text-table10:1GiB", "duckdb:text-table10", 1.5),
     },
 )
+UNATTENDED = _rows(
+    Cost,
+    {
+        "slow-store": ("slow-pca:pieces:1GiB", "slow-read:pieces", 1.3),
+        "slow-store-tall": ("slow-pca:tall", "slow-read:tall", 1.3),
+        "nightly": ("update:ocean:1GiB", "pca:ocean:1GiB", None),
+    },
+)
 OVERHEADS = _rows(
     Cost,
     {
@@ -123,14 +131,14 @@ OVERHEADS = _rows(
         "help": ("help:small", "python:small", None),
     },
 )
-ROWS = REAL | PLANTED | WORKERS | SCALE | TABLES | OVERHEADS
+ROWS = REAL | PLANTED | WORKERS | SCALE | TABLES | UNATTENDED | OVERHEADS
 
 SCHEDULER = [Contender("scheduler", workload) for workload in ("crumbs-10k", "tall-10k", "tall-100k")]
 
 # Beside these, a contender with a budget is held to it.
 MEMORY_LIMITS = {Contender(m, w): "700 MB" for m in ("pca", "fa") for w in ("tall", "tall10")}
 
-ERROR_LIMITS = {errors.SINGULAR_VALUES: 1e-6, errors.NOISE: 0.01, errors.AMARI: 0.01}
+ERROR_LIMITS = {errors.SINGULAR_VALUES: 1e-6, errors.NOISE: 0.01, errors.AMARI: 0.01, errors.APPROXIMATE: 0.005}
 
 
 def accurate(measure: str, value: float) -> bool:
@@ -149,6 +157,7 @@ GROUPS = {
     "speed": _contenders(PLANTED.values()),
     "scale": _contenders([*SCALE.values(), *WORKERS.values()]),
     "tables": _contenders(TABLES.values()),
+    "unattended": _contenders(UNATTENDED.values()),
     "overheads": _contenders(OVERHEADS.values()),
     "scheduler": SCHEDULER,
 }

@@ -5,6 +5,7 @@ import numpy as np
 Error = tuple[str, float]
 
 SINGULAR_VALUES = "singular values"
+APPROXIMATE = "approximate singular values"
 NOISE = "noise variances"
 AMARI = "Amari distance"
 FILLED = "filled values"
@@ -45,3 +46,8 @@ def filled_values(found: np.ndarray, reference: dict) -> Error:
     """The root mean square error under the clouds, on the days that are judged."""
     hidden = reference["hidden"]
     return FILLED, float(np.sqrt(np.nanmean((found.reshape(hidden.shape) - hidden) ** 2, dtype=np.float64)))
+
+
+def approximate_singular_values(found: np.ndarray, reference: dict) -> tuple[str, float]:
+    """The same error as `singular_values`, of an answer that says that it is approximate."""
+    return APPROXIMATE, singular_values(found, reference)[1]

@@ -39,6 +39,9 @@ def _comparisons(results: Results) -> dict[str, list[dict[str, str]]]:
         "Planted inputs: the other's time over ours": _ratios(comparisons.PLANTED, results, _cost, _errors),
         "Ten times the rows or the features: time over that of the smaller": _ratios(comparisons.SCALE, results, _cost),
         "Tables: our time over that of only reading them": _ratios(comparisons.TABLES, results, _cost),
+        "Slow stores and nightly updates: our time over the other's": _ratios(
+            comparisons.UNATTENDED, results, _cost, _errors
+        ),
         "Two workers: one worker's time over theirs": _ratios(comparisons.WORKERS, results),
         "Other costs: our time over a baseline's": _ratios(comparisons.OVERHEADS, results),
     }

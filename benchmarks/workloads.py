@@ -160,6 +160,7 @@ WORKLOADS = {
     "atlas-narrow": Realistic("counts", 50, size=(50_000, 2_000), suffix=".csr"),
     "wide-narrow": Drawn("linear", (4_096, 6_554), 128),
     "tall": Drawn("linear", (1_048_576, 256), 32_768),
+    "pieces": Drawn("linear", (524_288, 256), 2_048),
     "tall10": Repeated("tall", 320),
     "wide": Drawn("linear", (4_096, 65_536), 128),
     "wide10": Repeated("wide", 320),

@@ -1,4 +1,4 @@
-"""Score a store's new rows under yesterday's model, list the unlikely ones, and fold the rows in.
+"""Score a store's new rows under yesterday's model, list the anomalies and their causes, and fold the rows in.
 
     python nightly_update.py STORE STATE
 
@@ -10,26 +10,43 @@ import logging
 import sys
 from pathlib import Path
 
+import numpy as np
+import scipy.stats
 import xarray as xr
 
 import scalable_fa as sfa
 from scalable_fa.data.output.to_tables import as_plain_text
-from scalable_fa.operations.update import update
+from scalable_fa.data.table import open_table
 
+MOST_BLAMED = 3
 log = logging.getLogger("nightly")
 
 
-def list_anomalies(scores: Path, typical: float, margin: float) -> None:
-    """Write a CSV of the rows whose log-likelihood is more than `margin` below the typical one."""
-    likelihood = xr.open_zarr(scores)["log_likelihood"].to_series()
-    unlikely = likelihood[likelihood < typical - margin].sort_values()
-    draft = scores.with_suffix(".draft")
-    table = unlikely.reset_index()
+def to_blame(row: xr.Dataset) -> str:
+    """The features of one row that are farthest from what the others predict, with those distances in deviations."""
+    names = [name for name in row.data_vars if name.startswith("contributions")]
+    features = row[names].rename({name: name.removeprefix("contributions_") for name in names})
+    layout = open_table(features.expand_dims("one"), "one").layout
+    values = np.nan_to_num(np.concatenate([row[name].values.ravel() for name in names]), posinf=np.inf, neginf=-np.inf)
+    worst = np.argsort(-np.abs(values), kind="stable")[:MOST_BLAMED]
+    shown = [column for column in worst if column == worst[0] or abs(values[column]) > 3]
+    return "; ".join(f"{layout.name_of(at).removeprefix('contributions')} ({values[at]:+.1f})" for at in shown)
+
+
+def list_anomalies(scores: Path, alpha: float) -> None:
+    """Write a CSV of the rows whose p-value is under `alpha`, the most unusual first."""
+    found = xr.open_zarr(scores)
+    dims = found["p_value"].dims
+    table = found[["p_value", "log_likelihood"]].to_dataframe(dims).reset_index()
+    table = table[table["p_value"] < alpha].sort_values(["p_value", "log_likelihood"])
+    places = (dict(zip(dims, np.unravel_index(at, found["p_value"].shape), strict=True)) for at in table.index)
+    table["features"] = [to_blame(found.isel(place, drop=True)) for place in places]
     for name in table.select_dtypes(exclude=["number", "datetime"]):
         table[name] = as_plain_text(table[name])
+    draft = scores.with_suffix(".draft")
     table.to_csv(draft, index=False, header=list(as_plain_text(table.columns)))
     draft.replace(scores.with_suffix(".csv"))
-    log.info("%d of %d rows are anomalies: %s", len(unlikely), len(likelihood), scores.with_suffix(".csv"))
+    log.info("%d of %d rows are anomalies: %s", len(table), found["p_value"].size, scores.with_suffix(".csv"))
 
 
 def main() -> int:
@@ -38,23 +55,23 @@ def main() -> int:
     parser.add_argument("state", type=Path)
     parser.add_argument("-k", type=int, default=8, help="the number of factors")
     parser.add_argument("--holdback", type=int, default=0, help="newest rows to leave for tomorrow")
-    parser.add_argument("--deviations", type=float, default=8, help="how far from typical an anomaly is")
+    parser.add_argument("--alpha", type=float, default=1e-6, help="the p-value under which a row is an anomaly")
+    parser.add_argument("--deviations", type=float, help="or that limit as so many deviations of a normal variable")
     given = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
 
     try:
-        outcome = update(sfa.FactorAnalysis(given.k), given.store, given.state, holdback=given.holdback, score=True)
+        outcome = sfa.update(sfa.FactorAnalysis(given.k), given.store, given.state, holdback=given.holdback, score=True)
     except sfa.TryLaterError as reason:
         log.warning("%s", reason)
         return 75
     log.info("published %s", outcome.published or "nothing: there are no new rows")
 
     # Going by what is on disk, and not by `outcome`, also finishes what an interrupted run left.
+    alpha = given.alpha if given.deviations is None else scipy.stats.norm.sf(given.deviations)
     for scores in sorted((given.state / "scores").glob("[0-9]*.zarr")):
-        if not scores.with_suffix(".csv").exists():
-            model = sfa.load(given.state / "latest.zarr")
-            deviation = ((model.noise_variance_ > 0).sum() / 2) ** 0.5  # of a Gaussian row's log-likelihood
-            list_anomalies(scores, model.log_likelihood_, given.deviations * deviation)
+        if not scores.with_suffix(".csv").exists() and (scores / "p_value").exists():
+            list_anomalies(scores, alpha)
     return 3 if outcome.published and not outcome.published["converged"] else 0
 
 

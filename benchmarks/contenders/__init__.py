@@ -30,6 +30,9 @@ METHODS = {
     "memory-pca": ("ours:pca_in_memory", "PCA in memory"),
     "memory-fa": ("ours:factor_analysis_in_memory", "FA in memory"),
     "mca": ("paired:mca", "MCA"),
+    "slow-pca": ("unattended:pca_of_slow_store", "PCA at 100 ms a request"),
+    "update": ("unattended:update", "Update by 128 rows"),
+    "slow-read": ("unattended:read_slowly", "Zarr's read"),
     "help": ("ours:show_help", "scalable-fa --help"),
     "one-worker": ("cluster:one_worker", "PCA, one worker"),
     "two-workers": ("cluster:two_workers", "PCA, two workers"),
@@ -58,6 +61,8 @@ METHODS = {
     "statsmodels": ("peers:statsmodels_pca", "statsmodels PCA"),
 }
 
+OURS = ("ours:", "cluster:", "resampling:", "paired:mca", "unattended:pca", "unattended:update")
+
 # Fits of milliseconds are repeated for this long in one process.
 IN_MEMORY_SECONDS = 0.5
 
@@ -83,7 +88,7 @@ class Contender(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        return METHODS[self.method][0].startswith(("ours:", "cluster:", "resampling:", "paired:mca"))
+        return METHODS[self.method][0].startswith(OURS)
 
     def load(self) -> Callable:
         return pkgutil.resolve_name(f"{__name__}.{METHODS[self.method][0]}")

@@ -1,5 +1,7 @@
 """What it costs only to read a table: a stream of Arrow batches from the library that we use, on its own threads."""
 
+from pathlib import Path
+
 from benchmarks.trial import Trial
 
 
@@ -13,4 +15,8 @@ def read_parquet(trial: Trial) -> None:
 def parse_csv(trial: Trial) -> None:
     import duckdb
 
-    trial.time(lambda: sum(len(batch) for batch in duckdb.read_csv(trial.input()).to_arrow_reader(2**15)))
+    def parse(path: Path) -> int:
+        with duckdb.connect() as connection:
+            return sum(len(batch) for batch in connection.read_csv(str(path)).to_arrow_reader(2**15))
+
+    trial.time(lambda: sum(map(parse, sorted(trial.store.iterdir()))))

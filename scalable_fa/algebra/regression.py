@@ -17,7 +17,7 @@ from scalable_fa.algebra.compact import AnyPanel, Compact
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.panel import Panel
-from scalable_fa.algebra.scatter import Gram, Root, Sketch
+from scalable_fa.algebra.scatter import Gram, Root, Sketch, Truncated, lost_by
 from scalable_fa.algebra.types import Array, Storable
 
 UNDETERMINED = 1e-12  # of a term's sum of squares; a combination of terms that varies less is left out
@@ -216,6 +216,11 @@ class Regressed(Storable):
         """That of both sets of rows."""
         return Regressed(self.moments.merge(other.moments), self.regression.merge(other.regression))
 
+    def reweighted(self, scale: float) -> Regressed:
+        """The same with every row's weight multiplied by `scale`."""
+        sums = {name: values * scale for name, values in vars(self.regression).items() if name != "pattern"}
+        return Regressed(self.moments.reweighted(scale), replace(self.regression, **sums))
+
     @property
     def width(self) -> int:
         """The number of features."""
@@ -226,7 +231,7 @@ class Regressed(Storable):
         if len(self.moments.mean) == self.width:
             return self.moments
         raw = self.moments.reorder(np.arange(self.width))
-        return replace(raw, scatter=Root.of(raw.scatter.matrix)) if isinstance(raw.scatter, Root) else raw
+        return replace(raw, scatter=Root.of(raw.scatter.matrix)) if type(raw.scatter) is Root else raw
 
     def reorder(self, order: Array) -> Regressed:
         """The same with the features in `order`, if the scatter is exact."""
@@ -242,6 +247,8 @@ class Regressed(Storable):
         scatter = moments.scatter
         if isinstance(scatter, Gram):
             scatter = Gram(np.pad(scatter.matrix, (0, more)))
+        elif isinstance(scatter, Truncated):
+            scatter = Truncated(np.pad(scatter.matrix, ((0, 0), (0, more))), np.pad(scatter.lost, (0, more)))
         elif isinstance(scatter, Root):
             scatter = Root(np.pad(scatter.matrix, ((0, 0), (0, more))))
         return Regressed(replace(moments, scatter=scatter, **vectors), self.regression.with_more_groups(more))
@@ -274,8 +281,10 @@ class Regressed(Storable):
             scatter = Gram((matrix + matrix.T) / 2)
             squares = scatter.matrix.diagonal()
         elif isinstance(scatter, Root):
-            scatter = Root.of(scatter.matrix[:, :width] - scatter.matrix[:, width:] @ about_mean)
-            squares = (scatter.matrix**2).sum(axis=0)
+            matrix = scatter.matrix[:, width:] @ -about_mean
+            matrix += scatter.matrix[:, :width]
+            scatter = Truncated(matrix, scatter.lost[:width]) if isinstance(scatter, Truncated) else Root.of(matrix)
+            squares = np.einsum("nd,nd->d", scatter.matrix, scatter.matrix) + lost_by(scatter)
         else:
             explained = np.where(moments.count > 0, self.regression.about(moments.mean), 0)
             squares = moments.squares - (explained * about_mean).sum(axis=0)

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 from scalable_fa.algebra.types import Array, Storable
 
 CACHE_ROWS = 2048
+TILE_COLUMNS = 4096
 
 # Rounding perturbs entry (i, j) of a Gram matrix by about eps * sqrt(S_ii S_jj), so every eigenvalue keeps a relative
 # error of eps over the least eigenvalue of the correlation matrix. These floors on that eigenvalue hold the error
@@ -112,18 +113,81 @@ class Root(Storable):
         return cls(np.asarray(np.linalg.qr(rows, mode="r")) if len(rows) > rows.shape[1] else rows)
 
     def merge(self, other: Scatter, bridge: Array) -> Scatter:
-        if isinstance(other, Gram):
+        if isinstance(other, Gram | Truncated):
             return other.merge(self, bridge)
         return Root.of(np.vstack([self.matrix, other.matrix, bridge]))
 
     def select(self, columns: Array, gain: Array) -> Root:
-        return Root(self.matrix[:, columns] * gain)
+        matrix = self.matrix.take(columns, axis=1)
+        matrix *= gain
+        return Root(matrix)
 
     def plus_row(self, row: Array) -> Root:
         return Root(np.vstack([self.matrix, row]))
 
     def times(self, factor: float) -> Root:
         return Root(self.matrix * np.sqrt(factor))
+
+
+@dataclass(frozen=True)
+class Truncated(Root):
+    """A root of only the leading directions of S, with each feature's sum of squares in the others, which is `lost`.
+
+    Brand (2002), Incremental singular value decomposition of uncertain data with missing values, ECCV.
+    """
+
+    lost: Array
+
+    @property
+    def gram(self) -> Array:
+        """S, as if what was lost were uncorrelated."""
+        return super().gram + np.diag(self.lost)
+
+    def merge(self, other: Scatter, bridge: Array) -> Scatter:
+        if isinstance(other, Gram):
+            return other.merge(self, bridge)
+        return Truncated(np.vstack([self.matrix, other.matrix, bridge]), self.lost + lost_by(other))
+
+    def select(self, columns: Array, gain: Array) -> Truncated:
+        return Truncated(super().select(columns, gain).matrix, self.lost[columns] * gain**2)
+
+    def plus_row(self, row: Array) -> Truncated:
+        return Truncated(super().plus_row(row).matrix, self.lost)
+
+    def times(self, factor: float) -> Truncated:
+        return Truncated(super().times(factor).matrix, self.lost * factor)
+
+
+def lost_by(scatter: Scatter) -> Array:
+    """Each feature's sum of squares that a scatter does not hold."""
+    return scatter.lost if isinstance(scatter, Truncated) else np.zeros(scatter.matrix.shape[1])
+
+
+def truncated(root: Root, rank: int, gain: Array) -> Truncated:
+    """A root cut to the `rank` strongest directions of its features times `gain`.
+
+    Any columns beyond those of `gain` are a design's. What they explain of the features is kept whole, so that the
+    regression on them stays exact.
+    """
+    matrix = root.matrix
+    width = len(gain)
+    design = matrix[:, width:]
+    lengths = np.linalg.norm(design, axis=0)
+    explained = (
+        scipy.linalg.orth(design[:, lengths > 0] / lengths[lengths > 0], 1e-10) if lengths.any() else design[:, :0]
+    )
+    rest = np.linalg.qr(explained, mode="complete")[0][:, explained.shape[1] :]
+    inner = np.zeros((rest.shape[1],) * 2)
+    tiles = [slice(start, min(start + TILE_COLUMNS, width)) for start in range(0, width, TILE_COLUMNS)]
+    for tile in tiles:
+        scaled = matrix[:, tile] * gain[tile]
+        scaled = rest.T @ scaled if explained.size else scaled
+        inner += scaled @ scaled.T
+    weak, strong = np.split(rest @ np.linalg.eigh(inner)[1], [max(len(inner) - rank, 0)], axis=1)
+    lost = lost_by(root).copy()
+    for tile in tiles:
+        lost[tile] += ((weak.T @ matrix[:, tile]) ** 2).sum(axis=0)
+    return Truncated(np.hstack([explained, strong]).T @ matrix, lost)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
-from scalable_fa.algebra.scatter import Gram, Scatter
+from scalable_fa.algebra.scatter import Gram, Scatter, Truncated
 from scalable_fa.algebra.types import Array, Storable
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -71,6 +71,8 @@ def decompose(covariance: Scatter, wanted: int, rounding: Array) -> tuple[Spectr
     It has at least `wanted` pairs, or all that stand above `rounding`, which is each feature's `rounding_variance`.
     The count is one more than the number of pairs when nothing lies hidden beyond the last.
     """
+    if isinstance(covariance, Truncated) and covariance.lost.any():
+        return _of_truncated(covariance, wanted), wanted + 1
     if isinstance(covariance, Gram):
         values, vectors = leading_eigenpairs(covariance.matrix, wanted)
         rest = np.trace(covariance.matrix) - values.sum()
@@ -85,6 +87,15 @@ def decompose(covariance: Scatter, wanted: int, rounding: Array) -> tuple[Spectr
     if values[-1] > floor and (rest > floor or wanted == len(rounding)):
         return Spectrum(values, vectors, float(rest) if rest > floor else 0.0), len(values) + 1
     return _to_numerical_rank(covariance, rounding)
+
+
+def _of_truncated(covariance: Truncated, wanted: int) -> Spectrum:
+    """The leading eigenpairs of an approximation, for which the inner products of its few rows are precise enough."""
+    root = covariance.matrix
+    values, left = leading_eigenpairs(root @ root.T, min(wanted, len(root)))
+    real = values > 1e-13 * values[0]
+    rest = np.vdot(root, root) - values[real].sum() + covariance.lost.sum()
+    return Spectrum(values[real], (left[real] / np.sqrt(values[real, None])) @ root, max(float(rest), 0.0))
 
 
 def _singular_pairs(root: Array) -> tuple[Array, Array]:

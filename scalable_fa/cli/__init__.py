@@ -21,6 +21,8 @@ for command in (
     applying.transform,
     applying.impute,
     applying.score,
+    applying.monitor,
+    applying.contributions,
     applying.predict,
     applying.remove,
     significance.regress,

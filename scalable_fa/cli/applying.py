@@ -129,6 +129,33 @@ def score(
 
 
 @command
+def monitor(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    running: Running,
+    reference: Annotated[
+        str | None, typer.Option(metavar="INPUT", help="Healthy rows, by which the p-values are calibrated.")
+    ] = None,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write how unusual each row is, as `t2`, `spe` and `p_value`."""
+    with opened("monitor", saved, source, output, overwrite, dim, running, reference) as (model, data):
+        healthy = reference and open_input([reference], running.reading | {"sel": None}, model.layout_)
+        sfa.write(model.monitor(data, healthy), output, overwrite)
+
+
+@command
+def contributions(
+    saved: Saved, source: Input, output: Output, running: Running, dim: Dims = None, overwrite: Overwrite = False
+) -> None:
+    """Write each entry's standardised residual, which tells the features that make a row unusual."""
+    with opened("monitor", saved, source, output, overwrite, dim, running) as (model, data):
+        sfa.write(model.contributions(data), output, overwrite)
+
+
+@command
 def predict(
     saved: Saved,
     source: Input,

@@ -28,6 +28,16 @@ def update(
     frozen: Annotated[bool, Option("--frozen", help="Keep the model, and only score the new rows.")] = False,
     score: Annotated[bool, Option("--score", help="Score the new rows before folding them in.")] = False,
     rebuild: Annotated[bool, Option("--rebuild", help="Start again from the first row.")] = False,
+    keep_rank: Annotated[
+        int | None,
+        Option(help="pca, ppca: keep only so many directions. Default, where all do not fit: 8 a component."),
+    ] = None,
+    half_life: Annotated[
+        float | None, Option(metavar="ROWS", help="A row's weight halves with every so many newer rows.")
+    ] = None,
+    start_from: Annotated[
+        str | None, Option(metavar="MODEL", help="For a new state: a saved model to score with, or to go on from.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print what was done as JSON.")] = False,
 ) -> None:
     """Fold the new rows of a growing input into a PCA, PPCA or FA model."""
@@ -43,6 +53,9 @@ def update(
             frozen=frozen,
             score=score,
             rebuild=rebuild,
+            keep_rank=keep_rank,
+            half_life=half_life,
+            start_from=start_from,
             **running.reading,
         )
     if as_json:
@@ -58,6 +71,8 @@ def _lines(outcome: Outcome, latest: str) -> Iterator[str]:
         yield f"Scored {scored['rows_scored']:,} rows into {scored['path']}"
     if record := outcome.published:
         yield f"Added {record['rows_added']:,} rows, {record['rows']:,} in all. Published {latest}"
+        if record["approximate"]:
+            yield "The model is approximate, as the state keeps only the leading directions. --rebuild makes it exact."
         if record["drift"]:
             yield f"The subspace turned by {record['drift']['subspace_degrees']:.3g} degrees."
     if not (scored or record):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.locations import shown
+from scalable_fa.engine.quiet import ignoring
 
 LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "lat_rho"}
 LATITUDE_UNITS = {"degrees_north", "degree_north", "degree_n", "degrees_n", "degreen", "degreesn"}
@@ -214,10 +214,8 @@ def sample_dimensions(dataset: xr.Dataset, dim: Hashable | Sequence[Hashable] | 
 
 def with_times(decode: Callable[..., xr.Dataset]) -> xr.Dataset:
     """Times that have no place in a calendar, such as "months since", stay numbers."""
-    with warnings.catch_warnings():
-        # None is a fault: a year 1 is often written "1-1-1", every fill value is a gap, and cftime holds any year.
-        warnings.filterwarnings("ignore", "Ambiguous reference date|variable .* has multiple fill values")
-        warnings.filterwarnings("ignore", "Unable to decode time axis into full")
+    # None is a fault: a year 1 is often written "1-1-1", every fill value is a gap, and cftime holds any year.
+    with ignoring("Ambiguous reference date|variable .* has multiple fill values|Unable to decode time axis into full"):
         try:
             return decode()
         except (ValueError, OverflowError) as error:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import math
+from typing import Any
 
 import dask
 import numpy as np
 
 from scalable_fa.data.formats.graphs import absent_within, fingerprints_within, sources_within
 from scalable_fa.data.table import Table
-from scalable_fa.engine.chunks import dense
+from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Part
+
+HASHED_AT_ONCE = 2**20  # entries
 
 
 def absent_chunks_allowed() -> bool:
@@ -22,7 +26,7 @@ def doubts_about(table: Table) -> list[str]:
     """Warnings about how an input is stored: chunks that are absent, and metadata that can be read in two ways."""
     parts = table.matrix.parts_and_weights
     doubts = [doubt for part in parts for source in sources_within(part.source) for doubt in source.doubts()]
-    if not absent_chunks_allowed() and (absent := _absent_chunks(parts)):
+    if not (table.judged_whole or absent_chunks_allowed()) and (absent := _absent_chunks(parts)):
         doubts.append(
             f"{absent}. If the store is half written, this result is wrong. "
             "If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)."
@@ -47,10 +51,22 @@ def fingerprint(table: Table) -> str:
     for part in (*table.matrix.parts, *filter(None, [table.matrix.weights])):
         for box in _probes(part):
             values = part.source[box]
-            digest.update(dense(values.compute() if part.is_graph else values, np.float64).tobytes())
+            _hash(digest, values.compute() if part.is_graph else values)
         for evidence in fingerprints_within(part.source):
             digest.update(repr(evidence).encode())
     return digest.hexdigest()
+
+
+def _hash(digest: Any, values: Any) -> None:
+    """Add values to a digest as float64 in C order, converting only a few at a time."""
+    values = values.tocsr() if is_sparse(values) else values
+    each = math.prod(values.shape[1:])
+    step = max(1, HASHED_AT_ONCE // max(each, 1))
+    for start in range(0, values.shape[0], step):
+        if each > HASHED_AT_ONCE and not is_sparse(values):
+            _hash(digest, values[start])
+        else:
+            digest.update(dense(values[start : start + step], np.float64).tobytes())
 
 
 def _probes(part: Part) -> list[Box]:

@@ -11,7 +11,7 @@ import pandas as pd
 from scalable_fa.algebra.adequacy import Adequacy, adequacy_of
 from scalable_fa.algebra.moments import ONE_ROW, Moments
 from scalable_fa.algebra.regression import Regressed
-from scalable_fa.algebra.scatter import Gram
+from scalable_fa.algebra.scatter import Gram, Truncated
 from scalable_fa.algebra.spectrum import EPSILON
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.objects import as_part
@@ -80,6 +80,25 @@ class Summary:
         known = np.where((self.moments.count > 0) & (self.moments.holes == 0), 1.0, np.nan)
         dof = self.moments.weight * (1 - 1 / self.count) if self.count > ONE_ROW else np.nan
         return self.moments.exact_scatter.gram * np.outer(known, known) / dof
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether it keeps only the leading directions of the covariance, as `update` does for wide data."""
+        return isinstance(self.moments.scatter, Truncated)
+
+    def reweighted(self, scale: float) -> Summary:
+        """Give the summary with every row's weight multiplied by a number.
+
+        Parameters
+        ----------
+        scale : float
+
+        Returns
+        -------
+        Summary
+        """
+        regressed = self.regressed and self.regressed.reweighted(scale)
+        return replace(self, moments=self.moments.reweighted(scale), regressed=regressed)
 
     def adequacy(self) -> Adequacy:
         """Tell whether the features are correlated enough for a factor analysis.

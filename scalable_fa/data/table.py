@@ -42,6 +42,7 @@ class Table:
     lazy: bool
     labels: xr.Dataset | None = None
     doubts: tuple[str, ...] = ()  # warnings about what was taken from the input, for a fit to give and to keep
+    judged_whole: bool = False  # whether the caller has already seen to any chunks that are absent
     row_index: pd.Index | None = None  # a DataFrame's
     fitted_dims: tuple[Hashable, ...] = ()  # the sample dimensions in the order of the model's fit, if it had the same
 
@@ -69,10 +70,10 @@ class Table:
         result.attrs = description(name.replace("_", " "), units)
         return self.without_lent(result.assign_coords({dim: np.arange(values.shape[-1])}) if dim else result)
 
-    def like_input(self, values: Any, title: str | None = None) -> Any:
+    def like_input(self, values: Any, title: str | None = None, units: str | None = None) -> Any:
         """Values for each sample and each of the model's features, arranged and labelled as the input is.
 
-        With a `title` they are another quantity in the input's units, and do not take its other attributes.
+        With a `title` they are another quantity, in these `units` or else the input's, without its other attributes.
         """
         if self.matrix.order is not None:
             back = np.argsort(self.matrix.order)
@@ -83,7 +84,7 @@ class Table:
             )
         if self.labels is None:
             return values
-        layout = self.layout.described(title) if title else self.layout
+        layout = self.layout.described(title, lambda field: units or field.units) if title else self.layout
         flat = replace(layout, kind="dataset").label(values, self.layout.sample_dims)
         variables = {
             name: flat[name].variable.transpose(*item.dims)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,8 +13,26 @@ from threadpoolctl import ThreadpoolController
 
 
 @cache
-def _controller() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _libraries(per_thread: bool) -> list[Any]:
+    """The BLAS libraries whose limit is each thread's own, as in MKL and builds with OpenMP; or else the others."""
+    found = ThreadpoolController().select(user_api="blas").lib_controllers
+    return [library for library in found if _is_per_thread(library) == per_thread]
+
+
+def _is_per_thread(library: Any) -> bool:
+    return library.internal_api == "mkl" or getattr(library, "threading_layer", None) == "openmp"
+
+
+@contextmanager
+def _limited(libraries: list[Any], count: int) -> Iterator[None]:
+    before = [library.num_threads for library in libraries]
+    try:
+        for library in libraries:
+            library.set_num_threads(count)
+        yield
+    finally:
+        for library, threads in zip(libraries, before, strict=True):
+            library.set_num_threads(threads)
 
 
 class _Holders:
@@ -22,23 +40,29 @@ class _Holders:
 
     lock = threading.Lock()
     count = 0
-    limit: Any = None
+    threads = 1
+    limit = ExitStack()
 
 
 @contextmanager
 def blas_threads(count: int = 1) -> Iterator[None]:
-    """A context in which BLAS uses `count` threads.
+    """A context in which BLAS uses `count` threads, or as many as it does in a context that is open already.
 
-    The limit is process-wide, so the first to enter sets it and the last to leave lifts it.
+    Where the limit is the whole process's, the first to enter sets it and the last to leave lifts it.
     """
-    with _Holders.lock:
-        if not _Holders.count:
-            _Holders.limit = _controller().limit(limits=count)
-        _Holders.count += 1
-    try:
-        yield
-    finally:
+    with ExitStack() as stack:
         with _Holders.lock:
-            _Holders.count -= 1
-            if not _Holders.count:
-                _Holders.limit.restore_original_limits()
+            _Holders.count += 1
+            stack.callback(_leave)
+            if _Holders.count == 1:
+                _Holders.threads = count
+                _Holders.limit.enter_context(_limited(_libraries(per_thread=False), count))
+        with _limited(_libraries(per_thread=True), _Holders.threads):
+            yield
+
+
+def _leave() -> None:
+    with _Holders.lock:
+        _Holders.count -= 1
+        if not _Holders.count:
+            _Holders.limit.close()

@@ -228,4 +228,7 @@ class Blocks:
         self._keep_on_workers(task_blocks)
         graph, root, leaves = self._graphs.reduction(kernel, task_blocks, needs)
         threads = self.schedule.threads  # a tight budget allows fewer than there are cores
-        return run(graph, [root], leaves, advance, self.resources.client, threads, self.resources.threads // threads)[0]
+        if not self._reads():  # and a remote source calls for more, but only while it is being read
+            threads = min(threads, self.resources.threads)
+        cores_each = max(1, self.resources.threads // threads)
+        return run(graph, [root], leaves, advance, self.resources.client, threads, cores_each)[0]

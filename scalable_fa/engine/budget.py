@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import sys
 from dataclasses import dataclass
-from functools import cache, reduce
-from pathlib import Path
+from functools import reduce
 from typing import Any
 
 import dask
 import numpy as np
-import psutil
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes, parse_bytes
 
+from scalable_fa.engine.limits import memory_limit, running_worker
 from scalable_fa.engine.matrix import Chunks, Matrix
 from scalable_fa.engine.scratch import free_space, scratch_folder
 
@@ -28,6 +26,9 @@ BASELINE = (320 if "numba" in sys.modules else 240) * MIB
 SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
 BLOCK_BYTES = 8 * MIB  # enough work to hide the cost of a task
 PANEL_BYTES = 8 * MIB
+READING_THREADS = (16, 12, 8, 6, 4, 3)  # for a remote source, so that some compute while the others wait
+WAITING_SHARE = 0.9  # of the budget, that so many may take
+REMOTE_BLOCK_BYTES = 64 * MIB  # on a cluster, whose threads are fixed
 MOST_BLOCKS = 2**20
 MOST_TASKS = 4096  # in a pass
 COPIES = 3  # of a block as it is read: the stored bytes, the decoded chunk and the assembled rows
@@ -58,18 +59,22 @@ class Resources:
 
     @classmethod
     def find(cls, local: bool = False) -> Resources:
-        """The resources of the active cluster; or of this machine, if there is none or `local` is set."""
+        """The resources of the active cluster; or of this machine, if there is none or `local` is set.
+
+        Within a task, this machine is that task's share of its worker.
+        """
         given = _configured_size("memory", "memory budget", 1)
         client = None if local else active_client()
-        own = given or int(SHARE * _memory_limit())
+        worker = running_worker()
+        own = given or (int(SHARE * memory_limit()) if worker is None else _share_of(worker))
         workers = list(client.scheduler_info(n_workers=-1)["workers"].values()) if client else []
         if not workers:
-            threads = dask.config.get("num_workers", None) or CPU_COUNT
+            threads = (dask.config.get("num_workers", None) or CPU_COUNT) if worker is None or client else 1
             return cls(own, threads, own, client, threads)
-        limit = min(SHARE * worker["memory_limit"] or own for worker in workers)
-        threads = [worker["nthreads"] for worker in workers]
+        limit = min(SHARE * other["memory_limit"] or own for other in workers)
+        threads = [other["nthreads"] for other in workers]
         memory = given or max(int(limit), BASELINE + 128 * MIB)
-        spills = all(0 < int(SHARE * worker["memory_limit"]) <= 1.01 * memory for worker in workers)
+        spills = all(0 < int(SHARE * other["memory_limit"]) <= 1.01 * memory for other in workers)
         return cls(memory, max(threads), own, client, sum(threads), spills)
 
     @property
@@ -85,6 +90,12 @@ class Resources:
         if self.client is None:
             return free_space(scratch_folder()) // 2
         return min(self.client.run(_free_on_worker, on_error="ignore").values(), default=0) // 2
+
+
+def _share_of(worker: Any) -> int:
+    """The budget of one of a worker's threads."""
+    room = SHARE * (worker.memory_manager.memory_limit or memory_limit()) - BASELINE
+    return BASELINE + max(int(room / worker.state.nthreads), 128 * MIB)
 
 
 def _free_on_worker(dask_worker: Any) -> int:
@@ -103,27 +114,6 @@ def _configured_size(name: str, title: str, least: int) -> int | None:
     if size < least or isinstance(setting, bool) or setting == "":
         raise ValueError(f'The {title} {setting!r} is not a size. Give one such as "4GiB".')
     return size
-
-
-def _memory_limit() -> int:
-    """The least of the machine's, the container's and the Slurm job's memory.
-
-    Importing distributed for its own answer would take 0.5 s.
-    """
-    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
-    job = (int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) * MIB
-    return min(filter(None, [job, *_machine_limits()]))
-
-
-@cache
-def _machine_limits() -> list[int]:
-    """Physical memory, and the limits of this process's control group and those above it, as PBS and Docker set."""
-    files = [Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
-    if (membership := Path("/proc/self/cgroup")).exists():
-        own = Path(membership.read_text().strip().rpartition(":/")[2])
-        files += [Path("/sys/fs/cgroup", group, "memory.max") for group in (own, *own.parents)]
-    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
-    return [psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())]
 
 
 @dataclass(frozen=True)
@@ -202,10 +192,16 @@ def schedule(
     if resources.client:
         least_blocks = max(least_blocks, 4 * resources.slots)
     target = _target_rows(matrix, needs, least_blocks, resources.slots)
+    if resources.client and any(part.remote for part in matrix.parts):  # a block's chunks are asked for at once
+        target = max(
+            target, min(REMOTE_BLOCK_BYTES * matrix.shape[0] // matrix.nbytes, matrix.shape[0] // least_blocks)
+        )
     if resources.client:  # a worker's threads are not ours to turn down
         thread_counts = [resources.threads]
     else:
         thread_counts = sorted({math.ceil(resources.threads / 2**halvings) for halvings in range(12)}, reverse=True)
+    if not resources.client and any(part.remote for part in matrix.parts):
+        thread_counts = [count for count in READING_THREADS if count > resources.threads] + thread_counts
     regroupings = [regroup_first, not regroup_first] if any(part.chunks for part in matrix.parts) else [False]
     solver = BASELINE + max(need.solver for need in needs)
     least = math.inf
@@ -214,7 +210,11 @@ def schedule(
             rows = max(1, target // shrink, matrix.shape[0] // MOST_BLOCKS)
             chunks = fixed.chunks if fixed else _block_lengths(matrix, rows, regroup)
             peak = _peak(matrix, needs, chunks, threads, regroup, resources)
-            if peak <= resources.memory and solver <= resources.driver_memory:
+            # Threads that only wait must leave room for a copy, and are not worth smaller blocks.
+            room = (
+                resources.memory if threads <= resources.threads else WAITING_SHARE * resources.memory * (shrink == 1)
+            )
+            if peak <= room and solver <= resources.driver_memory:
                 return Schedule(chunks, threads, regroup, peak)
             least = min(least, peak)
     raise _refusal(matrix, needs, int(max(solver, least)), resources)

@@ -20,7 +20,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from scalable_fa.algebra.types import Array, Storable
-from scalable_fa.engine.files import exclusive, naming_failures, replacing
+from scalable_fa.engine.files import naming_failures, replacing
+from scalable_fa.engine.locks import exclusive
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
@@ -64,9 +65,7 @@ class Checkpoint:
         if "://" in str(folder):
             raise ValueError("A checkpoint must be a folder on a local or shared disk, not a URL.")
         path = Path(folder).expanduser()
-        with naming_failures(f"the checkpoint {path}"):
-            path.mkdir(parents=True, exist_ok=True)
-        with exclusive(path / "lock", f"the checkpoint {folder}"):
+        with exclusive(path, f"the checkpoint {folder}"):
             checkpoint = cls(path)
             if not (path / "identity.npz").exists() and any(path.glob("*.npz")):
                 raise ValueError(

@@ -1,30 +1,21 @@
-"""Files that other runs may be looking at: locking them, and replacing them in one step."""
+"""Files that other runs may be looking at: replacing them in one step."""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock, Timeout
+# What a file system answers when it has no such call. The last is Cray's.
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK, 524}
 
 
 class TryLaterError(RuntimeError):
     """Another run holds a lock, or the input is still being written. The same call may succeed later."""
-
-
-@contextmanager
-def exclusive(lock: Path, what: object) -> Iterator[None]:
-    """Hold the file `lock`, or raise `TryLaterError` about `what` if another run does."""
-    try:
-        held = FileLock(lock, timeout=0).acquire()
-    except Timeout:
-        raise TryLaterError(f"Another run is using {what}. Try again when it has ended.") from None
-    with held:
-        yield
 
 
 @contextmanager
@@ -49,7 +40,7 @@ def replacing(path: Path, locked: bool = False) -> Iterator[IO[bytes]]:
         with draft.open("wb") as stream:
             yield stream
             stream.flush()
-            os.fsync(stream.fileno())
+            _sync(stream.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)  # on a full disk, the room that it took is needed
@@ -80,8 +71,18 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    # A folder may be one that can be written but not read, and some mounts refuse to flush any.
+    with suppress(*([OSError] if path.is_dir() else [])):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise

@@ -28,7 +28,8 @@ class Part:
     in Dask's form, it is only ever read in whole chunks. `in_memory` sources cost nothing to read. A `gathered` Dask
     array has chunks that were parked on disk, and may be sliced anywhere once all of them are. `order` is that in
     which the feature axes are flattened, if it is not the source's. `excess_bytes` is the most that a read decodes at
-    once and then discards, as where the source is a small part of each stored chunk.
+    once and then discards, as where the source is a small part of each stored chunk. A read of a `remote` source
+    is mostly waiting.
     """
 
     source: Any
@@ -37,6 +38,7 @@ class Part:
     gathered: bool = False
     order: tuple[int, ...] | None = None
     excess_bytes: int = 0
+    remote: bool = False
 
     @property
     def sample_shape(self) -> tuple[int, ...]:

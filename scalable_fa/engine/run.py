@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import dask
@@ -17,6 +17,7 @@ from dask.order import order
 from dask.task_spec import Task, TaskRef
 
 from scalable_fa.engine.blas import blas_threads
+from scalable_fa.engine.quiet import ignoring
 from scalable_fa.engine.waiting import gather
 
 
@@ -125,12 +126,12 @@ def run_in_batches(
             future.release()
 
 
-def sending_parameters() -> dask.config.set:
+def sending_parameters() -> AbstractContextManager[None]:
     """A context without Dask's warning about large graphs.
 
     Parameters travel inside the graph on purpose: unlike scattered data, they then outlive any worker.
     """
-    return dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GiB"})
+    return ignoring("Sending large graph")
 
 
 def _forget(_: Any) -> None:

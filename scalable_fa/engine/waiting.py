@@ -6,11 +6,14 @@ import asyncio
 import concurrent.futures
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import dask
 from dask.utils import format_time, parse_timedelta
+
+from scalable_fa.engine.limits import running_worker
 
 WAIT = 60.0  # seconds
 WAIT_IN_QUEUE = 3600.0  # while a cluster object has asked a batch system for workers
@@ -42,9 +45,10 @@ def gather(client: Any, futures: Sequence[Any], meanwhile: Callable[[], None] = 
     pending = asyncio.run_coroutine_threadsafe(gathering, client.loop.asyncio_loop)
     watch = _Watch(client)
     try:
-        while not concurrent.futures.wait([pending], GLANCE).done:
-            meanwhile()
-            watch.check()
+        with _standing_aside():
+            while not concurrent.futures.wait([pending], GLANCE).done:
+                meanwhile()
+                watch.check()
         return pending.result()
     except KilledWorker as error:
         raise RuntimeError(
@@ -58,6 +62,19 @@ def gather(client: Any, futures: Sequence[Any], meanwhile: Callable[[], None] = 
     finally:
         for future in futures:  # which also ends the gathering; cancelling that would log a traceback
             future.release()
+
+
+@contextmanager
+def _standing_aside() -> Iterator[None]:
+    """Within a task, give the worker its thread back while waiting, as it may have no other."""
+    from distributed import rejoin, secede
+
+    with ExitStack() as stack:
+        if running_worker() is not None:
+            with suppress(KeyError):  # the task has done so itself
+                secede()
+                stack.callback(rejoin)
+        yield
 
 
 class _Watch:
@@ -79,6 +96,8 @@ class _Watch:
             self.staffed = now
             self.announced = False
             return
+        if failure := getattr(self.client.cluster, "failure", None):  # which a cluster of batch jobs may set
+            raise RuntimeError(failure)
         limit = wait_timeout(WAIT_IN_QUEUE if self._queued() else WAIT)
         if now - self.staffed > limit:
             raise TimeoutError(

@@ -53,7 +53,7 @@ class Decomposition(Model):
         unmatched = np.setdiff1d(np.arange(self.n_components_), ours)
         matched = np.r_[cosines[theirs, ours], np.full(len(unmatched), np.nan)]
         fitted = rearranged(self.fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
-        return copy.deepcopy(self._holding(fitted | {"congruence_": np.abs(matched)}))
+        return self._holding(fitted | {"congruence_": np.abs(matched)})._detached()
 
     def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
         """Map how another field varies with each component, in one pass over it.
@@ -97,6 +97,11 @@ class Decomposition(Model):
         signs = np.ones(self.n_components_)
         signs[self._numbers(components, "components")] = -1
         return copy.deepcopy(self._holding(rearranged(self.fitted_attributes(), np.arange(len(signs)), signs)))
+
+    def _detached(self) -> Self:
+        """A deep copy, but for any summary, which never changes and may be large."""
+        summary = vars(self).get("summary_")
+        return copy.deepcopy(self, {id(summary): summary})
 
     def _numbers(self, given: Any, name: str) -> Array:
         """One component's number, or several, checked."""

@@ -25,6 +25,7 @@ from scalable_fa.engine.blas import blas_threads
 from scalable_fa.engine.blocks import Tally
 from scalable_fa.engine.budget import Resources
 from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.engine.limits import running_worker
 from scalable_fa.models import anomalies
 from scalable_fa.models.checks import check_limit, generator_of
 from scalable_fa.solvers.passes import Passes
@@ -82,7 +83,9 @@ class Input:
         `gaps_possible`.
         """
         matrix = self.table.matrix
-        setting = Setting(matrix, Resources.find(), saving is not None, gaps_possible)
+        # Within a task, rows in memory are fitted there and then: the cluster is busy with such tasks.
+        resources = Resources.find(local=matrix.in_memory and running_worker() is not None)
+        setting = Setting(matrix, resources, saving is not None, gaps_possible)
         strategy = choose(routes, setting)
         generator = generator_of(random_state)
         threads = blas_threads() if matrix.shape[1] <= ONE_BLAS_THREAD_TO else nullcontext()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -31,14 +32,15 @@ from scalable_fa.models.checks import check_choice, check_limit
 from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.description import Sheet
 from scalable_fa.models.fitting import Fitted, Input, as_warnings, naming_features
+from scalable_fa.models.monitoring import Monitored
 from scalable_fa.solvers.anomalies import without_passes
 from scalable_fa.solvers.passes import FirstPass, TooFewRowsError
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.routes import batch_route, for_anomalies
+from scalable_fa.solvers.routes import Route, Shape, batch_route, for_anomalies
 from scalable_fa.solvers.surveying import survey
 
 
-class Linear(Decomposition):
+class Linear(Monitored, Decomposition):
     """A model that needs no more of complete data than a `Summary`, and whose components can be rotated."""
 
     keeps_summary: ClassVar[bool] = True
@@ -98,12 +100,16 @@ class Linear(Decomposition):
                 'had gaps, or has lost leading components. Use fit on all the rows, or start again with solver="auto" '
                 "and partial_fit."
             )
+        if earlier is not None and earlier.is_truncated:
+            raise ValueError(
+                "partial_fit is exact, and this model keeps only the leading directions of its rows. Go on with update."
+            )
         if earlier is not None:
             self._check_removal(earlier)
         if isinstance(X, Summary):
             batch, store_notes, passes = X, list[Note](), 0
         else:
-            batch, store_notes, passes = self._summarize(X, sample_weight, self.summary_form, earlier)
+            batch, store_notes, passes = self.summarize_batch(X, sample_weight, earlier)
         total = batch if earlier is None else earlier + batch
         self._check_removal(total)
         fitted: Fitted = {}
@@ -117,10 +123,27 @@ class Linear(Decomposition):
         passes += before.get("n_passes_", 0)
         return self._publish(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes)
 
-    def _summarize(
-        self, X: Any, sample_weight: Any, form: str, earlier: Summary | None
+    def summarize_batch(
+        self, X: Any, sample_weight: Any, earlier: Summary | None, route_for: Callable[[Shape], Route] | None = None
     ) -> tuple[Summary, list[Note], int]:
-        """A batch's summary, with the earlier rows' order of features; the notes on its store; and the passes made."""
+        """Reduce some rows to a summary that can join an earlier one. The model is not changed.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+        sample_weight : array with one value for each sample, or None
+        earlier : Summary or None
+            It sets the order of the features, and the groups of any climatology.
+        route_for : callable, optional
+            From the rows' shape to the route of their pass. By default, one with room for the whole covariance.
+
+        Returns
+        -------
+        summary : Summary
+        notes : list
+            On the rows' store.
+        passes : int
+        """
         X, sample_weight = parted_from_weights(X, sample_weight, earlier.layout if earlier else None)
         if earlier is None:
             table = open_table(X, self.dim)
@@ -132,7 +155,8 @@ class Linear(Decomposition):
         if scheme is not None:
             scheme = earlier.scheme if earlier and earlier.scheme else scheme.begun_on(table)
         design = scheme.design(table, growing=True) if scheme else None
-        with data.passes([for_anomalies(batch_route(form, data.shape), data.shape, design)], layout=layout) as passes:
+        route = route_for(data.shape) if route_for else batch_route(str(self.summary_form), data.shape)
+        with data.passes([for_anomalies(route, data.shape, design)], layout=layout) as passes:
             (found,) = survey(passes, replace(self.treatment(layout), design=design))
         summary = Summary(found.raw() if design else found, layout, passes.epsilon, period=period_of(table))
         summary = replace(summary, sampling=self.weighting == "sampling")

@@ -29,6 +29,8 @@ def overview(model: Any) -> dict[str, str]:
         "components": f"{model.n_components_}",
         "solver": f"{model.solver_}: {passes}, {iterations}, {'converged' if model.converged_ else 'NOT converged'}",
     }
+    if "update_" in fitted and fitted["update_"]["record"].get("approximate"):
+        lines["solver"] = "approximate, from the leading directions that update keeps"
     if masked:
         lines["data"] += f" ({masked:,} masked)"
     if model.is_rotated:

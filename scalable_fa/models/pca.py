@@ -199,6 +199,9 @@ class PCA(Density, Divisible, Linear):
         """The factor from a variance with ddof=0 to one with ddof=1."""
         return self.n_samples_ / (self.n_samples_ - 1)
 
+    def _t2_scale(self) -> float:
+        return 1 / self._unbiased
+
     def _deviation(self) -> Array:
         return np.sqrt(self.feature_variance_ * self._unbiased)
 

@@ -30,6 +30,7 @@ ABLE: dict[str, Any] = {
     "transform": Model | Paired,
     "regress": Decomposition | Paired,
     "bootstrap": Linear,
+    "monitor": Linear,
     "impute": Generative,
     "score": Density,
     "predict": MixtureOfFactorAnalyzers,

@@ -15,11 +15,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 import zarr
+from zarr.buffer import default_buffer_prototype
 from zarr.storage import StorePath
 
 from scalable_fa.data.formats.internals import wait_for
 from scalable_fa.data.layout import Field, Layout, renamed
-from scalable_fa.data.locations import shown
+from scalable_fa.data.locations import is_zarr, shown
+from scalable_fa.data.network import each, fetch
 from scalable_fa.data.output.publishing import PathLike, publish, readable
 from scalable_fa.data.output.storable import plain, stacked_levels, storable
 from scalable_fa.data.output.to_zarr import consolidating
@@ -193,17 +195,28 @@ def _digest(content: dict[str, Any]) -> int:
 
 def load(path: PathLike, classes: dict[str, type], storage_options: dict[str, Any] | None = None) -> Any:
     """Read a model of one of `classes`, check it for damage, and bring it up to the newest format."""
+    for pause in (0.05, 0.2, 0.5):
+        try:
+            return _load(path, classes, storage_options)
+        except DamagedModelError:  # or replaced by an update while it was being read
+            time.sleep(pause)
+    return _load(path, classes, storage_options)
+
+
+def _content(files: Any, path: str) -> bytes | None:
     try:
-        return _load(path, classes, storage_options)
-    except DamagedModelError:  # or replaced by an update while it was being read
-        time.sleep(0.05)
-        return _load(path, classes, storage_options)
+        return fetch(files, path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, Any] | None) -> Any:
-    store = readable(path, storage_options)
+    """The model is made from the very bytes that were checked, and nothing is listed, so no cache can mix two."""
+    files, folder = readable(path, storage_options)
+    root = _content(files, f"{folder}/zarr.json")
     try:
-        content: dict[str, Any] = dict(zarr.open(store, mode="r").attrs)
+        is_other = root is None and is_zarr(files, folder)
+        content: dict[str, Any] = {} if is_other else dict(json.loads(root or b"").get("attributes", {}))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedModelError(
             f"The model at {shown(path)} is damaged: its zarr.json cannot be read ({error})."
@@ -216,21 +229,29 @@ def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, A
             f"scalable-fa reads ({FORMAT_VERSION}). Upgrade scalable-fa."
         )
     try:
-        stored = _read(store, content)
-        # The checksums come last, so that they also notice a replacement.
-        found = {**_checksums(store), "description": _digest(content)}
-        changed = [key for key, value in content["checksums"].items() if found.get(key) != value]
+        keys = [key for key in content["checksums"] if key != "description" and ".." not in key.split("/")]
+        keys.append("coordinates/zarr.json")
+        found = dict(zip(keys, each(lambda key: _content(files, f"{folder}/{key}"), keys), strict=True))
+        held = {key: value for key, value in found.items() if value is not None}
+        sums = {key: zlib.crc32(value) for key, value in held.items()} | {"description": _digest(content)}
+        changed = [key for key, value in content["checksums"].items() if sums.get(key) != value]
+        stored = None if changed else _read(_in_memory(held | {"zarr.json": root or b""}), content)
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, FileNotFoundError) as error:
         raise DamagedModelError(
             f"The model at {shown(path)} is damaged ({error!r}). Copy it again, or refit."
         ) from None
-    if changed:
+    if stored is None:
         raise DamagedModelError(
             f"The model at {shown(path)} is damaged: {changed[0]} is missing or changed. Copy it again, or refit."
         )
     for version in range(content["format_version"], FORMAT_VERSION):
         stored = MIGRATIONS[version](stored)
     return _rebuild(stored, classes[stored.model])
+
+
+def _in_memory(contents: dict[str, bytes]) -> Any:
+    buffer = default_buffer_prototype().buffer
+    return zarr.storage.MemoryStore({key: buffer.from_bytes(value) for key, value in contents.items()}, read_only=True)
 
 
 def _read(store: Any, content: dict[str, Any], group: str | None = None) -> Stored:

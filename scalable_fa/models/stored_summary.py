@@ -12,7 +12,7 @@ import xarray as xr
 from scalable_fa.algebra.fills import Fills
 from scalable_fa.algebra.moments import Moments
 from scalable_fa.algebra.regression import Regressed, Regression
-from scalable_fa.algebra.scatter import Gram, Root
+from scalable_fa.algebra.scatter import Gram, Root, Truncated
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.seasons import Scheme
 from scalable_fa.data.summary import Summary, assumption_of
@@ -34,6 +34,8 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
     moments = regressed.moments if regressed else summary.moments
     variables: dict[str, Any] = {name: ("feature", getattr(moments, name)) for name in MOMENT_VECTORS}
     variables["scatter" if moments.form == "gram" else "root"] = (("row", "feature"), moments.exact_scatter.matrix)
+    if isinstance(moments.scatter, Truncated):
+        variables["lost"] = ("feature", moments.scatter.lost)
     if moments.fills is not None:
         variables |= {f"fill_{name}": ("fill", vector) for name, vector in vars(moments.fills).items()}
     attrs = {
@@ -61,6 +63,7 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
 def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
     """The summary that `summary_to_dataset` stored, in this or an earlier release."""
     scatter = Gram(dataset["scatter"].values) if "scatter" in dataset else Root(dataset["root"].values)
+    scatter = Truncated(scatter.matrix, dataset["lost"].values) if "lost" in dataset else scatter
     vectors: dict[str, Any] = {name: dataset[name].values for name in MOMENT_VECTORS}
     attrs = dataset.attrs
     fills = {str(name).removeprefix("fill_"): item.values for name, item in dataset.items() if "fill" in item.dims}

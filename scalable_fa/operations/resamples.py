@@ -20,6 +20,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget import MIB
 from scalable_fa.engine.matrix import Part
+from scalable_fa.engine.quiet import ignoring
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.fitting import Input
@@ -123,8 +124,7 @@ def _draft(model: Linear) -> Any:
 
 def _fitted(draft: Any, columns: Array, X: Any, **options: Any) -> Resample:
     """One resample's fit. Its warnings would only repeat the model's, or be about that one draw."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with ignoring():
         try:
             return Resample.of(draft.fit(X, **options), columns)
         except TooFewRowsError:

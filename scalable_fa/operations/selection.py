@@ -13,6 +13,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import ParameterGrid
 
 from scalable_fa.algebra.coverage import too_few
@@ -25,6 +26,7 @@ from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
 from scalable_fa.data.weights import row_values
+from scalable_fa.engine.quiet import ignoring
 from scalable_fa.models.anomalies import scheme_for
 from scalable_fa.models.checks import check_choice, generator_of
 from scalable_fa.models.fitting import Input, as_warnings
@@ -144,8 +146,7 @@ def _by_likelihood(
     used = set()
     thin = False
     for setting, candidate in zip(settings, candidates, strict=True):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with ignoring():
             rows.append({**setting, **splits.assess(candidate)})
         thin |= _is_thin(candidate)
         used.add((round(candidate.n_samples_, 6), int(np.isnan(candidate.mean_).sum())))
@@ -153,16 +154,12 @@ def _by_likelihood(
             raise ValueError("These candidates use different rows or features, so their likelihoods do not compare.")
         loss = (False, -rows[-1]["cv"]) if criterion == "cv" else (_saturated(candidate), rows[-1][criterion])
         if best is None or loss < best[0]:
-            best = (
-                loss,
-                candidate,
-                {str(item.message): item.message for item in caught if str(item.message) in candidate.warnings_},
-            )
+            best = (loss, candidate)
         else:
             candidate.__dict__.clear()  # a grid of large models must not be held at once
     assert best is not None
-    for warning in best[2].values():
-        warnings.warn(warning, stacklevel=3)
+    for text in best[1].warnings_:
+        warnings.warn(text, ConvergenceWarning if "not converge" in text else UserWarning, stacklevel=3)
     if thin and criterion != "cv":
         warnings.warn(
             f"Gaps leave some features with too few values for {criterion.upper()}, which assumes many for each "

@@ -21,6 +21,7 @@ from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.output.storable import plain
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Table, open_table
+from scalable_fa.engine.quiet import ignoring
 from scalable_fa.models.checks import generator_of
 from scalable_fa.models.fitting import Input
 from scalable_fa.models.mixins import Generative
@@ -169,7 +170,7 @@ def select_by_imputing(
     for hiding in tests:
         smaller: dict[str, Any] = {}
         for at in order:
-            with warnings.catch_warnings(action="ignore"):  # the fit to all the data will give those that hold for it
+            with ignoring():  # the fit to all the data will give those that hold for it
                 model = clone(candidates[at]).fit(
                     with_hidden(data.table, hiding),
                     checkpoint=folder(f"{at}-{hiding.fold}"),

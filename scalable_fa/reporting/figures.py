@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ import numpy as np
 
 from scalable_fa import plot
 from scalable_fa.algebra.types import Array
+from scalable_fa.engine.quiet import ignoring
 from scalable_fa.models.assessing import Assessment
 from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.ica import ICA
@@ -48,9 +48,8 @@ class Picture:
 
 def picture(caption: str, draw: Callable[..., Any]) -> Picture:
     figure, buffer = require("matplotlib.figure").Figure(layout="compressed"), io.BytesIO()
-    with warnings.catch_warnings():
-        # The font lacks some scripts. The tables, which the browser sets, still show such names.
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+    # The font lacks some scripts. The tables, which the browser sets, still show such names.
+    with ignoring("Glyph .* missing from"):
         draw(ax=figure)
         figure.savefig(buffer, format="png", dpi=DOTS_PER_INCH, metadata={"Software": None})
     return Picture(caption, base64.b64encode(buffer.getvalue()).decode(), round(90 * figure.get_figwidth()))

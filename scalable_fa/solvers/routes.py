@@ -203,8 +203,18 @@ def information_route(shape: Shape, count: int) -> Route:
 def batch_route(form: str, shape: Shape) -> Route:
     """One pass over a batch whose moments join earlier ones, so that there must be room for all D x D of them."""
     route = spectral_route("moments", form, shape, None)
-    remedy = route.remedy and "Use fit on all the rows, which builds no D x D matrix."
+    remedy = route.remedy and (
+        "Use fit on all the rows, which builds no D x D matrix; or for PCA and PPCA update, which then keeps only the "
+        "leading directions (keep_rank)."
+    )
     return replace(route, needs=(*route.needs, square_needs(form, shape[1])), remedy=remedy)
+
+
+def slice_route(shape: Shape, rank: int) -> Route:
+    """One pass over a few rows, which join a root that is truncated to so many."""
+    needs = survey_needs("root", shape)
+    held = 3 * (shape[0] + rank) * shape[1] * FLOAT
+    return Route("moments", "root", (replace(needs, solver=held, between=held // 2),), 1, remedy="Lower keep_rank.")
 
 
 def folds_route(form: str, shape: Shape, folds: int) -> Route:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.saturated import Normal, Saturated, pair_weights
 from scalable_fa.algebra.scatter import Gram, well_conditioned
+from scalable_fa.algebra.types import Storable
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.routes import saturated_route
 
@@ -40,46 +42,58 @@ def saturated(first: FirstPass, passes: Passes | None, tol: float = TOLERANCE) -
         )
     passes = require_passes(passes)
     passes.reroute(saturated_route(passes.shape))
-    return passes.checkpoint.once("saturated", partial(_by_em, passes, scaling, first.moments.weight, tol))
+    pair_weight = passes.checkpoint.once("pairs", partial(_pair_weight, passes, scaling))
+    start = SaturatedSearch(Saturated(np.zeros(width), np.eye(width), -np.inf, pair_weight, converged=False))
+    cycle = partial(_cycle, partial(_step, passes, scaling, first.moments.weight), tol)
+    return passes.checkpoint.iterate("saturated", lambda: start, cycle, lambda search: search.finished).found
 
 
-def _by_em(passes: Passes, scaling: Scaling, weight: float, tol: float) -> Saturated:
+@dataclass(frozen=True)
+class SaturatedSearch(Storable):
+    """EM's estimate after so many `cycles`, and the `longest` leap that it may take next."""
+
+    found: Saturated
+    cycles: int = 0
+    longest: float = 1.0
+    finished: bool = False
+
+
+def _step(passes: Passes, scaling: Scaling, weight: float, normal: Normal) -> tuple[Normal, float]:
+    """The next estimate, and the likelihood of this one."""
+    if not well_conditioned(normal.covariance, COLLAPSED):
+        raise ValueError(
+            "With these gaps the covariance has no maximum-likelihood estimate: some features are observed too "
+            "seldom, or one is a combination of others, as a total score is. Leave out such features."
+        )
+    sums = passes.blocks.reduce(partial(normal.expect, scaling), passes.route.needs[-1], "covariance by EM")
+    return normal.improved(sums, weight), float(sums.terms[2]) / weight
+
+
+def _cycle(step: Callable[[Normal], tuple[Normal, float]], tol: float, search: SaturatedSearch) -> SaturatedSearch:
     """Two steps of EM, a leap along the curve through them, and a step from there unless the leap did harm.
 
     Varadhan and Roland (2008), Simple and globally convergent methods for accelerating the convergence of any EM
     algorithm, Scand. J. Statist. 35.
     """
-    needs = passes.route.needs[-1]
-
-    def step(normal: Normal) -> tuple[Normal, float]:
-        """The next estimate, and the likelihood of this one."""
-        if not well_conditioned(normal.covariance, COLLAPSED):
-            raise ValueError(
-                "With these gaps the covariance has no maximum-likelihood estimate: some features are observed too "
-                "seldom, or one is a combination of others, as a total score is. Leave out such features."
-            )
-        sums = passes.blocks.reduce(partial(normal.expect, scaling), needs, "covariance by EM")
-        return normal.improved(sums, weight), float(sums.terms[2]) / weight
-
-    pair_weight = _pair_weight(passes, scaling)
-    width = len(scaling.columns)
-    normal = Normal(np.zeros(width), np.eye(width))
-    longest = 1.0
-    for cycle in range(MOST_CYCLES + 1):
-        once, likelihood = step(normal)
-        move = once.packed() - normal.packed()
-        converged = bool(np.abs(move).max() < tol)
-        if converged or cycle == MOST_CYCLES:
-            break
-        twice, to_beat = step(once)
-        bend = twice.packed() - once.packed() - move
-        length = float(np.clip(np.linalg.norm(move) / (np.linalg.norm(bend) + 1e-300), 1, longest))
-        packed = normal.packed() + 2 * length * move + length**2 * bend
-        leap = Normal(packed[0], packed[1:])
-        landed, reached = step(leap) if well_conditioned(leap.covariance, COLLAPSED) else (twice, -np.inf)
-        normal = landed if reached >= to_beat else twice
-        longest = max(longest, 4 * length) if reached >= to_beat else max(1, length / 2)
-    return Saturated(normal.mean, normal.covariance, likelihood, pair_weight, converged)
+    normal = Normal(search.found.mean, search.found.covariance)
+    once, likelihood = step(normal)
+    move = once.packed() - normal.packed()
+    converged = bool(np.abs(move).max() < tol)
+    if converged or search.cycles == MOST_CYCLES:
+        return replace(
+            search, found=replace(search.found, log_likelihood=likelihood, converged=converged), finished=True
+        )
+    twice, to_beat = step(once)
+    bend = twice.packed() - once.packed() - move
+    length = float(np.clip(np.linalg.norm(move) / (np.linalg.norm(bend) + 1e-300), 1, search.longest))
+    packed = normal.packed() + 2 * length * move + length**2 * bend
+    leap = Normal(packed[0], packed[1:])
+    landed, reached = step(leap) if well_conditioned(leap.covariance, COLLAPSED) else (twice, -np.inf)
+    best = landed if reached >= to_beat else twice
+    longest = max(search.longest, 4 * length) if reached >= to_beat else max(1, length / 2)
+    return SaturatedSearch(
+        replace(search.found, mean=best.mean, covariance=best.covariance), search.cycles + 1, longest
+    )
 
 
 def _pair_weight(passes: Passes, scaling: Scaling) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,13 +11,13 @@ import dask.threaded
 import numpy as np
 from dask.task_spec import Task
 from sklearn.cluster import KMeans, kmeans_plusplus
-from sklearn.exceptions import ConvergenceWarning
 
 from scalable_fa.algebra.em import NOISE_MODELS
 from scalable_fa.algebra.gaussian import Factors
 from scalable_fa.algebra.panel import Rows
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blas import blas_threads
+from scalable_fa.engine.quiet import ignoring
 from scalable_fa.solvers.em import EM, Climb, in_memory
 
 TRIAL = (1e-3, 12)  # a tolerance and steps: enough to tell a promising start from a poor one
@@ -175,8 +174,7 @@ def _local_plane(rows: Rows, count: int) -> tuple[Array, Array, Array]:
 
 
 def _kmeans(starts: Starts, seed: int, values: Array | None = None) -> Array:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
+    with ignoring("Number of distinct clusters"):
         means = KMeans(starts.clusters, n_init=1, max_iter=20, random_state=seed)
         return means.fit_predict(starts.rows.values if values is None else values, sample_weight=starts.rows.weights)
 

@@ -203,6 +203,7 @@ class Decoded(Source):
         self.dtype = decoding.dtype
         self.chunks = raw.chunks
         self.in_memory = raw.in_memory
+        self.remote = raw.remote
 
     def read(self, box: Box) -> Array:
         return self.decoding(self.raw.read(box))

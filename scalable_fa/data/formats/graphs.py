@@ -26,6 +26,7 @@ class _DecodedByXarray(Decoded):
         self.shape = lazy.shape
         self.dtype = lazy.dtype
         self.chunks = self.raw.chunks
+        self.remote = self.raw.remote
 
     def read(self, box: Box) -> Array:
         return np.asarray(self.lazy[box])

@@ -17,6 +17,7 @@ from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decode
 from scalable_fa.data.formats.sliced import corrupt
 from scalable_fa.data.formats.source import Source, fused_chunks, require
 from scalable_fa.data.locations import Place, filesystem, is_local, shown
+from scalable_fa.engine.locks import check_not_held
 from scalable_fa.engine.matrix import Box
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nwb")
@@ -37,6 +38,7 @@ def _opened(place: Place) -> Iterator[Any]:
                 f"The file {shown(place.path)} is gone, or not on this machine. On a cluster, every worker must see it."
             ) from None
         except OSError as error:
+            check_not_held(place.path)
             if error.errno:  # the system's refusal, and no fault of the file's
                 raise
             raise ValueError(f"Cannot open {shown(place.path)} as an HDF5 file ({error}).") from None

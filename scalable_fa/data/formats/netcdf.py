@@ -25,6 +25,7 @@ from scalable_fa.data.formats.sliced import VariableSource, corrupt
 from scalable_fa.data.formats.source import Source, fused_chunks
 from scalable_fa.data.locations import Place, is_local, shown
 from scalable_fa.engine.budget import require_memory
+from scalable_fa.engine.locks import check_not_held
 from scalable_fa.engine.matrix import Box
 
 READ_AHEAD = 2**18  # bytes, which each remote file keeps for as long as it is open
@@ -56,6 +57,7 @@ class NetCDFSource(Source):
             raise FileNotFoundError(
                 f"The file {self.path} is gone, or not on this machine. On a cluster, every worker must see it."
             )
+        check_not_held(self.path)
         with netCDF4.Dataset(self.path) as file:
             variable = file[self.name]
             variable.set_auto_maskandscale(False)
@@ -122,6 +124,7 @@ def open_netcdf(place: Place, reading: Reading) -> xr.Dataset:
 
 
 def _open_local(place: Place, reading: Reading) -> xr.Dataset:
+    check_not_held(place.path)
     check_length(place.path)
     with NETCDF_LOCK, _apart_from_other_handles(place.path) as file:
         try:

@@ -63,6 +63,7 @@ class RemoteFile(Source):
         if by_columns:
             raise ValueError("a remote file must be in C order")
         self.place = place
+        self.remote = str(place)
         self.offset = header.tell()
 
     def read(self, box: Box) -> Array:
@@ -97,6 +98,7 @@ class Stacked(Source):
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self.sources = sources
+        self.remote = sources[0].remote
         tail = sources[0].shape[1:]
         ends = np.cumsum([0, *(source.shape[0] for source in sources)])
         self.edges = [ends, *(np.array([0, size]) for size in tail)]

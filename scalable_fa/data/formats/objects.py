@@ -145,7 +145,8 @@ def variable_part(variable: xr.Variable, name: Hashable, sample_axes: tuple[int,
 def _part(source: Any, sample_axes: tuple[int, ...]) -> Part:
     in_memory = source.in_memory if isinstance(source, Source) else not isinstance(source, da.Array)
     excess = max((item.excess_bytes for item in sources_within(source)), default=0)
-    return Part(source, sample_axes, in_memory, excess_bytes=excess)
+    remote = any(item.remote for item in sources_within(source))
+    return Part(source, sample_axes, in_memory, excess_bytes=excess, remote=remote)
 
 
 def _left_to_decode(variable: xr.Variable) -> Decoding | None:

@@ -8,6 +8,7 @@ import uuid
 import weakref
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
 
+from scalable_fa.data.network import retrying
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks
 
@@ -34,6 +36,7 @@ class Source:
     nnz : the stored entries, if reads give sparse arrays and the number is known
     excess_bytes : the most that a read decodes at once and then discards
     restarts : the rows from which reading is cheap, if other chunks are cheap only straight after the one before
+    remote : what to call it, if it is read over a network. Many reads are then kept in flight, and failed ones retried.
     """
 
     shape: tuple[int, ...]
@@ -43,6 +46,7 @@ class Source:
     nnz: int | None = None
     excess_bytes: int = 0
     restarts: np.ndarray | None = None
+    remote: str | None = None
 
     def read(self, box: Box) -> Any:
         """The values in a box that is not empty: an array with NaN for gaps, or a SciPy sparse one."""
@@ -74,7 +78,7 @@ class Source:
         spans = [range(size)[side] for side, size in zip(index, self.shape, strict=True)]
         box = tuple(_bounds(span) for span in spans)
         if all(side.stop > side.start for side in box):
-            values = self.read(box)
+            values = retrying(partial(self.read, box), self.remote) if self.remote else self.read(box)
         else:
             values = np.empty([side.stop - side.start for side in box], self.dtype)
         within = tuple(0 if isinstance(span, int) else slice(None, None, span.step) for span in spans)
@@ -121,7 +125,16 @@ def file_evidence(files: Sequence[Path]) -> list[Any] | None:
     sizes = [path.stat().st_size if path.exists() else None for path in files]
     if sum(filter(None, sizes)) > CHECKSUMMED_TO:
         return None
-    return [size and zlib.crc32(path.read_bytes()) for path, size in zip(files, sizes, strict=True)]
+    return [size and checksum(path.open("rb")) for path, size in zip(files, sizes, strict=True)]
+
+
+def checksum(stream: Any) -> int:
+    """The CRC-32 of an open file, which is then closed."""
+    total = 0
+    with stream:
+        while block := stream.read(2**22):
+            total = zlib.crc32(block, total)
+    return total
 
 
 def modification_times(files: Sequence[Path]) -> list[Any]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import base64
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numcodecs
@@ -18,12 +20,16 @@ from scalable_fa.data.formats.decoding import PACKING, Reading, decoded, undecod
 from scalable_fa.data.formats.internals import has_dimension_names, wait_for
 from scalable_fa.data.formats.source import Source, file_evidence, modification_times
 from scalable_fa.data.formats.zarr_checks import CheckedStore, ChunkCheck
+from scalable_fa.data.locations import RemoteStore
+from scalable_fa.data.network import IN_FLIGHT, retrying_async
 from scalable_fa.engine.chunks import assemble, edges_of, overlapping
 from scalable_fa.engine.matrix import Box
 
 DIRECT_FROM = 2**18  # bytes a chunk; Zarr's own reader is better at fetching many small ones at once
 HUGE_FROM = 2**23  # NumPy reads such a chunk into huge pages, where `bytes` takes a fault every 4 kB
 WHOLE_SHARDS_TO = 2**26
+AHEAD_BYTES = 2**26  # of chunks that are asked for at once
+NEARBY = (zarr.storage.LocalStore, zarr.storage.MemoryStore, zarr.storage.ZipStore)
 SIZED_CHUNKS = 2000  # whose stored sizes enter a fingerprint
 _UNWRITTEN = np.frombuffer(b"\xa5\x17\xc3\x5e\xff\x9b\x7f\xd2" * 2, np.uint8)
 
@@ -40,8 +46,13 @@ class ZarrSource(Source):
         self.unit = self.stored_shape if self.stored_bytes <= WHOLE_SHARDS_TO else array.chunks
         self.codec: Any = _plain_codec(array) if math.prod(array.chunks) * self.dtype.itemsize >= DIRECT_FROM else None
         self.check = ChunkCheck.of(array)
+        store: Any = self.array.store
+        if type(store) not in NEARBY:
+            store = store if isinstance(store, RemoteStore) else RemoteStore(store)
+            self.remote = str(store)
         metadata = self.array.store_path / (".zarray" if array.metadata.zarr_format == 2 else "zarr.json")
-        self.store = CheckedStore(self.array.store, self.check, metadata.path)
+        self.store = CheckedStore(store, self.check, metadata.path)
+        self.store.warns_of_absence = not store.supports_listing and not np.isnan(array.fill_value or 0)
         checked: Any = zarr.AsyncArray(array.metadata, zarr.storage.StorePath(self.store, array.path))
         self.checked = zarr.Array(checked)
 
@@ -66,13 +77,15 @@ class ZarrSource(Source):
 
     def read(self, box: Box) -> Array:
         edges = [np.arange(0, size + step, step) for size, step in zip(self.shape, self.stored_shape, strict=True)]
+        if self.codec is not None:
+            decompressed = partial(self._decompressed, self._requested(edges, box))
         if self.codec is not None and self._is_stack(box):
             values = np.empty([side.stop - side.start for side in box], self.dtype)
             for place, position in zip(values.reshape(-1, *self.stored_shape), overlapping(edges, box), strict=True):
-                place[...] = self._decompressed(position, place)  # NumPy does not copy an array on to itself
+                place[...] = decompressed(position, place)  # NumPy does not copy an array on to itself
             return values
         if self.codec is not None:
-            return assemble(edges, box, self._decompressed)
+            return assemble(edges, box, decompressed)
         try:
             return np.asarray(self.checked[box])
         except (OSError, MemoryError):
@@ -95,9 +108,29 @@ class ZarrSource(Source):
         on_edges = all(side.start % step == side.stop % step == 0 for side, step in sides)
         return on_edges and all(side.stop - side.start == step for side, step in sides[1:])
 
-    def _decompressed(self, position: tuple[int, ...], place: Array | None = None) -> Array:
+    def _requested(self, edges: list[Array], box: Box) -> Callable[[tuple[int, ...]], Array | None]:
+        """The way to the stored bytes of each chunk in a box. Of a remote store, several are asked for at once."""
+        if not self.remote:
+            return self._stored
+        positions = overlapping(edges, box)
+        arrived: dict[tuple[int, ...], Array | None] = {}
+
+        async def several() -> None:
+            wanted = list(islice(positions, max(1, min(IN_FLIGHT, AHEAD_BYTES // self.stored_bytes))))
+            arrived.update(zip(wanted, await asyncio.gather(*map(self._request, wanted)), strict=True))
+
+        def stored(position: tuple[int, ...]) -> Array | None:
+            if position not in arrived:
+                wait_for(several())
+            return arrived.pop(position)
+
+        return stored
+
+    def _decompressed(
+        self, stored_of: Callable[..., Array | None], position: tuple[int, ...], place: Array | None = None
+    ) -> Array:
         """The values of a chunk, if possible decoded straight into a contiguous `place`."""
-        stored = self._stored(position)
+        stored = stored_of(position)
         if stored is None:
             return self._through_zarr(position)
         values = np.empty(self.stored_shape, self.dtype) if place is None else place
@@ -116,7 +149,10 @@ class ZarrSource(Source):
         if type(store) is zarr.storage.LocalStore and self.stored_bytes >= HUGE_FROM:
             file = store.root / place.path
             return np.fromfile(file, np.uint8) if file.is_file() else None
-        found = wait_for(place.get())
+        return wait_for(self._request(position))
+
+    async def _request(self, position: tuple[int, ...]) -> Array | None:
+        found = await self.store.unchecked((self.array.store_path / self.key(position)).path)
         return None if found is None else found.as_numpy_array()
 
     def _through_zarr(self, position: tuple[int, ...]) -> Array:
@@ -142,8 +178,12 @@ class ZarrSource(Source):
 
         if not self.array.store.supports_listing:
             return []
-        wait_for(self.store.check_visible())
-        present = wait_for(listed())
+
+        async def visible_and_listed() -> set[str]:
+            listing = retrying_async(listed, self.remote) if self.remote else listed()
+            return (await asyncio.gather(self.store.check_visible(), listing))[1]
+
+        present = wait_for(visible_and_listed())
         wanted = self.positions() if boxes is None else sorted({at for box in boxes for at in self.positions(box)})
         return [self._box(position) for position in wanted if self.key(position) not in present]
 

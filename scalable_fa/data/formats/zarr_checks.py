@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import dask
 import numpy as np
 import zarr
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+from zarr.buffer import default_buffer_prototype
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.locations import shown
 
 BLOSC_HEADER = 16  # bytes, of which the last four give the whole length
+ABSENT = (
+    "Some chunks are absent from the store {place}, and read as its fill value. If it is half written, this result is "
+    "wrong. If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)."
+)
 NO_CHUNK = 2**64 - 1  # in a shard's index
 
 
@@ -63,10 +70,15 @@ class CheckedStore(zarr.storage.WrapperStore):
         self.place = shown(store).removeprefix("file://")
         self.check = check
         self.metadata_key = metadata_key
+        self.warns_of_absence = False  # for a store in which absent chunks cannot be found beforehand
+
+    async def unchecked(self, key: str) -> Any:
+        """A key's content, if it has any, for a caller that checks it."""
+        return await super().get(key, default_buffer_prototype())
 
     async def check_visible(self) -> None:
         """Zarr would read every chunk of a store that is not there as the fill value."""
-        if not await self.exists(self.metadata_key):
+        if await self.unchecked(self.metadata_key) is None:
             raise FileNotFoundError(
                 f"The store {self.place} is gone, or not on this machine. On a cluster, every worker must see it."
             )
@@ -75,6 +87,8 @@ class CheckedStore(zarr.storage.WrapperStore):
         found = await super().get(key, prototype, byte_range)
         if found is None:
             await self.check_visible()
+            if self.warns_of_absence and not dask.config.get("scalable_fa.allow_absent_chunks", False):
+                warnings.warn(ABSENT.format(place=self.place), stacklevel=1)
         elif byte_range is None:
             self.check(found.as_numpy_array())
         elif len(found) < _bytes_in(byte_range):

@@ -28,9 +28,10 @@ def open_zarr(place: Place, reading: Reading) -> xr.Dataset | Source:
     described = has_dimension_names(opened) or any(key in opened.attrs for key in PACKING)
     if described and is_zarr(place.files, parent):
         store = zarr_store(place.files, parent, read_only=True)
-        group: Any = _open_node(store, parent, replace(reading, variables=(name,)))
-        if name in group.data_vars:
-            return choose_variables(group, [name])
+        if store.supports_listing or zarr.open_group(store, mode="r").metadata.consolidated_metadata:
+            group: Any = _open_node(store, parent, replace(reading, variables=(name,)))
+            if name in group.data_vars:
+                return choose_variables(group, [name])
     return zarr_source(opened, reading)
 
 
@@ -50,9 +51,16 @@ def _open_node(store: Any, path: str, reading: Reading) -> xr.Dataset | zarr.Arr
         if isinstance(node, zarr.Array):
             return node
         # Consolidated metadata goes stale when a store grows, so it is only for stores that cannot be listed.
-        listed = dict(zarr.open_group(store, mode="r", use_consolidated=False).arrays())
+        listed = (
+            dict(zarr.open_group(store, mode="r", use_consolidated=False).arrays()) if store.supports_listing else {}
+        )
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"The metadata of the Zarr store {shown(path)} is damaged ({error}).") from None
+    if not store.supports_listing and node.metadata.consolidated_metadata is None:
+        raise ValueError(
+            f"The group {shown(path)} cannot be listed and has no consolidated metadata, so its arrays cannot be "
+            "found. Give the address of one array, or have zarr.consolidate_metadata run on the store."
+        )
     if is_anndata(node):
         return open_anndata(node, path, reading, ZarrSource)
     arrays = listed or dict(node.arrays())

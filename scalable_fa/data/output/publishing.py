@@ -1,7 +1,8 @@
 """Putting a Zarr store or a file in place so that it never looks complete before it is.
 
 It is built inside a hidden sibling folder. On a disk it is then renamed into place. An object store
-cannot rename, so a store's keys are copied, with the root metadata, which makes it a store, last.
+cannot rename, so a store's keys are copied, with the root metadata, which makes it a store, last. Keys are
+handled one by one, since fsspec's calls for many take `*`, `?` and `[` in a name for a pattern.
 """
 
 from __future__ import annotations
@@ -17,9 +18,13 @@ from pathlib import Path
 from typing import Any
 
 import dask
+import numpy as np
+import zarr
 
 from scalable_fa.data.locations import ZARR_ROOTS, filesystem, is_local, is_zarr, shown, zarr_store
-from scalable_fa.engine.files import exclusive, naming_failures, put_in_place
+from scalable_fa.data.network import each, fetch
+from scalable_fa.engine.files import naming_failures, put_in_place
+from scalable_fa.engine.locks import check_owner, exclusive
 
 PathLike = str | os.PathLike[str]
 PART_BYTES = 2**23  # of an upload
@@ -56,14 +61,28 @@ def check_output(
     files, target = _located(path, storage_options)
     _check_free(files, target, overwrite, path, kind)
     probe = f"{_workshop(target)}-{os.urandom(4).hex()}"
+    if is_local(files):
+        check_owner(Path(_workshop(target)), shown(path))
     with naming_failures(shown(path)):
         if is_local(files):
-            Path(probe).parent.mkdir(parents=True, exist_ok=True)
-        try:
+            _rehearse(Path(probe), as_store=kind is None)
+        else:
             files.pipe_file(probe, b"0")
-        finally:  # a full disk takes the name but not the byte
-            with suppress(OSError):
-                files.rm_file(probe)
+            files.rm_file(probe)
+
+
+def _rehearse(folder: Path, as_store: bool) -> None:
+    """Take every step of publishing, in a folder of no importance. A mount may refuse any of them."""
+    try:
+        folder.mkdir(parents=True)
+        draft = folder / "new"
+        if as_store:
+            zarr.create_array(draft, name="probe", data=np.ones(1))
+        else:
+            draft.write_bytes(b"0")
+        put_in_place(draft, folder / "final", folder / "old", lambda: None)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_free(files: Any, target: str, overwrite: bool, path: PathLike, kind: FileKind | None = None) -> None:
@@ -112,9 +131,7 @@ def _on_disk(target: str, check_free: Callable[[], None], path: PathLike) -> Ite
     old = workshop / "old"
     if not workshop.exists():  # or else after what an interrupted run left has been put back
         check_free()
-    with naming_failures(shown(path)):
-        workshop.mkdir(parents=True, exist_ok=True)
-    with exclusive(workshop / "lock", shown(path)):
+    with exclusive(workshop, shown(path), transient=True):
         try:
             _clear(final, draft, old)
             check_free()
@@ -123,7 +140,6 @@ def _on_disk(target: str, check_free: Callable[[], None], path: PathLike) -> Ite
                 put_in_place(draft, final, old, check_free)
         finally:
             _clear(final, draft, old)
-            shutil.rmtree(workshop, ignore_errors=True)
 
 
 def _clear(final: Path, draft: Path, old: Path) -> None:
@@ -160,9 +176,8 @@ def _uploading(files: Any, target: str, check_free: Callable[[], None], path: Pa
             if files.isdir(target):
                 files.pipe_file(f"{workshop}/ready", b"none")  # lets a rerun replace a half-removed store
                 _remove(files, target)
-                with suppress(OSError):
-                    files.rm(target, recursive=True)  # where folders outlive their files
-            files.mv(sent, target)
+                _remove_folders(files, target)
+            files.cp_file(sent, target)
             _remove(files, workshop, first=("ready",))
 
 
@@ -188,8 +203,8 @@ def _in_bucket(files: Any, target: str, check_free: Callable[[], None]) -> Itera
 def _finished_draft(files: Any, target: str) -> str | None:
     """The whole store that a run was copying to `target` when it died."""
     try:
-        return f"{_workshop(target)}/{files.cat_file(f'{_workshop(target)}/ready').decode()}"
-    except FileNotFoundError:
+        return f"{_workshop(target)}/{fetch(files, f'{_workshop(target)}/ready').decode()}"
+    except (FileNotFoundError, PermissionError):
         return None
 
 
@@ -203,22 +218,31 @@ def _batches(files: Any, folder: str, special: tuple[str, ...]) -> list[list[str
 def _copy_store(files: Any, source: str, target: str) -> None:
     _remove(files, target)
     for batch in reversed(_batches(files, source, ZARR_ROOTS)):
-        files.copy([f"{source}/{name}" for name in batch], [f"{target}/{name}" for name in batch])
+        each(lambda name: files.cp_file(f"{source}/{name}", f"{target}/{name}"), batch)
 
 
 def _remove(files: Any, folder: str, first: tuple[str, ...] = ZARR_ROOTS) -> None:
     for batch in _batches(files, folder, first):
-        files.rm([f"{folder}/{name}" for name in batch])
+        each(lambda name: files.rm_file(f"{folder}/{name}"), batch)
 
 
-def readable(path: PathLike, storage_options: dict[str, Any] | None = None) -> Any:
-    """The store at `path` or, if a run died while replacing it, the whole one that it left."""
+def _remove_folders(files: Any, folder: str) -> None:
+    """Where folders outlive their files, remove an empty tree of them."""
+    for name in sorted({folder, *files.find(folder, withdirs=True)}, reverse=True):
+        with suppress(OSError):
+            files.rmdir(name)
+
+
+def readable(path: PathLike, storage_options: dict[str, Any] | None = None) -> tuple[Any, str]:
+    """The file system and folder of the store at `path` or, if a run died while replacing it, of the one it left."""
     files, target = _located(path, storage_options)
     if is_zarr(files, target):
-        return zarr_store(files, target, read_only=True)
+        return files, target
     spare = f"{_workshop(target)}/old" if is_local(files) else _finished_draft(files, target)
     if spare and is_zarr(files, spare):
-        return zarr_store(files, spare, read_only=True)
+        return files, spare
+    if is_zarr(files, target):  # the run that was replacing it has finished
+        return files, target
     if files.exists(target):
         raise ValueError(f"{shown(path)} is not a Zarr store, or is damaged: it has no zarr.json.")
     raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")

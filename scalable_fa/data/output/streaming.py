@@ -81,7 +81,7 @@ def store(arrays: list[da.Array], targets: list[Any], resources: Resources) -> N
         for key, box in zip(flatten(array.__dask_keys__()), slices_from_chunks(array.chunks), strict=True):
             keys.append((name, *key[1:], 0))
             graph[keys[-1]] = Task(keys[-1], put, TaskRef(name), box, TaskRef(key))
-    threads = min([resources.threads, *(limit for array in arrays for limit in _thread_limits(array))])
+    threads = _threads(arrays, resources)
     with closing(gate), progress_bar("writing", len(keys)) as advance:
         run(graph, keys, keys, advance, resources.client, threads)
 
@@ -119,7 +119,7 @@ def in_order(arrays: list[Any]) -> Iterator[list[Any]]:
         yield list(dask.compute(*arrays))
         return
     resources = Resources.find()
-    threads = min([resources.threads, *(limit for array in lazy for limit in _thread_limits(array))])
+    threads = _threads(lazy, resources)
     room = min(BATCH_BYTES // 4, (min(resources.memory, resources.driver_memory) - BASELINE) // (2 * BATCH_COPIES))
     # An object, such as a label, takes far more than its pointer.
     row_bytes = sum(math.prod(array.shape[1:]) * (80 if array.dtype == object else array.itemsize) for array in arrays)
@@ -141,8 +141,7 @@ def _graph(arrays: Any) -> dict[Any, Any]:
     return {key: task for array in arrays for key, task in array.__dask_graph__().items()}
 
 
-def _thread_limits(array: da.Array) -> Iterator[int]:
-    """The threads that the budget allowed when the lazy results in this graph were planned."""
-    for layer in layers_of(array).values():
-        if layer.collection_annotations and "threads" in layer.collection_annotations:
-            yield layer.collection_annotations["threads"]
+def _threads(arrays: list[da.Array], resources: Resources) -> int:
+    """The threads that were chosen when the lazy results in these graphs were planned, or else one for each core."""
+    notes = (layer.collection_annotations or {} for array in arrays for layer in layers_of(array).values())
+    return min((note["threads"] for note in notes if "threads" in note), default=resources.threads)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import dask.array as da
@@ -18,6 +16,7 @@ from scalable_fa.data.output.publishing import PathLike, publish
 from scalable_fa.data.output.storable import storable
 from scalable_fa.data.output.streaming import with_known_chunks
 from scalable_fa.engine.budget import Resources
+from scalable_fa.engine.quiet import ignoring
 
 
 def write_zarr(result: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None) -> None:
@@ -84,9 +83,6 @@ def _store(arrays: list[da.Array], targets: list[Any]) -> None:
         raise OSError("Some chunks of the result did not arrive: every worker must see the output folder.")
 
 
-@contextmanager
-def consolidating() -> Iterator[None]:
+def consolidating() -> AbstractContextManager[None]:
     """Consolidated metadata lets `xr.open_zarr` open a store without a warning, but Zarr warns when writing it."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Consolidated metadata")
-        yield
+    return ignoring("Consolidated metadata")

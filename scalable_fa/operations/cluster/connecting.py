@@ -17,6 +17,7 @@ from dask.utils import format_time, parse_timedelta
 from distributed import Client, LocalCluster
 
 from scalable_fa.engine.budget import SHARE, Resources
+from scalable_fa.engine.limits import memory_limit
 from scalable_fa.engine.waiting import gather, wait_timeout
 from scalable_fa.operations.cluster.jobs import job_cluster
 from scalable_fa.operations.cluster.settings import batch_system, read_cluster_file
@@ -110,8 +111,7 @@ def _local_cluster() -> Iterator[LocalCluster]:
 
 def _local_workers() -> dict[str, Any]:
     """By default a process for each core, as far as memory goes: Zarr decodes through one thread in each."""
-    with dask.config.set({"scalable_fa.memory": None}):
-        total = Resources.find(local=True).memory / SHARE
+    total = memory_limit()
     budgeted = dask.config.get("scalable_fa.memory", None) is not None
     least = Resources.find(local=True).memory / SHARE if budgeted else LEAST_WORKER_MEMORY
     threads = dask.config.get("scalable_fa.cluster.threads", None) or 1

@@ -6,6 +6,7 @@ import logging
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -23,6 +24,13 @@ WORDS = (
     *("name", "queue", "account", "walltime", "job-mem", "resource-spec", "log-directory"),
     *("interface", "death-timeout", "worker-command"),
 )
+# The command that asks after a job, and what its answer holds if the job is over.
+STATUS = {
+    "slurm": (["squeue", "--noheader", "--format=%T", "--jobs"], "Invalid job id|COMPLETED|FAILED|CANCELLED|TIMEOUT"),
+    "pbs": (["qstat", "-f"], "Unknown Job Id|Job has finished|job_state = [CF]"),
+}
+ASK_EVERY = 5.0  # seconds, while a job has not connected
+MOST_FAILURES = 3
 RETRY = 60.0  # seconds after a refusal
 log = logging.getLogger("scalable_fa")
 
@@ -95,7 +103,7 @@ def job_cluster(system: str) -> Iterator[Any]:
     jobs = dask.config.get("scalable_fa.cluster.jobs", None) or 1
     with kind(scheduler_options=scheduler, **options) as cluster:
         _submit(cluster, jobs)
-        with _replacing(cluster, jobs):
+        with _replacing(cluster, system, jobs):
             yield cluster
 
 
@@ -118,10 +126,10 @@ def _submit(cluster: Any, jobs: int) -> None:
 
 
 @contextmanager
-def _replacing(cluster: Any, jobs: int) -> Iterator[None]:
+def _replacing(cluster: Any, system: str, jobs: int) -> Iterator[None]:
     """Submit a job for each one that ends. `adapt` would count an ended job as still queued."""
     stop = threading.Event()
-    thread = threading.Thread(target=_replace_ended, args=(cluster, jobs, stop), daemon=True)
+    thread = threading.Thread(target=_Keeper(cluster, system, jobs).run, args=(stop,), daemon=True)
     thread.start()
     try:
         yield
@@ -130,21 +138,67 @@ def _replacing(cluster: Any, jobs: int) -> Iterator[None]:
         thread.join()
 
 
-def _replace_ended(cluster: Any, jobs: int, stop: threading.Event) -> None:
-    # Long enough for a nanny to restart a worker that died in a job that goes on.
-    grace = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
-    last_seen: dict[str, float] = {}
-    while not stop.wait(0.5):
-        now, workers = time.monotonic(), cluster.observed
-        for job, spec in list(cluster.worker_spec.items()):
+class _Keeper:
+    """Keeps up the number of a cluster's jobs. If several in a row end unheard of, it sets the cluster's `failure`."""
+
+    def __init__(self, cluster: Any, system: str, jobs: int) -> None:
+        self.cluster = cluster
+        self.system = system
+        self.jobs = jobs
+        self.last_seen: dict[str, float] = {}  # of each job whose workers have connected
+        self.asked = time.monotonic()
+        self.failures = 0
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.wait(0.5):
+            self._drop_ended()
+            if time.monotonic() - self.asked > ASK_EVERY:
+                self._drop_failed()
+            try:
+                if self.failures < MOST_FAILURES + self.jobs - 1:
+                    _submit(self.cluster, self.jobs)
+            except RuntimeError as error:
+                log.warning("warning: %s", error)
+                stop.wait(RETRY)
+
+    def _drop_ended(self) -> None:
+        """Forget the jobs whose workers were there, and have gone."""
+        # Long enough for a nanny to restart a worker that died in a job that goes on.
+        grace = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
+        now = time.monotonic()
+        workers = self.cluster.observed
+        for job, spec in list(self.cluster.worker_spec.items()):
             if any(job + suffix in workers for suffix in spec.get("group", [""])):
-                last_seen[job] = now
-            elif now - last_seen.get(job, now) > grace:
+                self.failures = self.failures if job in self.last_seen else 0
+                self.last_seen[job] = now
+            elif now - self.last_seen.get(job, now) > grace:
                 log.info("the workers of job %s have ended; submitting another", job)
-                cluster.sync(cluster.scale_down, [job])
-                del last_seen[job]  # the next job takes the same name
-        try:
-            _submit(cluster, jobs)
-        except RuntimeError as error:
-            log.warning("warning: %s", error)
-            stop.wait(RETRY)
+                self.cluster.sync(self.cluster.scale_down, [job])
+                del self.last_seen[job]  # the next job takes the same name
+
+    def _drop_failed(self) -> None:
+        """Forget the jobs that have left the queue though none of their workers ever connected."""
+        awaited = {name: job.job_id for name, job in self.cluster.workers.copy().items() if name not in self.last_seen}
+        for name, number in awaited.items():
+            if not has_ended(self.system, number):
+                continue
+            log.warning("warning: job %s ended before its workers connected", number)
+            self.cluster.sync(self.cluster.scale_down, [name])
+            self.failures += 1
+            if self.failures >= MOST_FAILURES + self.jobs - 1 and not self.cluster.worker_spec:
+                self.cluster.failure = (
+                    f"{self.failures} worker jobs in a row ended before they connected; the last was {number}. Its "
+                    f"log says why: see jobqueue.{self.system}.log-directory. Often the job lacks this Python "
+                    "environment, or cannot reach the scheduler's address."
+                )
+        self.asked = time.monotonic()
+
+
+def has_ended(system: str, number: str) -> bool:
+    """Whether the batch system says that a job is over. One that does not answer has not said so."""
+    command, ended = STATUS[system]
+    try:
+        answer = subprocess.run([*command, str(number)], capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return bool(re.search(ended, answer.stdout + answer.stderr)) or not (answer.returncode or answer.stdout.strip())

@@ -8,7 +8,6 @@ has changed.
 from __future__ import annotations
 
 import hashlib
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -17,6 +16,7 @@ import dask
 import numpy as np
 import pandas as pd
 
+from scalable_fa.data.formats.source import checksum
 from scalable_fa.data.locations import shown
 from scalable_fa.operations.update.source import Growth, Piece
 
@@ -154,12 +154,7 @@ def _contents(growth: Growth, pieces: list[Piece], known: dict[str, str] | None 
 
 
 def _checksums(files: Any, paths: list[str]) -> dict[str, int]:
-    found = dict.fromkeys(paths, 0)
-    for path in paths:
-        with files.open(path, "rb") as stream:
-            while block := stream.read(2**22):
-                found[path] = zlib.crc32(block, found[path])
-    return found
+    return {path: checksum(files.open(path, "rb")) for path in paths}
 
 
 def _values(growth: Growth, start: int, stop: int) -> str:

@@ -7,18 +7,19 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import dask
 import numpy as np
 import xarray as xr
-from sklearn.base import clone
 
+from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import match
 from scalable_fa.data.opening import Paths
 from scalable_fa.data.output.publishing import PathLike, check_output
@@ -26,17 +27,24 @@ from scalable_fa.data.output.writing import write
 from scalable_fa.data.selecting import Selection, described
 from scalable_fa.data.weights import feature_weights
 from scalable_fa.engine.checkpoint import Identity
-from scalable_fa.engine.files import TryLaterError, exclusive, naming_failures
+from scalable_fa.engine.files import TryLaterError
+from scalable_fa.engine.locks import exclusive
+from scalable_fa.models.checks import check_count
+from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.identity import identity_of
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.registry import load
 from scalable_fa.operations.update.checksums import Seal
+from scalable_fa.operations.update.folding import Folding
 from scalable_fa.operations.update.readiness import check_still, check_written
 from scalable_fa.operations.update.records import Record, drift, history, write_record
 from scalable_fa.operations.update.source import Growth, Piece
+from scalable_fa.operations.update.starting import opened_start, rows_held
+from scalable_fa.solvers.components import is_integer
 
 FORMAT_VERSION = 1
 LATEST = "latest.zarr"
+log = logging.getLogger("scalable_fa")
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,9 @@ def update(
     sel: Selection | None = None,
     index: str | Sequence[str] | None = None,
     header: int | None = None,
+    keep_rank: int | None = None,
+    half_life: float | None = None,
+    start_from: Any = None,
 ) -> Outcome:
     """Bring a saved model up to date with a growing input, reading only the new rows.
 
@@ -92,13 +103,21 @@ def update(
     frozen : bool, default False
         Score the new rows and keep the model. A later update still folds them in.
     score : bool, default False
-        Write the new rows' scores under the model as it was before them, to `state/scores`.
+        Write the new rows' scores, likelihoods, `monitor` and `contributions` under the model as it was before them,
+        to `state/scores`.
     rebuild : bool, default False
         Start again from the first row. The old model stays until the new one is whole.
     storage_options : dict, optional
         Passed to fsspec for `source`.
     concat_dim, missing_value, valid_range, sel, index, header
         How to read `source`, as for `open_data`. They must be the same in every run.
+    keep_rank : int, optional
+        For PCA and PPCA: keep only so many directions of the covariance. Data that is too wide for all of it keeps 8
+        for each component by default. Updates are then approximate, as their records say; a rebuild is exact.
+    half_life : float, optional
+        A row's weight halves with every so many newer rows.
+    start_from : fitted model or its path, optional
+        Where the state has no model yet, one to score with or to go on from. Rows that it has seen are passed over.
 
     Returns
     -------
@@ -110,13 +129,12 @@ def update(
         If another run holds the state, or the input is still being written.
     """
     _check_request(estimator, state, holdback, frozen, rebuild)
+    _check_memory(estimator, keep_rank, half_life)
     folder = Path(state).expanduser()
-    with naming_failures(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    with exclusive(folder / "lock", f"the state {state}"):
+    with exclusive(folder, f"the state {state}"):
         previous = _previous(folder, rebuild)
-        if frozen and previous is None:
-            raise ValueError(f"There is no model in {state} to keep frozen. Run once without --frozen.")
+        if frozen and previous is None and start_from is None:
+            raise ValueError(f"There is no model in {state} to keep frozen. Run once without it, or give --start-from.")
         options: dict[str, Any] = {
             "concat_dim": concat_dim,
             "missing_value": missing_value,
@@ -126,7 +144,10 @@ def update(
         options |= {"index": index, "header": header}
         known = () if rebuild or previous is None else previous.update_.get("tables", ())
         growth = Growth.open(source, variables, estimator.dim, storage_options, known, **options)
-        run = _Run(estimator, growth, growth.pieces(), folder, previous, rebuild or previous is None)
+        folding = Folding(estimator, growth, keep_rank, half_life)
+        run = _Run(folding, growth.pieces(), folder, previous, rebuild or previous is None)
+        if start_from is not None and run.afresh:
+            run = run.begun_with(opened_start(start_from, estimator, growth))
         stop = max(growth.length - holdback, 0)
         run.check_continues()
         scored = run.score(stop) if (score or frozen) and not run.afresh else None
@@ -145,6 +166,19 @@ def _check_request(estimator: Any, state: PathLike, holdback: int, frozen: bool,
         raise ValueError(f"--holdback must not be negative, but it is {holdback}.")
     if frozen and rebuild:
         raise ValueError("--frozen keeps the model and --rebuild replaces it. Choose one.")
+
+
+def _check_memory(estimator: Any, keep_rank: Any, half_life: Any) -> None:
+    """Refuse bad values of the arguments that say how much a state remembers."""
+    if half_life is not None and not (isinstance(half_life, Real) and 1 <= float(half_life) < np.inf):
+        raise ValueError(f"half_life must be a number of rows, from 1, not {half_life!r}.")
+    if keep_rank is None:
+        return
+    check_count("keep_rank", keep_rank)
+    if isinstance(estimator, FactorAnalysis):
+        raise ValueError("keep_rank is for pca and ppca. A factor analysis needs the whole covariance.")
+    if is_integer(estimator.n_components) and keep_rank < estimator.n_components:
+        raise ValueError(f"keep_rank={keep_rank} is below n_components. Give several times as many; the default is 8.")
 
 
 def _previous(folder: Path, rebuild: bool) -> Any:
@@ -173,12 +207,28 @@ def _check_state(model: Any, path: Path) -> None:
 class _Run:
     """One run under the lock. When it starts `afresh`, `previous` is only something to align with."""
 
-    estimator: Any
-    growth: Growth
+    folding: Folding
     pieces: list[Piece]
     folder: Path
     previous: Any
     afresh: bool
+
+    @property
+    def estimator(self) -> Any:
+        return self.folding.estimator
+
+    @property
+    def growth(self) -> Growth:
+        return self.folding.growth
+
+    def begun_with(self, model: Any) -> _Run:
+        """Publish a model from elsewhere as the first of this state, and give the run that goes on from it."""
+        held = rows_held(model, self.growth)
+        log.info("the model to start from holds the first %d rows of the input", held)
+        seal = Seal().extended(self.growth, self.pieces, held) if held else Seal()
+        approximate = model.summary_ is not None and model.summary_.is_truncated
+        self._publish(model, seal, self._record(model, held, held, None, approximate))
+        return replace(self, previous=model, afresh=False)
 
     @property
     def seal(self) -> Seal:
@@ -187,7 +237,7 @@ class _Run:
     def check_continues(self) -> None:
         if self.afresh:
             return
-        identity = self._identity()
+        identity = self._identity(self.previous.layout_)
         for name, begun in identity.differences(self.previous.update_["settings"]).items():
             raise ValueError(
                 f"The state in {self.folder} was built with {name}={begun!r}, and this run has "
@@ -199,13 +249,12 @@ class _Run:
             raise ValueError(f"{error} To start again, pass --rebuild.") from None
         self.seal.check(self.growth, self.pieces)
 
-    def _identity(self) -> Identity:
-        """What the state belongs to."""
+    def _identity(self, layout: Layout) -> Identity:
+        """What the state belongs to, if its model has this layout."""
         growth = self.growth
         codes = growth.options["missing_value"]
         weights = self.estimator.feature_weights
         if not isinstance(weights, str | None):
-            layout = growth.table.layout if self.afresh else self.previous.layout_
             weights = hashlib.sha256(feature_weights(layout, weights).astype("<f8").tobytes()).hexdigest()[:16]
         return identity_of(
             self.estimator,
@@ -214,6 +263,8 @@ class _Run:
             other_sample_dims={dim: size for dim, size in growth.sizes.items() if dim != growth.dim},
             variables=tuple(sorted(str(field.name) for field in growth.table.layout.fields if field.name)),
             # Each is None by default, which is what a state that lacks it is taken to have.
+            keep_rank=self.folding.keep_rank,
+            half_life=self.folding.half_life,
             concat_dim=growth.options["concat_dim"],
             missing_value=None if codes is None else tuple(sorted(map(float, np.ravel(codes)))),
             valid_range=None if growth.options["valid_range"] else False,
@@ -236,12 +287,18 @@ class _Run:
     def _scores(self, start: int, stop: int) -> xr.Dataset:
         rows = self.growth.rows(start, stop)
         dim = self.growth.dim
-        scores = self.previous.transform(rows)
-        likelihood = self.previous.score_samples(rows)
+        model = self.previous
+        scores = model.transform(rows)
+        likelihood = model.score_samples(rows)
+        blame = model.contributions(rows).astype(np.float32)
         if not isinstance(scores, xr.DataArray):
             scores = ((dim, "component"), scores)
             likelihood = ((dim,), likelihood)
-        found = xr.Dataset({"scores": scores, "log_likelihood": likelihood})
+            blame = ((dim, "feature"), blame)
+        several = isinstance(blame, xr.Dataset) and len(blame) > 1
+        by_variable = blame.items() if isinstance(blame, xr.Dataset) else [(None, blame)]
+        blames = {f"contributions_{name}" if several else "contributions": item for name, item in by_variable}
+        found = xr.Dataset({"scores": scores, "log_likelihood": likelihood, **model.monitor(rows), **blames})
         return found if dim in found.coords else found.assign_coords({dim: np.arange(start, stop)})
 
     def fold(self, stop: int) -> Record | None:
@@ -254,29 +311,36 @@ class _Run:
         check_written(self.growth, self.pieces, self.seal, start, stop)
         # Sealed before it is read, so that a write in between can raise an alarm but never hide from one.
         seal = self.seal.extended(self.growth, self.pieces, stop)
-        model, moved = self._aligned(self._fitted(start, stop))
+        model, approximate = self._fitted(start, stop)
+        model, moved = self._aligned(model)
         check_still(self.growth, self.pieces, seal)
-        record = self._record(model, start, stop, moved)
+        record = self._record(model, start, stop, moved, approximate)
+        self._publish(model, seal, record)
+        return record
+
+    def _publish(self, model: Any, seal: Seal, record: Record) -> None:
         model.update_ = {
             "format_version": FORMAT_VERSION,
-            "settings": self._identity().values,
+            "settings": self._identity(model.layout_).values,
             "record": record,
             "seal": dataclasses.asdict(seal),
             "tables": self.growth.table_names,
         }
         model.save(self.folder / LATEST, overwrite=True)
         write_record(self.folder, record)
-        return record
 
-    def _fitted(self, start: int, stop: int) -> Any:
-        model = clone(self.estimator)
-        if not self.afresh:
-            model.summary_ = self.previous.summary_
-        with dask.config.set({"scalable_fa.allow_absent_chunks": True}):  # they have been judged already
-            model.partial_fit(self.growth.rows(start, stop))
+    def _fitted(self, start: int, stop: int) -> tuple[Any, bool]:
+        """The new model, and whether it is approximate."""
+        earlier = None if self.afresh else self.previous.summary_
+        if earlier is None and not self.afresh and not start:
+            raise ValueError(
+                "The model of --start-from keeps no covariance, and its rows are not in the input, so it cannot be "
+                "gone on from. Score with it by --frozen, or fit the input alone by --rebuild without --start-from."
+            )
+        model, approximate = self.folding.fitted(earlier, 0 if earlier is None else start, stop)
         if not model.is_fitted:
             raise TryLaterError(f"The first {stop} row(s) are too few, or too alike, for a model. Wait for more.")
-        return model
+        return model, approximate
 
     def _aligned(self, model: Any) -> tuple[Any, Record | None]:
         if self.previous is not None:
@@ -286,7 +350,7 @@ class _Run:
                 return aligned, drift(self.previous, aligned) if same else None
         return model, None
 
-    def _record(self, model: Any, start: int, stop: int, moved: Record | None) -> Record:
+    def _record(self, model: Any, start: int, stop: int, moved: Record | None, approximate: bool) -> Record:
         number = 1 + max((item["update"] for item in history(self.folder)), default=0)
         index = self.growth.index
         return {
@@ -296,9 +360,10 @@ class _Run:
             "first_row": start,
             "rows_added": stop - start,
             "rows": stop,
-            "last_label": None if index is None else str(index[stop - 1]),
+            "last_label": None if index is None or not stop else str(index[stop - 1]),
             "n_samples": model.n_samples_,
             "n_components": int(model.n_components_),
             "converged": model.converged_,
+            "approximate": approximate,
             "drift": moved,
         }

@@ -141,6 +141,10 @@ class Growth:
             else labels.isel({self.dim: slice(start, stop)})
         )
 
+    def judged(self, start: int, stop: int) -> Table:
+        """The same rows, ready to fit, for a caller that has checked that they are written."""
+        return replace(open_table(self.rows(start, stop), self.table.layout.sample_dims), judged_whole=True)
+
     def values(self, start: int, stop: int) -> list[np.ndarray]:
         """Some rows of each variable, in memory."""
         rows = self.rows(start, stop)

@@ -65,6 +65,7 @@ class ParquetTable(stored.StoredTable):
         self.name = str(place)
         self.path = place.path
         self._files = place.files
+        self.remote = None if is_local(place.files) else self.name
         self._cursors = cursors
         self._spool = spool
         self._groups: list[int] = []
@@ -223,7 +224,7 @@ class ParquetTable(stored.StoredTable):
                     stream, pre_buffer=False, page_checksum_verification=True, **options
                 )
             except (pa.ArrowInvalid, OSError) as error:
-                if getattr(error, "errno", None):
+                if getattr(error, "errno", None) or type(error) not in (pa.ArrowInvalid, OSError):
                     raise
                 unfinished = "magic bytes" in str(error) or "file size is" in str(error)
                 cause = "is unfinished, cut short or not Parquet" if unfinished else "is damaged"

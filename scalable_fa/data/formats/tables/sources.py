@@ -29,8 +29,9 @@ def table_files(places: Sequence[Place]) -> list[Place]:
     """The CSV and Parquet files that some places are or hold; none if any place is of another kind."""
     found = []
     for place in places:
-        if not place.files.isdir(place.path):
-            files = [place] if place.path.lower().endswith(delimited.SUFFIXES + parquet.SUFFIXES) else []
+        named = place.path.lower().endswith(delimited.SUFFIXES + parquet.SUFFIXES)
+        if "http" in place.files.protocol or not place.files.isdir(place.path):
+            files = [place] if named else []
         else:
             files = [] if is_zarr(place.files, place.path) else parquet.files_in(place)
         if not files:
@@ -132,6 +133,7 @@ class TableSource(_Rows):
         super().__init__(tables)
         self.dtype = np.result_type(*(table.number_type(columns) for table in tables))
         self.reading = reading
+        self.remote = next(filter(None, (table.remote for table in tables)), None)
         self.excess_bytes = max(table.excess_bytes for table in tables)
         if any(table.restarts for table in tables):
             starts = zip(self.edges, tables, strict=False)

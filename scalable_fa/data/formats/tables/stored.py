@@ -37,6 +37,7 @@ class StoredTable:
     lengths : the rows in each run that is cheap to read
     restarts : the rows at which reading can begin, if that is not at the start of every run
     excess_bytes : what a reader holds beside the rows that it gives
+    remote : its name, if its rows are read over a network
     """
 
     name: str
@@ -46,6 +47,7 @@ class StoredTable:
     lengths: tuple[int, ...]
     restarts: Sequence[int] | None = None
     excess_bytes: int = 0
+    remote: str | None = None
 
     def other_content(self, column: str) -> str | None:
         """What a column holds, such as "dates", if that is not numbers."""

@@ -1,0 +1,129 @@
+"""`Monitored`: telling unusual rows from healthy ones, under a model of one covariance."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.monitoring import Constants, Monitor
+from scalable_fa.data.layout import description
+from scalable_fa.data.summary import Summary
+from scalable_fa.models import applying
+from scalable_fa.solvers.costs import filling_needs
+from scalable_fa.solvers.passes import FirstPass
+
+if TYPE_CHECKING:
+    from scalable_fa.engine.budget import Needs
+    from scalable_fa.models.base import Model as MixedIntoModel
+else:
+    MixedIntoModel = object
+
+TITLES = {
+    "t2": "Hotelling's T squared, within the model's plane",
+    "spe": "squared prediction error, off the model's plane",
+    "p_value": "chance of a healthy row that is as unusual",
+}
+ROUNDING = 1e-6  # of a constant's size; a value that was stored in float32 moves by less
+MANY_FEATURES = 1000  # from which even slight correlations between residuals decide the p-values
+
+
+class Monitored(MixedIntoModel):
+    """A mixin for a `Linear` model."""
+
+    summary_: Summary | None
+
+    if TYPE_CHECKING:
+
+        def _factors(self) -> Factors: ...
+
+        def first_pass_of(self, summary: Summary, growing: bool = False) -> FirstPass: ...
+
+    def monitor(self, X: Any, reference: Any = None) -> xr.Dataset:
+        """Tell how unusual each row is.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features.
+        reference : the same, optional
+            Healthy rows that were not fitted. One pass over them tells how large and how correlated residuals are. A
+            model that keeps a summary knows that already; any other takes its residuals to be independent.
+
+        Returns
+        -------
+        Dataset
+            `t2`, the squared distance within the model's plane, in deviations; `spe`, the sum of squares off it, in
+            the model's units; and `p_value`, of both together. That is uniform in healthy, normal rows, whatever their
+            gaps, and 0 where a constant feature has moved. It is lazy if `X` is.
+        """
+        table = self.match_input(X)
+        monitor = self._monitor()
+        if reference is not None:
+            healthy = self.match_input(reference).with_sizes()
+            sums = applying.reduce_rows(healthy, monitor.reference_sums, self._monitoring_needs(), "calibrating")
+            monitor = monitor.with_reference(sums)
+        elif self.summary_ is None and len(monitor.levels) > MANY_FEATURES:
+            warnings.warn(
+                "This model keeps no covariance, so its p-values take the residuals of its many features to be "
+                "independent, and are too extreme if they are not. Give healthy rows as reference= (--reference).",
+                stacklevel=2,
+            )
+        values = applying.map_rows(table, monitor.statistics, (3,), self._monitoring_needs(), np.float64)
+        columns = [values[..., 0] * self._t2_scale(), values[..., 1], values[..., 2]]
+        found = xr.Dataset()
+        for (name, title), column in zip(TITLES.items(), columns, strict=True):
+            labelled = xr.DataArray(column, dims="sample") if table.labels is None else table.per_row(column, name)
+            found[name] = labelled.assign_attrs(description(title, None if name == "spe" else "1"))
+        return found if table.row_index is None else found.assign_coords(sample=table.row_index.to_numpy())
+
+    def contributions(self, X: Any) -> Any:
+        """Tell which features make a row unusual.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features.
+
+        Returns
+        -------
+        array, DataArray or Dataset
+            Shaped and labelled like `X`, and lazy if it is. Each entry less what the rest of its row predicts, in
+            deviations: about standard normal in healthy rows, infinite where a constant has moved, and NaN in gaps.
+        """
+        table = self.match_input(X)
+        values = applying.map_rows(
+            table, self._monitor().contributions, (self.n_features_in_,), self._monitoring_needs()
+        )
+        return table.like_input(values, "standardised residual of {}", units="1")
+
+    def _t2_scale(self) -> float:
+        """The variances that the model is fitted by over those that it reports."""
+        return 1.0
+
+    def _monitoring_needs(self) -> Needs:
+        return filling_needs(self._needs(), self.n_features_in_, self.n_components_, 1, bayesian=False)
+
+    def _monitor(self) -> Monitor:
+        scaling = self._scaling()
+        monitor = Monitor(scaling, self._factors(), self._constants(), self.n_samples_, np.ones(len(scaling.columns)))
+        counts = self.fitted_attributes()["n_observed_"][scaling.columns]
+        if not (counts < self.n_samples_ * (1 - 1e-9)).any():
+            monitor = monitor.with_variances(self.feature_variance_[scaling.columns])
+        if self.summary_ is None:
+            return monitor
+        first = self.first_pass_of(self.summary_, growing=True)
+        effective = first.moments.weight * first.moments.kish_scale  # of rows whose weights fade with age
+        monitor = replace(monitor, n_samples=max(effective, self.n_samples_))
+        return monitor.with_covariance(first.covariance(scaling))
+
+    def _constants(self) -> Constants:
+        columns = np.flatnonzero(self.feature_variance_ == 0)
+        size = np.abs(self.mean_[columns])
+        for removed in (self.climatology_, self.trend_):
+            size = size if removed is None else np.fmax(size, np.fmax.reduce(np.abs(removed[:, columns])))
+        return Constants(columns, self.mean_[columns], ROUNDING * size)

@@ -1,0 +1,99 @@
+"""`monitor` and `contributions`: against dense oracles, and uniform in healthy rows that no model describes exactly."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import xarray as xr
+from numpy.testing import assert_allclose
+from sklearn.base import clone
+from typer.testing import CliRunner
+
+import scalable_fa as sfa
+from scalable_fa.cli import app
+
+MODELS = [sfa.PCA(3), sfa.PPCA(3, standardize=True), sfa.FactorAnalysis(3, rotation="oblimin")]
+
+
+def sensors(rows, seed, missing=0.0, width=20, weak=0):
+    """Three strong sources, some `weak` ones that a model leaves out, and noise that differs between sensors."""
+    fixed, rng = np.random.default_rng(0), np.random.default_rng(seed)
+    mixing = fixed.normal(size=(3 + weak, width)) * np.r_[3, 2, 2, [0.4] * weak][:, None]
+    values = rng.normal(size=(rows, 3 + weak)) @ mixing + rng.normal(size=(rows, width)) * fixed.uniform(
+        0.5, 1.5, width
+    )
+    return np.where(rng.random(values.shape) < missing, np.nan, values + 50)
+
+
+def distance_from_uniform(found):
+    return scipy.stats.kstest(found.p_value, "uniform").statistic
+
+
+@pytest.mark.parametrize("missing", [0, 0.4])
+@pytest.mark.parametrize("weak", [0, 4])
+@pytest.mark.parametrize("model", MODELS, ids=str)
+def test_healthy_rows_have_uniform_p_values_and_standard_residuals(model, weak, missing):
+    model = clone(model).fit(sensors(4000, 1, weak=weak))
+    new = sensors(4000, 2, missing, weak=weak)
+    assert distance_from_uniform(model.monitor(new)) < 0.04
+    assert_allclose(np.nanstd(model.contributions(new), axis=0), 1, atol=0.15)
+
+
+def test_wide_data_is_calibrated_by_its_summary_or_by_healthy_rows():
+    training, healthy, new = (sensors(400, seed, width=1100, weak=10) for seed in (1, 2, 3))
+    assert distance_from_uniform(sfa.PCA(3, solver="tsqr").fit(training).monitor(new)) < 0.08
+    model = sfa.PCA(3, solver="gram").fit(training)
+    with pytest.warns(UserWarning, match="reference="):
+        assert distance_from_uniform(model.monitor(new)) > 0.2
+    assert distance_from_uniform(model.monitor(new, reference=healthy)) < 0.1
+
+
+def test_the_distances_are_the_textbook_s():
+    training, new = sensors(500, 1), sensors(9, 2)
+    pca = sfa.PCA(3).fit(training)
+    found = pca.monitor(new)
+    assert_allclose(found.t2, (pca.transform(new) ** 2 / pca.explained_variance_).sum(axis=1))
+    assert_allclose(found.spe, ((new - pca.reconstruct(new)) ** 2).sum(axis=1))
+    model = sfa.FactorAnalysis(3, tol=1e-13).fit(training)
+    new[np.arange(20) < 2 * np.arange(9)[:, None]] = np.nan
+    for row, t2, blame in zip(new, model.monitor(new).t2, model.contributions(new), strict=True):
+        seen = ~np.isnan(row)
+        precision = np.linalg.inv(model.get_covariance()[np.ix_(seen, seen)])
+        slopes, loadings = precision @ (row - model.mean_)[seen], model.components_[:, seen]
+        assert_allclose(blame[seen], slopes / np.sqrt(precision.diagonal()), rtol=1e-4)
+        assert_allclose(t2, slopes @ loadings.T @ np.linalg.solve(loadings @ precision @ loadings.T, loadings @ slopes))
+
+
+@pytest.mark.parametrize("model", MODELS, ids=str)
+def test_a_fault_is_found_and_blamed_and_a_lost_sensor_is_none(model):
+    training, new = sensors(2000, 1), sensors(6, 2)
+    training[:, 0] = new[:, 0] = 7.1
+    model = clone(model).fit(training.astype("f4"))
+    new[0, 0] = 7.2
+    new[1, 5] += 15
+    new[2, 1:] = new[3, :10] = new[4] = np.nan
+    p_value, blame = model.monitor(new).p_value.values, model.contributions(new)
+    assert p_value[0] == 0
+    assert blame[0, 0] == np.inf
+    assert p_value[1] < 1e-6
+    assert np.abs(blame[1]).argmax() == 5
+    assert (p_value[[2, 3, 5]] > 0.01).all()
+    assert np.isnan(p_value[4])
+    assert np.array_equal(np.isnan(blame), np.isnan(new))
+
+
+def test_by_command_on_anomalies_of_a_grid(tmp_path):
+    time = xr.date_range("2000", periods=240, freq="MS")
+    values = sensors(240, 1) + 30 * np.cos(time.month.values)[:, None]
+    values[:, 3] = np.nan
+    values[:, 4] = 0.1 * time.month
+    data = xr.Dataset({"sst": (("time", "y", "x"), values.reshape(-1, 4, 5), {"units": "K"})}, {"time": time})
+    sfa.PCA(3, climatology="month").fit(data).save(tmp_path / "model")
+    data.sst[100, 2, 2] += 20
+    sfa.write(data, tmp_path / "data.nc")
+    for name in ("monitor", "contributions"):
+        arguments = [name, *(str(tmp_path / item) for item in ("model", "data.nc")), "-o", str(tmp_path / name)]
+        assert CliRunner().invoke(app, arguments).exit_code == 0
+    p_value, blame = xr.open_zarr(tmp_path / "monitor").p_value.load(), xr.open_zarr(tmp_path / "contributions").sst
+    assert list(p_value.time[p_value < 1e-6]) == [time[100]]
+    assert blame.units == "1"
+    assert abs(blame[100]).fillna(0).values.argmax() == 12
