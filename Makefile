@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FLOORS := $(VENV)-floors
 NEWEST := $(VENV)-newest
+KILLS ?= 10
 PYTEST := -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-floors test-newest lint bench kill-test wheel-test
@@ -22,8 +23,9 @@ test-floors: $(FLOORS)/installed.stamp
 test-newest: $(NEWEST)/installed.stamp
 	$(NEWEST)/bin/python $(PYTEST)
 
+# KILLS is the number for each of eight commands.
 kill-test: $(VENV)/dev.stamp
-	KILL_TRIALS=30 $(BIN)/python -m pytest -s tests/unattended/test_signals.py -k sigkill
+	KILL_TRIALS=$(KILLS) $(BIN)/python -m pytest -n 2 -rP tests/unattended/test_signals.py -k sigkill
 
 # A wheel goes into a clean environment outside the checkout, with no extras, and must run the demo.
 wheel-test: | $(BIN)/python

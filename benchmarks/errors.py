@@ -50,4 +50,4 @@ def filled_values(found: np.ndarray, reference: dict) -> Error:
 
 def approximate_singular_values(found: np.ndarray, reference: dict) -> tuple[str, float]:
     """The same error as `singular_values`, of an answer that says that it is approximate."""
-    return APPROXIMATE, singular_values(found, reference)[1]
+    return APPROXIMATE, singular_values(np.sort(found)[::-1], reference)[1]

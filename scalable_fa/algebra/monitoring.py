@@ -92,11 +92,13 @@ class Monitor:
         """The monitor of a fit to complete rows that had this covariance, in the model's units."""
         whitened = covariance.select(np.arange(len(self.levels)), 1 / self._deviation)
         basis = self._basis
-        off_plane = whitened.matrix - (whitened.matrix @ basis) @ basis.T
+        within = whitened.matrix @ basis.astype(whitened.matrix.dtype)
+        off_plane = whitened.matrix
+        off_plane -= within @ basis.T.astype(within.dtype)
         if isinstance(whitened, Gram):
             off_plane -= basis @ (basis.T @ off_plane)
         else:
-            off_plane = off_plane @ off_plane.T
+            off_plane = (off_plane @ off_plane.T).astype(float)
         trace = np.trace(off_plane)
         lost = lost_by(whitened).sum()  # which is taken to be spread evenly over the other directions
         others = max(min(self.n_samples, len(basis)) - len(off_plane), 1)

@@ -17,7 +17,8 @@ from numpy.typing import DTypeLike
 from scalable_fa.algebra.types import Array, Storable
 
 CACHE_ROWS = 2048
-TILE_COLUMNS = 4096
+TILE_COLUMNS = 1024
+SINGLE_FROM = 2**21  # entries of a truncated root, from which it is kept in float32: truncation loses far more
 
 # Rounding perturbs entry (i, j) of a Gram matrix by about eps * sqrt(S_ii S_jj), so every eigenvalue keeps a relative
 # error of eps over the least eigenvalue of the correlation matrix. These floors on that eigenvalue hold the error
@@ -146,7 +147,9 @@ class Truncated(Root):
     def merge(self, other: Scatter, bridge: Array) -> Scatter:
         if isinstance(other, Gram):
             return other.merge(self, bridge)
-        return Truncated(np.vstack([self.matrix, other.matrix, bridge]), self.lost + lost_by(other))
+        return Truncated(
+            np.vstack([self.matrix, other.matrix, bridge], dtype=self.matrix.dtype), self.lost + lost_by(other)
+        )
 
     def select(self, columns: Array, gain: Array) -> Truncated:
         return Truncated(super().select(columns, gain).matrix, self.lost[columns] * gain**2)
@@ -155,7 +158,7 @@ class Truncated(Root):
         return Truncated(super().plus_row(row).matrix, self.lost)
 
     def times(self, factor: float) -> Truncated:
-        return Truncated(super().times(factor).matrix, self.lost * factor)
+        return Truncated(self.matrix * factor**0.5, self.lost * factor)
 
 
 def lost_by(scatter: Scatter) -> Array:
@@ -171,10 +174,10 @@ def truncated(root: Root, rank: int, gain: Array) -> Truncated:
     """
     matrix = root.matrix
     width = len(gain)
-    design = matrix[:, width:]
+    design = matrix[:, width:].astype(float)
     lengths = np.linalg.norm(design, axis=0)
     explained = (
-        scipy.linalg.orth(design[:, lengths > 0] / lengths[lengths > 0], 1e-10) if lengths.any() else design[:, :0]
+        scipy.linalg.orth(design[:, lengths > 0] / lengths[lengths > 0], 1e-5) if lengths.any() else design[:, :0]
     )
     rest = np.linalg.qr(explained, mode="complete")[0][:, explained.shape[1] :]
     inner = np.zeros((rest.shape[1],) * 2)
@@ -184,10 +187,14 @@ def truncated(root: Root, rank: int, gain: Array) -> Truncated:
         scaled = rest.T @ scaled if explained.size else scaled
         inner += scaled @ scaled.T
     weak, strong = np.split(rest @ np.linalg.eigh(inner)[1], [max(len(inner) - rank, 0)], axis=1)
+    basis = np.hstack([explained, strong]).T
+    kept = np.empty((len(basis), matrix.shape[1]), np.float32 if width * rank > SINGLE_FROM else np.float64)
+    kept[:, width:] = basis @ design
     lost = lost_by(root).copy()
     for tile in tiles:
+        kept[:, tile] = basis @ matrix[:, tile]
         lost[tile] += ((weak.T @ matrix[:, tile]) ** 2).sum(axis=0)
-    return Truncated(np.hstack([explained, strong]).T @ matrix, lost)
+    return Truncated(kept, lost)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
-from scalable_fa.algebra.scatter import Gram, Scatter, Truncated
+from scalable_fa.algebra.scatter import TILE_COLUMNS, Gram, Scatter, Truncated
 from scalable_fa.algebra.types import Array, Storable
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -92,10 +92,13 @@ def decompose(covariance: Scatter, wanted: int, rounding: Array) -> tuple[Spectr
 def _of_truncated(covariance: Truncated, wanted: int) -> Spectrum:
     """The leading eigenpairs of an approximation, for which the inner products of its few rows are precise enough."""
     root = covariance.matrix
-    values, left = leading_eigenpairs(root @ root.T, min(wanted, len(root)))
-    real = values > 1e-13 * values[0]
-    rest = np.vdot(root, root) - values[real].sum() + covariance.lost.sum()
-    return Spectrum(values[real], (left[real] / np.sqrt(values[real, None])) @ root, max(float(rest), 0.0))
+    tiles = np.array_split(root, 1 + root.shape[1] // TILE_COLUMNS, axis=1)
+    inner = np.sum([tile @ tile.T for tile in (tile.astype(float) for tile in tiles)], axis=0)
+    values, left = leading_eigenpairs(inner, min(wanted, len(root)))
+    real = values > 1e-12 * values[0]
+    combinations = left[real] / np.sqrt(values[real, None])
+    rest = np.trace(inner) - values[real].sum() + covariance.lost.sum()
+    return Spectrum(values[real], np.hstack([combinations @ tile for tile in tiles]), max(float(rest), 0.0))
 
 
 def _singular_pairs(root: Array) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ Importing distributed for its own answer would take 0.5 s.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from functools import cache
@@ -46,6 +47,12 @@ def cgroup_limits(membership: str, root: Path) -> list[int]:
                 files.append(root / controllers / folder / "memory.limit_in_bytes")
     texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
     return [int(text) for text in texts if text.isdecimal()]
+
+
+def give_back_memory() -> None:
+    """Return freed memory to the system. glibc keeps tens of megabytes for each thread, which no plan counts."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def running_worker() -> Any:

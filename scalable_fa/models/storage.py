@@ -8,6 +8,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -21,7 +22,7 @@ from zarr.storage import StorePath
 from scalable_fa.data.formats.internals import wait_for
 from scalable_fa.data.layout import Field, Layout, renamed
 from scalable_fa.data.locations import is_zarr, shown
-from scalable_fa.data.network import each, fetch
+from scalable_fa.data.network import each, fetch, is_local
 from scalable_fa.data.output.publishing import PathLike, publish, readable
 from scalable_fa.data.output.storable import plain, stacked_levels, storable
 from scalable_fa.data.output.to_zarr import consolidating
@@ -231,7 +232,8 @@ def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, A
     try:
         keys = [key for key in content["checksums"] if key != "description" and ".." not in key.split("/")]
         keys.append("coordinates/zarr.json")
-        found = dict(zip(keys, each(lambda key: _content(files, f"{folder}/{key}"), keys), strict=True))
+        paths = [f"{folder}/{key}" for key in keys]
+        found = dict(zip(keys, (map if is_local(files) else each)(partial(_content, files), paths), strict=True))
         held = {key: value for key, value in found.items() if value is not None}
         sums = {key: zlib.crc32(value) for key, value in held.items()} | {"description": _digest(content)}
         changed = [key for key, value in content["checksums"].items() if sums.get(key) != value]

@@ -35,7 +35,8 @@ def endpoint(tmp_path_factory):
     require(shutil.which("weed"), "SeaweedFS's `weed` is not on the PATH; see docs/clusters.md")
     folder = tmp_path_factory.mktemp("s3")
     user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+    anyone = {"name": "anonymous", "actions": ["Read:public", "List:public", "Read:unlisted"]}
+    (folder / "users.json").write_text(json.dumps({"identities": [user, anyone]}))
     with ExitStack() as stack:
         names = [f"{service}.{kind}" for service in SERVICES for kind in ("port", "port.grpc")]
         ports = {name: stack.enter_context(reserved_port()) for name in names}
@@ -233,3 +234,26 @@ def test_an_endpoint_that_is_down_is_not_taken_for_a_missing_file(options):
     with reserved_port() as port, pytest.raises(ConnectionError, match=r"s3://bucket/data\.zarr"):
         once = {"endpoint_url": f"http://127.0.0.1:{port}", "config_kwargs": {"retries": {"max_attempts": 0}}}
         sfa.open_data("s3://bucket/data.zarr", None, options | once)
+
+
+@pytest.mark.parametrize("bucket", ["public", "unlisted"])
+def test_a_public_bucket_needs_no_credentials(bucket, files, options):
+    files.mkdir(bucket)
+    expected = sfa.PCA(3).fit(record())
+    sfa.write(record().chunk(time=300), f"s3://{bucket}/data.zarr", storage_options=options)
+    expected.save(f"s3://{bucket}/model.zarr", storage_options=options)
+    assert_same(sfa.PCA(3).fit(f"s3://{bucket}/data.zarr"), expected)
+    assert_same(sfa.load(f"s3://{bucket}/model.zarr"), expected)
+
+
+def test_a_process_that_lives_on_sees_a_model_that_another_has_replaced(files, options):
+    url = "s3://bucket/live?.zarr"
+    sfa.PCA(2).fit(record()).save("s3://bucket/live1.zarr", storage_options=options)
+    sfa.PCA(2, rotation="varimax").fit(record()).save(url, storage_options=options)
+    assert sfa.load(url, options).is_rotated
+    arguments = ("fit", "s3://bucket/data.zarr", "--model", "fa", "-k", 3, "-o", url, "--overwrite")
+    done = command(*arguments, AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=SECRET)
+    assert done.returncode == 0, done.stderr
+    assert not sfa.load(url, options).is_rotated
+    assert_same(sfa.load(url, options), sfa.FactorAnalysis(3).fit(record()))
+    assert sfa.load("s3://bucket/live1.zarr", options).n_components_ == 2

@@ -67,6 +67,18 @@ def test_tls_as_the_file_explains_it_and_jobs_that_end_are_replaced(tmp_path):
     until(no_jobs)
 
 
+def test_jobs_that_end_before_they_connect_are_replaced_and_then_reported(tmp_path):
+    changes = LOOPBACK | {"scalable_fa.cluster.jobs": 1}
+    once = [f"mkdir {tmp_path}/first 2>/dev/null && exit 1"]
+    done = fit(edited("slurm.yaml", tmp_path, changes | {"jobqueue.slurm.job-script-prologue": once}))
+    assert done.returncode == 0 and "ended before its workers connected" in done.stderr, done.stderr
+    for name in ("data.zarr", "model.zarr"):
+        shutil.rmtree(name)
+    done = fit(edited("slurm.yaml", tmp_path, changes | {"jobqueue.slurm.job-script-prologue": ["exit 1"]}))
+    assert done.returncode == 1 and "3 worker jobs in a row ended" in done.stderr, done.stderr
+    until(no_jobs)
+
+
 def test_a_job_that_slurm_refuses_gives_the_reason(tmp_path):
     done = fit(edited("slurm.yaml", tmp_path, LOOPBACK | {"jobqueue.slurm.queue": "nowhere"}))
     assert done.returncode == 1 and "invalid partition" in done.stderr.lower(), done.stderr

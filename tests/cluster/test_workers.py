@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import dask
 import dask.array as da
+import joblib
 import numpy as np
 import pytest
 import scipy.sparse
@@ -15,6 +16,7 @@ import xarray as xr
 import zarr
 from distributed import Client, LocalCluster
 from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
 from typer.testing import CliRunner
 
 import scalable_fa as sfa
@@ -340,3 +342,25 @@ def test_tables_in_and_out(name, on_workers, tmp_path):
         sfa.write(model.transform(tmp_path / name), tmp_path / f"scores-{name}")
     assert_same(model, sfa.PPCA(3, tol=1e-3).fit(values))
     np.testing.assert_allclose(sfa.open_data(tmp_path / f"scores-{name}"), model.transform(values))
+
+
+def fitted_in_a_task(data):
+    model = sfa.PPCA(3).fit(data)
+    return model, np.asarray(model.transform(data))
+
+
+@pytest.mark.parametrize("kind", ["array", "store"])
+def test_fits_inside_tasks_that_hold_every_thread(kind, cluster, tmp_path):
+    data = planted() if kind == "array" else stored(tmp_path / "data.zarr", planted())
+    expected, scores = fitted_in_a_task(planted())
+    for future in cluster.map(fitted_in_a_task, [data] * 3, pure=False):
+        model, found = future.result(60)
+        assert_same(model, expected)
+        np.testing.assert_allclose(found, scores, atol=1e-8)
+
+
+def test_a_grid_search_on_joblib_s_dask_backend(cluster):
+    search = GridSearchCV(sfa.PPCA(), {"n_components": [1, 3, 9]}, cv=2, error_score="raise")
+    with joblib.parallel_config(backend="dask", client=cluster):
+        found = clone(search).fit(planted()).cv_results_["mean_test_score"]
+    np.testing.assert_allclose(found, search.fit(planted()).cv_results_["mean_test_score"])

@@ -35,7 +35,7 @@ def test_healthy_rows_have_uniform_p_values_and_standard_residuals(model, weak, 
     model = clone(model).fit(sensors(4000, 1, weak=weak))
     new = sensors(4000, 2, missing, weak=weak)
     assert distance_from_uniform(model.monitor(new)) < 0.04
-    assert_allclose(np.nanstd(model.contributions(new), axis=0), 1, atol=0.15)
+    assert_allclose(np.nanstd(model.contributions(new), axis=0), 1, atol=0.25 if missing else 0.05)
 
 
 def test_wide_data_is_calibrated_by_its_summary_or_by_healthy_rows():

@@ -8,7 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["scalable_fa.cli", "scalable_fa.operations.update", "distributed"])
+CONTEXT.set_forkserver_preload(
+    ["scalable_fa.cli", "scalable_fa.operations.update", "distributed"]
+    + ["scalable_fa.reporting", "matplotlib.figure", "jinja2", "pyarrow.csv", "pyarrow.parquet"]
+    * ("KILL_TRIALS" in os.environ)
+)
 
 
 def _run(arguments, pause_at, ready):

@@ -1,4 +1,4 @@
-"""Real processes, stopped and killed. `make kill-test` raises the number of trials."""
+"""Real processes, stopped and killed. `make kill-test` raises the number of trials, and takes every format."""
 
 import os
 import random
@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,9 @@ ROWS = planted(6400, 12, 3)
 FIT = ("fit", "in.zarr", "--model", "fa", "-k", 3, "--solver", "em", "--tol", 1e-4, "--overwrite")
 FIT += ("-o", "out/model.zarr", "--checkpoint", "out/saved")
 TRANSFORM = ("transform", "model.zarr", "in.zarr", "-o", "out/scores.zarr", "--overwrite")
+REPORT = ("report", "model.zarr", "-o", "out/page.html", "--overwrite")
+FILES = [".nc", ".csv", ".parquet"]
+TRUNCATED = ("--keep-rank", 4, "--half-life", 2000)
 UPDATE = ("update", "in.zarr", "--model", "pca", "-k", 2, "--state", "out", "--score")
 
 
@@ -62,8 +66,30 @@ def earlier_scores():
     sfa.write(xr.DataArray(np.ones((len(ROWS), 3)), name="scores"), "out/scores.zarr")
 
 
-def earlier_state():
-    cli(*UPDATE, "--holdback", 3000)
+def file_case(suffix):
+    """The command, the earlier result and the reader for scores in a single file."""
+    path = f"out/scores{suffix}"
+
+    def earlier():
+        if suffix != ".nc":
+            pytest.importorskip("pyarrow")
+        sfa.PCA(3).fit(ROWS).save("model.zarr")
+        sfa.write(np.ones((len(ROWS), 3)), path)
+
+    def result():
+        return xr.load_dataarray(path).values if suffix == ".nc" else sfa.open_data(path).values
+
+    return ("transform", "model.zarr", "in.zarr", "-o", path, "--overwrite"), earlier, result
+
+
+def earlier_page():
+    sfa.PCA(2).fit(ROWS).save("model.zarr")
+    Path("out").mkdir()
+    Path("out/page.html").write_text("<html>earlier")
+
+
+def earlier_state(*options):
+    cli(*UPDATE, *options, "--holdback", 3000)
 
 
 def updated():
@@ -80,6 +106,10 @@ COMMANDS = {
     "transform": (TRANSFORM, earlier_scores, lambda: xr.open_zarr("out/scores.zarr").scores.values),
     "update": (UPDATE, earlier_state, updated),
 }
+if "KILL_TRIALS" in os.environ:
+    COMMANDS |= {f"transform to {suffix}": file_case(suffix) for suffix in FILES}
+    COMMANDS["update, truncated"] = ((*UPDATE, *TRUNCATED), partial(earlier_state, *TRUNCATED), updated)
+    COMMANDS["report"] = (REPORT, earlier_page, lambda: Path("out/page.html").read_text())
 
 
 def run_for(seconds, command):
@@ -114,7 +144,7 @@ def test_sigkill_at_random_moments(name):
         found["while writing" if writing else "after" if replaced else "before"] += 1
         cli(*command)
         np.testing.assert_array_equal(result(), calm)
-        if name == "update":
+        if name.startswith("update"):
             assert [record["rows_added"] for record in history(Path("out"))] == [3400, 3000]
             assert sfa.open_data("out/scores/*.zarr").sizes["sample"] == 3000
     print(f"\n{name}: {found.total()} kills, {dict(found)}")

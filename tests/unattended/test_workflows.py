@@ -36,7 +36,10 @@ def test_the_nightly_update_finds_a_planted_anomaly():
     array[1000:] = rows[1000:]
     assert run(*nightly) == run(*nightly) == 0
     (listed,) = Path("state/scores").glob("*.csv")
-    assert pd.read_csv(listed)["sample"].tolist() == [1111]
+    (anomaly,) = pd.read_csv(listed).itertuples()
+    assert anomaly.sample == 1111
+    assert anomaly.p_value < 1e-9
+    assert anomaly.features.startswith("[feature=4] (+")
 
 
 def test_the_nightly_list_holds_labels_as_text():

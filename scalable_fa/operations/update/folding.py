@@ -15,8 +15,9 @@ from scalable_fa.algebra.features import Features
 from scalable_fa.algebra.scatter import Gram, Root, truncated
 from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget import Resources
-from scalable_fa.engine.quiet import ignoring
+from scalable_fa.engine.limits import give_back_memory
 from scalable_fa.models.factor_analysis import FactorAnalysis
+from scalable_fa.models.fitting import naming_features
 from scalable_fa.operations.update.source import Growth
 from scalable_fa.solvers.components import is_integer
 from scalable_fa.solvers.passes import TooFewRowsError
@@ -24,7 +25,8 @@ from scalable_fa.solvers.routes import batch_route, slice_route
 from scalable_fa.solvers.strategy import Setting, choose
 
 RANK_A_COMPONENT = 8
-LEAST_SLICE = 128  # rows
+SLICE_BYTES = 2**25
+CUT_EVERY = 128  # rows
 LEAST_WEIGHT = 1e-100  # of the oldest rows, whose squares must not vanish
 
 
@@ -54,10 +56,10 @@ class Folding:
         try:
             if earlier is not None:
                 return model.fit(self._truncated(earlier, start, stop, rank)), True
-            summary = self._truncated(None, start, stop, rank)
-            with ignoring():  # for its refusals alone
-                clone(model).fit(summary)
             model.fit(self.growth.judged(start, stop), sample_weight=self._weights(start, stop, stop))
+            summary = self._truncated(None, start, stop, rank)
+            with naming_features(summary.layout):
+                model.first_pass_of(summary, growing=True)  # for its refusal of gaps
         except TooFewRowsError:
             return model, False
         model.summary_ = summary
@@ -92,21 +94,25 @@ class Folding:
         return True
 
     def _truncated(self, summary: Summary | None, start: int, stop: int, rank: int) -> Summary:
-        """Add the rows a slice at a time, so that no more than about twice `rank` of them are ever held."""
-        rows_a_step = self.growth.table.matrix.shape[0] // self.growth.length
-        step = max(1, max(rank, LEAST_SLICE) // rows_a_step)
+        """Add the rows a slice at a time, and cut the summary whenever it has gained `CUT_EVERY` of them."""
+        size, width = self.growth.table.matrix.shape
+        rows_a_step = size // self.growth.length
+        step = max(1, min(SLICE_BYTES // (8 * width), 4 * CUT_EVERY) // rows_a_step)
         route_for = partial(slice_route, rank=rank)
         doubts: set[str] = set()
         for first in range(start, stop, step):
             last = min(first + step, stop)
+            give_back_memory()
             rows = self.growth.judged(first, last)
             batch, notes, _ = self.estimator.summarize_batch(rows, self._weights(first, last, stop), summary, route_for)
             doubts.update(note.text for note in notes)
             summary = batch if summary is None else summary + batch
             del batch
-            summary = self._cut(summary, rank)
+            if last == stop or not summary.is_truncated or len(summary.moments.exact_scatter.matrix) > rank + CUT_EVERY:
+                summary = self._cut(summary, rank)
         for text in sorted(doubts):
             warnings.warn(text, stacklevel=2)
+        give_back_memory()
         assert summary is not None
         return summary
 

@@ -28,6 +28,7 @@ from scalable_fa.data.selecting import Selection, described
 from scalable_fa.data.weights import feature_weights
 from scalable_fa.engine.checkpoint import Identity
 from scalable_fa.engine.files import TryLaterError
+from scalable_fa.engine.limits import give_back_memory
 from scalable_fa.engine.locks import exclusive
 from scalable_fa.models.checks import check_count
 from scalable_fa.models.factor_analysis import FactorAnalysis
@@ -281,6 +282,7 @@ class _Run:
             return None
         path = self.folder / "scores" / f"{prefix}-{start:012d}-{stop:012d}.zarr"
         check_written(self.growth, self.pieces, self.seal, start, stop)
+        give_back_memory()
         write(self._scores(start, stop).assign_attrs(update=record["update"]), path)
         return {"first_row": start, "rows_scored": stop - start, "path": str(path)}
 
