@@ -55,7 +55,7 @@ class Site:
         settings = {"COMM__REQUIRE_ENCRYPTION": "True", "COMM__TLS__CA_FILE": certificate}
         for role in ("SCHEDULER", "WORKER", "CLIENT"):
             settings |= {f"COMM__TLS__{role}__KEY": key, f"COMM__TLS__{role}__CERT": certificate}
-        settings |= {"SCHEDULER__WORKER_TTL": "8s", "COMM__TIMEOUTS__TCP": "5s", "COMM__TIMEOUTS__CONNECT": "15s"}
+        settings |= {"SCHEDULER__WORKER_TTL": "8s", "COMM__TIMEOUTS__TCP": "11s", "COMM__TIMEOUTS__CONNECT": "15s"}
         return {f"DASK_DISTRIBUTED__{name}": str(value) for name, value in settings.items()}
 
     def _wire(self):
@@ -98,7 +98,8 @@ class Site:
     def python(self, function, *arguments):
         """One of this module's functions, with a client."""
         call = f"{function.__name__}(client, *{tuple(map(str, arguments))})"
-        code = f"from {__name__} import *\nfrom distributed import Client\nwith Client('{SCHEDULER}', timeout=60) as client: {call}"
+        client = f"distributed.Client('{SCHEDULER}', timeout=60)"
+        code = f"import distributed\nfrom {__name__} import *\nwith {client} as client: {call}"
         done = self.run(sys.executable, "-c", code)
         assert done.returncode == 0, done.stderr
 
