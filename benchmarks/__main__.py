@@ -16,7 +16,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--repeats", type=int, default=3, help="trials of each quick contender (default: 3)")
     parser.add_argument(
-        "--stores", type=Path, default=Path(__file__).parent / "stores", help="where the data is kept (6 GB)"
+        "--stores", type=Path, default=Path(__file__).parent / "stores", help="where the data is kept (10 GB)"
     )
     parser.add_argument("--write-docs", action="store_true", help="rewrite docs/performance.md and its chart")
     parser.add_argument("--list", action="store_true", help="show the names and exit")

@@ -25,7 +25,7 @@ from scalable_fa.data.formats.tables.sources import as_array, open_tables, table
 from scalable_fa.data.formats.tables.streams import LazyTable
 from scalable_fa.data.formats.zarr_groups import open_zarr, open_zipped
 from scalable_fa.data.joining import join_arrays, join_datasets
-from scalable_fa.data.locations import Place, find, is_path, is_zarr, shown
+from scalable_fa.data.locations import Place, can_list, find, is_path, is_zarr, shown
 from scalable_fa.data.selecting import Selection, checked, select_labels
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -175,7 +175,7 @@ def open_one(place: Place, reading: Reading) -> xr.Dataset | Source:
 def _opener(place: Place) -> Callable[[Place, Reading], xr.Dataset | Source]:
     if is_zarr(place.files, place.path):
         return open_zarr
-    if place.files.isdir(place.path):
+    if can_list(place.files, place.path) and place.files.isdir(place.path):
         raise ValueError(
             f"The folder {place} is not a Zarr store, or not a finished one, and holds no Parquet files. For other "
             "files in it, use a glob."

@@ -119,7 +119,7 @@ def test_models_are_saved_refused_and_overwritten(files, options):
     assert_no_credentials(*contents.values())
 
 
-@pytest.mark.parametrize("dies_in", ["rm", "copy"])
+@pytest.mark.parametrize("dies_in", ["rm_file", "cp_file"])
 @pytest.mark.parametrize("after", [0, 1])
 def test_a_replacement_cut_short_leaves_a_whole_model(files, options, monkeypatch, dies_in, after):
     old, new, url = sfa.PCA(2).fit(planted()), sfa.PCA(3).fit(planted()), f"s3://bucket/{dies_in}{after}.zarr"
@@ -136,7 +136,7 @@ def test_a_replacement_cut_short_leaves_a_whole_model(files, options, monkeypatc
         patch.setattr(used, dies_in, dying)
         new.save(url, overwrite=True, storage_options=options)
     found = sfa.load(url, options)
-    assert_same(found, old if dies_in == "rm" and found.n_components_ == 2 else new, tolerance=0)
+    assert_same(found, old if dies_in == "rm_file" and found.n_components_ == 2 else new, tolerance=0)
     new.save(url, overwrite=True, storage_options=options)
     assert_same(sfa.load(url, options), new, tolerance=0)
 

@@ -180,7 +180,7 @@ def test_a_rewritten_chunk_of_a_large_store_is_refused(compressors, monkeypatch)
 
 def test_damaged_foreign_and_locked_folders_are_refused():
     sfa.PCA(3).fit(ROWS, checkpoint="saved")
-    with checkpoint.exclusive(Path("saved/lock"), "it"), pytest.raises(sfa.TryLaterError):
+    with checkpoint.exclusive(Path("saved"), "it"), pytest.raises(sfa.TryLaterError):
         sfa.PCA(3).fit(ROWS, checkpoint="saved")
     stage = Path("saved/survey-gram.npz")
     stage.write_bytes(stage.read_bytes()[:500])

@@ -10,7 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 from numpy.testing import assert_allclose
 
 import scalable_fa as sfa
-from scalable_fa.engine.files import exclusive
+from scalable_fa.engine.locks import exclusive
 from scalable_fa.operations.update import checksums as seal
 from scalable_fa.operations.update import run as operation
 from tests.unattended.helpers import (
@@ -321,7 +321,7 @@ def test_gaps_are_refused_unless_dropped():
 
 
 def test_a_locked_state_waits(array):
-    with exclusive(STATE / "lock", "it"):
+    with exclusive(STATE, "it"):
         assert_refused("Another run", code=75)
 
 

@@ -18,7 +18,7 @@ from scalable_fa.data.formats.source import Source, file_evidence, lazily, modif
 from scalable_fa.data.formats.tables import delimited, parquet
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.stored import ADVICE, OTHER_CATEGORIES, StoredTable
-from scalable_fa.data.locations import Place, is_zarr
+from scalable_fa.data.locations import Place, can_list, is_zarr
 from scalable_fa.engine.chunks import overlapping
 from scalable_fa.engine.matrix import Box
 
@@ -30,10 +30,10 @@ def table_files(places: Sequence[Place]) -> list[Place]:
     found = []
     for place in places:
         named = place.path.lower().endswith(delimited.SUFFIXES + parquet.SUFFIXES)
-        if "http" in place.files.protocol or not place.files.isdir(place.path):
-            files = [place] if named else []
-        else:
-            files = [] if is_zarr(place.files, place.path) else parquet.files_in(place)
+        if is_zarr(place.files, place.path):
+            return []
+        is_folder = can_list(place.files, place.path) and place.files.isdir(place.path)
+        files = parquet.files_in(place) if is_folder else [place] * named
         if not files:
             return []
         found += files
