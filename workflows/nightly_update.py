@@ -60,18 +60,21 @@ def main() -> int:
     given = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
 
+    # Rows with gaps are scored, but cannot be folded in. A state keeps to the policy that it began with.
+    latest = given.state / "latest.zarr"
+    model = sfa.FactorAnalysis(given.k, missing=sfa.load(latest).missing if latest.exists() else "drop_rows")
+    alpha = given.alpha if given.deviations is None else scipy.stats.norm.sf(given.deviations)
     try:
-        outcome = sfa.update(sfa.FactorAnalysis(given.k), given.store, given.state, holdback=given.holdback, score=True)
+        outcome = sfa.update(model, given.store, given.state, holdback=given.holdback, score=True)
     except sfa.TryLaterError as reason:
         log.warning("%s", reason)
         return 75
+    finally:
+        # Going by what is on disk, and not by `outcome`, also finishes what a failed run left.
+        for scores in sorted((given.state / "scores").glob("[0-9]*.zarr")):
+            if not scores.with_suffix(".csv").exists() and (scores / "p_value").exists():
+                list_anomalies(scores, alpha)
     log.info("published %s", outcome.published or "nothing: there are no new rows")
-
-    # Going by what is on disk, and not by `outcome`, also finishes what an interrupted run left.
-    alpha = given.alpha if given.deviations is None else scipy.stats.norm.sf(given.deviations)
-    for scores in sorted((given.state / "scores").glob("[0-9]*.zarr")):
-        if not scores.with_suffix(".csv").exists() and (scores / "p_value").exists():
-            list_anomalies(scores, alpha)
     return 3 if outcome.published and not outcome.published["converged"] else 0
 
 

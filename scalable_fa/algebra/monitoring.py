@@ -110,12 +110,12 @@ class Monitor:
         """The kernel of a pass over healthy rows, for `with_reference`."""
         rows = self.scaling.rows(panel)[0]
         if not len(rows):
-            return Sums((np.zeros(7),))
+            return Sums((np.zeros(7), np.array(0)))
         t2, q, _, rank = self._distances(rows)
         mean, own, share = self._expected(rows, rank)
         q = q / self._optimism(t2)
         terms = [q.sum(), mean.sum(), q @ q, q @ mean, mean @ mean, own.sum(), share @ share]
-        return Sums((np.array(terms),))
+        return Sums((np.array(terms), np.array(len(rows))))
 
     def with_reference(self, sums: Sums) -> Monitor:
         """The monitor under which Q has the mean and variance that it has in some healthy rows."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -43,6 +44,7 @@ def join_datasets(opened: Files, wanted: Sequence[str], concat_dim: str | None, 
     every file repeats, are read.
     """
     check_variables(list(opened.values()), wanted)
+    wanted = wanted or _common_scores(opened)
     files = {}
     for path, dataset in _with_scalar_labels(opened, wanted, concat_dim).items():
         own = [name for name in wanted if name in dataset.data_vars]
@@ -54,6 +56,18 @@ def join_datasets(opened: Files, wanted: Sequence[str], concat_dim: str | None, 
         held = frozenset(name for name in measurements(dataset) if dataset.variables[name].ndim)
         groups.setdefault(held, {})[path] = dataset
     return merge({next(iter(group)): _join_alike(group, concat_dim, listed) for group in groups.values()})
+
+
+def _common_scores(files: Files) -> list[str]:
+    """The variables that all the stores of an update's scores have, if the older ones lack those of monitoring."""
+    held = [set(map(str, dataset.data_vars)) for dataset in files.values()]
+    common = set.intersection(*held)
+    if not all("update" in dataset.attrs for dataset in files.values()) or common == set.union(*held):
+        return []
+    warnings.warn(
+        f"Not all these stores have {listing(sorted(set.union(*held) - common))}, which are left out.", stacklevel=2
+    )
+    return sorted(common)
 
 
 def _with_scalar_labels(files: Files, wanted: Sequence[str], concat_dim: str | None) -> Files:

@@ -25,7 +25,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import description
 from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget import require_memory
-from scalable_fa.models.fitting import Input, as_warnings, naming_features
+from scalable_fa.models.fitting import Input, as_warnings, lacked_values, naming_features
 from scalable_fa.models.rotating import aim_of
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.routes import (
@@ -125,12 +125,7 @@ def assessment_or_reason(model: FactorAnalysis, X: Any = None, sample_weight: An
 
 def had_gaps(model: FactorAnalysis) -> bool:
     """Whether the fit marginalised gaps."""
-    return model.missing == "marginalize" and _lacked_values(model)
-
-
-def _lacked_values(model: FactorAnalysis) -> bool:
-    counts = model.fitted_attributes()["n_observed_"][~np.isnan(model.mean_)]
-    return bool((counts < model.n_samples_ * (1 - 1e-9)).any())
+    return model.missing == "marginalize" and lacked_values(model)
 
 
 def errors_of(model: FactorAnalysis, X: Any, sample_weight: Any) -> xr.Dataset:
@@ -196,7 +191,7 @@ def _training_data(
     """The first pass over the training data, and the means to make more unless it is a summary."""
     source = model.summary_ if X is None else X
     if source is None or (isinstance(source, Summary) and had_gaps(model)):
-        cause = "had gaps" if _lacked_values(model) else "kept no covariance"
+        cause = "had gaps" if lacked_values(model) else "kept no covariance"
         raise ValueError(f"This model's fit {cause}, so this needs its training data. Pass that as X (INPUT).")
     if isinstance(source, Summary):
         ordered = replace(source, moments=source.ordered_as(model.layout_), layout=model.layout_)
@@ -260,7 +255,7 @@ def _doubts(model: FactorAnalysis) -> list[Note]:
             "The model was fitted under a prior, so it fits worse than maximum likelihood would. "
             "For a test, fit with bayesian=False."
         )
-    if model.missing == "mean" and _lacked_values(model):
+    if model.missing == "mean" and lacked_values(model):
         doubts.append(
             "Gaps were filled with means, which tests and standard errors take for data. "
             'For ones that hold, fit with missing="marginalize".'

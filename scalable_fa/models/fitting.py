@@ -216,6 +216,12 @@ def gap_attributes(solution: Solution[Any], bayesian: bool) -> Fitted:
     return {"bayesian_": bayesian, "n_observed_": counts.astype(np.int64) if whole_numbers else counts}
 
 
+def lacked_values(model: Any) -> bool:
+    """Whether the rows that a model was fitted to had gaps in the features that it did not mask."""
+    counts = model.n_observed_[~np.isnan(model.mean_)]
+    return bool((counts < model.n_samples_ * (1 - 1e-9)).any())
+
+
 def likelihood_attributes(solution: Solution[Any], model: Factors) -> Fitted:
     """The fitted attributes of a model that was found by its likelihood. `model` is in its final units and basis."""
     assert solution.history is not None

@@ -14,6 +14,7 @@ from scalable_fa.algebra.monitoring import Constants, Monitor
 from scalable_fa.data.layout import description
 from scalable_fa.data.summary import Summary
 from scalable_fa.models import applying
+from scalable_fa.models.fitting import lacked_values
 from scalable_fa.solvers.costs import filling_needs
 from scalable_fa.solvers.passes import FirstPass
 
@@ -28,7 +29,8 @@ TITLES = {
     "spe": "squared prediction error, off the model's plane",
     "p_value": "chance of a healthy row that is as unusual",
 }
-ROUNDING = 1e-6  # of a constant's size; a value that was stored in float32 moves by less
+ROUNDING = 2.0**-23  # of a constant's size: that of float32, in which it may have been stored
+FEWEST_HEALTHY = 20  # rows of a reference
 MANY_FEATURES = 1000  # from which even slight correlations between residuals decide the p-values
 
 
@@ -66,13 +68,11 @@ class Monitored(MixedIntoModel):
         if reference is not None:
             healthy = self.match_input(reference).with_sizes()
             sums = applying.reduce_rows(healthy, monitor.reference_sums, self._monitoring_needs(), "calibrating")
+            if sums.terms[1] < FEWEST_HEALTHY:
+                raise ValueError(f"The reference needs at least {FEWEST_HEALTHY} rows, and has {sums.terms[1]}.")
             monitor = monitor.with_reference(sums)
-        elif self.summary_ is None and len(monitor.levels) > MANY_FEATURES:
-            warnings.warn(
-                "This model keeps no covariance, so its p-values take the residuals of its many features to be "
-                "independent, and are too extreme if they are not. Give healthy rows as reference= (--reference).",
-                stacklevel=2,
-            )
+        elif doubt := self._doubt_about_p_values():
+            warnings.warn(f"{doubt} Give healthy rows as reference= (--reference).", stacklevel=2)
         values = applying.map_rows(table, monitor.statistics, (3,), self._monitoring_needs(), np.float64)
         columns = [values[..., 0] * self._t2_scale(), values[..., 1], values[..., 2]]
         found = xr.Dataset()
@@ -101,6 +101,20 @@ class Monitored(MixedIntoModel):
         )
         return table.like_input(values, "standardised residual of {}", units="1")
 
+    def _doubt_about_p_values(self) -> str:
+        """What the model takes for granted of its residuals, if much depends on it."""
+        if self.summary_ is None and self.modelled_features().sum() > MANY_FEATURES:
+            return (
+                "This model keeps no covariance, so its p-values take the residuals of its many features to be "
+                "independent, and are too extreme if they are not."
+            )
+        if lacked_values(self) and not np.ndim(self.fitted_attributes()["noise_variance_"]):
+            return (
+                "This model was fitted with gaps, so its p-values take all features to be equally noisy, and are too "
+                "extreme if they are not. FactorAnalysis does not."
+            )
+        return ""
+
     def _t2_scale(self) -> float:
         """The variances that the model is fitted by over those that it reports."""
         return 1.0
@@ -109,10 +123,10 @@ class Monitored(MixedIntoModel):
         return filling_needs(self._needs(), self.n_features_in_, self.n_components_, 1, bayesian=False)
 
     def _monitor(self) -> Monitor:
-        scaling = self._scaling()
+        # A row with a gap must be watched too, though the fit left such rows out.
+        scaling = replace(self._scaling(), missing="raise" if self.missing == "raise" else "marginalize")
         monitor = Monitor(scaling, self._factors(), self._constants(), self.n_samples_, np.ones(len(scaling.columns)))
-        counts = self.fitted_attributes()["n_observed_"][scaling.columns]
-        if not (counts < self.n_samples_ * (1 - 1e-9)).any():
+        if not lacked_values(self):
             monitor = monitor.with_variances(self.feature_variance_[scaling.columns])
         if self.summary_ is None:
             return monitor
@@ -125,5 +139,5 @@ class Monitored(MixedIntoModel):
         columns = np.flatnonzero(self.feature_variance_ == 0)
         size = np.abs(self.mean_[columns])
         for removed in (self.climatology_, self.trend_):
-            size = size if removed is None else np.fmax(size, np.fmax.reduce(np.abs(removed[:, columns])))
+            size = size if removed is None else np.fmax(size, 8 * np.fmax.reduce(np.abs(removed[:, columns])))
         return Constants(columns, self.mean_[columns], ROUNDING * size)

@@ -23,7 +23,7 @@ from scalable_fa.engine.matrix import Part
 from scalable_fa.engine.quiet import ignoring
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
-from scalable_fa.models.fitting import Input
+from scalable_fa.models.fitting import Input, lacked_values
 from scalable_fa.models.linear import Linear
 from scalable_fa.solvers.costs import float32_products
 from scalable_fa.solvers.krylov import SINGLE_SPREAD
@@ -76,11 +76,9 @@ def resamples_of(model: Linear, data: Input, draws: Draws, held: int) -> Generat
 
 def _obstacle(model: Linear) -> str:
     """Why no sums of the data would serve every resample; empty if some would."""
-    fitted = model.fitted_attributes()
-    observed = fitted["n_observed_"][~np.isnan(model.mean_)]
-    if model.missing == "marginalize" and (observed < model.n_samples_ * (1 - 1e-9)).any():
+    if model.missing == "marginalize" and lacked_values(model):
         return "The data has gaps"
-    if fitted["bayesian_"]:
+    if model.fitted_attributes()["bayesian_"]:
         return "The model has a prior"
     if not isinstance(model, FactorAnalysis) and _spread(model) > WIDEST_SPREAD:
         return "The variances span many decades"

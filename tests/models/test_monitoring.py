@@ -97,3 +97,14 @@ def test_by_command_on_anomalies_of_a_grid(tmp_path):
     assert list(p_value.time[p_value < 1e-6]) == [time[100]]
     assert blame.units == "1"
     assert abs(blame[100]).fillna(0).values.argmax() == 12
+
+
+def test_a_fit_with_gaps_says_what_it_takes_for_granted_and_a_reference_mends_that():
+    scales = np.logspace(-1, 1, 20)
+    model = sfa.PPCA(3).fit(sensors(2000, 1, 0.01) * scales)
+    healthy, new = (sensors(3000, seed) * scales for seed in (2, 3))
+    with pytest.warns(UserWarning, match="equally noisy"):
+        assert (model.monitor(new).p_value < 0.01).mean() > 0.03
+    assert (model.monitor(new, healthy).p_value < 0.01).mean() < 0.025
+    with pytest.raises(ValueError, match="at least 20 rows"):
+        model.monitor(new, healthy[:3])

@@ -1,6 +1,7 @@
 """What an update's state remembers: only the leading directions, mostly the recent rows, or another model's rows."""
 
 import json
+from pathlib import Path
 
 import dask
 import numpy as np
@@ -105,9 +106,28 @@ def test_a_start_without_a_covariance_scores_and_goes_on_only_if_its_rows_are_th
     sfa.write(data, "in.zarr")
     model, _ = follow(sfa.PCA(2), [0], start_from=start, score=True)
     assert_allclose(model.explained_variance_, sfa.PCA(2).fit(data).explained_variance_)
-    sfa.write(data.isel(time=slice(80, None)), "new.zarr")
+    sfa.write(data.isel(time=slice(40, None)), "new.zarr")
     with pytest.raises(ValueError, match="keeps no covariance"):
         sfa.update(sfa.PCA(2), "new.zarr", "other", start_from=start)
+    assert sfa.update(sfa.PCA(2), "new.zarr", "other").rows == 80
+    with pytest.raises(sfa.TryLaterError, match="within the rows"):
+        sfa.update(sfa.PCA(2), "new.zarr", "third", start_from=start, sel={"time": ":2005"})
+
+
+def test_another_state_s_model_knows_its_rows_though_they_have_faded():
+    sfa.write(grid(120, (4, 10)).sst.values.reshape(120, -1), "in.zarr")
+    follow(sfa.PCA(2), [30], half_life=20)
+    outcome = sfa.update(sfa.PCA(2), "in.zarr", "other", half_life=20, start_from="state/latest.zarr")
+    assert outcome.published["first_row"] == 90
+
+
+def test_scores_from_before_monitoring_open_together_with_later_ones():
+    sfa.write(grid(60, (4, 10)), "in.zarr")
+    follow(sfa.PCA(2), [20, 10, 0], score=True)
+    older = min(Path("state/scores").glob("0*"))
+    sfa.write(xr.load_dataset(older, engine="zarr")[["scores", "log_likelihood"]], older, overwrite=True)
+    with pytest.warns(UserWarning, match="'p_value'.* left out"):
+        assert sfa.open_data("state/scores/*.zarr").scores.shape == (20, 2)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def run(script, *arguments):
 def test_the_nightly_update_finds_a_planted_anomaly():
     rows, nightly = planted(1200, 20), ("nightly_update.py", "in.zarr", "state", "-k", 2)
     rows[1111, 4] += 15
+    rows[[1050, 1111], 7] = np.nan
     array = stored("in.zarr", rows[:1000], (300, 20))
     assert run(*nightly) == 0
     array.resize(rows.shape)

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import match
@@ -39,8 +38,9 @@ from scalable_fa.operations.update.checksums import Seal
 from scalable_fa.operations.update.folding import Folding
 from scalable_fa.operations.update.readiness import check_still, check_written
 from scalable_fa.operations.update.records import Record, drift, history, write_record
+from scalable_fa.operations.update.scoring import scores_of
 from scalable_fa.operations.update.source import Growth, Piece
-from scalable_fa.operations.update.starting import opened_start, rows_held
+from scalable_fa.operations.update.starting import check_can_go_on, opened_start, rows_held
 from scalable_fa.solvers.components import is_integer
 
 FORMAT_VERSION = 1
@@ -148,7 +148,7 @@ def update(
         folding = Folding(estimator, growth, keep_rank, half_life)
         run = _Run(folding, growth.pieces(), folder, previous, rebuild or previous is None)
         if start_from is not None and run.afresh:
-            run = run.begun_with(opened_start(start_from, estimator, growth))
+            run = run.begun_with(opened_start(start_from, estimator, growth), frozen)
         stop = max(growth.length - holdback, 0)
         run.check_continues()
         scored = run.score(stop) if (score or frozen) and not run.afresh else None
@@ -222,9 +222,11 @@ class _Run:
     def growth(self) -> Growth:
         return self.folding.growth
 
-    def begun_with(self, model: Any) -> _Run:
+    def begun_with(self, model: Any, frozen: bool) -> _Run:
         """Publish a model from elsewhere as the first of this state, and give the run that goes on from it."""
-        held = rows_held(model, self.growth)
+        held = rows_held(model, self.growth, self.pieces)
+        if not frozen:
+            check_can_go_on(model, self.growth, held)
         log.info("the model to start from holds the first %d rows of the input", held)
         seal = Seal().extended(self.growth, self.pieces, held) if held else Seal()
         approximate = model.summary_ is not None and model.summary_.is_truncated
@@ -283,25 +285,8 @@ class _Run:
         path = self.folder / "scores" / f"{prefix}-{start:012d}-{stop:012d}.zarr"
         check_written(self.growth, self.pieces, self.seal, start, stop)
         give_back_memory()
-        write(self._scores(start, stop).assign_attrs(update=record["update"]), path)
+        write(scores_of(self.previous, self.growth, start, stop).assign_attrs(update=record["update"]), path)
         return {"first_row": start, "rows_scored": stop - start, "path": str(path)}
-
-    def _scores(self, start: int, stop: int) -> xr.Dataset:
-        rows = self.growth.rows(start, stop)
-        dim = self.growth.dim
-        model = self.previous
-        scores = model.transform(rows)
-        likelihood = model.score_samples(rows)
-        blame = model.contributions(rows).astype(np.float32)
-        if not isinstance(scores, xr.DataArray):
-            scores = ((dim, "component"), scores)
-            likelihood = ((dim,), likelihood)
-            blame = ((dim, "feature"), blame)
-        several = isinstance(blame, xr.Dataset) and len(blame) > 1
-        by_variable = blame.items() if isinstance(blame, xr.Dataset) else [(None, blame)]
-        blames = {f"contributions_{name}" if several else "contributions": item for name, item in by_variable}
-        found = xr.Dataset({"scores": scores, "log_likelihood": likelihood, **model.monitor(rows), **blames})
-        return found if dim in found.coords else found.assign_coords({dim: np.arange(start, stop)})
 
     def fold(self, stop: int) -> Record | None:
         start = self.seal.rows
@@ -334,11 +319,8 @@ class _Run:
     def _fitted(self, start: int, stop: int) -> tuple[Any, bool]:
         """The new model, and whether it is approximate."""
         earlier = None if self.afresh else self.previous.summary_
-        if earlier is None and not self.afresh and not start:
-            raise ValueError(
-                "The model of --start-from keeps no covariance, and its rows are not in the input, so it cannot be "
-                "gone on from. Score with it by --frozen, or fit the input alone by --rebuild without --start-from."
-            )
+        if not self.afresh:
+            check_can_go_on(self.previous, self.growth, start)
         model, approximate = self.folding.fitted(earlier, 0 if earlier is None else start, stop)
         if not model.is_fitted:
             raise TryLaterError(f"The first {stop} row(s) are too few, or too alike, for a model. Wait for more.")

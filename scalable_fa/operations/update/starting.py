@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import copy
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from scalable_fa.data.locations import is_path
 from scalable_fa.data.matching import match
 from scalable_fa.data.table import match_table
 from scalable_fa.data.times import find_times
+from scalable_fa.engine.files import TryLaterError
 from scalable_fa.models.fitting import Input
 from scalable_fa.models.registry import load
 from scalable_fa.models.storage import library_class
-from scalable_fa.operations.update.source import Growth
+from scalable_fa.operations.update.checksums import Seal
+from scalable_fa.operations.update.source import Growth, Piece
 from scalable_fa.solvers.costs import survey_needs
 from scalable_fa.solvers.routes import Route
 from scalable_fa.solvers.surveying import Treatment, survey
@@ -34,12 +37,17 @@ def opened_start(start_from: Any, estimator: Any, growth: Growth) -> Any:
     return model
 
 
-def rows_held(model: Any, growth: Growth) -> int:
+def rows_held(model: Any, growth: Growth, pieces: list[Piece]) -> int:
     """How many of the input's first rows a model has seen, so that they do not count twice.
 
-    Where both have times, it is those up to the model's last. Otherwise it is as many as the model was fitted to, if
-    they have its mean, and else none.
+    A model of an update of this input knows. Where both have times, it is the rows up to the model's last. Otherwise
+    it is as many as the model was fitted to, if they have its mean, and else none.
     """
+    if "update_" in model.fitted_attributes():
+        seal = Seal(**model.update_["seal"])
+        with suppress(ValueError):
+            seal.check(growth, pieces)
+            return seal.rows
     times = find_times(growth.table)
     period = times and times.period()
     if model.period_ and period:
@@ -48,9 +56,23 @@ def rows_held(model: Any, growth: Growth) -> int:
                 f"The input begins at {period.first}, before the rows of the model to start from, which begin at "
                 f"{model.period_[0]}. Select from there on, with sel (--sel)."
             )
+        if _sortable(period.last) < _sortable(model.period_[1]):
+            raise TryLaterError(
+                f"The input ends at {period.last}, within the rows of the model to start from, which end at "
+                f"{model.period_[1]}. Try again when it has come so far."
+            )
         return _count_up_to(model.period_[1], growth)
     count = _rows_of(model) * growth.length // growth.table.matrix.shape[0]
     return count if 0 < count <= growth.length and _has_its_mean(model, growth, count) else 0
+
+
+def check_can_go_on(model: Any, growth: Growth, held: int) -> None:
+    """Refuse a model that keeps no summary, unless all its rows are among the `held` ones, to be read again."""
+    if model.summary_ is None and model.n_samples_ > held * growth.table.matrix.shape[0] / growth.length + 0.5:
+        raise ValueError(
+            "The model of --start-from keeps no covariance, and not all its rows are in the input, so it cannot be "
+            "gone on from. Score with it by --frozen, or fit the input alone by --rebuild without --start-from."
+        )
 
 
 def _count_up_to(last: str, growth: Growth) -> int:
@@ -74,8 +96,6 @@ def _sortable(time: str) -> list[float]:
 
 
 def _rows_of(model: Any) -> int:
-    if "update_" in model.fitted_attributes():
-        return int(model.update_["seal"]["rows"])
     summary = model.summary_
     return round(model.n_samples_) if summary is None else summary.moments.size + summary.moments.dropped
 
