@@ -25,7 +25,7 @@ test-newest: $(NEWEST)/installed.stamp
 
 # KILLS is the number for each of eight commands.
 kill-test: $(VENV)/dev.stamp
-	KILL_TRIALS=$(KILLS) $(BIN)/python -m pytest -n 2 -rP tests/unattended/test_signals.py -k sigkill
+	KILL_TRIALS=$(KILLS) $(BIN)/python -m pytest -n 2 -rP --show-capture=stdout tests/unattended/test_signals.py -k sigkill
 
 # A wheel goes into a clean environment outside the checkout, with no extras, and must run the demo.
 wheel-test: | $(BIN)/python
