@@ -6,20 +6,24 @@ NEWEST := $(VENV)-newest
 KILLS ?= 10
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-floors test-newest lint bench kill-test wheel-test
+.PHONY: demo test test-slow test-floors test-newest lint bench kill-test wheel-test
 
 demo: $(VENV)/base.stamp
 	$(BIN)/scalable-fa demo
 	@echo "(The command is $(abspath $(BIN))/scalable-fa.)"
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not slow"
 
-# The tests with the oldest versions that pyproject.toml allows.
+# The tests that start clusters, send signals or measure a whole process's memory.
+test-slow: $(VENV)/dev.stamp
+	$(BIN)/python $(PYTEST) -m slow
+
+# All tests, with the oldest versions that pyproject.toml allows.
 test-floors: $(FLOORS)/installed.stamp
 	$(FLOORS)/bin/python $(PYTEST)
 
-# The tests on the newest Python that can be had, with the newest version of every package.
+# All tests, on the newest Python that can be had, with the newest version of every package.
 test-newest: $(NEWEST)/installed.stamp
 	$(NEWEST)/bin/python $(PYTEST)
 

@@ -21,6 +21,8 @@ from scalable_fa.operations.cluster import connect, jobs
 from scalable_fa.operations.cluster.settings import read_cluster_file
 from tests.cluster.support import CONFIGS, assert_same, edited, planted, reserved_port, stored
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = {"scalable_fa.wait_timeout": "0.5s"}
 
 

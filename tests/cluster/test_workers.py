@@ -28,6 +28,8 @@ from scalable_fa.engine.budget import BASELINE, MIB
 from tests.cluster.support import assert_same, planted, stored, until
 from tests.models.test_anomalies import archive
 
+pytestmark = pytest.mark.slow
+
 MODELS = {
     **{f"pca-{name}": sfa.PCA(3, solver=name) for name in ("covariance", "tsqr", "krylov", "em")},
     **{f"ppca-{name}": sfa.PPCA(3, solver=name) for name in ("closed_form", "em")},

@@ -159,6 +159,7 @@ print(json.dumps([planned, fitted, peak()]))
 
 
 @linux
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "shape", "chunks", "gaps"),
     [

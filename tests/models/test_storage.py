@@ -44,10 +44,13 @@ def test_any_damage_is_noticed(tmp_path):
     sfa.FactorAnalysis(2).fit(X).save(tmp_path / "good")
     files = sorted(path.relative_to(tmp_path / "good") for path in (tmp_path / "good").rglob("*") if path.is_file())
     for number, name in enumerate(files[::3] + files[-1:]):
-        copy = shutil.copytree(tmp_path / "good", tmp_path / f"copy{number}")
-        (copy / name).unlink() if number % 2 else (copy / name).write_bytes((copy / name).read_bytes()[:-5])
+        file = tmp_path / "good" / name
+        whole = file.read_bytes()
+        file.unlink() if number % 2 else file.write_bytes(whole[:-5])
         with pytest.raises(ValueError, match="damaged"):
-            sfa.load(copy)
+            sfa.load(tmp_path / "good")
+        file.write_bytes(whole)
+    assert sfa.load(tmp_path / "good").n_components_ == 2
 
 
 def test_newer_and_foreign_stores_are_refused(tmp_path):

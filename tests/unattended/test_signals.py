@@ -18,6 +18,8 @@ from scalable_fa.operations.update.records import history
 from tests.unattended.helpers import cli, planted, stored, update
 from tests.unattended.processes import exit_code, started, wait_for
 
+pytestmark = pytest.mark.slow
+
 TRIALS = int(os.environ.get("KILL_TRIALS", 1))  # for each command
 ROWS = planted(6400, 12, 3)
 FIT = ("fit", "in.zarr", "--model", "fa", "-k", 3, "--solver", "em", "--tol", 1e-4, "--overwrite")
