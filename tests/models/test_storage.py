@@ -42,9 +42,8 @@ def test_a_model_comes_back_whole(model, tmp_path):
 
 def test_any_damage_is_noticed(tmp_path):
     sfa.FactorAnalysis(2).fit(X).save(tmp_path / "good")
-    files = sorted(path.relative_to(tmp_path / "good") for path in (tmp_path / "good").rglob("*") if path.is_file())
-    for number, name in enumerate(files[::3] + files[-1:]):
-        file = tmp_path / "good" / name
+    files = sorted(path for path in (tmp_path / "good").rglob("*") if path.is_file())
+    for number, file in enumerate(files[::3] + files[-1:]):
         whole = file.read_bytes()
         file.unlink() if number % 2 else file.write_bytes(whole[:-5])
         with pytest.raises(ValueError, match="damaged"):
