@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from scalable_fa.operations.update import update as update
     from scalable_fa.reporting import report as report
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # Names are imported on first use, so that the command line starts without SciPy, scikit-learn and Dask.
 _HOMES = {

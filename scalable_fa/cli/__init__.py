@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 import typer
 
+from scalable_fa import __version__
 from scalable_fa.cli import applying, fitting, inspecting, significance, updating
 from scalable_fa.cli.parsing import Command
 
@@ -34,6 +37,19 @@ for command in (
     inspecting.report,
 ):
     app.command(cls=Command, short_help=command.__doc__)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"scalable-fa {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -564,7 +564,14 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _exported(self) -> Fitted:
         return self.fitted_attributes()
 
-    def save(self, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None) -> None:
+    def save(
+        self,
+        path: PathLike,
+        overwrite: bool = False,
+        storage_options: dict[str, Any] | None = None,
+        *,
+        keep_rows: bool = False,
+    ) -> None:
         """Write the model to a Zarr folder, which `scalable_fa.load` and `xarray.open_zarr` open.
 
         Parameters
@@ -575,13 +582,15 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             Whether to replace a Zarr store that is there.
         storage_options : dict, optional
             Passed to fsspec, and never saved.
+        keep_rows : bool, default False
+            Whether to store a summary from which the training rows could be recovered, as that of wide data can.
 
         Returns
         -------
         None
         """
         self.require_fit()
-        storage.save(self, path, overwrite, storage_options)
+        storage.save(self, path, overwrite, storage_options, keep_rows)
 
     # scikit-learn's protocol
 

@@ -429,7 +429,14 @@ class Paired(BaseEstimator):
         self.require_fit()
         return paired_results.to_dataset(self)
 
-    def save(self, path: PathLike, overwrite: bool = False, storage_options: dict[str, Any] | None = None) -> None:
+    def save(
+        self,
+        path: PathLike,
+        overwrite: bool = False,
+        storage_options: dict[str, Any] | None = None,
+        *,
+        keep_rows: bool = False,
+    ) -> None:
         """Write the model to a Zarr folder, which `scalable_fa.load` opens.
 
         Parameters
@@ -440,13 +447,15 @@ class Paired(BaseEstimator):
             Whether to replace a Zarr store that is there.
         storage_options : dict, optional
             Passed to fsspec, and never saved.
+        keep_rows : bool, default False
+            Whether to store a summary from which the training rows could be recovered, as that of wide data can.
 
         Returns
         -------
         None
         """
         self.require_fit()
-        storage.save(self, path, overwrite, storage_options)
+        storage.save(self, path, overwrite, storage_options, keep_rows)
 
     def __sklearn_is_fitted__(self) -> bool:
         return self.is_fitted

@@ -72,7 +72,7 @@ def library_class(model: Any) -> type:
     return next(kind for kind in type(model).__mro__ if kind.__module__.startswith("scalable_fa."))
 
 
-def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None = None) -> None:
+def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None, keep_rows: bool) -> None:
     """Publish a fitted model in the newest format."""
     if (suffix := suffix_of(path)) in FILE_SUFFIXES:
         warnings.warn(

@@ -313,7 +313,7 @@ class _Run:
             "seal": dataclasses.asdict(seal),
             "tables": self.growth.table_names,
         }
-        model.save(self.folder / LATEST, overwrite=True)
+        model.save(self.folder / LATEST, overwrite=True, keep_rows=True)
         write_record(self.folder, record)
 
     def _fitted(self, start: int, stop: int) -> tuple[Any, bool]:
