@@ -18,7 +18,7 @@ import numpy as np
 from scalable_fa.algebra.gaussian import LOG_TWO_PI
 from scalable_fa.algebra.moments import Sums
 from scalable_fa.algebra.panel import Panel, Rows, Scaling
-from scalable_fa.algebra.types import Array, Storable
+from scalable_fa.algebra.types import Array
 
 BATCH_ENTRIES = 2**17  # of the small matrices that are inverted at once
 
@@ -82,7 +82,7 @@ class Normal:
 
 
 @dataclass(frozen=True)
-class Saturated(Storable):
+class Saturated:
     """The unrestricted fit to some rows.
 
     Attributes

@@ -8,7 +8,7 @@ import numpy as np
 import scipy.linalg
 
 from scalable_fa.algebra.scatter import TILE_COLUMNS, Gram, Scatter, Truncated
-from scalable_fa.algebra.types import Array, Storable
+from scalable_fa.algebra.types import Array
 
 EPSILON = float(np.finfo(np.float64).eps)
 GRAM_RESOLUTION = 1e-9  # an eigenvalue this far below the largest still has six good digits
@@ -17,7 +17,7 @@ ROUNDING_CAP = 1e-6  # the most variance that a feature's rounding has on the sc
 
 
 @dataclass(frozen=True)
-class Spectrum(Storable):
+class Spectrum:
     """Leading eigenvalues (falling, ddof=0), their eigenvectors as rows, and the variance in all other directions."""
 
     values: Array

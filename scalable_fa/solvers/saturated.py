@@ -13,7 +13,6 @@ from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.panel import Scaling
 from scalable_fa.algebra.saturated import Normal, Saturated, pair_weights
 from scalable_fa.algebra.scatter import Gram, well_conditioned
-from scalable_fa.algebra.types import Storable
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.routes import saturated_route
 
@@ -49,7 +48,7 @@ def saturated(first: FirstPass, passes: Passes | None, tol: float = TOLERANCE) -
 
 
 @dataclass(frozen=True)
-class SaturatedSearch(Storable):
+class SaturatedSearch:
     """EM's estimate after so many `cycles`, and the `longest` leap that it may take next."""
 
     found: Saturated

@@ -1,5 +1,8 @@
 """What earlier versions left on disk must still be gone on from."""
 
+import ast
+import dataclasses
+import inspect
 import json
 import re
 import shutil
@@ -8,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 from sklearn.base import clone
 
 import scalable_fa as sfa
+from tests.fixtures.unattended import make_0_2_0 as release
 from tests.fixtures.unattended.make import ARCHIVE, CHUNKS, INTERRUPTIONS, chunked
 from tests.unattended.helpers import assert_same_fit, update
 
@@ -37,12 +42,16 @@ def test_a_stored_checkpoint_is_resumed(copied, reads):
     np.testing.assert_allclose(resumed.components_, calm.components_, atol=1e-3)
 
 
-@pytest.fixture(scope="module")
-def unpacked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("interrupted")
-    with tarfile.open(ARCHIVE) as archive:
+def unpack(path, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unpacked")
+    with tarfile.open(path) as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    return unpack(ARCHIVE, tmp_path_factory)
 
 
 @pytest.fixture
@@ -69,7 +78,8 @@ def stages(folder):
 def test_an_interrupted_fit_resumes_to_the_calm_answer_with_fewer_reads(name, fit, monkeypatch):
     begun = stages("stored")
     resumed, reads = fit("stored")
-    monkeypatch.setattr("scalable_fa.solvers.strategy._work", lambda route, _: route.form == "inner")  # as it was begun
+    strategy = release.module_with("_work")
+    monkeypatch.setattr(strategy, "_work", lambda route, _: route.form == "inner")  # as it was begun
     calm, calm_reads = fit("calm")
     assert reads < calm_reads or (reads == calm_reads and name == "krylov-sketch")  # its sketch had another width
     assert resumed.converged_
@@ -123,18 +133,155 @@ def outline(path):
         return json.loads(str(arrays["outline"]))
 
 
-def test_the_fixtures_end_on_every_stage_and_hold_every_class(unpacked):
-    last_stages = set()
-    classes = set()
-    for name, case in INTERRUPTIONS.items():
-        for stage in [case.stage, "pass"] if case.mid_pass else [case.stage]:
-            last_stages.add(stage)
-            classes.update(re.findall(r'"type": "(\w+)"', json.dumps(outline(unpacked / name / f"{stage}.npz"))))
-    assert last_stages == {
-        *("identity", "pass", "survey-gram", "survey-root", "survey-sketch", "survey-None", "krylov"),
-        *("start", "em", "spare-start", "spare-em", "reduction", "sample", "warm-up", "picard"),
-    }
-    assert classes == {
-        *("Several", "Sums", "Moments", "Gram", "Root", "Sketch", "Panel", "Scaling"),
-        *("Search", "Factors", "Climb", "Expectations", "Whitener", "Descent", "Contrast"),
-    }
+# Release 0.2.0
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return unpack(release.CHECKPOINTS, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def states(tmp_path_factory):
+    return unpack(release.STATES, tmp_path_factory)
+
+
+def copy_here(folder, form):
+    """Copy a fixture with its input, whose files get another path and other times than they had."""
+    for library in getattr(form, "needs", ()):
+        pytest.importorskip(library)
+    shutil.copytree(folder, ".", dirs_exist_ok=True, copy_function=shutil.copyfile)
+
+
+def saved_stages(folder):
+    """The names of the stages under a folder, without the number of iterations that some end in."""
+    return {re.sub(r"-\d+$", "", path.stem) for path in Path(folder).rglob("*.npz")}
+
+
+def assert_same_model(model, expected):
+    for ours, theirs in zip(getattr(model, "fields_", [model]), getattr(expected, "fields_", [expected]), strict=True):
+        assert ours.n_samples_ == pytest.approx(theirs.n_samples_)
+        for name in ("mean_", "components_", "noise_variance_", "explained_variance_", "singular_values_"):
+            if hasattr(theirs, name):
+                np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), 1e-4, 1e-4, err_msg=name)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("name", release.INTERRUPTIONS)
+def test_a_checkpoint_of_0_2_0_resumes_to_the_calm_answer_with_fewer_reads(name, checkpoints, reads):
+    case = release.INTERRUPTIONS[name]
+    copy_here(checkpoints / name, case.form)
+    begun = saved_stages("checkpoint")
+    resumed = case.fit("checkpoint")
+    resumed_reads = reads.count
+    reads.count = 0
+    calm = case.fit("calm")
+    assert resumed_reads < reads.count
+    assert_same_model(resumed, calm)
+    assert begun - {"pass"} <= saved_stages("calm"), "a stage is no longer saved under its stored name"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "name", [name for name, case in release.INTERRUPTIONS.items() if isinstance(case.form, release.Files)]
+)
+def test_a_checkpoint_of_0_2_0_is_refused_once_its_files_hold_other_values(name, checkpoints):
+    case = release.INTERRUPTIONS[name]
+    copy_here(checkpoints / name, case.form)
+    case.form.write(np.load("values.npy")[::-1].copy())
+    with pytest.raises(ValueError, match="checkpoint"):
+        case.fit("checkpoint")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", release.UPDATED)
+def test_a_state_of_0_2_0_is_updated_to_the_fit_of_all_rows(name, states):
+    case = release.UPDATED[name]
+    copy_here(states / name, case.files)
+    record = case.update("state").published
+    assert (record["update"], record["first_row"], record["rows"]) == (3, 64, 96)
+    assert record["approximate"] == ("keep_rank" in case.settings)
+    half_life = case.settings.get("half_life")
+    weights = half_life and 0.5 ** (np.arange(96)[::-1] / half_life)
+    expected = clone(case.model).fit(**case.files(None), sample_weight=weights)
+    model = sfa.load("state/latest.zarr").align_to(expected)
+    tolerance = 1e-2 if record["approximate"] else 1e-5
+    assert model.n_samples_ == pytest.approx(expected.n_samples_)
+    np.testing.assert_allclose(model.mean_, expected.mean_, atol=1e-6)
+    np.testing.assert_allclose(model.components_, expected.components_, atol=tolerance)
+    np.testing.assert_allclose(model.noise_variance_, expected.noise_variance_, rtol=tolerance)
+
+
+def test_the_scores_of_0_2_0_are_gone_on_from_and_open_with_the_new_ones(states):
+    case = release.UPDATED["scores"]
+    copy_here(states / "scores", case.files)
+    rows = xr.open_zarr(case.files.path, consolidated=False)
+    expected = sfa.load("state/latest.zarr").transform(rows.isel(time=slice(64, None)))
+    assert case.update("state").scored["first_row"] == 64
+    written = [xr.open_zarr(path, consolidated=False) for path in sorted(Path("state/scores").glob("*.zarr"))]
+    together = xr.concat(written, "time", data_vars="all")
+    np.testing.assert_array_equal(together.time, rows.time[32:])
+    np.testing.assert_allclose(together.scores[32:], expected, atol=1e-6)
+    assert together.notnull().all().to_array().all()
+
+
+# The fixtures of all releases, against the code
+
+
+def stored_values(outlined):
+    """The class and the field names of each dataclass within an outline."""
+    if isinstance(outlined, list):
+        for item in outlined:
+            yield from stored_values(item)
+    elif isinstance(outlined, dict) and "type" in outlined:
+        yield outlined["type"], frozenset(outlined["fields"])
+        yield from stored_values(list(outlined["fields"].values()))
+
+
+@pytest.fixture(scope="module")
+def stored_classes(unpacked, checkpoints):
+    paths = [*unpacked.rglob("*.npz"), *checkpoints.rglob("*.npz")]
+    return {found for path in paths for found in stored_values(outline(path)["value"])}
+
+
+@pytest.fixture(scope="module")
+def registry():
+    """The classes of the package that a checkpoint may hold, by name."""
+    classes = release.module_with("Storable").Storable.registry
+    return {name: kind for name, kind in classes.items() if kind.__module__.startswith("scalable_fa.")}
+
+
+def test_the_fixtures_hold_exactly_the_storable_classes(stored_classes, registry):
+    """A new class needs a fixture. A stored one must keep its name."""
+    only_by_inheritance = {"Truncated"}  # a `Root` that only an update makes, and an update takes no checkpoint
+    assert {name for name, _ in stored_classes} == set(registry) - only_by_inheritance
+
+
+def test_every_stored_class_can_be_built_from_its_stored_fields(stored_classes, registry):
+    """A stored field must keep its name, and a new one needs a default."""
+    for name, fields in stored_classes:
+        assert dataclasses.is_dataclass(registry[name])
+        inspect.signature(registry[name]).bind(**dict.fromkeys(fields))
+
+
+def spelt_out(node):
+    """The strings that an argument can be, as far as they are written in the call."""
+    if isinstance(node, ast.IfExp):
+        return spelt_out(node.body) | spelt_out(node.orelse)
+    if isinstance(node, ast.JoinedStr):
+        return {text.strip("-") for part in node.values for text in spelt_out(part)}
+    return {node.value} if isinstance(node, ast.Constant) and isinstance(node.value, str) else set()
+
+
+def test_every_stage_and_scope_that_the_source_names_has_a_fixture(unpacked, checkpoints):
+    """That stored stages keep their names is checked as each fixture resumes."""
+    named = set()
+    for module in release.modules():
+        for node in ast.walk(ast.parse(inspect.getsource(module))):
+            if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("once", "iterate", "scoped"):
+                named |= spelt_out(node.args[0])
+    stored = saved_stages(unpacked) | saved_stages(checkpoints)
+    absent = {name for name in named if not any(f"-{name}-" in f"-{stage}-" for stage in stored)}
+    never_saved = {"pairs", "saturated"}  # no caller of the saturated model takes a checkpoint
+    assert "em" in named
+    assert absent <= never_saved
