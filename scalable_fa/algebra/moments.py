@@ -64,6 +64,28 @@ class Moments(Storable):
         assert isinstance(self.scatter, Gram | Root)
         return self.scatter
 
+    def agree(self, other: Moments, tolerance: float) -> bool:
+        """Whether two sets of moments could be of the same rows. `tolerance` is in deviations of each feature."""
+        if self.size != other.size or (self.holes != other.holes).any():
+            return False
+        seen = self.count > 0
+        count, mean, squares = self.count[seen], self.mean[seen], self.squares[seen]
+        slack = tolerance * (np.sqrt(squares / count) + 1e-3 * np.abs(mean))  # a large mean has its own rounding
+        if (np.abs(other.count[seen] - count) > tolerance * count).any():
+            return False
+        if (np.abs(other.mean[seen] - mean) > slack).any():
+            return False
+        if (np.abs(np.sqrt(other.squares[seen] / count) - np.sqrt(squares / count)) > slack).any():
+            return False
+        if not (self.is_exact and other.is_exact):
+            return True
+        # The correlations are compared along a few directions, which takes no copy of a D x D matrix.
+        varying = (self.holes == 0) & (self.squares > 1e-6 * self.count * self.mean**2)
+        directions = np.zeros((4, len(varying)))
+        directions[:, varying] = np.random.default_rng(0).normal(size=(4, varying.sum())) / self.squares[varying] ** 0.5
+        ours, theirs = (moments.exact_scatter.projected(directions) for moments in (self, other))
+        return not (np.abs(ours - theirs) > tolerance * varying.sum()).any()
+
     def check(self) -> None:
         """Raise if there are no usable rows, or their squares have overflowed."""
         if not self.seen.any():

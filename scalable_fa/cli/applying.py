@@ -32,6 +32,7 @@ def opened(
     *also_read: str | None,
 ) -> Iterator[tuple[Any, Any]]:
     """A saved model that has a `method`, and its input, which for a model of two fields is the first."""
+    from scalable_fa.data.guard import check_apart
     from scalable_fa.data.locations import shown
     from scalable_fa.models.registry import ABLE, MODELS, PAIRED_MODELS
 
@@ -45,6 +46,8 @@ def opened(
     if output is not None:
         check_output(output, overwrite, *source, saved, *also_read)
     data = open_input(source, running.reading, fields_of(model)[0].layout_)
+    if output is not None:
+        check_apart(output, data)  # which may have led to further files
     with running.started():
         yield model, data
     if output is not None:

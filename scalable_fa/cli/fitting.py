@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from pathlib import Path, PurePath
 from typing import Annotated, Any
 
 import typer
@@ -15,39 +14,9 @@ from scalable_fa.cli.inputs import Second, open_input
 from scalable_fa.cli.running import NOT_CONVERGED, Running
 
 
-def check_apart(output: str, *inputs: str | None) -> None:
-    """Never replace what the command reads, nor write into it."""
-    from scalable_fa.data.locations import filesystem, is_local, is_zarr, members, shown
-
-    def place(files: Any, name: str) -> PurePath:
-        return Path(name).resolve() if is_local(files) else PurePath(files.unstrip_protocol(name))
-
-    target = place(*filesystem(output))
-    for path in filter(None, inputs):
-        files, pattern = filesystem(path)
-        for name in members(files, pattern) or [pattern]:
-            used = place(files, name)
-            inside = target.is_relative_to(used) and is_zarr(files, name)
-            # A variable is read with the coordinates beside it in its group.
-            group = name.rstrip("/").rpartition("/")[0]
-            beside = (
-                target.parent == used.parent and is_zarr(files, group) and _is_array(files, f"{group}/{target.name}")
-            )
-            if used.is_relative_to(target) or inside or beside:
-                raise ValueError(
-                    f"The output {shown(output)} would replace {shown(path)} or lie inside it, and this command "
-                    "uses that. Choose another path."
-                )
-
-
-def _is_array(files: Any, path: str) -> bool:
-    if files.exists(f"{path}/zarr.json"):
-        return json.loads(files.cat_file(f"{path}/zarr.json")).get("node_type") == "array"
-    return files.exists(f"{path}/.zarray")
-
-
-def check_output(output: str, overwrite: bool, *inputs: str | None, is_model: bool = False) -> None:
+def check_output(output: str, overwrite: bool, *inputs: Any, is_model: bool = False) -> None:
     """Find a bad output before the work. A model is a Zarr store, whatever its name."""
+    from scalable_fa.data.guard import check_apart
     from scalable_fa.data.output import publishing, writing
 
     check_apart(output, *inputs)
@@ -80,8 +49,12 @@ def fit(
     sample_weight: SampleWeight = None,
     checkpoint: Annotated[str | None, typer.Option(metavar="DIR", help="Keep progress here; a rerun resumes.")] = None,
     overwrite: Overwrite = False,
+    keep_rows: Annotated[
+        bool, typer.Option("--keep-rows", help="Also save a summary from which the rows could be recovered.")
+    ] = False,
 ) -> None:
     """Fit a model and save it."""
+    from scalable_fa.data.guard import check_apart
     from scalable_fa.data.locations import shown
     from scalable_fa.models.describing import overview_sheet
 
@@ -92,9 +65,10 @@ def fit(
     )
     of_rows = row_weights(sample_weight)
     fields = _fields(source, settings, second, running, of_rows)
+    check_apart(output, *fields)  # which may have led to further files
     with running.started():
         model.fit(*fields, sample_weight=of_rows, checkpoint=checkpoint)
-    model.save(output, overwrite)
+    model.save(output, overwrite, keep_rows=keep_rows)
     running.say(f"{overview_sheet(model).as_text(0)}\nSaved to {shown(output)}")
     if not model.converged_:
         raise typer.Exit(NOT_CONVERGED)

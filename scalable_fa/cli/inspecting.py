@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import scalable_fa as sfa
-from scalable_fa.cli.fitting import check_apart, check_output
+from scalable_fa.cli.fitting import check_output
 from scalable_fa.cli.flags import Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights
 from scalable_fa.cli.inputs import fields_of, open_input
 from scalable_fa.cli.running import Running
@@ -90,12 +90,14 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write one self-contained HTML page about a model."""
-    if "://" not in output:  # which `report` itself refuses
-        check_apart(output, saved, *(source or []))
-        _check_page(Path(output).expanduser())
+    from scalable_fa.data.guard import check_apart
+
     model = sfa.load(saved)
     weights = row_weights(sample_weight)
     data = open_input(source, running.reading, fields_of(model)[0].layout_, weights) if source else None
+    if "://" not in output:  # which `report` itself refuses
+        check_apart(output, saved, source, sample_weight, data)
+        _check_page(Path(output).expanduser())
     with running.started():
         sfa.report(model, output, overwrite=overwrite, X=data, sample_weight=weights)
     typer.echo(f"Wrote {output}")

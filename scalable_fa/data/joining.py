@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
@@ -20,6 +21,8 @@ from scalable_fa.data.formats.npy import Stacked
 from scalable_fa.data.formats.source import Source, lazily
 from scalable_fa.data.locations import shown
 from scalable_fa.data.variables import measurements, says_which
+
+SCORES_OF_UPDATE = re.compile(r"\d{6}-\d{12}-\d{12}\.zarr$")
 
 
 def join_arrays(opened: dict[str, Any]) -> Source | da.Array:
@@ -44,7 +47,9 @@ def join_datasets(opened: Files, wanted: Sequence[str], concat_dim: str | None, 
     every file repeats, are read.
     """
     check_variables(list(opened.values()), wanted)
-    wanted = wanted or _common_scores(opened)
+    if all(map(SCORES_OF_UPDATE.search, opened)):
+        opened = _with_common_units(opened)
+        wanted = wanted or _common_scores(opened)
     files = {}
     for path, dataset in _with_scalar_labels(opened, wanted, concat_dim).items():
         own = [name for name in wanted if name in dataset.data_vars]
@@ -58,11 +63,28 @@ def join_datasets(opened: Files, wanted: Sequence[str], concat_dim: str | None, 
     return merge({next(iter(group)): _join_alike(group, concat_dim, listed) for group in groups.values()})
 
 
+def _with_common_units(files: Files) -> Files:
+    """The stores of an update's scores, in which those of 0.1.0, which gave no units, get the units of later ones."""
+    described = {
+        name: item.attrs for dataset in files.values() for name, item in dataset.items() if "units" in item.attrs
+    }
+    return {
+        path: dataset.assign(
+            {
+                name: item.assign_attrs(described[name] | item.attrs)
+                for name, item in dataset.items()
+                if name in described
+            }
+        )
+        for path, dataset in files.items()
+    }
+
+
 def _common_scores(files: Files) -> list[str]:
     """The variables that all the stores of an update's scores have, if the older ones lack those of monitoring."""
     held = [set(map(str, dataset.data_vars)) for dataset in files.values()]
     common = set.intersection(*held)
-    if not all("update" in dataset.attrs for dataset in files.values()) or common == set.union(*held):
+    if common == set.union(*held):
         return []
     warnings.warn(
         f"Not all these stores have {listing(sorted(set.union(*held) - common))}, which are left out.", stacklevel=2

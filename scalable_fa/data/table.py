@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Number
 from typing import Any
 
@@ -27,6 +27,7 @@ from scalable_fa.data.matching import differing_scalars, match, named_columns
 from scalable_fa.data.opening import as_input
 from scalable_fa.data.regions import cut_to_model
 from scalable_fa.data.variables import doubts_about_choice, measurements, numeric_dates, with_fixed_grid
+from scalable_fa.data.watch import Watch
 from scalable_fa.engine.matrix import Matrix, Part
 
 Dims = Hashable | Sequence[Hashable] | None
@@ -45,6 +46,7 @@ class Table:
     judged_whole: bool = False  # whether the caller has already seen to any chunks that are absent
     row_index: pd.Index | None = None  # a DataFrame's
     fitted_dims: tuple[Hashable, ...] = ()  # the sample dimensions in the order of the model's fit, if it had the same
+    watch: Watch = field(default_factory=Watch)  # shared by all tables that are made from this one
 
     @property
     def sized(self) -> bool:
@@ -84,7 +86,7 @@ class Table:
             )
         if self.labels is None:
             return values
-        layout = self.layout.described(title, lambda field: units or field.units) if title else self.layout
+        layout = self.layout.described(title, lambda item: units or item.units) if title else self.layout
         flat = replace(layout, kind="dataset").label(values, self.layout.sample_dims)
         variables = {
             name: flat[name].variable.transpose(*item.dims)

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget import MOST_TASKS, Needs, Resources, Schedule, copy_bytes, schedule
 from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.engine.files import TryLaterError
 from scalable_fa.engine.graphs import GraphBuilder
 from scalable_fa.engine.holding import hold, regrouped
 from scalable_fa.engine.keeping import Copy, CopyOnWorkers, Room
@@ -39,6 +40,7 @@ class Tally:
     sweeps: int = 0
     last_logged: float = field(default_factory=time.monotonic)
     held: list[Scratch | Copy | CopyOnWorkers] = field(default_factory=list)
+    check_unchanged: Callable[[], None] = lambda: None  # raises if the input has been written since the fit began
 
     @property
     def passes(self) -> int:
@@ -102,6 +104,7 @@ class Blocks:
             for part, move in zip(self.matrix.parts, moved, strict=True)
         )
         copied = all(moved) and not self.matrix.in_memory
+        self._check_unchanged()
         if copied:
             self.tally.reads += self.share
         return replace(self, matrix=replace(self.matrix, parts=parts), share=0 if copied else self.share)
@@ -136,6 +139,8 @@ class Blocks:
         mapped = Part(self.map(function, (width,), needs, dtype), tuple(range(len(self.schedule.chunks))))
         held = self._hold(mapped, on_disk, "projecting")
         matrix = Matrix((held,), self.matrix.weights, weight_scale=self.matrix.weight_scale)
+        if reads:
+            self._check_unchanged()
         self.tally.reads += reads
         return replace(self, matrix=matrix, schedule=replace(self.schedule, regroup=False), share=0, copy=None)
 
@@ -161,6 +166,8 @@ class Blocks:
                     self.resources.slots,
                     lambda some: self._run_tasks(kernel, some, needs, advance),
                 )
+        if reads:
+            self._check_unchanged()
         self.tally.record(title, reads, started)
         return statistic
 
@@ -191,6 +198,14 @@ class Blocks:
     @cached_property
     def _graphs(self) -> GraphBuilder:
         return GraphBuilder(self.matrix, self.schedule, self.resources, self.copy)
+
+    def _check_unchanged(self) -> None:
+        """Raise if the input was written while it was read. Any saved part of that pass is then worthless."""
+        try:
+            self.tally.check_unchanged()
+        except TryLaterError:
+            self.checkpoint.forget_pass()
+            raise
 
     def _reads(self) -> float:
         """How much of the source the next sweep reads."""

@@ -41,6 +41,14 @@ class Identity:
         earlier = self.defaults | stored
         return {name: earlier.get(name) for name, value in self.values.items() if earlier.get(name) != value}
 
+    def proves_input(self, stored: dict[str, Any]) -> bool:
+        """Whether the input must be the stored one, given that there are no `differences`."""
+        return True
+
+    def has_other_files(self, stored: dict[str, Any]) -> bool:
+        """Whether the input's files have been written, or copied, since then."""
+        return False
+
 
 @dataclasses.dataclass
 class _Progress:
@@ -48,6 +56,9 @@ class _Progress:
 
     latest: str = ""  # names the running pass: the last state saved, and a mark for each pass since
     stages: set[str] = dataclasses.field(default_factory=set)
+    unproven: bool = False  # whether the input may be another than that of the saved stages
+    proving: bool = False  # whether a saved stage is being made again to find that out
+    new_identity: str | None = None  # to be saved before any new work, because the input's files are others now
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,10 +85,10 @@ class Checkpoint:
                 )
             begun = json.loads(checkpoint.once("identity", lambda: json.dumps(identity.values)))
             if changed := identity.differences(begun):
-                raise ValueError(
-                    f"The checkpoint {folder} belongs to another fit: it differs in {', '.join(changed)}. "
-                    "Use another folder, or delete this one to start again."
-                )
+                raise _another_fit(folder, ", ".join(changed))
+            checkpoint.progress.unproven = not identity.proves_input(begun)
+            if identity.has_other_files(begun):
+                checkpoint.progress.new_identity = json.dumps(identity.values)
             yield checkpoint
 
     def scoped(self, name: str) -> Checkpoint:
@@ -88,16 +99,44 @@ class Checkpoint:
         """Whether a stage has been saved."""
         return self.folder is not None and (self.folder / f"{self.prefix}{stage}.npz").exists()
 
-    def once(self, stage: str, compute: Callable[[], T]) -> T:
-        """The saved result of a stage, or else compute and save it."""
+    def once(self, stage: str, compute: Callable[[], T], agree: Callable[[T, T], bool] | None = None) -> T:
+        """The saved result of a stage, or else compute and save it.
+
+        A stage that describes the input gives `agree`. Where the input's files leave it open whether it is the same,
+        such a stage is computed again, and the checkpoint is refused unless the two results agree.
+        """
         name = self.prefix + stage
         if name in self.progress.stages:
             raise RuntimeError(f"The stage {name!r} would get an earlier one's answer. Use Checkpoint.scoped.")
         self.progress.stages.add(name)
-        if (found := self._load(name)) is not None:
-            self.progress.latest = found[0]
-            return found[1]
-        return self._advance(stage, compute())
+        found = self._load(name)
+        if found is None:
+            return self._advance(stage, compute())
+        self.progress.latest, saved = found
+        if agree is not None and self.progress.unproven and not agree(saved, self._unsaved(compute)):
+            raise _another_fit(self.folder, "data")
+        return saved
+
+    def _unsaved(self, compute: Callable[[], T]) -> T:
+        self.progress.proving = True
+        try:
+            return compute()
+        finally:
+            self.progress.proving = False
+
+    def _adopt_files(self) -> None:
+        """Make the input's present files those of the checkpoint. Part of a pass over others cannot be checked."""
+        if self.progress.new_identity is not None:
+            identity, self.progress.new_identity = self.progress.new_identity, None
+            self.forget_pass()
+            found = self._load("identity")
+            assert found is not None
+            self._save("identity", found[0], identity)
+
+    def forget_pass(self) -> None:
+        """Drop the saved part of the running pass."""
+        if self.folder is not None:
+            (self.folder / "pass.npz").unlink(missing_ok=True)
 
     def iterate(self, stage: str, start: Callable[[], T], step: Callable[[T], T], finished: Callable[[T], bool]) -> T:
         """Step from the saved state, or else from `start()`, saving each state."""
@@ -108,8 +147,9 @@ class Checkpoint:
 
     def in_instalments(self, name: str, tasks: list[range], slots: int, reduce: Callable[[list[range]], Any]) -> Any:
         """`reduce(tasks)`, resumed and saved as it goes. `name` tells this pass from any other."""
-        if self.folder is None:
+        if self.folder is None or self.progress.proving:
             return reduce(tasks)
+        self._adopt_files()
         self.progress.latest += "+"
         tag = f"{self.progress.latest} {name} {len(tasks[0])}"
         found = self._load("pass")
@@ -134,6 +174,7 @@ class Checkpoint:
 
     def _advance(self, stage: str, state: T) -> T:
         if self.folder is not None:
+            self._adopt_files()
             self.progress.latest = uuid.uuid4().hex
             self._save(self.prefix + stage, self.progress.latest, state)
         return state
@@ -157,6 +198,13 @@ class Checkpoint:
         except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise ValueError(f"The checkpoint file {path} is damaged. Delete the folder to start again.") from error
         raise ValueError(f"The checkpoint {self.folder} was written by a newer scalable-fa. Upgrade to resume it.")
+
+
+def _another_fit(folder: object, differences: str) -> ValueError:
+    return ValueError(
+        f"The checkpoint {folder} belongs to another fit: it differs in {differences}. "
+        "Use another folder, or delete this one to start again."
+    )
 
 
 def _outline(value: Any, arrays: dict[str, Array]) -> Any:

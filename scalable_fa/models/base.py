@@ -125,9 +125,9 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         times = find_times(data.table)
         period = times.period() if times else None
         treatment = replace(self.treatment(layout), design=design, lag=time_lag(data.table, times))
-        saving = (
-            None if checkpoint is None else open_checkpoint(checkpoint, self, data.table, treatment.weights, design)
-        )
+        saving = None
+        if checkpoint is not None:
+            saving = open_checkpoint(checkpoint, self, data.table, treatment.weights, design, start_from)
         gaps_possible = bool(problem.gap_routes(data.shape, self.missing))
         with data.passes(routes, self.random_state, saving, gaps_possible=gaps_possible) as passes:
             store_notes = data.notes()

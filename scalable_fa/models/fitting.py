@@ -87,6 +87,9 @@ class Input:
         resources = Resources.find(local=matrix.in_memory and running_worker() is not None)
         setting = Setting(matrix, resources, saving is not None, gaps_possible)
         strategy = choose(routes, setting)
+        if not self.table.judged_whole:  # an update has its own rules for rows that are still being written
+            self.table.watch.start(matrix)
+        tally = Tally(self.passes_spent, check_unchanged=self.table.watch.check)
         generator = generator_of(random_state)
         threads = blas_threads() if matrix.shape[1] <= ONE_BLAS_THREAD_TO else nullcontext()
         with saving or nullcontext(Checkpoint()) as checkpoint, threads, naming_features(layout or self.table.layout):
@@ -94,7 +97,7 @@ class Input:
             if begun and not checkpoint.has(strategy.route.stage):  # another budget or release chose another route
                 with suppress(MemoryError):
                     strategy = choose(begun, setting)
-            passes = Passes(setting, strategy, checkpoint, Tally(self.passes_spent), generator)
+            passes = Passes(setting, strategy, checkpoint, tally, generator)
             try:
                 yield passes
             finally:

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from sklearn.base import BaseEstimator
 
 from scalable_fa.algebra.baseline import Design
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.integrity import fingerprint
+from scalable_fa.data.earlier_identity import earlier_evidence, was_compared_whole
+from scalable_fa.data.guard import check_apart
+from scalable_fa.data.identity import Evidence, fingerprint
 from scalable_fa.data.output.publishing import PathLike
 from scalable_fa.data.output.storable import plain
 from scalable_fa.data.table import Table
@@ -33,17 +36,67 @@ def identity_of(model: BaseEstimator, **of_input: Any) -> Identity:
     return Identity(_as_json({"model": type(model).__name__, **parameters, **of_input}), _as_json(defaults))
 
 
+@dataclass(frozen=True)
+class FitIdentity(Identity):
+    """A fit's identity, in which `files` holds the `Evidence` of its `table`. Before 0.3.0 there was no such key."""
+
+    table: Table
+
+    @property
+    def _evidence(self) -> Evidence:
+        return Evidence(**self.values["files"])
+
+    def differences(self, stored: dict[str, Any]) -> dict[str, Any]:
+        found = super().differences(stored)
+        found.pop("files", None)
+        if "files" not in stored:
+            found.pop("start_from", None)  # which was not recorded either
+            if "data" in found and stored["data"] == fingerprint(self.table, earlier_evidence):
+                del found["data"]
+        elif self._evidence.contradicts(Evidence(**stored["files"])):
+            found["data"] = stored["data"]
+        return found
+
+    def proves_input(self, stored: dict[str, Any]) -> bool:
+        if "files" in stored:
+            return self._evidence.proves(Evidence(**stored["files"]))
+        return was_compared_whole(self.table.matrix, self._evidence)
+
+    def has_other_files(self, stored: dict[str, Any]) -> bool:
+        return "files" in stored and not self._evidence.same_files(Evidence(**stored["files"]))
+
+
 @contextmanager
 def open_checkpoint(
-    folder: PathLike, model: BaseEstimator, table: Table, weights: Array, design: Design | None = None
+    folder: PathLike,
+    model: BaseEstimator,
+    table: Table,
+    weights: Array,
+    design: Design | None = None,
+    start_from: Any = None,
 ) -> Iterator[Checkpoint]:
-    """The checkpoint of a model's fit to a table, with these feature weights and any design for anomalies."""
-    times = None if design is None else np.r_[design.groups.ravel(), design.times.ravel()]
+    """The checkpoint of a model's fit to a table, with these feature weights, any design for anomalies, and start."""
+    check_apart(folder, table, names=["draft", "lock"])
     identity = identity_of(
-        model, data=fingerprint(table), feature_weights=weights, dim=table.layout.sample_dims, times=times
+        model,
+        data=fingerprint(table),
+        files=asdict(Evidence.of(table)),
+        feature_weights=weights,
+        dim=table.layout.sample_dims,
+        times=None if design is None else np.r_[design.groups.ravel(), design.times.ravel()],
+        start_from=_parameters_of(start_from),
     )
-    with Checkpoint.open(folder, identity) as checkpoint:
+    with Checkpoint.open(folder, FitIdentity(identity.values, identity.defaults, table)) as checkpoint:
         yield checkpoint
+
+
+def _parameters_of(model: Any) -> Array | None:
+    """A fitted model's parameters, to six digits, so that one fitted again on another processor is the same."""
+    names = ("components_", "noise_variance_", "mean_", "means_", "weights_", "scale_")
+    arrays = [np.nan_to_num(np.ravel(getattr(model, name))) for name in names if hasattr(model, name)]
+    spreads = [np.ptp(values) if len(values) > 1 else 0 for values in arrays]
+    rounded = [np.round(values / (spread or 1), 6) + 0.0 for values, spread in zip(arrays, spreads, strict=True)]
+    return np.concatenate([*rounded, np.array(spreads, np.float32)]) if arrays else None
 
 
 def _as_json(values: dict[str, Any]) -> dict[str, Any]:

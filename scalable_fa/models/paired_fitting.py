@@ -94,13 +94,17 @@ def _lone_rows(used: Array, split: int, panel: Panel) -> ByFeature:
     return ByFeature((panel.index[observed[:, :split].any(axis=1) != observed[:, split:].any(axis=1)],))
 
 
+def _same_numbers(saved: ByFeature, fresh: ByFeature) -> bool:
+    return np.array_equal(np.sort(np.concatenate(saved.numbers)), np.sort(np.concatenate(fresh.numbers)))
+
+
 def without_lone_rows(data: Input, treatment: Treatment, split: int, saving: Any) -> tuple[Input, int]:
     """The input with no weight on the rows that are empty in one field, and their number. It takes a pass."""
     route = Route("census", None, (replace(survey_needs(None, data.shape), compact=False, thin=0),), 1)
     kernel = partial(_lone_rows, treatment.weights > 0, split)
     with data.passes([route], saving=saving) as passes:
         count = partial(passes.blocks.reduce, kernel, route.needs[0], "empty rows")
-        lone = np.concatenate(passes.checkpoint.once("lone-rows", count).numbers)
+        lone = np.concatenate(passes.checkpoint.once("lone-rows", count, _same_numbers).numbers)
     if not len(lone):
         return replace(data, passes_spent=passes.count), 0
     matrix = data.table.matrix

@@ -169,14 +169,17 @@ def select_by_imputing(
     converged = dict.fromkeys(order, True)
     for hiding in tests:
         smaller: dict[str, Any] = {}
+        cut_short = ""  # a start that `max_iter` cut short gives way to another when that is raised
         for at in order:
             with ignoring():  # the fit to all the data will give those that hold for it
                 model = clone(candidates[at]).fit(
                     with_hidden(data.table, hiding),
-                    checkpoint=folder(f"{at}-{hiding.fold}"),
+                    checkpoint=folder(f"{at}-{hiding.fold}{cut_short}"),
                     start_from=smaller.get(kinds[at]),
                 )
             smaller = {kinds[at]: model}
+            if not model.converged_:
+                cut_short = f"-after-{model.max_iter}"
             converged[at] &= model.converged_
             found = Errors.of(model, data, hiding)
             errors[at] = errors[at] + found if at in errors else found

@@ -14,7 +14,7 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.regression import LOST_SHARE, RESOLVED_SHARE, Coefficients, Regressed, flattened
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.inner import InnerProducts, survey_column_anomalies
-from scalable_fa.solvers.surveying import Kernel, Treatment, probe_of, survey
+from scalable_fa.solvers.surveying import Kernel, Treatment, probe_of, same_rows, survey
 
 if TYPE_CHECKING:
     from scalable_fa.solvers.passes import Passes
@@ -91,7 +91,7 @@ def by_columns(passes: Passes, treatment: Treatment) -> tuple[Removal, Moments, 
     design = treatment.design
     assert design is not None
     read = partial(survey_column_anomalies, passes, treatment)
-    coefficients, raw, moments, inner = passes.checkpoint.once(passes.route.stage, read)
+    coefficients, raw, moments, inner = passes.checkpoint.once(passes.route.stage, read, partial(same_rows, passes))
     raw.check()
     removal = Removal(design, coefficients, raw)
     passes.subtract(removal.baseline)

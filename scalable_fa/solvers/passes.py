@@ -29,7 +29,7 @@ from scalable_fa.solvers.costs import float32_products
 from scalable_fa.solvers.inner import InnerProducts, survey_columns
 from scalable_fa.solvers.routes import Route, Shape
 from scalable_fa.solvers.strategy import Setting, Strategy, choose, follow
-from scalable_fa.solvers.surveying import Kernel, Treatment, survey, with_gaps_at_the_mean
+from scalable_fa.solvers.surveying import Kernel, Treatment, same_rows, survey, with_gaps_at_the_mean
 
 WEIGHTS_REMEDY = 'Scale them to sum to the number of samples, or pass weighting="sampling".'
 
@@ -248,7 +248,8 @@ class FirstPass:
             else:
                 removal, moments, ridden = anomalies.by_rows(passes, treatment, rider)
         elif passes.route.across:
-            moments, inner = passes.checkpoint.once(passes.route.stage, partial(survey_columns, passes, treatment))
+            read = partial(survey_columns, passes, treatment)
+            moments, inner = passes.checkpoint.once(passes.route.stage, read, partial(same_rows, passes))
         elif rider is None:
             (moments,) = survey(passes, treatment)
         else:

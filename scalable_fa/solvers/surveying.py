@@ -73,7 +73,17 @@ def survey(
     label = "anomalies' moments" if again else "moments"
     label += f" and {route.probes} products" if route.probes else ""
     stage = f"{route.stage}-anomalies" if again else route.stage
-    return passes.checkpoint.once(stage, lambda: passes.blocks.reduce(kernel, route.needs[0], label)).items
+    agree = None if again else lambda saved, fresh: same_rows(passes, saved.items, fresh.items)
+    return passes.checkpoint.once(stage, lambda: passes.blocks.reduce(kernel, route.needs[0], label), agree).items
+
+
+def same_rows(passes: Passes, saved: tuple[Any, ...], fresh: tuple[Any, ...]) -> bool:
+    """Whether the results of two first passes have the same moments, up to what another budget does to rounding."""
+    tolerance = 1e-5 if passes.matrix.fits_float32 else 1e-9
+    pairs = [
+        (getattr(old, "moments", old), getattr(new, "moments", new)) for old, new in zip(saved, fresh, strict=True)
+    ]
+    return all(old.agree(new, tolerance) for old, new in pairs if isinstance(old, Moments))
 
 
 def probe_of(passes: Passes) -> Array | None:

@@ -169,7 +169,7 @@ def test_one_changed_value_is_refused_and_a_touched_input_is_not(kind, tmp_path)
 
 @pytest.mark.parametrize("compressors", ["auto", None])
 def test_a_rewritten_chunk_of_a_large_store_is_refused(compressors, monkeypatch):
-    monkeypatch.setattr("scalable_fa.data.formats.source.CHECKSUMMED_TO", 0)
+    monkeypatch.setattr("scalable_fa.data.identity.CHECKSUMMED_TO", 0)
     array = stored("in.zarr", ROWS, (50, 40), compressors=compressors)
     os.utime("in.zarr/c/2/0", (1e9, 1e9))
     sfa.PCA(3).fit(array, checkpoint="saved")

@@ -38,6 +38,9 @@ class CompressedRows(Source):
         matrix.check_format()  # SciPy's kernels would write out of bounds
         return matrix if columns == slice(0, self.shape[1]) else matrix[:, columns]
 
+    def inner(self) -> Sequence[Source]:
+        return [self.data, self.indices, self.pointers]
+
     def doubts(self) -> list[str]:
         lost = [(array, absent) for array in (self.indices, self.pointers, self.data) if (absent := array.absent())]
         return [f"{array.describe_absent(absent)}, so the sparse matrix is incomplete." for array, absent in lost]
@@ -61,6 +64,9 @@ class CompressedColumns(Source):
 
     def read(self, box: Box) -> Any:
         return self._rows[box]
+
+    def inner(self) -> Sequence[Source]:
+        return [self.transposed]
 
     def doubts(self) -> list[str]:
         return self.transposed.doubts()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from scalable_fa.algebra.panel import out_of_range_gap
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import Source
+from scalable_fa.data.versions import Version
 from scalable_fa.engine.chunks import is_sparse
 from scalable_fa.engine.matrix import Box
 
@@ -114,6 +115,12 @@ class Decoding:
         """Whether stored values differ from measurements by a scale or an offset."""
         return self.scale is not None or self.offset is not None
 
+    @property
+    def description(self) -> list[Any]:
+        """The steps in plain numbers, which are the same under any version of NumPy."""
+        steps = (self.low, self.high, self.scale, self.offset, *sorted(set(self.fills)))
+        return [self.stored.kind, *(None if step is None else float(step) for step in steps)]
+
     def changes(self, dtype: np.dtype) -> bool:
         """Whether there is anything to do to values of this type."""
         limited = self.low is not None or self.high is not None
@@ -208,9 +215,14 @@ class Decoded(Source):
     def read(self, box: Box) -> Array:
         return self.decoding(self.raw.read(box))
 
-    def fingerprint(self) -> list[Any] | None:
-        evidence = self.raw.fingerprint()
-        return [evidence, *self.choices] if self.choices else evidence
+    def inner(self) -> Sequence[Source]:
+        return [self.raw]
+
+    def settings(self) -> Any:
+        return self.decoding.description
+
+    def versions(self, boxes: Sequence[Box] | None = None) -> Iterator[Version]:
+        return self.raw.versions(boxes)
 
     def absent(self, boxes: Sequence[Box] | None = None) -> list[Box]:
         return self.raw.absent(boxes)

@@ -39,9 +39,6 @@ class FrameSource(Source):
     def read(self, box: Box) -> Array:
         return self.frame.iloc[box].to_numpy(self.dtype, na_value=np.nan)
 
-    def fingerprint(self) -> list[Any]:
-        return []
-
 
 def partitions_as_array(frame: Any) -> da.Array:
     """A Dask DataFrame as an array with a chunk for each partition. Their lengths are not yet known."""
@@ -76,9 +73,6 @@ class ColumnsSource(Source):
         rows, columns = box
         pairs = zip(self.names[columns], self.columns[columns], strict=True)
         return np.stack([_numbers(column[rows], name) for name, column in pairs], axis=1, dtype=self.dtype)
-
-    def fingerprint(self) -> list[Any]:
-        return []
 
 
 def _known_value(column: Any) -> Array:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -12,8 +13,11 @@ import zarr
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats import internals
 from scalable_fa.data.formats.decoding import Decoded
-from scalable_fa.data.formats.source import Source, source_of
+from scalable_fa.data.formats.sliced import VariableSource
+from scalable_fa.data.formats.source import Source, nested, source_of
 from scalable_fa.data.formats.zarr_arrays import ZarrSource
+from scalable_fa.data.locations import Place
+from scalable_fa.data.versions import Version, local
 from scalable_fa.engine.matrix import Box
 
 
@@ -30,6 +34,9 @@ class _DecodedByXarray(Decoded):
 
     def read(self, box: Box) -> Array:
         return np.asarray(self.lazy[box])
+
+    def settings(self) -> Any:
+        return self.dtype.str
 
     def doubts(self) -> list[str]:
         return []
@@ -72,23 +79,64 @@ def sources_within(array: Any) -> list[Source]:
 
 def absent_within(array: Any) -> list[tuple[Source, Sequence[Box]]]:
     """Each source of an input that lacks chunks which the input needs, with those chunks."""
-    if not isinstance(array, da.Array):
-        return [(source, absent) for source in sources_within(array) if (absent := source.absent())]
-    found: list[tuple[Source, Sequence[Box]]] = []
-    for wrapped in internals.wrapped_arrays(array):
-        source = as_source(wrapped.array)
-        if source and source.absent() and (absent := source.absent(internals.boxes_read(array, wrapped))):
-            found.append((source, absent))
-    return found
+    if isinstance(array, da.Array) and not any(source.absent() for source in sources_within(array)):
+        return []  # which saves working out what the graph needs
+    return [(source, absent) for source, boxes in _needed(array) if (absent := source.absent(boxes))]
 
 
-def fingerprints_within(array: Any) -> list[list[Any]]:
-    """The evidence of each store that an input reads whole. What counts here is a stored format."""
+def _needed(array: Any) -> list[tuple[Source, list[Box] | None]]:
+    """The sources from which an input needs anything, each with the boxes that it needs, or None for all."""
     if not isinstance(array, da.Array):
-        found = [array.fingerprint() if isinstance(array, Source) else []]
-    elif internals.only_joins(array):
-        sources = [as_source(wrapped.array) for wrapped in internals.wrapped_arrays(array)]
-        found = [source.fingerprint() if source else [] for source in sources]
-    else:
-        found = []
-    return [evidence for evidence in found if evidence is not None]
+        return [(source, None) for source in sources_within(array)]
+    boxes = internals.boxes_read(array)
+    found = [(_as_stored(wrapped.array), boxes.get(wrapped.key)) for wrapped in internals.wrapped_arrays(array)]
+    return [(source, needed) for source, needed in found if source is not None and needed != []]
+
+
+class _ReadByXarray(Source):
+    """A variable of a NetCDF file, of which we only tell the place. xarray reads it."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def places(self) -> list[Place]:
+        return [local(self.path)]
+
+
+def _as_stored(wrapped: Any) -> Source | None:
+    path = internals.file_within(wrapped)
+    return _ReadByXarray(path) if path and Path(path).is_file() else as_source(wrapped)
+
+
+def places_within(array: Any) -> list[Place]:
+    """Every file, or folder of chunks, that an input was opened from."""
+    graph = isinstance(array, da.Array)
+    leaves = [wrapped.array for wrapped in internals.wrapped_arrays(array)] if graph else [array]
+    stored = [leaf if (chunks := internals.zarr_within(leaf)) is None else chunks for leaf in leaves]
+    sources = [inner for source in filter(None, map(_as_stored, stored)) for inner in nested(source)]
+    return [place for source in sources for place in source.places()]
+
+
+def versions_within(array: Any) -> Iterator[Version]:
+    """The present version of each file that holds some of an input."""
+    for source, boxes in _needed(array):
+        yield from source.versions(boxes)
+
+
+def settings_within(array: Any) -> list[Any]:
+    """How each file that holds some of an input is read."""
+    return [inner.settings() for source, _ in _needed(array) for inner in nested(source)]
+
+
+def is_only_read(array: Any, labelled: bool) -> bool:
+    """Whether an input's values follow from its files and `settings_within`, with no computation that we cannot see.
+
+    Which rows and columns a graph picks is known only where they are `labelled`.
+    """
+    if isinstance(array, da.Array):
+        plain = internals.only_moves(array) and (labelled or internals.only_joins(array))
+        return plain and all(is_only_read(wrapped.array, labelled) for wrapped in internals.wrapped_arrays(array))
+    by_xarray = isinstance(array, _DecodedByXarray) or (isinstance(array, VariableSource) and array.place is None)
+    if by_xarray or not isinstance(array, Source):
+        return False
+    return all(source.inner() or source.places() for source in nested(array))

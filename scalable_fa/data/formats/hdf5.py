@@ -17,6 +17,7 @@ from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decode
 from scalable_fa.data.formats.sliced import corrupt
 from scalable_fa.data.formats.source import Source, fused_chunks, require
 from scalable_fa.data.locations import Place, filesystem, is_local, shown
+from scalable_fa.data.versions import local
 from scalable_fa.engine.locks import check_not_held
 from scalable_fa.engine.matrix import Box
 
@@ -55,6 +56,14 @@ class HDF5Source(Source):
         self.shape = dataset.shape
         self.dtype = dataset.dtype
         self.chunks = fused_chunks(self.shape, dataset.chunks, self.dtype) if dataset.chunks else None
+        self.on_disk = place is not None or dataset.file.driver not in ("core", "fileobj")
+        self.linked = _linked_files(dataset) if self.on_disk and is_local(self.place.files) else []
+
+    def places(self) -> list[Place]:
+        return [self.place, *map(local, self.linked)] if self.on_disk else []
+
+    def settings(self) -> Any:
+        return self.name
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"held": None}  # another process opens the file for itself
@@ -76,6 +85,15 @@ class HDF5Source(Source):
                     f"{shown(self.place.path)} is compressed by a filter that h5py lacks. Import hdf5plugin first."
                 ) from error
             raise corrupt(self.place.path, box, error) from error
+
+
+def _linked_files(dataset: Any) -> list[str]:
+    """The files that may hold a data set's values: its own, to which a link may have led, and those that it maps."""
+    own = Path(dataset.file.filename).absolute()
+    names = [item.file_name for item in dataset.virtual_sources()] if dataset.is_virtual else []
+    names += [name for name, _, _ in dataset.external or ()]
+    candidates = [own, *(folder / name for name in names for folder in (own.parent, Path.cwd()))]
+    return [str(path) for path in dict.fromkeys(candidates) if path.is_file()]
 
 
 def hdf5_source(dataset: Any, reading: Reading, place: Place | None = None) -> Source:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +26,7 @@ from scalable_fa.engine.matrix import Box
 NETCDF_LOCK = NETCDF4_PYTHON_LOCK  # the library is not safe for threads, and xarray may be using it too
 WRAPPED = "original-"  # begins the key under which `from_array` keeps the array that it wraps
 JOINING = (WRAPPED, "array-", "open_dataset-", "concatenate-")  # layers that leave out no chunk
+MOVING = ("getitem-", "shuffle-", "stack-", "transpose-", "broadcast_to-", "rechunk-")  # and that change no value
 CHANGED = (AttributeError, KeyError, TypeError, IndexError)  # what a private name that has changed would raise
 
 
@@ -32,9 +35,19 @@ def wait_for(coroutine: Any) -> Any:
     return sync(coroutine)
 
 
+def innermost_store(store: Any) -> Any:
+    """A Zarr store without any wrappers."""
+    return innermost_store(store._store) if isinstance(store, zarr.storage.WrapperStore) else store
+
+
 def is_loaded(variable: xr.Variable) -> bool:
     """Whether a variable's values are in memory, and not in a file."""
     return bool(getattr(variable, "_in_memory", False))
+
+
+def lazy_values(variable: xr.Variable) -> Any:
+    """What a variable's values will be read from: a Dask array, or a chain of xarray's decoders. None if loaded."""
+    return None if is_loaded(variable) else getattr(variable, "_data", None)
 
 
 class _NamedArrays(xr.backends.ZarrStore):
@@ -97,17 +110,30 @@ def only_joins(array: da.Array) -> bool:
     return bool(layers := layers_of(array)) and all(name.startswith(JOINING) for name in layers)
 
 
-def boxes_read(array: da.Array, wrapped: Wrapped) -> list[Box] | None:
-    """The boxes of a wrapped array that a Dask array needs, or None if they cannot be told."""
+def only_moves(array: da.Array) -> bool:
+    """Whether every value of a Dask array is one of a wrapped array's, and all of its leaves are wrapped arrays."""
+    layers = layers_of(array)
+    leaves_wrapped = all(f"{WRAPPED}{name}" in layers for name in layers if name.startswith("array-"))
+    return bool(layers) and leaves_wrapped and all(name.startswith((*JOINING, *MOVING)) for name in layers)
+
+
+def boxes_read(array: da.Array) -> dict[Any, list[Box]]:
+    """The boxes of each wrapped array that a Dask array needs, by its key. One is left out if all may be needed."""
+    if only_joins(array):
+        return {}
     try:
-        name = wrapped.key.removeprefix(WRAPPED)
-        (chunks,) = (slices.chunks for slices in layers_of(array)[name].io_deps.values())
         graph: Any = array.__dask_graph__()
         needed = graph.cull(set(flatten(array.__dask_keys__()))).get_all_external_keys()
-        positions = np.ndindex(*map(len, chunks))
-        return [box for at, box in zip(positions, slices_from_chunks(chunks), strict=True) if (name, *at) in needed]
     except (*CHANGED, ValueError):
-        return None
+        return {}
+    found = {}
+    for wrapped in wrapped_arrays(array):
+        with suppress(*CHANGED, ValueError):
+            name = wrapped.key.removeprefix(WRAPPED)
+            (chunks,) = (slices.chunks for slices in layers_of(array)[name].io_deps.values())
+            boxes = zip(np.ndindex(*map(len, chunks)), slices_from_chunks(chunks), strict=True)
+            found[wrapped.key] = [box for position, box in boxes if (name, *position) in needed]
+    return found
 
 
 def with_wrapped(array: da.Array, replacements: dict[Any, Any]) -> da.Array:
@@ -127,6 +153,16 @@ def zarr_within(lazy: Any) -> zarr.Array | None:
         return array.array if isinstance(array, Source) else array  # type: ignore[attr-defined]
     except CHANGED:
         return None
+
+
+def file_within(lazy: Any) -> str | None:
+    """The path of the NetCDF file at the end of such a chain, if there is one."""
+    try:
+        *_, last = _chain(lazy)
+        path = last.datastore._manager._args[0]
+    except CHANGED:
+        return None
+    return os.fspath(path) if isinstance(path, str | os.PathLike) else None
 
 
 def with_reader(lazy: Any, reader: Callable[[Any], Any]) -> Any:

@@ -24,6 +24,7 @@ from scalable_fa.data.formats.netcdf_classic import check_length
 from scalable_fa.data.formats.sliced import VariableSource, corrupt
 from scalable_fa.data.formats.source import Source, fused_chunks
 from scalable_fa.data.locations import Place, is_local, shown
+from scalable_fa.data.versions import local
 from scalable_fa.engine.budget import require_memory
 from scalable_fa.engine.locks import check_not_held
 from scalable_fa.engine.matrix import Box
@@ -50,6 +51,12 @@ class NetCDFSource(Source):
                 return np.asarray(variable[box])
             except RuntimeError as error:  # the library names neither the file nor the place
                 raise corrupt(self.path, box, error) from error
+
+    def places(self) -> list[Place]:
+        return [local(self.path)] if Path(self.path).is_file() else []  # the user's may be in memory, or on a server
+
+    def settings(self) -> Any:
+        return self.name.lstrip("/")
 
     @contextmanager
     def _variable(self) -> Iterator[Any]:
@@ -177,7 +184,7 @@ def _open_remote(place: Place, reading: Reading) -> xr.Dataset:
 
     def source_of(name: Any, variable: xr.Variable) -> Source:
         chunks = _chunks(variable.shape, variable.dtype, variable.attrs, variable.encoding.get("chunksizes"))
-        return VariableSource(variable, chunks, place.path)
+        return VariableSource(variable, chunks, place.path, place, f"{place.inner}/{name}")
 
     return decode_dataset(read_labels(raw), source_of, reading, netcdf_fill)
 

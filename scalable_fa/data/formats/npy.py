@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.decoding import Reading, decoded, undecoded
-from scalable_fa.data.formats.source import Source, file_evidence, modification_times
+from scalable_fa.data.formats.decoding import Reading, decoded
+from scalable_fa.data.formats.source import Source
 from scalable_fa.data.locations import Place, is_local, shown
+from scalable_fa.data.versions import local
 from scalable_fa.engine.chunks import assemble
 from scalable_fa.engine.matrix import Box
 
@@ -42,8 +43,11 @@ class MappedFile(Source):
             values[..., start - box[-1].start : columns.stop - box[-1].start] = mapped[(*box[:-1], columns)]
         return values
 
-    def fingerprint(self) -> list[Any]:
-        return _evidence([self])
+    def places(self) -> list[Place]:
+        return [local(self.path)]
+
+    def settings(self) -> Any:
+        return [self.offset, self.dtype.str, self.by_rows]
 
 
 def covers_a_file(mapped: np.memmap) -> bool:
@@ -79,8 +83,8 @@ class RemoteFile(Source):
             )
         return np.frombuffer(raw, self.dtype).reshape(-1, *self.shape[1:])[(slice(None), *box[1:])]
 
-    def fingerprint(self) -> list[Any]:
-        return []
+    def places(self) -> list[Place]:
+        return [self.place]
 
 
 def open_npy(place: Place, reading: Reading) -> Source:
@@ -108,10 +112,5 @@ class Stacked(Source):
     def read(self, box: Box) -> Any:
         return assemble(self.edges, box, lambda position: self.sources[position[0]]).astype(self.dtype, copy=False)
 
-    def fingerprint(self) -> list[Any]:
-        return _evidence([undecoded(source) for source in self.sources])
-
-
-def _evidence(sources: Sequence[Source]) -> list[Any]:
-    files = [Path(source.path) for source in sources if isinstance(source, MappedFile)]
-    return file_evidence(files) or modification_times(files)
+    def inner(self) -> Sequence[Source]:
+        return self.sources

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from dask.utils import SerializableLock
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import Source, fused_chunks
-from scalable_fa.data.locations import shown
+from scalable_fa.data.locations import Place, shown
+from scalable_fa.data.versions import local
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks
 
@@ -49,9 +51,16 @@ class SlicedSource(Source):
 
 
 class VariableSource(Source):
-    """A variable of xarray's that has no Dask array behind it: in memory, or in a file at `path`."""
+    """A variable of xarray's that has no Dask array behind it: in memory, or in a file at `path`.
 
-    def __init__(self, variable: xr.Variable, chunks: Chunks | None, path: str) -> None:
+    If we opened that file ourselves, it is at `place`, and the variable's `name` is known.
+    """
+
+    def __init__(
+        self, variable: xr.Variable, chunks: Chunks | None, path: str, place: Place | None = None, name: str = ""
+    ) -> None:
+        self.place = place
+        self.name = name
         self.variable = variable
         self.shape = variable.shape
         self.dtype = variable.dtype
@@ -65,5 +74,10 @@ class VariableSource(Source):
         except RuntimeError as error:
             raise corrupt(self.path, box, error) from error
 
-    def fingerprint(self) -> list[Any] | None:
-        return [] if self.in_memory else None
+    def places(self) -> list[Place]:
+        if self.place is not None:
+            return [self.place]
+        return [local(self.path)] if not self.in_memory and Path(self.path).is_file() else []
+
+    def settings(self) -> Any:
+        return self.name

@@ -6,22 +6,21 @@ import importlib
 import math
 import uuid
 import weakref
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
 
+from scalable_fa.data.locations import Place
 from scalable_fa.data.network import retrying
+from scalable_fa.data.versions import Version, version_of
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks
 
 CHUNK_BYTES = 2**24  # of the chunks given to an array that has none, or only small ones
-CHECKSUMMED_TO = 2**28  # bytes on a local disk, which take a fraction of a second
 
 _SOURCES: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
 
@@ -52,9 +51,27 @@ class Source:
         """The values in a box that is not empty: an array with NaN for gaps, or a SciPy sparse one."""
         raise NotImplementedError
 
-    def fingerprint(self) -> list[Any] | None:
-        """Evidence from the stored bytes that this is the array seen before, or None. It is a stored format."""
+    def inner(self) -> Sequence[Source]:
+        """The sources that this one reads its values from."""
+        return ()
+
+    def places(self) -> list[Place]:
+        """The files, or the folder of chunks, that this source reads itself."""
+        return []
+
+    def settings(self) -> Any:
+        """Whatever decides the values beside the bytes of the files: a variable's name, its decoding, a selection."""
         return None
+
+    def versions(self, boxes: Sequence[Box] | None = None) -> Iterator[Version]:
+        """The present version of each file that holds the array, or that holds `boxes`."""
+        yield from map(version_of, self.places())
+        for source in self.inner():
+            yield from source.versions()
+
+    def appended_to(self) -> set[str]:
+        """The paths of the files that had to be written again to add rows after this array's last."""
+        return {path for source in self.inner() for path in source.appended_to()}
 
     def absent(self, boxes: Sequence[Box] | None = None) -> list[Box]:
         """The chunks that are not stored, and so read as a fill value: all of them, or those that touch `boxes`."""
@@ -115,31 +132,16 @@ def read_dense(source: Source, box: Box) -> np.ndarray:
     return dense(values, source.dtype) if is_sparse(values) else values
 
 
+def nested(source: Source) -> Iterator[Source]:
+    """A source, and every one that it reads through."""
+    yield source
+    for inner in source.inner():
+        yield from nested(inner)
+
+
 def source_of(array: da.Array) -> Source | None:
     """The source of an array that `lazily` made, if nothing has been done to it since."""
     return _SOURCES.get(array.name)
-
-
-def file_evidence(files: Sequence[Path]) -> list[Any] | None:
-    """Checksums of local files, or None if they are too large to read for that."""
-    sizes = [path.stat().st_size if path.exists() else None for path in files]
-    if sum(filter(None, sizes)) > CHECKSUMMED_TO:
-        return None
-    return [size and checksum(path.open("rb")) for path, size in zip(files, sizes, strict=True)]
-
-
-def checksum(stream: Any) -> int:
-    """The CRC-32 of an open file, which is then closed."""
-    total = 0
-    with stream:
-        while block := stream.read(2**22):
-            total = zlib.crc32(block, total)
-    return total
-
-
-def modification_times(files: Sequence[Path]) -> list[Any]:
-    """The last resort as evidence, because a copy of the input changes them."""
-    return [int(path.stat().st_mtime) for path in files if path.exists()]
 
 
 def require(module: str, extra: str, what: str) -> Any:

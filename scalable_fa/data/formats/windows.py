@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import dask.array as da
@@ -14,6 +14,7 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import Source, fused_chunks, lazily, read_dense, source_of
+from scalable_fa.data.versions import Version
 from scalable_fa.engine.matrix import Box
 
 Places = int | Array  # along one axis: positions, or a single one, which removes the axis
@@ -24,16 +25,16 @@ class Window(Source):
 
     def __init__(self, whole: Source, places: Sequence[Places]) -> None:
         self.whole = whole
-        self.places = [np.atleast_1d(item) for item in places]
+        self.positions = [np.atleast_1d(item) for item in places]
         self.axes = [axis for axis, item in enumerate(places) if np.ndim(item)]
-        self.shape = tuple(len(self.places[axis]) for axis in self.axes)
+        self.shape = tuple(len(self.positions[axis]) for axis in self.axes)
         self.dtype = whole.dtype
         stored = whole.chunks or fused_chunks(whole.shape, None, whole.dtype)
         at_once = fused_chunks(whole.shape, [max(sizes) for sizes in stored], whole.dtype)
         self.excess_bytes = math.prod(map(max, at_once)) * whole.dtype.itemsize
         chunks = []
         self.cuts = []  # where one read of the whole ends and the next begins
-        for item, sizes, fused in zip(self.places, stored, at_once, strict=True):
+        for item, sizes, fused in zip(self.positions, stored, at_once, strict=True):
             steps = np.diff(np.searchsorted(np.cumsum(sizes), item, "right"))
             moves_on = np.diff(np.searchsorted(np.cumsum(fused), item, "right")) != 0
             self.cuts.append(1 + np.flatnonzero(moves_on | (np.abs(steps) > 1)))
@@ -48,7 +49,7 @@ class Window(Source):
     def _reads(self, box: Box) -> list[tuple[Box, list[Array]]]:
         """A box in pieces that touch no chunk in vain: where each lies within the box, and its places in the whole."""
         runs = []
-        for side, cuts, places in zip(self._sides(box), self.cuts, self.places, strict=True):
+        for side, cuts, places in zip(self._sides(box), self.cuts, self.positions, strict=True):
             edges = [side.start, *cuts[(cuts > side.start) & (cuts < side.stop)].tolist(), side.stop]
             runs.append([(slice(a - side.start, b - side.start), places[a:b]) for a, b in itertools.pairwise(edges)])
         return [(tuple(run[0] for run in piece), [run[1] for run in piece]) for piece in itertools.product(*runs)]
@@ -63,18 +64,26 @@ class Window(Source):
             result[within] = values
         return result.reshape([side.stop - side.start for side in box])
 
-    def fingerprint(self) -> list[Any] | None:
-        evidence = self.whole.fingerprint()
-        marks = [zlib.crc32(item.astype("<i8").tobytes()) for item in self.places]
-        return None if evidence is None else [*evidence, *marks]
+    def inner(self) -> Sequence[Source]:
+        return [self.whole]
+
+    def settings(self) -> list[int]:
+        return [zlib.crc32(item.astype("<i8").tobytes()) for item in self.positions]
+
+    def _within_whole(self, boxes: Sequence[Box] | None) -> list[Box]:
+        """The boxes of the whole that are read for some of the window's, or for all of it."""
+        boxes = [tuple(slice(0, size) for size in self.shape)] if boxes is None else boxes
+        return [_around(places) for box in boxes for _, places in self._reads(box)]
+
+    def versions(self, boxes: Sequence[Box] | None = None) -> Iterator[Version]:
+        return self.whole.versions(self._within_whole(boxes))
 
     def absent(self, boxes: Sequence[Box] | None = None) -> list[Box]:
-        boxes = [tuple(slice(0, size) for size in self.shape)] if boxes is None else boxes
         found = []
-        for chunk in self.whole.absent([_around(places) for box in boxes for _, places in self._reads(box)]):
+        for chunk in self.whole.absent(self._within_whole(boxes)):
             inside = [
                 np.flatnonzero((item >= side.start) & (item < side.stop))
-                for item, side in zip(self.places, chunk, strict=True)
+                for item, side in zip(self.positions, chunk, strict=True)
             ]
             if all(map(len, inside)):
                 found.append(_around([inside[axis] for axis in self.axes]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -16,12 +16,14 @@ import zarr
 from dask.array.core import normalize_chunks
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.decoding import PACKING, Reading, decoded, undecoded
+from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decoded, undecoded
 from scalable_fa.data.formats.internals import has_dimension_names, wait_for
-from scalable_fa.data.formats.source import Source, file_evidence, modification_times
+from scalable_fa.data.formats.source import Source
 from scalable_fa.data.formats.zarr_checks import CheckedStore, ChunkCheck
-from scalable_fa.data.locations import RemoteStore
+from scalable_fa.data.formats.zarr_files import chunk_versions, place_of
+from scalable_fa.data.locations import Place, RemoteStore
 from scalable_fa.data.network import IN_FLIGHT, retrying_async
+from scalable_fa.data.versions import Version
 from scalable_fa.engine.chunks import assemble, edges_of, overlapping
 from scalable_fa.engine.matrix import Box
 
@@ -30,7 +32,6 @@ HUGE_FROM = 2**23  # NumPy reads such a chunk into huge pages, where `bytes` tak
 WHOLE_SHARDS_TO = 2**26
 AHEAD_BYTES = 2**26  # of chunks that are asked for at once
 NEARBY = (zarr.storage.LocalStore, zarr.storage.MemoryStore, zarr.storage.ZipStore)
-SIZED_CHUNKS = 2000  # whose stored sizes enter a fingerprint
 _UNWRITTEN = np.frombuffer(b"\xa5\x17\xc3\x5e\xff\x9b\x7f\xd2" * 2, np.uint8)
 
 
@@ -171,6 +172,12 @@ class ZarrSource(Source):
         edges = edges_of(normalize_chunks(self.stored_shape, self.shape))
         return overlapping(edges, box or tuple(slice(0, size) for size in self.shape))
 
+    def _positions_of(self, boxes: Sequence[Box] | None) -> Iterable[tuple[int, ...]]:
+        if boxes is None:
+            return self.positions()
+        edges = edges_of(normalize_chunks(self.stored_shape, self.shape))
+        return sorted({position for box in boxes for position in overlapping(edges, box)})
+
     def absent(self, boxes: Sequence[Box] | None = None) -> list[Box]:
         async def listed() -> set[str]:
             prefix = f"{self.array.path}/" if self.array.path else ""
@@ -184,8 +191,7 @@ class ZarrSource(Source):
             return (await asyncio.gather(self.store.check_visible(), listing))[1]
 
         present = wait_for(visible_and_listed())
-        wanted = self.positions() if boxes is None else sorted({at for box in boxes for at in self.positions(box)})
-        return [self._box(position) for position in wanted if self.key(position) not in present]
+        return [self._box(position) for position in self._positions_of(boxes) if self.key(position) not in present]
 
     def describe_absent(self, absent: Sequence[Box]) -> str:
         first = self.key(tuple(side.start // step for side, step in zip(absent[0], self.stored_shape, strict=True)))
@@ -203,27 +209,26 @@ class ZarrSource(Source):
             "so zeros were read as data. If they mean missing, open it with missing_value=0 (--missing-value 0)."
         ]
 
-    def fingerprint(self) -> list[Any]:
-        store = self.array.store
-        if not isinstance(store, zarr.storage.LocalStore):
-            return self._sizes()
-        files = [store.root / self.array.path / self.key(position) for position in self.positions()]
-        return file_evidence(files) or (self._sizes() if self.array.compressors else modification_times(files))
+    def places(self) -> list[Place]:
+        return place_of(self.array)
 
-    def _sizes(self) -> list[Any]:
-        """A chunk's compressed size changes when it gets new values, though not with every small edit."""
+    def settings(self) -> Any:
+        decoding = {key: self.array.attrs[key] for key in (*PACKING, *VALIDITY) if key in self.array.attrs}
+        return [self.array.basename, str(self.array.fill_value), self.dtype.str, self.stored_shape, decoding]
 
-        async def size(key: str) -> int | None:
-            try:
-                return await self.array.store.getsize((self.array.store_path / key).path)
-            except FileNotFoundError:
-                return None
+    def versions(self, boxes: Sequence[Box] | None = None) -> Iterator[Version]:
+        return chunk_versions(self.array, map(self.key, self._positions_of(boxes)))
 
-        async def sizes(keys: list[str]) -> list[int | None]:
-            return await asyncio.gather(*map(size, keys))
-
-        keys = [self.key(position) for position in self.positions()]
-        return wait_for(sizes(keys[:: -(-len(keys) // SIZED_CHUNKS)]))
+    def appended_to(self) -> set[str]:
+        """The last chunks along an axis that has grown, if they were partly filled and full ones come before them."""
+        places = self.places()
+        if not places:
+            return set()
+        now = zarr.open_array(self.array.store_path, mode="r", zarr_format=self.array.metadata.zarr_format).shape
+        sides = enumerate(zip(self.shape, now, self.stored_shape, strict=False))
+        edges = [(axis, size // step) for axis, (size, later, step) in sides if later > size > step]
+        at_edge = (position for position in self.positions() if any(position[axis] == at for axis, at in edges))
+        return {f"{places[0].path}/{self.key(position)}" for position in at_edge}
 
 
 def fills_with_zero(array: zarr.Array) -> bool:

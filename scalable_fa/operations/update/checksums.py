@@ -16,8 +16,10 @@ import dask
 import numpy as np
 import pandas as pd
 
-from scalable_fa.data.formats.source import checksum
-from scalable_fa.data.locations import shown
+from scalable_fa.data.formats.decoding import Decoded
+from scalable_fa.data.formats.source import nested
+from scalable_fa.data.locations import Place, shown
+from scalable_fa.data.versions import checksum
 from scalable_fa.operations.update.source import Growth, Piece
 
 STRETCHES = 256
@@ -32,7 +34,7 @@ class Seal:
 
     The edge is the chunks or files that hold sealed rows and may still grow, so their bytes prove nothing:
     the values from `edge_start` on are compared instead. `edge_contents` saves reading a file again if it
-    never does grow.
+    never does grow. `decoding` marks how the sealed Zarr arrays are unpacked; before 0.3.0 it was not kept.
     """
 
     rows: int = 0
@@ -44,6 +46,7 @@ class Seal:
     edge_versions: str = NOTHING
     edge_values: str = ""
     edge_contents: dict[str, str] = field(default_factory=dict)
+    decoding: str | None = None
 
     def check(self, growth: Growth, pieces: list[Piece]) -> None:
         """Refuse an input whose sealed rows are not what they were."""
@@ -53,6 +56,8 @@ class Seal:
             _refuse(growth, f"was shortened: it has {growth.length} rows, and the model holds {self.rows}")
         if _labels(growth.index, self.rows) != self.labels:
             _refuse(growth, f"was rewritten: the first {self.rows} values of {growth.dim!r} have changed")
+        if self.decoding not in (None, _decoding(pieces, self.rows)):
+            _refuse(growth, "is decoded in another way now: its scale, offset, fill value or valid range has changed")
         for number, stretch in enumerate(self._stretches(pieces)):
             touched = _total(map(_version, stretch)) != self.versions[number]
             if touched and _total(_contents(growth, stretch)) != self.contents[number]:
@@ -72,7 +77,7 @@ class Seal:
 
     def extended(self, growth: Growth, pieces: list[Piece], rows: int) -> Seal:
         """The seal of more rows of an input that has passed `check`."""
-        seal = Seal(rows, growth.length, _labels(growth.index, rows))
+        seal = Seal(rows, growth.length, _labels(growth.index, rows), decoding=_decoding(pieces, rows))
         stretches, edge = seal._stretches(pieces), seal.edge(pieces)
         contents: list[list[str]] = [[] for _ in stretches]
         for number, mark in enumerate(self.contents):
@@ -143,6 +148,17 @@ def _version(piece: Piece) -> str:
     return _mark(f"{piece.place} {piece.version}".encode())
 
 
+def _decoding(pieces: list[Piece], rows: int) -> str:
+    """A mark of how the Zarr arrays that hold some first rows are decoded. A file's own bytes say that of it."""
+    variables = {id(piece.variable): piece.variable for piece in pieces if piece.variable and piece.first < rows}
+    return _total(
+        _mark(f"{variable.name} {source.settings()}".encode())
+        for variable in variables.values()
+        for source in nested(variable.source)
+        if isinstance(source, Decoded)
+    )
+
+
 def _contents(growth: Growth, pieces: list[Piece], known: dict[str, str] | None = None) -> list[str]:
     """A mark of each piece's stored bytes, read on the cluster if there is one."""
     known = known or {}
@@ -154,7 +170,7 @@ def _contents(growth: Growth, pieces: list[Piece], known: dict[str, str] | None 
 
 
 def _checksums(files: Any, paths: list[str]) -> dict[str, int]:
-    return {path: checksum(files.open(path, "rb")) for path in paths}
+    return {path: checksum(Place(files, path)) for path in paths}
 
 
 def _values(growth: Growth, start: int, stop: int) -> str:

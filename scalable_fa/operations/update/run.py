@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.data.guard import check_apart
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import match
 from scalable_fa.data.opening import Paths
@@ -45,6 +47,7 @@ from scalable_fa.solvers.components import is_integer
 
 FORMAT_VERSION = 1
 LATEST = "latest.zarr"
+WRITTEN = (LATEST, "update.json", "history.jsonl", "draft", "lock")  # in a state
 log = logging.getLogger("scalable_fa")
 
 
@@ -132,6 +135,7 @@ def update(
     _check_request(estimator, state, holdback, frozen, rebuild)
     _check_memory(estimator, keep_rank, half_life)
     folder = Path(state).expanduser()
+    check_apart(folder, source, names=WRITTEN, source_options=storage_options)
     with exclusive(folder, f"the state {state}"):
         previous = _previous(folder, rebuild)
         if frozen and previous is None and start_from is None:
@@ -190,6 +194,11 @@ def _previous(folder: Path, rebuild: bool) -> Any:
     except FileNotFoundError:
         return None
     except ValueError as error:
+        if not _made_by_update(folder):
+            raise ValueError(
+                f"{folder / LATEST} was not written by update, so it is never replaced. Give the state a folder of "
+                "its own. To go on from a saved model, pass that as --start-from."
+            ) from None
         if rebuild:
             return None
         raise ValueError(f"{error} To start again, pass --rebuild.") from None
@@ -199,9 +208,18 @@ def _previous(folder: Path, rebuild: bool) -> Any:
 
 def _check_state(model: Any, path: Path) -> None:
     if "update_" not in model.fitted_attributes():
-        raise ValueError(f"{path} was not written by update, so there is no telling which rows it holds.")
+        raise ValueError(f"{path} is no state.")
     if model.update_["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} was updated by a newer scalable-fa. Upgrade to go on from it.")
+
+
+def _made_by_update(folder: Path) -> bool:
+    """Whether a store that does not load as a state is one. If its description is lost, the records tell."""
+    try:
+        description = json.loads((folder / LATEST / "zarr.json").read_bytes())
+    except (OSError, ValueError):
+        return bool(history(folder)) and (folder / LATEST / "components").is_dir()
+    return "update_" in description.get("attributes", {}).get("fitted", ())
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,8 @@ from scalable_fa.data.locations import Place, filesystem, find, is_local, is_zar
 from scalable_fa.data.opening import Paths, open_data, open_one
 from scalable_fa.data.selecting import locate
 from scalable_fa.data.table import Dims, Table, open_table
+from scalable_fa.data.versions import Version, version_of
 from scalable_fa.engine.files import TryLaterError
-
-VERSION_KEYS = ("size", "mtime", "ETag", "etag", "LastModified", "last_modified", "updated")
 
 
 @dataclass(frozen=True)
@@ -236,7 +235,7 @@ class Growth:
 
     def _pieces_of(self, path: str, first: int, stop: int, variables: list[Variable] | None) -> Iterator[Piece]:
         if variables is None:
-            yield Piece(path, first, stop, _version(self.files.info(path)))
+            yield Piece(path, first, stop, version_of(Place(self.files, path)).stamp)
         for variable in variables or ():
             yield from self._chunks_of(variable, path, first)
 
@@ -252,7 +251,7 @@ class Growth:
         listed = self.files.find(folder, detail=True)
         for position in stored.positions():
             key, start = f"{folder}/{stored.key(position)}", first + position[axis] * step
-            version = _version(listed[key]) if key in listed else None
+            version = Version.of(Place(self.files, key), listed[key]).stamp if key in listed else None
             yield Piece(key, start, start + step, version, variable, position[:axis] + position[axis + 1 :])
 
 
@@ -287,7 +286,3 @@ def _touches(chosen: dict[Hashable, pd.Index], variable: Variable | None, column
         labels is None or dim not in chosen or labels[at * step : (at + 1) * step].isin(chosen[dim]).any()
         for ((dim, labels), step), at in zip(axes, column, strict=True)
     )
-
-
-def _version(info: dict[str, Any]) -> str:
-    return " ".join(str(info[key]) for key in VERSION_KEYS if key in info)

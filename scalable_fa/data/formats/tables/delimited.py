@@ -42,7 +42,7 @@ class CsvTable(StreamedTable):
     """A file of delimited text. `header`, if it is given, is the line that names the columns, or 0 for none."""
 
     def __init__(self, place: Place, spool: Spool, header: int | None) -> None:
-        super().__init__(str(place), spool)
+        super().__init__(str(place), spool, [place])
         self.path = place.path
         self._files = place.files
         self._gaps = [""]

@@ -64,6 +64,7 @@ class ParquetTable(stored.StoredTable):
     def __init__(self, place: Place, cursors: Cursors, spool: Spool) -> None:
         self.name = str(place)
         self.path = place.path
+        self.places = [place]
         self._files = place.files
         self.remote = None if is_local(place.files) else self.name
         self._cursors = cursors

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,12 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.decoding import Decoding, Reading
 from scalable_fa.data.formats.numbers import NonNumericError
-from scalable_fa.data.formats.source import Source, file_evidence, lazily, modification_times
+from scalable_fa.data.formats.source import Source, lazily
 from scalable_fa.data.formats.tables import delimited, parquet
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.stored import ADVICE, OTHER_CATEGORIES, StoredTable
 from scalable_fa.data.locations import Place, can_list, is_zarr
+from scalable_fa.data.versions import Version
 from scalable_fa.engine.chunks import overlapping
 from scalable_fa.engine.matrix import Box
 
@@ -103,6 +103,14 @@ class _Rows(Source):
         self.edges = np.cumsum([0, *(sum(table.lengths) for table in tables)])
         self.lengths = tuple(length for table in tables for length in table.lengths)
 
+    def places(self) -> list[Place]:
+        return [place for table in self.tables for place in table.places]
+
+    def versions(self, boxes: Sequence[Box] | None = None) -> Iterator[Version]:
+        wanted = [(slice(0, self.edges[-1]),)] if boxes is None else [box[:1] for box in boxes]
+        for (number,) in sorted({position for rows in wanted for position in overlapping([self.edges], rows)}):
+            yield from self.tables[number].versions()
+
     def _gather(self, rows: slice, read: Callable[[StoredTable, slice], Array]) -> Array:
         parts = []
         for (number,) in overlapping([self.edges], (rows,)):
@@ -124,6 +132,9 @@ class LabelSource(_Rows):
 
     def read(self, box: Box) -> Array:
         return self._gather(box[0], lambda table, rows: table.labels(self.column, rows))
+
+    def settings(self) -> Any:
+        return self.column
 
 
 class TableSource(_Rows):
@@ -160,9 +171,8 @@ class TableSource(_Rows):
         values = self._gather(box[0], lambda table, rows: table.numbers(self.columns[box[1]], rows))
         return Decoding.of(self.dtype, {}, self.reading)(values)
 
-    def fingerprint(self) -> list[Any]:
-        files = [Path(table.path) for table in self.tables if table.path]
-        return [file_evidence(files) or modification_times(files), self.columns, *self.reading.choices]
+    def settings(self) -> Any:
+        return [self.columns, self.reading.header, *self.reading.choices]
 
 
 class ColumnSource(Source):
@@ -176,5 +186,5 @@ class ColumnSource(Source):
     def read(self, box: Box) -> Array:
         return self.table.read((*box, slice(0, 1)))[:, 0]
 
-    def fingerprint(self) -> list[Any]:
-        return self.table.fingerprint()
+    def inner(self) -> Sequence[Source]:
+        return [self.table]

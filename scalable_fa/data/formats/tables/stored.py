@@ -11,6 +11,8 @@ import numpy as np
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import require
+from scalable_fa.data.locations import Place
+from scalable_fa.data.versions import Version, version_of
 
 ROW_NAME = "row_name"  # a column of labels that has no name of its own
 ADVICE = (
@@ -32,6 +34,7 @@ class StoredTable:
     ----------
     name : what to call it in a message
     path : its file, if it has one
+    places : the files that it reads, as far as they are known
     columns : the names of all of them
     own_labels : those that the table itself marks as labels of its rows
     lengths : the rows in each run that is cheap to read
@@ -42,12 +45,17 @@ class StoredTable:
 
     name: str
     path: str | None = None
+    places: Sequence[Place] = ()
     columns: list[str]
     own_labels: Sequence[str] = ()
     lengths: tuple[int, ...]
     restarts: Sequence[int] | None = None
     excess_bytes: int = 0
     remote: str | None = None
+
+    def versions(self) -> list[Version]:
+        """The version of each file whose rows this table gives."""
+        return [version_of(place) for place in self.places]
 
     def other_content(self, column: str) -> str | None:
         """What a column holds, such as "dates", if that is not numbers."""

@@ -10,13 +10,17 @@ import numpy as np
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.tables import stored
 from scalable_fa.data.formats.tables.spool import Pieces, Spool, for_keeping, joined
+from scalable_fa.data.locations import Place
+from scalable_fa.data.versions import Version, changed_meanwhile, local
 
 
 class StreamedTable(stored.StoredTable):
     """A table that is read through once, by `prepare`. A subclass gives its `batches`."""
 
-    def __init__(self, name: str, spool: Spool) -> None:
+    def __init__(self, name: str, spool: Spool, places: Sequence[Place]) -> None:
         self.name = name
+        self.places = places
+        self._versions = super().versions()
         self._spool = spool
         self._numbers: list[str] = []
         self._labels: list[str] = []
@@ -24,6 +28,10 @@ class StreamedTable(stored.StoredTable):
     def batches(self, numbers: list[str], labels: list[str]) -> Iterable[Any]:
         """Arrow batches of the columns of `numbers` and then those of `labels`."""
         raise NotImplementedError
+
+    def versions(self) -> list[Version]:
+        """Those at the opening, since the rows are kept from then on."""
+        return self._versions
 
     def prepare(self, numbers: list[str], labels: list[str]) -> None:
         self._numbers = numbers
@@ -35,6 +43,8 @@ class StreamedTable(stored.StoredTable):
         return self._spool.entry(self.name, self.name, 1 + len(self._labels), self._decoded)
 
     def _decoded(self) -> Iterator[list[Any]]:
+        if hasattr(self, "lengths") and super().versions() != self._versions:  # on a worker, which reads it again
+            raise changed_meanwhile([self.name])
         width = len(self._numbers)
         for batch in self.batches(self._numbers, self._labels):
             if len(batch):
@@ -57,7 +67,8 @@ class LazyTable(StreamedTable):
     """A Polars LazyFrame or a pyarrow Dataset. Only the wanted columns are computed."""
 
     def __init__(self, table: Any) -> None:
-        super().__init__(f"the {type(table).__name__}", Spool())
+        on_disk = type(getattr(table, "filesystem", None)).__name__ == "LocalFileSystem"
+        super().__init__(f"the {type(table).__name__}", Spool(), list(map(local, table.files)) if on_disk else [])
         self._table = table
         self._of_polars = type(table).__module__.startswith("polars")
         self._schema = table.clear().collect().to_arrow().schema if self._of_polars else table.schema
