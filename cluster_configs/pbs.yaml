@@ -23,12 +23,13 @@ jobqueue:
 
     # Workers hand over what they hold and leave before PBS kills them. Keep lifetime + stagger below walltime.
     walltime: "01:00:00"
-    worker-extra-args: [--lifetime, 54m, --lifetime-stagger, 4m, --no-dashboard, --dashboard-address, "127.0.0.1:0"]
+    worker-extra-args: [--lifetime, 54m, --lifetime-stagger, 4m, --no-dashboard]
     death-timeout: 60   # seconds after which a worker that finds no scheduler gives up its job
 
     interface: null       # such as ib0, if the default route is not the one between the nodes
     local-directory: null # where workers spill; null is the node's $TMPDIR. It is taken as text, not expanded
     log-directory: scalable-fa-logs
+    shared-temp-directory: null # holds the run's TLS key, and the nodes must see it; null is the log-directory
     job-extra-directives: [] # such as [-V], which hands your environment, AWS_* included, to the jobs
     job-script-prologue: []  # lines of shell, such as [module load python]
 
@@ -39,8 +40,9 @@ distributed:
   scheduler:
     allowed-failures: 10  # a task is blamed for each worker that ends under it, and jobs end for many reasons
 
-  # Whoever reaches the scheduler's or a worker's port can run code as you. On a shared network, turn on TLS:
-  # make a certificate in a folder that the compute nodes see, and uncomment the lines below.
+  # Each run makes a TLS certificate, and admits no one without it. `require-encryption: false` turns TLS off:
+  # then whoever reaches the scheduler's or a worker's port can run code as you.
+  # To use a certificate of your own, keep it in a folder that the compute nodes see, and uncomment the lines below.
   #   (umask 077; openssl req -x509 -newkey rsa:3072 -nodes -days 365 -subj /CN=dask -keyout key.pem -out cert.pem)
   #
   # comm:

@@ -1,5 +1,6 @@
 # Worker processes on this machine:  scalable-fa fit ... --cluster workstation.yaml
-# `--cluster local` is this file with nothing changed. Every port is on loopback.
+# `--cluster local` is this file with nothing changed. Every port is on loopback, and the scheduler and the
+# workers admit only holders of a TLS certificate that is made for the run.
 #
 # The format is that of Dask's config: any `distributed` setting may go here. A misspelt key is an error.
 

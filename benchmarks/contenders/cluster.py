@@ -1,4 +1,4 @@
-"""scalable-fa on a loopback cluster of single-thread workers. Start-up is not timed."""
+"""scalable-fa on a loopback cluster of single-thread workers, with TLS. Start-up is not timed."""
 
 import signal
 import threading
@@ -46,9 +46,9 @@ def start_of_pass(trial: Trial) -> None:
 
 @contextmanager
 def _cluster(n_workers: int) -> Iterator[Client]:
-    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    loopback = {"host": "127.0.0.1", "protocol": "tls://", "dashboard_address": "127.0.0.1:0"}
     with (
-        LocalCluster(n_workers=n_workers, threads_per_worker=1, **loopback) as cluster,
+        LocalCluster(n_workers=n_workers, threads_per_worker=1, security=True, **loopback) as cluster,
         Client(cluster) as client,
     ):
         client.run(_import_libraries)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -9,9 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import yaml
 import zarr
+from distributed import Client, Security
 
 ROOT = Path(__file__).resolve().parents[2]
 CONFIGS = ROOT / "cluster_configs"
@@ -67,6 +70,46 @@ def reserved_port():
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
+
+
+def assert_closed(client):
+    """The cluster that a test has started serves holders of its certificate, and no one else."""
+    address = client.scheduler.address
+    assert all(item.startswith("tls://127.0.0.1:") for item in (address, *client.nthreads()))
+    with Client(address, security=client.security, set_as_default=False) as second:
+        assert second.submit(abs, -1).result(30) == 1
+    # These two trust the scheduler, so it is the scheduler that refuses.
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname = False
+    trusting.verify_mode = ssl.CERT_NONE
+    another = Security.temporary()
+    another.tls_ca_file = client.security.tls_ca_file
+    strangers = [
+        (address.replace("tls://", "tcp://"), Security()),
+        (address, WithoutCertificate(trusting)),
+        (address, another),
+    ]
+    for target, security in strangers:
+        with pytest.raises(OSError):
+            Client(target, security=security, timeout=0.5, set_as_default=False)
+
+
+class WithoutCertificate(Security):
+    """A client that speaks TLS and presents no certificate."""
+
+    def __init__(self, context):
+        super().__init__()
+        self.context = context
+
+    def get_connection_args(self, role):
+        return {**super().get_connection_args(role), "ssl_context": self.context}
+
+
+def listening_hosts(client, *others):
+    """The addresses on which this process, the workers, their nannies and any other processes listen."""
+    numbers = {os.getpid(), *others, *client.run(os.getpid).values(), *client.run(os.getppid).values()}
+    sockets = [item for number in numbers for item in psutil.Process(number).net_connections()]
+    return {item.laddr.ip for item in sockets if item.status == "LISTEN"}
 
 
 def until(condition, seconds=60):

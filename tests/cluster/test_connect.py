@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import subprocess
 import threading
 from contextlib import contextmanager
@@ -10,16 +9,15 @@ from contextlib import contextmanager
 import dask
 import psutil
 import pytest
-import yaml
 from distributed import Client, LocalCluster
-from distributed.cli import dask_scheduler, dask_worker
+from distributed.cli import dask_worker
 from typer.testing import CliRunner
 
 import scalable_fa as sfa
 from scalable_fa.cli import app
 from scalable_fa.operations.cluster import connect, jobs
 from scalable_fa.operations.cluster.settings import read_cluster_file
-from tests.cluster.support import CONFIGS, assert_same, edited, planted, reserved_port, stored
+from tests.cluster.support import CONFIGS, assert_same, edited, listening_hosts, planted, reserved_port, stored
 
 pytestmark = pytest.mark.slow
 
@@ -42,7 +40,7 @@ def without_workers():
 def test_the_command_starts_a_local_cluster_and_leaves_nothing_behind(tmp_path):
     environment = dict(os.environ)
     result = fit(tmp_path, "local")
-    assert result.exit_code == 0 and "tcp://127.0.0.1" in result.stderr, result.output
+    assert result.exit_code == 0 and "tls://127.0.0.1" in result.stderr, result.output
     assert_same(sfa.load(tmp_path / "model.zarr"), sfa.PCA(3).fit(planted()))
     assert dict(os.environ) == environment and dask.config.get("scheduler", None) is None
 
@@ -57,10 +55,9 @@ def test_the_workstation_file_sets_up_workers_that_listen_on_loopback_only(tmp_p
         assert client.run(dask.config.get, "distributed.worker.memory.spill") == {address: 0.75}
         assert dask.config.get("scalable_fa.memory") == "600MiB"
         assert dask.config.get("scalable_fa.wait_timeout") == "99s"
-        processes = [psutil.Process(), psutil.Process(client.run(os.getpid)[address])]
-        sockets = [item for process in processes for item in process.net_connections()]
-        assert {item.laddr.ip for item in sockets if item.status == "LISTEN"} == {"127.0.0.1"}
-    assert not processes[1].is_running() and dask.config.get("scalable_fa.cluster", None) is None
+        process = psutil.Process(client.run(os.getpid)[address])
+        assert listening_hosts(client) == {"127.0.0.1"}
+    assert not process.is_running() and dask.config.get("scalable_fa.cluster", None) is None
 
 
 def test_an_unreachable_scheduler_times_out(tmp_path):
@@ -98,12 +95,14 @@ def test_a_scheduler_that_goes_away_ends_the_fit():
         ("locale", "is not 'local'"),
         ("tcp://127.0.0.1", "is not 'local'"),
         ("127.0.0.1:99999", "from 1 to 65535"),
+        ("tls://127.0.0.1:{port}", "needs a certificate for the client"),
         ("absent.yaml", "absent.yaml"),
         (str(CONFIGS / "kubernetes.yaml"), "kubectl"),
     ],
 )
 def test_a_bad_cluster_is_bad_usage(tmp_path, spec, message):
-    result = fit(tmp_path, spec)
+    with reserved_port() as port:
+        result = fit(tmp_path, spec.replace("{port}", str(port)))
     assert result.exit_code == 2 and message in result.stderr
 
 
@@ -146,18 +145,7 @@ def test_job_scripts_keep_text_as_text_and_suit_the_worker_command(tmp_path, sys
     worker = dask_worker.main.make_context("worker", arguments[2:]).params
     assert directive in script and worker["local_directory"] == folder
     assert (worker["nthreads"], worker["lifetime"]) == (1, "54m")
-
-
-@pytest.mark.parametrize("tls", [False, True])
-def test_the_kubernetes_manifest_gives_arguments_that_dask_takes(tls):
-    text = (CONFIGS / "kubernetes.yaml").read_text()
-    manifest = yaml.safe_load(text.replace("#tls ", "") if tls else text)
-    for role, program in {"worker": dask_worker.main, "scheduler": dask_scheduler.main}.items():
-        (container,) = manifest["spec"][role]["spec"]["containers"]
-        # The certificate's path must exist here too.
-        arguments = [re.sub(r"/tls/\w+\.pem", os.devnull, item) for item in container["args"][2:]]
-        parsed = program.make_context(role, arguments).params
-        assert bool(parsed["tls_cert"]) == ("volumeMounts" in container) == tls
+    assert (worker["protocol"], worker["dashboard_address"]) == ("tls://", "127.0.0.1:0")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

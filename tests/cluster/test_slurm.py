@@ -3,16 +3,32 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
+from distributed import Security, worker_client
 
 import scalable_fa as sfa
 from scalable_fa.operations.cluster import connect
-from tests.cluster.support import CONFIGS, ROOT, assert_same, command, edited, planted, require, stored, until
+from tests.cluster.support import (
+    COMMAND,
+    CONFIGS,
+    ROOT,
+    assert_closed,
+    assert_same,
+    command,
+    edited,
+    listening_hosts,
+    planted,
+    require,
+    stored,
+    until,
+)
 
 LOOPBACK = {"jobqueue.slurm.scheduler-options.host": "127.0.0.1", "scalable_fa.wait_timeout": "90s"}
 
@@ -45,7 +61,69 @@ def test_a_fit_through_the_shipped_file_with_more_jobs_than_the_queue_can_start(
     until(no_jobs)
 
 
-def test_tls_as_the_file_explains_it_and_jobs_that_end_are_replaced(tmp_path):
+def key_folders():
+    return list(Path().rglob(".scalable-fa-tls-*"))
+
+
+def submit_from_a_task():
+    with worker_client() as client:
+        return client.submit(abs, -2).result(30)
+
+
+def test_a_cluster_is_closed_by_default_and_its_key_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TLS__CA_FILE", "of-another-cluster.pem")
+    changes = {
+        "scalable_fa.cluster.jobs": 1,
+        "jobqueue.slurm.worker-extra-args": ["--host", "127.0.0.1"],  # for the TLS port; HTTP does not follow it
+        "jobqueue.slurm.scheduler-options.dashboard_address": ":0",
+        "jobqueue.slurm.shared-temp-directory": "it's a folder",
+    }
+    with connect(edited("slurm.yaml", tmp_path, LOOPBACK | changes)) as client:
+        assert_closed(client)
+        assert listening_hosts(client) == {"127.0.0.1"}
+        assert client.submit(submit_from_a_task).result(60) == 2
+        (folder,) = key_folders()
+        assert folder.parent.name == "it's a folder"
+        assert {path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())} == {0o700, 0o600}
+        key = Path(client.security.tls_worker_key).read_text().splitlines()[5]
+        script = ask("scontrol", "write", "batch_script", ask("squeue", "--noheader", "--format=%i"), "-")
+        inherited = dask.config.deserialize(re.search(r"INHERIT_CONFIG=(\S+)", script)[1])
+    until(no_jobs)
+    logs = [path.read_text() for path in Path("scalable-fa-logs").iterdir()]
+    assert logs and not any(key in text for text in (script, str(inherited), *logs))
+    assert not key_folders() and Security().tls_worker_key is None
+
+
+def test_plain_tcp_on_request(tmp_path):
+    done = fit(edited("slurm.yaml", tmp_path, LOOPBACK | {"distributed.comm.require-encryption": False}))
+    assert done.returncode == 0 and "at tcp://127.0.0.1" in done.stderr, done.stderr
+    until(no_jobs)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
+def test_a_signal_leaves_no_key(tmp_path, number):
+    held = {"jobqueue.slurm.job-extra-directives": ["--hold"], "scalable_fa.cluster.jobs": 1}
+    flags = [
+        "--model",
+        "pca",
+        "-k",
+        "3",
+        "-o",
+        "model.zarr",
+        "--cluster",
+        edited("slurm.yaml", tmp_path, LOOPBACK | held),
+    ]
+    with subprocess.Popen([*COMMAND, "fit", stored("data.zarr", planted()), *flags], start_new_session=True) as process:
+        until(lambda: not no_jobs())
+        job = ask("squeue", "--noheader", "--format=%i")
+        assert key_folders()
+        os.killpg(process.pid, number)
+    until(lambda: not key_folders(), 5)
+    ask("scancel", job)
+    until(no_jobs)
+
+
+def test_a_users_certificate_as_the_file_explains_it_and_jobs_that_end_are_replaced(tmp_path):
     text = (CONFIGS / "slurm.yaml").read_text()
     subprocess.run(re.search(r"\(umask.*\)", text)[0], shell=True, check=True, capture_output=True)
     start = text.index("  # comm:")
@@ -55,12 +133,13 @@ def test_tls_as_the_file_explains_it_and_jobs_that_end_are_replaced(tmp_path):
     changes = {
         "scalable_fa.cluster.jobs": 1,
         "distributed.deploy.lost-worker-timeout": "1s",
-        "jobqueue.slurm.worker-extra-args": ["--lifetime", "12s", "--dashboard-address", "127.0.0.1:0"],
+        "jobqueue.slurm.worker-extra-args": ["--lifetime", "12s"],
     }
     values = planted(gaps=0.05)
     calm, names = sfa.PPCA(3).fit(values), set()
     with connect(edited(tmp_path / "tls.yaml", tmp_path, LOOPBACK | changes)) as client:
         assert all(address.startswith("tls://") for address in client.nthreads())
+        assert client.security.tls_ca_file == str(tmp_path / "cert.pem") and not key_folders()
         while len(names) < 2:  # so that one of these fits sees every worker go
             assert_same(sfa.PPCA(3).fit(values), calm)
             names.add(client.submit(os.getenv, "SLURM_JOB_ID", pure=False).result(60))
@@ -82,7 +161,7 @@ def test_jobs_that_end_before_they_connect_are_replaced_and_then_reported(tmp_pa
 def test_a_job_that_slurm_refuses_gives_the_reason(tmp_path):
     done = fit(edited("slurm.yaml", tmp_path, LOOPBACK | {"jobqueue.slurm.queue": "nowhere"}))
     assert done.returncode == 1 and "invalid partition" in done.stderr.lower(), done.stderr
-    assert "Traceback" not in done.stderr
+    assert "Traceback" not in done.stderr and not key_folders()
 
 
 def test_jobs_that_never_start_time_out_and_are_cancelled(tmp_path):

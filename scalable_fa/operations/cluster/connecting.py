@@ -14,12 +14,13 @@ from typing import Any
 import dask
 from dask.system import CPU_COUNT
 from dask.utils import format_time, parse_timedelta
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Security
 
 from scalable_fa.engine.budget import SHARE, Resources
 from scalable_fa.engine.limits import memory_limit
 from scalable_fa.engine.waiting import gather, wait_timeout
 from scalable_fa.operations.cluster.jobs import job_cluster
+from scalable_fa.operations.cluster.security import check_certificate, cluster_security, protocol
 from scalable_fa.operations.cluster.settings import batch_system, read_cluster_file
 
 ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d+/?")
@@ -36,7 +37,8 @@ def connect(spec: str) -> Iterator[Client]:
     ----------
     spec : str
         "local", a scheduler's address, or a YAML file like those in `cluster_configs/`. A cluster that is started
-        here ends with the block; one that is reached by address goes on.
+        here admits only holders of its TLS certificate, and ends with the block; one that is reached by address
+        goes on.
 
     Yields
     ------
@@ -73,13 +75,15 @@ def _beneath_own_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def _reach(address: str) -> Client:
     if not 0 < int(address.rstrip("/").rpartition(":")[2]) < 2**16:
         raise ValueError(f"The port of the scheduler's address {address} must be from 1 to 65535.")
+    if address.startswith("tls://"):
+        check_certificate(Security(), "client")
     limit = wait_timeout(parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
     try:
         return Client(address.rstrip("/"), timeout=limit)
     except OSError as error:
         raise TimeoutError(
             f"No scheduler answered at {address} within {format_time(limit)}. Check the address, that the "
-            "scheduler is running, and that both sides use TLS or neither does."
+            "scheduler is running, and that both sides use TLS, with certificates that match, or neither does."
         ) from error
 
 
@@ -95,12 +99,12 @@ def _await_workers(client: Client, expected: int) -> None:
 
 @contextmanager
 def _local_cluster() -> Iterator[LocalCluster]:
-    secure = dask.config.get("distributed.comm.require-encryption")
     with (
         _environment_kept(),
         LocalCluster(
             host="127.0.0.1",
-            protocol="tls://" if secure else "tcp://",
+            protocol=protocol(),
+            security=cluster_security(),
             dashboard_address="127.0.0.1:0",  # it does not follow `host`
             silence_logs=logging.ERROR,
             **_local_workers(),

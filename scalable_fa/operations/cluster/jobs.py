@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 import shlex
 import shutil
@@ -11,12 +12,15 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
 from distributed import Status
+
+from scalable_fa.operations.cluster.security import cluster_security, protocol, settings_with_files
 
 SYSTEMS = {"slurm": "SLURMCluster", "pbs": "PBSCluster"}
 # These go into directives, for which batch systems share no quoting, or serve the scheduler as well.
@@ -47,17 +51,21 @@ def jobqueue() -> Any:
 def job_options(system: str) -> dict[str, Any]:
     """The keywords of the job in Dask's config. dask-jobqueue pastes each into a shell script as it is."""
     settings = dask.config.get(f"jobqueue.{system}")
-    _check_job(system, settings)
     folder = settings["local-directory"]
     # A job reads no file of ours, so the workers' settings, TLS among them, travel as a nanny's do.
     inherited = {"distributed": dask.config.get("distributed")}
+    # Slurm hands this process's variables to the job, where they would override the inherited certificates.
+    overriding = [name for name in os.environ if name.startswith("DASK_DISTRIBUTED__COMM__")]
+    # A worker serves HTTP even with --no-dashboard, and by default on every interface.
+    arguments = ["--dashboard-address", "127.0.0.1:0", *settings["worker-extra-args"]]
     return {
         "processes": settings["processes"] or settings["cores"],
-        "protocol": "tls://" if dask.config.get("distributed.comm.require-encryption") else "tcp://",
+        "protocol": protocol(),
         "python": shlex.quote(str(settings["python"] or sys.executable)),
         "local_directory": folder and shlex.quote(str(folder)),
-        "worker_extra_args": [shlex.quote(str(argument)) for argument in settings["worker-extra-args"]],
+        "worker_extra_args": [shlex.quote(str(argument)) for argument in arguments],
         "job_script_prologue": [
+            *(f"unset {shlex.quote(name)}" for name in overriding),
             f"export DASK_INTERNAL_INHERIT_CONFIG={dask.config.serialize(_changed(inherited))}",
             *map(str, settings["job-script-prologue"]),
         ],
@@ -93,18 +101,35 @@ def _check_job(system: str, settings: dict[str, Any]) -> None:
 @contextmanager
 def job_cluster(system: str) -> Iterator[Any]:
     """A scheduler in this process, and `scalable_fa.cluster.jobs` jobs that end with the block."""
-    kind, options = getattr(jobqueue(), SYSTEMS[system]), job_options(system)
+    kind = getattr(jobqueue(), SYSTEMS[system])
+    settings = dask.config.get(f"jobqueue.{system}")
+    _check_job(system, settings)
     if not shutil.which(submit := kind.job_cls.submit_command):
         raise RuntimeError(f"There is no {submit} command here. Run this where you can submit jobs.")
-    scheduler = {
-        "dashboard_address": "127.0.0.1:0",
-        **dask.config.get(f"jobqueue.{system}.scheduler-options"),
-    }
     jobs = dask.config.get("scalable_fa.cluster.jobs", None) or 1
-    with kind(scheduler_options=scheduler, **options) as cluster:
+    security = cluster_security(roles_here=("scheduler", "client"))
+    with ExitStack() as stack:
+        tls = stack.enter_context(settings_with_files(security, _shared_folder(settings)))
+        # Through the config, because dask-jobqueue would paste the paths of a `security` into the script unquoted.
+        with dask.config.set(tls):
+            cluster = stack.enter_context(kind(scheduler_options=_scheduler_options(settings), **job_options(system)))
         _submit(cluster, jobs)
         with _replacing(cluster, system, jobs):
             yield cluster
+
+
+def _shared_folder(settings: dict[str, Any]) -> Path:
+    """A folder that the jobs see: by default the one to which they write their logs."""
+    if folder := settings["shared-temp-directory"]:
+        return Path(os.path.expandvars(str(folder))).expanduser()
+    return Path(str(settings["log-directory"] or "."))
+
+
+def _scheduler_options(settings: dict[str, Any]) -> dict[str, Any]:
+    """The scheduler's keywords. Its dashboard has no password, so it is on loopback unless they name a host."""
+    options = settings["scheduler-options"]
+    host, _, port = str(options.get("dashboard_address") or 0).rpartition(":")
+    return {**options, "dashboard_address": f"{host or '127.0.0.1'}:{port}"}
 
 
 def _submit(cluster: Any, jobs: int) -> None:
