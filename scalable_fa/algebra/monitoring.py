@@ -88,8 +88,8 @@ class Monitor:
         excess = (variances - implied) / self.factors.noise[0] / np.maximum(self._freedom, 1e-6)
         return replace(self, levels=np.maximum(1 + excess, 0))
 
-    def with_covariance(self, covariance: Scatter) -> Monitor:
-        """The monitor of a fit to complete rows that had this covariance, in the model's units."""
+    def residual_squares(self, covariance: Scatter) -> float:
+        """The sum of the squared covariances of the residuals, in rows with this covariance in the model's units."""
         whitened = covariance.select(np.arange(len(self.levels)), 1 / self._deviation)
         basis = self._basis
         within = whitened.matrix @ basis.astype(whitened.matrix.dtype)
@@ -103,7 +103,10 @@ class Monitor:
         lost = lost_by(whitened).sum()  # which is taken to be spread evenly over the other directions
         others = max(min(self.n_samples, len(basis)) - len(off_plane), 1)
         # Chance alone makes a sample's covariance uneven, by its trace squared over the number of rows.
-        squares = np.vdot(off_plane, off_plane) + lost**2 / others - (trace + lost) ** 2 / self.n_samples
+        return float(np.vdot(off_plane, off_plane) + lost**2 / others - (trace + lost) ** 2 / self.n_samples)
+
+    def with_residual_squares(self, squares: float) -> Monitor:
+        """The monitor of a fit to complete rows that had these `residual_squares`."""
         return replace(self, coupling=max(float(squares - self._freedom @ self.levels**2), 0.0))
 
     def reference_sums(self, panel: Panel) -> Sums:

@@ -86,6 +86,20 @@ class Summary:
         """Whether it keeps only the leading directions of the covariance, as `update` does for wide data."""
         return isinstance(self.moments.scatter, Truncated)
 
+    @property
+    def reveals_rows(self) -> bool:
+        """Whether some of the rows could be recovered from it, so that `save` leaves it out.
+
+        With no more degrees of freedom than features, a covariance tells the very space that the rows span, and a root
+        is the rows. And the covariances of a feature that is zero in all rows but one are a multiple of that row.
+        """
+        moments = self.regressed.moments if self.regressed else self.moments  # with a column for each fitted term
+        rows = np.fmin(moments.size, moments.weight * moments.kish_scale)  # a few rows may have nearly all the weight
+        columns = np.count_nonzero(moments.squares) if moments.form == "gram" else len(moments.squares)
+        own = self.moments
+        lone = (own.squares > 0) & np.isclose(own.squares, own.mean**2 * own.count * (own.count - 1), 1e-6, 0)
+        return bool(round(rows) - 1 <= columns or lone.any())
+
     def reweighted(self, scale: float) -> Summary:
         """Give the summary with every row's weight multiplied by a number.
 
@@ -239,9 +253,12 @@ def assumption_of(moments: Moments, mean_given: bool) -> str:
 
 def doubts_about_units(fitted: Summary | None, new: Summary | None = None) -> list[str]:
     """What to say when a model that was fitted to one summary is given rows, or a `new` summary."""
-    if fitted is None or not fitted.assumes or (new is not None and new.assumes == fitted.assumes):
-        return []
-    return [ASSUMPTIONS[fitted.assumes]]
+    return doubts_about_assumption(fitted.assumes if fitted else "", new)
+
+
+def doubts_about_assumption(assumes: str, new: Summary | None = None) -> list[str]:
+    """The same, given only what the model's summary `assumes`."""
+    return [ASSUMPTIONS[assumes]] if assumes and (new is None or new.assumes != assumes) else []
 
 
 def _checked_covariance(matrix: Any) -> Array:

@@ -27,6 +27,7 @@ from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget import require_memory
 from scalable_fa.models.fitting import Input, as_warnings, lacked_values, naming_features
 from scalable_fa.models.rotating import aim_of
+from scalable_fa.models.stored_summary import KEEP_ROWS, WITHHELD, withheld
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.routes import (
     Route,
@@ -190,6 +191,8 @@ def _training_data(
 ) -> Iterator[tuple[FirstPass, Passes | None]]:
     """The first pass over the training data, and the means to make more unless it is a summary."""
     source = model.summary_ if X is None else X
+    if source is None and withheld(model):
+        raise ValueError(f"This model {WITHHELD}. Pass its training data as X (INPUT), or {KEEP_ROWS}.")
     if source is None or (isinstance(source, Summary) and had_gaps(model)):
         cause = "had gaps" if lacked_values(model) else "kept no covariance"
         raise ValueError(f"This model's fit {cause}, so this needs its training data. Pass that as X (INPUT).")
@@ -248,6 +251,8 @@ def _require_identified(width: int, count: int) -> None:
 def _doubts(model: FactorAnalysis) -> list[Note]:
     """Why the theory of maximum likelihood may not hold for a fit."""
     doubts = [] if model.summary_ is None else model.summary_.doubts()
+    if digest := withheld(model):
+        doubts += digest.doubts
     if not model.converged_:
         doubts.append("The fit had not converged, so its tests and standard errors may be off. Raise max_iter.")
     if model.bayesian_:

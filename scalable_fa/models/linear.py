@@ -23,8 +23,8 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.seasons import period_of
-from scalable_fa.data.summary import Summary, doubts_about_units
-from scalable_fa.data.table import match_table, open_table
+from scalable_fa.data.summary import Summary, doubts_about_assumption, doubts_about_units
+from scalable_fa.data.table import Table, match_table, open_table
 from scalable_fa.data.times import Period
 from scalable_fa.models import describing, rotating
 from scalable_fa.models.anomalies import scheme_for
@@ -33,6 +33,7 @@ from scalable_fa.models.decomposition import Decomposition
 from scalable_fa.models.description import Sheet
 from scalable_fa.models.fitting import Fitted, Input, as_warnings, naming_features
 from scalable_fa.models.monitoring import Monitored
+from scalable_fa.models.stored_summary import KEEP_ROWS, WITHHELD, withheld
 from scalable_fa.solvers.anomalies import without_passes
 from scalable_fa.solvers.passes import FirstPass, TooFewRowsError
 from scalable_fa.solvers.problem import Problem, Solution
@@ -76,7 +77,7 @@ class Linear(Monitored, Decomposition):
     def partial_fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
         """Add rows. The result is exactly the fit to all rows so far; until they allow a fit, they are only kept.
 
-        It also goes on from a one-pass `fit`, and from `load`.
+        It also goes on from a one-pass `fit`, and from `load`; a model of few rows must be saved with `keep_rows`.
 
         Parameters
         ----------
@@ -94,6 +95,10 @@ class Linear(Monitored, Decomposition):
         problem = self.problem()
         before = self.fitted_attributes()
         earlier = before.get("summary_")
+        if withheld(self):
+            raise ValueError(
+                f"This model {WITHHELD}, so partial_fit cannot go on from it. Use fit on all the rows, or {KEEP_ROWS}."
+            )
         if self.summary_form is None or (earlier is None and self.is_fitted):
             raise ValueError(
                 "partial_fit goes on from a covariance, which this model does not keep: it is fitted by EM or Krylov, "
@@ -122,6 +127,13 @@ class Linear(Monitored, Decomposition):
         notes += [Note(text) for text in doubts_about_units(earlier, batch)]
         passes += before.get("n_passes_", 0)
         return self._publish(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes)
+
+    def match_input(self, X: Any) -> Table:
+        table = super().match_input(X)
+        if digest := withheld(self):
+            for text in doubts_about_assumption(digest.assumes):
+                warnings.warn(text, stacklevel=3)
+        return table
 
     def summarize_batch(
         self, X: Any, sample_weight: Any, earlier: Summary | None, route_for: Callable[[Shape], Route] | None = None
@@ -307,7 +319,11 @@ class Linear(Monitored, Decomposition):
                 "rotate or with_prior; or select from the results, as in patterns().sel(component=[0, 2])."
             )
         leading = sorted(fitted["kept_"]) == list(range(len(chosen)))
-        return fitted if leading else fitted | {"summary_": None}
+        if not leading:
+            return {name: value for name, value in fitted.items() if name != "withheld_"} | {"summary_": None}
+        if "withheld_" in fitted:  # the residuals are now others
+            return fitted | {"withheld_": fitted["withheld_"] | {"residual_squares": None}}
+        return fitted
 
     def _rotated_sizes(self, turn: Array, unrotated: Array) -> Array:
         """What rotated components are sorted by: the variance that each explains."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from scalable_fa.data.layout import description
 from scalable_fa.data.summary import Summary
 from scalable_fa.models import applying
 from scalable_fa.models.fitting import lacked_values
+from scalable_fa.models.stored_summary import KEEP_ROWS, WITHHELD, Digest, withheld
 from scalable_fa.solvers.costs import filling_needs
 from scalable_fa.solvers.passes import FirstPass
 
@@ -71,6 +73,11 @@ class Monitored(MixedIntoModel):
             if sums.terms[1] < FEWEST_HEALTHY:
                 raise ValueError(f"The reference needs at least {FEWEST_HEALTHY} rows, and has {sums.terms[1]}.")
             monitor = monitor.with_reference(sums)
+        elif (digest := withheld(self)) and digest.residual_squares is None:
+            raise ValueError(
+                f"This model {WITHHELD}, and p-values for these components need it. Give healthy rows as "
+                f"reference= (--reference), use keep before save, or {KEEP_ROWS}."
+            )
         elif doubt := self._doubt_about_p_values():
             warnings.warn(f"{doubt} Give healthy rows as reference= (--reference).", stacklevel=2)
         values = applying.map_rows(table, monitor.statistics, (3,), self._monitoring_needs(), np.float64)
@@ -103,7 +110,7 @@ class Monitored(MixedIntoModel):
 
     def _doubt_about_p_values(self) -> str:
         """What the model takes for granted of its residuals, if much depends on it."""
-        if self.summary_ is None and self.modelled_features().sum() > MANY_FEATURES:
+        if self.summary_ is None and not withheld(self) and self.modelled_features().sum() > MANY_FEATURES:
             return (
                 "This model keeps no covariance, so its p-values take the residuals of its many features to be "
                 "independent, and are too extreme if they are not."
@@ -123,17 +130,36 @@ class Monitored(MixedIntoModel):
         return filling_needs(self._needs(), self.n_features_in_, self.n_components_, 1, bayesian=False)
 
     def _monitor(self) -> Monitor:
+        monitor = self._independent_monitor()
+        digest = withheld(self)
+        if self.summary_ is not None:
+            rows, squares = self._residuals_in(self.summary_)
+        elif digest is not None:
+            rows, squares = digest.effective_rows, digest.residual_squares or 0.0
+        else:
+            return monitor
+        return replace(monitor, n_samples=rows).with_residual_squares(squares)
+
+    def _residuals_in(self, summary: Summary) -> tuple[float, float]:
+        """The effective number of a summary's rows, and the sum of the squared covariances of their residuals."""
+        first = self.first_pass_of(summary, growing=True)
+        rows = max(first.moments.weight * first.moments.kish_scale, self.n_samples_)  # weights may fade with age
+        monitor = replace(self._independent_monitor(), n_samples=rows)
+        return float(rows), monitor.residual_squares(first.covariance(monitor.scaling))
+
+    def _digest_of(self, summary: Summary) -> Digest:
+        """What to save in place of the model's summary."""
+        residuals: tuple[float, float | None] = (self.n_samples_, None)
+        with suppress(ValueError):  # a model that cannot monitor can still be saved
+            residuals = self._residuals_in(summary)
+        return Digest(summary.moments.size + summary.moments.dropped, summary.assumes, summary.doubts(), *residuals)
+
+    def _independent_monitor(self) -> Monitor:
+        """The monitor that takes the residuals of different features to be independent."""
         # A row with a gap must be watched too, though the fit left such rows out.
         scaling = replace(self._scaling(), missing="raise" if self.missing == "raise" else "marginalize")
         monitor = Monitor(scaling, self._factors(), self._constants(), self.n_samples_, np.ones(len(scaling.columns)))
-        if not lacked_values(self):
-            monitor = monitor.with_variances(self.feature_variance_[scaling.columns])
-        if self.summary_ is None:
-            return monitor
-        first = self.first_pass_of(self.summary_, growing=True)
-        effective = first.moments.weight * first.moments.kish_scale  # of rows whose weights fade with age
-        monitor = replace(monitor, n_samples=max(effective, self.n_samples_))
-        return monitor.with_covariance(first.covariance(scaling))
+        return monitor if lacked_values(self) else monitor.with_variances(self.feature_variance_[scaling.columns])
 
     def _constants(self) -> Constants:
         columns = np.flatnonzero(self.feature_variance_ == 0)

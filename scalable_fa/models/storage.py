@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 import time
-import warnings
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -26,7 +25,6 @@ from scalable_fa.data.network import each, fetch, is_local
 from scalable_fa.data.output.publishing import PathLike, publish, readable
 from scalable_fa.data.output.storable import plain, stacked_levels, storable
 from scalable_fa.data.output.to_zarr import consolidating
-from scalable_fa.data.output.writing import FILE_SUFFIXES, suffix_of
 from scalable_fa.models.quantities import arrays, facts
 from scalable_fa.models.stored_summary import summary_from_dataset, summary_to_dataset
 
@@ -74,13 +72,8 @@ def library_class(model: Any) -> type:
 
 def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None, keep_rows: bool) -> None:
     """Publish a fitted model in the newest format."""
-    if (suffix := suffix_of(path)) in FILE_SUFFIXES:
-        warnings.warn(
-            f"A model is always a Zarr folder, so {shown(path)} will not be a {suffix} file. Give it a name such as "
-            'model.zarr. For its arrays in NetCDF, use write(model.to_dataset(), "arrays.nc").',
-            stacklevel=3,
-        )
-    description, groups = _of_pair(model) if "fields_" in model.fitted_attributes() else _of_one_field(model)
+    describe = _of_pair if "fields_" in model.fitted_attributes() else _of_one_field
+    description, groups = describe(model, keep_rows)
     description = {"format_version": FORMAT_VERSION, **description}
     with publish(path, overwrite, storage_options) as store, consolidating():
         for group, dataset in groups.items():
@@ -104,9 +97,13 @@ def _named(model: Any) -> dict[str, Any]:
     return {"model": library_class(model).__name__, "parameters": parameters}
 
 
-def _of_one_field(model: Any) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
+def _of_one_field(model: Any, keep_rows: bool) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
     """A model's description, and its groups by path."""
     fitted = model.fitted_attributes()
+    summary = fitted.get("summary_")
+    if summary is not None and summary.reveals_rows and not keep_rows:
+        fitted["withheld_"] = asdict(model._digest_of(summary))
+        summary = None
     layout = model.layout_
     fields = [
         {"name": item.name, "dims": item.dims, "shape": item.shape, "attrs": item.attrs} for item in layout.fields
@@ -121,17 +118,17 @@ def _of_one_field(model: Any) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
         "": xr.Dataset({name.rstrip("_"): item for name, item in arrays(fitted).items()}),
         "coordinates": coords,
     }
-    if (summary := fitted.get("summary_")) is not None:
+    if summary is not None:
         groups["summary"] = summary_to_dataset(summary)
     return description, groups
 
 
-def _of_pair(model: Any) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
+def _of_pair(model: Any, keep_rows: bool) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
     """The same for a model of two fields, each of which is a model in a group of its own."""
     descriptions = []
     groups = {"": xr.Dataset()}
     for name, field in zip(FIELD_GROUPS, model.fields_, strict=True):
-        description, own = _of_one_field(field)
+        description, own = _of_one_field(field, keep_rows)
         descriptions.append(description)
         groups |= {f"{name}/{path}".rstrip("/"): dataset for path, dataset in own.items()}
     return _named(model) | {"fitted": {"fields_": descriptions}, "layout": None}, groups

@@ -1,9 +1,9 @@
-"""A `Summary` as the arrays that a saved model holds."""
+"""A `Summary` as the arrays that a saved model holds; or, if it would reveal rows, as a few numbers."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from scalable_fa.data.seasons import Scheme
 from scalable_fa.data.summary import Summary, assumption_of
 from scalable_fa.data.times import Period
 
+WITHHELD = "was saved without its summary, from which its training rows could be recovered"
+KEEP_ROWS = "save the fitted model with keep_rows=True (--keep-rows)"
 MOMENT_VECTORS = ("seen", "holes", "count", "mean", "squares")
 REGRESSION_DIMS = {
     "pattern": ("input_feature",),
@@ -26,6 +28,30 @@ REGRESSION_DIMS = {
     "products": ("term", "other_term", "pattern"),
     "sums": ("column", "input_feature"),
 }
+
+
+@dataclass(frozen=True)
+class Digest:
+    """What a model needs of its summary for all but adding rows. Saved without it, a model has this as `withheld_`.
+
+    Attributes
+    ----------
+    rows : how many were read, with any that were dropped
+    assumes, doubts : those of the summary
+    effective_rows, residual_squares : what the p-values of `monitor` need; the second is None if it is not known
+    """
+
+    rows: int
+    assumes: str
+    doubts: list[str]
+    effective_rows: float
+    residual_squares: float | None
+
+
+def withheld(model: Any) -> Digest | None:
+    """What is left of a model's summary, if it was saved without it."""
+    fields = vars(model).get("withheld_")
+    return None if fields is None else Digest(**fields)
 
 
 def summary_to_dataset(summary: Summary) -> xr.Dataset:

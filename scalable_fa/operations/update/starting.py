@@ -18,6 +18,7 @@ from scalable_fa.engine.files import TryLaterError
 from scalable_fa.models.fitting import Input
 from scalable_fa.models.registry import load
 from scalable_fa.models.storage import library_class
+from scalable_fa.models.stored_summary import KEEP_ROWS, WITHHELD, withheld
 from scalable_fa.operations.update.checksums import Seal
 from scalable_fa.operations.update.source import Growth, Piece
 from scalable_fa.solvers.costs import survey_needs
@@ -68,11 +69,14 @@ def rows_held(model: Any, growth: Growth, pieces: list[Piece]) -> int:
 
 def check_can_go_on(model: Any, growth: Growth, held: int) -> None:
     """Refuse a model that keeps no summary, unless all its rows are among the `held` ones, to be read again."""
-    if model.summary_ is None and model.n_samples_ > held * growth.table.matrix.shape[0] / growth.length + 0.5:
-        raise ValueError(
-            "The model of --start-from keeps no covariance, and not all its rows are in the input, so it cannot be "
-            "gone on from. Score with it by --frozen, or fit the input alone by --rebuild without --start-from."
-        )
+    if model.summary_ is not None or _rows_of(model) <= held * growth.table.matrix.shape[0] / growth.length + 0.5:
+        return
+    cause = WITHHELD if withheld(model) else "keeps no covariance"
+    other_way = f" Or {KEEP_ROWS}, and start from that." if withheld(model) else ""
+    raise ValueError(
+        f"The model of --start-from {cause}, and not all its rows are in the input, so it cannot be gone on from. "
+        f"Score with it by --frozen, or fit the input alone by --rebuild without --start-from.{other_way}"
+    )
 
 
 def _count_up_to(last: str, growth: Growth) -> int:
@@ -96,6 +100,8 @@ def _sortable(time: str) -> list[float]:
 
 
 def _rows_of(model: Any) -> int:
+    if digest := withheld(model):
+        return digest.rows
     summary = model.summary_
     return round(model.n_samples_) if summary is None else summary.moments.size + summary.moments.dropped
 
