@@ -13,10 +13,12 @@ from pathlib import Path
 import numpy as np
 import scipy.stats
 import xarray as xr
+import zarr
 
 import scalable_fa as sfa
 from scalable_fa.data.output.to_tables import as_plain_text
 from scalable_fa.data.table import open_table
+from scalable_fa.engine.files import replacing
 
 MOST_BLAMED = 3
 log = logging.getLogger("nightly")
@@ -35,7 +37,7 @@ def to_blame(row: xr.Dataset) -> str:
 
 def list_anomalies(scores: Path, alpha: float) -> None:
     """Write a CSV of the rows whose p-value is under `alpha`, the most unusual first."""
-    found = xr.open_zarr(scores)
+    found = xr.open_zarr(zarr.storage.LocalStore(scores, read_only=True))  # xarray would split a path at ::
     dims = found["p_value"].dims
     table = found[["p_value", "log_likelihood"]].to_dataframe(dims).reset_index()
     table = table[table["p_value"] < alpha].sort_values(["p_value", "log_likelihood"])
@@ -43,9 +45,8 @@ def list_anomalies(scores: Path, alpha: float) -> None:
     table["features"] = [to_blame(found.isel(place, drop=True)) for place in places]
     for name in table.select_dtypes(exclude=["number", "datetime"]):
         table[name] = as_plain_text(table[name])
-    draft = scores.with_suffix(".draft")
-    table.to_csv(draft, index=False, header=list(as_plain_text(table.columns)))
-    draft.replace(scores.with_suffix(".csv"))
+    with replacing(scores.with_suffix(".csv")) as stream:
+        table.to_csv(stream, index=False, header=list(as_plain_text(table.columns)))
     log.info("%d of %d rows are anomalies: %s", len(table), found["p_value"].size, scores.with_suffix(".csv"))
 
 

@@ -14,6 +14,8 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from scalable_fa.data.addresses import redacted
+
 FAILED, BAD_INPUT, NOT_CONVERGED, TRY_LATER = 1, 2, 3, 75
 log = logging.getLogger("scalable_fa")
 
@@ -126,12 +128,17 @@ def _stop(number: int, _: Any) -> NoReturn:
     raise Stopped(number)
 
 
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redacted(super().format(record))
+
+
 @contextmanager
 def guarded() -> Iterator[None]:
     """Errors become a sentence on stderr and an exit code."""
     handler = logging.StreamHandler()
     handler.setFormatter(
-        logging.Formatter("%(message)s" if sys.stderr.isatty() else "%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S")
+        _Redacting("%(message)s" if sys.stderr.isatty() else "%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S")
     )
     log.addHandler(handler)
     earlier = {number: signal.signal(number, _stop) for number in (signal.SIGTERM, signal.SIGINT)}
@@ -170,5 +177,5 @@ def _sentence(error: Exception) -> str:
 
 
 def _fail(text: str, code: int) -> NoReturn:
-    typer.echo(f"scalable-fa: {text}", err=True)
+    typer.echo(f"scalable-fa: {redacted(text)}", err=True)
     raise typer.Exit(code) from None

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import glob
+import hashlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import fsspec
 import zarr
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
+from scalable_fa.data.addresses import BUCKET_QUERY, URL, USER, WEB, Connector
+from scalable_fa.data.addresses import shown as shown
 from scalable_fa.data.network import fetch, retrying_async
 from scalable_fa.data.network import is_local as is_local
 
 ZARR_ROOTS = ("zarr.json", ".zgroup", ".zarray")
 METADATA = (*ZARR_ROOTS, ".zattrs", ".zmetadata")
 CONTAINER = re.compile(r"(.*?\.(?:h5|hdf5?|he5|nwb|nc4?|cdf|zip))/(.+)", re.IGNORECASE)
+BUCKETS = r"s3a?|gc?s|abfss?|az"
 
 
 @dataclass(frozen=True)
@@ -27,37 +33,76 @@ class Place:
     files: Any
     path: str
     inner: str = ""
+    number: int = 0  # its place in a list, if only its query tells it from another
 
     def __str__(self) -> str:
-        return shown("/".join(filter(None, [self.path, self.inner])))
-
-
-def shown(path: object) -> str:
-    """A path or URL without any password or signature in it."""
-    if isinstance(path, list | tuple):
-        return ", ".join(map(shown, path[:3])) + (", ..." if len(path) > 3 else "")
-    text = str(path)
-    return re.sub(r"\?\S*=.*", "", re.sub(r"://[^/]*@", "://", text)) if "://" in text else text
+        name = shown("/".join(filter(None, [self.path, self.inner])))
+        return f"{name} (address {self.number})" if self.number else name
 
 
 def filesystem(path: str | os.PathLike[str], storage_options: dict[str, Any] | None = None) -> tuple[Any, str]:
-    """The file system of a path or URL, and the path in it. Without credentials, a bucket is tried as a public one."""
-    if re.match(r"s3a?://[^/]*[:@]", str(path)) and "://arn:" not in str(path):
-        raise ValueError("An s3:// URL cannot hold keys. Give them in AWS_* variables or storage_options.")
+    """The file system of a path or URL, and the path in it. Without credentials, a bucket is tried as a public one.
+
+    A local path comes back absolute, and an HTTP address without its user and query, which its file system holds.
+    """
+    text = os.fspath(path)
     options = dict(storage_options or {})
-    if re.match(r"(s3a?|gc?s|abfs|az|https?)://", str(path)):  # a store may be replaced while this process lives
+    if not URL.match(text) or text.startswith(("file://", "local://")):
+        name = os.path.expanduser(re.sub(r"^(file|local):(//|(?=/))", "", text))  # noqa: PTH111, as ~x may be a file
+        return fsspec.filesystem("file", **options), str(Path(name).absolute())
+    if re.match(rf"({BUCKETS}|https?)://", text):  # a store may be replaced while this process lives
         options.setdefault("use_listings_cache", False)
+    if web := WEB.fullmatch(text):
+        text, options = _without_private_parts(web, options)
+    else:
+        _check_bucket(text)
+    # fsspec takes any `::` for a link of a chain, but a chain never begins with one of these.
+    start, colons, rest = text.partition("::") if re.match(rf"({BUCKETS}|https?|memory)://", text) else (text, "", "")
     try:
-        files, target = fsspec.core.url_to_fs(os.fspath(path), **options)
+        files, target = fsspec.core.url_to_fs(start, **options)
     except ImportError as error:
         raise ValueError(
             f"Cannot reach {shown(path)}: {error}. For s3:// and https://, install scalable-fa's s3 extra."
         ) from None
+    target += colons + rest
     if "s3" in files.protocol and not _has_access(files, target, path):
-        if "anon" not in options and "::" not in str(path):
+        if "anon" not in options and "::" not in start:
             return filesystem(path, options | {"anon": True})
         raise _no_access(path)
     return files, target
+
+
+def _check_bucket(url: str) -> None:
+    """Refuse credentials in the URL of an object store, which would take them for a part of a name and quote them."""
+    if re.search(rf"s3a?://(?!arn:)({USER}|[^/:]*:(?!:))", url):
+        raise ValueError("An s3:// URL cannot hold keys. Give them in AWS_* variables or storage_options.")
+    query = BUCKET_QUERY.search(url)
+    if query and not re.fullmatch(r"\?(versionId|generation)=[^&]*", query[0]):
+        raise ValueError(
+            f"{shown(url)} is followed by a query, which only an http:// or https:// address can have. Give "
+            "credentials in storage_options."
+        )
+
+
+def _without_private_parts(web: re.Match[str], options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """An HTTP address, or a chain that ends in one, and the options with which its user and query are still sent."""
+    scheme = web["scheme"].lower()
+    own = dict(options.pop(scheme, {}))
+    if not web["chain"]:
+        own, options = own | options, {}
+    signed = f"{scheme}://{web['user'] or ''}{web['host']}/{web['query']}"
+    own["get_client"] = Connector(signed, own.get("encoded", False), own.get("get_client"))
+    if web["query"]:
+        options = _cached_apart(options, hashlib.sha256(signed.encode()).hexdigest()[:16])
+    return f"{web['chain']}{scheme}://{web['host']}{web['path']}", options | {scheme: own}
+
+
+def _cached_apart(options: dict[str, Any], folder: str) -> dict[str, Any]:
+    """A chain's options with its caches in a `folder` of their own. They go by path, and a query may choose data."""
+    options = {name: _cached_apart(item, folder) if isinstance(item, dict) else item for name, item in options.items()}
+    if (storage := options.get("cache_storage", "TMP")) != "TMP":
+        options["cache_storage"] = [f"{item}/{folder}" for item in ([storage] if isinstance(storage, str) else storage)]
+    return options
 
 
 def _no_access(path: object) -> PermissionError:
@@ -136,6 +181,11 @@ def zarr_store(files: Any, path: str, read_only: bool = False) -> Any:
     if is_local(files):
         return zarr.storage.LocalStore(path, read_only=read_only)
     absent = (FileNotFoundError, IsADirectoryError, NotADirectoryError, KeyError)  # the last from a ZIP file
+    # Zarr would make these asynchronous by way of JSON, which cannot hold a `Connector`.
+    if "http" in files.protocol:
+        files = type(files)(**files.storage_options | {"asynchronous": True})
+    elif files.storage_options.get("target_protocol") in ("http", "https"):
+        files = AsyncFileSystemWrapper(files, asynchronous=True)
     store = zarr.storage.FsspecStore.from_mapper(files.get_mapper(path), read_only, allowed_exceptions=absent)
     return RemoteStore(store, can_list(files, path)) if read_only else store
 
@@ -160,7 +210,12 @@ def members(files: Any, target: str) -> list[str]:
     files.invalidate_cache()
     if (is_public(files) and not has_file_suffix(target) and is_zarr(files, target)) or files.exists(target):
         return [target]
-    return sorted(files.glob(target), key=natural_order) if glob.has_magic(target) else []
+    if not glob.has_magic(target):
+        return []
+    if is_local(files):  # the name of a folder that exists is no pattern
+        folder = next(parent for parent in Path(target).parents if files.isdir(str(parent)))
+        target = str(glob.escape(str(folder)) / Path(target).relative_to(folder))
+    return sorted(files.glob(target), key=natural_order)
 
 
 def has_file_suffix(path: str) -> bool:
@@ -177,7 +232,7 @@ def is_path(value: Any) -> bool:
 def find(path: Any, storage_options: dict[str, Any] | None = None) -> list[Place]:
     """The places that a path, a glob or a list of them names, in order. It is an error if one names none."""
     if isinstance(path, list | tuple):
-        return [place for item in path for place in find(item, storage_options)]
+        return _told_apart([place for item in path for place in find(item, storage_options)])
     files, target = filesystem(path, storage_options)
     if names := members(files, target):
         return [Place(files, name.rstrip("/")) for name in names]
@@ -186,6 +241,15 @@ def find(path: Any, storage_options: dict[str, Any] | None = None) -> list[Place
         if places:
             return places
     raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")
+
+
+def _told_apart(places: list[Place]) -> list[Place]:
+    """The places, with a number for each that has an earlier one's name in another file system."""
+    first = {str(place): place.files for place in reversed(places)}
+    return [
+        place if place.files == first[str(place)] else replace(place, number=number)
+        for number, place in enumerate(places, 1)
+    ]
 
 
 def natural_order(name: str) -> list[Any]:

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+from scalable_fa.data.addresses import shown
+
 T = TypeVar("T")
 IN_FLIGHT = 16  # requests
 PAUSES = (0.1, 0.3, 1.0, 3.0, 8.0)  # seconds before each further attempt
@@ -77,7 +79,7 @@ def is_local(files: Any) -> bool:
 def fetch(files: Any, path: str) -> bytes:
     """The content of a small file."""
     request = partial(files.cat_file, path)
-    return request() if is_local(files) else retrying(request, path.rpartition("@")[2].partition("?")[0])
+    return request() if is_local(files) else retrying(request, shown(path))
 
 
 def each(request: Callable[[Any], T], items: Sequence[Any]) -> list[T]:

@@ -11,6 +11,7 @@ import scalable_fa
 from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.publishing import OutputExistsError, PathLike
+from scalable_fa.data.output.suffixes import FILE_FORMATS, suffix_of
 from scalable_fa.engine.files import naming_failures, replacing
 from scalable_fa.models.assessing import assessment_or_reason
 from scalable_fa.models.describing import fit_sheet
@@ -119,6 +120,8 @@ def _sections(model: Any, X: Any, sample_weight: Any) -> dict[str, list[Any]]:
 
 
 def _check_free(target: Path, overwrite: bool) -> None:
+    if (suffix := suffix_of(target)) in {*FILE_FORMATS, ".zarr"} - {".html", ".htm"}:
+        raise ValueError(f"A report is an HTML page, and cannot be written as {suffix}. Name it like report.html.")
     if target.exists() and not target.is_file():
         raise OutputExistsError(f"{target} exists and is not a file. Name a page, such as report.html.")
     if target.exists() and not overwrite:

@@ -125,8 +125,7 @@ def test_what_is_replaced_and_what_never_is(remote, tmp_path):
     root = f"memory://{tmp_path.name}" if remote else str(tmp_path)
     files, place = fsspec.core.url_to_fs(root)
     path = f"{root}/out.nc"
-    with pytest.warns(UserWarning, match="always a Zarr folder"):
-        sfa.PCA(1).fit(np.eye(3)).save(path)
+    xr.Dataset({"v": ("x", [1.0])}).to_zarr(path, consolidated=False)
     for number in (1.0, 2.0):  # first a folder, then a file
         for refused in (check_result, lambda *where: sfa.write(failing(), *where)):
             with pytest.raises(FileExistsError, match="already exists"):

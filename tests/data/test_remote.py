@@ -1,8 +1,12 @@
 """Stores behind a real HTTP server on loopback, which cannot list, is slow, and fails now and then."""
 
+import base64
 import http.server
+import pickle
 import threading
 import time
+import traceback
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -12,9 +16,12 @@ import pytest
 import xarray as xr
 import zarr
 from numpy.testing import assert_allclose
+from typer.testing import CliRunner
 
 import scalable_fa as sfa
+from scalable_fa.cli import app
 from scalable_fa.data import network
+from scalable_fa.data.addresses import redacted, shown
 
 pytest.importorskip("aiohttp")
 VALUES = np.random.default_rng(0).normal(size=(4096, 8)) * np.arange(1, 9)
@@ -23,13 +30,20 @@ VALUES = np.random.default_rng(0).normal(size=(4096, 8)) * np.arange(1, 9)
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
-        path = Path(server.root, self.path.lstrip("/"))
+        name, _, query = self.path.partition("?")
+        path = Path(server.root, name.lstrip("/"))
+        server.credentials.add((query, self.headers.get("Authorization")))
         server.asked[path] += 1
         server.flying.append(server.flying[-1] + 1)
         time.sleep(server.delay)
         server.flying.append(server.flying[-1] - 1)
         fault = server.fault(self.path, server.asked[path])
         if fault == "hang up":
+            return
+        if isinstance(fault, str) and fault.startswith("/"):
+            self.send_response(302)
+            self.send_header("Location", fault)
+            self.end_headers()
             return
         if isinstance(fault, int) or not path.is_file():
             self.send_error(fault or (403 if path.is_dir() else 404))
@@ -58,6 +72,7 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setattr(network, "PAUSES", (0, 0, 0))
     with Server(("127.0.0.1", 0), Handler) as server:
         vars(server).update(root=tmp_path, asked=Counter(), flying=[0], delay=0, fault=lambda *_: None)
+        server.credentials = set()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -134,3 +149,100 @@ def test_a_model_that_is_replaced_while_it_is_read_is_loaded_whole(server):
     found = sfa.load(f"{server.url}/model.zarr")
     assert np.array_equal(found.components_, new.components_)
     assert np.array_equal(found.mean_, new.mean_)
+
+
+SECRET = "hush"
+FORMATS = ["a.zarr", "a.npy", "a.nc", "a.h5/v", "a.parquet"]
+
+
+def put(server, name, values=VALUES[:200]):
+    """Store some values in the format of a name."""
+    path = server.root / name.partition("/")[0]
+    for module in {".nc": ["h5py", "h5netcdf"], ".parquet": ["pyarrow"]}.get(path.suffix, []):
+        pytest.importorskip(module)
+    if path.suffix == ".npy":
+        np.save(path, values)
+    elif path.suffix == ".h5":
+        with pytest.importorskip("h5py").File(path, "w") as file:
+            file["v"] = values
+    else:
+        sfa.write(values, path)
+
+
+def signed(server, name):
+    return f"{server.url.replace('://', f'://me:{SECRET}1@')}/{name}?{SECRET}2&sig={SECRET}3#{SECRET}4"
+
+
+@pytest.mark.parametrize(("chain", "name"), [*(("", name) for name in FORMATS), ("simplecache::", "a.npy")])
+def test_a_signed_address_is_read_and_leaves_no_trace(server, name, chain, caplog):
+    put(server, name)
+    caplog.set_level("DEBUG")
+    data = sfa.open_data(chain + signed(server, name))
+    model = sfa.PCA(2).fit(pickle.loads(pickle.dumps(data)), checkpoint=server.root / "progress")
+    assert_allclose(model.singular_values_, sfa.PCA(2).fit(VALUES[:200]).singular_values_)
+    password = base64.b64encode(f"me:{SECRET}1".encode()).decode()
+    assert server.credentials == {(f"{SECRET}2&sig={SECRET}3", f"Basic {password}")}
+    assert SECRET.encode() not in pickle.dumps(model)
+    assert SECRET not in caplog.text + repr(data) + str(np.load(server.root / "progress/identity.npz")["outline"])
+
+
+@pytest.mark.parametrize("fault", [400, 404, f"/again?{SECRET}5"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_no_error_shows_a_private_part_of_an_address(server, name, fault, monkeypatch):
+    monkeypatch.setattr(network, "PAUSES", ())
+    put(server, name)
+    data = sfa.open_data(signed(server, name))
+    server.fault = lambda *_: fault
+    for source in (data, signed(server, name)):
+        try:
+            with warnings.catch_warnings(record=True) as heard:
+                sfa.PCA(2).fit(source)
+        except Exception as raised:
+            error = raised
+            while error:
+                assert SECRET not in repr(error) + "".join(traceback.format_exception_only(error))
+                error = error.__cause__ or error.__context__
+        else:
+            assert source is data  # which may be held in memory
+        assert not any(SECRET in str(item.message) for item in heard)
+
+
+def test_the_command_line_shows_no_private_part_of_an_address(server):
+    sfa.PCA(2).fit(VALUES).save(server.root / "model.zarr")
+    model = signed(server, "model.zarr")
+    assert CliRunner().invoke(app, ["info", model]).exit_code == 0
+    for words in (["info", signed(server, "none.zarr")], ["export", model, "-o", signed(server, "x.zarr")]):
+        done = CliRunner().invoke(app, words)
+        assert done.exit_code and server.url in done.output and SECRET not in done.output
+
+
+def test_addresses_that_differ_only_in_their_queries_are_other_files(server):
+    for number in (1, 2):
+        put(server, f"{number}.npy", np.full((3, 2), number))
+    server.fault = lambda path, _: f"/{path[-1]}.npy" if path.startswith("/a.npy?") else None
+    urls = [f"{server.url}/a.npy?day={number}" for number in (1, 2)]
+    assert np.asarray(sfa.open_data(urls))[:, 0].tolist() == [1, 1, 1, 2, 2, 2]
+    cache = {"simplecache": {"cache_storage": str(server.root / "cache")}}
+    assert [np.asarray(sfa.open_data(f"simplecache::{url}", storage_options=cache))[0, 0] for url in urls] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("https://host/a.nc?hush", "https://host/a.nc"),
+        ("https://host:80/a.nc#hush", "https://host:80/a.nc"),
+        ("https://host?mail=hush@hush", "https://host"),
+        ("https://me:hu/sh?@hush@host/a@b?hush", "https://host/a@b"),
+        (
+            "zip://a?.nc::simplecache::https://me:hush@host/a.zip?hush::hush",
+            "zip://a?.nc::simplecache::https://host/a.zip",
+        ),
+        ("s3://hush:hu/sh@bucket/a.zarr?X-Amz-Signature=hush", "s3://bucket/a.zarr"),
+        ("s3://bucket/a.zarr?hush", "s3://bucket/a.zarr"),
+        ("s3://bucket/day?/year=2020/*.nc?", "s3://bucket/day?/year=2020/*.nc?"),
+        ("day?a=1#2.nc", "day?a=1#2.nc"),
+    ],
+)
+def test_what_is_shown_of_an_address(given, expected):
+    assert shown(given) == expected
+    assert redacted(f"Cannot read '{given}'. Why?") == f"Cannot read '{expected}'. Why?"

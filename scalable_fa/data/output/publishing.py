@@ -23,7 +23,8 @@ import zarr
 
 from scalable_fa.data.locations import ZARR_ROOTS, filesystem, is_local, is_zarr, shown, zarr_store
 from scalable_fa.data.network import each, fetch
-from scalable_fa.engine.files import naming_failures, put_in_place
+from scalable_fa.data.output.suffixes import check_store_name
+from scalable_fa.engine.files import begin_draft, naming_failures, put_in_place
 from scalable_fa.engine.locks import check_owner, exclusive
 
 PathLike = str | os.PathLike[str]
@@ -88,6 +89,8 @@ def _rehearse(folder: Path, as_store: bool) -> None:
 def _check_free(files: Any, target: str, overwrite: bool, path: PathLike, kind: FileKind | None = None) -> None:
     if "/" not in target:  # the draft goes beside the target
         raise ValueError(f"{shown(path)} is a whole bucket. Add a name for the store, such as result.zarr.")
+    if kind is None:
+        check_store_name(path)
     set_aside = is_local(files) and not files.exists(target) and is_zarr(files, f"{_workshop(target)}/old")
     if set_aside or is_zarr(files, target) or (kind and files.isfile(target) and kind.recognizes(files, target)):
         if not overwrite:
@@ -108,7 +111,7 @@ def publish(path: PathLike, overwrite: bool, storage_options: dict[str, Any] | N
     """Yield an empty Zarr store, and move it to `path` if the block ends well; else `path` is as it was."""
     files, target = _located(path, storage_options)
     check = partial(_check_free, files, target, overwrite, path)
-    with _on_disk(target, check, path) if is_local(files) else _in_bucket(files, target, check) as draft:
+    with _on_disk(target, check, path, True) if is_local(files) else _in_bucket(files, target, check) as draft:
         yield zarr_store(files, draft)
 
 
@@ -119,12 +122,12 @@ def publish_file(
     """Yield a local name to write a file at, and move the file to `path` if the block ends well."""
     files, target = _located(path, storage_options)
     check = partial(_check_free, files, target, overwrite, path, kind)
-    with _on_disk(target, check, path) if is_local(files) else _uploading(files, target, check, path) as draft:
+    with _on_disk(target, check, path, False) if is_local(files) else _uploading(files, target, check, path) as draft:
         yield draft
 
 
 @contextmanager
-def _on_disk(target: str, check_free: Callable[[], None], path: PathLike) -> Iterator[str]:
+def _on_disk(target: str, check_free: Callable[[], None], path: PathLike, is_folder: bool) -> Iterator[str]:
     final = Path(target)
     workshop = Path(_workshop(target))
     draft = workshop / "new"
@@ -135,6 +138,8 @@ def _on_disk(target: str, check_free: Callable[[], None], path: PathLike) -> Ite
         try:
             _clear(final, draft, old)
             check_free()
+            with naming_failures(shown(path)):
+                begin_draft(draft, final, is_folder)
             yield str(draft)
             with naming_failures(shown(path)):
                 put_in_place(draft, final, old, check_free)
@@ -149,6 +154,9 @@ def _clear(final: Path, draft: Path, old: Path) -> None:
     for left in (draft, old):
         if left.is_file():
             left.unlink()
+        for folder, _, _ in os.walk(left):  # a read-only one cannot be emptied
+            with suppress(OSError):
+                Path(folder).chmod(0o700)
         shutil.rmtree(left, ignore_errors=True)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any
 
 import dask.array as da
@@ -13,9 +12,9 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.formats.tables.stored import check_distinct
-from scalable_fa.data.locations import shown
 from scalable_fa.data.output.attributes import without_stale_attributes
 from scalable_fa.data.output.publishing import FileKind, PathLike, check_output
+from scalable_fa.data.output.suffixes import suffix_of
 from scalable_fa.data.output.to_netcdf import NETCDF, write_netcdf
 from scalable_fa.data.output.to_tables import CSV, PARQUET, write_csv, write_parquet
 from scalable_fa.data.output.to_zarr import write_zarr
@@ -31,15 +30,10 @@ class Writer:
 
 WRITERS = {
     ".nc": Writer(write_netcdf, NETCDF),
+    ".nc4": Writer(write_netcdf, NETCDF),
     ".csv": Writer(write_csv, CSV),
     ".parquet": Writer(write_parquet, PARQUET),
 }
-FILE_SUFFIXES = tuple(WRITERS)  # names that promise something other than a Zarr folder
-
-
-def suffix_of(path: PathLike) -> str:
-    """The suffix of a path or URL, in lower case."""
-    return PurePosixPath(shown(path)).suffix.lower()
 
 
 def _writer(path: PathLike) -> Writer:
@@ -64,13 +58,14 @@ def write(result: Any, path: PathLike, overwrite: bool = False, storage_options:
         name is stored as "values". An array becomes a bare Zarr array or, in NetCDF, "values" along "sample" and
         "feature". For a model, use its `save` method.
     path
-        A path or fsspec URL. The suffix chooses: ".nc", ".csv", ".parquet", and otherwise Zarr. A table has the rows'
-        labels, and then a column for each component or feature, such as "scores_0". In a CSV file, a label that a
-        spreadsheet would compute, such as =1+1, gets an apostrophe in front. With a Dask cluster, every worker must
-        be able to write to a Zarr store; files are written by this process.
+        A path or fsspec URL. The suffix chooses: ".nc" or ".nc4", ".csv", ".parquet", and otherwise Zarr; that of
+        another format, such as ".h5ad" or ".csv.gz", is refused. A table has the rows' labels, and then a column for
+        each component or feature, such as "scores_0". In a CSV file, a label that a spreadsheet would compute, such
+        as =1+1, gets an apostrophe in front. With a Dask cluster, every worker must be able to write to a Zarr store;
+        files are written by this process.
     overwrite
         Whether to replace a Zarr store that is at `path`, or a file of the format that is being written. Other files
-        are never replaced.
+        are never replaced. On a disk, the new result keeps the old one's permissions.
     storage_options
         Passed to fsspec, for example the credentials of a bucket.
 
