@@ -87,6 +87,8 @@ def _rehearse(folder: Path, as_store: bool) -> None:
 
 
 def _check_free(files: Any, target: str, overwrite: bool, path: PathLike, kind: FileKind | None = None) -> None:
+    if "http" in files.protocol:
+        raise ValueError(f"{shown(path)} is a web address, which can only be read. Write to a disk or a bucket.")
     if "/" not in target:  # the draft goes beside the target
         raise ValueError(f"{shown(path)} is a whole bucket. Add a name for the store, such as result.zarr.")
     if kind is None:
