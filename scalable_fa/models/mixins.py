@@ -19,7 +19,7 @@ from scalable_fa.algebra.panel import Panel
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import match
-from scalable_fa.data.summary import Summary, doubts_about_units
+from scalable_fa.data.summary import Summary, doubts_about_assumption
 from scalable_fa.data.table import Table
 from scalable_fa.engine.budget import Needs
 from scalable_fa.models.anomalies import as_anomalies
@@ -27,6 +27,7 @@ from scalable_fa.models.applying import map_rows, reduce_rows, restoring
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_count, generator_of
 from scalable_fa.models.fitting import naming_features
+from scalable_fa.models.stored_summary import withheld
 from scalable_fa.solvers.costs import filling_needs
 from scalable_fa.solvers.problem import Given
 
@@ -153,7 +154,8 @@ class Density(MixedIntoModel):
             )
         with naming_features(self.layout_):
             moments.refuse_gaps("Scoring a Summary", scaling.columns)
-        for text in doubts_about_units(self.fitted_attributes().get("summary_"), summary):
+        held = self.fitted_attributes().get("summary_") or withheld(self)
+        for text in doubts_about_assumption(held.assumes if held else "", summary):
             warnings.warn(text, stacklevel=4)
         offset = (moments.mean[scaling.columns] - scaling.mean) * scaling.gain
         covariance = moments.exact_scatter.select(scaling.columns, scaling.gain).gram / moments.weight

@@ -88,7 +88,7 @@ def test_area_weights_survive_saving_and_more_rows(globe, source, tmp_path):
         data.lat.encoding["bounds"] = "edges"
     else:
         data, areas, _ = curvilinear()
-    sfa.PCA(2, feature_weights="area").partial_fit(data.isel(time=slice(15))).save(tmp_path / "model")
+    sfa.PCA(2, feature_weights="area").partial_fit(data.isel(time=slice(15))).save(tmp_path / "model", keep_rows=True)
     model = sfa.load(tmp_path / "model").partial_fit(data.t[15:].reset_coords(drop=True))
     assert_allclose(model.feature_weights_**2, areas / areas.mean(), rtol=1e-3)
     assert_allclose(model.explained_variance_, data.fa.pca(2, feature_weights="area").explained_variance_)

@@ -203,7 +203,7 @@ def test_batches_equal_one_fit_through_saving(model, gaps, tmp_path):
     for start, stop in ((0, 1), (1, 4), (4, 60), (60, 100), (100, 150)):
         growing.partial_fit(data[start:stop].isel(lon=slice(None, None, -1 if start == 60 else 1)))
         if growing.is_fitted:
-            growing.save(tmp_path / "model.zarr", overwrite=True)
+            growing.save(tmp_path / "model.zarr", overwrite=True, keep_rows=stop < 100)
             growing = sfa.load(tmp_path / "model.zarr")
     whole = clone(model).fit(data)
     assert_same(growing, whole, data, data, 1e-6)

@@ -87,8 +87,9 @@ def test_what_needs_the_summary_says_how_to_keep_it(reloaded):
 def test_a_matrix_with_no_mean_is_still_warned_of(reloaded):
     loaded = reloaded(sfa.PCA(2).fit(sfa.Summary.from_covariance(np.cov(WIDE.T), 60)))
     assert loaded.summary_ is None
-    with pytest.warns(UserWarning, match="no mean"):
-        loaded.transform(WIDE)
+    for given in (WIDE, sfa.summarize(WIDE)):
+        with pytest.warns(UserWarning, match="no mean"):
+            loaded.score(given)
 
 
 def test_an_update_reads_the_rows_again_or_says_how_to_keep_them(reloaded, tmp_path):
