@@ -32,7 +32,6 @@ def opened(
     *also_read: str | None,
 ) -> Iterator[tuple[Any, Any]]:
     """A saved model that has a `method`, and its input, which for a model of two fields is the first."""
-    from scalable_fa.data.guard import check_apart
     from scalable_fa.data.locations import shown
     from scalable_fa.models.registry import ABLE, MODELS, PAIRED_MODELS
 
@@ -45,9 +44,7 @@ def opened(
             item.set_params(dim=dim)
     if output is not None:
         check_output(output, overwrite, *source, saved, *also_read)
-    data = open_input(source, running.reading, fields_of(model)[0].layout_)
-    if output is not None:
-        check_apart(output, data)  # which may have led to further files
+    data = open_input(source, running.reading, fields_of(model)[0].layout_, output=output)
     with running.started():
         yield model, data
     if output is not None:
@@ -83,7 +80,7 @@ def transform(
         inputs = [data]
         if second.given:
             second.check(len(fields) == 2, f"A {type(model).__name__} model")
-            inputs.append(second.open(source, running, model.dim, fields[1].layout_))
+            inputs.append(second.open(source, running, model.dim, output, fields[1].layout_))
         scores = [
             _dataset(field.transform(item, method), "scores", "component")
             for field, item in zip(fields, inputs, strict=False)
@@ -145,7 +142,7 @@ def monitor(
 ) -> None:
     """Write how unusual each row is, as `t2`, `spe` and `p_value`."""
     with opened("monitor", saved, source, output, overwrite, dim, running, reference) as (model, data):
-        healthy = reference and open_input([reference], running.reading | {"sel": None}, model.layout_)
+        healthy = reference and open_input([reference], running.reading | {"sel": None}, model.layout_, output=output)
         sfa.write(model.monitor(data, healthy), output, overwrite)
 
 

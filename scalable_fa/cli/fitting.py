@@ -24,11 +24,18 @@ def check_output(output: str, overwrite: bool, *inputs: Any, is_model: bool = Fa
     check(output, overwrite)
 
 
-def _fields(source: list[str], settings: Settings, second: Second, running: Running, weights: Any = None) -> list[Any]:
+def _fields(
+    source: list[str],
+    settings: Settings,
+    second: Second,
+    running: Running,
+    weights: Any = None,
+    output: str | None = None,
+) -> list[Any]:
     """The one or two inputs of a fit."""
     second.check(settings.paired, f"--model {settings.model}")
-    first = open_input(source, running.reading, weights=weights)
-    return [first, second.open(source, running, settings.dim)] if settings.paired else [first]
+    first = open_input(source, running.reading, weights=weights, output=output)
+    return [first, second.open(source, running, settings.dim, output)] if settings.paired else [first]
 
 
 @command
@@ -54,7 +61,6 @@ def fit(
     ] = False,
 ) -> None:
     """Fit a model and save it."""
-    from scalable_fa.data.guard import check_apart
     from scalable_fa.data.locations import shown
     from scalable_fa.models.describing import overview_sheet
 
@@ -64,8 +70,7 @@ def fit(
         output, overwrite, *source, *second.files, checkpoint, sample_weight, weights, settings.init, is_model=True
     )
     of_rows = row_weights(sample_weight)
-    fields = _fields(source, settings, second, running, of_rows)
-    check_apart(output, *fields)  # which may have led to further files
+    fields = _fields(source, settings, second, running, of_rows, output)
     with running.started():
         model.fit(*fields, sample_weight=of_rows, checkpoint=checkpoint)
     model.save(output, overwrite, keep_rows=keep_rows)

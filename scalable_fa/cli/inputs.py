@@ -28,15 +28,23 @@ def fields_of(model: Any) -> tuple[Any, ...]:
     return model.fields_ if isinstance(model, Paired) else (model,)
 
 
-def open_input(paths: Sequence[str], reading: dict[str, Any], layout: Layout | None = None, weights: Any = None) -> Any:
+def open_input(
+    paths: Sequence[str],
+    reading: dict[str, Any],
+    layout: Layout | None = None,
+    weights: Any = None,
+    output: str | None = None,
+) -> Any:
     """The data at some paths, with any column that `weights` names.
 
-    With a model's `layout`, it is taken at any single level or place of that model's, or in its columns.
+    With a model's `layout`, it is taken at any single level or place of that model's, or in its columns. The
+    command's `output` must be none of the files that the data turns out to be read from.
     """
     import xarray as xr
 
     from scalable_fa.data.columns import wanted_by
     from scalable_fa.data.conventions import is_time
+    from scalable_fa.data.guard import check_apart
     from scalable_fa.data.opening import is_tabular
     from scalable_fa.data.selecting import fitted_labels, select_labels
 
@@ -46,6 +54,8 @@ def open_input(paths: Sequence[str], reading: dict[str, Any], layout: Layout | N
     if variables and isinstance(weights, str):
         variables = [*variables, weights]
     data = sfa.open_data(as_path(paths), **reading | {"variables": variables})
+    if output is not None:
+        check_apart(output, data)
     if not isinstance(data, xr.Dataset):
         return data
     for dim, index in data.indexes.items():
@@ -89,7 +99,9 @@ class Second:
         if self.given and not needed:
             raise ValueError(f"{who} takes one field. --with, --with-var and --with-sel are for mca and cca.")
 
-    def open(self, first: Sequence[str], running: Running, dims: Any, layout: Layout | None = None) -> Any:
+    def open(
+        self, first: Sequence[str], running: Running, dims: Any, output: str | None, layout: Layout | None = None
+    ) -> Any:
         """The second field, read like the `first`. `dims` are the sample dimensions, if they were named."""
         import numpy as np
         import xarray as xr
@@ -100,7 +112,7 @@ class Second:
         paths = self.files or first
         own = selection(self.with_sel, "--with-sel")
         variables = names(self.with_var) or _held(paths, running.reading["variables"])
-        data = open_input(paths, running.reading | {"variables": variables, "sel": own}, layout)
+        data = open_input(paths, running.reading | {"variables": variables, "sel": own}, layout, output=output)
         if not isinstance(data, xr.Dataset):
             return data
         samples = {dim for dim in data.dims if is_time(data, dim) or dim in np.atleast_1d(dims)}

@@ -30,7 +30,7 @@ def regress(
     """Write another field's slope, correlation and p-value on each component."""
     second.check(True, "regress")
     with opened("regress", saved, source, output, overwrite, dim, running, *second.files) as (model, data):
-        other = second.open(source, running, model.dim)
+        other = second.open(source, running, model.dim, output)
         sfa.write(modes.of(model).regress(data, other, anomalies=anomalies), output, overwrite)
 
 

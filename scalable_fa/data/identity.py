@@ -16,7 +16,7 @@ import pandas as pd
 from scalable_fa.data.formats.graphs import is_only_read, settings_within
 from scalable_fa.data.network import is_local
 from scalable_fa.data.table import Table
-from scalable_fa.data.versions import checksum
+from scalable_fa.data.versions import checksum, version_of
 from scalable_fa.data.watch import versions_of
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Matrix, Part
@@ -49,6 +49,7 @@ class Evidence:
         """Look at an input's files."""
         parts = [part for part in table.matrix.parts_and_weights if not part.in_memory]
         indexes = {} if table.labels is None else table.labels.indexes
+        named = sorted((str(name), index) for name, index in indexes.items())
         labelled = table.labels is not None and set(table.labels.dims) <= set(indexes)
         complete = all(is_only_read(part.source, labelled) for part in parts)
         stamps = hashlib.sha256()
@@ -61,7 +62,7 @@ class Evidence:
             _digest(settings_within(part.source) for part in parts),
             stamps.hexdigest(),
             _contents(table.matrix) if size <= CHECKSUMMED_TO else None,
-            _digest(zlib.crc32(pd.util.hash_pandas_object(index).to_numpy()) for index in indexes.values()),
+            _digest(zlib.crc32(pd.util.hash_pandas_object(index).to_numpy()) for _, index in named),
             complete,
         )
 
@@ -79,9 +80,11 @@ class Evidence:
         return self.complete and earlier.complete and self.labels == earlier.labels and self.same_files(earlier)
 
 
-def _contents(matrix: Matrix) -> str:
-    """A file that holds several variables is read once."""
+def _contents(matrix: Matrix) -> str | None:
+    """None if a file has changed since its rows were taken in, as those of a CSV file are when it is opened."""
     files = {version.place.path: version for version in versions_of(matrix)}
+    if any(version_of(version.place).stamp != version.stamp for version in files.values()):
+        return None
     return _digest(version.size and checksum(version.place) for version in files.values())
 
 

@@ -176,7 +176,8 @@ def test_a_checkpoint_of_0_2_0_resumes_to_the_calm_answer_with_fewer_reads(name,
     resumed_reads = reads.count
     reads.count = 0
     calm = case.fit("calm")
-    assert resumed_reads < reads.count
+    # 0.2.0 kept no evidence of these files, so their one saved pass is made again to see that they are the same.
+    assert resumed_reads == reads.count if case.form in (release.NETCDF, release.HDF5) else resumed_reads < reads.count
     assert_same_model(resumed, calm)
     assert begun - {"pass"} <= saved_stages("calm"), "a stage is no longer saved under its stored name"
 
@@ -185,10 +186,12 @@ def test_a_checkpoint_of_0_2_0_resumes_to_the_calm_answer_with_fewer_reads(name,
 @pytest.mark.parametrize(
     "name", [name for name, case in release.INTERRUPTIONS.items() if isinstance(case.form, release.Files)]
 )
-def test_a_checkpoint_of_0_2_0_is_refused_once_its_files_hold_other_values(name, checkpoints):
+def test_a_checkpoint_of_0_2_0_is_refused_once_its_files_hold_another_row(name, checkpoints):
     case = release.INTERRUPTIONS[name]
     copy_here(checkpoints / name, case.form)
-    case.form.write(np.load("values.npy")[::-1].copy())
+    values = np.load("values.npy")
+    values[len(values) // 4] += 1  # which is in neither the first chunk, the middle one nor the last
+    case.form.write(values)
     with pytest.raises(ValueError, match="checkpoint"):
         case.fit("checkpoint")
 

@@ -90,7 +90,13 @@ def _needed(array: Any) -> list[tuple[Source, list[Box] | None]]:
         return [(source, None) for source in sources_within(array)]
     boxes = internals.boxes_read(array)
     found = [(_as_stored(wrapped.array), boxes.get(wrapped.key)) for wrapped in internals.wrapped_arrays(array)]
-    return [(source, needed) for source, needed in found if source is not None and needed != []]
+    used = [(source, needed) for source, needed in found if source is not None and needed != []]
+    # The order of a graph's layers is that of the rows only where it joins them. Otherwise it may vary from run to run.
+    return used if internals.only_moves(array) else sorted(used, key=lambda item: _location(item[0]))
+
+
+def _location(source: Source) -> str:
+    return str([(*map(str, inner.places()), inner.settings()) for inner in nested(source)])
 
 
 class _ReadByXarray(Source):
