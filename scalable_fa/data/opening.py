@@ -20,13 +20,14 @@ from scalable_fa.data.formats.decoding import Reading
 from scalable_fa.data.formats.netcdf import open_netcdf
 from scalable_fa.data.formats.npy import open_npy
 from scalable_fa.data.formats.objects import is_lazy_table, with_dimensions
-from scalable_fa.data.formats.source import Source, lazily
+from scalable_fa.data.formats.source import Source, check_regular, lazily
 from scalable_fa.data.formats.tables.sources import as_array, open_tables, table_files
 from scalable_fa.data.formats.tables.streams import LazyTable
 from scalable_fa.data.formats.zarr_groups import open_zarr, open_zipped
 from scalable_fa.data.joining import join_arrays, join_datasets
 from scalable_fa.data.locations import Place, can_list, find, is_path, is_zarr, shown
 from scalable_fa.data.selecting import Selection, checked, select_labels
+from scalable_fa.engine.sizes import bounded, listed
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -111,7 +112,7 @@ def open_data(
         raise ValueError(f"index (--index) and header are for CSV and Parquet tables, and {shown(path)} is not one.")
     opened: dict[str, Any] = {str(place): open_one(place, reading) for place in places}
     if all(isinstance(item, xr.Dataset) for item in opened.values()):
-        return _joined(opened, reading, concat_dim, sel, listed=isinstance(path, list | tuple))
+        return _joined(opened, reading, concat_dim, sel, in_order=isinstance(path, list | tuple))
     if sel:
         raise ValueError(f"{shown(path)} is a bare array and has no labels to select by. Leave out sel (--sel).")
     if reading.variables or concat_dim is not None:
@@ -131,12 +132,12 @@ def _table(files: list[Place], reading: Reading, concat_dim: str | None, sel: Se
     return select_labels(table.to_dataset(name="values"), sel)["values"].rename(None) if sel else table
 
 
-def _joined(files: Files, reading: Reading, concat_dim: str | None, sel: Selection, listed: bool) -> xr.Dataset:
+def _joined(files: Files, reading: Reading, concat_dim: str | None, sel: Selection, in_order: bool) -> xr.Dataset:
     """The selected part of some files. Where they share a grid, each is cut first, which reads less."""
     shared = {name: wanted for name, wanted in sel.items() if name != concat_dim and _same_in_all(files, name)}
     if shared:
         files = {path: select_labels(dataset, shared) for path, dataset in files.items()}
-    joined = join_datasets(files, reading.variables, concat_dim, listed)
+    joined = join_datasets(files, reading.variables, concat_dim, in_order)
     # A name that the chosen variables lack is among the rest, to be refused.
     rest = {name: wanted for name, wanted in sel.items() if name not in shared or name not in joined.coords}
     return select_labels(joined, rest) if rest else joined
@@ -152,7 +153,7 @@ def reading_of(
     variables: str | Sequence[str] | None, missing_value: Any, valid_range: bool, index: Any, header: Any
 ) -> Reading:
     """Check the arguments that say how to read."""
-    if missing_value is not None and np.asarray(missing_value).dtype.kind not in "iuf":
+    if missing_value is not None and np.asarray(bounded(missing_value, "missing_value")).dtype.kind not in "iuf":
         raise ValueError(f"missing_value must be a number or a list of numbers, not {missing_value!r}.")
     if not isinstance(valid_range, bool | np.bool_):
         raise ValueError(f"valid_range must be True or False, not {valid_range!r}. The range itself is the file's.")
@@ -164,11 +165,12 @@ def reading_of(
 
 
 def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else () if given is None else tuple(given)
+    return (given,) if isinstance(given, str) else () if given is None else tuple(listed(given, "A list of names"))
 
 
 def open_one(place: Place, reading: Reading) -> xr.Dataset | Source:
     """One store or file: a Dataset, or a bare array."""
+    check_regular(place)
     return _opener(place)(place, reading)
 
 

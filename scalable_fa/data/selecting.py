@@ -17,6 +17,7 @@ from scalable_fa.data.formats.decoding import VALIDITY
 from scalable_fa.data.formats.windows import Places, take
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.matching import is_occasion
+from scalable_fa.engine.sizes import bounded
 
 Selection: TypeAlias = Mapping[str, Any]  # for each name a label, a slice, a list, or text such as "20:60" or "500,850"
 
@@ -74,7 +75,7 @@ def checked(sel: Any) -> Selection:
     """The argument `sel`, which may be None."""
     if not isinstance(sel, Mapping | None):
         raise TypeError(f'sel must be a dictionary, such as {{"level": 500, "lat": slice(20, 60)}}, not {sel!r}.')
-    return sel or {}
+    return {name: bounded(wanted, f"the selection of {name!r}") for name, wanted in (sel or {}).items()}
 
 
 def _coordinate(dataset: xr.Dataset, name: str) -> xr.DataArray:

@@ -20,6 +20,7 @@ from scalable_fa.data.matching import match, positions
 from scalable_fa.data.seasons import Scheme
 from scalable_fa.data.times import Period
 from scalable_fa.engine.chunks import dense
+from scalable_fa.engine.sizes import bounded
 
 # What a published matrix may take for granted of the rows, and what to tell a user who brings rows to it.
 ASSUMPTIONS = {
@@ -215,14 +216,14 @@ class Summary:
         columns = matrix.columns if isinstance(matrix, pd.DataFrame) else None
         if columns is not None and matrix.index.is_unique and set(matrix.index) == set(columns) and columns.is_unique:
             matrix = matrix.loc[columns]
-        covariance = _checked_covariance(matrix)
+        covariance = _checked_covariance(bounded(matrix, "the covariance matrix"))
         width = len(covariance)
-        if not (np.isscalar(n_samples) and isinstance(n_samples, int | float | np.number) and 1 < n_samples < np.inf):
+        if not (np.isscalar(n_samples) and isinstance(n_samples, int | float | np.number) and 1 < n_samples < 1e300):
             raise ValueError(f"n_samples must be a number above 1, not {n_samples!r}.")
         if isinstance(mean, pd.Series) and columns is not None and not isinstance(mean.index, pd.RangeIndex):
             mean = mean.iloc[positions(columns, mean.index, "The mean does not cover the columns")]
         mean_given = mean is not None
-        mean = np.zeros(width) if mean is None else np.array(mean, dtype=float)
+        mean = np.zeros(width) if mean is None else np.array(bounded(mean, "the mean"), dtype=float)
         if mean.shape != (width,) or not np.isfinite(mean).all():
             raise ValueError(f"The mean must be {width} finite numbers, one for each feature.")
         scatter = covariance * (n_samples - 1)

@@ -29,6 +29,7 @@ from scalable_fa.data.regions import cut_to_model
 from scalable_fa.data.variables import doubts_about_choice, measurements, numeric_dates, with_fixed_grid
 from scalable_fa.data.watch import Watch
 from scalable_fa.engine.matrix import Matrix, Part
+from scalable_fa.engine.sizes import check_chunk_count, check_fits, check_lengths, check_width
 
 Dims = Hashable | Sequence[Hashable] | None
 ONE_SAMPLE = "__sample__"  # the dimension lent to an input that is a single map
@@ -247,6 +248,7 @@ def _unlabelled(data: Any) -> Table:
             f"Expected a 2-D array, but the input has {len(shape)} dimensions, with shape {shape}. {remedy}"
         )
     _check_shape(shape)
+    _check_size(Matrix((part,)))
     layout = Layout.plain(shape[1], column_names(data))
     row_index = data.index if isinstance(data, pd.DataFrame) else None
     return Table(Matrix((part,)), layout, gives_lazy_results(data), row_index=row_index)
@@ -254,9 +256,7 @@ def _unlabelled(data: Any) -> Table:
 
 def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, ...], is_dataset: bool) -> Table:
     dataset = _with_bounds(dataset, names, dims)
-    coords = _feature_coords(dataset, names, dims)
     parts: list[Part] = []
-    fields = []
     for name in names:
         variable = dataset[name].variable
         shown = None if name == "__values__" else name
@@ -267,13 +267,19 @@ def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, 
                 stacklevel=2,
             )
         parts.append(variable_part(variable, shown, variable.get_axis_num(dims)))
-        sizes = {dim: size for dim, size in variable.sizes.items() if dim not in dims}
-        attrs = descriptive(variable.attrs) | _grid_references(variable, coords)
-        fields.append(Field(shown, tuple(sizes), tuple(sizes.values()), attrs))
     matrix = Matrix(tuple(parts))
     _check_shape((matrix.shape[0], min(part.width for part in parts)))
-    layout = Layout("dataset" if is_dataset else "dataarray", tuple(fields), coords, dims)
+    _check_size(matrix)
+    coords = _feature_coords(dataset, names, dims)
+    fields = tuple(_field(name, dataset[name].variable, dims, coords) for name in names)
+    layout = Layout("dataset" if is_dataset else "dataarray", fields, coords, dims)
     return Table(matrix, layout, any(dataset[name].chunks for name in names), dataset)
+
+
+def _field(name: Hashable, variable: xr.Variable, dims: tuple[Hashable, ...], coords: xr.Dataset) -> Field:
+    sizes = {dim: size for dim, size in variable.sizes.items() if dim not in dims}
+    attrs = descriptive(variable.attrs) | _grid_references(variable, coords)
+    return Field(None if name == "__values__" else name, tuple(sizes), tuple(sizes.values()), attrs)
 
 
 def _with_bounds(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, ...]) -> xr.Dataset:
@@ -290,6 +296,7 @@ def _feature_coords(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hash
     in_use = {dim for name in names for dim in dataset[name].dims}
     volumes = {grids.measures(grids.reference(dataset[name], "cell_measures")).get("volume") for name in names}
     coords = coords.drop_dims(set(coords.dims) - in_use).drop_vars(volumes & set(coords.coords))
+    check_fits(coords.nbytes, "Reading the coordinates of the features", "Drop those that are not needed")
     # A grid mapping's value means nothing, and is often a byte or a gap that stores badly.
     mappings = {name: ((), 0, item.attrs) for name, item in coords.coords.items() if "grid_mapping_name" in item.attrs}
     return coords.assign_coords(mappings).assign_coords(extents).compute().copy(deep=True).drop_encoding()
@@ -308,6 +315,14 @@ def _grid_references(variable: xr.Variable, coords: xr.Dataset) -> dict[Hashable
 def _zeros_are_masked(encoding: dict[Any, Any]) -> bool:
     from_zarr_2 = "compressors" in encoding and "serializer" not in encoding
     return from_zarr_2 and encoding.get("_FillValue") == 0
+
+
+def _check_size(matrix: Matrix) -> None:
+    """Refuse a matrix that is beyond the limits, before anything is built for each of its features or chunks."""
+    check_lengths([length for length in matrix.shape if not math.isnan(length)], "the input")
+    check_width(matrix.shape[1])
+    for part in matrix.parts:
+        check_chunk_count(math.prod(map(len, part.chunks or ())), "the input")
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:

@@ -21,6 +21,7 @@ from scalable_fa.data.layout import Field, Layout, is_permutation
 from scalable_fa.data.matching import named_columns
 from scalable_fa.data.table import Table
 from scalable_fa.engine.reader import checked_weights
+from scalable_fa.engine.sizes import bounded
 
 # For each named weighting, what gives the squares of a field's weights.
 NAMED_WEIGHTS = {"coslat": cosines_of_latitude, "area": relative_areas}
@@ -48,7 +49,7 @@ def row_values(table: Table, values: Any, what: str) -> Any:
         values = values if index is None else _by_row_label(values, index, what)
     values = values.data if isinstance(values, xr.DataArray) else values
     if not hasattr(values, "chunks"):
-        values = np.asanyarray(values)
+        values = np.asanyarray(bounded(values, what))
     elif np.isnan(values.shape).any():
         values = values.copy().compute_chunk_sizes()
     axes = [dims.index(dim) for dim in table.fitted_dims or dims]
@@ -133,6 +134,7 @@ def feature_weights(layout: Layout, given: Any) -> Array:
         role = matching_role(dim, layout.coords[dim]) if dim in layout.coords else None
         weights = given.to_numpy()[positions(labels, given.index, "feature_weights does not cover the columns", role)]
     else:
+        given = bounded(given, "feature_weights")
         weights = _positional(layout, np.ma.filled(given, 0) if np.ma.isMaskedArray(given) else np.asarray(given))
     check_real(weights.dtype, "feature_weights")
     if not (np.isfinite(weights) & (weights >= 0)).all():

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.matrix import Box, Chunks
+from scalable_fa.engine.sparse import as_csr
 
 
 def is_sparse(values: Any) -> bool:
@@ -21,7 +22,7 @@ def is_sparse(values: Any) -> bool:
 def dense(values: Any, dtype: DTypeLike) -> Array:
     """A sparse, masked or plain array as plain floats, with NaN for masked entries."""
     if is_sparse(values):
-        values = values.tocsr().toarray()
+        values = as_csr(values).toarray()
     elif np.ma.isMaskedArray(values):
         values = np.ma.filled(values.astype(dtype), np.nan)
     return np.asarray(values, dtype)
@@ -61,7 +62,7 @@ def assemble(edges: Sequence[Array], box: Box, chunk: Callable[[tuple[int, ...]]
         ]
         source = chunk(position)
         take = tuple(slice(low - start, high - start) for (low, high), start in zip(common, starts, strict=True))
-        overlap = scipy.sparse.csr_array(source.tocsr())[take] if is_sparse(source) else source[take]
+        overlap = as_csr(source, rows=take[0])[take] if is_sparse(source) else source[take]
         if len(positions) == 1:
             return overlap
         if is_sparse(overlap):

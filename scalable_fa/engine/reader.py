@@ -21,6 +21,7 @@ from scalable_fa.engine.budget import Needs
 from scalable_fa.engine.chunks import dense, edges_of, is_sparse
 from scalable_fa.engine.keeping import Copy, Room
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
+from scalable_fa.engine.sparse import as_csr
 
 
 class Statistic(Protocol):
@@ -216,7 +217,7 @@ class RowMap:
 
     def of_block(self, block: Any) -> Array:
         """The results for rows that are already in memory, as a dense or sparse matrix."""
-        return self.of_matrix(Matrix((Part(block.tocsr() if is_sparse(block) else block),)))
+        return self.of_matrix(Matrix((Part(as_csr(block) if is_sparse(block) else block),)))
 
     def of_matrix(self, matrix: Matrix) -> Array:
         """The results for a matrix in memory, as one block."""

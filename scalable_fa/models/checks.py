@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Collection
 from numbers import Real
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.dimension import RULES
+from scalable_fa.engine.sizes import MOST_FITS
 from scalable_fa.solvers.components import is_integer
 from scalable_fa.solvers.problem import Climbing
 
@@ -22,28 +25,35 @@ def check_choice(name: str, value: Any, valid: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, valid))}, not {value!r}.")
 
 
-def check_count(name: str, value: Any) -> None:
-    """Refuse anything but a positive integer."""
+def check_count(name: str, value: Any, most: float = math.inf) -> None:
+    """Refuse anything but a positive integer of at most `most`."""
     if not is_integer(value) or value < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+    if value > most:
+        raise ValueError(f"{name}={value} is beyond the limit of {most:,}. Ask for fewer.")
+
+
+def is_number(value: Any) -> bool:
+    """Whether a value is a real number, and not an integer that is too large for a float."""
+    return abs(value) <= sys.float_info.max if is_integer(value) else isinstance(value, Real)
 
 
 def check_uniqueness(value: Any) -> None:
     """Refuse a floor on the noise that is not a share of the variance."""
-    if not (isinstance(value, Real) and 0 < float(value) < 1):
+    if not (is_number(value) and 0 < float(value) < 1):
         raise ValueError(f"min_uniqueness must be between 0 and 1, not {value!r}.")
 
 
 def check_tolerance(tol: Any) -> None:
     """Refuse a tolerance that is negative or no number."""
-    if tol is not None and not (isinstance(tol, Real) and 0 <= float(tol) < np.inf):
+    if tol is not None and not (is_number(tol) and 0 <= float(tol) < np.inf):
         raise ValueError(f"tol must be None or a number that is not negative, not {tol!r}.")
 
 
 def check_components(wanted: Any) -> None:
     """Refuse an `n_components` that is no count, fraction, rule or None."""
     count = is_integer(wanted) and wanted >= 1
-    fraction = isinstance(wanted, Real) and 0 < float(wanted) < 1
+    fraction = is_number(wanted) and 0 < float(wanted) < 1
     rule = isinstance(wanted, str) and wanted in RULES
     if not (wanted is None or count or fraction or rule):
         raise ValueError(
@@ -76,5 +86,5 @@ def climbing_of(bayesian: Any, n_init: Any = None) -> Climbing:
     """Check the parameters that steer EM."""
     check_choice("bayesian", bayesian, ("auto", True, False))
     if n_init is not None:
-        check_count("n_init", n_init)
+        check_count("n_init", n_init, MOST_FITS)
     return Climbing(bayesian, n_init)

@@ -14,6 +14,7 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.matching import match
 from scalable_fa.engine.budget import Needs
+from scalable_fa.engine.sizes import listed
 from scalable_fa.models import describing, regressing
 from scalable_fa.models.base import Model
 from scalable_fa.models.description import Sheet
@@ -105,7 +106,7 @@ class Decomposition(Model):
 
     def _numbers(self, given: Any, name: str) -> Array:
         """One component's number, or several, checked."""
-        numbers = np.ravel(np.array(list(given) if np.iterable(given) else [given], object))
+        numbers = np.ravel(np.array(listed(given, name) if np.iterable(given) else [given], object))
         if not all(is_integer(number) and 0 <= number < self.n_components_ for number in numbers):
             raise ValueError(
                 f"{name} must list {self.component_noun} numbers from 0 to {self.n_components_ - 1}, not "

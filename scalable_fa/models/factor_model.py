@@ -12,6 +12,7 @@ from scalable_fa.algebra.inference import Inference, linear_scores
 from scalable_fa.algebra.spectrum import symmetric_power
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget import require_memory
+from scalable_fa.engine.sizes import bounded
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_choice
 from scalable_fa.models.fitting import Fitted, likelihood_attributes
@@ -173,8 +174,8 @@ class FactorModel(Linear):
 
 
 def _checked_prior(mean: Any, covariance: Any, count: int) -> tuple[Array, Array]:
-    mean = np.zeros(count) if mean is None else np.array(mean, dtype=float)
-    covariance = np.eye(count) if covariance is None else np.array(covariance, dtype=float)
+    mean = np.zeros(count) if mean is None else np.array(bounded(mean, "the mean"), dtype=float)
+    covariance = np.eye(count) if covariance is None else np.array(bounded(covariance, "the covariance"), dtype=float)
     if mean.shape != (count,) or covariance.shape != (count, count) or not np.isfinite(mean).all():
         raise ValueError(
             f"The prior needs a finite mean of shape ({count},) and a covariance of shape ({count}, {count})."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ from scalable_fa.algebra.survey import Survey
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
 from scalable_fa.data.weights import row_values
+from scalable_fa.engine.sizes import MOST_FITS
 from scalable_fa.models import applying
 from scalable_fa.models.base import RowFunction
 from scalable_fa.models.checks import check_choice, check_count
@@ -133,9 +135,9 @@ class ICA(Divisible):
                 'ICA cannot marginalize missing values. Use missing="drop_rows" or "drop_features", or impute '
                 "them with PPCA."
             )
-        check_count("n_init", self.n_init)
+        check_count("n_init", self.n_init, MOST_FITS)
         if self.max_samples is not None:
-            check_count("max_samples", self.max_samples)
+            check_count("max_samples", self.max_samples, sys.maxsize)
         return ICAProblem(self.n_components, stopping, self.prior, self.reduction, self.n_init, self.max_samples)
 
     def _attributes(self, solution: Solution[Unmixing]) -> tuple[Fitted, list[Note]]:

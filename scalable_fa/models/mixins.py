@@ -22,6 +22,7 @@ from scalable_fa.data.matching import match
 from scalable_fa.data.summary import Summary, doubts_about_assumption
 from scalable_fa.data.table import Table
 from scalable_fa.engine.budget import Needs
+from scalable_fa.engine.sizes import MOST_LENGTH, chunk_counts
 from scalable_fa.models.anomalies import as_anomalies
 from scalable_fa.models.applying import map_rows, reduce_rows, restoring
 from scalable_fa.models.base import RowFunction
@@ -295,12 +296,14 @@ class Generative(Density):
         Dask array of shape (n_samples, n_features), or a DataArray or Dataset on the training input's grid
         """
         self.require_fit()
-        check_count("n_samples", n_samples)
+        check_count("n_samples", n_samples, MOST_LENGTH)
         seed = int(generator_of(self.random_state if random_state is None else random_state).integers(2**63))
         factors = self._factors()
         decoder = Decoder(self._scaling(), self.mean_)
         width = self.n_features_in_
-        chunks = da.core.normalize_chunks((max(1, 2**21 // width), width), (n_samples, width))
+        rows = max(1, 2**21 // width)
+        (count,) = chunk_counts([n_samples], [rows], f"a draw of n_samples={n_samples}")
+        chunks = ((rows,) * (count - 1) + (n_samples - rows * (count - 1),), (width,))
 
         def draw(block_id: Any = None) -> Array:
             return decoder(factors.draw(chunks[0][block_id[0]], np.random.default_rng([seed, block_id[0]])))

@@ -21,6 +21,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims, Table
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget import Needs
+from scalable_fa.engine.sizes import MOST_FITS
 from scalable_fa.models import applying
 from scalable_fa.models.base import Model, RowFunction
 from scalable_fa.models.checks import check_choice, check_count, check_uniqueness, climbing_of
@@ -124,8 +125,9 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         self.random_state = random_state
 
     def problem(self) -> Problem:
-        for name in ("n_clusters", "n_components", "n_init"):
-            check_count(name, getattr(self, name))
+        check_count("n_clusters", self.n_clusters)
+        check_count("n_components", self.n_components)
+        check_count("n_init", self.n_init, MOST_FITS)
         return super().problem()
 
     def _problem(self, stopping: Stopping) -> MixtureProblem:

@@ -12,6 +12,7 @@ from scalable_fa.algebra.rotation import ROTATIONS, Aim
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.coordinates import positions
 from scalable_fa.data.layout import Layout
+from scalable_fa.engine.sizes import bounded
 from scalable_fa.models.checks import check_choice
 from scalable_fa.models.fitting import Fitted
 
@@ -35,7 +36,7 @@ def _checked_target(target: Any, layout: Layout, count: int) -> Array:
     named = layout.kind != "array" or layout.column_labels() is not None
     if isinstance(target, pd.DataFrame) and named and not isinstance(target.index, pd.RangeIndex):
         target = target.iloc[positions(layout.feature_index(), target.index, "The target does not cover the features")]
-    values = np.array(target, dtype=float)
+    values = np.array(bounded(target, "the target"), dtype=float)
     if values.shape != (layout.width, count) or np.isinf(values).any():
         raise ValueError(
             f"The target needs a row for each feature and a column for each component, as loadings() has: shape "

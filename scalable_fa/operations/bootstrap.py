@@ -19,6 +19,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.series import time_axis
 from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget import require_memory
+from scalable_fa.engine.sizes import MOST_RESAMPLES, check_fits
 from scalable_fa.models.checks import check_count, generator_of
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
@@ -78,9 +79,9 @@ def bootstrap(
     # A resample's weights are frequencies, so sampling weights are given the scale that they had in the fit.
     matrix = replace(data.table.matrix, weight_scale=model.fitted_attributes().get("weight_scale_", 1))
     data = replace(data, table=replace(data.table, matrix=matrix))
-    draws = _draws(data, n_resamples, block, random_state)
     held = 8 * (Tails.depth(n_resamples) + 12) * model.components_.size
     require_memory(held, f"Keeping the extremes of {n_resamples} resamples", "Ask for fewer, or keep fewer components")
+    draws = _draws(data, n_resamples, block, random_state)
     aligner = _Aligner.of(model)
     ratios = np.empty((n_resamples, model.n_components_))
     with closing(resamples_of(model, data, draws, held)) as resamples:
@@ -101,7 +102,7 @@ def _check(model: Any, X: Any, n_resamples: Any, block: Any) -> None:
     model.require_fit()
     if isinstance(X, Summary):
         raise TypeError("A Summary has no rows to resample. Pass the data itself.")
-    check_count("n_resamples", n_resamples)
+    check_count("n_resamples", n_resamples, MOST_RESAMPLES)
     check_count("block", block)
     if n_resamples < 2:
         raise ValueError("n_resamples must be at least 2, and a 95% interval needs 39 or more.")
@@ -118,6 +119,7 @@ def _draws(data: Input, n_resamples: int, block: int, random_state: Any) -> Draw
             "Choose a block that leaves 20 or more."
         )
     groups = min(runs, MOST_GROUPS) if data.shape[0] >= data.shape[1] else runs
+    check_fits(16 * groups * n_resamples, f"Drawing {n_resamples} resamples", "Ask for fewer")
     return Draws.of(shape, axis, int(block), groups, n_resamples, generator_of(random_state))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.quiet import ignoring
+from scalable_fa.engine.sizes import MOST_FITS, listed
 from scalable_fa.models.anomalies import scheme_for
 from scalable_fa.models.checks import check_choice, generator_of
 from scalable_fa.models.fitting import Input, as_warnings
@@ -113,14 +115,16 @@ def select(
         raise TypeError(
             f"{type(model).__name__} has no likelihood to select by. Use PCA, PPCA, FactorAnalysis or a mixture."
         )
-    if not is_integer(folds) or folds < 2:
-        raise ValueError(f"folds must be an integer of at least 2, not {folds!r}.")
+    if not is_integer(folds) or not 2 <= folds <= MOST_FITS:
+        raise ValueError(f"folds must be an integer of at least 2 and at most {MOST_FITS:,}, not {folds!r}.")
     values = {
-        name: list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+        name: listed(given, name) if np.iterable(given) and not isinstance(given, str) else [given]
         for name, given in grid.items()
     }
     if not values or not all(values.values()):
         raise ValueError("Give the values to choose among, such as n_components=range(1, 9).")
+    if (count := math.prod(map(len, values.values()))) > MOST_FITS:
+        raise ValueError(f"The grid has {count:,} candidates, and the limit is {MOST_FITS:,}. Give fewer values.")
     settings = list(ParameterGrid(values))
     candidates = [_candidate(model, setting) for setting in settings]
     X, sample_weight = parted_from_weights(X, sample_weight)
@@ -207,6 +211,8 @@ class _Splits:
                 raise ValueError('A Summary has no rows to hold out. Use criterion="bic", or pass the data.')
             return cls((X, sample_weight), [])
         data = Input.of(open_table(X, model.dim), sample_weight)
+        if folds > data.shape[0]:
+            raise ValueError(f"folds={folds} is more than the {data.shape[0]} rows of the input. Ask for fewer.")
         table = data.table
         fold_of = partial(fold_of_rows, int(generator_of(model.random_state).integers(2**63)), max(folds, 1))
         if shareable and (parts := _summaries(model, data, Folds(max(folds, 1), fold_of))):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.notes import listing
+from scalable_fa.engine.sizes import listed
 from scalable_fa.models.base import Model
 from scalable_fa.models.paired import Paired
 from scalable_fa.solvers.components import is_integer
@@ -26,7 +27,7 @@ def choose(wanted: Any, count: int, default: int, name: str = "components") -> l
     """One number or several, out of `count`; for None, the first `default`."""
     if wanted is None:
         return list(range(min(count, default)))
-    numbers = list(wanted) if np.iterable(wanted) else [wanted]
+    numbers = listed(wanted, name) if np.iterable(wanted) else [wanted]
     if not numbers or not all(is_integer(number) and 0 <= number < count for number in numbers):
         raise ValueError(f"{name} must be numbers from 0 to {count - 1}, not {listing(numbers)}.")
     return [int(number) for number in numbers]

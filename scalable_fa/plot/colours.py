@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.engine.sizes import MOST_LEVELS
 from scalable_fa.models.checks import check_choice, check_count
 from scalable_fa.plot.canvas import MASKED, reach, require
 
@@ -44,7 +45,7 @@ class Colouring:
     def __post_init__(self) -> None:
         check_choice("contours", self.contours, CONTOURS)
         if self.levels is not None and np.ndim(self.levels) == 0:
-            check_count("levels", self.levels)
+            check_count("levels", self.levels, MOST_LEVELS)
         elif self.levels is not None and not (len(self.levels) > 1 and (np.diff(self.levels) > 0).all()):
             raise ValueError(f"levels must be a count, or two or more rising values, not {self.levels!r}.")
 

@@ -12,16 +12,23 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.formats.decoding import Reading, decoded
-from scalable_fa.data.formats.source import Source, lazily
+from scalable_fa.data.formats.source import Source, check_loadable, lazily
 from scalable_fa.data.locations import shown
 from scalable_fa.engine.budget import require_memory
 from scalable_fa.engine.matrix import Box
+from scalable_fa.engine.sizes import check_fits, check_lengths
+from scalable_fa.engine.sparse import check_array_lengths, check_indices, check_pointers, damaged
 
 
 class CompressedRows(Source):
     """A sparse matrix that is stored as three arrays, of which a box reads only its own rows' share."""
 
-    def __init__(self, data: Source, indices: Source, pointers: Source, shape: tuple[int, ...]) -> None:
+    def __init__(self, data: Source, indices: Source, pointers: Source, shape: tuple[int, ...], name: str) -> None:
+        if len(shape) != 2 or any(array.ndim != 1 for array in (data, indices, pointers)):
+            raise damaged(name, "its shape needs two axes, and its data, indices and indptr one")
+        check_lengths(shape, name)
+        check_array_lengths(pointers.shape[0], indices.shape[0], data.shape[0], shape[0], name)
+        self.name = name
         self.data = data
         self.indices = indices
         self.pointers = pointers
@@ -32,10 +39,17 @@ class CompressedRows(Source):
     def read(self, box: Box) -> Any:
         rows, columns = box
         pointers = self.pointers[(slice(rows.start, rows.stop + 1),)]
-        entries = (slice(int(pointers[0]), int(pointers[-1])),)
-        arrays = (self.data[entries], self.indices[entries], pointers - pointers[0])
+        check_pointers(pointers, self.data.shape[0], self.name)
+        first, last = int(pointers[0]), int(pointers[-1])
+        if (rows.start == 0 and first != 0) or (rows.stop == self.shape[0] and last != self.nnz):
+            raise damaged(self.name, f"indptr does not run from 0 to the {self.nnz:,} stored entries")
+        what = f"Reading the {last - first:,} entries in rows {rows.start} to {rows.stop} of {self.name}"
+        check_fits((last - first) * (self.dtype.itemsize + self.indices.dtype.itemsize), what, "Check its indptr")
+        entries = (slice(first, last),)
+        indices = self.indices[entries]
+        check_indices(indices, self.shape[1], self.name)
+        arrays = (self.data[entries], indices, pointers - pointers[0])
         matrix = scipy.sparse.csr_array(arrays, shape=(rows.stop - rows.start, self.shape[1]))
-        matrix.check_format()  # SciPy's kernels would write out of bounds
         return matrix if columns == slice(0, self.shape[1]) else matrix[:, columns]
 
     def inner(self) -> Sequence[Source]:
@@ -84,20 +98,28 @@ def open_anndata(group: Any, path: str, reading: Reading, source_of: Callable[[A
     wanted: Sequence[str] = reading.variables or ["X"]
     if unknown := [name for name in wanted if name not in places]:
         raise ValueError(f"{shown(path)} has no {unknown[0]!r}. Name one of these as the variable: {listing(places)}.")
-    matrices = {name: decoded(_matrix(group[places[name]], path, source_of), {}, reading) for name in wanted}
+    matrices = {name: decoded(stored_matrix(group[places[name]], path, source_of), {}, reading) for name in wanted}
     coords = {dim: _names(group[dim], path) for dim in ("obs", "var")}
+    labelled = (len(coords["obs"]), len(coords["var"]))
+    for name, source in matrices.items():
+        if source.shape != labelled:
+            raise ValueError(
+                f"{shown(path)} is damaged: {name!r} has the shape {source.shape}, but its names give {labelled}. "
+                "Write it again."
+            )
     return xr.Dataset({name: (("obs", "var"), lazily(source)) for name, source in matrices.items()}, coords)
 
 
-def _matrix(node: Any, path: str, source_of: Callable[[Any], Source]) -> Source:
+def stored_matrix(node: Any, path: str, source_of: Callable[[Any], Source]) -> Source:
+    """A dense array, or the group that holds a sparse one."""
     kind = node.attrs.get("encoding-type")
     if kind not in ("csr_matrix", "csc_matrix"):
         return source_of(node)
     data, indices, pointers = (source_of(node[name]) for name in ("data", "indices", "indptr"))
     shape = tuple(map(int, node.attrs["shape"]))
     if kind == "csr_matrix":
-        return CompressedRows(data, indices, pointers, shape)
-    return CompressedColumns(CompressedRows(data, indices, pointers, shape[::-1]), path)
+        return CompressedRows(data, indices, pointers, shape, shown(path))
+    return CompressedColumns(CompressedRows(data, indices, pointers, shape[::-1], shown(path)), path)
 
 
 def _names(frame: Any, path: str) -> np.ndarray:
@@ -108,4 +130,5 @@ def _names(frame: Any, path: str) -> np.ndarray:
         )
     index = frame[frame.attrs["_index"]]
     values = index["values"] if str(index.attrs.get("encoding-type")).startswith("nullable") else index
+    check_loadable(values.shape, values.chunks, str, f"the names in {shown(path)}")
     return np.array([name.decode() if isinstance(name, bytes) else str(name) for name in values[:]], object)

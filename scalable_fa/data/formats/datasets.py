@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,14 @@ from scalable_fa.data.formats.source import Source, lazily
 SAMPLES = "sample"  # the first dimension of an array that names none
 
 
+def is_label(name: Hashable, dims: Collection[Hashable], dtype: Any) -> bool:
+    """Whether a stored variable is an index or text, and so is read whole when its file is opened."""
+    return name in dims or np.dtype(dtype).kind not in "biuf"
+
+
 def _is_streamed(dataset: xr.Dataset, name: Hashable) -> bool:
     variable = dataset.variables[name]
-    return name not in dataset.dims and bool(variable.ndim and variable.size) and variable.dtype.kind in "biuf"
+    return bool(variable.ndim and variable.size) and not is_label(name, dataset.dims, variable.dtype)
 
 
 def read_labels(raw: xr.Dataset) -> xr.Dataset:
@@ -44,10 +49,10 @@ def decode_dataset(
         elif _is_coded(item):
             variables[name] = xr.Variable(item.dims, lazily(source_of(name, item)), item.attrs, item.encoding)
         else:
-            is_label = name in labels  # which the user's codes and a careless range must not blank out
+            is_coordinate = name in labels  # which the user's codes and a careless range must not blank out
             stored = item.copy(deep=False)
-            stored.attrs = {key: value for key, value in item.attrs.items() if not (is_label and key in VALIDITY)}
-            own_reading = Reading() if is_label else reading
+            stored.attrs = {key: value for key, value in item.attrs.items() if not (is_coordinate and key in VALIDITY)}
+            own_reading = Reading() if is_coordinate else reading
             variables[name] = _measurements(stored, source_of(name, item), own_reading, default_fill(item.dtype))
     data_vars = {name: variables.pop(name) for name in raw.data_vars}
     return with_times(partial(xr.decode_cf, xr.Dataset(data_vars, variables, raw.attrs)))

@@ -210,6 +210,7 @@ class Decoded(Source):
         self.dtype = decoding.dtype
         self.chunks = raw.chunks
         self.in_memory = raw.in_memory
+        self.excess_bytes = raw.excess_bytes
         self.remote = raw.remote
 
     def read(self, box: Box) -> Array:

@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import xarray as xr
+import zarr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.anndata import open_anndata
+from scalable_fa.data.formats.anndata import open_anndata, stored_matrix
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decoded
 from scalable_fa.data.formats.sliced import corrupt
-from scalable_fa.data.formats.source import Source, fused_chunks, require
+from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes, require
+from scalable_fa.data.formats.zarr_arrays import ZarrSource
 from scalable_fa.data.locations import Place, filesystem, is_local, shown
 from scalable_fa.data.versions import local
 from scalable_fa.engine.locks import check_not_held
@@ -56,6 +58,7 @@ class HDF5Source(Source):
         self.shape = dataset.shape
         self.dtype = dataset.dtype
         self.chunks = fused_chunks(self.shape, dataset.chunks, self.dtype) if dataset.chunks else None
+        self.excess_bytes = overhang_bytes(self.shape, dataset.chunks, self.dtype)
         self.on_disk = place is not None or dataset.file.driver not in ("core", "fileobj")
         self.linked = _linked_files(dataset) if self.on_disk and is_local(self.place.files) else []
 
@@ -128,6 +131,14 @@ def _largest(file: Any, h5py: Any) -> list[str]:
     file.visit(names.append)
     sizes = {name: file[name].size or 0 for name in names if isinstance(file[name], h5py.Dataset)}
     return sorted(sizes, key=sizes.__getitem__, reverse=True)
+
+
+def backed_matrix(matrix: Any) -> Source:
+    """The sparse matrix of a backed AnnData, read by our own reader, which checks it."""
+    group = matrix.group
+    if isinstance(group, zarr.Group):
+        return stored_matrix(group, str(group.store_path), ZarrSource)
+    return stored_matrix(group, group.file.filename, HDF5Source)
 
 
 def open_h5ad(place: Place, reading: Reading) -> xr.Dataset:

@@ -17,17 +17,18 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.conventions import choose_variables, refuse_groups
-from scalable_fa.data.formats.datasets import decode_dataset, read_labels
+from scalable_fa.data.formats.datasets import decode_dataset, is_label, read_labels
 from scalable_fa.data.formats.decoding import Decoding, Reading, decoded, netcdf_fill
 from scalable_fa.data.formats.internals import NETCDF_LOCK
 from scalable_fa.data.formats.netcdf_classic import check_length
 from scalable_fa.data.formats.sliced import VariableSource, corrupt
-from scalable_fa.data.formats.source import Source, fused_chunks
+from scalable_fa.data.formats.source import Source, check_loadable, fused_chunks, overhang_bytes
 from scalable_fa.data.locations import Place, is_local, shown
 from scalable_fa.data.versions import local
 from scalable_fa.engine.budget import require_memory
 from scalable_fa.engine.locks import check_not_held
 from scalable_fa.engine.matrix import Box
+from scalable_fa.engine.sizes import check_lengths
 
 READ_AHEAD = 2**18  # bytes, which each remote file keeps for as long as it is open
 
@@ -141,14 +142,23 @@ def _open_local(place: Place, reading: Reading) -> xr.Dataset:
         group = node.group() if isinstance(node, netCDF4.Variable) else node
         if not set(group.variables) - set(group.dimensions):
             refuse_groups(place.path, list(group.groups), "Add one of them to the path")
-        raw = xr.open_dataset(xr.backends.NetCDF4DataStore(group, lock=False), cache=False, decode_cf=False)
-        stored = read_labels(raw)
+        stored = _with_labels(xr.backends.NetCDF4DataStore(group, lock=False), place)
         source_of = partial(_local_source, place.path, group.path.rstrip("/"))
         name = None if node is group else node.name
     for variable in stored.variables.values():
         variable.encoding["source"] = place.path
     dataset = decode_dataset(stored, source_of, reading, netcdf_fill)
     return dataset if name is None else choose_variables(dataset, [name])
+
+
+def _with_labels(store: Any, place: Place) -> xr.Dataset:
+    """The undecoded dataset in one of xarray's stores. Its labels are read, once their sizes are known to be sane."""
+    for name, item in store.get_variables().items():
+        what = f"{name!r} in {shown(place.path)}"
+        check_lengths(item.shape, what)
+        if is_label(name, item.dims, item.dtype):
+            check_loadable(item.shape, item.encoding.get("chunksizes"), item.dtype, what)
+    return read_labels(xr.open_dataset(store, cache=False, decode_cf=False))
 
 
 @contextmanager
@@ -166,7 +176,9 @@ def _apart_from_other_handles(path: str) -> Iterator[netCDF4.Dataset]:
 
 def _local_source(path: str, group: str, name: Any, variable: xr.Variable) -> Source:
     chunks = _chunks(variable.shape, variable.dtype, variable.attrs, variable.encoding.get("chunksizes"))
-    return NetCDFSource(path, f"{group}/{name}", variable.shape, variable.dtype, chunks)
+    source = NetCDFSource(path, f"{group}/{name}", variable.shape, variable.dtype, chunks)
+    source.excess_bytes = overhang_bytes(variable.shape, variable.encoding.get("chunksizes"), variable.dtype)
+    return source
 
 
 def _open_remote(place: Place, reading: Reading) -> xr.Dataset:
@@ -180,13 +192,13 @@ def _open_remote(place: Place, reading: Reading) -> xr.Dataset:
             raw = xr.load_dataset(stream, engine="scipy", decode_cf=False)
     else:
         stream = files.open(place.path, block_size=READ_AHEAD)
-        raw = xr.open_dataset(stream, engine="h5netcdf", group=place.inner or None, cache=False, decode_cf=False)
+        raw = _with_labels(xr.backends.H5NetCDFStore.open(stream, group=place.inner or None), place)
 
     def source_of(name: Any, variable: xr.Variable) -> Source:
         chunks = _chunks(variable.shape, variable.dtype, variable.attrs, variable.encoding.get("chunksizes"))
         return VariableSource(variable, chunks, place.path, place, f"{place.inner}/{name}")
 
-    return decode_dataset(read_labels(raw), source_of, reading, netcdf_fill)
+    return decode_dataset(raw, source_of, reading, netcdf_fill)
 
 
 @atexit.register

@@ -92,7 +92,7 @@ def open_npy(place: Place, reading: Reading) -> Source:
     try:
         local = is_local(place.files)
         source = MappedFile(np.lib.format.open_memmap(place.path, mode="r")) if local else RemoteFile(place)
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, OverflowError) as error:
         raise ValueError(f"Cannot open {shown(place.path)} as a .npy array of numbers ({error}).") from None
     return decoded(source, {}, reading)
 

@@ -17,8 +17,8 @@ from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import Decoded, Decoding, Reading, netcdf_fill
 from scalable_fa.data.formats.frames import ColumnsSource, FrameSource, partitions_as_array
 from scalable_fa.data.formats.graphs import simplified, sources_within
-from scalable_fa.data.formats.hdf5 import hdf5_source
-from scalable_fa.data.formats.internals import is_loaded
+from scalable_fa.data.formats.hdf5 import backed_matrix, hdf5_source
+from scalable_fa.data.formats.internals import is_loaded, wrapped_arrays
 from scalable_fa.data.formats.netcdf import netcdf_source
 from scalable_fa.data.formats.npy import MappedFile, covers_a_file
 from scalable_fa.data.formats.numbers import check_real, from_objects
@@ -26,7 +26,9 @@ from scalable_fa.data.formats.sliced import SlicedSource, VariableSource, can_be
 from scalable_fa.data.formats.source import Source, fused_chunks
 from scalable_fa.data.formats.zarr_arrays import zarr_source
 from scalable_fa.engine.chunks import is_sparse
-from scalable_fa.engine.matrix import Part
+from scalable_fa.engine.matrix import INDEX_BYTES, Part
+from scalable_fa.engine.sizes import bounded, check_fits
+from scalable_fa.engine.sparse import as_csr, check_structure, checked
 
 
 def _is_a(value: Any, library: str, *names: str) -> bool:
@@ -82,7 +84,7 @@ def _readable(array: Any, what: str) -> Any:
     if isinstance(array, Source):
         return array
     if isinstance(array, da.Array):
-        return simplified(array)
+        return _checked_graph(array, what)
     if isinstance(array, zarr.Array):
         return zarr_source(array, Reading())
     if isinstance(array, netCDF4.Variable):
@@ -94,6 +96,8 @@ def _readable(array: Any, what: str) -> Any:
         if array.X is None:
             raise ValueError("The AnnData has no X. Pass one of its layers.")
         return _readable(array.X, what)
+    if _is_a(array, "anndata", "BaseCompressedSparseDataset"):
+        return backed_matrix(array)
     if isinstance(array, pd.DataFrame):
         return FrameSource(array)
     if is_dask_frame(array):
@@ -101,12 +105,24 @@ def _readable(array: Any, what: str) -> Any:
     if (names := column_names(array)) is not None:
         return ColumnsSource(list(names), array.get_columns() if _is_a(array, "polars", "DataFrame") else array.columns)
     if is_sparse(array):
-        return scipy.sparse.csr_array(array.tocsr()) if array.ndim == 2 else array
+        added = 0 if getattr(array, "format", None) == "csr" else INDEX_BYTES * array.shape[0]
+        check_fits(added, f"Indexing the {array.shape[0]:,} rows of {what}", "Pass a CSR matrix")
+        return as_csr(array, what) if array.ndim == 2 else array
     if isinstance(array, np.memmap) and covers_a_file(array):
         return MappedFile(array)
     if can_be_sliced(array) and not isinstance(array, np.ndarray | np.generic | pd.Series | pd.Index):
         return SlicedSource(array)
     return _in_memory(array, what)
+
+
+def _checked_graph(array: da.Array, what: str) -> Source | da.Array:
+    """A Dask array, or the store behind it. Sparse matrices are checked before Dask or SciPy slices them."""
+    for wrapped in wrapped_arrays(array):
+        check_structure(wrapped.array, what)
+    found = simplified(array)
+    if isinstance(found, da.Array) and scipy.sparse.issparse(found._meta):
+        return found.map_blocks(checked, what, meta=found._meta)
+    return found
 
 
 def _in_memory(array: Any, what: str) -> np.ndarray:
@@ -116,7 +132,7 @@ def _in_memory(array: Any, what: str) -> np.ndarray:
             f"Cannot read a {kind} as {what}. Pass an array, a table, an xarray object, an AnnData, a path, or "
             "anything with a shape, a NumPy dtype and slicing."
         )
-    values = array if np.ma.isMaskedArray(array) else np.asarray(array)
+    values = array if np.ma.isMaskedArray(array) else np.asarray(bounded(array, what))
     return from_objects(values, what) if values.dtype == object else values
 
 
@@ -124,7 +140,7 @@ def variable_part(variable: xr.Variable, name: Hashable, sample_axes: tuple[int,
     """A variable of xarray's, with whatever decoding has not been done to it yet. Its `name` may be None."""
     what = "the input" if name is None else f"variable {name!r}"
     if variable.chunks is not None:
-        source = simplified(variable.data)
+        source = _checked_graph(variable.data, what)
     elif is_loaded(variable) or variable.dtype.kind not in "biuf" or not variable.size:
         source = _readable(variable.data, what)
     else:

@@ -15,6 +15,7 @@ from scalable_fa.data.locations import Place, shown
 from scalable_fa.data.versions import local
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks
+from scalable_fa.engine.sparse import as_csr
 
 
 def corrupt(path: str, box: Box, error: Exception) -> ValueError:
@@ -47,7 +48,7 @@ class SlicedSource(Source):
     def read(self, box: Box) -> Any:
         with self.lock:
             values = self.array[box]
-        return values if is_sparse(values) else dense(values, self.dtype)
+        return as_csr(values) if is_sparse(values) else dense(values, self.dtype)
 
 
 class VariableSource(Source):

@@ -8,17 +8,19 @@ import uuid
 import weakref
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from dask.array.core import normalize_chunks
 
-from scalable_fa.data.locations import Place
+from scalable_fa.data.locations import Place, is_local
 from scalable_fa.data.network import retrying
 from scalable_fa.data.versions import Version, version_of
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks
+from scalable_fa.engine.sizes import CHUNK_READ_BYTES, OBJECT_BYTES, check_fits, check_lengths, chunk_counts
 
 CHUNK_BYTES = 2**24  # of the chunks given to an array that has none, or only small ones
 
@@ -110,11 +112,27 @@ def _bounds(span: int | range) -> slice:
 
 def fused_chunks(shape: tuple[int, ...], stored: Sequence[int] | None, dtype: np.dtype) -> Chunks:
     """Chunks of about `CHUNK_BYTES` that are made of whole `stored` ones; or, without those, of whole rows."""
+    check_lengths(shape, "the input")
     sizes = [max(1, min(step, size)) for step, size in zip(stored or (1, *shape[1:]), shape, strict=True)]
     for axis in reversed(range(len(shape))):
         room = max(1, CHUNK_BYTES // (math.prod(sizes) * dtype.itemsize))
         sizes[axis] = max(1, min(sizes[axis] * room, shape[axis]))
+    chunk_counts(shape, sizes, "the input")
     return normalize_chunks(tuple(sizes), shape)
+
+
+def overhang_bytes(shape: tuple[int, ...], stored: Sequence[int] | None, dtype: np.dtype) -> int:
+    """How much more a stored chunk decodes to than it holds of the array, where it is larger than the array."""
+    return (math.prod(stored) - math.prod(map(min, stored, shape))) * dtype.itemsize if stored else 0
+
+
+def check_loadable(shape: tuple[int, ...], stored: Sequence[int] | None, dtype: Any, what: str) -> None:
+    """Refuse an array that is read whole, as a coordinate is, if it or its `stored` chunk is beyond the budget."""
+    check_lengths(shape, what)
+    chunks = math.prod(chunk_counts(shape, stored or shape, what))
+    entries = max(math.prod(shape), math.prod(stored or ()))
+    size = entries * (np.dtype(dtype).itemsize or OBJECT_BYTES) + chunks * CHUNK_READ_BYTES
+    check_fits(size, f"Reading {what}, of shape {tuple(shape)} in {chunks:,} chunk(s),", "Check its shape and chunks")
 
 
 def lazily(source: Source) -> da.Array:
@@ -142,6 +160,16 @@ def nested(source: Source) -> Iterator[Source]:
 def source_of(array: da.Array) -> Source | None:
     """The source of an array that `lazily` made, if nothing has been done to it since."""
     return _SOURCES.get(array.name)
+
+
+def check_regular(place: Place) -> None:
+    """Refuse a pipe, a socket or a device, on which a read could wait for ever or never end."""
+    path = Path(place.path)
+    if is_local(place.files) and path.exists() and not (path.is_file() or path.is_dir()):
+        raise ValueError(
+            f"{place} is a pipe, a socket or a device, and an input must be read more than once. Save its content to "
+            "a file, and give that."
+        )
 
 
 def require(module: str, extra: str, what: str) -> Any:

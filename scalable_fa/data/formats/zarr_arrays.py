@@ -18,20 +18,22 @@ from dask.array.core import normalize_chunks
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decoded, undecoded
 from scalable_fa.data.formats.internals import has_dimension_names, wait_for
-from scalable_fa.data.formats.source import Source
+from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes
 from scalable_fa.data.formats.zarr_checks import CheckedStore, ChunkCheck
 from scalable_fa.data.formats.zarr_files import chunk_versions, place_of
-from scalable_fa.data.locations import Place, RemoteStore
+from scalable_fa.data.locations import Place, RemoteStore, shown
 from scalable_fa.data.network import IN_FLIGHT, retrying_async
 from scalable_fa.data.versions import Version
 from scalable_fa.engine.chunks import assemble, edges_of, overlapping
 from scalable_fa.engine.matrix import Box
+from scalable_fa.engine.sizes import ABSENT_CHUNK_BYTES, MOST_CHUNKS, check_chunk_count, check_fits, chunk_counts
 
 DIRECT_FROM = 2**18  # bytes a chunk; Zarr's own reader is better at fetching many small ones at once
 HUGE_FROM = 2**23  # NumPy reads such a chunk into huge pages, where `bytes` takes a fault every 4 kB
 WHOLE_SHARDS_TO = 2**26
 AHEAD_BYTES = 2**26  # of chunks that are asked for at once
 NEARBY = (zarr.storage.LocalStore, zarr.storage.MemoryStore, zarr.storage.ZipStore)
+SHARD_INDEX_BYTES = 16  # for each chunk
 _UNWRITTEN = np.frombuffer(b"\xa5\x17\xc3\x5e\xff\x9b\x7f\xd2" * 2, np.uint8)
 
 
@@ -45,6 +47,13 @@ class ZarrSource(Source):
         self.stored_shape = array.shards or array.chunks  # of what one key holds
         self.stored_bytes = math.prod(self.stored_shape) * self.dtype.itemsize
         self.unit = self.stored_shape if self.stored_bytes <= WHOLE_SHARDS_TO else array.chunks
+        self.name = shown(self.array.store_path).removeprefix("file://")
+        index_bytes = SHARD_INDEX_BYTES * (math.prod(self.stored_shape) // math.prod(array.chunks))
+        check_fits(index_bytes, f"The index of a shard of {self.name}", "Store it with fewer chunks in a shard")
+        if array.shards and math.prod(self.shape) > MOST_CHUNKS * math.prod(self.unit):  # too many to list one by one
+            self.unit = tuple(map(max, fused_chunks(array.shards, array.chunks, self.dtype)))
+        chunk_counts(self.shape, self.unit, self.name)
+        self.excess_bytes = overhang_bytes(self.shape, array.chunks, self.dtype)
         self.codec: Any = _plain_codec(array) if math.prod(array.chunks) * self.dtype.itemsize >= DIRECT_FROM else None
         self.check = ChunkCheck.of(array)
         store: Any = self.array.store
@@ -77,6 +86,9 @@ class ZarrSource(Source):
         return np.asarray(self.checked[index])
 
     def read(self, box: Box) -> Array:
+        check_fits(
+            math.prod(self.array.chunks) * self.dtype.itemsize, f"A chunk of {self.name}", "Store it in smaller ones"
+        )
         edges = [np.arange(0, size + step, step) for size, step in zip(self.shape, self.stored_shape, strict=True)]
         if self.codec is not None:
             decompressed = partial(self._decompressed, self._requested(edges, box))
@@ -167,8 +179,14 @@ class ZarrSource(Source):
                 f"The chunk {name} of the input is corrupt ({error}). Restore it or write it again."
             ) from error
 
+    def _key_count(self) -> int:
+        """How many chunks, or shards, the whole array is stored in."""
+        return math.prod(chunk_counts(self.shape, self.stored_shape, self.name))
+
     def positions(self, box: Box | None = None) -> Iterator[tuple[int, ...]]:
         """The grid positions of the stored chunks that hold a box, or the whole array."""
+        if box is None:
+            check_chunk_count(self._key_count(), self.name)
         edges = edges_of(normalize_chunks(self.stored_shape, self.shape))
         return overlapping(edges, box or tuple(slice(0, size) for size in self.shape))
 
@@ -191,11 +209,15 @@ class ZarrSource(Source):
             return (await asyncio.gather(self.store.check_visible(), listing))[1]
 
         present = wait_for(visible_and_listed())
+        if boxes is None:
+            count = self._key_count() - len(present)
+            remedy = "If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)"
+            check_fits(ABSENT_CHUNK_BYTES * count, f"Listing the chunks that are absent from {self.name}", remedy)
         return [self._box(position) for position in self._positions_of(boxes) if self.key(position) not in present]
 
     def describe_absent(self, absent: Sequence[Box]) -> str:
         first = self.key(tuple(side.start // step for side, step in zip(absent[0], self.stored_shape, strict=True)))
-        total = sum(1 for _ in self.positions())
+        total = self._key_count()
         where = f" of {self.array.basename!r}" if self.array.path else ""
         return f"{len(absent)} of the {total} chunks{where} are absent from the store (such as {first})"
 

@@ -11,10 +11,10 @@ import zarr
 
 from scalable_fa.data.conventions import choose_variables, refuse_groups
 from scalable_fa.data.formats.anndata import is_anndata, open_anndata
-from scalable_fa.data.formats.datasets import decode_dataset, numbered_dataset
+from scalable_fa.data.formats.datasets import decode_dataset, is_label, numbered_dataset
 from scalable_fa.data.formats.decoding import PACKING, Reading
 from scalable_fa.data.formats.internals import has_dimension_names, named_arrays_only
-from scalable_fa.data.formats.source import Source
+from scalable_fa.data.formats.source import Source, check_loadable
 from scalable_fa.data.formats.zarr_arrays import ZarrSource, fills_with_zero, zarr_source
 from scalable_fa.data.locations import ZARR_ROOTS, Place, is_local, is_zarr, shown, zarr_store
 
@@ -69,6 +69,7 @@ def _open_node(store: Any, path: str, reading: Reading) -> xr.Dataset | zarr.Arr
     unnamed = [name for name, array in arrays.items() if array.ndim and not has_dimension_names(array)]
     if unnamed and not (reading.variables and set(reading.variables) <= set(arrays) - set(unnamed)):
         return _unlabelled(arrays, unnamed, path, reading)
+    _check_labels({name: array for name, array in arrays.items() if name not in unnamed}, path)
     raw = named_arrays_only(store, consolidated=False if listed else None)
     for name, variable in raw.variables.items():
         if fills_with_zero(arrays[str(name)]):
@@ -76,6 +77,20 @@ def _open_node(store: Any, path: str, reading: Reading) -> xr.Dataset | zarr.Arr
     # Zarr lists arrays as their metadata arrives, which would order the features anew at every opening.
     raw = xr.Dataset({name: raw[name].variable for name in sorted(raw.data_vars, key=str)}, raw.coords, raw.attrs)
     return decode_dataset(raw, lambda name, _: ZarrSource(arrays[str(name)]), reading)
+
+
+def _check_labels(arrays: dict[str, zarr.Array], path: str) -> None:
+    """Refuse the arrays that are read whole when a group is opened, if one is beyond the budget."""
+    for name, array in arrays.items():
+        dims: Any = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", ())
+        if is_label(name, dims, array.dtype):
+            check_loadable(array.shape, array.chunks, array.dtype, f"{name!r} in {shown(path)}")
+
+
+def check_all_loadable(store: Any, group: str | None) -> None:
+    """Refuse a group that is read whole, as a saved model's are, if an array of it is beyond the budget."""
+    for name, array in zarr.open_group(store, path=group, mode="r", use_consolidated=False).arrays():
+        check_loadable(array.shape, array.chunks, array.dtype, f"the stored array {name!r}")
 
 
 def _unlabelled(arrays: dict[str, zarr.Array], unnamed: list[str], path: str, reading: Reading) -> xr.Dataset:

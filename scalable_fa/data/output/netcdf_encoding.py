@@ -31,12 +31,17 @@ def named(array: Any) -> xr.Dataset:
 
 
 def encoded(dataset: xr.Dataset) -> tuple[dict[str, xr.Variable], dict[str, Any]]:
-    """The variables and the global attributes to store. Numbers stay lazy; dates and text are computed."""
+    """The variables and the global attributes to store. Numbers and text labels stay lazy; dates are computed."""
     dataset = with_plain_labels(dataset)
     if slashed := [name for name in {*dataset.variables, *dataset.dims} if "/" in str(name)]:
         raise ValueError(f"A name in NetCDF cannot contain '/'. Rename {listing(slashed)} first.")
     variables = {str(name): item.to_base_variable() for name, item in dataset.variables.items()}
-    variables = {name: item if item.dtype.kind in "biufc" else item.compute() for name, item in variables.items()}
+    streamed = [
+        name
+        for name, item in variables.items()
+        if item.dtype.kind in "biufc" or (name in dataset.coords and item.dtype == object)
+    ]
+    variables = {name: item if name in streamed else item.compute() for name, item in variables.items()}
     _share_time_units(variables)
     variables = {name: _encoded_variable(name, item) for name, item in variables.items()}
     attrs = _attributes(dataset.attrs)
@@ -47,7 +52,7 @@ def encoded(dataset: xr.Dataset) -> tuple[dict[str, xr.Variable], dict[str, Any]
 
 
 def _is_dates(variable: xr.Variable) -> bool:
-    if variable.dtype == object and variable.size:
+    if variable.dtype == object and variable.size and not variable.chunks:
         return isinstance(variable.values.flat[0], cftime.datetime)
     return variable.dtype.kind == "M"
 
@@ -72,7 +77,7 @@ def _encoded_variable(name: str, variable: xr.Variable) -> xr.Variable:
         return _encoded_times(variable)
     if kind == "b":
         variable.attrs["dtype"] = "bool"  # by which xarray restores it from bytes
-    if kind not in "biuf":
+    if kind not in "biuf" and not variable.chunks:
         variable = variable.copy(data=_texts(variable))
     return variable
 

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
-from scalable_fa.data.conventions import labels_of
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.conventions import labels_of, plain_labels
 from scalable_fa.data.layout import renamed
+from scalable_fa.data.output.streaming import text_runs
 
 
 def storable(dataset: xr.Dataset) -> xr.Dataset:
@@ -44,7 +47,22 @@ def stacked_levels(dataset: xr.Dataset) -> dict[Any, list[Any]]:
     }
 
 
+def is_lazy_text(variable: xr.Variable) -> bool:
+    """Whether a variable is a Dask array of text labels, which may be far too large to hold."""
+    if not (variable.chunks and variable.size and variable.ndim == 1 and variable.dtype == object):
+        return False
+    first = next((label for run in text_runs(variable.data) for label in run[pd.notna(run)][:1]), "")
+    return isinstance(first, str | bytes)
+
+
+def _as_text(labels: Array) -> Array:
+    """Labels as `plain_labels` gives them if any is text, whether or not one of these is."""
+    return plain_labels(pd.Index(["", *labels], dtype=object, tupleize_cols=False)).to_numpy()[1:]
+
+
 def _plain_coordinate(variable: xr.Variable) -> xr.Variable:
+    if is_lazy_text(variable):
+        return variable.copy(data=variable.data.map_blocks(_as_text, meta=np.empty(0, object)))
     values = labels_of(variable).to_numpy().reshape(variable.shape)
     if not values.ndim and isinstance(values.item(), str):  # xarray would make one object a string of fixed width
         values = values.astype(np.dtypes.StringDType())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import uuid
 from collections.abc import Iterator
@@ -17,12 +18,17 @@ from dask.array.core import slices_from_chunks
 from dask.core import flatten
 from dask.task_spec import DataNode, Task, TaskRef
 
+from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.internals import layers_of
 from scalable_fa.engine.budget import BASELINE, MIB, Resources, fuse
 from scalable_fa.engine.run import progress_bar, run, run_in_batches, sending_parameters
+from scalable_fa.engine.sizes import OBJECT_BYTES
 
 BATCH_BYTES = 256 * MIB  # at most, of chunks fetched from a cluster at once
 BATCH_COPIES = 6  # room for a batch as it is sent and received, and for the work that makes it
+TEXT_KINDS = "OSUT"
+FEWEST_TEXT_ROWS = 256  # in a stored chunk
+TEXT_BYTES = 4 * MIB  # of labels that are written at once, of which a writer makes several copies
 
 
 def with_known_chunks(array: da.Array) -> da.Array:
@@ -113,23 +119,99 @@ def store_here(arrays: list[da.Array], targets: list[Any], resources: Resources)
 
 
 def in_order(arrays: list[Any]) -> Iterator[list[Any]]:
-    """Compute lazy or plain arrays of one length, a run of rows at a time, from the first to the last."""
-    lazy = [array for array in arrays if isinstance(array, da.Array)]
-    if not lazy or not len(arrays[0]):
+    """Compute lazy or plain arrays of one length, a run of rows at a time, from the first to the last.
+
+    Labels can be of any size, so they are computed a chunk at a time, and a run holds only so much text.
+    """
+    if not len(arrays[0]):
         yield list(dask.compute(*arrays))
+        return
+    texts = [place for place, array in enumerate(arrays) if array.dtype.kind in TEXT_KINDS]
+    others = [place for place in range(len(arrays)) if place not in texts]
+    streams: list[Iterator[list[Array]]] = [([run] for run in text_runs(arrays[place])) for place in texts]
+    if others:
+        streams.append(_number_runs([arrays[place] for place in others]))
+    for parts in _aligned(streams):
+        by_place = dict(zip(texts + others, parts, strict=True))
+        yield [by_place[place] for place in range(len(arrays))]
+
+
+def _aligned(streams: list[Iterator[list[Array]]]) -> Iterator[list[Array]]:
+    """Join streams that each cut the same rows into runs of their own, and give a list of arrays for each run."""
+    heads = [next(stream, []) for stream in streams]
+    while all(heads):
+        length = min(len(head[0]) for head in heads)
+        yield [array[:length] for head in heads for array in head]
+        heads = [
+            [array[length:] for array in head] if len(head[0]) > length else next(stream, [])
+            for head, stream in zip(heads, streams, strict=True)
+        ]
+
+
+def _number_runs(arrays: list[Any]) -> Iterator[list[Array]]:
+    """Arrays whose entries have a fixed size, computed together in runs of whole chunks."""
+    lazy = [array for array in arrays if isinstance(array, da.Array)]
+    if not lazy:
+        yield arrays
         return
     resources = Resources.find()
     threads = _threads(lazy, resources)
     room = min(BATCH_BYTES // 4, (min(resources.memory, resources.driver_memory) - BASELINE) // (2 * BATCH_COPIES))
-    # An object, such as a label, takes far more than its pointer.
-    row_bytes = sum(math.prod(array.shape[1:]) * (80 if array.dtype == object else array.itemsize) for array in arrays)
+    row_bytes = sum(math.prod(array.shape[1:]) * array.itemsize for array in arrays)
     edges = np.cumsum([0, *fuse(np.array(lazy[-1].chunks[0]), len(lazy[-1]), max(1, room // max(row_bytes, 1)))])
-    with progress_bar("writing", len(edges) - 1) as advance, sending_parameters():
+    with progress_bar("writing", len(edges) - 1) as advance:
         for start, stop in pairwise(edges):
-            run_of_rows = [array[start:stop] for array in arrays]
-            yield list(dask.compute(*run_of_rows, scheduler=resources.client or "threads", num_workers=threads))
+            yield _computed([array[start:stop] for array in arrays], resources, threads)
             if advance:
                 advance()
+
+
+def _computed(arrays: list[Any], resources: Resources, threads: int) -> list[Array]:
+    with sending_parameters():
+        return list(dask.compute(*arrays, scheduler=resources.client or "threads", num_workers=threads))
+
+
+def text_runs(labels: Any) -> Iterator[Array]:
+    """A lazy or plain array of labels in runs of rows, each of about `TEXT_BYTES` at most, or else of one row."""
+    resources = Resources.find()
+    lengths = labels.chunks[0] if isinstance(labels, da.Array) else fuse(None, len(labels), TEXT_BYTES // OBJECT_BYTES)
+    for first, last in pairwise(np.cumsum([0, *lengths])):
+        (chunk,) = _computed([labels[first:last]], resources, 1)
+        edges = np.cumsum([0, *_run_lengths(chunk)])
+        yield from (chunk[start:stop] for start, stop in pairwise(edges))
+
+
+def _run_lengths(labels: Array) -> list[int]:
+    """The lengths of the runs into which `text_runs` cuts labels that are in memory."""
+    if not labels.size:
+        return [len(labels)] if len(labels) else []
+    return np.unique(np.cumsum(_row_bytes(labels)) // TEXT_BYTES, return_counts=True)[1].tolist()
+
+
+def _row_bytes(labels: Array) -> Array:
+    return np.fromiter(map(sys.getsizeof, labels.flat), np.int64, labels.size).reshape(len(labels), -1).sum(axis=1)
+
+
+def text_chunk_length(labels: Any) -> int:
+    """The rows in stored chunks of one length, of which even the fullest can be held. It reads the labels."""
+    length = FEWEST_TEXT_ROWS
+    sizes = np.zeros(math.ceil(len(labels) / length))  # the bytes in each chunk
+    start = 0
+    for part in text_runs(labels):
+        np.add.at(sizes, np.arange(start, start + len(part)) // length, _row_bytes(part))
+        start += len(part)
+    room = sizes.max() + TEXT_BYTES  # one long label must not make all chunks short
+    while len(sizes) > 1 and (sizes := np.add.reduceat(sizes, np.arange(0, len(sizes), 2))).max() <= room:
+        length *= 2
+    return min(length, len(labels))
+
+
+def store_text(labels: Any, target: Any) -> None:
+    """Write labels into a target from this process, a run at a time."""
+    start = 0
+    for part in text_runs(labels):
+        target[start : start + len(part)] = part
+        start += len(part)
 
 
 def _optimized(arrays: list[da.Array]) -> Any:

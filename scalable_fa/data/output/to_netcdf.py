@@ -23,7 +23,7 @@ from scalable_fa.data.formats.internals import NETCDF_LOCK
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.netcdf_encoding import encoded, named, stored_type
 from scalable_fa.data.output.publishing import FileKind, PathLike, publish_file
-from scalable_fa.data.output.streaming import store_here
+from scalable_fa.data.output.streaming import store_here, store_text
 from scalable_fa.engine.budget import BLOCK_BYTES, MIB, Resources
 from scalable_fa.engine.chunks import is_sparse
 from scalable_fa.engine.files import naming_failures
@@ -57,7 +57,9 @@ def write_netcdf(result: Any, path: PathLike, overwrite: bool, storage_options: 
                 targets = {name: _Target(_define(file, name, item), path) for name, item in variables.items()}
             lazy: dict[str, Any] = {}
             for name, item in variables.items():
-                if item.size and item.chunks is not None:
+                if item.size and item.ndim and item.dtype == object:
+                    store_text(item.data, targets[name])
+                elif item.size and item.chunks is not None:
                     lazy[name] = item.data
                 elif item.size:
                     _copy(item, targets[name])

@@ -61,13 +61,23 @@ def _write_dataset(dataset: xr.Dataset, store: Any) -> None:
     dataset = dataset.assign(
         {name: item.variable.compute() for name, item in dataset.data_vars.items() if name not in lazy}
     )
+    texts = {name: item.variable for name, item in dataset.coords.items() if item.chunks and item.dtype == object}
+    dataset = dataset.assign_coords({name: _placeholder(item) for name, item in texts.items()})
     dataset = dataset.assign_coords(
-        {name: item.variable.compute() for name, item in dataset.coords.items() if item.chunks}
+        {name: item.variable.compute() for name, item in dataset.coords.items() if item.chunks and name not in texts}
     )
     with consolidating():
         dataset.to_zarr(store, mode="w", zarr_format=3, compute=False, write_empty_chunks=True)
     group = zarr.open_group(store, mode="r+", use_consolidated=False)
     _store(list(lazy.values()), [_keeping_empty_chunks(group[str(name)]) for name in lazy])
+    for name, item in texts.items():
+        streaming.store_text(item.data, _keeping_empty_chunks(group[str(name)]))
+
+
+def _placeholder(labels: xr.Variable) -> xr.Variable:
+    """What makes xarray create an array for lazy text, without holding all of it to find its type."""
+    length = streaming.text_chunk_length(labels.data)
+    return labels.copy(data=da.empty(labels.shape, chunks=length, dtype=np.dtypes.StringDType()))
 
 
 def _keeping_empty_chunks(array: Any) -> zarr.Array:

@@ -28,6 +28,7 @@ THREAD_BYTES = 192 * MIB  # that each thread of the parser may take
 SPREADSHEET_ROWS = 2**20
 TITLE_LINES = 10  # that are skipped unasked; more may well be rows of another table
 SAMPLED_ROWS = 20_480  # as many as DuckDB looks at
+PARSED_ROWS = 512  # that are taken from the parser at once, where labels of any length may be among them
 # A line that begins with # is not skipped, as it may be a row that begins with #N/A.
 FIXED = {"quote": '"', "escape": '"', "comment": "", "nullstr": GAPS}
 NUMBERS = ("BIGINT", "DOUBLE")
@@ -212,9 +213,9 @@ class CsvTable(StreamedTable):
         if labels:
             query += f" WHERE concat({', '.join(of_labels)}) != '' OR coalesce({', '.join(of_numbers)}) IS NOT NULL"
         with self._connection() as connection:
-            yield from self._read(connection, query, map(str, types), **options).to_arrow_reader(
-                stored.batch_rows(len(numbers))
-            )
+            rows = stored.batch_rows(len(numbers))
+            result = self._read(connection, query, map(str, types), **options)
+            yield from _gathered(result.to_arrow_reader(min(rows, PARSED_ROWS) if labels else rows), rows, len(numbers))
 
     def _runs(self) -> Iterator[slice]:
         return starmap(slice, pairwise(np.cumsum([0, *self.lengths])))
@@ -253,6 +254,24 @@ class CsvTable(StreamedTable):
                 "has a stray quotation mark, or it is not UTF-8 text. Save it again as a CSV file in UTF-8."
             )
         return f"Cannot read {self.name}: {error.splitlines()[0]}"
+
+
+def _gathered(batches: Iterable[Any], rows: int, first_label: int) -> Iterator[Any]:
+    """Batches joined into runs of so many `rows`, or of fewer where the labels are long."""
+    held: list[Any] = []
+    length = text_bytes = 0
+    for batch in batches:
+        while len(batch):
+            held.append(batch[: rows - length])
+            batch = batch[len(held[-1]) :]
+            length += len(held[-1])
+            text_bytes += sum(column.nbytes for column in held[-1].columns[first_label:])
+            if length == rows or text_bytes > stored.LABEL_BYTES:
+                yield stored.arrow().concat_batches(held)
+                held.clear()
+                length = text_bytes = 0
+    if held:
+        yield stored.arrow().concat_batches(held)
 
 
 def _duckdb() -> Any:

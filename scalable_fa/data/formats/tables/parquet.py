@@ -17,8 +17,9 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.tables import stored
 from scalable_fa.data.formats.tables.spool import NoScratchError, Spool, for_keeping, joined
 from scalable_fa.data.locations import Place, is_local, natural_order
-from scalable_fa.engine.budget import MIB
+from scalable_fa.engine.budget import MIB, fuse
 from scalable_fa.engine.chunks import overlapping
+from scalable_fa.engine.sizes import CHUNK_READ_BYTES, MOST_GROUP_ROWS, check_fits
 
 SUFFIXES = (".parquet", ".parq", ".pq")
 PANDAS_INDEX = "__index_level_0__"
@@ -72,6 +73,12 @@ class ParquetTable(stored.StoredTable):
         self._groups: list[int] = []
         footer = _footer(self)
         self._groups = _group_lengths(footer)
+        if not all(0 <= length <= MOST_GROUP_ROWS for length in self._groups):
+            raise ValueError(
+                f"{self.name} is damaged: it claims a row group beyond the limit of {MOST_GROUP_ROWS:,} rows. Write or "
+                "copy it again."
+            )
+        self._places = {footer.schema.column(place).path: place for place in range(footer.num_columns)}
         schema = footer.schema.to_arrow_schema()
         stored.check_distinct(schema.names, self.name)
         self._stored_names = {stored.ROW_NAME if name == PANDAS_INDEX else name: name for name in schema.names}
@@ -96,27 +103,35 @@ class ParquetTable(stored.StoredTable):
         return stored.other_content(self._kinds[column])
 
     def prepare(self, numbers: list[str], labels: list[str]) -> None:
-        self._run = stored.batch_rows(len(numbers) * self.number_type(numbers).itemsize // 8)
-        runs = [self._runs_of(length) for length in self._groups]
+        self._label_types = {column: self._type_of_labels(column) for column in labels}
+        most = stored.batch_rows(len(numbers) * self.number_type(numbers).itemsize // 8)
+        texts = [column for column in labels if self._label_types[column].kind == "O"]
+        self._run_lengths = [self._run_length(group, most, texts) for group in range(len(self._groups))]
+        count = sum(math.ceil(length / run) for length, run in zip(self._groups, self._run_lengths, strict=True))
+        check_fits(CHUNK_READ_BYTES * count, f"Keeping track of the rows of {self.name}", "Check its footer")
+        runs = [fuse(None, length, run) for length, run in zip(self._groups, self._run_lengths, strict=True)]
         self.lengths = tuple(length for group in runs for length in group)
         self._positions = [(group, run) for group, lengths in enumerate(runs) for run in range(len(lengths))]
         self._edges = np.cumsum([0, *self.lengths])
         if any(len(group) > 1 for group in runs):
             self.restarts = np.cumsum([0, *self._groups[:-1]]).tolist()
             self.excess_bytes = len(numbers) * min(PAGE_BYTES, 8 * max(self._groups) // 2)
-        self._label_types = {column: self._type_of_labels(column) for column in labels}
         self._categories: dict[str, list[Any]] = {}
         if self.lengths and (ranked := [column for column in numbers if stored.is_ranked(self._kinds[column])]):
             first = next(self._batches(ranked, self._positions[0][0]))
             self._categories = {name: column.dictionary.to_pylist() for name, column in zip(ranked, first, strict=True)}
 
-    def _runs_of(self, length: int) -> list[int]:
-        """A group's rows in runs of one length, but for a shorter last one."""
-        size = self._run_length(length)
-        return [min(size, length - start) for start in range(0, length, size)]
+    def _run_length(self, group: int, most: int, texts: list[str]) -> int:
+        """The length of a group's runs: about `most` rows, or fewer where the labels in `texts` are long."""
+        length = self._groups[group]
+        text_bytes = sum(self._stored_bytes(column, group) for column in texts)
+        count = max(1, round(length / most), math.ceil(text_bytes / stored.LABEL_BYTES))
+        return max(1, math.ceil(length / count))
 
-    def _run_length(self, length: int) -> int:
-        return max(1, math.ceil(length / max(1, round(length / self._run))))
+    def _stored_bytes(self, column: str, group: int) -> int:
+        """The size of a group's column when it is decompressed. Labels from a dictionary count only once."""
+        place = self._places.get(self._stored_names[column])
+        return 0 if place is None else _footer(self).row_group(group).column(place).total_uncompressed_size
 
     def _type_of_labels(self, column: str) -> np.dtype:
         if column in self._ranges or column in self._periods:
@@ -126,10 +141,8 @@ class ParquetTable(stored.StoredTable):
     def _has_nulls(self, column: str) -> bool:
         """Whether the footer leaves it open that a column has nulls."""
         footer = _footer(self)
-        paths = [footer.schema.column(place).path for place in range(footer.num_columns)]
-        if self._stored_names[column] not in paths:
+        if (place := self._places.get(self._stored_names[column])) is None:
             return True
-        place = paths.index(self._stored_names[column])
         counts = (footer.row_group(group).column(place).statistics for group, size in enumerate(self._groups) if size)
         return any(found is None or not found.has_null_count or found.null_count for found in counts)
 
@@ -180,7 +193,7 @@ class ParquetTable(stored.StoredTable):
         if batches is None and run > SKIPPED_RUNS and len(columns) > 1:
             with suppress(NoScratchError):
                 decode = partial(self._converted, columns, convert, group)
-                start = run * self._run_length(self._groups[group])
+                start = run * self._run_lengths[group]
                 (pieces,) = self._spool.entry(key, self.name, 1, decode)
                 return joined(pieces.rows(slice(start, start + self.lengths[number])))
         if batches is None:
@@ -198,16 +211,23 @@ class ParquetTable(stored.StoredTable):
     def _batches(self, columns: Sequence[str], group: int) -> Iterator[list[Any]]:
         """Each run of a group, as a list of Arrow arrays."""
         names = [self._stored_names[column] for column in columns]
-        size = self._run_length(self._groups[group])
+        size = self._run_lengths[group]
         # Without a buffer, all of a group's stored bytes are read at once.
         buffer = 0 if size >= self._groups[group] else 2**16
-        with self.opened(metadata=_footer(self), buffer_size=buffer) as file:
+        # A small column may be a dictionary of long labels, which must not be spelt out for every row.
+        texts = [column for column in columns if stored.other_content(self._kinds[column]) == "text"]
+        small = [self._stored_names[text] for text in texts if self._stored_bytes(text, group) <= stored.LABEL_BYTES]
+        with self.opened(metadata=_footer(self), buffer_size=buffer, read_dictionary=small) as file:
             held = None
+            unread = self._groups[group]
             for batch in file.iter_batches(size, [group], names, use_threads=False):
+                unread -= len(batch)
                 held = batch if held is None else stored.arrow().concat_batches([held, batch])  # a batch may end early
                 if len(held) >= size:
                     yield [held.column(name)[:size] for name in names]
                     held = held[size:] if len(held) > size else None
+            if unread:
+                raise ValueError(f"{self.name} is damaged: it has fewer rows than it claims. Write or copy it again.")
             if held is not None:
                 yield [held.column(name) for name in names]
 

@@ -13,7 +13,7 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.decoding import Decoding, Reading
 from scalable_fa.data.formats.numbers import NonNumericError
-from scalable_fa.data.formats.source import Source, lazily
+from scalable_fa.data.formats.source import Source, check_regular, lazily
 from scalable_fa.data.formats.tables import delimited, parquet
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.stored import ADVICE, OTHER_CATEGORIES, StoredTable
@@ -29,6 +29,7 @@ def table_files(places: Sequence[Place]) -> list[Place]:
     """The CSV and Parquet files that some places are or hold; none if any place is of another kind."""
     found = []
     for place in places:
+        check_regular(place)
         named = place.path.lower().endswith(delimited.SUFFIXES + parquet.SUFFIXES)
         if is_zarr(place.files, place.path):
             return []
@@ -37,6 +38,8 @@ def table_files(places: Sequence[Place]) -> list[Place]:
         if not files:
             return []
         found += files
+    for place in found:
+        check_regular(place)
     return found
 
 

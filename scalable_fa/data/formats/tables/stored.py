@@ -24,6 +24,7 @@ OTHER_CATEGORIES = (
     "do not compare. Write all rows with one list of categories, or as numbers."
 )
 BATCH_BYTES = 2**24
+LABEL_BYTES = 2**24  # of the text in a run of rows
 ALIASED = 64  # columns that lie a multiple of so many entries apart fight for the same lines of the cache
 
 
@@ -149,6 +150,9 @@ def as_labels(column: Any, dtype: np.dtype) -> Array:
         column = arrow("compute").local_timestamp(column)
     if dtype.kind != "O":
         return column.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
+    if arrow().types.is_dictionary(column.type):  # rows with the same label then share one object
+        used = column.indices.dictionary_encode(null_encoding="encode")
+        return as_labels(column.dictionary.take(used.dictionary), dtype)[used.indices.to_numpy()]
     return np.fromiter(column.to_pylist(), object, len(column))
 
 
