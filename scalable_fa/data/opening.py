@@ -12,6 +12,7 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
+from scalable_fa.data.addresses import redacted
 from scalable_fa.data.concatenation import Files, same_labels
 from scalable_fa.data.conventions import is_time
 from scalable_fa.data.formats import hdf5
@@ -99,7 +100,7 @@ def open_data(
     (150, 8)
     """
     if not is_path(path):
-        raise TypeError(f"open_data needs a path, a glob, a URL or a list of them, not {path!r}.")
+        raise TypeError(f"open_data needs a path, a glob, a URL or a list of them, not {redacted(repr(path))}.")
     reading = reading_of(variables, missing_value, valid_range, index, header)
     sel = checked(sel)
     places = find(path, storage_options)

@@ -91,21 +91,21 @@ def _check_free(files: Any, target: str, overwrite: bool, path: PathLike, kind: 
         raise ValueError(f"{shown(path)} is a web address, which can only be read. Write to a disk or a bucket.")
     if "/" not in target:  # the draft goes beside the target
         raise ValueError(f"{shown(path)} is a whole bucket. Add a name for the store, such as result.zarr.")
-    if kind is None:
-        check_store_name(path)
     set_aside = is_local(files) and not files.exists(target) and is_zarr(files, f"{_workshop(target)}/old")
-    if set_aside or is_zarr(files, target) or (kind and files.isfile(target) and kind.recognizes(files, target)):
-        if not overwrite:
-            raise OutputExistsError(
-                f"{shown(path)} already exists. Choose another path, or pass overwrite=True (--overwrite)."
-            )
-    elif files.exists(target) and (files.isfile(target) or files.ls(target)):
+    is_ours = set_aside or is_zarr(files, target) or (kind and files.isfile(target) and kind.recognizes(files, target))
+    if not is_ours and files.exists(target) and (files.isfile(target) or files.ls(target)):
         interrupted = not is_local(files) and not files.isfile(target) and files.exists(f"{_workshop(target)}/ready")
         if not interrupted:
             raise OutputExistsError(
                 f"{shown(path)} exists and is not a {kind.name if kind else 'Zarr store'}, so it is never "
                 "overwritten. Choose another path."
             )
+    if kind is None:
+        check_store_name(path)
+    if is_ours and not overwrite:
+        raise OutputExistsError(
+            f"{shown(path)} already exists. Choose another path, or pass overwrite=True (--overwrite)."
+        )
 
 
 @contextmanager
