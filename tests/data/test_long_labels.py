@@ -55,3 +55,9 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
     peak = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, check=True).stdout
     assert int(peak) < 600 * 1024
+
+
+def test_a_line_beyond_the_parsers_limit_is_named(tmp_path):
+    table(["x" * (3_000_000 if row == 20 else 1) for row in range(50)]).to_csv(tmp_path / "x.csv", index=False)
+    with pytest.raises(ValueError, match="over 2 MB"):
+        sfa.open_data(tmp_path / "x.csv", index="id")

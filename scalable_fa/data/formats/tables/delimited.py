@@ -244,6 +244,10 @@ class CsvTable(StreamedTable):
                 f"{where} has {count} field(s), where the others have {found[1]}. If it is a note or a total, delete "
                 "it; if it was cut short, or has a delimiter within a value, mend it."
             )
+        if "Maximum line size" in error:
+            return (
+                f"{self.name} has a line of over 2 MB, which is the limit. Shorten it, or store the table as Parquet."
+            )
         if "Invalid unicode" in error:
             return f'{where} is not in the encoding UTF-8. Save it again as UTF-8, which Excel calls "CSV UTF-8".'
         if "unterminated quote" in error:

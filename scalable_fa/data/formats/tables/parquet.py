@@ -25,6 +25,7 @@ SUFFIXES = (".parquet", ".parq", ".pq")
 PANDAS_INDEX = "__index_level_0__"
 PAGE_BYTES = MIB  # that a reader holds of each column
 SKIPPED_RUNS = 3  # that are decoded and thrown away to reach a later one; beyond them, the group is spooled
+UNEVEN = 8  # times their mean size, that a run's labels may take where the long ones lie together
 SPOOLED_GROUPS = 4
 
 
@@ -125,7 +126,9 @@ class ParquetTable(stored.StoredTable):
         """The length of a group's runs: about `most` rows, or fewer where the labels in `texts` are long."""
         length = self._groups[group]
         text_bytes = sum(self._stored_bytes(column, group) for column in texts)
-        count = max(1, round(length / most), math.ceil(text_bytes / stored.LABEL_BYTES))
+        count = max(1, round(length / most))
+        if text_bytes > count * stored.LABEL_BYTES:
+            count = math.ceil(UNEVEN * text_bytes / stored.LABEL_BYTES)
         return max(1, math.ceil(length / count))
 
     def _stored_bytes(self, column: str, group: int) -> int:
