@@ -6,6 +6,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from scalable_fa.data.addresses import redacted
+
 LIST_TYPE = "<list[str]>"
 
 
@@ -19,7 +21,12 @@ class Command(TyperCommand):
             args = _with_degree(args)
         if "--with" in flags and not any(word.startswith("-") for word in args[:arguments]):
             args = _with_each_file(args)
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str):  # a usage error quotes the bad value
+                vars(error)["message"] = redacted(message)
+            raise
 
     def get_help(self, ctx: Any) -> str:
         """Without the Python type that Typer puts after an argument that takes several values."""

@@ -42,7 +42,7 @@ def check_apart(
             if _harms(target, lineage, place):
                 raise ValueError(
                     f"The output {shown(output)} would replace {place} or lie inside it, and that is being read. "
-                    "Choose another path."
+                    "Choose another path, and rename the result afterwards if the input is to go."
                 )
 
 

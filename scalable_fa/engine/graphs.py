@@ -24,6 +24,15 @@ from scalable_fa.engine.keeping import Copy, CopyOnWorkers
 from scalable_fa.engine.matrix import Matrix, Part
 from scalable_fa.engine.reader import Reader, RowMap, Statistic, fold_task, keep_task, merge
 
+SOURCE = "source-"  # begins the key under which a graph holds what its tasks read
+
+
+def sources_mapped(array: da.Array) -> list[Any]:
+    """The sources that the tasks of `GraphBuilder.mapped` read for themselves, anywhere in an array's graph."""
+    layers = getattr(array.__dask_graph__(), "layers", {}).values()
+    nodes = (item for layer in layers if layer.is_materialized() for item in layer.items())
+    return [node.value for key, node in nodes if isinstance(node, DataNode) and str(key).startswith(SOURCE)]
+
 
 class Reduction(NamedTuple):
     """The graph of a pass, with the keys of its result and of the tasks that read blocks."""
@@ -159,7 +168,7 @@ class GraphBuilder:
         return TaskRef(f"reader-{self._token}")
 
     def _source_key(self, number: int) -> str:
-        return f"source-{self._token}-{number}"
+        return f"{SOURCE}{self._token}-{number}"
 
     @cached_property
     def _shared(self) -> dict[Any, Any]:

@@ -18,6 +18,7 @@ from scalable_fa.data.formats.source import Source, nested, source_of
 from scalable_fa.data.formats.zarr_arrays import ZarrSource
 from scalable_fa.data.locations import Place
 from scalable_fa.data.versions import Version, local
+from scalable_fa.engine.graphs import sources_mapped
 from scalable_fa.engine.matrix import Box
 
 
@@ -116,8 +117,9 @@ def _as_stored(wrapped: Any) -> Source | None:
 
 def places_within(array: Any) -> list[Place]:
     """Every file, or folder of chunks, that an input was opened from."""
-    graph = isinstance(array, da.Array)
-    leaves = [wrapped.array for wrapped in internals.wrapped_arrays(array)] if graph else [array]
+    leaves = [array]
+    if isinstance(array, da.Array):
+        leaves = [*(wrapped.array for wrapped in internals.wrapped_arrays(array)), *sources_mapped(array)]
     stored = [leaf if (chunks := internals.zarr_within(leaf)) is None else chunks for leaf in leaves]
     sources = [inner for source in filter(None, map(_as_stored, stored)) for inner in nested(source)]
     return [place for source in sources for place in source.places()]

@@ -12,6 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.formats.tables.stored import check_distinct
+from scalable_fa.data.guard import check_apart
 from scalable_fa.data.output.attributes import without_stale_attributes
 from scalable_fa.data.output.publishing import FileKind, PathLike, check_output
 from scalable_fa.data.output.suffixes import suffix_of
@@ -78,6 +79,8 @@ def write(result: Any, path: PathLike, overwrite: bool = False, storage_options:
     ------
     FileExistsError
         If `path` holds an earlier result and `overwrite` is false, or if it holds other files.
+    ValueError
+        If a lazy result is read from `path` itself.
 
     Examples
     --------
@@ -96,6 +99,7 @@ def write(result: Any, path: PathLike, overwrite: bool = False, storage_options:
             f"Cannot write a {type(result).__name__}: pass an array, a DataFrame, a DataArray or a Dataset. For a "
             "model, use save."
         )
+    check_apart(path, result, storage_options=storage_options)
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(name="values" if result.name is None else result.name)
     if isinstance(result, xr.Dataset):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import dask
 import numpy as np
@@ -60,7 +60,7 @@ class Seal:
             _refuse(growth, "is decoded in another way now: its scale, offset, fill value or valid range has changed")
         for number, stretch in enumerate(self._stretches(pieces)):
             touched = _total(map(_version, stretch)) != self.versions[number]
-            if touched and _total(_contents(growth, stretch)) != self.contents[number]:
+            if touched and _total(_contents(stretch)) != self.contents[number]:
                 _refuse_rows(growth, *self._reach(number, stretch))
         if self.edge_touched(pieces) and _values(growth, self.edge_start, self.rows) != self.edge_values:
             _refuse_rows(growth, self.edge_start, self.rows)
@@ -83,7 +83,7 @@ class Seal:
         for number, mark in enumerate(self.contents):
             contents[number * self._span // seal._span].append(mark)
         closed = [piece for piece in pieces if seal.closes(piece) and not self.closes(piece)]
-        for piece, mark in zip(closed, _contents(growth, closed, self.edge_contents), strict=True):
+        for piece, mark in zip(closed, _contents(closed, self.edge_contents), strict=True):
             contents[piece.first // seal._span].append(mark)
         return replace(
             seal._with_edge(growth, edge, self.rows),
@@ -103,7 +103,7 @@ class Seal:
             edge_start=start,
             edge_versions=_total(map(_version, edge)),
             edge_values=_values(growth, start, self.rows),
-            edge_contents=dict(zip(map(_version, fresh), _contents(growth, fresh), strict=True)),
+            edge_contents=dict(zip(map(_version, fresh), _contents(fresh), strict=True)),
         )
 
     @property
@@ -159,14 +159,21 @@ def _decoding(pieces: list[Piece], rows: int) -> str:
     )
 
 
-def _contents(growth: Growth, pieces: list[Piece], known: dict[str, str] | None = None) -> list[str]:
+def _contents(pieces: list[Piece], known: dict[str, str] | None = None) -> list[str]:
     """A mark of each piece's stored bytes, read on the cluster if there is one."""
     known = known or {}
-    paths = [piece.path for piece in pieces if piece.version is not None and _version(piece) not in known]
-    batches = [paths[start::BATCHES] for start in range(min(len(paths), BATCHES))]
-    tasks = [dask.delayed(_checksums)(growth.files, dask.delayed(batch, traverse=False)) for batch in batches]
-    found = {path: value for batch in dask.compute(*tasks) for path, value in batch.items()}
-    return [known.get(_version(piece)) or _mark(f"{piece.place} {found.get(piece.path)}".encode()) for piece in pieces]
+    paths: dict[Any, list[str]] = {}  # by file system, of which each signed address has its own
+    for piece in pieces:
+        if piece.version is not None and _version(piece) not in known:
+            paths.setdefault(piece.file.files, []).append(piece.path)
+    batches = [(files, own[start::BATCHES]) for files, own in paths.items() for start in range(min(len(own), BATCHES))]
+    tasks = [dask.delayed(_checksums)(files, dask.delayed(batch, traverse=False)) for files, batch in batches]
+    results = zip(batches, dask.compute(*tasks), strict=True)
+    found = {(files, path): value for (files, _), sums in results for path, value in sums.items()}
+    return [
+        known.get(_version(piece)) or _mark(f"{piece.place} {found.get((piece.file.files, piece.path))}".encode())
+        for piece in pieces
+    ]
 
 
 def _checksums(files: Any, paths: list[str]) -> dict[str, int]:

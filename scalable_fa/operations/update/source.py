@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Hashable, Iterator, Sequence
@@ -38,12 +39,16 @@ class Piece:
     A chunk has its `variable`, and its grid position along the other axes as its `column`.
     """
 
-    path: str
+    file: Place
     first: int
     stop: int
     version: str | None
     variable: Variable | None = None
     column: tuple[int, ...] = ()
+
+    @property
+    def path(self) -> str:
+        return self.file.path
 
     @property
     def place(self) -> str:
@@ -122,10 +127,6 @@ class Growth:
         return None if self.table.labels is None else self.table.labels.indexes.get(self.dim)
 
     @cached_property
-    def files(self) -> Any:
-        return self._places[0].files
-
-    @cached_property
     def _places(self) -> list[Place]:
         return find(self.source, self.storage_options)
 
@@ -155,7 +156,7 @@ class Growth:
         """Every chunk or file as it is now, from a listing. Under a selection, only those that hold some of it."""
         if self.options.get("sel"):
             return self._selected_pieces()
-        self.files.invalidate_cache()
+        self._places[0].files.invalidate_cache()
         return [piece for member in self._members for piece in self._pieces_of(*member)]
 
     @cached_property
@@ -188,23 +189,21 @@ class Growth:
         ]
 
     @cached_property
-    def _members(self) -> list[tuple[str, int, int, list[Variable] | None]]:
-        """Each store or file of a glob: its path, its range of rows, and its arrays if it is a store."""
+    def _members(self) -> list[tuple[Place, int, int, list[Variable] | None]]:
+        """Each store or file of a glob: its place, its range of rows, and its arrays if it is a store."""
         if isinstance(tables := self.table.matrix.parts[0].source, TableSource):
             spans = pairwise(tables.edges.tolist())
-            return [(str(table.path), *span, None) for table, span in zip(tables.tables, spans, strict=True)]
+            return [(table.places[0], *span, None) for table, span in zip(tables.tables, spans, strict=True)]
         if len(self._places) == 1:
-            path = self._places[0].path
-            return [(path, 0, self.length, self._variables(path, self.data))]
+            return [(self._places[0], 0, self.length, self._variables(self._places[0], self.data))]
         members = []
         stop = 0
         for place in self._places:
-            path = place.path
             opened = open_one(place, Reading())
             if isinstance(opened, xr.Dataset) and self.dim in opened.coords and self.dim not in opened.dims:
                 opened = opened.expand_dims(self.dim)
             if (span := self._span(opened, stop)) is not None:
-                members.append((path, *span, self._variables(path, opened)))
+                members.append((place, *span, self._variables(place, opened)))
                 stop = span[1]
         return members
 
@@ -217,8 +216,8 @@ class Growth:
         # A file that came since the input was opened waits for the next update.
         return (int(found[found >= 0].min()), int(found.max()) + 1) if (found >= 0).any() else None
 
-    def _variables(self, path: str, opened: Any) -> list[Variable] | None:
-        if not is_zarr(self.files, path):
+    def _variables(self, place: Place, opened: Any) -> list[Variable] | None:
+        if not is_zarr(place.files, place.path):
             return None
         if not isinstance(opened, xr.Dataset):
             return [Variable("", as_part(opened).source, 0)]
@@ -233,26 +232,28 @@ class Growth:
             for name in names
         ]
 
-    def _pieces_of(self, path: str, first: int, stop: int, variables: list[Variable] | None) -> Iterator[Piece]:
+    def _pieces_of(self, place: Place, first: int, stop: int, variables: list[Variable] | None) -> Iterator[Piece]:
         if variables is None:
-            yield Piece(path, first, stop, version_of(Place(self.files, path)).stamp)
+            yield Piece(place, first, stop, version_of(place).stamp)
         for variable in variables or ():
-            yield from self._chunks_of(variable, path, first)
+            yield from self._chunks_of(variable, place, first)
 
-    def _chunks_of(self, variable: Variable, path: str, first: int) -> Iterator[Piece]:
+    def _chunks_of(self, variable: Variable, store: Place, first: int) -> Iterator[Piece]:
+        files, path = store.files, store.path
         stored, axis = zarr_of(variable.source), variable.axis
         if stored is None:
             raise ValueError(
                 f"Cannot follow the chunks of {shown(path)}. Store it with a named {self.dim!r} dimension."
             )
-        if not self.files.exists(f"{path}/{stored.array.path}"):  # the path is the variable's own
+        if not files.exists(f"{path}/{stored.array.path}"):  # the path is the variable's own
             path = path.removesuffix(f"/{stored.array.path}")
         folder, step = f"{path}/{stored.array.path}".rstrip("/"), stored.stored_shape[axis]
-        listed = self.files.find(folder, detail=True)
+        listed = files.find(folder, detail=True)
         for position in stored.positions():
             key, start = f"{folder}/{stored.key(position)}", first + position[axis] * step
-            version = Version.of(Place(self.files, key), listed[key]).stamp if key in listed else None
-            yield Piece(key, start, start + step, version, variable, position[:axis] + position[axis + 1 :])
+            chunk = Place(files, key)
+            version = Version.of(chunk, listed[key]).stamp if key in listed else None
+            yield Piece(chunk, start, start + step, version, variable, position[:axis] + position[axis + 1 :])
 
 
 def check_last_line(source: Paths, storage_options: dict[str, Any] | None) -> None:
@@ -270,6 +271,8 @@ def _tables_by_name(source: Paths, storage_options: dict[str, Any] | None) -> di
     if not isinstance(source, str | os.PathLike):
         return {}
     files, target = filesystem(source, storage_options)
+    if "http" in files.protocol and not glob.has_magic(target):  # one file, whose signature is not in its path
+        return {}
     root = target.rstrip("/") if files.isdir(target) else re.split(r"[*?[]", target)[0].rpartition("/")[0]
     paths = [place.path for place in table_files(find(source, storage_options))]
     return {path.removeprefix(f"{root}/"): path if is_local(files) else files.unstrip_protocol(path) for path in paths}
