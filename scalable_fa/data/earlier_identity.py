@@ -12,7 +12,7 @@ import zarr
 
 from scalable_fa.data.formats import internals
 from scalable_fa.data.formats.decoding import Decoded, undecoded
-from scalable_fa.data.formats.graphs import as_source, places_within
+from scalable_fa.data.formats.graphs import as_source, places_within, sources_within
 from scalable_fa.data.formats.npy import MappedFile, RemoteFile, Stacked
 from scalable_fa.data.formats.source import Source
 from scalable_fa.data.formats.tables.sources import ColumnSource, TableSource
@@ -41,6 +41,11 @@ def was_compared_whole(matrix: Matrix, evidence: Evidence) -> bool:
     """Whether the fingerprint held a checksum of every file that an input reads."""
     stored = [part.source for part in matrix.parts_and_weights if places_within(part.source)]
     return evidence.contents is not None and all(map(earlier_evidence, stored))
+
+
+def is_read_in_other_runs(matrix: Matrix) -> bool:
+    """Whether an input may now have other chunks than the fingerprint sampled, as a table with long labels does."""
+    return any(isinstance(source, TableSource) for part in matrix.parts for source in sources_within(part.source))
 
 
 def _of_source(source: Any) -> list[Any] | None:

@@ -20,6 +20,7 @@ from scalable_fa.data.versions import checksum, version_of
 from scalable_fa.data.watch import versions_of
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Matrix, Part
+from scalable_fa.engine.sparse import as_csr
 
 HASHED_AT_ONCE = 2**20  # entries
 CHECKSUMMED_TO = 2**28  # bytes on a local disk, which take a fraction of a second
@@ -108,7 +109,7 @@ def fingerprint(table: Table, more: Callable[[Any], list[Any]] = lambda _: []) -
 
 def _hash(digest: Any, values: Any) -> None:
     """Add values to a digest as float64 in C order, converting only a few at a time."""
-    values = values.tocsr() if is_sparse(values) else values
+    values = as_csr(values) if is_sparse(values) else values
     each = math.prod(values.shape[1:])
     step = max(1, HASHED_AT_ONCE // max(each, 1))
     for start in range(0, values.shape[0], step):

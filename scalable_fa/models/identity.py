@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from sklearn.base import BaseEstimator
 
 from scalable_fa.algebra.baseline import Design
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.earlier_identity import earlier_evidence, was_compared_whole
+from scalable_fa.data.earlier_identity import earlier_evidence, is_read_in_other_runs, was_compared_whole
 from scalable_fa.data.guard import check_apart
 from scalable_fa.data.identity import Evidence, fingerprint
 from scalable_fa.data.output.publishing import PathLike
@@ -51,8 +52,8 @@ class FitIdentity(Identity):
         found.pop("files", None)
         if "files" not in stored:
             found.pop("start_from", None)  # which was not recorded either
-            if "data" in found and stored["data"] == fingerprint(self.table, earlier_evidence):
-                del found["data"]
+            if self._has_earlier_fingerprint(stored) or is_read_in_other_runs(self.table.matrix):
+                found.pop("data", None)
         elif self._evidence.contradicts(Evidence(**stored["files"])):
             found["data"] = stored["data"]
         return found
@@ -60,10 +61,19 @@ class FitIdentity(Identity):
     def proves_input(self, stored: dict[str, Any]) -> bool:
         if "files" in stored:
             return self._evidence.proves(Evidence(**stored["files"]))
-        return was_compared_whole(self.table.matrix, self._evidence)
+        return self._has_earlier_fingerprint(stored) and was_compared_whole(self.table.matrix, self._evidence)
 
     def has_other_files(self, stored: dict[str, Any]) -> bool:
-        return "files" in stored and not self._evidence.same_files(Evidence(**stored["files"]))
+        if "files" in stored:
+            return not self._evidence.same_files(Evidence(**stored["files"]))
+        return not self._has_earlier_fingerprint(stored)
+
+    def _has_earlier_fingerprint(self, stored: dict[str, Any]) -> bool:
+        return stored["data"] == self._earlier_fingerprint
+
+    @cached_property
+    def _earlier_fingerprint(self) -> str:
+        return fingerprint(self.table, earlier_evidence)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from zarr.buffer import default_buffer_prototype
 from zarr.storage import StorePath
 
 from scalable_fa.data.formats.internals import wait_for
+from scalable_fa.data.formats.zarr_groups import check_all_loadable
 from scalable_fa.data.layout import Field, Layout, renamed
 from scalable_fa.data.locations import is_zarr, shown
 from scalable_fa.data.network import each, fetch, is_local
@@ -157,6 +158,7 @@ def _stored_coordinates(store: Any, notes: dict[str, Any], group: str) -> xr.Dat
 
 
 def _group(store: Any, name: str | None, decode_times: Any = True) -> xr.Dataset:
+    check_all_loadable(store, name)
     dataset = xr.open_zarr(store, group=name, consolidated=False, chunks=None, decode_times=decode_times)
     return dataset.load().drop_encoding()
 

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ from scalable_fa.engine.checkpoint import Identity
 from scalable_fa.engine.files import TryLaterError
 from scalable_fa.engine.limits import give_back_memory
 from scalable_fa.engine.locks import exclusive
-from scalable_fa.models.checks import check_count
+from scalable_fa.models.checks import check_count, is_number
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.identity import identity_of
 from scalable_fa.models.linear import Linear
@@ -175,7 +174,7 @@ def _check_request(estimator: Any, state: PathLike, holdback: int, frozen: bool,
 
 def _check_memory(estimator: Any, keep_rank: Any, half_life: Any) -> None:
     """Refuse bad values of the arguments that say how much a state remembers."""
-    if half_life is not None and not (isinstance(half_life, Real) and 1 <= float(half_life) < np.inf):
+    if half_life is not None and not (is_number(half_life) and 1 <= float(half_life) < np.inf):
         raise ValueError(f"half_life must be a number of rows, from 1, not {half_life!r}.")
     if keep_rank is None:
         return
