@@ -5,7 +5,7 @@ import textwrap
 from benchmarks import comparisons, workloads
 from benchmarks.contenders import Contender
 from benchmarks.runner import Results
-from scalable_fa.engine.budget import MOST_TASKS
+from scalable_fa.engine.budget.schedule import MOST_TASKS
 
 TERABYTE, WORKERS = 10**12, 100
 

@@ -9,22 +9,22 @@ import wrapt
 
 if TYPE_CHECKING:
     from scalable_fa import plot as plot
-    from scalable_fa.data.opening import open_data as open_data
-    from scalable_fa.data.output.writing import write as write
+    from scalable_fa.data.files.opener import open_data as open_data
+    from scalable_fa.data.output.writer import write as write
     from scalable_fa.data.summary import Summary as Summary
-    from scalable_fa.engine.files import TryLaterError as TryLaterError
+    from scalable_fa.engine.system.files import TryLaterError as TryLaterError
     from scalable_fa.models.factor_analysis import FactorAnalysis as FactorAnalysis
     from scalable_fa.models.ica import ICA as ICA
     from scalable_fa.models.mixture import MixtureOfFactorAnalyzers as MixtureOfFactorAnalyzers
-    from scalable_fa.models.paired import CCA as CCA
-    from scalable_fa.models.paired import MCA as MCA
+    from scalable_fa.models.paired.estimators import CCA as CCA
+    from scalable_fa.models.paired.estimators import MCA as MCA
     from scalable_fa.models.pca import PCA as PCA
     from scalable_fa.models.ppca import PPCA as PPCA
     from scalable_fa.models.registry import load as load
     from scalable_fa.operations.bootstrap import bootstrap as bootstrap
-    from scalable_fa.operations.planning import plan as plan
-    from scalable_fa.operations.selection import select as select
-    from scalable_fa.operations.summarizing import summarize as summarize
+    from scalable_fa.operations.plan import plan as plan
+    from scalable_fa.operations.select import select as select
+    from scalable_fa.operations.summarize import summarize as summarize
     from scalable_fa.operations.update import update as update
     from scalable_fa.reporting import report as report
 
@@ -37,19 +37,19 @@ _HOMES = {
     "FactorAnalysis": "scalable_fa.models.factor_analysis",
     "MixtureOfFactorAnalyzers": "scalable_fa.models.mixture",
     "ICA": "scalable_fa.models.ica",
-    "MCA": "scalable_fa.models.paired",
-    "CCA": "scalable_fa.models.paired",
+    "MCA": "scalable_fa.models.paired.estimators",
+    "CCA": "scalable_fa.models.paired.estimators",
     "Summary": "scalable_fa.data.summary",
-    "summarize": "scalable_fa.operations.summarizing",
-    "open_data": "scalable_fa.data.opening",
-    "write": "scalable_fa.data.output.writing",
+    "summarize": "scalable_fa.operations.summarize",
+    "open_data": "scalable_fa.data.files.opener",
+    "write": "scalable_fa.data.output.writer",
     "load": "scalable_fa.models.registry",
-    "plan": "scalable_fa.operations.planning",
-    "select": "scalable_fa.operations.selection",
+    "plan": "scalable_fa.operations.plan",
+    "select": "scalable_fa.operations.select",
     "bootstrap": "scalable_fa.operations.bootstrap",
     "update": "scalable_fa.operations.update",
     "report": "scalable_fa.reporting",
-    "TryLaterError": "scalable_fa.engine.files",
+    "TryLaterError": "scalable_fa.engine.system.files",
     "ConvergenceWarning": "sklearn.exceptions",
 }
 __all__ = list(_HOMES)

@@ -303,7 +303,7 @@ class Accessor:
         >>> [pattern.shape for pattern in data[:, :8].fa.mca(data[:, 8:], 2).patterns()]
         [(2, 8), (2, 4)]
         """
-        from scalable_fa.models.paired import MCA
+        from scalable_fa.models.paired.estimators import MCA
 
         return self._fit(MCA, n_components, other=other, **options)
 
@@ -343,6 +343,6 @@ class Accessor:
         >>> [pattern.shape for pattern in data[:, :8].fa.cca(data[:, 8:], 2, n_pcs=3).patterns()]
         [(2, 8), (2, 4)]
         """
-        from scalable_fa.models.paired import CCA
+        from scalable_fa.models.paired.estimators import CCA
 
         return self._fit(CCA, n_components, n_pcs, other=other, **options)

@@ -30,9 +30,9 @@ def shared():
 @pytest.fixture
 def small_blocks():
     """Make the engine cut even small data into many blocks and panels, as it does large data."""
-    from scalable_fa.engine import budget
+    from scalable_fa.engine.budget import schedule
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(budget, "BLOCK_BYTES", 1)
-        patch.setattr(budget.Needs, "panel_rows", property(lambda needs: 57))
+        patch.setattr(schedule, "BLOCK_BYTES", 1)
+        patch.setattr(schedule.Needs, "panel_rows", property(lambda needs: 57))
         yield

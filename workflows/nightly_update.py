@@ -18,7 +18,7 @@ import zarr
 import scalable_fa as sfa
 from scalable_fa.data.output.to_tables import as_plain_text
 from scalable_fa.data.table import open_table
-from scalable_fa.engine.files import replacing
+from scalable_fa.engine.system.files import replacing
 
 MOST_BLAMED = 3
 log = logging.getLogger("nightly")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
-from scalable_fa.algebra.scatter import TILE_COLUMNS, Gram, Scatter, Truncated
+from scalable_fa.algebra.moments.scatter import TILE_COLUMNS, Gram, Scatter, Truncated
 from scalable_fa.algebra.types import Array
 
 EPSILON = float(np.finfo(np.float64).eps)

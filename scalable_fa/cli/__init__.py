@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from scalable_fa import __version__
-from scalable_fa.cli import applying, fitting, inspecting, significance, updating
-from scalable_fa.cli.parsing import Command
+from scalable_fa.cli import apply, fit, info, significance, update
+from scalable_fa.cli.spellings import Command
 
 app = typer.Typer(
     help="PCA, probabilistic PCA, factor analysis and its mixtures, ICA, MCA and CCA for data larger than memory.",
@@ -19,22 +19,22 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    fitting.demo,
-    fitting.fit,
-    applying.transform,
-    applying.impute,
-    applying.score,
-    applying.monitor,
-    applying.contributions,
-    applying.predict,
-    applying.remove,
+    fit.demo,
+    fit.fit,
+    apply.transform,
+    apply.impute,
+    apply.score,
+    apply.monitor,
+    apply.contributions,
+    apply.predict,
+    apply.remove,
     significance.regress,
     significance.bootstrap,
-    updating.update,
-    fitting.plan,
-    inspecting.info,
-    inspecting.export,
-    inspecting.report,
+    update.update,
+    fit.plan,
+    info.info,
+    info.export,
+    info.report,
 ):
     app.command(cls=Command, short_help=command.__doc__)(command)
 

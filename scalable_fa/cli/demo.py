@@ -17,7 +17,7 @@ from scipy.linalg import subspace_angles
 from sklearn.datasets import load_digits
 
 import scalable_fa as sfa
-from scalable_fa.algebra.contrast import amari_distance
+from scalable_fa.algebra.ica.contrast import amari_distance
 
 FEATURES, SOURCES, CHUNK_ROWS = 128, 8, 2**15
 

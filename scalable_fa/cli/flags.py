@@ -15,7 +15,7 @@ from typing import Annotated, Any, get_type_hints
 import typer
 from typer import Option
 
-from scalable_fa.cli.running import guarded
+from scalable_fa.cli.run import guarded
 
 Input = Annotated[
     list[str],

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 import scalable_fa as sfa
-from scalable_fa.cli.running import Running, names, selection
+from scalable_fa.cli.run import Running, names, selection
 
 if TYPE_CHECKING:
     from scalable_fa.data.layout import Layout
@@ -23,7 +23,7 @@ def as_path(paths: Sequence[str]) -> str | list[str]:
 
 def fields_of(model: Any) -> tuple[Any, ...]:
     """The model of each field: the two of an MCA or a CCA, or else the model itself."""
-    from scalable_fa.models.paired import Paired
+    from scalable_fa.models.paired.estimators import Paired
 
     return model.fields_ if isinstance(model, Paired) else (model,)
 
@@ -42,11 +42,11 @@ def open_input(
     """
     import xarray as xr
 
+    from scalable_fa.data.align.selection import fitted_labels, select_labels
+    from scalable_fa.data.cf.conventions import is_time
     from scalable_fa.data.columns import wanted_by
-    from scalable_fa.data.conventions import is_time
-    from scalable_fa.data.guard import check_apart
-    from scalable_fa.data.opening import is_tabular
-    from scalable_fa.data.selecting import fitted_labels, select_labels
+    from scalable_fa.data.files.opener import is_tabular
+    from scalable_fa.data.output.guard import check_apart
 
     variables = reading["variables"]
     if not variables and wanted_by(layout) and is_tabular(list(paths)):
@@ -106,8 +106,8 @@ class Second:
         import numpy as np
         import xarray as xr
 
-        from scalable_fa.data.conventions import is_time
-        from scalable_fa.data.selecting import select_labels
+        from scalable_fa.data.align.selection import select_labels
+        from scalable_fa.data.cf.conventions import is_time
 
         paths = self.files or first
         own = selection(self.with_sel, "--with-sel")
@@ -126,9 +126,9 @@ class Second:
 
 def _held(paths: Sequence[str], variables: list[str] | None) -> list[str] | None:
     """Some variables, if the files have all of them."""
+    from scalable_fa.data.files.opener import is_tabular, open_one
     from scalable_fa.data.formats.decoding import Reading
     from scalable_fa.data.locations import find
-    from scalable_fa.data.opening import is_tabular, open_one
 
     if not variables or is_tabular(list(paths)):
         return None

@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Option
 
 import scalable_fa as sfa
-from scalable_fa.cli.applying import Dims, opened
+from scalable_fa.cli.apply import Dims, opened
 from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, SampleWeight, Saved, command, read_values
 from scalable_fa.cli.inputs import Second
-from scalable_fa.cli.running import Running
+from scalable_fa.cli.run import Running
 
 
 @command

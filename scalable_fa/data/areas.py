@@ -10,7 +10,7 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.data import grids
+from scalable_fa.data.cf import grids
 from scalable_fa.data.layout import CELL_SIZE, Field, Layout
 
 CELLS_AT_ONCE = 2**15

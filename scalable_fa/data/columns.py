@@ -11,11 +11,11 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
+from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.formats.objects import as_part, column_names, is_dask_frame
 from scalable_fa.data.formats.source import lazily, source_of
 from scalable_fa.data.formats.tables.sources import DIMS, ColumnSource, TableSource
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.opening import as_input
 
 
 def is_table_array(data: Any) -> bool:

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from scalable_fa.data.files.watch import versions_of
 from scalable_fa.data.formats.graphs import is_only_read, settings_within
 from scalable_fa.data.network import is_local
 from scalable_fa.data.table import Table
 from scalable_fa.data.versions import checksum, version_of
-from scalable_fa.data.watch import versions_of
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Matrix, Part
 from scalable_fa.engine.sparse import as_csr

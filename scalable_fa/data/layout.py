@@ -15,7 +15,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.units import same_units
+from scalable_fa.data.cf.units import same_units
 
 CELL_SIZE = "cell_size_from_bounds"  # an attribute of a coordinate
 GRID_REFERENCES = ("grid_mapping", "cell_measures")  # attributes that are as true of a result as of its input

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from scalable_fa.algebra.adequacy import Adequacy, adequacy_of
-from scalable_fa.algebra.moments import ONE_ROW, Moments
-from scalable_fa.algebra.regression import Regressed
-from scalable_fa.algebra.scatter import Gram, Truncated
+from scalable_fa.algebra.moments.moments import ONE_ROW, Moments
+from scalable_fa.algebra.moments.regression import Regressed
+from scalable_fa.algebra.moments.scatter import Gram, Truncated
 from scalable_fa.algebra.spectrum import EPSILON
+from scalable_fa.algebra.statistics.adequacy import Adequacy, adequacy_of
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.match import match, positions
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.matching import match, positions
-from scalable_fa.data.seasons import Scheme
-from scalable_fa.data.times import Period
+from scalable_fa.data.time.seasons import Scheme
+from scalable_fa.data.time.times import Period
+from scalable_fa.engine.budget.sizes import bounded
 from scalable_fa.engine.chunks import dense
-from scalable_fa.engine.sizes import bounded
 
 # What a published matrix may take for granted of the rows, and what to tell a user who brings rows to it.
 ASSUMPTIONS = {

@@ -14,22 +14,22 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from scalable_fa.data import grids
+from scalable_fa.data.align.match import differing_scalars, match, named_columns
+from scalable_fa.data.align.regions import cut_to_model
 from scalable_fa.data.areas import extents_from_bounds
+from scalable_fa.data.cf import grids
+from scalable_fa.data.cf.conventions import choose_variables, listing, sample_dimensions
+from scalable_fa.data.cf.dates import with_date_labels
+from scalable_fa.data.cf.variables import doubts_about_choice, measurements, numeric_dates, with_fixed_grid
 from scalable_fa.data.columns import is_table_array, opened_for
-from scalable_fa.data.conventions import choose_variables, listing, sample_dimensions
-from scalable_fa.data.dates import with_date_labels
+from scalable_fa.data.files.opener import as_input
+from scalable_fa.data.files.watch import Watch
 from scalable_fa.data.formats.decoding import descriptive
 from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.formats.objects import as_part, column_names, gives_lazy_results, variable_part
 from scalable_fa.data.layout import Field, Layout, description, renamed, renaming
-from scalable_fa.data.matching import differing_scalars, match, named_columns
-from scalable_fa.data.opening import as_input
-from scalable_fa.data.regions import cut_to_model
-from scalable_fa.data.variables import doubts_about_choice, measurements, numeric_dates, with_fixed_grid
-from scalable_fa.data.watch import Watch
+from scalable_fa.engine.budget.sizes import check_chunk_count, check_fits, check_lengths, check_width
 from scalable_fa.engine.matrix import Matrix, Part
-from scalable_fa.engine.sizes import check_chunk_count, check_fits, check_lengths, check_width
 
 Dims = Hashable | Sequence[Hashable] | None
 ONE_SAMPLE = "__sample__"  # the dimension lent to an input that is a single map

@@ -15,7 +15,7 @@ from fsspec.implementations.cached import CachingFileSystem
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.locations import Place
 from scalable_fa.data.network import is_local, retrying
-from scalable_fa.engine.files import TryLaterError
+from scalable_fa.engine.system.files import TryLaterError
 
 # What file systems call the facts that change when a file is written. An update's state holds digests of these.
 MARKS = ("mtime", "ETag", "etag", "LastModified", "last_modified", "Last-Modified", "updated")

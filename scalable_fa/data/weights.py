@@ -12,16 +12,16 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.coordinates import matching_role, positions
+from scalable_fa.data.align.match import named_columns
 from scalable_fa.data.areas import cosines_of_latitude, relative_areas
-from scalable_fa.data.conventions import listing, plain_labels
-from scalable_fa.data.coordinates import matching_role, positions
+from scalable_fa.data.cf.conventions import listing, plain_labels
 from scalable_fa.data.formats.numbers import check_real
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Field, Layout, is_permutation
-from scalable_fa.data.matching import named_columns
 from scalable_fa.data.table import Table
+from scalable_fa.engine.budget.sizes import bounded
 from scalable_fa.engine.reader import checked_weights
-from scalable_fa.engine.sizes import bounded
 
 # For each named weighting, what gives the squares of a field's weights.
 NAMED_WEIGHTS = {"coslat": cosines_of_latitude, "area": relative_areas}

@@ -15,16 +15,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.budget import MOST_TASKS, Needs, Resources, Schedule, copy_bytes, schedule
+from scalable_fa.engine.budget.resources import Resources, Room
+from scalable_fa.engine.budget.schedule import MOST_TASKS, Needs, Schedule, copy_bytes, schedule
+from scalable_fa.engine.cache.copy import Copy, CopyOnWorkers
+from scalable_fa.engine.cache.regroup import hold, regrouped
+from scalable_fa.engine.cache.scratch import Scratch
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.engine.files import TryLaterError
 from scalable_fa.engine.graphs import GraphBuilder
-from scalable_fa.engine.holding import hold, regrouped
-from scalable_fa.engine.keeping import Copy, CopyOnWorkers, Room
 from scalable_fa.engine.matrix import Matrix, Part
 from scalable_fa.engine.reader import RowMap, Statistic, fold
 from scalable_fa.engine.run import progress_bar, run, sending_parameters
-from scalable_fa.engine.scratch import Scratch
+from scalable_fa.engine.system.files import TryLaterError
 
 S = TypeVar("S", bound=Statistic)
 QUIET_SECONDS = 1.0  # sweeps that read nothing are logged at most this often

@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from scalable_fa.algebra.types import Array, Storable
-from scalable_fa.engine.files import naming_failures, replacing
-from scalable_fa.engine.locks import exclusive
+from scalable_fa.engine.system.files import naming_failures, replacing
+from scalable_fa.engine.system.locks import exclusive
 
 T = TypeVar("T")
 FORMAT_VERSION = 1

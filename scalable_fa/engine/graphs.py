@@ -18,9 +18,11 @@ from dask.optimization import cull
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.budget import MIB, Needs, Resources, Schedule, blocks_per_task
+from scalable_fa.engine.budget import MIB
+from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.budget.schedule import Needs, Schedule, blocks_per_task
+from scalable_fa.engine.cache.copy import Copy, CopyOnWorkers
 from scalable_fa.engine.chunks import ChunkGrid, edges_of, overlapping
-from scalable_fa.engine.keeping import Copy, CopyOnWorkers
 from scalable_fa.engine.matrix import Matrix, Part
 from scalable_fa.engine.reader import Reader, RowMap, Statistic, fold_task, keep_task, merge
 

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 
-from scalable_fa.algebra.baseline import Baseline
-from scalable_fa.algebra.panel import Panel
+from scalable_fa.algebra.rows.baseline import Baseline
+from scalable_fa.algebra.rows.panel import Panel
 
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
 Box: TypeAlias = tuple[slice, ...]  # one slice for each axis

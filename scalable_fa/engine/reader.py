@@ -12,16 +12,17 @@ from typing import Any, Protocol, Self
 import numpy as np
 import scipy.sparse
 
-from scalable_fa.algebra.baseline import Baseline
-from scalable_fa.algebra.compact import AnyPanel, Compact
-from scalable_fa.algebra.panel import Panel
+from scalable_fa.algebra.rows.baseline import Baseline
+from scalable_fa.algebra.rows.compact import AnyPanel, Compact
+from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.blas import blas_threads
-from scalable_fa.engine.budget import Needs
+from scalable_fa.engine.budget.resources import Room
+from scalable_fa.engine.budget.schedule import Needs
+from scalable_fa.engine.cache.copy import Copy
 from scalable_fa.engine.chunks import dense, edges_of, is_sparse
-from scalable_fa.engine.keeping import Copy, Room
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
 from scalable_fa.engine.sparse import as_csr
+from scalable_fa.engine.system.blas import blas_threads
 
 
 class Statistic(Protocol):

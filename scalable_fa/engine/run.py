@@ -16,9 +16,9 @@ from dask.optimization import cull
 from dask.order import order
 from dask.task_spec import Task, TaskRef
 
-from scalable_fa.engine.blas import blas_threads
-from scalable_fa.engine.quiet import ignoring
-from scalable_fa.engine.waiting import gather
+from scalable_fa.engine.system.blas import blas_threads
+from scalable_fa.engine.system.quiet import ignoring
+from scalable_fa.engine.workers import gather
 
 
 def progress_wanted() -> bool:

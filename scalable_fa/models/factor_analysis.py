@@ -8,25 +8,25 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from scalable_fa.algebra.dimension import ledermann_bound
-from scalable_fa.algebra.features import safe_divide
-from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.statistics.dimension import ledermann_bound
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
-from scalable_fa.models import describing
-from scalable_fa.models.assessing import Assessment, assessment_or_reason, errors_of
-from scalable_fa.models.checks import check_uniqueness, climbing_of
-from scalable_fa.models.description import Description
+from scalable_fa.models.core.checks import check_uniqueness, climbing_of
+from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.factor_model import FactorModel
-from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.linear import shares
-from scalable_fa.models.mixins import Generative
-from scalable_fa.solvers.components import Components
+from scalable_fa.models.mixins.assess import Assessment, assessment_or_reason, errors_of
+from scalable_fa.models.mixins.likelihood import Generative
+from scalable_fa.models.results import sheets as describing
+from scalable_fa.models.results.description import Description
 from scalable_fa.solvers.factor import FactorProblem, chi_square_test
 from scalable_fa.solvers.problem import Solution, Stopping
+from scalable_fa.solvers.rank import Components
 
 HEYWOOD = 0.005  # a uniqueness at or below this is a Heywood case
 

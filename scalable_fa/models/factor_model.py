@@ -7,15 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from scalable_fa.algebra.gaussian import Factors
-from scalable_fa.algebra.inference import Inference, linear_scores
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.latent.inference import Inference, linear_scores
 from scalable_fa.algebra.spectrum import symmetric_power
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.budget import require_memory
-from scalable_fa.engine.sizes import bounded
-from scalable_fa.models.base import RowFunction
-from scalable_fa.models.checks import check_choice
-from scalable_fa.models.fitting import Fitted, likelihood_attributes
+from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.engine.budget.sizes import bounded
+from scalable_fa.models.core.checks import check_choice
+from scalable_fa.models.core.fit import Fitted, likelihood_attributes
+from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.linear import Linear
 from scalable_fa.solvers.problem import Climbing, Solution
 

@@ -9,28 +9,28 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from scalable_fa.algebra.contrast import SIGNS
-from scalable_fa.algebra.features import safe_divide
-from scalable_fa.algebra.inference import Projection
-from scalable_fa.algebra.mode import posterior_mode
-from scalable_fa.algebra.moments import Moments
+from scalable_fa.algebra.ica.contrast import SIGNS
+from scalable_fa.algebra.ica.mode import posterior_mode
+from scalable_fa.algebra.latent.inference import Projection
+from scalable_fa.algebra.moments.by_rows import Survey
+from scalable_fa.algebra.moments.features import safe_divide
+from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.notes import Note, listing
-from scalable_fa.algebra.panel import Panel
+from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.spectrum import canonical_signs
-from scalable_fa.algebra.survey import Survey
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
 from scalable_fa.data.weights import row_values
-from scalable_fa.engine.sizes import MOST_FITS
-from scalable_fa.models import applying
-from scalable_fa.models.base import RowFunction
-from scalable_fa.models.checks import check_choice, check_count
-from scalable_fa.models.decomposition import Divisible
-from scalable_fa.models.fitting import Fitted
-from scalable_fa.models.quantities import rearranged
-from scalable_fa.solvers.components import Components
+from scalable_fa.engine.budget.sizes import MOST_FITS
+from scalable_fa.models.core import rowwise
+from scalable_fa.models.core.checks import check_choice, check_count
+from scalable_fa.models.core.fit import Fitted
+from scalable_fa.models.core.model import RowFunction
+from scalable_fa.models.mixins.components import Divisible
+from scalable_fa.models.results.quantities import rearranged
 from scalable_fa.solvers.ica import ICAProblem, Unmixing
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.rank import Components
 
 STABLE_FROM = 0.9  # a source's mean correlation with its match in the other starts
 
@@ -279,7 +279,7 @@ class ICA(Divisible):
         signal = np.ravel(np.asarray(row_values(table, reference, "The reference"), float))
         if np.isinf(signal).any():
             raise ValueError("The reference has an infinity. Replace it with NaN to leave that row out.")
-        moments = applying.reduce_rows(table, partial(_beside, sources, signal), self._needs(), "correlating")
+        moments = rowwise.reduce_rows(table, partial(_beside, sources, signal), self._needs(), "correlating")
         if not moments.is_exact or not moments.squares[-1] > 0:
             raise ValueError(
                 "The reference is constant or missing wherever the sources are known, so it correlates with nothing."

@@ -13,32 +13,33 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from scalable_fa.algebra.dimension import loading_parameters
-from scalable_fa.algebra.features import safe_divide
-from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.rotation import Aim, find_rotation
+from scalable_fa.algebra.rotation.methods import Aim, find_rotation
 from scalable_fa.algebra.spectrum import canonical_signs
+from scalable_fa.algebra.statistics.dimension import loading_parameters
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.seasons import period_of
 from scalable_fa.data.summary import Summary, doubts_about_assumption, doubts_about_units
 from scalable_fa.data.table import Table, match_table, open_table
-from scalable_fa.data.times import Period
-from scalable_fa.models import describing, rotating
-from scalable_fa.models.anomalies import scheme_for
-from scalable_fa.models.checks import check_choice, check_limit
-from scalable_fa.models.decomposition import Decomposition
-from scalable_fa.models.description import Sheet
-from scalable_fa.models.fitting import Fitted, Input, as_warnings, naming_features
-from scalable_fa.models.monitoring import Monitored
-from scalable_fa.models.stored_summary import KEEP_ROWS, WITHHELD, withheld
-from scalable_fa.solvers.anomalies import without_passes
+from scalable_fa.data.time.seasons import period_of
+from scalable_fa.data.time.times import Period
+from scalable_fa.models.core.anomalies import scheme_for
+from scalable_fa.models.core.checks import check_choice, check_limit
+from scalable_fa.models.core.fit import Fitted, Input, as_warnings, naming_features
+from scalable_fa.models.mixins import rotation as rotating
+from scalable_fa.models.mixins.components import Decomposition
+from scalable_fa.models.mixins.monitor import Monitored
+from scalable_fa.models.results import sheets
+from scalable_fa.models.results.description import Sheet
+from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, withheld
+from scalable_fa.solvers.first_pass.anomalies import without_passes
+from scalable_fa.solvers.first_pass.by_rows import survey
 from scalable_fa.solvers.passes import FirstPass, TooFewRowsError
+from scalable_fa.solvers.plan.routes import Route, Shape, batch_route, for_anomalies
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.routes import Route, Shape, batch_route, for_anomalies
-from scalable_fa.solvers.surveying import survey
 
 
 class Linear(Monitored, Decomposition):
@@ -308,8 +309,8 @@ class Linear(Monitored, Decomposition):
         return {"factor_correlation_": covariance / np.outer(spread, spread)}
 
     def _sheets(self, errors: xr.Dataset | None = None) -> list[Sheet]:
-        loadings = [] if describing.is_grid(self.layout_) else [describing.loadings_sheet(self, errors=errors)]
-        return [*loadings, *super()._sheets(), *describing.correlations_sheets(self, errors)]
+        loadings = [] if sheets.is_grid(self.layout_) else [sheets.loadings_sheet(self, errors=errors)]
+        return [*loadings, *super()._sheets(), *sheets.correlations_sheets(self, errors)]
 
     def _as_principal(self, fitted: Fitted, chosen: Array, mixed: bool) -> Fitted:
         """Refuse to part components that are `mixed`. A summary stays only if a fit to it would give the `chosen`."""

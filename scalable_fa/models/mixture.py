@@ -10,26 +10,26 @@ import numpy as np
 import pandas as pd
 from sklearn.utils import ClassifierTags
 
-from scalable_fa.algebra.dimension import loading_parameters
-from scalable_fa.algebra.em import NOISE_MODELS
-from scalable_fa.algebra.features import safe_divide
-from scalable_fa.algebra.gaussian import Factors
-from scalable_fa.algebra.inference import Decoder
+from scalable_fa.algebra.latent.em import NOISE_MODELS
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.latent.inference import Decoder
+from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.notes import Note, listing
-from scalable_fa.algebra.panel import Panel
+from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.statistics.dimension import loading_parameters
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims, Table
 from scalable_fa.data.weights import row_values
-from scalable_fa.engine.budget import Needs
-from scalable_fa.engine.sizes import MOST_FITS
-from scalable_fa.models import applying
-from scalable_fa.models.base import Model, RowFunction
-from scalable_fa.models.checks import check_choice, check_count, check_uniqueness, climbing_of
-from scalable_fa.models.fitting import Fitted, likelihood_attributes
-from scalable_fa.models.mixins import Generative
-from scalable_fa.models.patterns import decoded_layout
-from scalable_fa.solvers.costs import map_needs
+from scalable_fa.engine.budget.schedule import Needs
+from scalable_fa.engine.budget.sizes import MOST_FITS
+from scalable_fa.models.core import rowwise
+from scalable_fa.models.core.checks import check_choice, check_count, check_uniqueness, climbing_of
+from scalable_fa.models.core.fit import Fitted, likelihood_attributes
+from scalable_fa.models.core.model import Model, RowFunction
+from scalable_fa.models.mixins.likelihood import Generative
+from scalable_fa.models.results.patterns import decoded_layout
 from scalable_fa.solvers.mixture import MixtureProblem
+from scalable_fa.solvers.plan.costs import map_needs
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 
@@ -248,7 +248,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         components = (self.get_feature_names_out(), np.arange(self.n_components_))
         beside = 0 if clusters is None else clusters
         layout = decoded_layout(self, whole=True)
-        return applying.decode_scores(applying.open_scores(Z), layout, *components, decode, beside)
+        return rowwise.decode_scores(rowwise.open_scores(Z), layout, *components, decode, beside)
 
     @property
     def n_parameters_(self) -> int:

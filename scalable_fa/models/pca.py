@@ -7,23 +7,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from scalable_fa.algebra.gaussian import Factors
-from scalable_fa.algebra.inference import Inference, linear_scores
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.latent.inference import Inference, linear_scores
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.spectrum import Spectrum, canonical_signs
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Dims
-from scalable_fa.models.base import RowFunction
-from scalable_fa.models.checks import check_choice, climbing_of
-from scalable_fa.models.decomposition import Divisible
-from scalable_fa.models.fitting import Fitted, gap_attributes
+from scalable_fa.models.core.checks import check_choice, climbing_of
+from scalable_fa.models.core.fit import Fitted, gap_attributes
+from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.linear import Linear, shares
-from scalable_fa.models.mixins import Density
-from scalable_fa.solvers.components import Components
+from scalable_fa.models.mixins.components import Divisible
+from scalable_fa.models.mixins.likelihood import Density
 from scalable_fa.solvers.passes import Treatment
 from scalable_fa.solvers.pca import FORMS, Axes, PCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
+from scalable_fa.solvers.rank import Components
 
 
 class PCA(Density, Divisible, Linear):

@@ -6,19 +6,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.notes import Note, listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
-from scalable_fa.models.checks import climbing_of
-from scalable_fa.models.decomposition import Divisible
+from scalable_fa.models.core.checks import climbing_of
+from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.factor_model import FactorModel
-from scalable_fa.models.fitting import Fitted
 from scalable_fa.models.linear import shares
-from scalable_fa.models.mixins import Generative
-from scalable_fa.solvers.components import Components
+from scalable_fa.models.mixins.components import Divisible
+from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.solvers.pca import PPCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
+from scalable_fa.solvers.rank import Components
 
 
 class PPCA(Generative, Divisible, FactorModel):

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from scalable_fa.data.output.publishing import PathLike
-from scalable_fa.models import storage
-from scalable_fa.models.base import Model
-from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.data.output.publication import PathLike
+from scalable_fa.models.core.model import Model
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.ica import ICA
 from scalable_fa.models.linear import Linear
-from scalable_fa.models.mixins import Density, Generative
+from scalable_fa.models.mixins.components import Decomposition
+from scalable_fa.models.mixins.likelihood import Density, Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.models.paired import CCA, MCA, Paired
+from scalable_fa.models.paired.estimators import CCA, MCA, Paired
 from scalable_fa.models.pca import PCA
 from scalable_fa.models.ppca import PPCA
+from scalable_fa.models.storage import stores
 
 MODELS: dict[str, type[Model]] = {
     "pca": PCA,
@@ -58,4 +58,4 @@ def load(path: PathLike, storage_options: dict[str, Any] | None = None) -> Any:
         If it is damaged, or was written by a newer release.
     """
     classes: list[type] = [*MODELS.values(), *PAIRED_MODELS.values()]
-    return storage.load(path, {kind.__name__: kind for kind in classes}, storage_options)
+    return stores.load(path, {kind.__name__: kind for kind in classes}, storage_options)

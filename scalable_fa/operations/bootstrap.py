@@ -11,22 +11,22 @@ import numpy as np
 import scipy.optimize
 import xarray as xr
 
-from scalable_fa.algebra.features import safe_divide
-from scalable_fa.algebra.intervals import QUANTILES, Tails, share_quantiles
-from scalable_fa.algebra.resampling import Draws, count_runs
-from scalable_fa.algebra.rotation import find_rotation
+from scalable_fa.algebra.moments.features import safe_divide
+from scalable_fa.algebra.rotation.methods import find_rotation
+from scalable_fa.algebra.statistics.bootstrap import Draws, count_runs
+from scalable_fa.algebra.statistics.intervals import QUANTILES, Tails, share_quantiles
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.series import time_axis
 from scalable_fa.data.summary import Summary
-from scalable_fa.engine.budget import require_memory
-from scalable_fa.engine.sizes import MOST_RESAMPLES, check_fits
-from scalable_fa.models.checks import check_count, generator_of
+from scalable_fa.data.time.times import time_axis
+from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.engine.budget.sizes import MOST_RESAMPLES, check_fits
+from scalable_fa.models.core.checks import check_count, generator_of
+from scalable_fa.models.core.fit import Input
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
-from scalable_fa.models.fitting import Input
 from scalable_fa.models.linear import Linear
-from scalable_fa.models.quantities import described, quantity_of
-from scalable_fa.models.rotating import aim_of
+from scalable_fa.models.mixins.rotation import aim_of
+from scalable_fa.models.results.quantities import described, quantity_of
 from scalable_fa.operations.resamples import Resample, resamples_of
 
 MOST_GROUPS = 200  # that are drawn from tall data

@@ -13,23 +13,23 @@ import dask.array as da
 import numpy as np
 from sklearn.base import clone
 
-from scalable_fa.algebra.features import safe_divide
-from scalable_fa.algebra.panel import Scaling
-from scalable_fa.algebra.resampling import Draws, GroupProducts, resampled_moments
+from scalable_fa.algebra.moments.features import safe_divide
+from scalable_fa.algebra.rows.panel import Scaling
+from scalable_fa.algebra.statistics.bootstrap import Draws, GroupProducts, resampled_moments
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget import MIB
 from scalable_fa.engine.matrix import Part
-from scalable_fa.engine.quiet import ignoring
+from scalable_fa.engine.system.quiet import ignoring
+from scalable_fa.models.core.fit import Input, lacked_values
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
-from scalable_fa.models.fitting import Input, lacked_values
 from scalable_fa.models.linear import Linear
-from scalable_fa.solvers.costs import float32_products
-from scalable_fa.solvers.krylov import SINGLE_SPREAD
+from scalable_fa.solvers.bootstrap import groups_route, inner_route, resampled_spectra
 from scalable_fa.solvers.passes import FirstPass, Passes, TooFewRowsError
-from scalable_fa.solvers.resampling import groups_route, inner_route, resampled_spectra
-from scalable_fa.solvers.routes import Route
+from scalable_fa.solvers.plan.costs import float32_products
+from scalable_fa.solvers.plan.routes import Route
+from scalable_fa.solvers.spectrum.krylov import SINGLE_SPREAD
 
 WIDEST_SPREAD = 1e8  # of the components' variances; sums of products resolve no more
 QUICK_REFITS_TO = 32 * MIB  # of input

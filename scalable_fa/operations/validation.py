@@ -14,20 +14,20 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from scalable_fa.algebra.moments import Sums
-from scalable_fa.algebra.panel import Panel, fold_of_rows, row_hash
+from scalable_fa.algebra.moments.moments import Sums
+from scalable_fa.algebra.rows.panel import Panel, fold_of_rows, row_hash
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.output.publishing import PathLike
+from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.output.storable import plain
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Table, open_table
-from scalable_fa.engine.quiet import ignoring
-from scalable_fa.models.checks import generator_of
-from scalable_fa.models.fitting import Input
-from scalable_fa.models.mixins import Generative
-from scalable_fa.solvers.components import require_integer
-from scalable_fa.solvers.routes import sampling_route
-from scalable_fa.solvers.sampling import choose_rows, in_order, pick
+from scalable_fa.engine.system.quiet import ignoring
+from scalable_fa.models.core.checks import generator_of
+from scalable_fa.models.core.fit import Input
+from scalable_fa.models.mixins.likelihood import Generative
+from scalable_fa.solvers.plan.routes import sampling_route
+from scalable_fa.solvers.rank import require_integer
+from scalable_fa.solvers.samples import choose_rows, in_order, pick
 
 MOST_PATTERNS = 512
 PATTERN_ENTRIES = 2**22  # in all the rows that are drawn for their gaps

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.notes import listing
-from scalable_fa.engine.sizes import listed
-from scalable_fa.models.base import Model
-from scalable_fa.models.paired import Paired
-from scalable_fa.solvers.components import is_integer
+from scalable_fa.engine.budget.sizes import listed
+from scalable_fa.models.core.model import Model
+from scalable_fa.models.paired.estimators import Paired
+from scalable_fa.solvers.rank import is_integer
 
 
 def check_model(model: Any, plot: str, kind: type | UnionType = Model | Paired, applies_to: str = "") -> None:

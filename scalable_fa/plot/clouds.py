@@ -10,7 +10,7 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.checks import check_count
+from scalable_fa.models.core.checks import check_count
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.arguments import choose
 from scalable_fa.plot.canvas import (
@@ -23,9 +23,9 @@ from scalable_fa.plot.canvas import (
     reach,
     require,
 )
-from scalable_fa.plot.scoring import columns, labelled_scores, score_label, share_read, sized
+from scalable_fa.plot.score_input import columns, labelled_scores, score_label, share_read, sized
+from scalable_fa.plot.subsample import MAX_ROWS, at_random, read_rows
 from scalable_fa.plot.text import literal, value_text
-from scalable_fa.plot.thinning import MAX_ROWS, at_random, read_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.sizes import MOST_LEVELS
-from scalable_fa.models.checks import check_choice, check_count
+from scalable_fa.engine.budget.sizes import MOST_LEVELS
+from scalable_fa.models.core.checks import check_choice, check_count
 from scalable_fa.plot.canvas import MASKED, reach, require
 
 CONTOURS = (None, "filled", "lines", "both")

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.assessing import Assessment, assessment_or_reason
-from scalable_fa.models.checks import check_count
-from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.models.core.checks import check_count
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.linear import Linear
-from scalable_fa.models.mixins import Generative
-from scalable_fa.models.overview import strongest_loadings
-from scalable_fa.models.paired import Paired
+from scalable_fa.models.mixins.assess import Assessment, assessment_or_reason
+from scalable_fa.models.mixins.components import Decomposition
+from scalable_fa.models.mixins.likelihood import Generative
+from scalable_fa.models.paired.estimators import Paired
+from scalable_fa.models.results.overview import strongest_loadings
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, add_colorbar, diverging, named_ticks, one_axes, reach, whole_ticks
-from scalable_fa.plot.sampling import independent_samples, north_errors
+from scalable_fa.plot.errors import independent_samples, north_errors
 from scalable_fa.plot.text import literal
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data import grids
-from scalable_fa.data.conventions import is_time
+from scalable_fa.data.cf import grids
+from scalable_fa.data.cf.conventions import is_time
 
 SEAM = 90  # degrees of longitude between neighbours that only a fold or a pole explains
 NORTHWARD = (*grids.LATITUDES, "y")

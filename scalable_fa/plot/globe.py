@@ -9,12 +9,12 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.data import grids
+from scalable_fa.data.cf import grids
 from scalable_fa.plot import layers
 from scalable_fa.plot.canvas import MASKED, require
 from scalable_fa.plot.colours import Scale
 from scalable_fa.plot.geography import corners, find_coordinate, gathered, places, to_degrees, to_vectors
-from scalable_fa.plot.thinning import cells
+from scalable_fa.plot.subsample import cells
 
 METRES = {"m": 1, "meter": 1, "meters": 1, "metre": 1, "metres": 1, "km": 1000}
 

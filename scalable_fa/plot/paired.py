@@ -7,14 +7,14 @@ from typing import Any
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.pairing import FIELD_NAMES, pair_samples
+from scalable_fa.data.pairs import FIELD_NAMES, pair_samples
 from scalable_fa.data.table import open_table
-from scalable_fa.models.paired import Paired
+from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, POSITIVE
-from scalable_fa.plot.scoring import labelled_scores
+from scalable_fa.plot.score_input import labelled_scores
 from scalable_fa.plot.series import draw_series
-from scalable_fa.plot.thinning import MAX_ROWS
+from scalable_fa.plot.subsample import MAX_ROWS
 
 
 def paired_scores(

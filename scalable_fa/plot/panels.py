@@ -13,18 +13,18 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.base import Model
-from scalable_fa.models.checks import check_choice
+from scalable_fa.models.core.checks import check_choice
+from scalable_fa.models.core.model import Model
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.models.paired import Paired
+from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.plot.arguments import choose
 from scalable_fa.plot.canvas import grid_of_axes, may_resize
-from scalable_fa.plot.choosing import MOST_VIEWS, SUBJECTS, Maps, feature_dims, gather, selected
 from scalable_fa.plot.colours import Colouring
 from scalable_fa.plot.fields import draw_field, panel_size
 from scalable_fa.plot.geography import EASTWARD, NORTHWARD, map_dimensions, spanned
 from scalable_fa.plot.globe import has_projection
 from scalable_fa.plot.layers import MARKED
+from scalable_fa.plot.selection import MOST_VIEWS, SUBJECTS, Maps, feature_dims, gather, selected
 from scalable_fa.plot.text import component_label, literal, position_text
 
 FLAT = 0.3  # the height over the width below which a map counts as flat

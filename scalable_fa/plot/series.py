@@ -8,13 +8,13 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.checks import check_count
+from scalable_fa.models.core.checks import check_count
 from scalable_fa.models.ica import ICA
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, MASKED, grid_of_axes, named_ticks, require
-from scalable_fa.plot.scoring import columns, labelled_scores, score_label, share_read
+from scalable_fa.plot.score_input import columns, labelled_scores, score_label, share_read
+from scalable_fa.plot.subsample import MAX_ROWS, extremes, read_rows
 from scalable_fa.plot.text import axis_label, literal, position_text
-from scalable_fa.plot.thinning import MAX_ROWS, extremes, read_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from scalable_fa.models.decomposition import Decomposition
-from scalable_fa.models.paired import Paired
+from scalable_fa.models.mixins.components import Decomposition
+from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.plot.canvas import require
 
 

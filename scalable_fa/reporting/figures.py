@@ -13,17 +13,17 @@ import numpy as np
 
 from scalable_fa import plot
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.quiet import ignoring
-from scalable_fa.models.assessing import Assessment
-from scalable_fa.models.decomposition import Decomposition
+from scalable_fa.engine.system.quiet import ignoring
 from scalable_fa.models.ica import ICA
 from scalable_fa.models.linear import Linear
-from scalable_fa.models.mixins import Generative
+from scalable_fa.models.mixins.assess import Assessment
+from scalable_fa.models.mixins.components import Decomposition
+from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.plot.canvas import require
-from scalable_fa.plot.choosing import MOST_VIEWS
 from scalable_fa.plot.diagnostics import draw_eigenvalues
-from scalable_fa.plot.sampling import has_eigenvalues
+from scalable_fa.plot.errors import has_eigenvalues
+from scalable_fa.plot.selection import MOST_VIEWS
 from scalable_fa.reporting.tables import first_of
 
 DOTS_PER_INCH = 120

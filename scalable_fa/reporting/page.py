@@ -10,18 +10,18 @@ from typing import Any
 import scalable_fa
 from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.locations import shown
-from scalable_fa.data.output.publishing import OutputExistsError, PathLike
+from scalable_fa.data.output.publication import OutputExistsError, PathLike
 from scalable_fa.data.output.suffixes import FILE_FORMATS, suffix_of
-from scalable_fa.engine.files import naming_failures, replacing
-from scalable_fa.models.assessing import assessment_or_reason
-from scalable_fa.models.describing import fit_sheet
+from scalable_fa.engine.system.files import naming_failures, replacing
 from scalable_fa.models.factor_analysis import FactorAnalysis
+from scalable_fa.models.mixins.assess import assessment_or_reason
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.models.overview import overview
-from scalable_fa.models.paired import Paired
+from scalable_fa.models.paired.estimators import Paired
+from scalable_fa.models.results.overview import overview
+from scalable_fa.models.results.sheets import fit_sheet
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.canvas import require
-from scalable_fa.plot.sampling import independent_samples
+from scalable_fa.plot.errors import independent_samples
 from scalable_fa.plot.text import shorten
 from scalable_fa.reporting import figures, gaps, inputs, paired, results
 from scalable_fa.reporting.tables import LONGEST, Table

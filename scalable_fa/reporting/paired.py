@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from scalable_fa import plot
-from scalable_fa.data.pairing import FIELD_NAMES
-from scalable_fa.models.paired import Paired
-from scalable_fa.models.paired_results import by_mode
+from scalable_fa.data.pairs import FIELD_NAMES
+from scalable_fa.models.paired.estimators import Paired
+from scalable_fa.models.paired.results import by_mode
 from scalable_fa.reporting import inputs, results
 from scalable_fa.reporting.figures import Picture, picture
 from scalable_fa.reporting.tables import MOST_ROWS, Table, first_of

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from scalable_fa.algebra.features import safe_divide
+from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.types import Array
-from scalable_fa.models.describing import loadings_sheet
-from scalable_fa.models.description import SALIENT
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.linear import Linear
-from scalable_fa.models.mixins import Generative
+from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.models.quantities import listed_by_component
-from scalable_fa.plot.sampling import north_errors
+from scalable_fa.models.results.description import SALIENT
+from scalable_fa.models.results.quantities import listed_by_component
+from scalable_fa.models.results.sheets import loadings_sheet
+from scalable_fa.plot.errors import north_errors
 from scalable_fa.plot.text import shorten
 from scalable_fa.reporting.tables import LONGEST, MOST_COLUMNS, MOST_ROWS, Table, first_of, formatted
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from scalable_fa.models.description import SALIENT, Sheet
+from scalable_fa.models.results.description import SALIENT, Sheet
 from scalable_fa.plot.text import shorten
 
 MOST_ROWS = 60

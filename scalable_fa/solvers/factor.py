@@ -7,19 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.special
 
-from scalable_fa.algebra.dimension import Likelihood, factor_dof, ledermann_bound, loading_parameters
-from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
+from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
+from scalable_fa.algebra.moments.scatter import well_conditioned
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.panel import Scaling
-from scalable_fa.algebra.scatter import well_conditioned
+from scalable_fa.algebra.rows.panel import Scaling
+from scalable_fa.algebra.statistics.dimension import Likelihood, factor_dof, ledermann_bound, loading_parameters
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.components import dependence_notes, require_integer
-from scalable_fa.solvers.em import Climb
-from scalable_fa.solvers.gaussian import GaussianEM, bayesian_route, solution_of
+from scalable_fa.solvers.em.driver import Climb
+from scalable_fa.solvers.em.one_cluster import GaussianEM, bayesian_route, solution_of
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
-from scalable_fa.solvers.problem import Solution, Stopping
-from scalable_fa.solvers.profile import fit_profile
-from scalable_fa.solvers.routes import (
+from scalable_fa.solvers.plan.routes import (
     SMALL_GRAM_TO,
     Route,
     Shape,
@@ -28,8 +25,11 @@ from scalable_fa.solvers.routes import (
     spectral_forms,
     spectral_route,
 )
-from scalable_fa.solvers.sizing import SizedProblem
-from scalable_fa.solvers.spectrum import leading_spectrum
+from scalable_fa.solvers.problem import Solution, Stopping
+from scalable_fa.solvers.profile import fit_profile
+from scalable_fa.solvers.rank import dependence_notes, require_integer
+from scalable_fa.solvers.size_rules import SizedProblem
+from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum
 
 PATIENCE = 3  # sizes past the best so far that BIC tries
 

@@ -8,22 +8,22 @@ from functools import partial
 
 import numpy as np
 
-from scalable_fa.algebra.compact import AnyPanel
-from scalable_fa.algebra.inference import Projection
+from scalable_fa.algebra.latent.inference import Projection
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.panel import Panel, Scaling
+from scalable_fa.algebra.rows.compact import AnyPanel
+from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array, Storable
-from scalable_fa.solvers.components import cut_to_rank
-from scalable_fa.solvers.costs import projecting_needs, sweep_needs
 from scalable_fa.solvers.factor import FactorProblem
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
 from scalable_fa.solvers.picard import Descent, Picard, best_of_starts
+from scalable_fa.solvers.plan.costs import projecting_needs, sweep_needs
+from scalable_fa.solvers.plan.routes import Route, Shape, diagonal_routes, spectral_forms, spectral_route
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
-from scalable_fa.solvers.products import streamed_product
-from scalable_fa.solvers.routes import Route, Shape, diagonal_routes, spectral_forms, spectral_route
-from scalable_fa.solvers.sampling import choose_rows, in_order, pick
-from scalable_fa.solvers.spectrum import leading_spectrum
+from scalable_fa.solvers.rank import cut_to_rank
+from scalable_fa.solvers.samples import choose_rows, in_order, pick
+from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum
+from scalable_fa.solvers.spectrum.products import streamed_product
 
 WARM_ROWS = 2**15  # on which a rotation is found before all rows refine it
 

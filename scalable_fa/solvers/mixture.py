@@ -10,23 +10,24 @@ from functools import partial
 
 import numpy as np
 
-from scalable_fa.algebra.em import NOISE_MODELS
-from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.latent.em import NOISE_MODELS
+from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.panel import Panel, Scaling, select_columns
+from scalable_fa.algebra.rows.panel import Panel, Scaling, select_columns
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.budget import BASELINE, Resources
-from scalable_fa.solvers.components import cut_to_rank
-from scalable_fa.solvers.costs import em_needs, survey_needs
-from scalable_fa.solvers.em import EM, in_memory, streamed
-from scalable_fa.solvers.gaussian import solution_of, tolerance_for_sampling_error, with_likelihood
+from scalable_fa.engine.budget import BASELINE
+from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.solvers.em.driver import EM, in_memory, streamed
+from scalable_fa.solvers.em.mixture_starts import Starts
+from scalable_fa.solvers.em.one_cluster import solution_of, tolerance_for_sampling_error, with_likelihood
+from scalable_fa.solvers.em.starts import unlinked_note
+from scalable_fa.solvers.first_pass.by_rows import Kernel
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.plan.costs import em_needs, survey_needs
+from scalable_fa.solvers.plan.routes import EM_SWEEPS, Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.restarts import unlinked_note
-from scalable_fa.solvers.routes import EM_SWEEPS, Route, Shape
-from scalable_fa.solvers.sampling import choose_rows, choose_within_labels, draw_usable, in_order, pick
-from scalable_fa.solvers.starts import Starts
-from scalable_fa.solvers.surveying import Kernel
+from scalable_fa.solvers.rank import cut_to_rank
+from scalable_fa.solvers.samples import choose_rows, choose_within_labels, draw_usable, in_order, pick
 
 SAMPLE_COPIES = 6  # held at once while starts are tried
 

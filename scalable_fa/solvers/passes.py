@@ -9,27 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from scalable_fa.algebra.baseline import Baseline
-from scalable_fa.algebra.features import Features
-from scalable_fa.algebra.moments import ONE_ROW, Moments
+from scalable_fa.algebra.moments.features import Features
+from scalable_fa.algebra.moments.moments import ONE_ROW, Moments
+from scalable_fa.algebra.moments.scatter import Scatter
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.panel import Scaling
-from scalable_fa.algebra.scatter import Scatter
+from scalable_fa.algebra.rows.baseline import Baseline
+from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import rounding_variance
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.allotting import Allotment
 from scalable_fa.engine.blocks import Blocks, Tally
-from scalable_fa.engine.budget import Needs, Schedule
+from scalable_fa.engine.budget.allotment import Allotment
+from scalable_fa.engine.budget.schedule import Needs, Schedule
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.engine.columns import turned, turned_back
 from scalable_fa.engine.matrix import Matrix
-from scalable_fa.solvers import anomalies
-from scalable_fa.solvers.anomalies import Removal
-from scalable_fa.solvers.costs import float32_products
-from scalable_fa.solvers.inner import InnerProducts, survey_columns
-from scalable_fa.solvers.routes import Route, Shape
-from scalable_fa.solvers.strategy import Setting, Strategy, choose, follow
-from scalable_fa.solvers.surveying import Kernel, Treatment, same_rows, survey, with_gaps_at_the_mean
+from scalable_fa.engine.transpose import turned, turned_back
+from scalable_fa.solvers.first_pass import anomalies
+from scalable_fa.solvers.first_pass.anomalies import Removal
+from scalable_fa.solvers.first_pass.by_columns import InnerProducts, survey_columns
+from scalable_fa.solvers.first_pass.by_rows import Kernel, Treatment, same_rows, survey, with_gaps_at_the_mean
+from scalable_fa.solvers.plan.choice import Setting, Strategy, choose, follow
+from scalable_fa.solvers.plan.costs import float32_products
+from scalable_fa.solvers.plan.routes import Route, Shape
 
 WEIGHTS_REMEDY = 'Scale them to sum to the number of samples, or pass weighting="sampling".'
 

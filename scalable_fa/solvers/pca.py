@@ -9,19 +9,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from scalable_fa.algebra.bayes import without_faded
-from scalable_fa.algebra.gaussian import LOG_TWO_PI, Factors
+from scalable_fa.algebra.latent.bayes import without_faded
+from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.panel import Scaling
+from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import Spectrum
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.components import Components, require_integer
-from scalable_fa.solvers.gaussian import GaussianEM, bayesian_route
+from scalable_fa.solvers.em.one_cluster import GaussianEM, bayesian_route
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.plan.routes import Route, Shape, em_route, for_anomalies, spectral_forms, spectral_route
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.routes import Route, Shape, em_route, for_anomalies, spectral_forms, spectral_route
-from scalable_fa.solvers.sizing import SizedProblem
-from scalable_fa.solvers.spectrum import leading_spectrum
+from scalable_fa.solvers.rank import Components, require_integer
+from scalable_fa.solvers.size_rules import SizedProblem
+from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum
 
 FORMS = {"covariance": "gram", "tsqr": "root", "gram": "inner", "krylov": "sketch", "em": "sketch"}
 SOLVERS = {"gram": "covariance", "root": "tsqr", "inner": "gram", "sketch": "krylov"}

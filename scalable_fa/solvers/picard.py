@@ -17,13 +17,13 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
-from scalable_fa.algebra.contrast import SIGNS, Contrast, sweep
-from scalable_fa.algebra.panel import Panel
+from scalable_fa.algebra.ica.contrast import SIGNS, Contrast, sweep
+from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.matrix import Matrix, Part
-from scalable_fa.solvers.costs import sweep_needs
+from scalable_fa.solvers.plan.costs import sweep_needs
 
 MEMORY = 7
 HALVINGS = 8

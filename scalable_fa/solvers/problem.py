@@ -8,18 +8,18 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from scalable_fa.algebra.coverage import thin_features
-from scalable_fa.algebra.em import NOISE_MODELS
-from scalable_fa.algebra.gaussian import Factors
+from scalable_fa.algebra.latent.em import NOISE_MODELS
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.moments.coverage import thin_features
 from scalable_fa.algebra.notes import Note
-from scalable_fa.algebra.panel import Scaling
+from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.components import Components, integer_or_none
-from scalable_fa.solvers.costs import sample_rows
+from scalable_fa.solvers.first_pass.by_rows import Kernel
 from scalable_fa.solvers.passes import FirstPass, Passes
-from scalable_fa.solvers.routes import Route, Shape, gap_routes
-from scalable_fa.solvers.sampling import choose_runs, pick
-from scalable_fa.solvers.surveying import Kernel
+from scalable_fa.solvers.plan.costs import sample_rows
+from scalable_fa.solvers.plan.routes import Route, Shape, gap_routes
+from scalable_fa.solvers.rank import Components, integer_or_none
+from scalable_fa.solvers.samples import choose_runs, pick
 
 P = TypeVar("P")
 

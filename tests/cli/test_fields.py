@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import scalable_fa as sfa
 from tests.cli.test_commands import run
-from tests.data.test_selecting import CUT, FIELD
+from tests.data.align.test_selection import CUT, FIELD
 
 SEL = "--sel level=500 --sel lat=30:50 --sel lon=-60:30 --sel time=1990-07:"
 

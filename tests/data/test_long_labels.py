@@ -9,7 +9,7 @@ import pytest
 
 import scalable_fa as sfa
 from scalable_fa.data.formats.tables import stored
-from scalable_fa.data.output import streaming
+from scalable_fa.data.output import stream
 
 pytest.importorskip("pyarrow")
 pytest.importorskip("duckdb")
@@ -24,7 +24,7 @@ def table(labels):
 @pytest.mark.parametrize("target", ["z.csv", "z.parquet", "z.zarr", "z.nc"])
 def test_labels_stay_with_their_rows_however_they_are_cut(tmp_path, monkeypatch, source, target):
     monkeypatch.setattr(stored, "LABEL_BYTES", 20_000)
-    monkeypatch.setattr(streaming, "TEXT_BYTES", 15_000)
+    monkeypatch.setattr(stream, "TEXT_BYTES", 15_000)
     labels = [f"é{row}" + "x" * (50_000 if row == 700 else row % 50) for row in range(1500)]
     frame = table(labels)
     frame.to_csv(tmp_path / "x.csv", index=False)

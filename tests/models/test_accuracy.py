@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import scalable_fa as sfa
-from scalable_fa.algebra.panel import Panel
-from scalable_fa.algebra.survey import Survey
+from scalable_fa.algebra.moments.by_rows import Survey
+from scalable_fa.algebra.rows.panel import Panel
 
 
 def planted(rows=3000, columns=12):

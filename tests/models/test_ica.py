@@ -8,7 +8,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 
 import scalable_fa as sfa
-from scalable_fa.algebra.contrast import amari_distance
+from scalable_fa.algebra.ica.contrast import amari_distance
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 
 import scalable_fa as sfa
 from scalable_fa.engine.blocks import Blocks
-from scalable_fa.solvers import cross_modes, cross_strips
+from scalable_fa.solvers.two_fields import modes, strips
 
 SOLVERS = ["covariance", "gram", "krylov"]
 
@@ -59,8 +59,8 @@ def assert_matches(model, scores, X, Y, n_pcs=None):
 @pytest.fixture
 def searching(monkeypatch):
     """Small data takes the searches that large data does."""
-    monkeypatch.setattr(cross_strips, "LARGEST_STRIP", 2500)
-    monkeypatch.setattr(cross_modes, "DENSE_SVD_TO", 0)
+    monkeypatch.setattr(strips, "LARGEST_STRIP", 2500)
+    monkeypatch.setattr(modes, "DENSE_SVD_TO", 0)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

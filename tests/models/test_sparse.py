@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 
 import scalable_fa as sfa
-from scalable_fa.algebra.compact import Compact
+from scalable_fa.algebra.rows.compact import Compact
 from tests.planted import dense_pca
 
 

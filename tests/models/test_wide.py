@@ -165,7 +165,7 @@ def test_ica_and_fa_start_from_the_inner_products(model, monkeypatch):
     monkeypatch.setattr(passes, "survey_columns", lambda *arguments: surveys.append(1) or survey(*arguments))
     found = clone(model).fit(values)
     assert surveys == [1]
-    monkeypatch.setattr("scalable_fa.solvers.strategy._work", lambda route, _: route.form != "sketch")
+    monkeypatch.setattr("scalable_fa.solvers.plan.choice._work", lambda route, _: route.form != "sketch")
     assert_allclose(found.components_, clone(model).fit(values).components_, atol=1e-4)
     assert surveys == [1]
 

@@ -7,11 +7,11 @@ import xarray as xr
 from sklearn.base import clone
 
 import scalable_fa as sfa
-from scalable_fa.algebra.intervals import Tails, share_quantiles
-from scalable_fa.algebra.resampling import Draws
+from scalable_fa.algebra.statistics.bootstrap import Draws
+from scalable_fa.algebra.statistics.intervals import Tails, share_quantiles
 from scalable_fa.operations import resamples
 from scalable_fa.operations.bootstrap import MOST_GROUPS, bootstrap
-from scalable_fa.solvers import resampling
+from scalable_fa.solvers import bootstrap as resampling
 from tests import planted
 
 TALL = planted.linear(300, 9, 2)

@@ -6,7 +6,7 @@ import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 
-from scalable_fa.algebra.panel import Panel
+from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.picard import Picard, best_of_starts
 

@@ -5,7 +5,7 @@ import pytest
 
 import scalable_fa as sfa
 from scalable_fa.engine.checkpoint import Checkpoint, Identity
-from scalable_fa.solvers.krylov import Krylov
+from scalable_fa.solvers.spectrum.krylov import Krylov
 from tests.unattended.helpers import planted, stored
 
 

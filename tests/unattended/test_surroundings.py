@@ -18,9 +18,9 @@ import pytest
 import xarray as xr
 
 import scalable_fa as sfa
-from scalable_fa.engine import blas, locks
-from scalable_fa.engine.limits import cgroup_limits
-from scalable_fa.engine.quiet import ignoring
+from scalable_fa.engine.budget.limits import cgroup_limits
+from scalable_fa.engine.system import blas, locks
+from scalable_fa.engine.system.quiet import ignoring
 from tests.unattended.helpers import cli, planted, stored
 
 FIT = ("fit", "in.zarr", "--model", "pca", "-k", 2, "-o", "out/model.zarr", "--overwrite")

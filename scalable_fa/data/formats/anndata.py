@@ -14,9 +14,9 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.data.formats.decoding import Reading, decoded
 from scalable_fa.data.formats.source import Source, check_loadable, lazily
 from scalable_fa.data.locations import shown
-from scalable_fa.engine.budget import require_memory
+from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.engine.budget.sizes import check_fits, check_lengths
 from scalable_fa.engine.matrix import Box
-from scalable_fa.engine.sizes import check_fits, check_lengths
 from scalable_fa.engine.sparse import check_array_lengths, check_indices, check_pointers, damaged
 
 

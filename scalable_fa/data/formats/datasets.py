@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from scalable_fa.data.conventions import with_times
+from scalable_fa.data.cf.conventions import with_times
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decoded, descriptive
 from scalable_fa.data.formats.source import Source, lazily
 

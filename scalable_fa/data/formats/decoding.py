@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from scalable_fa.algebra.panel import out_of_range_gap
+from scalable_fa.algebra.rows.panel import out_of_range_gap
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import Source
 from scalable_fa.data.versions import Version

@@ -20,8 +20,8 @@ from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes
 from scalable_fa.data.formats.zarr_arrays import ZarrSource
 from scalable_fa.data.locations import Place, filesystem, is_local, shown
 from scalable_fa.data.versions import local
-from scalable_fa.engine.locks import check_not_held
 from scalable_fa.engine.matrix import Box
+from scalable_fa.engine.system.locks import check_not_held
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nwb")
 READ_AHEAD = 2**18  # bytes of a remote file

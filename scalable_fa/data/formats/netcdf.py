@@ -16,7 +16,7 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import choose_variables, refuse_groups
+from scalable_fa.data.cf.conventions import choose_variables, refuse_groups
 from scalable_fa.data.formats.datasets import decode_dataset, is_label, read_labels
 from scalable_fa.data.formats.decoding import Decoding, Reading, decoded, netcdf_fill
 from scalable_fa.data.formats.internals import NETCDF_LOCK
@@ -25,10 +25,10 @@ from scalable_fa.data.formats.sliced import VariableSource, corrupt
 from scalable_fa.data.formats.source import Source, check_loadable, fused_chunks, overhang_bytes
 from scalable_fa.data.locations import Place, is_local, shown
 from scalable_fa.data.versions import local
-from scalable_fa.engine.budget import require_memory
-from scalable_fa.engine.locks import check_not_held
+from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.engine.budget.sizes import check_lengths
 from scalable_fa.engine.matrix import Box
-from scalable_fa.engine.sizes import check_lengths
+from scalable_fa.engine.system.locks import check_not_held
 
 READ_AHEAD = 2**18  # bytes, which each remote file keeps for as long as it is open
 

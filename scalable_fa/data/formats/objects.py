@@ -25,9 +25,9 @@ from scalable_fa.data.formats.numbers import check_real, from_objects
 from scalable_fa.data.formats.sliced import SlicedSource, VariableSource, can_be_sliced
 from scalable_fa.data.formats.source import Source, fused_chunks
 from scalable_fa.data.formats.zarr_arrays import zarr_source
+from scalable_fa.engine.budget.sizes import bounded, check_fits
 from scalable_fa.engine.chunks import is_sparse
 from scalable_fa.engine.matrix import INDEX_BYTES, Part
-from scalable_fa.engine.sizes import bounded, check_fits
 from scalable_fa.engine.sparse import as_csr, check_structure, checked
 
 

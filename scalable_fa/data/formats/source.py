@@ -18,9 +18,9 @@ from dask.array.core import normalize_chunks
 from scalable_fa.data.locations import Place, is_local
 from scalable_fa.data.network import retrying
 from scalable_fa.data.versions import Version, version_of
+from scalable_fa.engine.budget.sizes import CHUNK_READ_BYTES, OBJECT_BYTES, check_fits, check_lengths, chunk_counts
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks
-from scalable_fa.engine.sizes import CHUNK_READ_BYTES, OBJECT_BYTES, check_fits, check_lengths, chunk_counts
 
 CHUNK_BYTES = 2**24  # of the chunks given to an array that has none, or only small ones
 

@@ -24,9 +24,9 @@ from scalable_fa.data.formats.zarr_files import chunk_versions, place_of
 from scalable_fa.data.locations import Place, RemoteStore, shown
 from scalable_fa.data.network import IN_FLIGHT, retrying_async
 from scalable_fa.data.versions import Version
+from scalable_fa.engine.budget.sizes import ABSENT_CHUNK_BYTES, MOST_CHUNKS, check_chunk_count, check_fits, chunk_counts
 from scalable_fa.engine.chunks import assemble, edges_of, overlapping
 from scalable_fa.engine.matrix import Box
-from scalable_fa.engine.sizes import ABSENT_CHUNK_BYTES, MOST_CHUNKS, check_chunk_count, check_fits, chunk_counts
 
 DIRECT_FROM = 2**18  # bytes a chunk; Zarr's own reader is better at fetching many small ones at once
 HUGE_FROM = 2**23  # NumPy reads such a chunk into huge pages, where `bytes` takes a fault every 4 kB

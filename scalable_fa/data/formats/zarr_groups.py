@@ -9,7 +9,7 @@ import fsspec
 import xarray as xr
 import zarr
 
-from scalable_fa.data.conventions import choose_variables, refuse_groups
+from scalable_fa.data.cf.conventions import choose_variables, refuse_groups
 from scalable_fa.data.formats.anndata import is_anndata, open_anndata
 from scalable_fa.data.formats.datasets import decode_dataset, is_label, numbered_dataset
 from scalable_fa.data.formats.decoding import PACKING, Reading

@@ -11,10 +11,10 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from scalable_fa.data.conventions import labels_of, listing
+from scalable_fa.data.cf.conventions import labels_of, listing
 from scalable_fa.data.output.attributes import names_in
 from scalable_fa.data.output.storable import plain, with_plain_labels
-from scalable_fa.data.output.streaming import with_known_chunks
+from scalable_fa.data.output.stream import with_known_chunks
 
 # Attributes that the library keeps for itself. They come with data that was read as HDF5.
 RESERVED = ("_NCProperties", "_Netcdf4Dimid", "_Netcdf4Coordinates", "_nc3_strict", "_IsNetcdf4", "_SuperblockVersion")

@@ -10,9 +10,9 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.conventions import labels_of, plain_labels
+from scalable_fa.data.cf.conventions import labels_of, plain_labels
 from scalable_fa.data.layout import renamed
-from scalable_fa.data.output.streaming import text_runs
+from scalable_fa.data.output.stream import text_runs
 
 
 def storable(dataset: xr.Dataset) -> xr.Dataset:

@@ -22,11 +22,13 @@ from scalable_fa.data.formats.decoding import netcdf_fill
 from scalable_fa.data.formats.internals import NETCDF_LOCK
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.netcdf_encoding import encoded, named, stored_type
-from scalable_fa.data.output.publishing import FileKind, PathLike, publish_file
-from scalable_fa.data.output.streaming import store_here, store_text
-from scalable_fa.engine.budget import BLOCK_BYTES, MIB, Resources
+from scalable_fa.data.output.publication import FileKind, PathLike, publish_file
+from scalable_fa.data.output.stream import store_here, store_text
+from scalable_fa.engine.budget import MIB
+from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.budget.schedule import BLOCK_BYTES
 from scalable_fa.engine.chunks import is_sparse
-from scalable_fa.engine.files import naming_failures
+from scalable_fa.engine.system.files import naming_failures
 
 CLASSIC = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 HDF5 = b"\x89HDF\r\n\x1a\n"

@@ -16,9 +16,9 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.tables.stored import arrow
 from scalable_fa.data.locations import shown
-from scalable_fa.data.output.publishing import FileKind, PathLike, publish_file
-from scalable_fa.data.output.streaming import in_order, with_known_chunks
-from scalable_fa.engine.files import naming_failures
+from scalable_fa.data.output.publication import FileKind, PathLike, publish_file
+from scalable_fa.data.output.stream import in_order, with_known_chunks
+from scalable_fa.engine.system.files import naming_failures
 
 ACROSS = ("component", "cluster", "feature")  # the first of these that a variable has runs across the columns
 FORMULA = r"\s*[=+\-@]|[\t\r]"  # what makes a spreadsheet compute a cell

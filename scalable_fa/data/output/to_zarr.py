@@ -10,13 +10,13 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from scalable_fa.data.conventions import listing
-from scalable_fa.data.output import streaming
-from scalable_fa.data.output.publishing import PathLike, publish
+from scalable_fa.data.cf.conventions import listing
+from scalable_fa.data.output import stream
+from scalable_fa.data.output.publication import PathLike, publish
 from scalable_fa.data.output.storable import storable
-from scalable_fa.data.output.streaming import with_known_chunks
-from scalable_fa.engine.budget import Resources
-from scalable_fa.engine.quiet import ignoring
+from scalable_fa.data.output.stream import with_known_chunks
+from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.system.quiet import ignoring
 
 
 def write_zarr(result: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None) -> None:
@@ -30,7 +30,7 @@ def write_zarr(result: Any, path: PathLike, overwrite: bool, storage_options: di
             target = zarr.create_array(
                 store,
                 shape=array.shape,
-                chunks=streaming.largest_chunk(array),
+                chunks=stream.largest_chunk(array),
                 dtype=array.dtype,
                 fill_value=_fill(array),
                 config=config,
@@ -45,7 +45,7 @@ def _fill(array: Any) -> Any:
 def _regular(array: da.Array) -> Any:
     """Zarr needs chunks of one size."""
     array = with_known_chunks(array)
-    return array.rechunk(tuple(max(1, size) for size in streaming.largest_chunk(array)))
+    return array.rechunk(tuple(max(1, size) for size in stream.largest_chunk(array)))
 
 
 def _write_dataset(dataset: xr.Dataset, store: Any) -> None:
@@ -71,12 +71,12 @@ def _write_dataset(dataset: xr.Dataset, store: Any) -> None:
     group = zarr.open_group(store, mode="r+", use_consolidated=False)
     _store(list(lazy.values()), [_keeping_empty_chunks(group[str(name)]) for name in lazy])
     for name, item in texts.items():
-        streaming.store_text(item.data, _keeping_empty_chunks(group[str(name)]))
+        stream.store_text(item.data, _keeping_empty_chunks(group[str(name)]))
 
 
 def _placeholder(labels: xr.Variable) -> xr.Variable:
     """What makes xarray create an array for lazy text, without holding all of it to find its type."""
-    length = streaming.text_chunk_length(labels.data)
+    length = stream.text_chunk_length(labels.data)
     return labels.copy(data=da.empty(labels.shape, chunks=length, dtype=np.dtypes.StringDType()))
 
 
@@ -88,7 +88,7 @@ def _keeping_empty_chunks(array: Any) -> zarr.Array:
 
 def _store(arrays: list[da.Array], targets: list[Any]) -> None:
     resources = Resources.find()
-    streaming.store(arrays, targets, resources)
+    stream.store(arrays, targets, resources)
     if resources.client and any(item.nchunks_initialized < item.nchunks for item in targets if item.size):
         raise OSError("Some chunks of the result did not arrive: every worker must see the output folder.")
 

@@ -1,5 +1,5 @@
 """Starting or reaching a Dask cluster."""
 
-from scalable_fa.operations.cluster.connecting import connect
+from scalable_fa.operations.cluster.connection import connect
 
 __all__ = ["connect"]

@@ -12,7 +12,7 @@ from typing import Any
 import dask
 from distributed import Security
 
-from scalable_fa.engine.files import naming_failures
+from scalable_fa.engine.system.files import naming_failures
 
 REQUIRE_ENCRYPTION = "distributed.comm.require-encryption"
 ROLES = ("scheduler", "worker", "client")

@@ -12,7 +12,7 @@ from scalable_fa.data.formats.windows import whole_of
 from scalable_fa.data.formats.zarr_arrays import zarr_of
 from scalable_fa.data.integrity import absent_chunks_allowed
 from scalable_fa.data.locations import shown
-from scalable_fa.engine.files import TryLaterError
+from scalable_fa.engine.system.files import TryLaterError
 from scalable_fa.operations.update.checksums import Seal
 from scalable_fa.operations.update.source import Growth, Piece, check_last_line
 

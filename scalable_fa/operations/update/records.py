@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from scalable_fa.engine.files import replacing
+from scalable_fa.engine.system.files import replacing
 
 Record = dict[str, Any]
 

@@ -18,31 +18,31 @@ from typing import Any
 
 import numpy as np
 
-from scalable_fa.data.guard import check_apart
+from scalable_fa.data.align.match import match
+from scalable_fa.data.align.selection import Selection, described
+from scalable_fa.data.files.opener import Paths
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.matching import match
-from scalable_fa.data.opening import Paths
-from scalable_fa.data.output.publishing import PathLike, check_output
-from scalable_fa.data.output.writing import write
-from scalable_fa.data.selecting import Selection, described
+from scalable_fa.data.output.guard import check_apart
+from scalable_fa.data.output.publication import PathLike, check_output
+from scalable_fa.data.output.writer import write
 from scalable_fa.data.weights import feature_weights
+from scalable_fa.engine.budget.limits import give_back_memory
 from scalable_fa.engine.checkpoint import Identity
-from scalable_fa.engine.files import TryLaterError
-from scalable_fa.engine.limits import give_back_memory
-from scalable_fa.engine.locks import exclusive
-from scalable_fa.models.checks import check_count, is_number
+from scalable_fa.engine.system.files import TryLaterError
+from scalable_fa.engine.system.locks import exclusive
+from scalable_fa.models.core.checks import check_count, is_number
 from scalable_fa.models.factor_analysis import FactorAnalysis
-from scalable_fa.models.identity import identity_of
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.registry import load
+from scalable_fa.models.storage.identity import identity_of
 from scalable_fa.operations.update.checksums import Seal
-from scalable_fa.operations.update.folding import Folding
+from scalable_fa.operations.update.fold import Folding
 from scalable_fa.operations.update.readiness import check_still, check_written
 from scalable_fa.operations.update.records import Record, drift, history, write_record
-from scalable_fa.operations.update.scoring import scores_of
+from scalable_fa.operations.update.scores import scores_of
 from scalable_fa.operations.update.source import Growth, Piece
-from scalable_fa.operations.update.starting import check_can_go_on, opened_start, rows_held
-from scalable_fa.solvers.components import is_integer
+from scalable_fa.operations.update.start import check_can_go_on, opened_start, rows_held
+from scalable_fa.solvers.rank import is_integer
 
 FORMAT_VERSION = 1
 LATEST = "latest.zarr"

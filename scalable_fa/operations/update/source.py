@@ -15,8 +15,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.data.align.selection import locate
+from scalable_fa.data.cf.conventions import is_time
 from scalable_fa.data.columns import is_table_array, wanted_by
-from scalable_fa.data.conventions import is_time
+from scalable_fa.data.files.opener import Paths, open_data, open_one
 from scalable_fa.data.formats.decoding import Reading
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.formats.source import Source
@@ -25,11 +27,9 @@ from scalable_fa.data.formats.tables.parquet import UnfinishedFileError
 from scalable_fa.data.formats.tables.sources import TableSource, table_files
 from scalable_fa.data.formats.zarr_arrays import zarr_of
 from scalable_fa.data.locations import Place, filesystem, find, is_local, is_zarr, shown
-from scalable_fa.data.opening import Paths, open_data, open_one
-from scalable_fa.data.selecting import locate
 from scalable_fa.data.table import Dims, Table, open_table
 from scalable_fa.data.versions import Version, version_of
-from scalable_fa.engine.files import TryLaterError
+from scalable_fa.engine.system.files import TryLaterError
 
 
 @dataclass(frozen=True)

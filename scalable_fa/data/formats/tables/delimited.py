@@ -20,7 +20,8 @@ from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.streams import StreamedTable
 from scalable_fa.data.formats.tables.text_labels import GAPS
 from scalable_fa.data.locations import Place, is_local
-from scalable_fa.engine.budget import BASELINE, MIB, Resources
+from scalable_fa.engine.budget import BASELINE, MIB
+from scalable_fa.engine.budget.resources import Resources
 
 PLAIN_TEXT = (".csv", ".tsv", ".tab", ".txt")
 SUFFIXES = (*PLAIN_TEXT, *(f"{suffix}.gz" for suffix in PLAIN_TEXT))

@@ -17,9 +17,10 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.tables import stored
 from scalable_fa.data.formats.tables.spool import NoScratchError, Spool, for_keeping, joined
 from scalable_fa.data.locations import Place, is_local, natural_order
-from scalable_fa.engine.budget import MIB, fuse
+from scalable_fa.engine.budget import MIB
+from scalable_fa.engine.budget.schedule import fuse
+from scalable_fa.engine.budget.sizes import CHUNK_READ_BYTES, MOST_GROUP_ROWS, check_fits
 from scalable_fa.engine.chunks import overlapping
-from scalable_fa.engine.sizes import CHUNK_READ_BYTES, MOST_GROUP_ROWS, check_fits
 
 SUFFIXES = (".parquet", ".parq", ".pq")
 PANDAS_INDEX = "__index_level_0__"

@@ -12,9 +12,10 @@ import numpy as np
 from dask.utils import format_bytes
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.budget import MIB, Resources
+from scalable_fa.engine.budget import MIB
+from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.cache.scratch import ParkedObject, Scratch
 from scalable_fa.engine.chunks import overlapping
-from scalable_fa.engine.scratch import ParkedObject, Scratch
 
 IN_MEMORY_TO = 32 * MIB
 

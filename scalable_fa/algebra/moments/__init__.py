@@ -1,0 +1,1 @@
+"""The statistics of one pass over the data: counts, means, scatter matrices, regressions and gaps."""

@@ -1,0 +1,246 @@
+"""Centred moments that merge: all that one pass can learn about the data, gaps included."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from scalable_fa.algebra.moments.fills import Fills
+from scalable_fa.algebra.moments.scatter import FilledGram, Gram, Root, Scatter, Sketch
+from scalable_fa.algebra.notes import FeatureError, Note
+from scalable_fa.algebra.rows.panel import KEEP_OUT_OF_RANGE
+from scalable_fa.algebra.types import Array, Storable
+
+# Weights that sum to no more than this count as one row: variances divide by the sum less 1, which is then only the
+# rounding of weights that were scaled to sum to 1.
+ONE_ROW = 1.05
+
+
+@dataclass(frozen=True)
+class Moments(Storable):
+    """Moments of the rows that are not empty.
+
+    `count`, `mean` and `squares` cover each feature's observed entries. `scatter` is exact among the features
+    that have no `holes`. With `whole`, only rows that have every feature `seen` are included.
+    `out_of_range` counts the gaps that stand for values outside a valid range, in rows that were left out too.
+    `fills` holds the values that may be undeclared fills, if there are any. `dropped` counts the rows that
+    `whole` has left out. `square_weight` is the sum of the squares of the rows' weights, or NaN if that is not known.
+    """
+
+    size: int
+    weight: float
+    seen: Array
+    holes: Array
+    count: Array
+    mean: Array
+    squares: Array
+    scatter: Gram | Root | Sketch | None
+    whole: bool = False
+    out_of_range: int = 0
+    fills: Fills | None = None
+    dropped: int = 0
+    square_weight: float = np.nan
+
+    @classmethod
+    def empty(cls, seen: Array, whole: bool) -> Moments:
+        zeros = np.zeros(len(seen))
+        return cls(0, 0.0, seen, zeros, zeros, zeros, zeros, None, whole)
+
+    @property
+    def form(self) -> str | None:
+        """The form of the scatter: "gram", "root", "sketch" or None."""
+        return None if self.scatter is None else self.scatter.form
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the scatter holds the whole covariance."""
+        return isinstance(self.scatter, Gram | Root)
+
+    @property
+    def exact_scatter(self) -> Scatter:
+        """The scatter, for a caller who knows that it `is_exact`."""
+        assert isinstance(self.scatter, Gram | Root)
+        return self.scatter
+
+    def agree(self, other: Moments, tolerance: float) -> bool:
+        """Whether two sets of moments could be of the same rows. `tolerance` is in deviations of each feature."""
+        if self.size != other.size or (self.holes != other.holes).any():
+            return False
+        seen = self.count > 0
+        count, mean, squares = self.count[seen], self.mean[seen], self.squares[seen]
+        slack = tolerance * (np.sqrt(squares / count) + 1e-3 * np.abs(mean))  # a large mean has its own rounding
+        if (np.abs(other.count[seen] - count) > tolerance * count).any():
+            return False
+        if (np.abs(other.mean[seen] - mean) > slack).any():
+            return False
+        if (np.abs(np.sqrt(other.squares[seen] / count) - np.sqrt(squares / count)) > slack).any():
+            return False
+        if not (self.is_exact and other.is_exact):
+            return True
+        # The correlations are compared along a few directions, which takes no copy of a D x D matrix.
+        varying = (self.holes == 0) & (self.squares > 1e-6 * self.count * self.mean**2)
+        directions = np.zeros((4, len(varying)))
+        directions[:, varying] = np.random.default_rng(0).normal(size=(4, varying.sum())) / self.squares[varying] ** 0.5
+        ours, theirs = (moments.exact_scatter.projected(directions) for moments in (self, other))
+        return not (np.abs(ours - theirs) > tolerance * varying.sum()).any()
+
+    def check(self) -> None:
+        """Raise if there are no usable rows, or their squares have overflowed."""
+        if not self.seen.any():
+            raise ValueError(self._explained("There is nothing to fit: all values are missing, or have weight zero."))
+        if not self.size:
+            text = 'Every row has a missing value, so missing="drop_rows" leaves none. '
+            raise ValueError(self._explained(text + "Use another policy, or fill the gaps."))
+        if len(huge := np.flatnonzero(~np.isfinite(self.squares))):
+            text = (
+                "The values of {feature} are too large to square. Rescale them, or mark fill values as NaN, "
+                "as open_data(..., missing_value=...) (--missing-value) does."
+            )
+            raise FeatureError(Note.about(huge, text))
+
+    def refuse_gaps(self, who: str, columns: Array | None = None) -> None:
+        """Raise if any of `columns`, by default all, has scattered gaps, which `who` cannot handle."""
+        gappy = np.flatnonzero((self.holes > 0) & (self.count > 0))
+        if columns is not None:
+            gappy = np.intersect1d(gappy, columns)
+        if len(gappy):
+            text = (
+                f"{who} needs complete rows, but {len(gappy)} feature(s) have missing values (NaN), such as "
+                '{feature}. Use missing="drop_rows" or "drop_features", or fit the data itself with solver="auto", '
+                "which marginalises gaps."
+            )
+            raise FeatureError(Note.about(gappy, self._explained(text)))
+
+    def _explained(self, complaint: str) -> str:
+        """A complaint about gaps, with their cause if it lies in a valid range."""
+        return " ".join([complaint, *(note.text for note in self._range_notes())])
+
+    def notes(self, used: Array, epsilon: float) -> list[Note]:
+        """What is amiss with the values. `used` masks the features that matter, and `epsilon` is their precision."""
+        return [*self._range_notes(), *self._fill_notes(used, epsilon)]
+
+    def _range_notes(self) -> list[Note]:
+        text = f"{self.out_of_range} value(s) were outside the valid range of their variable, and were taken as gaps."
+        return [Note(f"{text} {KEEP_OUT_OF_RANGE}")] if self.out_of_range else []
+
+    def _fill_notes(self, used: Array, epsilon: float) -> list[Note]:
+        fills = self.fills
+        if fills is None:
+            return []
+        plain = fills.plain(self.size - self.holes, self.count, self.mean, self.squares) & used[fills.columns]
+        notes = []
+        for value in np.unique(fills.values[plain]):
+            columns = np.sort(fills.columns[plain & (fills.values == value)])
+            single = epsilon >= np.finfo(np.float32).eps and abs(value) > 2**32
+            shown = str(np.float32(value) if single else value).removesuffix(".0")
+            text = (
+                f"The value {shown} looks like a fill value, but nothing declares it, so it counts as data in "
+                f"{len(columns)} feature(s): {{features}}. If it marks gaps, use "
+                f"open_data(..., missing_value={shown}) (--missing-value), or replace it with NaN."
+            )
+            notes.append(Note.about(columns, text))
+        return notes
+
+    def merge(self, other: Moments) -> Moments:
+        """The moments of both sets of rows."""
+        seen = self.seen | other.seen
+        out_of_range = self.out_of_range + other.out_of_range
+        dropped = self.dropped + other.dropped
+        # Rows that lack a feature seen elsewhere looked whole in their own panel, and turn out not to be.
+        kept = [part for part in (self, other) if part.size and (not self.whole or (part.seen == seen).all())]
+        if len(kept) < 2:
+            alone = kept[0] if kept else Moments.empty(seen, self.whole)
+            dropped += self.size + other.size - alone.size
+            return replace(alone, seen=seen, out_of_range=out_of_range, dropped=dropped)
+        count = self.count + other.count
+        share = other.count / np.where(count > 0, count, 1)
+        step = other.mean - self.mean
+        bridge = step * np.sqrt(self.count * share)
+        return Moments(
+            self.size + other.size,
+            self.weight + other.weight,
+            seen,
+            self.holes + other.holes,
+            count,
+            self.mean + share * step,
+            self.squares + other.squares + bridge**2,
+            self._merge_scatter(other, bridge, share * step),
+            self.whole,
+            out_of_range,
+            self.fills.merge(other.fills) if self.fills and other.fills else self.fills or other.fills,
+            dropped,
+            self.square_weight + other.square_weight,
+        )
+
+    @property
+    def kish_scale(self) -> float:
+        """The factor that makes the weights sum to Kish's effective number of rows, (sum w)² / sum w².
+
+        Kish (1965), Survey Sampling, section 11.7.
+        """
+        return self.weight / self.square_weight if self.square_weight > 0 else 1.0
+
+    def reweighted(self, scale: float) -> Moments:
+        """The moments with every row's weight multiplied by `scale`."""
+        if scale == 1:
+            return self
+        return replace(
+            self,
+            weight=self.weight * scale,
+            count=self.count * scale,
+            squares=self.squares * scale,
+            scatter=self.scatter and self.scatter.times(scale),
+            fills=self.fills and replace(self.fills, weights=self.fills.weights * scale),
+            square_weight=self.square_weight * scale**2,
+        )
+
+    def _merge_scatter(self, other: Moments, bridge: Array, moved: Array) -> Gram | Root | Sketch | None:
+        """`moved` is how far the merge moves this one's mean."""
+        first, second = self.scatter, other.scatter
+        if isinstance(first, Gram) and isinstance(second, Gram) and FilledGram in (type(first), type(second)):
+            own = FilledGram.of(first, self.weight).shifted(-moved)
+            return own + FilledGram.of(second, other.weight).shifted(other.mean - self.mean - moved)
+        if isinstance(first, Sketch) and isinstance(second, Sketch):
+            return first.merge(second, bridge, self.weight, other.weight)
+        if isinstance(first, Gram | Root) and isinstance(second, Gram | Root):
+            return first.merge(second, bridge)
+        return None
+
+    def with_gaps_at_the_mean(self) -> Moments:
+        """The moments with each gap set to its feature's mean. A `Root` must have been made of such rows."""
+        observed = self.count > 0
+        scatter = Gram(self.scatter.matrix) if isinstance(self.scatter, Gram) else self.scatter
+        holes = np.where(observed, 0, self.holes)
+        return replace(self, holes=holes, count=np.where(observed, self.weight, 0), scatter=scatter, fills=None)
+
+    def reorder(self, order: Array) -> Moments:
+        scatter = self.exact_scatter.select(order, np.ones(len(order))) if self.is_exact else None
+        vectors = {name: getattr(self, name)[order] for name in ("seen", "holes", "count", "mean", "squares")}
+        return replace(self, scatter=scatter, fills=self.fills and self.fills.reorder(order), **vectors)
+
+
+@dataclass(frozen=True)
+class Several(Storable):
+    """Statistics that share a pass."""
+
+    items: tuple[Any, ...]
+
+    def merge(self, other: Several) -> Several:
+        return Several(tuple(first.merge(second) for first, second in zip(self.items, other.items, strict=True)))
+
+
+@dataclass(frozen=True)
+class Sums(Storable):
+    """The simplest statistic: arrays that add."""
+
+    terms: tuple[Array, ...]
+
+    def merge(self, other: Sums) -> Sums:
+        return Sums(tuple(first + second for first, second in zip(self.terms, other.terms, strict=True)))
+
+
+def square_weight(weights: Array | None, size: int) -> float:
+    """The sum of the squared weights of `size` rows, which may have none."""
+    return float(size if weights is None else weights @ weights)

@@ -1,0 +1,1 @@
+"""Rotations of loadings: the methods by name, what each minimises, and the descent."""

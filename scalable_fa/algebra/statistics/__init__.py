@@ -1,0 +1,1 @@
+"""Tests, standard errors, intervals and rules for the number of components."""

@@ -1,0 +1,62 @@
+"""How well a model of the covariance fits, in the conventions of lavaan: chi-square has no small-sample correction.
+
+Browne and Cudeck (1992), Alternative ways of assessing model fit, Sociol. Methods Res. 21 (RMSEA). Bentler (1990),
+Comparative fit indexes in structural models, Psychol. Bull. 107 (CFI). Tucker and Lewis (1973), A reliability
+coefficient for maximum likelihood factor analysis, Psychometrika 38 (TLI).
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import scipy.special
+from scipy.optimize import brentq
+
+from scalable_fa.algebra.latent.saturated import Normal
+from scalable_fa.algebra.types import Array
+
+TAIL = 0.05  # on each side of the interval for the RMSEA
+NORMAL_FROM = 1e6  # a chi-square from which its distribution is taken to be normal
+
+
+def fit_indices(chi_square: float, dof: int, baseline: float, width: int, n_samples: float) -> dict[str, float]:
+    """The test and the indices that follow from it. `baseline` is the chi-square of `width` independent features."""
+    baseline_dof = width * (width - 1) // 2
+    misfit = max(chi_square - dof, 0)
+    worst = max(baseline - baseline_dof, misfit)
+    indices = {"chi_square": chi_square, "dof": dof, "p_value": np.nan, "rmsea": np.nan}
+    indices |= {"rmsea_lower": np.nan, "rmsea_upper": np.nan, "cfi": 1 - misfit / worst if worst else 1, "tli": np.nan}
+    if not dof:  # the model has as many parameters as the covariance, and nothing is left to test
+        return indices
+    return indices | {
+        "p_value": float(scipy.special.chdtrc(dof, chi_square)),
+        "rmsea": np.sqrt(misfit / (dof * n_samples)),
+        "rmsea_lower": np.sqrt(_noncentrality(chi_square, dof, 1 - TAIL) / (dof * n_samples)),
+        "rmsea_upper": np.sqrt(_noncentrality(chi_square, dof, TAIL) / (dof * n_samples)),
+        "tli": (baseline / baseline_dof - chi_square / dof) / (baseline / baseline_dof - 1),
+    }
+
+
+def _noncentrality(chi_square: float, dof: int, probability: float) -> float:
+    """That under which a statistic is at most `chi_square` with this probability; 0 if there is none."""
+
+    def excess(noncentrality: float) -> float:
+        if chi_square < NORMAL_FROM:
+            return float(scipy.special.chndtr(chi_square, dof, noncentrality)) - probability
+        deviation = np.sqrt(2 * dof + 4 * noncentrality)
+        return float(scipy.special.ndtr((chi_square - dof - noncentrality) / deviation)) - probability
+
+    return float(brentq(excess, 0, chi_square + 10 * np.sqrt(chi_square) + 30)) if excess(0) > 0 else 0.0
+
+
+def residuals(sample: Normal, model: Normal) -> Array:
+    """The sample's covariance less the model's, over the sample's deviations."""
+    deviation = np.sqrt(sample.covariance.diagonal())
+    return (sample.covariance - model.covariance) / np.outer(deviation, deviation)
+
+
+def srmr(sample: Normal, model: Normal, with_means: bool) -> float:
+    """The root mean square of the standardised residuals of each pair and each variance, and perhaps of each mean."""
+    misses = residuals(sample, model)[np.tril_indices(len(sample.mean))]
+    if with_means:
+        misses = np.r_[misses, (sample.mean - model.mean) / np.sqrt(sample.covariance.diagonal())]
+    return float(np.sqrt(np.mean(misses**2)))

@@ -1,0 +1,197 @@
+"""The commands that run a saved model over data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+import scalable_fa as sfa
+from scalable_fa.cli.fit import check_output
+from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, Saved, command
+from scalable_fa.cli.inputs import Second, fields_of, open_input
+from scalable_fa.cli.run import Running
+
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME", help="A sample dimension, if the model was fitted to a bare array."),
+]
+
+
+@contextmanager
+def opened(
+    method: str,
+    saved: str,
+    source: list[str],
+    output: str | None,
+    overwrite: bool,
+    dim: list[str] | None,
+    running: Running,
+    *also_read: str | None,
+) -> Iterator[tuple[Any, Any]]:
+    """A saved model that has a `method`, and its input, which for a model of two fields is the first."""
+    from scalable_fa.data.locations import shown
+    from scalable_fa.models.registry import ABLE, MODELS, PAIRED_MODELS
+
+    model = sfa.load(saved)
+    if not isinstance(model, ABLE[method]):
+        able = ", ".join(name for name, kind in (MODELS | PAIRED_MODELS).items() if issubclass(kind, ABLE[method]))
+        raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")
+    if dim:
+        for item in (model, *fields_of(model)):
+            item.set_params(dim=dim)
+    if output is not None:
+        check_output(output, overwrite, *source, saved, *also_read)
+    data = open_input(source, running.reading, fields_of(model)[0].layout_, output=output)
+    with running.started():
+        yield model, data
+    if output is not None:
+        running.say(f"Wrote {shown(output)}")
+
+
+def _dataset(result: Any, name: str, *dims: str) -> Any:
+    """A result as a Dataset, with these names where the input had none to give."""
+    import xarray as xr
+
+    if isinstance(result, xr.Dataset):
+        return result
+    return xr.Dataset({name: result if isinstance(result, xr.DataArray) else (("sample", *dims), result)})
+
+
+@command
+def transform(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    second: Second,
+    modes: Modes,
+    running: Running,
+    method: Annotated[str | None, typer.Option(help="'bartlett' or 'ten_berge' for fa, 'map' for ica.")] = None,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each row's scores, as `scores`, or for two fields `scores_x` and `scores_y`."""
+    from scalable_fa.models.paired.results import as_one
+
+    with opened("transform", saved, source, output, overwrite, dim, running, *second.files) as (model, data):
+        fields = fields_of(modes.of(model))
+        inputs = [data]
+        if second.given:
+            second.check(len(fields) == 2, f"A {type(model).__name__} model")
+            inputs.append(second.open(source, running, model.dim, output, fields[1].layout_))
+        scores = [
+            _dataset(field.transform(item, method), "scores", "component")
+            for field, item in zip(fields, inputs, strict=False)
+        ]
+        sfa.write(as_one(*scores) if len(fields) == 2 else scores[0], output, overwrite)
+
+
+@command
+def impute(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    running: Running,
+    std: Annotated[bool, typer.Option("--std", help="Also write the predictive deviation, as NAME_std.")] = False,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the input with its gaps filled."""
+    with opened("impute", saved, source, output, overwrite, dim, running) as (model, data):
+        result = model.impute(data, std)
+        if std:
+            filled, spread = (_dataset(item, "values", "feature") for item in result)
+            if taken := [f"{name}_std" for name in spread if f"{name}_std" in filled]:
+                raise ValueError(f"--std would replace the input's own {taken[0]!r}. Rename that, or leave out --std.")
+            result = filled.assign({f"{name}_std": item for name, item in spread.items()})
+        sfa.write(result, output, overwrite)
+
+
+@command
+def score(
+    saved: Saved,
+    source: Input,
+    running: Running,
+    output: Annotated[
+        str | None, typer.Option("--output", "-o", help="Write each row's, as the variable `log_likelihood`.")
+    ] = None,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Print the mean log-likelihood of a row, or write each row's."""
+    with opened("score", saved, source, output, overwrite, dim, running) as (model, data):
+        if output is None:
+            typer.echo(model.score(data))
+        else:
+            sfa.write(_dataset(model.score_samples(data), "log_likelihood"), output, overwrite)
+
+
+@command
+def monitor(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    running: Running,
+    reference: Annotated[
+        str | None, typer.Option(metavar="INPUT", help="Healthy rows, by which the p-values are calibrated.")
+    ] = None,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write how unusual each row is, as `t2`, `spe` and `p_value`."""
+    with opened("monitor", saved, source, output, overwrite, dim, running, reference) as (model, data):
+        healthy = reference and open_input([reference], running.reading | {"sel": None}, model.layout_, output=output)
+        sfa.write(model.monitor(data, healthy), output, overwrite)
+
+
+@command
+def contributions(
+    saved: Saved, source: Input, output: Output, running: Running, dim: Dims = None, overwrite: Overwrite = False
+) -> None:
+    """Write each entry's standardised residual, which tells the features that make a row unusual."""
+    with opened("monitor", saved, source, output, overwrite, dim, running) as (model, data):
+        sfa.write(model.contributions(data), output, overwrite)
+
+
+@command
+def predict(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    running: Running,
+    proba: Annotated[bool, typer.Option("--proba", help="Write each cluster's `probability` instead.")] = False,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each row's likeliest cluster under a mixture, as the variable `cluster`."""
+    with opened("predict", saved, source, output, overwrite, dim, running) as (model, data):
+        result = (
+            _dataset(model.predict_proba(data), "probability", "cluster")
+            if proba
+            else _dataset(model.predict(data), "cluster")
+        )
+        sfa.write(result, output, overwrite)
+
+
+@command
+def remove(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    exclude: Annotated[
+        list[str], typer.Option(metavar="NUMBERS", help="Source numbers to remove, such as 0,3; may be repeated.")
+    ],
+    running: Running,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the input without some of its ICA sources."""
+    pieces = [piece.strip() for text in exclude for piece in text.split(",")]
+    with opened("remove", saved, source, output, overwrite, dim, running) as (model, data):
+        sfa.write(
+            model.remove(data, [int(piece) if piece.isdecimal() else piece for piece in pieces]),
+            output,
+            overwrite,
+        )

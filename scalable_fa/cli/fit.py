@@ -1,0 +1,95 @@
+"""`demo`, `fit` and `plan`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Annotated, Any
+
+import typer
+
+import scalable_fa as sfa
+from scalable_fa.cli.flags import NAMED_WEIGHTS, Input, Output, Overwrite, SampleWeight, Settings, command, row_weights
+from scalable_fa.cli.inputs import Second, open_input
+from scalable_fa.cli.run import NOT_CONVERGED, Running
+
+
+def check_output(output: str, overwrite: bool, *inputs: Any, is_model: bool = False) -> None:
+    """Find a bad output before the work. A model is a Zarr store, whatever its name."""
+    from scalable_fa.data.output import publication, writer
+    from scalable_fa.data.output.guard import check_apart
+
+    check_apart(output, *inputs)
+    check = publication.check_output if is_model else writer.check_result
+    check(output, overwrite)
+
+
+def _fields(
+    source: list[str],
+    settings: Settings,
+    second: Second,
+    running: Running,
+    weights: Any = None,
+    output: str | None = None,
+) -> list[Any]:
+    """The one or two inputs of a fit."""
+    second.check(settings.paired, f"--model {settings.model}")
+    first = open_input(source, running.reading, weights=weights, output=output)
+    return [first, second.open(source, running, settings.dim, output)] if settings.paired else [first]
+
+
+@command
+def demo(rows: Annotated[int, typer.Option(min=1000, help="Rows of planted data.")] = 655_360) -> None:
+    """Fit four models to a planted store and one to real data, and show what to try next."""
+    from scalable_fa.cli.demo import run
+
+    run(rows)
+
+
+@command
+def fit(
+    source: Input,
+    output: Output,
+    settings: Settings,
+    second: Second,
+    running: Running,
+    sample_weight: SampleWeight = None,
+    checkpoint: Annotated[str | None, typer.Option(metavar="DIR", help="Keep progress here; a rerun resumes.")] = None,
+    overwrite: Overwrite = False,
+    keep_rows: Annotated[
+        bool, typer.Option("--keep-rows", help="Also save a summary from which the rows could be recovered.")
+    ] = False,
+) -> None:
+    """Fit a model and save it."""
+    from scalable_fa.data.locations import shown
+    from scalable_fa.models.results.sheets import overview_sheet
+
+    model = settings.estimator()
+    weights = None if settings.feature_weights in NAMED_WEIGHTS else settings.feature_weights
+    check_output(
+        output, overwrite, *source, *second.files, checkpoint, sample_weight, weights, settings.init, is_model=True
+    )
+    of_rows = row_weights(sample_weight)
+    fields = _fields(source, settings, second, running, of_rows, output)
+    with running.started():
+        model.fit(*fields, sample_weight=of_rows, checkpoint=checkpoint)
+    model.save(output, overwrite, keep_rows=keep_rows)
+    running.say(f"{overview_sheet(model).as_text(0)}\nSaved to {shown(output)}")
+    if not model.converged_:
+        raise typer.Exit(NOT_CONVERGED)
+
+
+@command
+def plan(
+    source: Input,
+    settings: Settings,
+    second: Second,
+    running: Running,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Predict the solver, passes and peak memory of a fit, from metadata alone."""
+    model = settings.estimator()
+    fields = _fields(source, settings, second, running)
+    with running.started():
+        found = sfa.plan(model, *fields)
+    typer.echo(json.dumps(dataclasses.asdict(found), indent=2) if as_json else found)

@@ -1,0 +1,113 @@
+"""`info`, `export` and `report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import scalable_fa as sfa
+from scalable_fa.cli.fit import check_output
+from scalable_fa.cli.flags import Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights
+from scalable_fa.cli.inputs import fields_of, open_input
+from scalable_fa.cli.run import Running
+
+Training = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[INPUT]...", help="The training data, for scores, and for the fit of an FA with gaps."),
+]
+
+
+@command
+def info(
+    saved: Saved,
+    running: Running,
+    source: Training = None,
+    sample_weight: SampleWeight = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    cutoff: Annotated[float, typer.Option(help="Leave smaller loadings blank.")] = 0.1,
+    standard_errors: Annotated[bool, typer.Option("--standard-errors", help="fa: give them too.")] = False,
+) -> None:
+    """Describe a saved model."""
+    from scalable_fa.cli import record
+
+    model = sfa.load(saved)
+    assessed = isinstance(model, sfa.FactorAnalysis) and not as_json
+    if not assessed and (source or standard_errors):
+        raise ValueError("INPUT and --standard-errors are for the text about a factor analysis. Leave them out.")
+    if not assessed:
+        typer.echo(record.as_json(model) if as_json else model.summary(cutoff=cutoff))
+        return
+    weights = row_weights(sample_weight)
+    data = open_input(source, running.reading, model.layout_, weights) if source else None
+    with running.started():
+        typer.echo(model.summary(data, weights, cutoff=cutoff, standard_errors=standard_errors))
+
+
+@command
+def export(
+    saved: Saved,
+    output: Annotated[
+        str, typer.Option("--output", "-o", help="A .nc file, with --kind also .csv or .parquet; or else Zarr.")
+    ],
+    modes: Modes,
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            help="Write only patterns: component, regression, correlation, mean, homogeneous or heterogeneous."
+        ),
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a model's fitted quantities, or its patterns, with their coordinates."""
+    from scalable_fa.data.locations import shown
+
+    model = modes.of(sfa.load(saved))
+    check_output(output, overwrite, saved)
+    sfa.write(model.to_dataset() if kind is None else _patterns(model, kind), output, overwrite)
+    typer.echo(f"Wrote {shown(output)}")
+
+
+def _patterns(model: Any, kind: str) -> Any:
+    """A model's patterns as one Dataset. Those of an input that had no name are called `patterns`."""
+    import xarray as xr
+
+    from scalable_fa.models.paired.results import as_one
+
+    found = [field.patterns(kind) for field in fields_of(model)]
+    named = [item if isinstance(item, xr.Dataset) else item.to_dataset(name=item.name or "patterns") for item in found]
+    return (as_one(*named) if len(named) == 2 else named[0]).assign_attrs(kind=kind)
+
+
+@command
+def report(
+    saved: Saved,
+    output: Output,
+    running: Running,
+    source: Training = None,
+    sample_weight: SampleWeight = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write one self-contained HTML page about a model."""
+    from scalable_fa.data.output.guard import check_apart
+
+    model = sfa.load(saved)
+    weights = row_weights(sample_weight)
+    data = open_input(source, running.reading, fields_of(model)[0].layout_, weights) if source else None
+    if "://" not in output:  # which `report` itself refuses
+        check_apart(output, saved, source, sample_weight, data)
+        _check_page(Path(output).expanduser())
+    with running.started():
+        sfa.report(model, output, overwrite=overwrite, X=data, sample_weight=weights)
+    typer.echo(f"Wrote {output}")
+
+
+def _check_page(path: Path) -> None:
+    if not path.is_file():
+        return
+    with path.open("rb") as stream:
+        start = stream.read(1024).lower()
+    named = path.resolve().suffix.lower() in (".html", ".htm")
+    if start and not named and not start.lstrip().startswith((b"<!doctype html", b"<html")):
+        raise ValueError(f"{path} exists and is not an HTML page, so it is never overwritten. Choose another path.")

@@ -1,0 +1,81 @@
+"""`update`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from scalable_fa.cli.flags import Input, Settings, command
+from scalable_fa.cli.inputs import as_path
+from scalable_fa.cli.run import NOT_CONVERGED, Running
+
+if TYPE_CHECKING:
+    from scalable_fa.operations.update import Outcome
+
+
+@command
+def update(
+    source: Input,
+    state: Annotated[str, Option(metavar="DIR", help="Where the model is kept, as DIR/latest.zarr.")],
+    settings: Settings,
+    running: Running,
+    holdback: Annotated[int, Option(metavar="ROWS", help="Leave this many of the newest rows for later.")] = 0,
+    frozen: Annotated[bool, Option("--frozen", help="Keep the model, and only score the new rows.")] = False,
+    score: Annotated[bool, Option("--score", help="Score the new rows before folding them in.")] = False,
+    rebuild: Annotated[bool, Option("--rebuild", help="Start again from the first row.")] = False,
+    keep_rank: Annotated[
+        int | None,
+        Option(help="pca, ppca: keep only so many directions. Default, where all do not fit: 8 a component."),
+    ] = None,
+    half_life: Annotated[
+        float | None, Option(metavar="ROWS", help="A row's weight halves with every so many newer rows.")
+    ] = None,
+    start_from: Annotated[
+        str | None, Option(metavar="MODEL", help="For a new state: a saved model to score with, or to go on from.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print what was done as JSON.")] = False,
+) -> None:
+    """Fold the new rows of a growing input into a PCA, PPCA or FA model."""
+    from scalable_fa.operations import update as operation
+
+    estimator = settings.estimator()
+    with running.started():
+        outcome = operation.update(
+            estimator,
+            as_path(source),
+            state,
+            holdback=holdback,
+            frozen=frozen,
+            score=score,
+            rebuild=rebuild,
+            keep_rank=keep_rank,
+            half_life=half_life,
+            start_from=start_from,
+            **running.reading,
+        )
+    if as_json:
+        typer.echo(json.dumps(dataclasses.asdict(outcome), indent=2))
+    else:
+        running.say("\n".join(_lines(outcome, f"{state.rstrip('/')}/{operation.LATEST}")))
+    if outcome.published and not outcome.published["converged"]:
+        raise typer.Exit(NOT_CONVERGED)
+
+
+def _lines(outcome: Outcome, latest: str) -> Iterator[str]:
+    if scored := outcome.scored:
+        yield f"Scored {scored['rows_scored']:,} rows into {scored['path']}"
+    if record := outcome.published:
+        yield f"Added {record['rows_added']:,} rows, {record['rows']:,} in all. Published {latest}"
+        if record["approximate"]:
+            yield "The model is approximate, as the state keeps only the leading directions. --rebuild makes it exact."
+        if record["drift"]:
+            yield f"The subspace turned by {record['drift']['subspace_degrees']:.3g} degrees."
+    if not (scored or record):
+        yield f"No new rows. The model holds {outcome.rows:,}."
+    if outcome.held_back:
+        yield f"{outcome.held_back:,} rows are held back."

@@ -1,0 +1,1 @@
+"""Finding, matching and selecting by label."""

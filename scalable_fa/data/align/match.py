@@ -1,0 +1,156 @@
+"""Matching new data to a model's features by label."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+
+import cftime
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.coordinates import along, matching_role, positions, same_values
+from scalable_fa.data.cf import grids
+from scalable_fa.data.cf.conventions import is_time, labels_of, listing
+from scalable_fa.data.cf.units import same_units
+from scalable_fa.data.layout import Field, Layout
+
+# Scalar coordinates that tell when a sample was taken or which run it is from. New data is expected to differ in them.
+OCCASIONS = re.compile(
+    r"(^|_)(time|date|year|month|season|day|dayofyear|hour|step|lead|leadtime|reftime|forecast|init"
+    r"|member|ens|ensemble|realization|realisation|run|variant|expver|sample|trial|epoch)(_|$)"
+)
+
+
+def match(expected: Layout, found: Layout, who: str) -> Array | None:
+    """For each expected feature, its column in the found layout; None where that is the same order."""
+    if found.kind == "array" and not (found.numbered or found.coords.variables) and found.width == expected.width:
+        return None  # there are no labels to go by
+    if "array" in (expected.kind, found.kind):
+        order = _match_columns(expected, found, who)
+    else:
+        spans = {field.name: (field, span.start) for field, span in found.spans()}
+        field_orders = []
+        for field in expected.fields:
+            if len(expected.fields) == len(found.fields) == 1:
+                other, start = found.fields[0], 0
+            elif field.name in spans and len(spans) == len(expected.fields):
+                other, start = spans[field.name]
+            else:
+                names = (listing(field.name for field in layout.fields) for layout in (expected, found))
+                raise ValueError("{} has the variables {}, but the data has {}.".format(who, *names))
+            field_orders.append(start + _match_field(expected, field, found, other))
+        order = np.concatenate(field_orders)
+    return None if (order == np.arange(len(order))).all() else order
+
+
+def _match_columns(expected: Layout, found: Layout, who: str) -> Array:
+    wanted, given = expected.labels_against(found.column_labels()), found.labels_against(expected.column_labels())
+    labelled = wanted is not None and given is not None
+    if expected.width != found.width:
+        detail = (
+            f" Those that differ: {listing(wanted.symmetric_difference(given, sort=False))}."
+            if wanted is not None and labelled
+            else ""
+        )
+        raise ValueError(
+            f"X has {found.width} features, but {who} is expecting {expected.width} features as input.{detail}"
+        )
+    if wanted is None or given is None:
+        return np.arange(expected.width)
+    return positions(wanted, given, "The feature names should match those that were passed during fit")
+
+
+def _match_field(expected: Layout, field: Field, found: Layout, other: Field) -> Array:
+    name = "the data" if other.name is None else repr(other.name)
+    units = [str(item.attrs.get("units", "")).strip() for item in (field, other)]
+    if all(units) and not same_units(*units):
+        raise ValueError(
+            f"The model was fitted in units {units[0]!r}, but {name} has units {units[1]!r}. Convert it first."
+        )
+    complaint = f"The grid of {name} is not the model's"
+    sizes = [dict(zip(item.dims, item.shape, strict=True)) for item in (field, other)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(f"{complaint}: it has dimensions {sizes[1]} where the model has {sizes[0]}. Regrid it first.")
+    takes = {}
+    for dim, size in sizes[0].items():
+        _, takes[dim] = along(expected.coords, found.coords, dim, complaint) or (dim, np.arange(size))
+        if len(np.unique(takes[dim])) < size:
+            raise ValueError(f"{complaint}: the model has a place twice along {dim!r}, and the data has it once.")
+    measures = grids.measures(field.attrs.get("cell_measures", "")).values()
+    for key, coordinate in expected.coords_of(field).items():  # such as the latitudes of a curvilinear grid
+        if key in found.coords and key not in (*takes, *measures) and coordinate.ndim:
+            theirs = found.coords[key].variable
+            comparable = set(theirs.dims) == set(coordinate.dims)
+            theirs = theirs.isel(takes, missing_dims="ignore").transpose(*coordinate.dims) if comparable else theirs
+            if comparable and not same_values(key, coordinate.variable, theirs):
+                raise ValueError(f"{complaint}: its coordinate {key!r} differs. Regrid it first.")
+    columns = np.arange(other.size).reshape(other.shape).transpose([other.dims.index(dim) for dim in field.dims])
+    return np.ravel(columns[np.ix_(*takes.values())])
+
+
+def is_occasion(layout: Layout, name: Hashable) -> bool:
+    """Whether a scalar coordinate tells when the samples were taken, or which run they are from."""
+    scalar = layout.coords.variables[name]
+    described = f"{name}_{scalar.attrs.get('standard_name', name)}".lower()
+    timed = is_time(layout.coords, name) or scalar.dtype.kind == "m" or isinstance(scalar.values[()], cftime.datetime)
+    return timed or bool(OCCASIONS.search(described)) or str(name) == "number"
+
+
+def differing_scalars(expected: Layout, dataset: xr.Dataset) -> tuple[str, ...]:
+    """A warning for each scalar coordinate, such as a pressure level, at which the data is not where the model was."""
+    doubts = []
+    for name, ours in expected.coords.variables.items():
+        if ours.ndim or name not in dataset.coords or grids.is_grid_mapping(name, ours):
+            continue
+        theirs = dataset[name].variable
+        if theirs.ndim > 1 or is_occasion(expected, name):
+            continue
+        if not same_values(name, ours.set_dims(dict(theirs.sizes)), theirs):
+            doubts.append(
+                f"The model was fitted at {name}={listing(labels_of(ours))}, but the data is at "
+                f"{name}={listing(labels_of(theirs).unique())}. If that is meant, drop the coordinate {name!r}."
+            )
+    return tuple(doubts)
+
+
+def named_columns(expected: Layout, columns: pd.Index) -> Array | None:
+    """For each feature of a Dataset or a grid, its column in a table; None if the columns do not name the features.
+
+    They name them by a level for each dimension, as `stack` and `unstack` give, or as `Layout.feature_index` does.
+    """
+    complaint = "The columns are not the model's features"
+    dims = {dim for field in expected.fields for dim in field.dims}
+    if isinstance(columns, pd.MultiIndex) and dims and dims <= set(columns.names):
+        return np.concatenate([_stacked_columns(expected, field, columns, complaint) for field in expected.fields])
+    if columns.dtype.kind in "iuf" or not columns.is_unique:
+        return None
+    names = expected.feature_index()
+    if isinstance(columns, pd.MultiIndex) or not names.isin(columns).any():
+        return None
+    return positions(names, columns, complaint)
+
+
+def _stacked_columns(expected: Layout, field: Field, columns: pd.MultiIndex, complaint: str) -> Array:
+    chosen = np.arange(len(columns))
+    for level, name in enumerate(columns.names):
+        if name not in field.dims and field.name in columns.levels[level]:
+            chosen = np.flatnonzero(columns.get_level_values(level) == field.name)
+    codes, takes, shape = [], [], []
+    for dim, size in zip(field.dims, field.shape, strict=True):
+        code, labels = pd.factorize(columns.get_level_values(dim)[chosen])
+        role = matching_role(dim, expected.coords[dim]) if dim in expected.coords.indexes else None
+        wanted = expected.coords.indexes.get(dim, pd.RangeIndex(size))
+        takes.append(positions(wanted, labels, f"{complaint} along {dim!r}", role))
+        codes.append(code)
+        shape.append(len(labels))
+    grid = np.full(shape, -1)
+    grid[tuple(codes)] = chosen if codes else chosen[0]
+    if not len(chosen) == (grid >= 0).sum() == grid.size == field.size:
+        raise ValueError(
+            f"{complaint}: {field.name or 'the grid'} needs one column for each of its {field.size} cells, and the "
+            f"table has {len(chosen)}."
+        )
+    return np.ravel(grid[np.ix_(*takes)])

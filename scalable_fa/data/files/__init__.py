@@ -1,0 +1,1 @@
+"""From paths, globs and URLs to one lazy dataset."""

@@ -1,0 +1,224 @@
+"""Paths, globs and URLs as lazy arrays."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from scalable_fa.data.addresses import redacted
+from scalable_fa.data.align.selection import Selection, checked, select_labels
+from scalable_fa.data.cf.conventions import is_time
+from scalable_fa.data.files.concatenation import Files, same_labels
+from scalable_fa.data.files.join import join_arrays, join_datasets
+from scalable_fa.data.formats import hdf5
+from scalable_fa.data.formats.datasets import numbered_dataset
+from scalable_fa.data.formats.decoding import Reading
+from scalable_fa.data.formats.netcdf import open_netcdf
+from scalable_fa.data.formats.npy import open_npy
+from scalable_fa.data.formats.objects import is_lazy_table, with_dimensions
+from scalable_fa.data.formats.source import Source, check_regular, lazily
+from scalable_fa.data.formats.tables.sources import as_array, open_tables, table_files
+from scalable_fa.data.formats.tables.streams import LazyTable
+from scalable_fa.data.formats.zarr_groups import open_zarr, open_zipped
+from scalable_fa.data.locations import Place, can_list, find, is_path, is_zarr, shown
+from scalable_fa.engine.budget.sizes import bounded, listed
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def open_data(
+    path: Paths,
+    variables: str | Sequence[str] | None = None,
+    storage_options: dict[str, Any] | None = None,
+    *,
+    concat_dim: str | None = None,
+    missing_value: float | Sequence[float] | None = None,
+    valid_range: bool = True,
+    sel: Selection | None = None,
+    index: str | Sequence[str] | None = None,
+    header: int | None = None,
+) -> xr.Dataset | xr.DataArray | da.Array:
+    """Open Zarr, NetCDF, HDF5, AnnData, `.npy`, CSV or Parquet data lazily, as something that any model can fit.
+
+    Parameters
+    ----------
+    path : path, glob or fsspec URL, or a list of them
+        It may go on into a file, as in "session.nwb/acquisition/lfp/data". A list is joined in the order given. The
+        files of a glob are joined by their coordinates or, where they are bare arrays, by rows in the natural order
+        of their names ("2.npy" comes before "10.npy"). So are tables, and the files in a folder of Parquet files.
+    variables : str or list of str, optional
+        The variables, columns or AnnData layers to keep. By default all; a fit leaves out flags that are not named.
+    storage_options : dict, optional
+        Settings for the fsspec file system of a URL, such as credentials. They are never saved or logged.
+    concat_dim : str, optional
+        Join the files along this dimension in the order of their names, whatever its coordinate says.
+    missing_value : number or list of numbers, optional
+        A stored code that means missing, such as -9999, beside any that the file declares.
+    valid_range : bool, default True
+        Whether values outside a variable's `valid_range`, `valid_min` or `valid_max` are gaps.
+    sel : dict, optional
+        The part to use, by label, such as `{"level": 500, "lat": slice(20, 60), "time": "1990:1999"}`. Only the chunks
+        that hold it are read. A key is a dimension, or any coordinate along one. A single label removes its dimension,
+        unless that is time. A range includes its ends, in whichever order the coordinate runs, and may be open. A list,
+        or text with commas, takes several. A partial date stands for all of its year, month or day. Longitudes go from
+        west to east in either convention, and are renumbered to rise where they cross the grid's seam.
+    index : str or list of str, optional
+        The columns of a table that label its rows, and are not fitted. R's and pandas' own row names always do.
+    header : int, optional
+        The line of a CSV file that names its columns, counted from 1; or 0 if none does. By default it is found.
+
+    Returns
+    -------
+    xarray.Dataset, xarray.DataArray or dask.array.Array
+        A decoded Dataset, with NaN for gaps; for a table, a DataArray along `row` and `feature`; or a Dask array for
+        bare arrays of up to two dimensions. Values are read only when something is computed, except that a CSV file
+        is parsed now, once, into scratch.
+
+    Raises
+    ------
+    FileNotFoundError
+        If nothing matches `path`.
+    ValueError
+        If a file is of another format, a variable or label is not there, or the files cannot be joined.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import numpy as np
+    >>> import scalable_fa as sfa
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.save(f"{folder}/day1.npy", np.zeros((100, 8)))
+    ...     np.save(f"{folder}/day2.npy", np.ones((50, 8)))
+    ...     sfa.open_data(f"{folder}/day*.npy").shape
+    (150, 8)
+    """
+    if not is_path(path):
+        raise TypeError(f"open_data needs a path, a glob, a URL or a list of them, not {redacted(repr(path))}.")
+    reading = reading_of(variables, missing_value, valid_range, index, header)
+    sel = checked(sel)
+    places = find(path, storage_options)
+    tables = table_files(places)
+    if repeated := [name for name, count in Counter(map(str, tables or places)).items() if count > 1]:
+        raise ValueError(f"{repeated[0]} is among the files more than once. Give each once.")
+    if tables:
+        return _table(tables, reading, concat_dim, sel)
+    if reading.index or header is not None:
+        raise ValueError(f"index (--index) and header are for CSV and Parquet tables, and {shown(path)} is not one.")
+    opened: dict[str, Any] = {str(place): open_one(place, reading) for place in places}
+    if all(isinstance(item, xr.Dataset) for item in opened.values()):
+        return _joined(opened, reading, concat_dim, sel, in_order=isinstance(path, list | tuple))
+    if sel:
+        raise ValueError(f"{shown(path)} is a bare array and has no labels to select by. Leave out sel (--sel).")
+    if reading.variables or concat_dim is not None:
+        unwanted = "the variable names" if reading.variables else "concat_dim, as its files are joined by rows"
+        raise ValueError(f"{shown(path)} is a bare array and has no variables or dimensions. Leave out {unwanted}.")
+    joined = join_arrays(opened)
+    array = lazily(joined) if isinstance(joined, Source) else joined
+    return numbered_dataset({"values": array}) if array.ndim > 2 and _is_hdf5(places[0]) else array
+
+
+def _table(files: list[Place], reading: Reading, concat_dim: str | None, sel: Selection) -> xr.DataArray:
+    if concat_dim is not None:
+        raise ValueError("Tables are joined by rows. Leave out concat_dim.")
+    if "row" in sel and "row" not in reading.index:
+        raise ValueError("A table's rows are selected by a column of labels. Name it in both index and sel.")
+    table = open_tables(files, reading)
+    return select_labels(table.to_dataset(name="values"), sel)["values"].rename(None) if sel else table
+
+
+def _joined(files: Files, reading: Reading, concat_dim: str | None, sel: Selection, in_order: bool) -> xr.Dataset:
+    """The selected part of some files. Where they share a grid, each is cut first, which reads less."""
+    shared = {name: wanted for name, wanted in sel.items() if name != concat_dim and _same_in_all(files, name)}
+    if shared:
+        files = {path: select_labels(dataset, shared) for path, dataset in files.items()}
+    joined = join_datasets(files, reading.variables, concat_dim, in_order)
+    # A name that the chosen variables lack is among the rest, to be refused.
+    rest = {name: wanted for name, wanted in sel.items() if name not in shared or name not in joined.coords}
+    return select_labels(joined, rest) if rest else joined
+
+
+def _same_in_all(files: Files, dim: str) -> bool:
+    first, *others = files.values()
+    labelled = all(dim in dataset.indexes for dataset in files.values()) and not is_time(first, dim)
+    return bool(others) and labelled and all(same_labels(first, dataset, dim) for dataset in others)
+
+
+def reading_of(
+    variables: str | Sequence[str] | None, missing_value: Any, valid_range: bool, index: Any, header: Any
+) -> Reading:
+    """Check the arguments that say how to read."""
+    if missing_value is not None and np.asarray(bounded(missing_value, "missing_value")).dtype.kind not in "iuf":
+        raise ValueError(f"missing_value must be a number or a list of numbers, not {missing_value!r}.")
+    if not isinstance(valid_range, bool | np.bool_):
+        raise ValueError(f"valid_range must be True or False, not {valid_range!r}. The range itself is the file's.")
+    if header is not None and not (isinstance(header, int | np.integer) and header >= 0):
+        raise ValueError(f"header must be the number of a line, from 1, or 0 for none; not {header!r}.")
+    return Reading(
+        _names(variables), missing_value, valid_range, _names(index), None if header is None else int(header)
+    )
+
+
+def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else () if given is None else tuple(listed(given, "A list of names"))
+
+
+def open_one(place: Place, reading: Reading) -> xr.Dataset | Source:
+    """One store or file: a Dataset, or a bare array."""
+    check_regular(place)
+    return _opener(place)(place, reading)
+
+
+def _opener(place: Place) -> Callable[[Place, Reading], xr.Dataset | Source]:
+    if is_zarr(place.files, place.path):
+        return open_zarr
+    if can_list(place.files, place.path) and place.files.isdir(place.path):
+        raise ValueError(
+            f"The folder {place} is not a Zarr store, or not a finished one, and holds no Parquet files. For other "
+            "files in it, use a glob."
+        )
+    if table_files([place]):
+        raise ValueError(f"{place} is a table, and cannot be joined to files of other kinds.")
+    if place.path.lower().endswith((".xlsx", ".xls", ".ods", ".sav", ".dta")):
+        raise ValueError(f"{place} is in another program's own format. Export it as CSV or Parquet.")
+    if _is_hdf5(place):
+        return _open_hdf5_or_netcdf
+    by_suffix = {".npy": open_npy, ".zip": open_zipped, ".h5ad": hdf5.open_h5ad}
+    return by_suffix.get(os.path.splitext(place.path)[1].lower(), open_netcdf)  # noqa: PTH122
+
+
+def _is_hdf5(place: Place) -> bool:
+    return place.path.lower().endswith(hdf5.SUFFIXES)
+
+
+def _open_hdf5_or_netcdf(place: Place, reading: Reading) -> xr.Dataset | Source:
+    """A NetCDF-4 file is an HDF5 file, and may be named like one. So a whole file is first tried as NetCDF."""
+    if not place.inner and not place.path.lower().endswith(".nwb"):
+        with suppress(ValueError):
+            dataset = open_netcdf(place, reading)
+            if set(reading.variables) <= set(dataset.data_vars):
+                return dataset
+    return hdf5.open_hdf5(place, reading)
+
+
+def is_tabular(path: Paths) -> bool:
+    """Whether a path leads to CSV or Parquet files."""
+    return bool(table_files(find(path)))
+
+
+def as_input(data: Any, columns: Sequence[str] = ()) -> Any:
+    """Whatever a user passed as data: opened if it is a path, and with named dimensions if it needs them.
+
+    Of a table that is not yet in memory only some `columns` are read, if any are given.
+    """
+    if is_lazy_table(data):
+        return as_array([LazyTable(data)], Reading(tuple(columns)))
+    if not is_path(data):
+        return with_dimensions(data)
+    return open_data(data, columns if columns and is_tabular(data) else None)

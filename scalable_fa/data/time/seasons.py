@@ -1,0 +1,169 @@
+"""From the samples' labels to the `Design` of a climatology and a trend."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.rows.baseline import Design
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.cf.conventions import plain_labels
+from scalable_fa.data.table import Table
+from scalable_fa.data.time.times import (
+    Labels,
+    Period,
+    find_times,
+    label_names,
+    sample_labels,
+    unspanned_lead,
+    year_length,
+)
+
+HARMONIC = "harmonic"
+HARMONICS = 3
+OF_DATES = ("month", "season", "dayofyear", "hour")
+SEASONS = np.array(["DJF", "MAM", "JJA", "SON"], object)
+ONE_GROUP = ("mean",)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How samples are given their groups and terms in time. It is the same for a fit and for later data.
+
+    Attributes
+    ----------
+    climatology, degree : what was asked for
+    groups : the label of each group
+    unit, calendar : those of the times, as in `Labels`
+    origin, span : the trend is in powers of (time - origin) / span
+    """
+
+    climatology: str | None
+    degree: int
+    groups: tuple[Any, ...] = ()
+    unit: str = ""
+    calendar: str = ""
+    origin: float = 0.0
+    span: float = 1.0
+
+    @property
+    def harmonics(self) -> int:
+        """The number of annual harmonics."""
+        return HARMONICS if self.climatology == HARMONIC else 0
+
+    @property
+    def without_rows(self) -> Design:
+        """The design, for work on sums alone."""
+        terms = (self.harmonics, self.degree, self.origin, self.span)
+        return Design((0,), np.zeros((), int), len(self.groups), np.zeros(()), *terms, self)
+
+    def begun_on(self, table: Table) -> Scheme:
+        """The scheme with the clock of a table, and an origin amid its times."""
+        times = self._times(table)
+        if times is None:
+            return self
+        period = times.period()
+        assert period is not None
+        span = (period.end - period.start) / 2 or 1.0
+        return replace(self, unit=times.unit, calendar=times.calendar, origin=period.middle, span=span)
+
+    def design(self, table: Table, growing: bool = False) -> Design:
+        """The design of a table's rows. If the scheme is `growing`, new groups go after those that it has."""
+        times = self._times(table)
+        if times is not None:
+            self._check_clock(times)
+        codes, labels = self._groups(table, times)
+        known = set(self.groups)
+        new = [label for label in labels if label not in known]
+        if new and not growing:
+            raise ValueError(
+                f"The data has samples whose {self.climatology} is {listing(new)}, which the model's climatology never "
+                f"saw: it has {listing(self.groups)}. Leave those samples out, or fit to a record that covers them."
+            )
+        scheme = replace(self, groups=(*self.groups, *new))
+        numbers = {label: number for number, label in enumerate(scheme.groups)}
+        groups = np.array([numbers[label] for label in labels], np.int32)[codes]
+        design = replace(scheme.without_rows, shape=table.matrix.sample_shape, groups=groups)
+        return replace(design, times=times.numbers.reshape(times.shape)) if times and design.n_terms else design
+
+    def _by_coordinate(self, table: Table) -> bool:
+        return self.climatology not in (None, HARMONIC) and self.climatology in label_names(table)
+
+    def _times(self, table: Table) -> Labels | None:
+        """The samples' times, if they are needed."""
+        by_dates = self.climatology in (*OF_DATES, HARMONIC) and not self._by_coordinate(table)
+        if not (by_dates or self.degree):
+            return None
+        asked = f"climatology={self.climatology!r}" if by_dates else "detrend"
+        times = find_times(table)
+        if times is None:
+            raise ValueError(
+                f"{asked} needs the time of each sample, and the data has none. Give an xarray object with a time "
+                "coordinate along its samples, a DataFrame whose index is dates, or for a table index= (--index) with "
+                "a column of dates such as 2020-01-31."
+            )
+        if by_dates and not times.are_dates:
+            raise ValueError(
+                f"{asked} needs dates, but {times.name!r} holds plain numbers. Decode them, or add a coordinate that "
+                "gives each sample's group, and name that."
+            )
+        if lead := unspanned_lead(table, times):
+            raise ValueError(
+                f"{asked} needs the time at which each sample is valid, but {times.name!r} does not change along "
+                f"{lead!r}. Add it, as with assign_coords(valid_time=data[{times.name!r}] + data[{lead!r}])."
+            )
+        if not np.isfinite(times.numbers).all():
+            raise ValueError(f"{asked} needs the time of each sample, but some of {times.name!r} are missing.")
+        return times
+
+    def _check_clock(self, times: Labels) -> None:
+        if self.degree and (bool(times.calendar), times.unit) != (bool(self.calendar), self.unit):
+            ours, theirs = _clock(self.calendar, self.unit), _clock(times.calendar, times.unit)
+            raise ValueError(
+                f"The model's trend runs on {ours}, but the data's {times.name!r} has {theirs}. Convert it."
+            )
+        days = year_length(times.calendar), year_length(self.calendar)
+        if self.climatology == "dayofyear" and self.calendar and abs(days[0] - days[1]) > 1:
+            raise ValueError(
+                f"The model's days of the year are those of the {self.calendar} calendar, and the data's of the "
+                f"{times.calendar} one. Use xarray's convert_calendar first."
+            )
+
+    def _groups(self, table: Table, times: Labels | None) -> tuple[Array, list[Any]]:
+        """Each sample's place among the sorted labels of the table's groups, and those labels."""
+        if self.climatology in (None, HARMONIC):
+            return np.zeros((), int), list(ONE_GROUP)
+        if self._by_coordinate(table):
+            source = sample_labels(table, self.climatology)
+            values = source.values
+        elif times is not None and self.climatology in OF_DATES:
+            source = times
+            dates: Any = times.values
+            by_season = self.climatology == "season"
+            values = pd.Index(
+                SEASONS[np.asarray(dates.month) % 12 // 3] if by_season else getattr(dates, self.climatology)
+            )
+        else:
+            raise ValueError(
+                f"climatology must be {listing([*OF_DATES, HARMONIC])} or a coordinate of the samples, not "
+                f"{self.climatology!r}. The data's are: {listing(filter(None, label_names(table)))}."
+            )
+        if values.isna().any():
+            raise ValueError(f"Some samples have no {self.climatology!r}. Give each a value, or leave them out.")
+        labels = plain_labels(values)
+        codes, found = pd.factorize(labels if labels.dtype.kind in "biuf" else labels.astype(str), sort=True)
+        return codes.reshape(source.shape), found.tolist()
+
+
+def _clock(calendar: str, unit: str) -> str:
+    return "dates" if calendar else f"numbers in {unit!r}" if unit else "numbers with no units"
+
+
+def period_of(table: Table) -> Period | None:
+    """The span of a table's times, if it has any."""
+    times = find_times(table)
+    return times.period() if times else None

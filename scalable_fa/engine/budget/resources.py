@@ -1,0 +1,117 @@
+"""The memory, threads and scratch that there are to work with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from dask.base import get_scheduler
+from dask.system import CPU_COUNT
+from dask.utils import format_bytes, parse_bytes
+
+from scalable_fa.engine.budget import BASELINE, MIB
+from scalable_fa.engine.budget.limits import memory_limit, running_worker
+from scalable_fa.engine.system.files import free_space, scratch_folder
+
+SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
+
+
+def active_client() -> Any:
+    """The `distributed.Client` that Dask would compute with, or None."""
+    owner = getattr(get_scheduler(), "__self__", None)
+    return owner if hasattr(owner, "scheduler_info") else None
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The memory and threads that there are to work with.
+
+    `memory` and `threads` are those of one process that runs tasks: a worker if there is a `client`, or else this
+    one. `driver_memory` is the budget of this process, where the solver runs.
+    """
+
+    memory: int
+    threads: int
+    driver_memory: int
+    client: Any = None
+    slots: int = 1  # tasks that run at once, over all processes
+    spills: bool = True  # whether what is kept beyond `memory` can go to disk; a worker goes by its own limit
+    scratch_taken: int = 0
+
+    @classmethod
+    def find(cls, local: bool = False) -> Resources:
+        """The resources of the active cluster; or of this machine, if there is none or `local` is set.
+
+        Within a task, this machine is that task's share of its worker.
+        """
+        given = _configured_size("memory", "memory budget", 1)
+        client = None if local else active_client()
+        worker = running_worker()
+        own = given or (int(SHARE * memory_limit()) if worker is None else _share_of(worker))
+        workers = list(client.scheduler_info(n_workers=-1)["workers"].values()) if client else []
+        if not workers:
+            threads = (dask.config.get("num_workers", None) or CPU_COUNT) if worker is None or client else 1
+            return cls(own, threads, own, client, threads)
+        limit = min(SHARE * other["memory_limit"] or own for other in workers)
+        threads = [other["nthreads"] for other in workers]
+        memory = given or max(int(limit), BASELINE + 128 * MIB)
+        spills = all(0 < int(SHARE * other["memory_limit"]) <= 1.01 * memory for other in workers)
+        return cls(memory, max(threads), own, client, sum(threads), spills)
+
+    @property
+    def processes(self) -> float:
+        """How many processes run tasks."""
+        return self.slots / self.threads
+
+    def scratch(self) -> int:
+        """The most disk that a fit may use: as the user has set, or else half of what is free."""
+        given = _configured_size("scratch", "scratch limit", 0)
+        if given is not None:
+            return given
+        if self.client is None:
+            return free_space(scratch_folder()) // 2
+        return min(self.client.run(_free_on_worker, on_error="ignore").values(), default=0) // 2
+
+
+def _share_of(worker: Any) -> int:
+    """The budget of one of a worker's threads."""
+    room = SHARE * (worker.memory_manager.memory_limit or memory_limit()) - BASELINE
+    return BASELINE + max(int(room / worker.state.nthreads), 128 * MIB)
+
+
+def _free_on_worker(dask_worker: Any) -> int:
+    return free_space(dask_worker.local_directory)
+
+
+def _configured_size(name: str, title: str, least: int) -> int | None:
+    """The bytes that the user has set, or None."""
+    setting = dask.config.get(f"scalable_fa.{name}", None)
+    if setting is None:
+        return None
+    try:
+        size = parse_bytes(setting)
+    except (ValueError, AttributeError, OverflowError):
+        size = -1
+    if size < least or isinstance(setting, bool) or setting == "":
+        raise ValueError(f'The {title} {setting!r} is not a size. Give one such as "4GiB".')
+    return size
+
+
+def require_memory(size: int, what: str, remedy: str) -> None:
+    """Refuse to build something that the budget cannot hold."""
+    budget = Resources.find(local=True).memory
+    if BASELINE + size > budget:
+        raise MemoryError(
+            f"{what} takes {format_bytes(size)}, and the memory budget is {format_bytes(budget)}. {remedy}, or "
+            "raise the budget."
+        )
+
+
+@dataclass
+class Room:
+    """The bytes of memory and of scratch that are left for copies. With `disk_first`, memory is used last."""
+
+    memory: float
+    disk: float
+    disk_first: bool = False

@@ -1,0 +1,132 @@
+"""Chunks parked on disk, uncompressed, so that any rows of them are cheap to read."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from scalable_fa.algebra.types import Array
+from scalable_fa.engine.chunks import dense, is_sparse
+from scalable_fa.engine.matrix import Box
+from scalable_fa.engine.system.files import scratch_folder
+
+
+class ScratchFile:
+    """A file with no name, which the system frees when the last chunk in it goes, even after a SIGKILL."""
+
+    def __init__(self, folder: str) -> None:
+        self.stream = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self.size = 0
+        weakref.finalize(self, self.stream.close)
+
+    def transfer(self, call: Any, values: Array, offset: int) -> None:
+        """Fill or store `values` by `os.preadv` or `os.pwritev`, which threads may share and which may stop short."""
+        remaining = values.reshape(-1).view(np.uint8)
+        while len(remaining):
+            done = call(self.stream.fileno(), [remaining], offset)
+            if not done:
+                raise OSError("A scratch file ended early.")
+            remaining = remaining[done:]
+            offset += done
+
+
+class Scratch:
+    """A place for chunks in Dask's temporary directory. `lead` is the axis along which they will be sliced."""
+
+    def __init__(self, lead: int) -> None:
+        self.lead = lead
+        self.folder = scratch_folder()
+        self.lock = threading.Lock()
+        self.current: Any = lambda: None  # a weak reference to the open file, dead at first
+
+    def close(self) -> None:
+        """Free the space now, even if a traceback still holds some chunks."""
+        if (file := self.current()) is not None:
+            file.stream.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scratch, (self.lead,)
+
+    def __call__(self, chunk: Any) -> Any:
+        """Write a chunk to disk, and return the `Parked` that stands for it. Sparse chunks stay in memory."""
+        if is_sparse(chunk) or not chunk.size:
+            return chunk
+        if np.ma.isMaskedArray(chunk):
+            chunk = dense(chunk, np.result_type(chunk.dtype, np.float32))
+        file, offset = self._write([np.ascontiguousarray(np.moveaxis(chunk, self.lead, 0))])
+        return Parked(file, offset, self.lead, chunk.shape, chunk.dtype)
+
+    def park(self, value: Any) -> ParkedObject:
+        """Write the arrays within an object to disk, and return what stands for it."""
+        buffers: list[pickle.PickleBuffer] = []
+        outline = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+        arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+        return ParkedObject(*self._write(arrays), outline, [len(array) for array in arrays])
+
+    def _write(self, arrays: list[Array]) -> tuple[ScratchFile, int]:
+        """Store arrays one after another. Gives the file, and where in it they begin."""
+        try:
+            with self.lock:
+                os.makedirs(self.folder, exist_ok=True)  # noqa: PTH103
+                file = self.current() or ScratchFile(self.folder)
+                self.current = weakref.ref(file)
+                start = file.size
+                file.size += sum(array.nbytes for array in arrays)
+            offset = start
+            for array in arrays:
+                file.transfer(os.pwritev, array, offset)
+                offset += array.nbytes
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot write scratch data in {self.folder}: {error.strerror}. Free space there, point Dask's "
+                "temporary-directory (DASK_TEMPORARY_DIRECTORY) at a larger disk, or raise the memory budget",
+            ) from None
+        return file, start
+
+
+class ParkedObject:
+    """An object whose arrays are in a scratch file. Its pickled `outline` never leaves this process's memory."""
+
+    def __init__(self, file: ScratchFile, offset: int, outline: bytes, sizes: list[int]) -> None:
+        self.file = file
+        self.offset = offset
+        self.outline = outline
+        self.sizes = sizes
+
+    def load(self) -> Any:
+        """The object."""
+        buffers = [np.empty(size, np.uint8) for size in self.sizes]
+        offset = self.offset
+        for buffer in buffers:
+            self.file.transfer(os.preadv, buffer, offset)
+            offset += len(buffer)
+        return pickle.loads(self.outline, buffers=buffers)
+
+
+class Parked:
+    """A chunk in a scratch file."""
+
+    def __init__(self, file: ScratchFile, offset: int, lead: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.file = file
+        self.offset = offset
+        self.lead = lead
+        self.shape = shape
+        self.dtype = dtype
+
+    def __getitem__(self, box: Box) -> Array:
+        side = box[self.lead]
+        rest = self.shape[: self.lead] + self.shape[self.lead + 1 :]
+        values = np.empty((side.stop - side.start, *rest), self.dtype)
+        self.file.transfer(os.preadv, values, self.offset + side.start * values[:1].nbytes)
+        return np.moveaxis(values, 0, self.lead)[(*box[: self.lead], slice(None), *box[self.lead + 1 :])]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as the values, since another process cannot see the file."""
+        return np.asarray, (self[tuple(slice(0, size) for size in self.shape)],)

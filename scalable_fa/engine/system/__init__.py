@@ -1,0 +1,1 @@
+"""The process and its file system: atomic files, locks, BLAS threads and warnings."""

@@ -1,0 +1,98 @@
+"""A model's climatology and trend: from its parameters to a design, and from a fit to its attributes and back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from scalable_fa.algebra.rows.baseline import Baseline, Design
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.table import Table
+from scalable_fa.data.time.seasons import HARMONIC, ONE_GROUP, Scheme
+from scalable_fa.data.time.times import Period, written_time
+from scalable_fa.solvers.passes import FirstPass
+from scalable_fa.solvers.rank import is_integer
+
+if TYPE_CHECKING:
+    from scalable_fa.models.core.model import Model
+
+MOST_DEGREE = 6  # beyond it, powers of time are too alike for their normal equations
+NOTHING_REMOVED = dict.fromkeys(("anomalies_", "climatology_", "trend_"))
+
+
+def scheme_for(model: Any) -> Scheme | None:
+    """What a model's parameters ask to have removed, if anything. It also checks them."""
+    climatology, detrend = model.climatology, model.detrend
+    if not isinstance(climatology, str | None):
+        raise ValueError(
+            f'climatology must be None, "month", "season", "dayofyear", "hour", "harmonic" or the name of a coordinate '
+            f"of the samples, not {climatology!r}."
+        )
+    if not (isinstance(detrend, bool | np.bool_) or (is_integer(detrend) and 0 <= detrend <= MOST_DEGREE)):
+        raise ValueError(f"detrend must be True, False or a degree of at most {MOST_DEGREE}, not {detrend!r}.")
+    return Scheme(climatology, int(detrend)) if climatology is not None or detrend else None
+
+
+def design_for(model: Any, table: Table) -> Design | None:
+    """What a fit of a model to a table regresses its features on, if anything."""
+    scheme = scheme_for(model)
+    return scheme.begun_on(table).design(table, growing=True) if scheme else None
+
+
+def attributes(first: FirstPass, period: Period | None = None) -> dict[str, Any]:
+    """The fitted attributes that say what was removed. The trend counts from the middle of any `period`."""
+    removal = first.removal
+    if removal is None:
+        return NOTHING_REMOVED
+    scheme: Scheme = removal.design.scheme
+    features = first.features
+    coefficients = features.widen(removal.coefficients.values[:, features.present], features.present)
+    waves, powers, levels = np.split(coefficients, [2 * scheme.harmonics, removal.design.n_terms])
+    kept = sorted(np.flatnonzero(removal.seen_groups), key=scheme.groups.__getitem__)
+    origin = period.middle if period and scheme.degree else scheme.origin
+    trend = _powers_about(origin, scheme, powers)
+    levels = levels[kept] + trend[0]
+    trend[0] = levels[0] if scheme.climatology is None else 0 * trend[0]
+    names = [f"{wave} {number + 1}" for number in range(scheme.harmonics) for wave in ("cos", "sin")]
+    description = {
+        "climatology": scheme.climatology,
+        "groups": [*(scheme.groups[number] for number in kept), *names] if scheme.climatology else [],
+        "degree": scheme.degree,
+        "origin": written_time(origin, scheme.calendar) if scheme.degree else "",
+        "origin_number": origin if scheme.degree else 0.0,
+        "unit": scheme.unit,
+        "calendar": scheme.calendar,
+    }
+    return {
+        "anomalies_": description,
+        "climatology_": np.vstack([levels, waves]) if scheme.climatology else None,
+        "trend_": trend if scheme.degree else None,
+    }
+
+
+def _powers_about(origin: float, scheme: Scheme, coefficients: Array) -> Array:
+    """A polynomial in the scheme's powers, from the first on, as one in powers of (time - `origin`), from 0 on."""
+    step = origin - scheme.origin
+    change = np.zeros((scheme.degree + 1, scheme.degree))
+    for old in range(1, scheme.degree + 1):
+        for new in range(old + 1):
+            change[new, old - 1] = math.comb(old, new) * step ** (old - new) / scheme.span**old
+    return change @ coefficients
+
+
+def as_anomalies(model: Model, table: Table) -> Table:
+    """A table in the model's order of features, whose panels have the model's climatology and trend taken from them."""
+    described = model.anomalies_
+    if described is None:
+        return table
+    climatology = described["climatology"]
+    groups = ONE_GROUP if climatology in (None, HARMONIC) else tuple(described["groups"])
+    clock = (described["unit"], described["calendar"], described["origin_number"])
+    design = Scheme(climatology, described["degree"], groups, *clock).design(table)
+    trend = np.zeros((1, model.n_features_in_)) if model.trend_ is None else model.trend_
+    levels, waves = np.split(trend[:1] if model.climatology_ is None else model.climatology_, [len(groups)])
+    baseline = Baseline(design, np.vstack([waves, trend[1:], levels]))
+    return replace(table, matrix=replace(table.matrix, baseline=baseline))

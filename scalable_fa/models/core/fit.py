@@ -1,0 +1,242 @@
+"""The steps of a fit that lie between labelled data and the solvers, which know only column numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.notes import FeatureError, Note
+from scalable_fa.algebra.rows.baseline import Design
+from scalable_fa.algebra.rows.panel import BadValueError
+from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.integrity import doubts_about
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.table import Dims, Table, open_table
+from scalable_fa.data.time.times import Period
+from scalable_fa.data.weights import with_sample_weight
+from scalable_fa.engine.blocks import Tally
+from scalable_fa.engine.budget.limits import running_worker
+from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.engine.system.blas import blas_threads
+from scalable_fa.models.core import anomalies
+from scalable_fa.models.core.checks import check_limit, generator_of
+from scalable_fa.solvers.first_pass.by_rows import Treatment
+from scalable_fa.solvers.passes import Passes
+from scalable_fa.solvers.plan.choice import Setting, choose
+from scalable_fa.solvers.plan.routes import Route, Shape, for_anomalies, for_mean_filling
+from scalable_fa.solvers.problem import Problem, Solution
+
+Fitted: TypeAlias = dict[str, Any]  # fitted attributes by name
+
+ONE_BLAS_THREAD_TO = 512  # features; on small matrices, NumPy's and SciPy's thread pools only get in each other's way
+DOMINANT_SHARE = 0.95  # of the total variance
+DOMINANT_RATIO = 100  # of the variance of one variable's features to that of the others'
+
+
+@dataclass(frozen=True)
+class Input:
+    """A table that is ready to be read: its rows are counted, which may have cost a pass, and have their weights."""
+
+    table: Table
+    passes_spent: int
+
+    @classmethod
+    def of(cls, table: Table, sample_weight: Any) -> Input:
+        """Count a table's rows and attach their weights."""
+        return cls(with_sample_weight(table.with_sizes(), sample_weight), 0 if table.sized else 1)
+
+    @classmethod
+    def open(cls, data: Any, dim: Dims, sample_weight: Any) -> Input:
+        """Open data to fit. `sample_weight` may name one of its columns."""
+        data, sample_weight = parted_from_weights(data, sample_weight)
+        return cls.of(open_table(data, dim), sample_weight)
+
+    @property
+    def shape(self) -> Shape:
+        """Its rows and features."""
+        return self.table.matrix.shape
+
+    def notes(self) -> list[Note]:
+        """What may be wrong with it, as far as its metadata tells."""
+        return [Note(text) for text in (*self.table.doubts, *doubts_about(self.table))]
+
+    @contextmanager
+    def passes(
+        self,
+        routes: list[Route],
+        random_state: Any = 0,
+        saving: AbstractContextManager[Checkpoint] | None = None,
+        layout: Layout | None = None,
+        gaps_possible: bool = False,
+    ) -> Iterator[Passes]:
+        """Passes by the first route that fits the budget. Whatever they hold is freed when the block ends.
+
+        Errors name the features by `layout`, if the table's columns were matched to one. See `Setting` for
+        `gaps_possible`.
+        """
+        matrix = self.table.matrix
+        # Within a task, rows in memory are fitted there and then: the cluster is busy with such tasks.
+        resources = Resources.find(local=matrix.in_memory and running_worker() is not None)
+        setting = Setting(matrix, resources, saving is not None, gaps_possible)
+        strategy = choose(routes, setting)
+        if not self.table.judged_whole:  # an update has its own rules for rows that are still being written
+            self.table.watch.start(matrix)
+        tally = Tally(self.passes_spent, check_unchanged=self.table.watch.check)
+        generator = generator_of(random_state)
+        threads = blas_threads() if matrix.shape[1] <= ONE_BLAS_THREAD_TO else nullcontext()
+        with saving or nullcontext(Checkpoint()) as checkpoint, threads, naming_features(layout or self.table.layout):
+            begun = [route for route in routes if checkpoint.has(route.stage)]
+            if begun and not checkpoint.has(strategy.route.stage):  # another budget or release chose another route
+                with suppress(MemoryError):
+                    strategy = choose(begun, setting)
+            passes = Passes(setting, strategy, checkpoint, tally, generator)
+            try:
+                yield passes
+            finally:
+                passes.let_go()
+
+
+def routes_for(problem: Problem, shape: Shape, missing: str, design: Design | None = None) -> list[Route]:
+    """A problem's routes, if data of this shape can be fitted at all."""
+    if shape[0] == 1:
+        raise ValueError("A fit needs at least 2 samples, but the input has only 1 sample.")
+    check_limit(problem.n_components, min(shape[0], problem.most_components(shape[1])), shape)
+    routes = [for_anomalies(route, shape, design) for route in problem.routes(shape)]
+    return [for_mean_filling(route) if missing == "mean" else route for route in routes]
+
+
+@contextmanager
+def naming_features(layout: Layout) -> Iterator[None]:
+    """Put the features' names into errors that give column numbers."""
+    try:
+        yield
+    except FeatureError as error:
+        raise ValueError(error.args[0].worded(layout.name_of)) from None
+    except BadValueError as error:
+        if layout.kind == "array" and layout.column_labels() is None:
+            raise
+        kind, row, column, remedy = error.args
+        raise BadValueError(kind, row, f"{column} ({layout.name_of(column)})", remedy) from None
+
+
+def as_warnings(notes: Iterable[Note], layout: Layout) -> list[Warning]:
+    """Notes with the features' names put in, each once."""
+    categories = {
+        note.worded(layout.name_of): ConvergenceWarning if note.about_convergence else UserWarning for note in notes
+    }
+    return [category(text) for text, category in categories.items()]
+
+
+def mixed_units(layout: Layout, problem: Problem, treatment: Treatment, weights_given: bool) -> list[Note]:
+    """A note if variables in different units compete in a fit, and the user has done nothing to balance them."""
+    units = layout.units()
+    if len(units) < 2 or treatment.groups is not None or weights_given or not problem.depends_on_scale:
+        return []
+    text = (
+        f"The variables have different units ({', '.join(sorted(units))}), and the largest numbers will dominate "
+        'this fit. Pass standardize="variable" or standardize=True.'
+    )
+    return [Note(text)]
+
+
+def dominant_variable(layout: Layout, problem: Problem, solution: Solution[Any], weights_given: bool) -> list[Note]:
+    """A note if one of three or more variables, or named columns, holds nearly all the variance by its scale alone."""
+    if solution.first.treatment.groups is not None or weights_given or not problem.depends_on_scale:
+        return []
+    columns = layout.column_labels()
+    if layout.kind == "array" and columns is not None and columns.dtype.kind == "O":
+        names = list(columns)
+        sizes = [1] * len(names)
+    else:
+        names = [field.name for field in layout.fields]
+        sizes = [field.size for field in layout.fields]
+    if len(names) < 3:
+        return []
+    features = solution.first.features
+    varying = features.varying
+    owners = np.searchsorted(np.cumsum(sizes), varying, side="right")
+    if len(np.unique(owners)) < 3:
+        return []
+    variance = (features.variance * features.gain**2)[varying]
+    largest = int(np.bincount(owners, variance).argmax())
+    own = variance[owners == largest]
+    share = own.sum() / variance.sum()
+    if share < DOMINANT_SHARE or own.mean() < DOMINANT_RATIO * variance[owners != largest].mean():
+        return []
+    text = (
+        f"The variable {names[largest]!r} holds {share:.1%} of the variance, so the leading components describe "
+        "little else. If it is a date, a count or a code, leave it out; otherwise pass standardize=True."
+    )
+    return [Note(text)]
+
+
+def common_attributes(solution: Solution[Any], layout: Layout, period: Period | None = None) -> Fitted:
+    """The fitted attributes that every model has. `period` is that of the rows, if they have times."""
+    features = solution.first.features
+    present = features.present
+    weight = solution.first.moments.weight
+    return {
+        "layout_": layout,
+        "period_": period and [period.first, period.last],
+        **anomalies.attributes(solution.first, period),
+        "feature_weights_": features.weights,
+        "n_features_in_": layout.width,
+        "mean_": features.widen(features.mean[present], present),
+        "scale_": features.widen(features.scale[present], present),
+        "feature_variance_": features.widen((features.variance * features.gain**2)[present], present),
+        "n_samples_": int(weight) if float(weight).is_integer() else float(weight),
+        **({"weight_scale_": float(solution.first.weight_scale)} if solution.first.treatment.sampling else {}),
+        "solver_": solution.solver,
+        "n_iter_": max(1, int(solution.iterations)),
+        "converged_": bool(solution.converged),
+    }
+
+
+def common_notes(solution: Solution[Any], model_name: str) -> list[Note]:
+    """What the first pass and the solver have to say."""
+    notes = [*solution.first.notes, *solution.notes]
+    if not solution.converged:
+        text = (
+            f"{model_name} had not converged after {solution.iterations} iterations of {solution.solver}. "
+            "Raise max_iter or tol, or ask for fewer components."
+        )
+        notes.append(Note(text, about_convergence=True))
+    return notes
+
+
+def gap_attributes(solution: Solution[Any], bayesian: bool) -> Fitted:
+    """The fitted attributes of a model that can marginalise gaps."""
+    counts = solution.first.observed.count
+    whole_numbers = (counts == np.round(counts)).all()
+    return {"bayesian_": bayesian, "n_observed_": counts.astype(np.int64) if whole_numbers else counts}
+
+
+def lacked_values(model: Any) -> bool:
+    """Whether the rows that a model was fitted to had gaps in the features that it did not mask."""
+    counts = model.n_observed_[~np.isnan(model.mean_)]
+    return bool((counts < model.n_samples_ * (1 - 1e-9)).any())
+
+
+def likelihood_attributes(solution: Solution[Any], model: Factors) -> Fitted:
+    """The fitted attributes of a model that was found by its likelihood. `model` is in its final units and basis."""
+    assert solution.history is not None
+    likelihood = solution.history[-1] if solution.likelihood is None else solution.likelihood
+    fitted = gap_attributes(solution, model.uncertainty is not None) | {
+        "history_": solution.history + solution.log_jacobian,
+        "log_likelihood_": float(likelihood + solution.log_jacobian),
+        "deviation_scale_": 1.0,
+    }
+    if model.uncertainty is not None:
+        widen = partial(solution.first.features.widen, columns=solution.scaling.columns)
+        clusters = slice(None) if len(model.weights) > 1 else 0
+        fitted["loading_mean_"] = widen(model.loadings.mT[clusters])
+        fitted["loading_covariance_"] = widen(model.uncertainty.covariance.transpose(1, 0, 2)[clusters])
+    return fitted

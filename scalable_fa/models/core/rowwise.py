@@ -1,0 +1,167 @@
+"""Running a fitted model's functions over a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.rows.baseline import Baseline
+from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.files.opener import open_data
+from scalable_fa.data.formats.objects import as_part
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.locations import is_path
+from scalable_fa.data.table import Table, match_table, open_table
+from scalable_fa.data.weights import row_values
+from scalable_fa.engine.blocks import Blocks, S
+from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.budget.schedule import Needs, schedule
+from scalable_fa.engine.reader import RowMap
+from scalable_fa.solvers.plan.costs import map_needs
+
+
+def map_rows(
+    table: Table, function: Callable[[Panel], Array], tail: tuple[int, ...], needs: Needs, dtype: Any = None
+) -> Any:
+    """A result for each row: a Dask array if the table is lazy, and otherwise computed here and now."""
+    matrix = table.matrix
+    if not table.sized:
+        mapper = RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs)
+        rows = matrix.parts[0].source
+        rows = (rows if matrix.order is None else rows[:, matrix.order]).rechunk({1: -1})
+        chunks, meta = (
+            (rows.chunks[0], *((size,) for size in tail)),
+            np.empty((0,) * (1 + len(tail)), mapper.dtype),
+        )
+        return rows.map_blocks(
+            mapper.of_block, chunks=chunks, meta=meta, drop_axis=1, new_axis=list(range(1, 1 + len(tail)))
+        )
+    if not table.lazy and matrix.in_memory and matrix.shape[0] <= needs.panel_rows:  # one panel needs no plan
+        return RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs).of_matrix(matrix)
+    resources = Resources.find(local=not table.lazy)
+    # A block of the result is held with the copy that a writer compresses.
+    needs = replace(needs, output=3 * int(np.prod(tail)) * matrix.dtype.itemsize)
+    blocks = Blocks(matrix, schedule(matrix, [needs], resources), resources)
+    return (blocks.map if table.lazy else blocks.collect)(function, tail, needs, dtype)
+
+
+def restoring(
+    table: Table, function: Callable[[Panel], Array], keeps_observed: bool = False
+) -> tuple[Table, Callable[[Panel], Array]]:
+    """A table and a function from its panels to features, such that any baseline is added back to those.
+
+    If the function `keeps_observed` entries, they come back just as they were, even where they have no anomaly.
+    """
+    baseline = table.matrix.baseline
+    if baseline is None:
+        return table, function
+    return replace(table, matrix=replace(table.matrix, baseline=None)), partial(
+        _restored, baseline, function, keeps_observed
+    )
+
+
+def _restored(baseline: Baseline, function: Callable[[Panel], Array], keeps_observed: bool, panel: Panel) -> Array:
+    results = function(baseline.remove(panel, dtype=np.float64))
+    values = results if results.ndim == 2 else results[:, 0]  # the filled values, above their deviations
+    values += baseline.values(panel.index)
+    if keeps_observed:
+        observed = ~np.isnan(panel.values)
+        values[observed] = panel.values[observed]
+        if results.ndim == 3:
+            results[:, 1] = np.where(np.isnan(values), np.nan, np.where(observed, 0 * results[:, 1], results[:, 1]))
+    return results
+
+
+def reduce_rows(table: Table, kernel: Callable[[Panel], S], needs: Needs, label: str) -> S:
+    resources = Resources.find(local=table.matrix.in_memory)
+    return (
+        Blocks(table.matrix, schedule(table.matrix, [needs], resources), resources)
+        .prepared()
+        .reduce(kernel, needs, label)
+    )
+
+
+def open_scores(scores: Any) -> Any:
+    """Scores as they were written or given, with a `component` dimension if they are labelled with one."""
+    if is_path(scores):
+        scores = open_data(scores)
+    if isinstance(scores, xr.Dataset) and "scores" in scores:
+        scores = scores["scores"]
+    if isinstance(scores, xr.DataArray) and "component" in scores.coords and scores["component"].ndim == 0:
+        scores = scores.expand_dims("component", -1)
+    return scores
+
+
+def labelled_components(scores: Any, names: Array) -> Array:
+    """The sorted numbers of the components that scores are labelled with, by number or by `names`; by default all."""
+    count = len(names)
+    if isinstance(scores, xr.DataArray) and "component" in scores.indexes:
+        labels = scores.indexes["component"]
+        if not (labels.is_unique and labels.isin(range(count)).all()):
+            raise ValueError(
+                f"The scores have {len(labels)} components, numbered {listing(labels)}, but the model has {count}, "
+                f"from 0 to {count - 1}."
+            )
+        return np.sort(labels.to_numpy(int))
+    if isinstance(scores, pd.DataFrame) and scores.columns.is_unique and scores.columns.isin(names).all():
+        return np.flatnonzero(np.isin(names, scores.columns))
+    return np.arange(count)
+
+
+def decode_scores(
+    scores: Any, layout: Layout, names: Array, numbers: Array, decode: Callable[[Panel], Array], beside: Any = None
+) -> Any:
+    """Map opened scores to features. `decode` gets those of the components that have these `numbers`, in that order.
+
+    `names` are those of all the components. `beside` is one more value for each row, which comes as a last column.
+    """
+    count = len(numbers)
+    if isinstance(scores, xr.DataArray) and "component" in scores.dims:
+        if scores.sizes["component"] != count:
+            raise ValueError(f"The scores have {scores.sizes['component']} components, but the model has {count}.")
+        expected = open_table(
+            xr.DataArray(np.zeros((1, count)), {"component": numbers}, ("_", "component")), "_"
+        ).layout
+        table = match_table(scores, expected, "the model")
+    else:
+        named = isinstance(scores, pd.DataFrame) and sorted(map(str, scores.columns)) == sorted(names[numbers])
+        table = open_table(scores[names[numbers]] if named else scores)
+        if table.layout.width != count:
+            raise ValueError(f"The scores have {table.layout.width} columns, but the model has {count} components.")
+    dtype = table.matrix.dtype
+    if beside is not None:
+        table = _with_column(table.with_sizes(), beside)
+    values = map_rows(table, decode, (layout.width,), map_needs(layout.width, count), dtype)
+    return (
+        values
+        if table.labels is None
+        else table.without_lent(layout.label(values, table.layout.sample_dims, table.sample_coords()))
+    )
+
+
+def _with_column(table: Table, column: Any) -> Table:
+    matrix = table.matrix
+    values = (
+        np.broadcast_to(column, matrix.sample_shape) if np.isscalar(column) else row_values(table, column, "clusters")
+    )
+    part = as_part(values, "clusters", tuple(range(len(matrix.sample_shape))))
+    order = None if matrix.order is None else np.append(matrix.order, len(matrix.order))
+    return replace(table, matrix=replace(matrix, parts=(*matrix.parts, part), order=order))
+
+
+def squared_error(reconstruct: Callable[[Panel], Array], panel: Panel) -> Array:
+    return (panel.values - reconstruct(panel)) ** 2
+
+
+def row_means(function: Callable[[Panel], Array], panel: Panel) -> Array:
+    values = function(panel)
+    count = (~np.isnan(values)).sum(axis=1)
+    return np.nansum(values, axis=1) / np.where(count, count, np.nan)

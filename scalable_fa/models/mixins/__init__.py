@@ -1,0 +1,1 @@
+"""Abilities that several estimators share."""

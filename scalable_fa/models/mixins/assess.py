@@ -1,0 +1,273 @@
+"""A fitted factor analysis beside its training data: how well it fits, and how well its values are known."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
+from scalable_fa.algebra.latent.saturated import Normal, Saturated
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.statistics import fit_indices
+from scalable_fa.algebra.statistics.adequacy import Adequacy, adequacy_of, correlation_of, require_invertible
+from scalable_fa.algebra.statistics.dimension import factor_dof, ledermann_bound, parallel_threshold
+from scalable_fa.algebra.statistics.information import expected_information, observed_information, without_means
+from scalable_fa.algebra.statistics.standard_errors import standard_errors
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.layout import description
+from scalable_fa.data.summary import Summary
+from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.models.core.fit import Input, as_warnings, lacked_values, naming_features
+from scalable_fa.models.mixins.rotation import aim_of
+from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, withheld
+from scalable_fa.solvers.em.saturated import UNSETTLED, saturated
+from scalable_fa.solvers.first_pass.by_rows import Treatment
+from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.plan.routes import (
+    Route,
+    Shape,
+    for_mean_filling,
+    information_route,
+    saturated_route,
+    spectral_route,
+)
+
+if TYPE_CHECKING:
+    from scalable_fa.models.factor_analysis import FactorAnalysis
+
+UNASKED_TO = 2000  # features
+UNASKED_GAPS_TO = 300
+SAME_LIKELIHOOD = 1e-3  # of an average row; other data differs by more
+OTHER_DATA = "X is not the data that this model was fitted to. Pass the same rows, and any sample_weight of the fit."
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """A model and the unrestricted fit to its training rows, both of features that have about unit variance.
+
+    Attributes
+    ----------
+    columns : the features that the model describes
+    likelihood, independent : the log-likelihood of an average row under the model, and under independent features
+    """
+
+    model: FactorAnalysis
+    columns: Array
+    implied: Normal
+    found: Saturated
+    likelihood: float
+    independent: float
+
+    @classmethod
+    def of(cls, model: FactorAnalysis, X: Any = None, sample_weight: Any = None) -> Assessment:
+        """From the training data `X`, or else from the summary that the model keeps."""
+        model.require_fit()
+        with _training_data(model, X, sample_weight, partial(_covariance_route, model)) as (first, passes):
+            factors = _scaled(model, first)
+            likelihood = _checked_likelihood(model, factors, first, passes)
+            found = saturated(first, passes)
+        _warn(model, [] if found.converged else [UNSETTLED])
+        columns = first.features.varying
+        independent = -float(first.features.coverage[columns].sum()) * (LOG_TWO_PI + 1) / 2
+        return cls(model, columns, _as_normal(factors), found, likelihood, independent)
+
+    @property
+    def _sample(self) -> Normal:
+        return Normal(self.found.mean, self.found.covariance)
+
+    def indices(self) -> pd.Series:
+        """The test of fit, and the indices."""
+        model = self.model
+        width = len(self.columns)
+        _require_identified(width, model.n_components_)
+        require_invertible(self.found.covariance)
+        _warn(model, _doubts(model))
+        chi_square = 2 * model.n_samples_ * max(self.found.log_likelihood - self.likelihood, 0)
+        baseline = 2 * model.n_samples_ * (self.found.log_likelihood - self.independent)
+        dof = factor_dof(width, model.n_components_)
+        indices = fit_indices.fit_indices(chi_square, dof, baseline, width, model.n_samples_)
+        return pd.Series(indices | {"srmr": fit_indices.srmr(self._sample, self.implied, had_gaps(model))}, name="fit")
+
+    def residuals(self) -> pd.DataFrame:
+        """The correlations less those that the model implies."""
+        names = self.model.layout_.feature_index(self.columns)
+        return pd.DataFrame(fit_indices.residuals(self._sample, self.implied), names, names)
+
+    def adequacy(self) -> Adequacy:
+        """KMO and Bartlett's test."""
+        return adequacy_of(self.found.covariance, self.model.n_samples_)
+
+    def eigenvalues(self) -> tuple[Array, float]:
+        """Those of the correlation matrix, falling; and the level above which parallel analysis counts them."""
+        values = np.linalg.eigvalsh(correlation_of(self.found.covariance))[::-1]
+        return values, parallel_threshold(self.found.pair_weight, np.ones(len(values)))
+
+
+def assessment_or_reason(model: FactorAnalysis, X: Any = None, sample_weight: Any = None) -> Assessment | str:
+    """An assessment for a description or a plot, which can do without; or else a sentence on why there is none."""
+    width = int(model.modelled_features().sum())
+    if had_gaps(model) and width > UNASKED_GAPS_TO:
+        return f"With gaps and over {UNASKED_GAPS_TO} features, this is worked out only by fit_indices."
+    if width > UNASKED_TO:
+        return f"With over {UNASKED_TO:,} features, this is worked out only by fit_indices."
+    try:
+        return Assessment.of(model, X, sample_weight)
+    except (ValueError, MemoryError) as error:
+        return str(error)
+
+
+def had_gaps(model: FactorAnalysis) -> bool:
+    """Whether the fit marginalised gaps."""
+    return model.missing == "marginalize" and lacked_values(model)
+
+
+def errors_of(model: FactorAnalysis, X: Any, sample_weight: Any) -> xr.Dataset:
+    """The standard errors: from the expected information of complete rows, and with gaps from the observed one."""
+    model.require_fit()
+    modelled = model.modelled_features()
+    width = int(modelled.sum())
+    count = model.n_components_
+    _require_identified(width, count)
+    if model.bayesian_:
+        raise ValueError(
+            "These standard errors are those of maximum likelihood, and the model was fitted under a prior, as some "
+            "features are seldom observed. Use bootstrap, or fit with bayesian=False."
+        )
+    size = width * (count + 2)
+    require_memory(80 * size**2, f"The information about {size:,} parameters", "Use bootstrap")
+    if had_gaps(model) or X is not None:
+        with _training_data(model, X, sample_weight, partial(information_route, count=count)) as (first, passes):
+            factors = _scaled(model, first)
+            _checked_likelihood(model, factors, first, passes)
+            information = _information(factors, first, passes)
+    else:
+        factors = model.canonical_factors().rescaled(model.feature_variance_[modelled] ** -0.5)
+        information = expected_information(factors, model.n_samples_)
+    aim = aim_of(model.fitted_attributes()).among(modelled) if model.is_rotated else None
+    held = model.heywood_[modelled]
+    found = standard_errors(factors, information, aim, model.standardized_loadings()[:, modelled].T, held)
+    text = (
+        "At a Heywood case the theory of standard errors fails. Those of {features} are NaN, and the others take the "
+        "uniqueness there as known, so they may be too small. Try fewer factors, or use bootstrap."
+    )
+    _warn(model, [*_doubts(model), *([Note.about(np.flatnonzero(model.heywood_), text)] if held.any() else [])])
+    by_feature = np.full((len(modelled), count + 1), np.nan)
+    by_feature[modelled & ~model.heywood_] = np.c_[found.loadings, found.uniqueness][~held]
+    errors = {
+        "loadings": (("feature", "component"), by_feature[:, :-1]),
+        "uniqueness": (("feature",), by_feature[:, -1]),
+        "factor_correlation": (("component", "other_component"), found.correlations),
+    }
+    attrs = description("standard error", "1")
+    numbers = np.arange(count)
+    coords = {"feature": model.layout_.feature_index(), "component": numbers, "other_component": numbers}
+    return xr.Dataset({name: (*item, attrs) for name, item in errors.items()}, coords)
+
+
+def _information(factors: Factors, first: FirstPass, passes: Passes | None) -> Array:
+    if not first.features.gaps:
+        return expected_information(factors, first.moments.weight)
+    passes = require_passes(passes)
+    kernel = partial(observed_information, factors, first.features.correlation())
+    (information,) = passes.blocks.reduce(kernel, passes.route.needs[-1], "information").terms
+    return without_means(information, factors.noise.size)
+
+
+def _covariance_route(model: FactorAnalysis, shape: Shape) -> Route:
+    return saturated_route(shape) if had_gaps(model) else spectral_route("moments", "gram", shape, 1)
+
+
+@contextmanager
+def _training_data(
+    model: FactorAnalysis, X: Any, sample_weight: Any, route_for: Callable[[Shape], Route]
+) -> Iterator[tuple[FirstPass, Passes | None]]:
+    """The first pass over the training data, and the means to make more unless it is a summary."""
+    source = model.summary_ if X is None else X
+    if source is None and withheld(model):
+        raise ValueError(f"This model {WITHHELD}. Pass its training data as X (INPUT), or {KEEP_ROWS}.")
+    if source is None or (isinstance(source, Summary) and had_gaps(model)):
+        cause = "had gaps" if lacked_values(model) else "kept no covariance"
+        raise ValueError(f"This model's fit {cause}, so this needs its training data. Pass that as X (INPUT).")
+    if isinstance(source, Summary):
+        ordered = replace(source, moments=source.ordered_as(model.layout_), layout=model.layout_)
+        with naming_features(model.layout_):
+            yield model.first_pass_of(ordered), None
+        return
+    data = Input.of(*model.match_weighted(source, sample_weight))
+    route = route_for(data.shape)
+    route = for_mean_filling(route) if model.missing == "mean" else route
+    treatment = Treatment(model.feature_weights_, missing=model.missing, sampling=model.weighting == "sampling")
+    with data.passes([route], layout=model.layout_) as passes:
+        yield FirstPass.of_rows(passes, treatment), passes
+
+
+def _scaled(model: FactorAnalysis, first: FirstPass) -> Factors:
+    """The model of the rows as `first` scales them to unit variance, if those can be its training rows."""
+    scaling = first.features.correlation()
+    columns = np.flatnonzero(model.modelled_features())
+    same_size = np.isclose(first.moments.weight, model.n_samples_, rtol=1e-6)
+    if not (same_size and np.array_equal(columns, scaling.columns) and first.features.gaps == had_gaps(model)):
+        raise ValueError(OTHER_DATA)
+    factors = model.canonical_factors().rescaled(scaling.gain * model.scale_[columns] / model.feature_weights_[columns])
+    return replace(factors, means=((model.mean_[columns] - scaling.mean) * scaling.gain)[None])
+
+
+def _as_normal(factors: Factors) -> Normal:
+    return Normal(factors.means[0], factors.loadings[0] @ factors.loadings[0].T + np.diag(factors.noise[0]))
+
+
+def _checked_likelihood(model: FactorAnalysis, factors: Factors, first: FirstPass, passes: Passes | None) -> float:
+    """The log-likelihood of an average scaled row, which must be the one that the fit found."""
+    scaling = first.features.correlation()
+    if first.features.gaps:
+        passes = require_passes(passes)
+        sums = passes.blocks.reduce(partial(_as_normal(factors).expect, scaling), passes.route.needs[-1], "likelihood")
+        likelihood = float(sums.terms[2]) / first.moments.weight
+    else:
+        offset = np.zeros(len(scaling.columns))
+        likelihood = factors.expected_log_likelihood(offset, first.covariance(scaling).gram)
+    in_input_units = likelihood + first.features.coverage[scaling.columns] @ np.log(scaling.gain)
+    if not abs(in_input_units - model.log_likelihood_) < SAME_LIKELIHOOD:
+        raise ValueError(OTHER_DATA)
+    return likelihood
+
+
+def _require_identified(width: int, count: int) -> None:
+    if count > ledermann_bound(width):
+        raise ValueError(
+            f"{width} features identify at most {ledermann_bound(width)} factor(s), so a model with {count} has no "
+            "test of fit and no standard errors. Fit fewer factors."
+        )
+
+
+def _doubts(model: FactorAnalysis) -> list[Note]:
+    """Why the theory of maximum likelihood may not hold for a fit."""
+    doubts = [] if model.summary_ is None else model.summary_.doubts()
+    if digest := withheld(model):
+        doubts += digest.doubts
+    if not model.converged_:
+        doubts.append("The fit had not converged, so its tests and standard errors may be off. Raise max_iter.")
+    if model.bayesian_:
+        doubts.append(
+            "The model was fitted under a prior, so it fits worse than maximum likelihood would. "
+            "For a test, fit with bayesian=False."
+        )
+    if model.missing == "mean" and lacked_values(model):
+        doubts.append(
+            "Gaps were filled with means, which tests and standard errors take for data. "
+            'For ones that hold, fit with missing="marginalize".'
+        )
+    return list(map(Note, doubts))
+
+
+def _warn(model: FactorAnalysis, notes: list[Note]) -> None:
+    for warning in as_warnings(notes, model.layout_):
+        warnings.warn(warning, stacklevel=4)

@@ -1,0 +1,184 @@
+"""Models with one list of components, which can be reordered or mixed without changing what they say of the data."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import scipy.optimize
+import xarray as xr
+
+from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.match import match
+from scalable_fa.engine.budget.schedule import Needs
+from scalable_fa.engine.budget.sizes import listed
+from scalable_fa.models.core.fit import Fitted
+from scalable_fa.models.core.model import Model
+from scalable_fa.models.mixins import regress
+from scalable_fa.models.results import sheets
+from scalable_fa.models.results.description import Sheet
+from scalable_fa.models.results.quantities import QUANTITIES, rearranged
+from scalable_fa.solvers.rank import is_integer
+
+
+class Decomposition(Model):
+    """A model with one list of components: any but the mixture."""
+
+    explained_variance_ratio_: Array
+
+    def align_to(self, reference: Model) -> Self:
+        """Order and sign the components to match another model's.
+
+        Parameters
+        ----------
+        reference : fitted PCA, PPCA, FactorAnalysis or ICA
+            A model of the same features.
+
+        Returns
+        -------
+        model
+            A copy. Its `congruence_` holds the cosine between each component and its partner, or NaN if it has none.
+        """
+        self.require_fit()
+        if not isinstance(reference, Decomposition):
+            raise TypeError(
+                f"The reference must be a fitted PCA, PPCA, FactorAnalysis or ICA, not {type(reference).__name__}."
+            )
+        reference.require_fit()
+        columns = match(reference.layout_, self.layout_, "The reference")
+        loadings = self.unit_loadings()[0][:, slice(None) if columns is None else columns]
+        cosines = _congruence(reference.unit_loadings()[0], loadings)
+        theirs, ours = scipy.optimize.linear_sum_assignment(np.abs(cosines), maximize=True)
+        unmatched = np.setdiff1d(np.arange(self.n_components_), ours)
+        matched = np.r_[cosines[theirs, ours], np.full(len(unmatched), np.nan)]
+        fitted = rearranged(self.fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
+        return self._holding(fitted | {"congruence_": np.abs(matched)})._detached()
+
+    def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
+        """Map how another field varies with each component, in one pass over it.
+
+        Each feature is regressed on each component alone, over the samples where both are known.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features, which give the scores.
+        other : array, DataFrame, xarray object or path
+            Any features, on any grid. Its samples are matched to those of `X` by label, or else by position.
+        anomalies : bool, default False
+            Whether to take from `other` its own climatology and trend, of the kinds that the model removed. That takes
+            one more pass. By default it is used as it is.
+
+        Returns
+        -------
+        Dataset
+            `slope`, in the units of `other` for one deviation of the score; `correlation`; and `p_value`, two-sided,
+            which allows for the lag-1 autocorrelation of both along time. They lie along `component` and the grid of
+            `other`. If that has several variables, each has its own, such as `slope_rain`.
+        """
+        table = self.match_input(X)
+        return regress.regress(self, table, self._scores(None), self._scores_needs(), other, anomalies)
+
+    def flip(self, components: Any) -> Self:
+        """Reverse the signs of some components, and so of their scores.
+
+        Parameters
+        ----------
+        components : int or list of int
+            Their numbers, from 0.
+
+        Returns
+        -------
+        model
+            A copy.
+        """
+        self.require_fit()
+        signs = np.ones(self.n_components_)
+        signs[self._numbers(components, "components")] = -1
+        return copy.deepcopy(self._holding(rearranged(self.fitted_attributes(), np.arange(len(signs)), signs)))
+
+    def _detached(self) -> Self:
+        """A deep copy, but for any summary, which never changes and may be large."""
+        summary = vars(self).get("summary_")
+        return copy.deepcopy(self, {id(summary): summary})
+
+    def _numbers(self, given: Any, name: str) -> Array:
+        """One component's number, or several, checked."""
+        numbers = np.ravel(np.array(listed(given, name) if np.iterable(given) else [given], object))
+        if not all(is_integer(number) and 0 <= number < self.n_components_ for number in numbers):
+            raise ValueError(
+                f"{name} must list {self.component_noun} numbers from 0 to {self.n_components_ - 1}, not "
+                f"{listing(numbers)}."
+            )
+        return numbers.astype(int)
+
+    def _sheets(self) -> list[Sheet]:
+        return [sheets.components_sheet(self)]
+
+    def _scores_needs(self) -> Needs:
+        """The scores of complete rows are a product with a thin matrix, for which sparse rows can stay so."""
+        return replace(self._needs(), compact=True, thin=4 * self.n_components_)
+
+    def _with_components(self, changes: Fitted) -> Self:
+        """The model with other mixtures of its components, as `changes` describes them.
+
+        Any other array over the components is out of date: it is derived again, or else dropped.
+        """
+        fitted = {
+            name: value
+            for name, value in self.fitted_attributes().items()
+            if name not in QUANTITIES or "component" not in QUANTITIES[name].dims
+        }
+        fitted |= changes
+        return self._holding(fitted | self._holding(fitted)._derived())
+
+
+class Divisible(Decomposition):
+    """A decomposition of which some components are a model too."""
+
+    def keep(self, components: Any) -> Self:
+        """Keep only some components, with no pass over the data.
+
+        For PCA and PPCA of complete data, the leading k are the fit with `n_components=k`.
+
+        Parameters
+        ----------
+        components : int or list of int
+            How many of the leading ones; or their numbers, from 0, in the order that is wanted.
+
+        Returns
+        -------
+        model
+            A copy, whose components are numbered from 0 again. `kept_` lists their numbers in the fit.
+        """
+        self.require_fit()
+        if is_integer(components) and not 1 <= components <= self.n_components_:
+            raise ValueError(f"keep takes a count from 1 to {self.n_components_}, or a list, not {components}.")
+        chosen = self._numbers(range(components) if is_integer(components) else components, "components")
+        if not len(chosen) or len(set(chosen)) < len(chosen):
+            raise ValueError(f"keep needs at least one component, and none twice, not {listing(chosen)}.")
+        before = self.fitted_attributes()
+        fitted = rearranged(before, chosen, np.ones(len(chosen)))
+        fitted["n_components_"] = len(chosen)
+        fitted["kept_"] = np.array(before.get("kept_", range(self.n_components_)))[chosen].tolist()
+        if len(chosen) < self.n_components_:
+            fitted = self._without_the_others(fitted, chosen)
+        model = self._holding(fitted | self._holding(fitted)._derived())
+        return copy.deepcopy(model).set_params(n_components=len(chosen))
+
+    def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
+        """The attributes of the `chosen` components, put right for the loss of the others."""
+        raise NotImplementedError
+
+
+def _congruence(first: Array, second: Array) -> Any:
+    """The cosine between each row of `first` and each of `second`, over the features that both have."""
+    shared = ~np.isnan(first[0] + second[0])
+    first, second = (
+        rows[:, shared] / np.maximum(np.linalg.norm(rows[:, shared], axis=1, keepdims=True), 1e-300)
+        for rows in (first, second)
+    )
+    return np.clip(first @ second.T, -1, 1)

@@ -1,0 +1,315 @@
+"""What a model can do once it has a distribution for the rows: score them, fill their gaps and draw new ones."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import dask.array as da
+import numpy as np
+
+from scalable_fa.algebra.latent.gaussian import Factors, Uncertainty
+from scalable_fa.algebra.latent.inference import Decoder, Inference
+from scalable_fa.algebra.moments.moments import Sums
+from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.statistics.dimension import Likelihood
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.match import match
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.summary import Summary, doubts_about_assumption
+from scalable_fa.data.table import Table
+from scalable_fa.engine.budget.schedule import Needs
+from scalable_fa.engine.budget.sizes import MOST_LENGTH, chunk_counts
+from scalable_fa.models.core.anomalies import as_anomalies
+from scalable_fa.models.core.checks import check_count, generator_of
+from scalable_fa.models.core.fit import naming_features
+from scalable_fa.models.core.model import RowFunction
+from scalable_fa.models.core.rowwise import map_rows, reduce_rows, restoring
+from scalable_fa.models.storage.summary import withheld
+from scalable_fa.solvers.plan.costs import filling_needs
+from scalable_fa.solvers.problem import Given
+
+if TYPE_CHECKING:
+    from scalable_fa.models.core.model import Model as MixedIntoModel
+else:
+    MixedIntoModel = object
+
+
+class Density(MixedIntoModel):
+    """A mixin for a `Model` with a likelihood. The model gives `_factors` and `n_parameters_`."""
+
+    if TYPE_CHECKING:
+
+        def _factors(self) -> Factors:
+            """The distribution of the modelled features in the model's units, with a standard normal prior."""
+
+        @property
+        def n_parameters_(self) -> int:
+            """The number of free parameters."""
+
+    def _inference(self) -> Inference:
+        return Inference(self._scaling(), self._factors(), self.mean_)
+
+    def score_samples(self, X: Any) -> Any:
+        """Give the log-likelihood of each row's observed entries, in input units.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features.
+
+        Returns
+        -------
+        array or DataArray of shape (n_samples,)
+            Lazy if `X` is. An empty row, or one left out for its gaps, is NaN.
+        """
+        table = self.match_input(X)
+        return table.per_row(self._map(table, self._inference().log_likelihood, ()), "log_likelihood")
+
+    def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
+        """Give the mean log-likelihood of a row, in one pass.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            Samples by the model's features.
+        y : None
+            Ignored.
+        sample_weight : array with one value for each sample, optional
+
+        Returns
+        -------
+        float
+            The mean of `score_samples`, over the rows that have one.
+        """
+        return self.likelihood(X, sample_weight).mean
+
+    def aic(self, X: Any, sample_weight: Any = None) -> float:
+        """Give Akaike's information criterion.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            Usually the training data.
+        sample_weight : array with one value for each sample, optional
+
+        Returns
+        -------
+        float
+            Lower is better.
+        """
+        return self.likelihood(X, sample_weight).aic
+
+    def bic(self, X: Any, sample_weight: Any = None) -> float:
+        """Give the Bayesian information criterion.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            Usually the training data.
+        sample_weight : array with one value for each sample, optional
+
+        Returns
+        -------
+        float
+            Lower is better.
+        """
+        return self.likelihood(X, sample_weight).bic
+
+    def likelihood(self, X: Any, sample_weight: Any = None) -> Likelihood:
+        """Give the log-likelihood and both information criteria from one pass.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object, path or Summary
+            Samples by the model's features.
+        sample_weight : array with one value for each sample, optional
+
+        Returns
+        -------
+        Likelihood
+            With `total`, `mean`, `n_samples`, `n_parameters`, `aic` and `bic`.
+        """
+        if isinstance(X, Summary):
+            total, count = self._summary_total(X, sample_weight)
+        else:
+            table, weights = self.match_weighted(X, sample_weight)
+            total, count = self._total(table, self._inference().log_likelihood, weights)
+        return Likelihood(total, count, self.n_parameters_)
+
+    def _summary_total(self, summary: Summary, sample_weight: Any) -> tuple[float, float]:
+        self.require_fit()
+        if self.anomalies_ is not None:
+            raise ValueError("This model is of anomalies, and a Summary has no times. Score the data itself.")
+        moments = summary.ordered_as(self.layout_)
+        if summary.sampling or self.weighting == "sampling":
+            moments = moments.reweighted(moments.kish_scale)
+        scaling = self._scaling()
+        factors = self._factors()
+        if len(factors.weights) > 1 or sample_weight is not None or not moments.count[scaling.columns].all():
+            raise ValueError(
+                "A Summary can be scored only by PCA, PPCA or FA, with no sample_weight, and if it has every feature."
+            )
+        with naming_features(self.layout_):
+            moments.refuse_gaps("Scoring a Summary", scaling.columns)
+        held = self.fitted_attributes().get("summary_") or withheld(self)
+        for text in doubts_about_assumption(held.assumes if held else "", summary):
+            warnings.warn(text, stacklevel=4)
+        offset = (moments.mean[scaling.columns] - scaling.mean) * scaling.gain
+        covariance = moments.exact_scatter.select(scaling.columns, scaling.gain).gram / moments.weight
+        mean = factors.expected_log_likelihood(offset, covariance)
+        return float((mean + np.log(scaling.gain).sum()) * moments.weight), moments.weight
+
+
+class Generative(Density):
+    """A mixin for a `Model` that was fitted by its likelihood, and so can predict and draw values."""
+
+    history_: Array
+    log_likelihood_: float
+    bayesian_: bool
+    deviation_scale_: float
+
+    def _given(self, start_from: Any, layout: Layout) -> Given:
+        if not isinstance(start_from, Generative) or not start_from.is_fitted:
+            raise TypeError(f"start_from must be a fitted {type(self).__name__}, not {start_from!r}.")
+        given = start_from._as_given(layout)
+        clusters = self.get_params(deep=False).get("n_clusters", 1)
+        if len(given.model.weights) != clusters:
+            raise ValueError(f"start_from has {len(given.model.weights)} cluster(s), and this model {clusters}.")
+        return given
+
+    def _as_given(self, layout: Layout) -> Given:
+        """The model as a start for data with this layout."""
+        order = match(layout, self.layout_, "the data")
+        order = np.arange(layout.width) if order is None else order
+        scaling = self._scaling()
+        factors = self._factors()
+        place = np.searchsorted(scaling.columns, order).clip(max=len(scaling.columns) - 1)
+        noise = factors.noise[:, place] * (scaling.columns[place] == order)  # zero marks a feature that it lacks
+        means = factors.means / scaling.gain + scaling.mean
+        model = Factors(factors.weights, means[:, place], factors.loadings[:, place], noise)
+        return Given(model, self.scale_[order], self.feature_weights_[order])
+
+    def _imputation(self) -> Inference:
+        """Inference that allows for the uncertainty of the loadings, where the fit measured it."""
+        scaling = self._scaling()
+        factors = self._factors()
+        if self.bayesian_:
+            fitted = self.fitted_attributes()
+            loadings, covariance = (
+                fitted[name].reshape(len(factors.weights), -1, self.n_features_in_).take(scaling.columns, axis=2)
+                for name in ("loading_mean_", "loading_covariance_")
+            )
+            factors = replace(factors, loadings=loadings.mT, uncertainty=Uncertainty(covariance.transpose(1, 0, 2)))
+        return Inference(scaling, factors, self.mean_, self.deviation_scale_)
+
+    def reduce_imputed(self, table: Table, kernel: Callable[[RowFunction, Panel], Sums]) -> Sums:
+        """Make one pass with a kernel that can have the model fill panels. `select` validates models this way.
+
+        Parameters
+        ----------
+        table : Table
+            Data with the model's features, in its order.
+        kernel : callable
+            It takes a function from a panel to its filled values and their deviations (n, 2, D), and a panel.
+
+        Returns
+        -------
+        Sums
+            The kernel's, over all panels.
+        """
+        fill = partial(kernel, self._imputation().impute_with_deviation)
+        return reduce_rows(as_anomalies(self, table), fill, self._filling_needs(), "validating")
+
+    def _filling_needs(self) -> Needs:
+        clusters, width, count = self._factors().loadings.shape
+        return filling_needs(self._needs(), width, count, clusters, self.bayesian_)
+
+    def training_likelihood(self) -> Likelihood:
+        """Give the log-likelihood and information criteria of the training data, with no pass.
+
+        Returns
+        -------
+        Likelihood
+            With `total`, `mean`, `n_samples`, `n_parameters`, `aic` and `bic`.
+        """
+        self.require_fit()
+        return Likelihood(self.log_likelihood_ * self.n_samples_, self.n_samples_, self.n_parameters_)
+
+    def unit_powers(self) -> dict[str, int]:
+        """Give the units of the results: factor scores have none, and loadings have those of the scaled features.
+
+        Returns
+        -------
+        dict
+            For "scores" and "components_", the power of the scaled features' unit that they are in.
+        """
+        return {"scores": 0, "components_": 1}
+
+    def impute(self, X: Any, return_std: bool = False) -> Any:
+        """Fill each gap with its predictive mean, given the rest of its row.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features, with NaN for gaps.
+        return_std : bool, default False
+            Whether to give the predictive deviations too.
+
+        Returns
+        -------
+        filled : array, DataArray or Dataset
+            Shaped and labelled like `X`, and lazy if it is. Observed entries and masked features are untouched.
+        deviation : the same, only with `return_std`
+            It is 0 where a value was observed. It allows for the uncertainty of the loadings if `bayesian_`, and is
+            multiplied by `deviation_scale_`, which `select` calibrates.
+        """
+        table = self.match_input(X)
+        width = self.n_features_in_
+        if isinstance(self.feature_weights, str) and len(weightless := np.flatnonzero(self.feature_weights_ == 0)):
+            text = (
+                f"{len(weightless)} feature(s), such as {self.layout_.name_of(weightless[0])}, have no weight under "
+                f'feature_weights="{self.feature_weights}", so their gaps are not filled. To fill them, give weights '
+                "that are small there but not zero."
+            )
+            warnings.warn(text, stacklevel=2)
+        needs = self._filling_needs()
+        if not return_std:
+            return table.like_input(map_rows(*restoring(table, self._imputation().impute, True), (width,), needs))
+        both = map_rows(*restoring(table, self._imputation().impute_with_deviation, True), (2, width), needs)
+        return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :], "predictive deviation of {}")
+
+    def sample(self, n_samples: int, random_state: Any = None) -> Any:
+        """Draw rows from the model, lazily.
+
+        Parameters
+        ----------
+        n_samples : int
+        random_state : int or NumPy generator, optional
+            By default the model's own.
+
+        Returns
+        -------
+        Dask array of shape (n_samples, n_features), or a DataArray or Dataset on the training input's grid
+        """
+        self.require_fit()
+        check_count("n_samples", n_samples, MOST_LENGTH)
+        seed = int(generator_of(self.random_state if random_state is None else random_state).integers(2**63))
+        factors = self._factors()
+        decoder = Decoder(self._scaling(), self.mean_)
+        width = self.n_features_in_
+        rows = max(1, 2**21 // width)
+        (count,) = chunk_counts([n_samples], [rows], f"a draw of n_samples={n_samples}")
+        chunks = ((rows,) * (count - 1) + (n_samples - rows * (count - 1),), (width,))
+
+        def draw(block_id: Any = None) -> Array:
+            return decoder(factors.draw(chunks[0][block_id[0]], np.random.default_rng([seed, block_id[0]])))
+
+        values = da.map_blocks(draw, chunks=chunks, meta=np.empty((0, 0)))
+        if self.layout_.kind == "array":
+            return values
+        taken = {dim for field in self.layout_.fields for dim in field.dims}
+        return self.layout_.label(values, ("draw" if "sample" in taken else "sample",))

@@ -1,0 +1,167 @@
+"""Maps of another field: the regression of each of its features on a model's scores, with their significance."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from scalable_fa.algebra.moments.features import safe_divide
+from scalable_fa.algebra.moments.regression import Regression, is_flat
+from scalable_fa.algebra.rows.baseline import Baseline, Design
+from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.statistics.regression_maps import CrossSums
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.files.opener import as_input
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.pairs import pair_samples
+from scalable_fa.data.table import Table, open_table
+from scalable_fa.data.time.times import time_axis
+from scalable_fa.engine.blocks import Blocks
+from scalable_fa.engine.budget import MIB
+from scalable_fa.engine.budget.resources import Resources, require_memory
+from scalable_fa.engine.budget.schedule import Needs, schedule
+from scalable_fa.engine.matrix import Matrix, Part
+from scalable_fa.models.core.anomalies import design_for
+from scalable_fa.models.core.checks import check_choice
+from scalable_fa.models.core.fit import Input, naming_features
+from scalable_fa.models.core.model import Model, RowFunction
+from scalable_fa.models.core.rowwise import reduce_rows
+from scalable_fa.solvers.plan.costs import FLOAT
+
+FEWEST_SAMPLES = 3
+TITLES = {
+    "slope": "change in {} for one deviation of the score",
+    "correlation": "correlation of {} with the score",
+    "p_value": "p-value of the correlation of {} with the score",
+}
+
+
+def regress(
+    model: Model, table: Table, scores_of: RowFunction, needs: Needs, other: Any, anomalies: bool
+) -> xr.Dataset:
+    """What `Decomposition.regress` gives, for a table whose panels' scores take `needs` to find."""
+    check_choice("anomalies", anomalies, (True, False))
+    if anomalies and model.anomalies_ is None:
+        raise ValueError(
+            "anomalies=True removes what the model removed, and it was fitted with no climatology or detrend."
+        )
+    count = model.n_components_
+    table = table.with_sizes()
+    field = _open_beside(other, table)
+    shared, paired = pair_samples(table, field)
+    if shared.matrix.shape[0] < FEWEST_SAMPLES:
+        raise ValueError(f"A regression needs {FEWEST_SAMPLES} samples, and the inputs share {shared.matrix.shape[0]}.")
+    for text in (*shared.doubts[len(table.doubts) :], *(note.text for note in Input(paired, 0).notes())):
+        warnings.warn(text, stacklevel=3)
+    axis = time_axis(shared)
+    length = shared.matrix.sample_shape[axis]
+    design = design_for(model, _with_time_last(shared, axis)) if anomalies else None
+    scores = _scores(table, scores_of, count, needs, field)
+    scores = np.moveaxis(scores, axis, -2).reshape(-1, count)
+    own = _sums_of_scores(scores, length)
+    if own.count[0] < FEWEST_SAMPLES:
+        raise ValueError(f"A regression needs {FEWEST_SAMPLES} samples, and only {own.count[0]:.0f} of X have scores.")
+    deviation = np.sqrt(own.centred_squares / (own.count - 1))
+    kernel = partial(_cross_sums, scores, own.mean, deviation, length)
+    paired = _with_time_last(paired, axis)
+    with naming_features(paired.layout):
+        sums, removed = _sums_of_field(paired, kernel, _needs(paired.matrix, count, 2 * scores.nbytes), design)
+    return _labelled(paired.layout, dict(zip(TITLES, sums.regression(own.memory(), removed), strict=True)))
+
+
+def _open_beside(other: Any, table: Table) -> Table:
+    """The other field, with the table's sample dimensions where it has them. A single series is one feature."""
+    if isinstance(other, pd.Series):
+        other = other.to_frame()
+    if isinstance(other, np.ndarray) and other.ndim == 1:
+        other = other[:, None]
+    other = as_input(other)
+    dims = table.layout.sample_dims
+    named = isinstance(other, xr.DataArray | xr.Dataset) and set(dims) <= set(other.dims)
+    return open_table(other, dims if named else None).with_sizes()
+
+
+def _scores(table: Table, scores_of: RowFunction, count: int, needs: Needs, field: Table) -> Array:
+    """The scores of the samples that the field has too, in memory, with the sample axes first."""
+    matrix = table.matrix
+    size = 3 * matrix.shape[0] * count * matrix.dtype.itemsize
+    require_memory(size, f"Holding the scores of {matrix.shape[0]:,} samples", "Keep fewer components or samples")
+    needs = replace(needs, solver=needs.solver + size)
+    resources = Resources.find(local=matrix.in_memory)
+    values = Blocks(matrix, schedule(matrix, [needs], resources), resources).collect(scores_of, (count,), needs)
+    scores = table.per_row(values, "scores", "component")
+    held = replace(open_table(scores, None if table.labels is None else scores.dims[:-1]), row_index=table.row_index)
+    (part,) = pair_samples(held, field)[0].matrix.parts
+    return np.asarray(part.source[tuple(slice(0, size) for size in part.source.shape)])
+
+
+def _sums_of_scores(scores: Array, length: int) -> CrossSums:
+    """The sums that give the mean, variance and autocorrelation of the scores themselves."""
+    matrix = Matrix((Part(scores, in_memory=True),))
+    needs = _needs(matrix, 0, 0)
+    kernel = partial(_cross_sums, scores[:, :0], np.zeros(0), np.zeros(0), length)
+    return Blocks.local(matrix, needs).reduce(kernel, needs, "autocorrelation")
+
+
+def _sums_of_field(
+    field: Table, kernel: Callable[[Panel], CrossSums], needs: Needs, design: Design | None
+) -> tuple[CrossSums, int]:
+    """The sums of a field, or of its anomalies from a `design`, and how many terms that takes from each feature."""
+    if design is None:
+        return reduce_rows(field, kernel, needs, "regression"), 1
+    size = design.size * field.layout.width * FLOAT
+    fitting = replace(needs, statistic=(design.n_terms + 2) * size, solver=needs.solver + 4 * size)
+    found = reduce_rows(field, partial(Regression.of, design), fitting, "climatology").solve(design.harmonics)
+    coefficients = np.nan_to_num(found.values, posinf=0, neginf=0)
+    field = replace(field, matrix=replace(field.matrix, baseline=Baseline(design, coefficients)))
+    sums = reduce_rows(field, kernel, replace(needs, solver=fitting.solver), "regression")
+    raw_squares = sums.count * np.abs(coefficients).max(axis=0) ** 2
+    return sums.with_constants(is_flat(sums.centred_squares, sums.centred_squares, raw_squares)), found.rank
+
+
+def _cross_sums(scores: Array, mean: Array, deviation: Array, length: int, panel: Panel) -> CrossSums:
+    return CrossSums.of(panel, safe_divide(scores[panel.index] - mean, deviation), length)
+
+
+def _with_time_last(table: Table, axis: int) -> Table:
+    """A table whose rows are numbered along time first, so that neighbours in time have consecutive numbers."""
+
+    def moved(axes: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*axes[:axis], *axes[axis + 1 :], axes[axis])
+
+    parts = tuple(replace(part, sample_axes=moved(part.sample_axes)) for part in table.matrix.parts)
+    layout = replace(table.layout, sample_dims=moved(table.layout.sample_dims))
+    return replace(table, matrix=replace(table.matrix, parts=parts), layout=layout)
+
+
+def _needs(matrix: Matrix, count: int, held: int) -> Needs:
+    """The pass to `CrossSums` on `count` series, beside `held` bytes. Each series in a chunk has two loose ends."""
+    width = matrix.shape[1]
+    series = max(
+        math.prod(max(part.chunks[axis]) for axis in part.sample_axes[:-1]) if part.chunks else 1
+        for part in matrix.parts
+    )
+    statistic = ((3 * count + 6) * FLOAT + 2 * (series + 1) * matrix.dtype.itemsize) * width
+    results = 12 * count * width * FLOAT
+    return Needs((3 * width + 4 * count) * FLOAT, statistic, held + statistic + results, 16 * MIB, between=results)
+
+
+def _labelled(layout: Layout, results: dict[str, Array]) -> xr.Dataset:
+    """Maps (L, D) on the field's grid. Where it has several variables, their names follow those of the results."""
+    layout = replace(layout, kind="dataset").avoiding({"component", *results})
+    variables = {}
+    for kind, values in results.items():
+        for field, span in layout.spans():
+            described = field.described(TITLES[kind], field.units if kind == "slope" else "1")
+            alone = replace(layout, kind="dataarray", fields=(described,))
+            name = kind if len(layout.fields) == 1 else f"{kind}_{field.name}"
+            variables[name] = alone.label(values[:, span], ("component",), {"component": np.arange(len(values))})
+    return xr.Dataset(variables)

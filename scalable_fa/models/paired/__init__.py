@@ -1,0 +1,1 @@
+"""Analyses of two fields: MCA and CCA."""

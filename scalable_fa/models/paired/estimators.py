@@ -1,0 +1,590 @@
+"""Analyses of two fields: maximum covariance (MCA) and canonical correlation (CCA)."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import xarray as xr
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.files.opener import as_input
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.output.publication import PathLike
+from scalable_fa.data.pairs import side_by_side
+from scalable_fa.data.table import open_table
+from scalable_fa.data.time.seasons import period_of
+from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.models.core import anomalies, checks, fit
+from scalable_fa.models.core.docstrings import with_shared_text
+from scalable_fa.models.core.fit import Fitted, Input
+from scalable_fa.models.paired import fit as paired_fitting
+from scalable_fa.models.paired import results as paired_results
+from scalable_fa.models.paired.field import PairedField
+from scalable_fa.models.results import sheets
+from scalable_fa.models.results.description import Description, Sheet
+from scalable_fa.models.storage import stores
+from scalable_fa.models.storage.identity import open_checkpoint
+from scalable_fa.solvers.first_pass.by_rows import Treatment
+from scalable_fa.solvers.passes import FirstPass
+from scalable_fa.solvers.plan.routes import Route
+from scalable_fa.solvers.problem import Solution, Stopping
+from scalable_fa.solvers.rank import Components, is_integer
+from scalable_fa.solvers.two_fields.modes import Modes
+from scalable_fa.solvers.two_fields.problem import SOLVERS, CrossProblem
+
+POLICIES = ("drop_rows", "drop_features", "mean", "raise")
+# The attributes that both fields have alike, and those of which the model gives a pair.
+SHARED = (
+    *("singular_values_", "squared_covariance_fraction_", "correlations_", "n_components_", "n_samples_"),
+    *("solver_", "n_iter_", "n_passes_", "converged_", "warnings_", "period_"),
+)
+PAIRED = (
+    *("components_", "explained_variance_ratio_", "mean_", "scale_", "feature_weights_", "climatology_", "trend_"),
+    *("n_features_in_", "n_pcs_"),
+)
+
+
+@dataclass(frozen=True)
+class Posed:
+    """A fit that is ready to run: the joined input, the two fields before they are fitted, and the problem."""
+
+    data: Input
+    fields: tuple[PairedField, PairedField]
+    layouts: tuple[Layout, Layout]
+    treatment: Treatment
+    problem: CrossProblem
+    routes: list[Route]
+
+
+class Paired(BaseEstimator):
+    """The base of the estimators of two fields. Its state is `fields_`, from which the other attributes are taken."""
+
+    component_noun: ClassVar[str] = "mode"
+    field_class: ClassVar[type[PairedField]] = PairedField
+
+    fields_: tuple[PairedField, PairedField]
+    singular_values_: Array
+    squared_covariance_fraction_: Array
+    correlations_: Array
+    n_pcs_: tuple[Any, Any]
+    n_components_: int
+    n_samples_: float
+    n_passes_: int
+    warnings_: list[str]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__doc__ = cls.__doc__ and with_shared_text(cls.__doc__)
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        solver: str = "auto",
+        climatology: str | None = None,
+        detrend: bool | int = False,
+        standardize: Any = False,
+        dim: Any = None,
+        feature_weights: Any = None,
+        missing: str = "drop_rows",
+        tol: float | None = None,
+        max_iter: int = 1000,
+        random_state: Any = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.solver = solver
+        self.climatology = climatology
+        self.detrend = detrend
+        self.standardize = standardize
+        self.dim = dim
+        self.feature_weights = feature_weights
+        self.missing = missing
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    # Fitting
+
+    def fit(self, X: Any, Y: Any, sample_weight: Any = None, *, checkpoint: PathLike | None = None) -> Self:
+        """Fit the model to the samples that two fields share. A fit that fails leaves it as it was.
+
+        Parameters
+        ----------
+        X, Y : array, DataFrame, xarray object or path
+            Samples by features, of any size. Samples are matched by label, or by position where there are none.
+        sample_weight : array with one value for each sample of `X`, optional
+            Frequencies: a weight of 2 equals repeating the row.
+        checkpoint : path, optional
+            A folder in which progress is kept. Running the same fit again resumes from it.
+
+        Returns
+        -------
+        self
+        """
+        posed = self.pose(X, Y, sample_weight)
+        table = posed.data.table
+        saving: AbstractContextManager[Checkpoint] = nullcontext(Checkpoint())
+        if checkpoint is not None:
+            saving = open_checkpoint(checkpoint, self, table, posed.treatment.weights, posed.treatment.design)
+        with saving as progress:
+            solution, notes, passes = self._solve(posed, progress)
+        notes = [*posed.data.notes(), *fit.common_notes(solution, type(self).__name__), *notes]
+        for field, layout in zip(posed.fields, posed.layouts, strict=True):
+            weights_given = not isinstance(field.feature_weights, str | None)
+            notes += fit.mixed_units(layout, posed.problem, field.treatment(layout), weights_given)
+        found = fit.as_warnings(notes, table.layout)
+        fields = []
+        attributes = paired_fitting.field_attributes(solution, table.layout, posed.layouts, period_of(table))
+        for field, fitted in zip(posed.fields, attributes, strict=True):
+            fitted |= {"n_passes_": passes, "warnings_": [str(warning) for warning in found]}
+            fields.append(field._holding(fitted | field._holding(fitted)._derived()))
+        self.__dict__ = self.with_fields(*fields).__dict__
+        for warning in found:
+            warnings.warn(warning, stacklevel=2)
+        return self
+
+    def _solve(self, posed: Posed, progress: Checkpoint) -> tuple[Solution[Modes], list[Note], int]:
+        """The solution, notes on the rows that were left out, and the passes that it took.
+
+        "drop_rows" leaves out a row that is empty in one field by itself. The other policies need a pass to find them.
+        """
+        data = posed.data
+        split = posed.layouts[0].width
+        if self.missing != "drop_features":
+            with data.passes(posed.routes, self.random_state, nullcontext(progress)) as passes:
+                first = FirstPass.of_rows(passes, posed.treatment)
+                if not paired_fitting.may_have_lone_rows(first, split):
+                    return posed.problem.solve(first, passes), paired_fitting.gap_notes(first, 0), passes.count
+            data = Input(data.table, passes.count)
+            del first
+        progress = progress.scoped("shared")
+        data, lone = paired_fitting.without_lone_rows(data, posed.treatment, split, nullcontext(progress))
+        with data.passes(posed.routes, self.random_state, nullcontext(progress)) as passes:
+            first = FirstPass.of_rows(passes, posed.treatment)
+            return posed.problem.solve(first, passes), paired_fitting.gap_notes(first, lone), passes.count
+
+    def pose(self, X: Any, Y: Any, sample_weight: Any = None) -> Posed:
+        """Check the parameters, open both fields and match their samples. No rows are read.
+
+        Parameters
+        ----------
+        X, Y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        Posed
+            What `fit` runs, and `plan` costs.
+        """
+        if Y is None:
+            raise TypeError(f"{type(self).__name__} needs two fields, X and Y.")
+        if self.n_components is not None:
+            checks.check_count("n_components", self.n_components)
+        checks.check_choice("solver", self.solver, SOLVERS)
+        checks.check_choice("missing", self.missing, POLICIES)
+        checks.check_count("max_iter", self.max_iter)
+        checks.check_tolerance(self.tol)
+        anomalies.scheme_for(self)
+        n_pcs = self._checked_pcs()
+        inputs = (as_input(X), as_input(Y))
+        fields = self._unfitted_fields(inputs[0], n_pcs)
+        opened = [open_table(data, field.dim) for data, field in zip(inputs, fields, strict=True)]
+        first, second = paired_fitting.paired_tables(opened[0], opened[1], sample_weight)
+        data = Input(side_by_side(first, second), 0 if all(table.sized for table in opened) else 1)
+        layouts = (first.layout, second.layout)
+        treatment = paired_fitting.joined_treatment(fields[0].treatment(layouts[0]), fields[1].treatment(layouts[1]))
+        treatment = replace(treatment, design=paired_fitting.shared_design(self, first, second))
+        widths = (first.layout.width, second.layout.width)
+        stopping = Stopping(self.tol, self.max_iter)
+        problem = CrossProblem(self.n_components, stopping, self.solver, widths, len(first.matrix.parts), n_pcs)
+        routes = fit.routes_for(problem, data.shape, self.missing, treatment.design)
+        return Posed(data, fields, layouts, treatment, problem, routes)
+
+    def _checked_pcs(self) -> tuple[Components, Components] | None:
+        """The principal components to whiten in each field, or None if there is no whitening."""
+        return None
+
+    def _unfitted_fields(self, first_input: Any, n_pcs: Any) -> tuple[PairedField, PairedField]:
+        """Each field with its own parameters. Two names in `dim` are one for each, unless the first field has both."""
+        dims = _for_each(self.dim)
+        if all(isinstance(dim, str) and dim in getattr(first_input, "dims", ()) for dim in dims) and dims[0] != dims[1]:
+            dims = (self.dim, self.dim)
+        common = {name: getattr(self, name) for name in ("n_components", "climatology", "detrend", "missing")}
+        own = zip(_for_each(n_pcs), dims, _for_each(self.standardize), _for_each(self.feature_weights), strict=True)
+        first, second = (
+            PairedField(n_pcs=pcs, dim=dim, standardize=standardize, feature_weights=weights, **common)
+            for pcs, dim, standardize, weights in own
+        )
+        return first, second
+
+    def with_fields(self, *fields: PairedField) -> Self:
+        """Make a fitted model of its two fields.
+
+        Parameters
+        ----------
+        *fields : PairedField
+            Two, with the same modes.
+
+        Returns
+        -------
+        model
+            With this one's parameters.
+        """
+        model = copy.copy(self)
+        model.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")}
+        model.__dict__.update({name: getattr(fields[0], name) for name in SHARED}, fields_=fields)
+        model.__dict__.update({name: tuple(getattr(field, name) for field in fields) for name in PAIRED})
+        return model
+
+    # The fitted state
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the model has modes."""
+        return "fields_" in vars(self)
+
+    @property
+    def is_whitened(self) -> bool:
+        """Whether the modes are those of whitened fields, as in CCA."""
+        return self._checked_pcs() is not None
+
+    def require_fit(self) -> None:
+        """Insist that the model is fitted.
+
+        Raises
+        ------
+        sklearn.exceptions.NotFittedError
+            If it is not.
+        """
+        if not self.is_fitted:
+            raise NotFittedError(
+                f"This {type(self).__name__} is not fitted yet. Call fit first, or load a saved model."
+            )
+
+    def fitted_attributes(self) -> Fitted:
+        """Everything that the fit found.
+
+        Returns
+        -------
+        dict
+            The attributes that end in an underscore, by name. It is empty before a fit.
+        """
+        return {name: value for name, value in vars(self).items() if name.endswith("_")}
+
+    # Using a fit
+
+    def transform(self, X: Any = None, Y: Any = None) -> Any:
+        """Give the scores of either field, or of both.
+
+        Parameters
+        ----------
+        X, Y : array, DataFrame, xarray object or path, optional
+            Samples by that field's features. Each keeps its own samples, which need not be the other's.
+
+        Returns
+        -------
+        array or DataArray of shape (n_samples, n_components); a pair of them if both fields are given
+            Labelled if the field is, and lazy if it is. A row that is left out for its gaps is NaN.
+        """
+        return self._on_each("transform", X, Y)
+
+    def fit_transform(self, X: Any, Y: Any, sample_weight: Any = None, *, checkpoint: PathLike | None = None) -> Any:
+        """Fit the model, and give the scores of both fields.
+
+        Parameters
+        ----------
+        X, Y, sample_weight, checkpoint
+            As for `fit`.
+
+        Returns
+        -------
+        pair of arrays or DataArrays of shape (n_samples, n_components)
+        """
+        return self.fit(X, Y, sample_weight, checkpoint=checkpoint).transform(X, Y)
+
+    def inverse_transform(self, X: Any = None, Y: Any = None) -> Any:
+        """Map the scores of either field, or of both, back to its features.
+
+        Parameters
+        ----------
+        X, Y : array, DataArray or path, optional
+            That field's scores, as `transform` gives them.
+
+        Returns
+        -------
+        array, DataArray or Dataset; a pair of them if both are given
+            In the field's units, and on its grid if the scores are labelled.
+        """
+        return self._on_each("inverse_transform", X, Y)
+
+    def _on_each(self, method: str, *inputs: Any) -> Any:
+        self.require_fit()
+        given = [(field, data) for field, data in zip(self.fields_, inputs, strict=True) if data is not None]
+        if not given:
+            raise TypeError(f"{method} needs X, Y or both.")
+        results = tuple(getattr(field, method)(data) for field, data in given)
+        return results if len(results) == 2 else results[0]
+
+    def patterns(self, kind: str = "component") -> tuple[Any, Any]:
+        """Give the modes on each field's grid.
+
+        Parameters
+        ----------
+        kind : "component", "regression", "correlation", "mean", "homogeneous" or "heterogeneous"
+            "component" gives MCA's singular vectors, or CCA's canonical patterns, in the model's units. "regression"
+            gives the change in each feature, in its own units, for one deviation of its field's score. "homogeneous",
+            or "correlation", is each feature's correlation with that score, and "heterogeneous" with the other field's.
+
+        Returns
+        -------
+        pair of DataArrays, or of Datasets for fields that were
+            With the dimension `component` before those of the features.
+        """
+        self.require_fit()
+        return self.fields_[0].patterns(kind), self.fields_[1].patterns(kind)
+
+    def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
+        """Map how any field varies with the first field's scores. For the second's, call `fields_[1].regress`.
+
+        Parameters
+        ----------
+        X, other, anomalies
+            As for `PCA.regress`. With the second field as `other`, this tests the heterogeneous pattern, though too
+            leniently on the samples of the fit, whose scores were chosen to covary with it.
+
+        Returns
+        -------
+        Dataset
+            `slope`, `correlation` and `p_value`, along `component` and the grid of `other`.
+        """
+        self.require_fit()
+        return self.fields_[0].regress(X, other, anomalies=anomalies)
+
+    def keep(self, components: Any) -> Self:
+        """Keep some of the modes.
+
+        Parameters
+        ----------
+        components : int or list of int
+            How many of the leading modes, or which ones.
+
+        Returns
+        -------
+        model
+            A copy.
+        """
+        self.require_fit()
+        model = self.with_fields(*(field.keep(components) for field in self.fields_))
+        return model.set_params(n_components=model.n_components_)
+
+    def flip(self, components: Any) -> Self:
+        """Reverse the sign of some modes, in both fields.
+
+        Parameters
+        ----------
+        components : int or list of int
+            Which modes.
+
+        Returns
+        -------
+        model
+            A copy.
+        """
+        self.require_fit()
+        return self.with_fields(*(field.flip(components) for field in self.fields_))
+
+    # Results
+
+    def summary(self, *, cutoff: float = 0.1) -> Description:
+        """Describe the fitted model, as `scalable-fa info` does.
+
+        Parameters
+        ----------
+        cutoff : float, default 0.1
+            Smaller loadings are left blank in the text.
+
+        Returns
+        -------
+        str
+            A notebook shows it as tables.
+        """
+        self.require_fit()
+        return sheets.described(
+            self, [Sheet("Modes", paired_results.by_mode(self).rename_axis(columns="mode"))], cutoff
+        )
+
+    def to_dataset(self) -> xr.Dataset:
+        """Give every fitted quantity, with the coordinates of both fields.
+
+        Returns
+        -------
+        Dataset
+            A quantity of one field ends in `_x` or `_y`, such as `components_x`. So does a dimension or a coordinate
+            that both fields have and in which they differ.
+        """
+        self.require_fit()
+        return paired_results.to_dataset(self)
+
+    def save(
+        self,
+        path: PathLike,
+        overwrite: bool = False,
+        storage_options: dict[str, Any] | None = None,
+        *,
+        keep_rows: bool = False,
+    ) -> None:
+        """Write the model to a Zarr folder, which `scalable_fa.load` opens.
+
+        Parameters
+        ----------
+        path : path or URL
+            The folder appears there only when it is whole.
+        overwrite : bool, default False
+            Whether to replace a Zarr store that is there.
+        storage_options : dict, optional
+            Passed to fsspec, and never saved.
+        keep_rows : bool, default False
+            Whether to store a summary from which the training rows could be recovered, as that of wide data can.
+
+        Returns
+        -------
+        None
+        """
+        self.require_fit()
+        stores.save(self, path, overwrite, storage_options, keep_rows)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self.is_fitted
+
+    def _repr_html_inner(self) -> str:
+        return sheets.described(self, [], 0)._repr_html_() if self.is_fitted else super()._repr_html_inner()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
+
+
+def _for_each(value: Any) -> tuple[Any, Any]:
+    """A parameter's value for each field: the two of a tuple or a list, or else the same for both."""
+    return (value[0], value[1]) if isinstance(value, tuple | list) and len(value) == 2 else (value, value)
+
+
+class MCA(Paired):
+    """Maximum covariance analysis: pairs of orthonormal patterns, one in each field, whose scores covary the most.
+
+    They are the singular vectors of the cross-covariance.
+
+    Parameters
+    ----------
+    n_components : int or None, default None
+        The number of modes. None keeps the numerical rank.
+    {shared pair_parameters}
+
+    Attributes
+    ----------
+    singular_values_ : array of shape (n_components,)
+        Of the cross-covariance, with ddof=1: the covariance of each mode's two scores.
+    {shared pair_attributes}
+
+    References
+    ----------
+    Bretherton, Smith and Wallace (1992), An intercomparison of methods for finding coupled patterns in climate data,
+    J. Climate 5.
+
+    Examples
+    --------
+    >>> import numpy as np, scalable_fa as sfa
+    >>> rng = np.random.default_rng(0)
+    >>> shared = rng.normal(size=(500, 1))
+    >>> X, Y = shared + rng.normal(size=(500, 8)), shared + rng.normal(size=(500, 5))
+    >>> sfa.MCA(2).fit(X, Y).squared_covariance_fraction_.round(2)
+    array([1., 0.])
+    """
+
+
+class CCA(Paired):
+    """Canonical correlation analysis: pairs of scores, one of each field, that correlate the most.
+
+    It is MCA after each field's leading principal components are whitened. Scores have unit variance.
+
+    Parameters
+    ----------
+    n_components : int or None, default None
+        The number of modes. None keeps all that there are.
+    n_pcs : int, float, None or a pair of them, default None
+        How many principal components of each field to use, or what fraction of its variance. None uses every feature,
+        which needs far more samples than features.
+    {shared pair_parameters}
+
+    Attributes
+    ----------
+    singular_values_ : array of shape (n_components,)
+        Of the whitened cross-covariance, and so equal to `correlations_`.
+    n_pcs_ : pair of int
+        The principal components that were used.
+    {shared pair_attributes}
+
+    References
+    ----------
+    Hotelling (1936), Relations between two sets of variates, Biometrika 28.
+
+    Examples
+    --------
+    >>> import numpy as np, scalable_fa as sfa
+    >>> rng = np.random.default_rng(0)
+    >>> shared = rng.normal(size=(500, 1))
+    >>> X, Y = shared + rng.normal(size=(500, 8)), shared + rng.normal(size=(500, 5))
+    >>> sfa.CCA(1).fit(X, Y).correlations_.round(1)
+    array([0.9])
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        n_pcs: Any = None,
+        *,
+        solver: str = "auto",
+        climatology: str | None = None,
+        detrend: bool | int = False,
+        standardize: Any = False,
+        dim: Any = None,
+        feature_weights: Any = None,
+        missing: str = "drop_rows",
+        tol: float | None = None,
+        max_iter: int = 1000,
+        random_state: Any = 0,
+    ) -> None:
+        super().__init__(
+            n_components,
+            solver=solver,
+            climatology=climatology,
+            detrend=detrend,
+            standardize=standardize,
+            dim=dim,
+            feature_weights=feature_weights,
+            missing=missing,
+            tol=tol,
+            max_iter=max_iter,
+            random_state=random_state,
+        )
+        self.n_pcs = n_pcs
+
+    def _checked_pcs(self) -> tuple[Components, Components]:
+        pair = _for_each(self.n_pcs)
+        for wanted in pair:
+            count = is_integer(wanted) and wanted >= 1
+            if not (wanted is None or count or (isinstance(wanted, Real) and 0 < float(wanted) < 1)):
+                raise ValueError(
+                    "n_pcs must be a positive integer, a variance fraction between 0 and 1, None, or a pair of them; "
+                    f"not {self.n_pcs!r}."
+                )
+            if count and wanted < (self.n_components or 0):
+                raise ValueError(f"n_components={self.n_components} is too many: n_pcs={self.n_pcs!r} allows {wanted}.")
+        return pair

@@ -1,0 +1,130 @@
+"""One field of a fitted MCA or CCA, as an ordinary model of one input."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from scalable_fa.algebra.latent.inference import Projection
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.table import Dims
+from scalable_fa.models.core.checks import check_choice
+from scalable_fa.models.core.fit import Fitted
+from scalable_fa.models.core.model import RowFunction
+from scalable_fa.models.mixins.components import Divisible
+from scalable_fa.models.results.quantities import QUANTITIES, described, label_components
+from scalable_fa.solvers.problem import Problem
+from scalable_fa.solvers.rank import Components
+
+CORRELATION_KINDS = ("homogeneous", "heterogeneous")
+KINDS = ("component", "regression", "correlation", "mean", *CORRELATION_KINDS)
+
+
+class PairedField(Divisible):
+    """The modes of one of two fields. `MCA` and `CCA` make two of these, and keep them in `fields_`.
+
+    Parameters
+    ----------
+    n_components, n_pcs, climatology, detrend, standardize, dim, feature_weights, missing
+        Those that the pair used for this field.
+
+    Attributes
+    ----------
+    components_ : array of shape (n_components, n_features)
+        The weights that make the scores.
+    homogeneous_, heterogeneous_ : arrays of shape (n_components, n_features)
+        Each feature's correlation with this field's scores, and with the other's.
+    explained_variance_, explained_variance_ratio_ : arrays of shape (n_components,)
+        The variance of this field that a regression on each of its scores explains, with ddof=1, and its share.
+    n_pcs_ : int or None
+        The principal components that were whitened; None for MCA.
+    {shared attributes}
+    """
+
+    component_noun: ClassVar[str] = "mode"
+
+    homogeneous_: Array
+    heterogeneous_: Array
+    n_pcs_: int | None
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        n_pcs: Components = None,
+        climatology: str | None = None,
+        detrend: bool | int = False,
+        standardize: bool | str = False,
+        dim: Dims = None,
+        feature_weights: Any = None,
+        missing: str = "drop_rows",
+    ) -> None:
+        self.n_components = n_components
+        self.n_pcs = n_pcs
+        self.climatology = climatology
+        self.detrend = detrend
+        self.standardize = standardize
+        self.dim = dim
+        self.feature_weights = feature_weights
+        self.missing = missing
+
+    def problem(self) -> Problem:
+        raise TypeError("One field of a pair cannot be fitted alone. Fit MCA or CCA to both.")
+
+    def _deviation(self) -> Array:
+        """Each feature's deviation, with ddof=1, in the model's units."""
+        return np.sqrt(self.feature_variance_ * self.n_samples_ / (self.n_samples_ - 1))
+
+    def _derived(self) -> Fitted:
+        explained = np.nansum(self.unit_loadings()[0] ** 2, axis=1)
+        total = np.nansum(self._deviation() ** 2)
+        return {"explained_variance_": explained, "explained_variance_ratio_": explained / total}
+
+    def score_deviations(self) -> Array:
+        """Give the deviation of each mode's scores over the samples of the fit, with ddof=1.
+
+        Returns
+        -------
+        array of shape (n_components,)
+        """
+        return np.nansum(self.components_ * self.unit_loadings()[0], axis=1)
+
+    def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
+        return fitted
+
+    def unit_loadings(self) -> tuple[Array, Array]:
+        return self.homogeneous_ * self._deviation(), self.homogeneous_
+
+    def component_patterns(self) -> Array:
+        return self.components_ if self.n_pcs_ is None else self.unit_loadings()[0]
+
+    def patterns(self, kind: str = "component") -> Any:
+        """Give the modes on the field's grid.
+
+        Parameters
+        ----------
+        kind : "component", "regression", "correlation", "mean", "homogeneous" or "heterogeneous"
+            As for `MCA.patterns`.
+
+        Returns
+        -------
+        DataArray, or Dataset if the field was one
+        """
+        check_choice("kind", kind, KINDS)
+        if kind not in CORRELATION_KINDS:
+            return super().patterns(kind)
+        layout = described(self.layout_, self.scale_, QUANTITIES[f"{kind}_"])
+        return label_components(layout, vars(self)[f"{kind}_"])
+
+    def unit_powers(self) -> dict[str, int]:
+        if self.n_pcs_ is None:
+            return {"scores": 1, "components_": 0, "patterns": 0}
+        return {"scores": 0, "components_": -1, "patterns": 1}
+
+    def _generator(self) -> tuple[Array, Array | float]:
+        return self.component_patterns()[:, self.modelled_features()], 0.0
+
+    def _scores(self, method: str | None) -> RowFunction:
+        check_choice("method", method, (None,))
+        return Projection(self._scaling(), self.components_[:, self.modelled_features()])

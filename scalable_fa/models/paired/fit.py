@@ -1,0 +1,174 @@
+"""The steps of a fit to two fields: joining them, leaving out rows that one lacks, and parting the solution."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from scalable_fa.algebra.moments.by_columns import ByFeature
+from scalable_fa.algebra.moments.features import safe_divide
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.rows.baseline import Design
+from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.spectrum import canonical_signs
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.formats.objects import as_part
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.pairs import FIELD_NAMES, pair_samples, side_by_side
+from scalable_fa.data.table import Table
+from scalable_fa.data.time.times import Period
+from scalable_fa.data.weights import with_sample_weight
+from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.engine.transpose import row_weights
+from scalable_fa.models.core import anomalies, fit
+from scalable_fa.models.core.fit import Fitted, Input
+from scalable_fa.models.results.quantities import arrays
+from scalable_fa.solvers.first_pass.by_rows import Treatment
+from scalable_fa.solvers.passes import FirstPass
+from scalable_fa.solvers.plan.costs import FLOAT, survey_needs
+from scalable_fa.solvers.plan.routes import Route
+from scalable_fa.solvers.problem import Solution
+from scalable_fa.solvers.two_fields.modes import Modes
+
+
+def paired_tables(first: Table, second: Table, sample_weight: Any) -> tuple[Table, Table]:
+    """Both fields' shared samples. Weights go by label, or else lie along the first field's samples."""
+    first = first.with_sizes()
+    if not hasattr(sample_weight, "coords") and np.size(sample_weight) == first.matrix.shape[0]:
+        return pair_samples(with_sample_weight(first, sample_weight), second)
+    first, second = pair_samples(first, second)
+    weights = with_sample_weight(side_by_side(first, second), sample_weight).matrix.weights
+    return replace(first, matrix=replace(first.matrix, weights=weights)), second
+
+
+def joined_treatment(first: Treatment, second: Treatment) -> Treatment:
+    """Two fields' treatments as one. A feature that is not scaled is in the group -1."""
+    weights = np.r_[first.weights, second.weights]
+    if first.groups is None and second.groups is None:
+        return replace(first, weights=weights)
+    ours = np.full(len(first.weights), -1) if first.groups is None else first.groups
+    theirs = np.full(len(second.weights), -1) if second.groups is None else second.groups + ours.max() + 1
+    return replace(first, weights=weights, groups=np.r_[ours, theirs])
+
+
+def shared_design(model: Any, *tables: Table) -> Design | None:
+    """What both fields are regressed on. Each is later scored by its own labels, so they must give the same design."""
+    designs = []
+    for name, table in zip(FIELD_NAMES, tables, strict=True):
+        try:
+            designs.append(anomalies.design_for(model, table))
+        except ValueError as error:
+            raise ValueError(f"In {name}: {error}") from None
+    ours, theirs = designs
+    if ours is None or theirs is None:
+        return None
+    rows = np.arange(tables[0].matrix.shape[0])
+    our_terms, our_groups = ours.at(rows)
+    their_terms, their_groups = theirs.at(rows)
+    if ours.scheme.groups != theirs.scheme.groups or (our_groups != their_groups).any():
+        raise ValueError(
+            f"The same samples have a different {model.climatology} in X and in Y. Give Y the coordinate that X has."
+        )
+    if ours.n_terms and (ours.scheme.unit != theirs.scheme.unit or not np.allclose(our_terms, their_terms, 0, 1e-9)):
+        raise ValueError(
+            "A trend or harmonics need X and Y on one clock, but their times differ, or are in different calendars. "
+            "Use xarray's convert_calendar, or give Y the time coordinate of X."
+        )
+    return ours
+
+
+def may_have_lone_rows(first: FirstPass, split: int) -> bool:
+    """Whether some row that was used may be empty in one field, which gives each of its features a gap."""
+    present = first.features.present
+    holes = np.split(first.observed.holes[present], [np.searchsorted(present, split)])
+    return any(len(field) and field.all() for field in holes)
+
+
+def _lone_rows(used: Array, split: int, panel: Panel) -> ByFeature:
+    """The numbers of the rows that have values in only one field."""
+    panel = panel.weighted()
+    observed = ~np.isnan(panel.values) & used
+    return ByFeature((panel.index[observed[:, :split].any(axis=1) != observed[:, split:].any(axis=1)],))
+
+
+def _same_numbers(saved: ByFeature, fresh: ByFeature) -> bool:
+    return np.array_equal(np.sort(np.concatenate(saved.numbers)), np.sort(np.concatenate(fresh.numbers)))
+
+
+def without_lone_rows(data: Input, treatment: Treatment, split: int, saving: Any) -> tuple[Input, int]:
+    """The input with no weight on the rows that are empty in one field, and their number. It takes a pass."""
+    route = Route("census", None, (replace(survey_needs(None, data.shape), compact=False, thin=0),), 1)
+    kernel = partial(_lone_rows, treatment.weights > 0, split)
+    with data.passes([route], saving=saving) as passes:
+        count = partial(passes.blocks.reduce, kernel, route.needs[0], "empty rows")
+        lone = np.concatenate(passes.checkpoint.once("lone-rows", count, _same_numbers).numbers)
+    if not len(lone):
+        return replace(data, passes_spent=passes.count), 0
+    matrix = data.table.matrix
+    require_memory(data.shape[0] * FLOAT, "Marking the rows that are empty in one field", 'Use missing="drop_rows"')
+    given = row_weights(matrix)
+    weights = np.ones(data.shape[0]) if given is None else given.copy()
+    weights[lone] = 0
+    part = as_part(weights.reshape(matrix.sample_shape), "sample_weight", tuple(range(len(matrix.sample_shape))))
+    return Input(replace(data.table, matrix=replace(matrix, weights=part)), passes.count), len(lone)
+
+
+def gap_notes(first: FirstPass, lone_rows: int) -> list[Note]:
+    """What the policy for gaps has left out."""
+    notes = []
+    if lone_rows:
+        notes.append(Note(f"{lone_rows:,} sample(s) are empty in one field, and are left out of both."))
+    if first.moments.dropped:
+        text = (
+            f"{first.moments.dropped:,} sample(s) have a gap or are empty in one field, and are left out of both. "
+            'To keep those with gaps, use missing="mean" or "drop_features".'
+        )
+        notes.append(Note(text))
+    return notes
+
+
+def field_attributes(
+    solution: Solution[Modes], layout: Layout, halves: tuple[Layout, Layout], period: Period | None
+) -> list[Fitted]:
+    """The fitted attributes of each field, with ddof=1 and in the model's units."""
+    modes = solution.parameters
+    first = solution.first
+    columns = solution.scaling.columns
+    split = np.searchsorted(columns, halves[0].width)
+    spans = (slice(0, split), slice(split, None))
+    unbiased = first.moments.weight / (first.moments.weight - 1)
+    variances = [(modes.weights[:, span] * modes.covariances[at][:, span]).sum(axis=1) for at, span in enumerate(spans)]
+    spreads = np.sqrt(variances)
+    correlations = safe_divide(modes.covariances / spreads[..., None], np.sqrt(first.variance(solution.scaling)))
+    between = np.minimum(modes.values / spreads.prod(axis=0), 1)
+    if any(modes.n_pcs):  # scores of unit variance
+        weights = modes.weights / solution.units / np.sqrt(unbiased)
+        values = between
+        signs = canonical_signs((modes.covariances[0] * solution.units)[:, spans[0]])
+    else:  # weights of unit length; all of a field's features have the same units
+        weights = modes.weights
+        values = modes.values * solution.units[0] * solution.units[-1] * unbiased
+        signs = canonical_signs(weights[:, spans[0]])
+    widen = partial(first.features.widen, columns=columns)
+    correlations = widen(np.clip(correlations, -1, 1) * signs[:, None])
+    shared = fit.common_attributes(solution, layout, period) | {
+        "components_": widen(weights * signs[:, None]),
+        "n_components_": len(values),
+        "singular_values_": values,
+        "squared_covariance_fraction_": modes.values**2 / modes.total,
+        "correlations_": between,
+    }
+    fields = []
+    for at, own in enumerate((slice(0, halves[0].width), slice(halves[0].width, None))):
+        fitted = shared | {"homogeneous_": correlations[at], "heterogeneous_": correlations[1 - at]}
+        fitted |= {
+            name: (values[..., own] if dims[-1] == "feature" else values).copy()
+            for name, (dims, values) in arrays(fitted).items()
+        }
+        fields.append(
+            fitted | {"layout_": halves[at], "n_features_in_": halves[at].width, "n_pcs_": modes.n_pcs[at] or None}
+        )
+    return fields

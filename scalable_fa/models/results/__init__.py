@@ -1,0 +1,1 @@
+"""A fitted model as labelled arrays, maps and tables."""

@@ -1,0 +1,118 @@
+"""The sheets that describe a fitted model, for `summary`, `info` and the report."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from scalable_fa.data.cf import grids
+from scalable_fa.data.layout import Layout
+from scalable_fa.models.results.description import Description, Sheet
+from scalable_fa.models.results.overview import overview, strongest_loadings
+from scalable_fa.models.results.quantities import listed_by_component
+
+TABLE_FEATURES = 100  # beyond this, only the features with the largest loadings are listed
+STRONGEST = 20
+
+
+def described(model: Any, sheets: list[Sheet], cutoff: float) -> Description:
+    """A model's overview, then some sheets, and then its warnings."""
+    return Description.of([overview_sheet(model), *sheets], model.warnings_, cutoff)
+
+
+def overview_sheet(model: Any) -> Sheet:
+    """The few lines that say what a fit is."""
+    return Sheet.of_lines(type(model).__name__, overview(model))
+
+
+def is_grid(layout: Layout) -> bool:
+    """Whether the features are cells, whose loadings mean little one by one, and not a list of named things."""
+    along_map = any(item.ndim and grids.role_of(dim, item) for dim, item in layout.coords.items() if dim in item.dims)
+    return any(len(field.dims) > 1 for field in layout.fields) or (along_map and layout.width > TABLE_FEATURES)
+
+
+def loadings_sheet(
+    model: Any, all_to: int = TABLE_FEATURES, otherwise: int = STRONGEST, errors: xr.Dataset | None = None
+) -> Sheet:
+    """The standardised loadings, with any standard `errors`, and each feature's communality.
+
+    Features are sorted by the component on which they load most, and then by that loading.
+    """
+    table = strongest_loadings(model, all_to, otherwise)
+    loadings = table[list(range(model.n_components_))]
+    values = loadings.to_numpy()
+    communality = ((values @ model.factor_correlation_) * values).sum(axis=1)
+    cells = loadings.map("{:z.3f}".format)
+    if errors is not None:
+        spread = errors.loadings.to_pandas().loc[cells.index]
+        cells += spread.map(" ({:.3f})".format).to_numpy()
+    cells["communality"] = [f"{share:.3f}" for share in communality]
+    if "uniqueness" in table:
+        cells["uniqueness"] = table["uniqueness"].map("{:.3f}".format).to_numpy()
+    order = np.lexsort((-np.abs(values).max(axis=1), np.abs(values).argmax(axis=1)))
+    title = "Loadings (standardised" + ("" if errors is None else ", with standard errors")
+    title += ")" if model.n_features_in_ <= all_to else f", of the {len(table)} strongest features)"
+    return Sheet(title, cells.iloc[order].rename_axis(index=None, columns=None), loadings.abs().iloc[order])
+
+
+def correlations_sheets(model: Any, errors: xr.Dataset | None = None) -> list[Sheet]:
+    """The correlations of the components, if they have any; or their covariance, after a change of prior."""
+    covariance = model.fitted_attributes().get("prior_covariance_", np.eye(1))
+    if np.allclose(covariance, np.eye(len(covariance))):
+        return []
+    cells = pd.DataFrame(covariance).map("{:z.3f}".format)
+    if errors is not None:
+        cells += pd.DataFrame(errors.factor_correlation.values).map(lambda error: f" ({error:.3f})" if error else "")
+    return [Sheet("Factor correlations" if np.allclose(covariance.diagonal(), 1) else "Factor covariance", cells)]
+
+
+def components_sheet(model: Any) -> Sheet:
+    """What is known of each component. A few of them stand across the page, under their loadings."""
+    fitted = model.fitted_attributes()
+    ratio = model.explained_variance_ratio_
+    columns = {}
+    if "uniqueness_" in fitted:
+        columns["SS loadings"] = np.nansum(model.standardized_loadings() ** 2, axis=1)
+    columns |= {quantity.title.capitalize(): values for quantity, values in listed_by_component(fitted).items()}
+    if is_grid(model.layout_):
+        table = pd.DataFrame(columns, range(len(ratio))).map(
+            lambda item: item if isinstance(item, str) else f"{item:.6g}"
+        )
+        table["Share"] = [f"{share:.1%}" for share in ratio]
+        table["Cumulative"] = [f"{share:.1%}" for share in ratio.cumsum()]
+        return Sheet("Components", table.rename_axis(columns="Component"))
+    table = pd.DataFrame(columns | {"Proportion Var": ratio, "Cumulative Var": ratio.cumsum()}).map(_short)
+    return Sheet("Components", table.T if len(table) <= 8 else table)
+
+
+def _short(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value:.3f}" if 1e-3 < abs(value) < 1e5 else f"{value:.3g}"
+
+
+def fit_sheet(assessment: Any) -> Sheet:
+    """A factor analysis's indices of fit and the adequacy of its data, from its `Assessment`; or why there are none."""
+    if isinstance(assessment, str):
+        return Sheet.of_lines("Fit", {"indices": f"none. {assessment}"})
+    try:
+        fit = assessment.indices()
+        adequacy = assessment.adequacy()
+    except ValueError as error:
+        return fit_sheet(str(error))
+    lines = {
+        "chi-square": f"{_test(fit.chi_square, fit.dof, fit.p_value)}, without Bartlett's correction",
+        "RMSEA": f"{fit.rmsea:.4f}, 90% interval {fit.rmsea_lower:.4f} to {fit.rmsea_upper:.4f}",
+        "CFI": f"{fit.cfi:.3f}",
+        "TLI": f"{fit.tli:.3f}",
+        "SRMR": f"{fit.srmr:.4f}",
+        "KMO": f"{adequacy.kmo:.3f}, least for one feature {np.min(adequacy.kmo_per_feature):.3f}",
+        "sphericity": _test(adequacy.chi_square, adequacy.dof, adequacy.p_value),
+    }
+    return Sheet.of_lines("Fit", {name: text for name, text in lines.items() if not text.startswith("nan")})
+
+
+def _test(chi_square: float, dof: float, p_value: float) -> str:
+    chance = "" if np.isnan(p_value) else ", p < 0.001" if p_value < 0.001 else f", p = {p_value:.3f}"
+    return f"{chi_square:.3f} on {dof:.0f} degrees of freedom{chance}"

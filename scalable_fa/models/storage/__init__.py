@@ -1,0 +1,1 @@
+"""Models on disk, and what makes one fit the same as another."""

@@ -1,0 +1,267 @@
+"""Choosing among a grid of parameters by an information criterion or by cross-validation."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import add
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import ParameterGrid
+
+from scalable_fa.algebra.moments.coverage import too_few
+from scalable_fa.algebra.moments.moments import Moments
+from scalable_fa.algebra.rows.panel import fold_of_rows
+from scalable_fa.algebra.statistics.dimension import Likelihood
+from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.output.publication import PathLike
+from scalable_fa.data.summary import Summary
+from scalable_fa.data.table import open_table
+from scalable_fa.data.time.seasons import period_of
+from scalable_fa.data.weights import row_values
+from scalable_fa.engine.budget.sizes import MOST_FITS, listed
+from scalable_fa.engine.system.quiet import ignoring
+from scalable_fa.models.core.anomalies import scheme_for
+from scalable_fa.models.core.checks import check_choice, generator_of
+from scalable_fa.models.core.fit import Input, as_warnings
+from scalable_fa.models.linear import Linear
+from scalable_fa.models.mixins.likelihood import Density, Generative
+from scalable_fa.operations.validation import select_by_imputing
+from scalable_fa.solvers.first_pass.by_rows import Folds, survey
+from scalable_fa.solvers.plan.routes import folds_route, spectral_forms
+from scalable_fa.solvers.rank import is_integer
+
+# Parameters that leave the raw moments as they are, so that one pass serves every value.
+AFTER_THE_PASS = {
+    "n_components",
+    "standardize",
+    "whiten",
+    "center",
+    "rotation",
+    "normalize_rotation",
+    "min_uniqueness",
+    "tol",
+    "max_iter",
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The outcome of `select`.
+
+    Attributes
+    ----------
+    best : model
+        The chosen candidate, fitted to all the data.
+    table : DataFrame
+        A row for each candidate. "bic" and "aic" are best when lowest. "cv" is the mean held-out log-likelihood of a
+        row, best when highest, and "cv_error" its standard error. "rmse" is the error of filled values in input units,
+        and "coverage" the share of hidden values within the 95% intervals, before calibration.
+    criterion : str
+    """
+
+    best: Any
+    table: pd.DataFrame
+    criterion: str
+
+
+def select(
+    model: Any,
+    X: Any,
+    criterion: str = "bic",
+    *,
+    folds: int = 5,
+    sample_weight: Any = None,
+    checkpoint: PathLike | None = None,
+    **grid: Iterable[Any],
+) -> Selection:
+    """Fit a model at every combination of some parameters' values, and choose the best.
+
+    For PCA, PPCA and FA on complete tall data the whole grid, with all its folds, costs one pass. On wide data, BIC and
+    AIC pass over models with half as many components as rows, or more.
+
+    Parameters
+    ----------
+    model : PCA, PPCA, FactorAnalysis or MixtureOfFactorAnalyzers
+        Its other parameters stay as they are. It is not changed.
+    X : array, DataFrame, xarray object, path or Summary
+    criterion : "bic", "aic", "cv" or "impute"
+        "cv" is the held-out log-likelihood. "impute" is the error in filling entries that are hidden in the shapes of
+        the data's own gaps. It suits PPCA, FactorAnalysis and mixtures, and also calibrates the best one's deviations.
+    folds : int, default 5
+        For "cv" and "impute", which on large data uses only the first. Rows go to folds at random, by the model's
+        `random_state`.
+    sample_weight : array with one value for each sample, optional
+    checkpoint : path, optional
+        For "impute": a folder in which the progress of every fit is kept.
+    **grid
+        The values to try, such as ``n_components=range(1, 9)``.
+
+    Returns
+    -------
+    Selection
+        With the `best` model and a `table` of all candidates.
+    """
+    check_choice("criterion", criterion, ("bic", "aic", "cv", "impute"))
+    if not isinstance(model, Density):
+        raise TypeError(
+            f"{type(model).__name__} has no likelihood to select by. Use PCA, PPCA, FactorAnalysis or a mixture."
+        )
+    if not is_integer(folds) or not 2 <= folds <= MOST_FITS:
+        raise ValueError(f"folds must be an integer of at least 2 and at most {MOST_FITS:,}, not {folds!r}.")
+    values = {
+        name: listed(given, name) if np.iterable(given) and not isinstance(given, str) else [given]
+        for name, given in grid.items()
+    }
+    if not values or not all(values.values()):
+        raise ValueError("Give the values to choose among, such as n_components=range(1, 9).")
+    if (count := math.prod(map(len, values.values()))) > MOST_FITS:
+        raise ValueError(f"The grid has {count:,} candidates, and the limit is {MOST_FITS:,}. Give fewer values.")
+    settings = list(ParameterGrid(values))
+    candidates = [_candidate(model, setting) for setting in settings]
+    X, sample_weight = parted_from_weights(X, sample_weight)
+    if criterion == "impute":
+        return Selection(*select_by_imputing(candidates, settings, X, sample_weight, folds, checkpoint), criterion)
+    if checkpoint is not None:
+        raise ValueError('select takes a checkpoint only with criterion="impute".')
+    return _by_likelihood(model, candidates, settings, X, sample_weight, criterion, folds)
+
+
+def _by_likelihood(
+    model: Any,
+    candidates: list[Any],
+    settings: list[dict[str, Any]],
+    X: Any,
+    sample_weight: Any,
+    criterion: str,
+    folds: int,
+) -> Selection:
+    splits = _Splits.of(model, X, sample_weight, folds if criterion == "cv" else 0, set(settings[0]) <= AFTER_THE_PASS)
+    rows = []
+    best = None
+    used = set()
+    thin = False
+    for setting, candidate in zip(settings, candidates, strict=True):
+        with ignoring():
+            rows.append({**setting, **splits.assess(candidate)})
+        thin |= _is_thin(candidate)
+        used.add((round(candidate.n_samples_, 6), int(np.isnan(candidate.mean_).sum())))
+        if len(used) > 1:
+            raise ValueError("These candidates use different rows or features, so their likelihoods do not compare.")
+        loss = (False, -rows[-1]["cv"]) if criterion == "cv" else (_saturated(candidate), rows[-1][criterion])
+        if best is None or loss < best[0]:
+            best = (loss, candidate)
+        else:
+            candidate.__dict__.clear()  # a grid of large models must not be held at once
+    assert best is not None
+    for text in best[1].warnings_:
+        warnings.warn(text, ConvergenceWarning if "not converge" in text else UserWarning, stacklevel=3)
+    if thin and criterion != "cv":
+        warnings.warn(
+            f"Gaps leave some features with too few values for {criterion.upper()}, which assumes many for each "
+            'parameter, so this choice may be poor. Use criterion="impute".',
+            stacklevel=3,
+        )
+    best[1].n_passes_ += splits.passes
+    return Selection(best[1], pd.DataFrame(rows), criterion)
+
+
+def _is_thin(model: Any) -> bool:
+    """Whether gaps left a fitted model with few values for some feature's parameters."""
+    if model.missing != "marginalize":
+        return False
+    counts = model.n_observed_[model.modelled_features()]
+    parameters = model.components_[..., 0].size + model.components_[..., 0, 0].size
+    return bool(too_few(counts, model.n_samples_, parameters)[counts < model.n_samples_ * (1 - 1e-9)].any())
+
+
+def _saturated(model: Any) -> bool:
+    """With no more rows than features, the likelihood rises without bound as the components near the rank."""
+    summary = model.fitted_attributes().get("summary_")
+    rows = summary.moments.size if summary else model.n_samples_
+    return bool(rows <= model.modelled_features().sum() and 2 * model.n_components_ >= rows)
+
+
+def _candidate(model: Any, setting: dict[str, Any]) -> Any:
+    candidate = clone(model).set_params(**setting)
+    candidate.problem()
+    return candidate
+
+
+@dataclass(frozen=True)
+class _Splits:
+    """The whole data, and for each fold its training and held-out parts: each as (X, sample_weight)."""
+
+    whole: tuple[Any, Any]
+    folds: list[tuple[tuple[Any, Any], tuple[Any, Any]]]
+    passes: int = 0
+
+    @classmethod
+    def of(cls, model: Any, X: Any, sample_weight: Any, folds: int, shareable: bool) -> _Splits:
+        if isinstance(X, Summary):
+            if folds:
+                raise ValueError('A Summary has no rows to hold out. Use criterion="bic", or pass the data.')
+            return cls((X, sample_weight), [])
+        data = Input.of(open_table(X, model.dim), sample_weight)
+        if folds > data.shape[0]:
+            raise ValueError(f"folds={folds} is more than the {data.shape[0]} rows of the input. Ask for fewer.")
+        table = data.table
+        fold_of = partial(fold_of_rows, int(generator_of(model.random_state).integers(2**63)), max(folds, 1))
+        if shareable and (parts := _summaries(model, data, Folds(max(folds, 1), fold_of))):
+            others = [reduce(add, parts[:fold] + parts[fold + 1 :]) for fold in range(folds)]
+            pairs = [((rest, None), (part, None)) for rest, part in zip(others, parts, strict=False)]
+            return cls((reduce(add, parts), None), pairs, passes=1)
+        shape = table.matrix.sample_shape
+        labels = da.arange(table.matrix.shape[0], chunks=2**22).map_blocks(fold_of, dtype=int).reshape(shape)
+        weights = 1.0 if sample_weight is None else row_values(table, sample_weight, "sample_weight")
+        labels = labels.compute() if table.matrix.in_memory else labels
+        return cls(
+            (X, sample_weight),
+            [((X, (labels != fold) * weights), (X, (labels == fold) * weights)) for fold in range(folds)],
+        )
+
+    def assess(self, candidate: Any) -> dict[str, Any]:
+        """A candidate's row of the table. It leaves the candidate fitted to the whole data."""
+        held_out = [candidate.fit(train[0], sample_weight=train[1]).likelihood(*test) for train, test in self.folds]
+        candidate.fit(self.whole[0], sample_weight=self.whole[1])
+        known = isinstance(candidate, Generative)
+        found = candidate.training_likelihood() if known else candidate.likelihood(*self.whole)
+        row = {"log_likelihood": found.mean, "n_parameters": found.n_parameters, "aic": found.aic, "bic": found.bic}
+        return row | _cross_validated(held_out) | {"converged": candidate.converged_}
+
+
+def _cross_validated(held_out: list[Likelihood]) -> dict[str, float]:
+    if not held_out:
+        return {}
+    totals = np.array([fold.total for fold in held_out])
+    counts = np.array([fold.n_samples for fold in held_out])
+    return {"cv": totals.sum() / counts.sum(), "cv_error": np.std(totals / counts, ddof=1) / np.sqrt(len(totals))}
+
+
+def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:
+    """One summary for each fold, from one pass; None if the model, its anomalies, the budget or gaps rule that out."""
+    form = model.summary_form if isinstance(model, Linear) else None
+    if form is None or scheme_for(model) or "gram" not in spectral_forms(data.shape, 1):
+        return None
+    layout = data.table.layout
+    try:
+        with data.passes([folds_route(form, data.shape, folds.count)]) as passes:
+            parts = survey(passes, model.treatment(layout), folds=folds)
+            total = reduce(Moments.merge, parts)
+            total.check()
+    except MemoryError:
+        return None
+    gaps = model.missing != "drop_features" and total.holes[total.count > 0].any()
+    if gaps or not all(part.size and (part.seen == total.seen).all() for part in parts):
+        return None
+    for warning in as_warnings(data.notes(), layout):
+        warnings.warn(warning, stacklevel=4)
+    return [Summary(part, layout, passes.epsilon, period=period_of(data.table)) for part in parts]

@@ -1,0 +1,70 @@
+"""Reducing data to a `Summary`."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from scalable_fa.data.summary import Summary
+from scalable_fa.data.table import Dims
+from scalable_fa.data.time.seasons import period_of
+from scalable_fa.models.core.checks import POLICIES, WEIGHTINGS, check_choice
+from scalable_fa.models.core.fit import Input, as_warnings
+from scalable_fa.solvers.em.saturated import UNSETTLED, as_complete, saturated
+from scalable_fa.solvers.first_pass.by_rows import Treatment, survey
+from scalable_fa.solvers.passes import FirstPass
+from scalable_fa.solvers.plan.routes import summary_route
+
+
+def summarize(
+    X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: str = "marginalize", weighting: str = "frequency"
+) -> Summary:
+    """Reduce data to its count, mean and covariance. Masked features and empty rows are skipped.
+
+    Parameters
+    ----------
+    X : array, DataFrame, xarray object or path
+        Samples by features.
+    sample_weight : array with one value for each sample, optional
+        Or the name of the column that holds them.
+    dim : str or list of str, optional
+        The sample dimensions of labelled data. By default time, or else the first of two.
+    missing : "marginalize", "drop_rows", "drop_features" or "raise"
+        Complete rows take one pass. With scattered gaps, "marginalize" finds the maximum-likelihood mean and covariance
+        by EM, for up to 1,000 features. `covariance` is then that estimate times n / (n - 1), as for complete rows.
+    weighting : "frequency" or "sampling"
+        What the weights mean, as for the models.
+
+    Returns
+    -------
+    Summary
+        PCA, PPCA and FactorAnalysis can fit and score it. Of complete rows, `a + b` is the summary of both sets.
+    """
+    # Rows filled with their own means would not add up with others.
+    check_choice("missing", missing, [policy for policy in POLICIES if policy != "mean"])
+    check_choice("weighting", weighting, WEIGHTINGS)
+    data = Input.open(X, dim, sample_weight)
+    layout = data.table.layout
+    treatment = Treatment(np.ones(layout.width), missing=missing, sampling=weighting == "sampling")
+    missing_share = 0.0
+    with data.passes([summary_route(data.shape)], gaps_possible=missing == "marginalize") as passes:
+        for warning in as_warnings(data.notes(), layout):
+            warnings.warn(warning, stacklevel=2)
+        (moments,) = survey(passes, treatment)
+        moments.check()
+        notes = moments.notes(np.ones(layout.width, bool), passes.epsilon)
+        holes = moments.holes[moments.count > 0]
+        if missing == "marginalize" and holes.any():
+            missing_share = float(holes.mean() / moments.size)
+            first = FirstPass.of_moments(moments, treatment, passes.epsilon)
+            passes.reweight(first.weight_scale)
+            found = saturated(first, passes)
+            moments = as_complete(first, found).reweighted(1 / first.weight_scale)
+            notes += [] if found.converged else [UNSETTLED]
+    for warning in as_warnings(notes, layout):
+        warnings.warn(warning, stacklevel=2)
+    summary = Summary(moments, layout, passes.epsilon, period=period_of(data.table))
+    return replace(summary, sampling=treatment.sampling, missing_share=missing_share)

@@ -1,0 +1,1 @@
+"""Expectation maximisation: the driver, and the starts that it is given."""

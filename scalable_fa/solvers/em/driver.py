@@ -1,0 +1,155 @@
+"""The one EM driver: Anderson acceleration, with a guard that keeps the likelihood from falling.
+
+Dempster, Laird and Rubin (1977), Maximum likelihood from incomplete data via the EM algorithm,
+J. R. Statist. Soc. B 39.
+Walker and Ni (2011), Anderson acceleration for fixed-point iterations, SIAM J. Numer. Anal. 49.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import pairwise
+
+import numpy as np
+
+from scalable_fa.algebra.latent import bayes, em
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.rows.compact import AnyPanel
+from scalable_fa.algebra.rows.operator import scaled_rows
+from scalable_fa.algebra.rows.panel import Rows, Scaling
+from scalable_fa.algebra.types import Array, Storable
+from scalable_fa.engine.blocks import Blocks
+from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.solvers.plan.costs import em_memory, em_needs
+
+# Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the hill: until a
+# step gains less than this for each row and feature.
+SETTLED = 1e-4
+FLOAT32_SIGNAL_TO = 300  # times the noise; float32 products then leave the noise variances about five digits
+
+
+@dataclass(frozen=True)
+class Climb(Storable):
+    """The best `model` so far, whose mean log-likelihood ends `history`, and the M-step's `proposal` from it.
+
+    `recent` holds the last few (proposal, proposal - model) pairs as vectors. `trust` is the share of the
+    next extrapolation to take.
+    """
+
+    model: Factors
+    proposal: Factors
+    history: Array
+    recent: tuple[tuple[Array, Array], ...] = ()
+    trust: float = 1.0
+    converged: bool = False
+
+
+@dataclass(frozen=True)
+class EM:
+    """A likelihood to climb: an E-step over all rows, their total weight, and the constraints on the noise.
+
+    If it is `bayesian`, what climbs is the variational bound.
+    """
+
+    expect: Callable[[Factors], em.Expectations]
+    weight: float
+    noise_model: str
+    floor: float
+    bayesian: bool = False
+
+    def run(
+        self,
+        start: Factors | Callable[[], Factors],
+        tol: float,
+        max_iter: int,
+        checkpoint: Checkpoint | None = None,
+    ) -> Climb:
+        """Climb until a step gains less than `tol` a row. A `start` that is still to be made is a stage of its own."""
+        checkpoint = checkpoint or Checkpoint()
+
+        def first() -> Climb:
+            model = start if isinstance(start, Factors) else checkpoint.once("start", start)
+            if self.bayesian and model.uncertainty is None:  # single values have no bound
+                model = bayes.maximize(self.expect(model), model, self.noise_model, self.floor)
+            likelihood, proposal = self._evaluate(model)
+            return Climb(model, proposal, np.array([likelihood]))
+
+        return checkpoint.iterate(
+            "em",
+            first,
+            partial(self._step, tol),
+            lambda climb: climb.converged or len(climb.history) >= max_iter,
+        )
+
+    def _evaluate(self, model: Factors) -> tuple[float, Factors]:
+        found = self.expect(model)
+        if self.bayesian:
+            bound = found.log_likelihood - bayes.penalty(model, self.noise_model)
+            return bound / self.weight, bayes.maximize(found, model, self.noise_model, self.floor)
+        return found.log_likelihood / self.weight, em.maximize(found, model, self.noise_model, self.floor)
+
+    def _step(self, tol: float, climb: Climb) -> Climb:
+        """One pass, at the proposal or at a leap beyond it."""
+        reached = em.flatten(climb.proposal)
+        recent = (*climb.recent, (reached, reached - em.flatten(climb.model)))[-em_memory(reached.nbytes) :]
+        last_gain = np.diff(climb.history[-2:]).sum()  # zero at first, and after a leap that failed
+        leaping = 0 < last_gain < SETTLED * climb.model.noise.shape[1] and len(recent) > 1
+        model = climb.proposal
+        if leaping:
+            model = em.unflatten(reached + climb.trust * _anderson(recent), model, self.floor)
+        likelihood, proposal = self._evaluate(model)
+        gain = likelihood - climb.history[-1]
+        if not gain >= 0:  # a leap too far; after a plain step it can only be rounding, at the top
+            history = np.append(climb.history, climb.history[-1])
+            at_top = not leaping and gain > -np.inf
+            return replace(climb, history=history, trust=climb.trust / 4, converged=bool(at_top))
+        # A timid step gains little even far from the top.
+        converged = gain < (tol if climb.trust == 1 else tol / 10)
+        trust = min(1.0, climb.trust * (2 if leaping else 1))
+        return Climb(model, proposal, np.append(climb.history, likelihood), recent, trust, bool(converged))
+
+
+def _anderson(recent: tuple[tuple[Array, Array], ...]) -> Array:
+    """From the last proposal to the mix of recent ones whose EM step would be least, were EM linear."""
+    proposals, steps = zip(*recent, strict=True)
+    changes = np.diff(steps, axis=0)
+    lengths = np.maximum(np.linalg.norm(changes, axis=1), 1e-300)
+    changes /= lengths[:, None]
+    mix = np.linalg.solve(changes @ changes.T + 1e-10 * np.eye(len(changes)), changes @ steps[-1]) / lengths
+    leap = sum(share * (old - new) for share, (old, new) in zip(mix, pairwise(proposals), strict=True))
+    # A leap against EM's own step aims at a saddle that EM is leaving: leave it faster instead.
+    return np.asarray(leap if (leap + steps[-1]) @ steps[-1] > 0 else -leap)
+
+
+def _kernel(scaling: Scaling, model: Factors, dtype: type, panel: AnyPanel) -> em.Expectations:
+    return em.expect(model, scaled_rows(scaling, panel, dtype))
+
+
+def streamed(
+    blocks: Blocks, scaling: Scaling, gaps: bool, float32: bool = False
+) -> Callable[[Factors], em.Expectations]:
+    """An E-step that is one pass. With `float32` it multiplies in that type, while the noise is large enough."""
+
+    def expect(model: Factors) -> em.Expectations:
+        clusters, width, count = model.loadings.shape
+        dtype = np.float32 if float32 and model.signal_to_noise < FLOAT32_SIGNAL_TO else np.float64
+        needs = em_needs(width, count, clusters, gaps, np.dtype(dtype).itemsize)
+        # The copy keeps what the kernel caches out of the models that the driver holds on to.
+        return blocks.reduce(partial(_kernel, scaling, replace(model), dtype), needs, "EM")
+
+    return expect
+
+
+def in_memory(rows: Rows) -> Callable[[Factors], em.Expectations]:
+    """An E-step over rows already at hand."""
+
+    def expect(model: Factors) -> em.Expectations:
+        clusters, width, count = model.loadings.shape
+        step = em_needs(width, count, clusters, rows.observed is not None).panel_rows
+        copy = replace(model)
+        parts = (em.expect(copy, rows.take(slice(start, start + step))) for start in range(0, len(rows), step))
+        return reduce(em.Expectations.merge, parts)
+
+    return expect

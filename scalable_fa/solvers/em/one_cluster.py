@@ -1,0 +1,254 @@
+"""One linear Gaussian model by EM, for PPCA and for factor analysis: its start, and its climb."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from scalable_fa.algebra.latent.bayes import without_faded
+from scalable_fa.algebra.latent.em import NOISE_MODELS
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.moments.coverage import is_patchy
+from scalable_fa.algebra.moments.moments import Sums
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.rows.compact import AnyPanel
+from scalable_fa.algebra.rows.operator import scaled_rows
+from scalable_fa.algebra.rows.panel import Rows, Scaling
+from scalable_fa.algebra.spectrum import Spectrum, leading_eigenpairs
+from scalable_fa.algebra.types import Array
+from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.solvers.em.driver import EM, Climb, streamed
+from scalable_fa.solvers.em.starts import Restarts, unlinked_note
+from scalable_fa.solvers.passes import FirstPass, Passes
+from scalable_fa.solvers.plan.costs import FLOAT, krylov_width, sample_rows
+from scalable_fa.solvers.plan.routes import Route, Shape, em_route, gap_routes, surplus_factors
+from scalable_fa.solvers.problem import Climbing, Problem, Solution, Stopping
+from scalable_fa.solvers.profile import fit_profile
+from scalable_fa.solvers.rank import Components, cut_to_rank, require_integer
+from scalable_fa.solvers.samples import draw_usable
+from scalable_fa.solvers.spectrum.eigenpairs import by_inner_products, by_krylov
+from scalable_fa.solvers.spectrum.krylov import Krylov
+from scalable_fa.solvers.spectrum.products import by_products, streamed_product
+
+HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local optima
+MOST_BY_DEFAULT_TO = 64  # features for which, with gaps, None means as many components as they allow
+LARGE_FROM = 2**24  # entries, from which EM stops once its steps are small beside the parameters' sampling error
+FEW_GAPS = 0.05  # the share of large data's entries below which gaps cause no poor optima
+ALL_FADED = (
+    "The observed values support no component, so every loading is zero and gaps are filled with means. Sample weights "
+    "count as frequencies: if you gave small ones, scale them to sum to the number of samples, or pass "
+    'weighting="sampling".'
+)
+
+
+def tolerance_for_sampling_error(parameters: int, weight: float) -> float:
+    """The gain a row of a step that moves each parameter by a few hundredths of its standard error."""
+    return 2e-4 * parameters / weight
+
+
+def bayesian_route(problem: Problem, solver: str, shape: Shape) -> Route:
+    """The one way to a posterior of the loadings, whatever the data."""
+    if solver not in ("auto", "em"):
+        raise ValueError(f'bayesian=True needs EM, and not solver="{solver}". Use solver="auto".')
+    count = require_integer(problem.n_components, "with bayesian=True")
+    return em_route("sketch", shape, count, bayesian=True)
+
+
+def solution_of(
+    climb: Climb, scaling: Scaling, first: FirstPass, solver: str, notes: tuple[Note, ...] = ()
+) -> Solution[Factors]:
+    """The end of a climb as a solution."""
+    return Solution(climb.model, scaling, first, solver, len(climb.history), climb.converged, notes, climb.history)
+
+
+def with_likelihood(solution: Solution[Factors], em: EM, checkpoint: Checkpoint) -> Solution[Factors]:
+    """A solution under the prior, with the likelihood at its posterior mean, which takes one more sweep."""
+    if not em.bayesian:
+        return solution
+    at_mean = replace(solution.parameters, uncertainty=None)
+    stage = f"likelihood-{solution.iterations}"  # a fit may be taken further
+    return replace(solution, likelihood=checkpoint.once(stage, lambda: em.expect(at_mean).log_likelihood / em.weight))
+
+
+@dataclass(frozen=True)
+class GaussianEM:
+    """EM for one cluster of the scaled rows. `noise_model` is a key of `NOISE_MODELS`, and `floor` bounds the noise."""
+
+    first: FirstPass
+    passes: Passes
+    scaling: Scaling
+    noise_model: str
+    floor: float
+    stopping: Stopping
+    climbing: Climbing
+
+    def solve(self, wanted: Components, most: int) -> Solution[Factors]:
+        """Start and climb. With gaps there is no spectrum, so None means `most` components, where that is modest."""
+        first = self.first
+        gaps = first.features.gaps
+        if wanted is None and gaps and self._width <= MOST_BY_DEFAULT_TO:
+            return self._with_gaps(max(1, most), ())
+        count = require_integer(wanted, "with missing values" if gaps else "for this solver")
+        count, notes = cut_to_rank(count, min(first.moments.size - 1, len(first.features.varying)), first)
+        if gaps:
+            return self._with_gaps(count, notes)
+        rough = Stopping(1e-3, 3) if self._diagonal else Stopping(1e-4, 6)
+        if first.inner is None:
+            found = by_krylov(first, self.passes, self.scaling, count, rough)
+        else:
+            found = by_inner_products(first, self.passes, self.scaling, count)
+        return self.solve_from(found.spectrum, (*notes, *found.notes))
+
+    def solve_from(self, spectrum: Spectrum, notes: tuple[Note, ...]) -> Solution[Factors]:
+        """Climb on complete data, from its leading eigenpairs."""
+        bayesian = self.climbing.insists_on_bayes
+        tol = self._tolerance(1e-10, len(spectrum.values), bayesian)
+        return self._climb(partial(self._start_from, spectrum), tol, bayesian, self.passes.checkpoint, notes)
+
+    def _tolerance(self, each: float, count: int, coarse: bool) -> float:
+        """A row's likelihood is a sum over its features, so a gain means less the more of them there are."""
+        tol = each * max(self._width, 10)
+        if coarse:
+            tol = max(tol, tolerance_for_sampling_error(self._width * (count + 1), self.first.moments.weight))
+        return self.stopping.tolerance(tol)
+
+    def _climb(
+        self, start: Any, tol: float, bayesian: bool, checkpoint: Checkpoint, notes: tuple[Note, ...]
+    ) -> Solution[Factors]:
+        em = self._em(bayesian)
+        climb = em.run(start, tol, self.stopping.max_iter, checkpoint)
+        if bayesian:
+            model, supported = without_faded(climb.model)
+            climb = replace(climb, model=model)
+            notes = notes if supported else (*notes, Note(ALL_FADED))
+        return with_likelihood(solution_of(climb, self.scaling, self.first, "em", notes), em, checkpoint)
+
+    @property
+    def _width(self) -> int:
+        return len(self.scaling.columns)
+
+    @property
+    def _diagonal(self) -> bool:
+        return not NOISE_MODELS[self.noise_model].same_for_features
+
+    @property
+    def _is_large(self) -> bool:
+        return self.first.moments.size * self._width >= LARGE_FROM
+
+    def _em(self, bayesian: bool = False) -> EM:
+        if self.first.features.gaps:
+            expect = streamed(self.passes.blocks, self.scaling, True, self.passes.allow_float32(self.scaling))
+        else:
+            expect = by_products(self.first, self.passes, self.scaling)
+        return EM(expect, self.first.moments.weight, self.noise_model, self.floor, bayesian)
+
+    @cached_property
+    def _sample(self) -> Rows:
+        """Rows from across the data, drawn in one sweep."""
+        size = sample_rows(self.passes.shape[1])
+        return self.scaling.rows(draw_usable(self.first, self.passes, self.scaling, size))[0]
+
+    def _with_gaps(self, count: int, notes: tuple[Note, ...]) -> Solution[Factors]:
+        bayesian, thin_notes = self.climbing.decide(self.first, self.scaling.columns, count + 1)
+        checkpoint = self.passes.checkpoint.scoped("bayes") if bayesian else self.passes.checkpoint
+        self.passes.reroute(self._gap_routes(count, bayesian)[1])
+        start = checkpoint.once("start", partial(self._first_start, count, bayesian, checkpoint))
+        better, start_notes = checkpoint.once("restarts", partial(self._restart, start, bayesian))
+        if better is not None:
+            start = better
+            checkpoint = checkpoint.scoped("restarted")
+        tol = self._tolerance(1e-8, count, bayesian or self._is_large)
+        return self._climb(start, tol, bayesian, checkpoint, (*notes, *thin_notes, *start_notes))
+
+    def _gap_routes(self, count: int, bayesian: bool) -> list[Route]:
+        item = 4 if self.passes.allow_float32(self.scaling) else FLOAT
+        return gap_routes(self.passes.shape, count, bayesian, self._width, item)
+
+    def _first_start(self, count: int, bayesian: bool, checkpoint: Checkpoint) -> Factors:
+        if self.climbing.given is not None:
+            given = self.climbing.given.rescaled(self.scaling, self.noise_model, self.floor)
+            return given.padded(count, self.passes.seeded(1))
+        roomy, lean = self._gap_routes(count, bayesian)
+        surplus = min(surplus_factors(count), min(self._width, self.first.moments.size) - 2 - count)
+        if bayesian or surplus < 1 or not self.passes.fits(roomy) or not self._has_poor_optima():
+            return self._start_with_gaps(count)
+        # Spare factors give groups of features that disagree a way round, and are then dropped.
+        self.passes.reroute(roomy)
+        guess = partial(self._start_with_gaps, count + surplus)
+        climb = self._em().run(guess, 1e-3 * self._width, 25, checkpoint.scoped("spare"))
+        self.passes.reroute(lean)
+        return climb.proposal.leading(count)
+
+    def _has_poor_optima(self) -> bool:
+        """Whether the gaps are heavy and, in large data, also patchy."""
+        if self.first.features.coverage[self.scaling.columns].mean() >= 1 - HEAVY_GAPS:
+            return False
+        return not self._is_large or self._sample.observed is None or is_patchy(self._sample.observed)
+
+    def _restart(self, start: Factors, bayesian: bool) -> tuple[Factors | None, tuple[Note, ...]]:
+        """A better start than the first, if there is one, and what the sample says about the gaps."""
+        n_init = self.climbing.n_init
+        missing = 1 - self.first.features.coverage[self.scaling.columns].mean()
+        if self._is_large and missing < FEW_GAPS and not n_init:
+            return None, ()
+        rows = self._sample
+        count = start.loadings.shape[2]
+        whole = len(rows) == self.first.moments.size
+        if unlinked := unlinked_note(rows, self.scaling.columns, whole):
+            return None, unlinked
+        if not n_init and len(rows) < (4 if whole else 10) * (count + 1):  # too few to tell starts apart
+            return None, ()
+        seen = len(rows) if rows.observed is None else rows.observed.sum(axis=0).min()
+        thin_sample = not whole and seen < 10 * (count + 1)
+        restarts = Restarts(rows, count, self.noise_model, self.floor, bayesian or thin_sample, self.passes.seeded(3))
+        better, notes = restarts.improve(start, n_init, self.stopping.max_iter)
+        # A posterior from a sample is far wider than that from all the rows.
+        return better and replace(better, uncertainty=None), notes
+
+    def _start_from(self, spectrum: Spectrum) -> Factors:
+        """PPCA's solution, kept away from zero loadings and zero noise, which EM could never leave."""
+        noise = max(spectrum.isotropic()[1], self.floor)
+        loadings = spectrum.vectors.T * np.sqrt(np.maximum(spectrum.values - noise, 1e-3 * noise))
+        if not self._diagonal:
+            return Factors.single(loadings, noise)
+        unexplained = self.first.variance(self.scaling) - (loadings**2).sum(axis=1)
+        return Factors.single(loadings, np.maximum(unexplained, max(0.1 * noise, self.floor)))
+
+    def _start_with_gaps(self, count: int) -> Factors:
+        """From the covariance with gaps set to the mean, corrected for the shrinkage that this causes."""
+        variance = self.first.variance(self.scaling)
+        coverage = self.first.features.coverage[self.scaling.columns]
+        boost = 1 / np.maximum(coverage, coverage.mean() / 2)
+        boosted = replace(self.scaling, gain=self.scaling.gain * boost)
+        excess = variance * (coverage * boost**2 - 1)  # of each boosted feature's variance over its own
+        if self.passes.route.form != "gram":
+            return self._start_from_pairs(*self._rough_pairs(boosted, excess, count))
+        kernel = partial(_filled_gram, boosted)
+        (gram,) = self.passes.blocks.reduce(kernel, replace(self.passes.route.needs[0], thin=0), "covariance").terms
+        covariance = gram / self.first.moments.weight - np.diag(excess)
+        start = self._start_from_pairs(*leading_eigenpairs(covariance, count))
+        if not self._diagonal or np.linalg.eigvalsh(covariance)[0] <= 0:
+            return start
+        model = fit_profile(covariance, count, max(self.floor, 0.01 * start.noise.min()), 1e-7).model
+        return model if np.linalg.norm(model.loadings[0], axis=0).all() else start
+
+    def _rough_pairs(self, boosted: Scaling, excess: Array, count: int) -> tuple[Array, Array]:
+        product = streamed_product(self.first, self.passes.blocks, boosted)
+        krylov = Krylov(lambda block, in_float32: product(block, in_float32) - block * excess, count, 1e-2)
+        shape = (krylov_width(count, self._width), self._width)
+        search = krylov.run(lambda: self.passes.seeded(1).standard_normal(shape), False, 4, self.passes.checkpoint)
+        return search.values[:count], search.vectors(count)
+
+    def _start_from_pairs(self, values: Array, vectors: Array) -> Factors:
+        variance = self.first.variance(self.scaling)
+        rest = max(variance.sum() - values.sum(), 0.01 * np.median(variance) * (self._width - len(values)))
+        return self._start_from(Spectrum(np.maximum(values, self.floor), vectors, rest))
+
+
+def _filled_gram(scaling: Scaling, panel: AnyPanel) -> Sums:
+    rows = scaled_rows(scaling, panel)
+    values = rows.values if panel.weights is None else rows.values * np.sqrt(rows.weights)[:, None]
+    return Sums((values.T @ values,))

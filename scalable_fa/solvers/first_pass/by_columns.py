@@ -1,0 +1,205 @@
+"""Passes over whole columns, for wide data: to the N x N inner products of the rows, and from them to the axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from scalable_fa.algebra.moments.by_columns import (
+    ByFeature,
+    ColumnProjection,
+    ColumnResidual,
+    ColumnSurvey,
+    Snapshots,
+    Turning,
+    side_by_side,
+    survey_anomalies,
+)
+from scalable_fa.algebra.moments.moments import Moments
+from scalable_fa.algebra.moments.regression import Coefficients
+from scalable_fa.algebra.rows.baseline import Baseline
+from scalable_fa.algebra.rows.panel import Scaling
+from scalable_fa.algebra.types import Array, Storable
+from scalable_fa.engine.reader import merge
+from scalable_fa.engine.transpose import row_weights
+
+if TYPE_CHECKING:
+    from scalable_fa.solvers.first_pass.by_rows import Treatment
+    from scalable_fa.solvers.passes import Passes
+
+SMALLEST_FLOAT32_SUM = 1e-20  # of squares; below it, some of them may have vanished
+
+
+@dataclass(frozen=True)
+class InnerProducts(Storable):
+    """The inner products of the rows that count, which have the numbers `rows` and any `weights`.
+
+    `matrix` (N, N) was summed with each feature times `gain` (D), in float32 if `single`. It is None if it was not.
+    On a route that keeps two fields apart, it is (2, N, N).
+    """
+
+    matrix: Array | None
+    gain: Array
+    rows: Array
+    weights: Array | None
+    single: bool
+
+    def reweighted(self, scale: float) -> InnerProducts:
+        """The same with every row's weight multiplied by `scale`."""
+        matrix = None if self.matrix is None else self.matrix * scale
+        return replace(self, matrix=matrix, weights=None if self.weights is None else self.weights * scale)
+
+
+def survey_columns(passes: Passes, treatment: Treatment) -> tuple[Moments, InnerProducts]:
+    """Make a first pass by columns. Only its end tells which rows have gaps, so dropping those takes a second."""
+    inner = _counted_rows(passes)
+    return _without_dropped_rows(passes, treatment, _survey(passes, treatment, inner), inner)
+
+
+def survey_column_anomalies(
+    passes: Passes, treatment: Treatment
+) -> tuple[Coefficients, Moments, Moments, InnerProducts]:
+    """The same, over the anomalies. Before their moments come the design's coefficients, and the raw rows' moments."""
+    design = treatment.design
+    assert design is not None
+    width = passes.shape[1]
+    inner = _counted_rows(passes)
+    survey_of = _kernel(passes, treatment)
+
+    def kernel_of(turning: Turning) -> Any:
+        return partial(survey_anomalies, survey_of(turning), design)
+
+    raw, found, by_feature = _over_columns(passes, inner, kernel_of, "inner products", passes.route.apart).items
+    table = np.full((design.size + 2, width), np.nan)
+    by_feature.write_into(table)
+    coefficients = Coefficients(table[:-2], int(np.nanmax(table[-2], initial=0)), table[-1] == 1)
+    passes.subtract(Baseline(design, coefficients.values))
+    return coefficients, raw.moments(width, inner.weights), *_without_dropped_rows(passes, treatment, found, inner)
+
+
+def _counted_rows(passes: Passes) -> InnerProducts:
+    """The rows that have weight, before anything is summed."""
+    weights = row_weights(passes.matrix)
+    rows = np.arange(passes.shape[0]) if weights is None else np.flatnonzero(weights)
+    if not len(rows):
+        Moments.empty(np.zeros(passes.shape[1], bool), False).check()
+    single = passes.route.across_in_float32 is not None and passes.large_in_float32
+    return InnerProducts(None, np.zeros(passes.shape[1]), rows, None if weights is None else weights[rows], single)
+
+
+def _without_dropped_rows(
+    passes: Passes, treatment: Treatment, found: Snapshots, inner: InnerProducts
+) -> tuple[Moments, InnerProducts]:
+    """The results of a pass over the rows of `inner`; or of one more, if the policy for gaps drops some of them."""
+    moments, inner = _results(found, inner)
+    complete = found.observed == moments.seen.sum()
+    dropped = moments.size - int(complete.sum())
+    if treatment.missing != "drop_rows" or dropped <= 0:
+        return moments, inner
+    if not complete.any():
+        return replace(Moments.empty(moments.seen, True), out_of_range=moments.out_of_range), inner
+    weights = None if inner.weights is None else inner.weights[complete]
+    inner = replace(inner, matrix=None, rows=inner.rows[complete], weights=weights)
+    kept, inner = _results(_survey(passes, treatment, inner), inner)
+    return replace(kept, out_of_range=moments.out_of_range, dropped=dropped), inner
+
+
+def _survey(passes: Passes, treatment: Treatment, inner: InnerProducts) -> Snapshots:
+    return _over_columns(passes, inner, _kernel(passes, treatment), "inner products", passes.route.apart)
+
+
+def _results(found: Snapshots, inner: InnerProducts) -> tuple[Moments, InnerProducts]:
+    width = len(inner.gain)
+    return found.moments(width, inner.weights), replace(inner, matrix=found.inner, gain=found.table(width)[-1])
+
+
+def _kernel(passes: Passes, treatment: Treatment) -> Callable[[Turning], ColumnSurvey]:
+    own_scales = treatment.groups is not None and len(np.unique(treatment.groups)) == passes.shape[1]
+    gain = np.sign(treatment.weights) if passes.route.unit_variances else treatment.weights
+    standardized = own_scales or passes.route.unit_variances
+    return partial(
+        ColumnSurvey, gain=gain, standardized=standardized, missing=treatment.missing, center=treatment.center
+    )
+
+
+def _over_columns(
+    passes: Passes, inner: InnerProducts, kernel_of: Callable[[Turning], Any], label: str, apart: int = 0
+) -> Any:
+    """The merged statistic of a kernel over the columns of every part; or that of the first `apart` beside the rest."""
+    route = passes.route
+    needs = route.across_in_float32 if inner.single else route.across
+    assert needs is not None
+    columns = passes.columns
+    if route.across_in_float32 and passes.large_in_float32 and not inner.single:  # the plan was for half the size
+        columns = [blocks.with_half_the_threads() for blocks in columns]
+    dtype = np.dtype(np.float32 if inner.single else np.float64)
+    firsts = np.cumsum([0, *(part.width for part in passes.matrix.parts)])
+    features = None if passes.matrix.order is None else np.argsort(passes.matrix.order)
+    turning = Turning(0, inner.rows, inner.weights, dtype, passes.matrix.baseline, features)
+    statistics = (
+        blocks.reduce(kernel_of(replace(turning, first=int(first))), needs, label)
+        for first, blocks in zip(firsts, columns, strict=False)
+    )
+    if apart:
+        return side_by_side(reduce(merge, islice(statistics, apart)), reduce(merge, statistics))
+    return reduce(merge, statistics)
+
+
+def scaled_products(
+    passes: Passes, inner: InnerProducts, scaling: Scaling, variance: Array, center: bool, single: bool
+) -> InnerProducts:
+    """The inner products of the rows as `scaling` gives them, in which its columns have this `variance`.
+
+    The first pass's will do if it guessed the gains up to one factor, and was precise enough. Else this is a pass.
+    """
+    gain = _widened(scaling.gain, scaling, passes.shape[1])
+    ratios = (inner.gain[scaling.columns] / scaling.gain)[variance > 0]
+    left_out = np.setdiff1d(np.flatnonzero(inner.gain), scaling.present)
+    if inner.matrix is not None and not len(left_out) and np.ptp(ratios) <= 1e-12 * ratios[0]:
+        trace = inner.matrix.trace(dtype=np.float64)
+        if not inner.single or (single and SMALLEST_FLOAT32_SUM < trace / inner.matrix.size < np.inf):
+            return replace(inner, matrix=np.multiply(inner.matrix, ratios[0] ** -2, dtype=np.float64), gain=gain)
+    inner = replace(inner, matrix=None, gain=gain, single=single and passes.allow_float32(scaling))
+    kernel = partial(ColumnSurvey, gain=gain, standardized=False, missing="mean", center=center)
+    return replace(inner, matrix=_over_columns(passes, inner, kernel, "scaled inner products").inner.astype(float))
+
+
+def principal_axes(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> tuple[Array, Array]:
+    """The singular values and right vectors of the scaled rows, from their `left` vectors (L, N), in one pass.
+
+    The values come from the rows themselves, so that an error in `left` harms them only by its square.
+    """
+    axes = combined_rows(passes, inner, scaling, left)
+    root = np.linalg.cholesky(axes @ axes.T)
+    _, singular, turn = np.linalg.svd(root)
+    return singular, turn @ np.linalg.inv(root) @ axes
+
+
+def combined_rows(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> Array:
+    """`left` (L, N) times the scaled rows, which are times the roots of their weights, in one pass."""
+    width = passes.shape[1]
+    if inner.weights is not None:
+        left = left * np.sqrt(inner.weights)
+    kernel = partial(ColumnProjection, left=left, mean=_widened(scaling.mean, scaling, width), gain=inner.gain)
+    found: ByFeature = _over_columns(passes, inner, kernel, "axes")
+    axes = np.empty((len(left), len(scaling.columns)))
+    replace(found, numbers=tuple(map(scaling.columns.searchsorted, found.numbers))).write_into(axes)
+    return axes
+
+
+def squares_outside(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> float:
+    """The sum of squares of the scaled rows outside the span of some `left` vectors, in one pass in float64."""
+    mean = _widened(scaling.mean, scaling, passes.shape[1])
+    kernel = partial(ColumnResidual, left=left, mean=mean, gain=inner.gain)
+    return float(_over_columns(passes, replace(inner, single=False), kernel, "residual").terms[0])
+
+
+def _widened(values: Array, scaling: Scaling, width: int) -> Array:
+    wide = np.zeros(width)
+    wide[scaling.columns] = values
+    return wide

@@ -1,0 +1,1 @@
+"""The routes to a fit, their costs, and the choice among them."""

@@ -1,0 +1,150 @@
+"""Choosing among routes, from an input's metadata and the budget alone. `fit` and `plan` both come here."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from scalable_fa.engine.budget.allotment import Allotment, Demand, allot
+from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.budget.schedule import BudgetError, Schedule
+from scalable_fa.engine.matrix import Matrix
+from scalable_fa.engine.transpose import turned
+from scalable_fa.solvers.plan.costs import float32_products
+from scalable_fa.solvers.plan.routes import Route
+
+CHECKPOINTED_BLOCKS = 16  # at least, so that part of a pass can be saved
+SPARSE_COST = 10  # of a stored entry in a product, in entries of a dense matrix
+TALL_CHUNK_COST = 3  # of sweeps by rows, where a chunk spans much of the rows
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a choice depends on besides the routes.
+
+    Attributes
+    ----------
+    checkpointing : whether passes are saved as they go
+    gaps_possible : whether the fit goes on to EM if the first pass finds gaps
+    """
+
+    matrix: Matrix
+    resources: Resources
+    checkpointing: bool = False
+    gaps_possible: bool = False
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A route that fits the budget, with the allotments of its passes by `columns` and then by `rows`.
+
+    If it is `chained`, the rows are read from the chunks that were regrouped for the columns.
+    """
+
+    route: Route
+    columns: Allotment | None
+    rows: Allotment | None
+    chained: bool = False
+
+    @property
+    def allotments(self) -> list[Allotment]:
+        return [allotment for allotment in (self.columns, self.rows) if allotment]
+
+    @property
+    def passes(self) -> int:
+        """The expected reads of the source."""
+        return math.ceil(sum(allotment.reads for allotment in self.allotments) - 1e-9)
+
+    @property
+    def peak(self) -> int:
+        """The expected memory of one process, in bytes."""
+        return max(allotment.peak for allotment in self.allotments)
+
+    @property
+    def scratch(self) -> int:
+        """The expected use of disk, in bytes."""
+        return max(allotment.scratch for allotment in self.allotments)
+
+    @property
+    def waits_for_gaps(self) -> bool:
+        """Whether a copy is kept only of blocks with gaps, since without those there will be no more sweeps."""
+        return bool(self.rows and self.rows.room and self.rows.room.disk_first)
+
+
+class SpectrumOutOfReachError(MemoryError, ValueError):
+    """The whole spectrum does not fit the budget: more memory would do, and so would other parameters."""
+
+
+def choose(routes: list[Route], setting: Setting) -> Strategy:
+    """The cheapest route that fits the budget; or else the `MemoryError` of the one that comes nearest."""
+    matrix = setting.matrix
+    if matrix.edit is not None:  # an edit needs whole rows
+        routes = [route for route in routes if route.across is None]
+    if not routes:
+        raise ValueError('solver="gram" reads whole columns, in which entries cannot be hidden. Use solver="auto".')
+    refusals = []
+    for route in sorted(routes, key=lambda route: _work(route, matrix)):
+        try:
+            strategy = follow(route, setting)
+        except BudgetError as refusal:
+            refusals.append(refusal)
+            continue
+        if route.unkept and not matrix.in_memory and strategy.passes > route.unkept.passes / 2:
+            with suppress(BudgetError):
+                return min(strategy, follow(route.unkept, setting), key=lambda found: found.passes)
+        return strategy
+    nearest = min(refusals, key=lambda refusal: refusal.least)
+    last = routes[-1]
+    if all(route.remedy for route in routes):
+        raise SpectrumOutOfReachError(f"{nearest} {last.remedy}")
+    smaller = "components or features" if last.count > 1 else "features"
+    raise MemoryError(f"{nearest} Fewer {smaller} would need less." if nearest.smaller_model_helps else str(nearest))
+
+
+def follow(route: Route, setting: Setting, before: Strategy | None = None, fixed: Schedule | None = None) -> Strategy:
+    """The strategy for one route, or a `BudgetError`. It may follow one `before`, and keep to `fixed` blocks."""
+    matrix = setting.matrix
+    resources = setting.resources
+    least_blocks = CHECKPOINTED_BLOCKS if setting.checkpointing else 1
+    columns = before.columns if before else None
+    if route.across:
+        columns = _by_columns(route, setting, least_blocks)
+    if not route.needs:
+        return Strategy(route, columns, None)
+    repeats = route.passes > 2
+    disk_first = before is not None and before.waits_for_gaps
+    demand = Demand(route.needs, route.passes, repeats, disk_first, route.held, least_blocks, fixed=fixed)
+    if columns and all(schedule.regroup for schedule in columns.schedules):
+        with suppress(BudgetError):
+            rows = allot([matrix], demand, columns.leaves(resources))
+            if not rows.regroups:
+                peak = rows.peak + columns.regrouped_memory
+                rows = replace(rows, peak=peak, scratch=rows.scratch + columns.scratch, reads=0)
+                return Strategy(route, columns, rows, chained=True)
+    rows = allot([matrix], demand, resources)
+    if setting.gaps_possible and not (repeats or columns or resources.client or matrix.in_memory):
+        # This copy is no part of what is expected, so the plan leaves it out.
+        rows = replace(rows, room=allot([matrix], replace(demand, keep=True, disk_first=True), resources).room)
+    return Strategy(route, columns, rows)
+
+
+def _by_columns(route: Route, setting: Setting, least_blocks: int) -> Allotment:
+    assert route.across is not None
+    matrices = turned(setting.matrix)
+    demand = Demand((route.across,), 2, not setting.matrix.in_memory, least_blocks=least_blocks, regroup_first=True)
+    columns = allot(matrices, demand, setting.resources)
+    if route.across_in_float32 and float32_products(setting.matrix, None) and not setting.resources.client:
+        # Should float32 not do after all, half of the threads make the pass again.
+        in_float32 = allot(matrices, replace(demand, needs=(route.across_in_float32,)), setting.resources)
+        return in_float32 if in_float32.threads > columns.threads else columns
+    return columns
+
+
+def _work(route: Route, matrix: Matrix) -> float:
+    """The arithmetic of a route, as far as it tells routes apart."""
+    if matrix.fill is not None:
+        return route.work + route.swept * min(SPARSE_COST * matrix.fill, 1)
+    lengths = [math.prod(max(part.chunks[axis]) for axis in part.sample_axes) for part in matrix.parts if part.chunks]
+    tall_chunks = 4 * max(lengths, default=0) >= matrix.shape[0]
+    return route.work + route.swept * (TALL_CHUNK_COST if tall_chunks else 1)

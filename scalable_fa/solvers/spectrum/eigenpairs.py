@@ -1,0 +1,154 @@
+"""The leading eigenpairs of the covariance of complete data: from a matrix of features or of rows, or by a search."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.rows.panel import Scaling
+from scalable_fa.algebra.spectrum import EPSILON, GRAM_RESOLUTION, Spectrum, decompose, leading_eigenpairs
+from scalable_fa.algebra.types import Array
+from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.solvers.first_pass.by_columns import principal_axes, scaled_products, squares_outside
+from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.plan.costs import FLOAT
+from scalable_fa.solvers.problem import Stopping
+from scalable_fa.solvers.rank import (
+    Components,
+    count_from_spectrum,
+    cut_to_rank,
+    dependence_notes,
+    integer_or_none,
+    require_integer,
+    serial_notes,
+)
+from scalable_fa.solvers.spectrum.krylov import SINGLE_SPREAD, Krylov
+from scalable_fa.solvers.spectrum.products import streamed_product, variance_outside
+
+# The total variance less the leading eigenvalues loses its digits below these shares of the total.
+LEAST_REST_FLOAT32 = 1e-3
+LEAST_REST_FLOAT64 = 1e-10
+TOO_MANY_DECADES = Note(
+    "The variances span too many decades for this solver to keep six digits. Pass standardize=True."
+)
+
+
+@dataclass(frozen=True)
+class Leading:
+    """Eigenpairs and how the search for them went. They are `blurred` if a pass of TSQR would resolve more."""
+
+    spectrum: Spectrum
+    iterations: int = 1
+    converged: bool = True
+    notes: tuple[Note, ...] = ()
+    blurred: bool = False
+
+
+def leading_spectrum(
+    first: FirstPass, passes: Passes | None, scaling: Scaling, wanted: Components, stopping: Stopping
+) -> Leading:
+    """The wanted eigenpairs of the scaled rows' covariance. Only a first pass that made a sketch needs `passes`."""
+    if first.moments.is_exact:
+        return _by_decomposition(first, scaling, wanted)
+    passes = require_passes(passes)
+    if first.inner is not None:
+        return by_inner_products(first, passes, scaling, wanted)
+    count = require_integer(wanted, "for this solver")
+    return by_krylov(first, passes, scaling, count, stopping, power=passes.route.solver == "em")
+
+
+def _by_decomposition(first: FirstPass, scaling: Scaling, wanted: Components) -> Leading:
+    limit = min(first.free_rows, len(scaling.columns))
+    asked = integer_or_none(wanted)
+    spectrum, accurate = decompose(first.covariance(scaling), min(asked or limit, limit), first.rounding(scaling))
+    spectrum = spectrum.leading(limit)
+    count = asked or count_from_spectrum(wanted, spectrum, first.variance(scaling), first)
+    needed = count + 1 if wanted is None else count  # to know the rank, the next one must be seen to vanish
+    kept, notes = cut_to_rank(count, len(spectrum.values), first)
+    if isinstance(wanted, str):
+        notes = (*notes, *dependence_notes(spectrum, kept, scaling, first))
+    if accurate < kept:
+        text = (
+            f'The covariance resolves only {accurate} components to six digits. For the rest, use PCA(solver="tsqr").'
+        )
+        notes = (Note(text), *notes)
+    return Leading(spectrum.leading(kept), notes=notes, blurred=accurate < min(limit, needed))
+
+
+def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted: Components) -> Leading:
+    """Decompose the N x N matrix of the first pass, and make one more for the axes."""
+    assert first.inner is not None
+    center = first.treatment.center
+    variance = first.variance(scaling)
+    limit = min(first.free_rows, len(scaling.columns))
+    asked = integer_or_none(wanted)
+    weight = first.moments.weight
+    for single in (first.inner.single, False):
+        inner = scaled_products(passes, first.inner, scaling, variance, center, single)
+        assert inner.matrix is not None
+        values, left = leading_eigenpairs(inner.matrix, min(asked or limit, limit))
+        values = values / weight
+        total = float(inner.matrix.trace() / weight)
+        # Rounding is in proportion to the entries, which are no larger than the first eigenvalue or the diagonal.
+        resolved = values[-1] > min(values[0] / SINGLE_SPREAD, inner.matrix.diagonal().max() / weight / 10)
+        inner = replace(inner, matrix=None)
+        if not inner.single or (resolved and total - values.sum() > LEAST_REST_FLOAT32 * total):
+            break
+    rounding = np.minimum(first.rounding(scaling), variance)
+    floor = 16 * EPSILON * np.sqrt(len(left.T)) * values[0] + rounding.max() + rounding.sum() / len(left.T)
+    rank = max(1, int(np.count_nonzero(values > floor)))
+    rest = total - values[:rank].sum()
+    of_rows = Spectrum(values[:rank], np.zeros((0, len(variance))), float(rest) if rest > floor else 0.0)
+    count = asked or count_from_spectrum(wanted, of_rows, variance, first)
+    kept, notes = cut_to_rank(count, rank, first)
+    if isinstance(wanted, str):
+        notes = (*notes, *dependence_notes(of_rows, kept, scaling, first))
+        notes = (*notes, *serial_notes(left[:kept].T, inner.rows, first.treatment.lag))
+    require_memory(5 * kept * len(variance) * FLOAT, f"Finding {kept} components", "Ask for fewer")
+    singular, vectors = passes.checkpoint.once("axes", partial(principal_axes, passes, inner, scaling, left[:kept]))
+    rest = float(variance.sum() - (singular**2).sum() / weight) if kept < limit else 0.0
+    if rest < GRAM_RESOLUTION * total and kept < limit:
+        rest = passes.checkpoint.once("outside", partial(squares_outside, passes, inner, scaling, left[:kept])) / weight
+        rest = rest if rest > rounding.sum() else 0.0
+    hidden = rest > 0 and rank < (limit if wanted is None else count)
+    blur = (TOO_MANY_DECADES,) if hidden or values[kept - 1] < GRAM_RESOLUTION * values[0] else ()
+    return Leading(Spectrum(singular**2 / weight, vectors, rest), notes=(*blur, *notes), blurred=bool(blur))
+
+
+def by_krylov(
+    first: FirstPass, passes: Passes, scaling: Scaling, count: int, stopping: Stopping, power: bool = False
+) -> Leading:
+    """Search from the first pass's sketch, with one sweep for each step."""
+    in_float32 = passes.allow_float32(scaling)
+    multiply = streamed_product(first, passes.blocks, scaling)
+    krylov = Krylov(multiply, count, stopping.tolerance(1e-5 if in_float32 else 1e-6), power)
+    search = krylov.run(lambda: _start(first, passes, scaling), in_float32, stopping.max_iter, passes.checkpoint)
+    values = search.values[:count]
+    vectors = search.vectors(count)
+    variance = first.variance(scaling)
+    rounding = np.minimum(first.rounding(scaling), variance)  # a stuck feature has less than rounding could give it
+    real = values > 1e-13 * values[0] + vectors**2 @ rounding
+    rank = 1 + int(np.flatnonzero(real).max(initial=0))
+    kept, notes = cut_to_rank(count, rank, first)
+    # Where most features are dwarfed by a few, a low rank is the solver's limit and not the data's.
+    hidden = rank < count and 0 < np.median(variance) < GRAM_RESOLUTION * values[0]
+    if hidden or values[rank - 1] < GRAM_RESOLUTION * values[0]:
+        notes = (TOO_MANY_DECADES, *notes)
+    rest = max(float(variance.sum() - values[:kept].sum()), 0.0)
+    least = LEAST_REST_FLOAT32 if passes.large_in_float32 else LEAST_REST_FLOAT64
+    if rest < least * variance.sum() and kept < min(len(variance), first.free_rows):
+        measure = partial(variance_outside, first, passes.blocks, scaling, vectors[:kept])
+        rest = passes.checkpoint.once("residual", measure)
+    return Leading(Spectrum(values[:kept], vectors[:kept], rest), search.iterations, search.converged, notes)
+
+
+def _start(first: FirstPass, passes: Passes, scaling: Scaling) -> Array:
+    assert first.moments.scatter is not None
+    sketch = first.moments.scatter.matrix[: len(scaling.columns), scaling.columns]
+    block = np.nan_to_num(sketch, posinf=0, neginf=0) * scaling.gain
+    block /= np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-300)
+    # A little noise restores any direction that the sketch, made before the scales were known, has lost.
+    return block + passes.seeded(1).standard_normal(block.shape, np.float32) * (0.01 / np.sqrt(block.shape[1]))

@@ -1,0 +1,1 @@
+"""The modes that two fields share, for MCA and CCA."""

@@ -1,0 +1,139 @@
+"""The problem of two fields side by side: the singular vectors of their cross-covariance, whitened or as it is.
+
+Bretherton, Smith and Wallace (1992), An intercomparison of methods for finding coupled patterns in climate data,
+J. Climate 5, describe both analyses.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from scalable_fa.algebra.notes import Note
+from scalable_fa.engine.budget.schedule import Needs
+from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.plan.costs import FLOAT, lanczos_width, sketch_needs, survey_needs
+from scalable_fa.solvers.plan.routes import COVARIANCE_ALWAYS_TO, KEPT_SWEEPS, Route, Shape, spectral_route
+from scalable_fa.solvers.problem import Problem, Solution
+from scalable_fa.solvers.rank import Components, cut_to_rank, integer_or_none
+from scalable_fa.solvers.two_fields.modes import Modes, Pair, by_covariance, by_inner_products, by_sweeps
+from scalable_fa.solvers.two_fields.strips import Strips
+
+SOLVERS = ("auto", "covariance", "gram", "krylov")
+
+
+@dataclass(frozen=True)
+class CrossProblem(Problem):
+    """The leading modes that two fields share.
+
+    Attributes
+    ----------
+    widths : the features of each field
+    parts : the parts of the matrix that the first field takes
+    n_pcs : for canonical correlation, how many principal components of each field are whitened; else None
+    """
+
+    solver: str
+    widths: tuple[int, int]
+    parts: int
+    n_pcs: tuple[Components, Components] | None
+
+    def most_components(self, width: int) -> int:
+        return min(self.widths)
+
+    def gap_routes(self, shape: Shape, missing: str) -> list[Route]:
+        return []
+
+    def routes(self, shape: Shape) -> list[Route]:
+        rows, width = shape
+        makers = {"covariance": self._covariance_route, "gram": self._inner_route, "krylov": self._sweeping_route}
+        if self.solver != "auto":
+            return [makers[self.solver](shape)]
+        small = width <= COVARIANCE_ALWAYS_TO
+        offered = {"covariance": small or width <= rows, "gram": rows < width, "krylov": None not in self._sought()}
+        return [makers[name](shape) for name in makers if offered[name]]
+
+    def _sought(self) -> list[int | None]:
+        """The number of vectors that each search would seek, or None where it cannot be told beforehand."""
+        if self.n_pcs is None:
+            return [self.count]
+        return [
+            width if wanted is None and width <= COVARIANCE_ALWAYS_TO else integer_or_none(wanted)
+            for wanted, width in zip(self.n_pcs, self.widths, strict=True)
+        ]
+
+    def _whole_route(self, solver: str, form: str, shape: Shape) -> Route:
+        """A route to a whole matrix of features or of rows. Each mode has four patterns."""
+        count = self.count or min(shape[0], *self.widths)
+        route = spectral_route(solver, form, shape, 4 * count)
+        changes = ["an integer n_components" if self.n_pcs is None else "an integer n_pcs"] * (None in self._sought())
+        changes += ['solver="auto"'] * (self.solver != "auto")
+        remedy = f"Ask for {' and '.join(changes)}, which then builds no such matrix." if changes else ""
+        return replace(route, count=count, remedy=remedy)
+
+    def _covariance_route(self, shape: Shape) -> Route:
+        rows, width = shape
+        work = 0 if width <= COVARIANCE_ALWAYS_TO else width**2 * (rows + 4 * width)
+        return replace(self._whole_route("covariance", "gram", shape), work=work)
+
+    def _inner_route(self, shape: Shape) -> Route:
+        rows = shape[0]
+        route = self._whole_route("gram", "inner", shape)
+        squares = (3 if 8 * route.count < rows else 8) * rows**2 * FLOAT  # the second field's, and the two roots
+
+        def widened(needs: Needs | None) -> Needs | None:
+            return needs and replace(needs, solver=needs.solver + squares, between=needs.between + squares // 2)
+
+        # For wide fields nothing else gives the total squared covariance as cheaply.
+        work = 0 if self.n_pcs is None and rows <= min(self.widths) else route.work
+        in_float32 = widened(route.across_in_float32)
+        return replace(route, across=widened(route.across), across_in_float32=in_float32, apart=self.parts, work=work)
+
+    def _sweeping_route(self, shape: Shape) -> Route:
+        rows, width = shape
+        sought = [count or 0 for count in self._sought()]
+        if not all(sought):
+            name = "n_components" if self.n_pcs is None else "n_pcs"
+            raise ValueError(f'solver="krylov" finds only the leading modes, so it needs an integer {name}.')
+        probes = max(lanczos_width(max(sought), width, kept=True), 2 * max(sought))
+        needs = [survey_needs(None, shape), sketch_needs(width, probes, max(sought))]
+        sweeps = 2 * KEPT_SWEEPS
+        work = 0.0
+        if self.n_pcs is None:
+            strips = Strips.of(rows, self.widths)
+            needs.append(strips.needs)
+            sweeps = 1 if strips.is_whole else sweeps + strips.sweeps
+            work = strips.work
+        swept = 6 * rows * width * probes * sweeps
+        return Route("krylov", None, tuple(needs), sweeps + 2, count=max(sought), work=work, swept=swept)
+
+    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Modes]:
+        passes = require_passes(passes)
+        pair = Pair.of(first, self.widths[0], self.count, self.n_pcs, self.stopping)
+        self._refuse_perfect_fit(pair)
+        solve = {"gram": by_covariance, "inner": by_inner_products, None: by_sweeps}[passes.route.form]
+        modes = solve(pair, passes)
+        count = len(modes.values)
+        notes = (*cut_to_rank(self.count or count, count, first)[1], *self._notes(pair, modes))
+        scaling = pair.scaling
+        return Solution(modes, scaling, first, passes.route.solver, modes.iterations, modes.converged, notes)
+
+    def _refuse_perfect_fit(self, pair: Pair) -> None:
+        """Refuse to whiten the whole of a field that can match any scores at all."""
+        for name, wanted, field in zip("XY", self.n_pcs or (), pair.fields, strict=False):
+            if wanted is None and len(field.columns) >= pair.first.free_rows:
+                raise ValueError(
+                    f"{name} has {len(field.columns):,} features and only {pair.first.moments.size:,} samples, so "
+                    "every canonical correlation would be 1, whatever the data. To use each field's leading principal "
+                    f"components, pass n_pcs, such as n_pcs={max(1, min(pair.first.free_rows // 5, 20))}."
+                )
+
+    def _notes(self, pair: Pair, modes: Modes) -> list[Note]:
+        """A note if the whitened fields have so many directions that they must share some."""
+        forced = sum(modes.n_pcs) - pair.first.free_rows
+        if forced <= 0:
+            return []
+        text = (
+            f"{modes.n_pcs[0]} and {modes.n_pcs[1]} principal components are too many for {pair.first.moments.size} "
+            f"samples: the first {forced} canonical correlation(s) are 1, whatever the data. Pass a smaller n_pcs."
+        )
+        return [Note(text)]
