@@ -6,6 +6,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
 from sklearn.base import clone
@@ -75,8 +76,9 @@ def test_chunks_weights_and_checkpoints_under_the_prior():
     model = sfa.PPCA(3, n_init=1, tol=1e-10)
     weights = 1 + np.arange(40) % 2
     repeated = clone(model).fit(CLOUDY.repeat(weights, axis=0))
+    zarr.create_array("cloudy.zarr", data=CLOUDY, chunks=(25, 50))
     for _ in range(2):
-        model.fit(da.from_array(CLOUDY, (25, 50)), sample_weight=weights, checkpoint="progress")
+        model.fit("cloudy.zarr", sample_weight=weights, checkpoint="progress")
         assert_allclose(model.impute(CLOUDY, return_std=True), repeated.impute(CLOUDY, return_std=True), atol=1e-3)
     assert model.n_passes_ == 0
 

@@ -194,5 +194,8 @@ def test_advice_is_never_what_was_done(model, advised, not_advised):
 
 
 def test_one_component_is_not_told_to_be_fewer():
-    with dask.config.set({"scalable_fa.memory": "1GiB"}), pytest.raises(MemoryError, match="Fewer features"):
+    with (
+        dask.config.set({"scalable_fa.memory": "1GiB"}),
+        pytest.raises(MemoryError, match="Use fewer features, or raise"),
+    ):
         sfa.plan(sfa.PCA(1), never((10**5, 10**8), (1, 10**6)))
