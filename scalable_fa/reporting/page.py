@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
-import scalable_fa
 from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.publication import OutputExistsError, PathLike
@@ -89,7 +88,7 @@ def _render(model: Any, X: Any, sample_weight: Any, title: str | None) -> str:
     return environment.from_string(template).render(
         title=title or NAMES.get(kind, kind),
         kind=kind,
-        version=scalable_fa.__version__,
+        version=metadata.version("scalable-fa"),
         overview={name: shorten(text, LONGEST) for name, text in overview(model).items()},
         warnings=model.warnings_,
         sections={name: items for name, items in sections.items() if items},

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
-import numpy as np
 import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.pairs import FIELD_NAMES
 
-if TYPE_CHECKING:
-    from scalable_fa.models.paired.estimators import Paired
-
 SUFFIXES = ("x", "y")
 OF_BOTH = ["singular_values", "squared_covariance_fraction", "correlations"]
 
 
-def to_dataset(model: Paired) -> xr.Dataset:
+def to_dataset(model: Any) -> xr.Dataset:
     """Both fields' quantities, with a suffix on each name that is one field's own."""
     first, second = (field.to_dataset() for field in model.fields_)
     shared = first[OF_BOTH].reset_coords(drop=True)
@@ -49,19 +45,7 @@ def as_one(first: xr.Dataset, second: xr.Dataset) -> xr.Dataset:
     return merged
 
 
-def overview(model: Paired) -> dict[str, str]:
-    """The lines of an overview that differ from those of one field."""
-    widths = []
-    for name, field in zip(FIELD_NAMES, model.fields_, strict=True):
-        masked = int(np.isnan(field.mean_).sum())
-        widths.append(f"{field.n_features_in_:,} features of {name}" + (f" ({masked:,} masked)" if masked else ""))
-    lines = {"data": f"{model.n_samples_:,} samples; {', '.join(widths)}"}
-    if not model.is_whitened:
-        return lines | {"squared covariance": f"{model.squared_covariance_fraction_.sum():.1%}"}
-    return lines | {"whitened": f"{model.n_pcs_[0]:,} principal components of X, {model.n_pcs_[1]:,} of Y"}
-
-
-def by_mode(model: Paired) -> pd.DataFrame:
+def by_mode(model: Any) -> pd.DataFrame:
     """A table of text with a row for each mode. CCA's singular values are its correlations, so they are left out."""
     columns = {}
     if not model.is_whitened:

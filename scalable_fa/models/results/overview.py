@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from scalable_fa.models.paired import results
+from scalable_fa.data.pairs import FIELD_NAMES
 
 CYCLES = {"harmonic": "three annual harmonics", "dayofyear": "the mean of each day of the year"}
 
@@ -16,7 +16,7 @@ def overview(model: Any) -> dict[str, str]:
     """The few lines that say what a fit is."""
     fitted = model.fitted_attributes()
     if "fields_" in fitted:
-        lines = overview(model.fields_[0]) | results.overview(model)
+        lines = overview(model.fields_[0]) | _of_two_fields(model)
         del lines["variance explained"]  # a field's scores may be correlated, so that their shares do not add up
         return lines
     masked = int(np.isnan(model.mean_).sum())
@@ -46,6 +46,18 @@ def overview(model: Any) -> dict[str, str]:
         lines["chi-square"] = f"{model.chi_square_:.3f} on {model.dof_} degrees of freedom, p = {model.p_value_:.3g}"
         lines["chi-square"] += ", with Bartlett's correction"
     return lines
+
+
+def _of_two_fields(model: Any) -> dict[str, str]:
+    """The lines of an overview that differ from those of one field."""
+    widths = []
+    for name, field in zip(FIELD_NAMES, model.fields_, strict=True):
+        masked = int(np.isnan(field.mean_).sum())
+        widths.append(f"{field.n_features_in_:,} features of {name}" + (f" ({masked:,} masked)" if masked else ""))
+    lines = {"data": f"{model.n_samples_:,} samples; {', '.join(widths)}"}
+    if not model.is_whitened:
+        return lines | {"squared covariance": f"{model.squared_covariance_fraction_.sum():.1%}"}
+    return lines | {"whitened": f"{model.n_pcs_[0]:,} principal components of X, {model.n_pcs_[1]:,} of Y"}
 
 
 def preparation(fitted: dict[str, Any]) -> dict[str, str]:
