@@ -17,9 +17,9 @@ from scalable_fa.algebra.rows.panel import Panel, Scaling, select_columns
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget import BASELINE
 from scalable_fa.engine.budget.resources import Resources
-from scalable_fa.solvers.em.driver import EM, in_memory, streamed
+from scalable_fa.solvers.em.driver import in_memory, streamed
+from scalable_fa.solvers.em.fit import EMFit
 from scalable_fa.solvers.em.mixture_starts import Starts
-from scalable_fa.solvers.em.one_cluster import solution_of, tolerance_for_sampling_error, with_likelihood
 from scalable_fa.solvers.em.starts import unlinked_note
 from scalable_fa.solvers.first_pass.by_rows import Kernel
 from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
@@ -81,7 +81,9 @@ class MixtureProblem(Problem):
         features = first.features
         scaling = features.isotropic(features.varying) if self.depends_on_scale else features.correlation()
         count, notes = cut_to_rank(self.n_components, len(scaling.columns), first)
-        bayesian, thin_notes = self.climbing.decide(first, scaling.columns, self.clusters * (count + 1))
+        fit = EMFit(first, passes, scaling, self.noise_model, self.floor, self.stopping, self.climbing)
+        parameters = self.clusters * (count + 1)
+        bayesian, checkpoint, thin_notes = fit.choose_prior(parameters)
         if self.given_covers_all and self.climbing.given and not self.climbing.given.covers(scaling.columns).all():
             raise ValueError(
                 "init was fitted without some of this data's features, which were masked or constant there."
@@ -103,22 +105,16 @@ class MixtureProblem(Problem):
             return starts.best(self.n_init, passes.seeded(3))
 
         expect = in_memory(rows) if whole else streamed(passes.blocks, scaling, features.gaps)
-        em = EM(expect, first.moments.weight, self.noise_model, self.floor, bayesian)
-        tol = self._tolerance(whole, len(scaling.columns))
-        if bayesian:
-            parameters = self.clusters * (count + 1) * len(scaling.columns)
-            tol = self.stopping.tolerance(max(tol, tolerance_for_sampling_error(parameters, em.weight)))
-        checkpoint = passes.checkpoint.scoped("bayes") if bayesian else passes.checkpoint
-        climb = em.run(start, tol, self.stopping.max_iter, checkpoint)
-        unlinked = unlinked_note(rows, scaling.columns, whole)
-        notes = (*notes, *thin_notes, *unlinked, *self._floored(climb.model, scaling))
-        return with_likelihood(solution_of(climb, scaling, first, "em", notes), em, checkpoint)
+        tol = fit.tolerance(self._default_tolerance(whole, len(scaling.columns)), parameters, coarse=bayesian)
+        notes = (*notes, *thin_notes, *unlinked_note(rows, scaling.columns, whole))
+        solution = fit.climb(fit.driver(expect, bayesian), start, tol, checkpoint, notes)
+        return replace(solution, notes=(*notes, *self._floored(solution.parameters, scaling)))
 
-    def _tolerance(self, in_memory: bool, width: int) -> float:
+    def _default_tolerance(self, in_memory: bool, width: int) -> float:
         """Steps in memory are cheap. Passes are not, and stop well within the parameters' sampling error."""
         if self.clusters == 1:
-            return self.stopping.tolerance(1e-9)
-        return self.stopping.tolerance(1e-7 if in_memory else 1e-7 * max(width, 10))
+            return 1e-9
+        return 1e-7 if in_memory else 1e-7 * max(width, 10)
 
     def _sample(self, first: FirstPass, passes: Passes, scaling: Scaling) -> Panel:
         """The first pass's sample; or, if most rows turn out to be empty or left out, a larger one."""

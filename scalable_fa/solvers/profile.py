@@ -19,11 +19,11 @@ from itertools import islice
 import numpy as np
 import scipy.optimize
 
+from scalable_fa.algebra.latent.em import Climb
 from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.spectrum import EPSILON, leading_eigenpairs
 from scalable_fa.algebra.statistics.dimension import ledermann_bound
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.em.driver import Climb
 from scalable_fa.solvers.plan.costs import krylov_width
 from scalable_fa.solvers.spectrum.krylov import Krylov
 

@@ -202,6 +202,22 @@ def _regress(found: Expectations, model: Factors) -> tuple[Array, Array]:
     return coefficients, np.maximum(found.squares - explained, 0)
 
 
+@dataclass(frozen=True)
+class Climb(Storable):
+    """The best `model` so far, whose mean log-likelihood ends `history`, and the M-step's `proposal` from it.
+
+    `recent` holds the last few (proposal, proposal - model) pairs as vectors. `trust` is the share of the
+    next extrapolation to take.
+    """
+
+    model: Factors
+    proposal: Factors
+    history: Array
+    recent: tuple[tuple[Array, Array], ...] = ()
+    trust: float = 1.0
+    converged: bool = False
+
+
 def flatten(model: Factors) -> Array:
     """The parameters as a vector in which any point is a valid model, for extrapolation."""
     return np.concatenate(

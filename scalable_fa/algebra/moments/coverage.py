@@ -21,11 +21,15 @@ def too_few(counts: Array, weight: float, parameters: int) -> Array:
     return counts < parameters * np.where(counts < 2 / 3 * weight, AMPLE_ROWS, LEAST_ROWS)
 
 
+def is_thin(counts: Array, total: float, parameters: int) -> Array:
+    """Whether features that are seen in `counts` of `total` rows have gaps, and too few values for their parameters."""
+    return (counts < total * (1 - 1e-9)) & too_few(counts, total, parameters)
+
+
 def thin_features(moments: Moments, columns: Array, parameters: int) -> Array:
     """Those of `columns` that gaps leave with too few values. Small weights do not make a row count for less."""
-    holes = moments.holes[columns]
-    by_weight = too_few(moments.count[columns], moments.weight, parameters)
-    return columns[(holes > 0) & by_weight & too_few(moments.size - holes, moments.size, parameters)]
+    by_rows = is_thin(moments.size - moments.holes[columns], moments.size, parameters)
+    return columns[by_rows & too_few(moments.count[columns], moments.weight, parameters)]
 
 
 def is_patchy(observed: Array) -> bool:

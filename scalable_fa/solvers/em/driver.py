@@ -15,11 +15,12 @@ from itertools import pairwise
 import numpy as np
 
 from scalable_fa.algebra.latent import bayes, em
+from scalable_fa.algebra.latent.em import Climb as Climb
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.operator import scaled_rows
 from scalable_fa.algebra.rows.panel import Rows, Scaling
-from scalable_fa.algebra.types import Array, Storable
+from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.plan.costs import em_memory, em_needs
@@ -28,22 +29,6 @@ from scalable_fa.solvers.plan.costs import em_memory, em_needs
 # step gains less than this for each row and feature.
 SETTLED = 1e-4
 FLOAT32_SIGNAL_TO = 300  # times the noise; float32 products then leave the noise variances about five digits
-
-
-@dataclass(frozen=True)
-class Climb(Storable):
-    """The best `model` so far, whose mean log-likelihood ends `history`, and the M-step's `proposal` from it.
-
-    `recent` holds the last few (proposal, proposal - model) pairs as vectors. `trust` is the share of the
-    next extrapolation to take.
-    """
-
-    model: Factors
-    proposal: Factors
-    history: Array
-    recent: tuple[tuple[Array, Array], ...] = ()
-    trust: float = 1.0
-    converged: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +43,11 @@ class EM:
     noise_model: str
     floor: float
     bayesian: bool = False
+
+    @classmethod
+    def on_sample(cls, rows: Rows, noise_model: str, floor: float, bayesian: bool) -> EM:
+        """EM on rows that are in memory."""
+        return cls(in_memory(rows), float(rows.weights.sum()), noise_model, floor, bayesian)
 
     def run(
         self,

@@ -12,13 +12,13 @@ import numpy as np
 from dask.task_spec import Task
 from sklearn.cluster import KMeans, kmeans_plusplus
 
-from scalable_fa.algebra.latent.em import NOISE_MODELS
+from scalable_fa.algebra.latent.em import NOISE_MODELS, Climb
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.engine.system.quiet import ignoring
-from scalable_fa.solvers.em.driver import EM, Climb, in_memory
+from scalable_fa.solvers.em.driver import EM
 
 TRIAL = (1e-3, 12)  # a tolerance and steps: enough to tell a promising start from a poor one
 FINALISTS = 3
@@ -80,7 +80,7 @@ class Starts:
 
     def _attempt(self, models: list[Factors], tol: float, steps: int) -> list[Attempt]:
         """Climb from each model, and sort the best first."""
-        em = EM(in_memory(self.rows), float(self.rows.weights.sum()), self.noise_model, self.floor, self.bayesian)
+        em = EM.on_sample(self.rows, self.noise_model, self.floor, self.bayesian)
         keys = [f"start-{index}" for index in range(len(models))]
         graph = {
             key: Task(key, em.run, partial(replace, model), tol, steps) for key, model in zip(keys, models, strict=True)

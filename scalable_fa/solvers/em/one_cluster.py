@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
 from scalable_fa.algebra.latent.bayes import without_faded
 from scalable_fa.algebra.latent.em import NOISE_MODELS
 from scalable_fa.algebra.latent.gaussian import Factors
-from scalable_fa.algebra.moments.coverage import is_patchy
+from scalable_fa.algebra.moments.coverage import AMPLE_ROWS, is_patchy
 from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.compact import AnyPanel
@@ -20,12 +19,13 @@ from scalable_fa.algebra.rows.panel import Rows, Scaling
 from scalable_fa.algebra.spectrum import Spectrum, leading_eigenpairs
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.solvers.em.driver import EM, Climb, streamed
+from scalable_fa.solvers.em.driver import EM, streamed
+from scalable_fa.solvers.em.fit import EMFit
+from scalable_fa.solvers.em.fit import solution_of as solution_of
 from scalable_fa.solvers.em.starts import Restarts, unlinked_note
-from scalable_fa.solvers.passes import FirstPass, Passes
 from scalable_fa.solvers.plan.costs import FLOAT, krylov_width, sample_rows
 from scalable_fa.solvers.plan.routes import Route, Shape, em_route, gap_routes, surplus_factors
-from scalable_fa.solvers.problem import Climbing, Problem, Solution, Stopping
+from scalable_fa.solvers.problem import Problem, Solution, Stopping
 from scalable_fa.solvers.profile import fit_profile
 from scalable_fa.solvers.rank import Components, cut_to_rank, require_integer
 from scalable_fa.solvers.samples import draw_usable
@@ -44,11 +44,6 @@ ALL_FADED = (
 )
 
 
-def tolerance_for_sampling_error(parameters: int, weight: float) -> float:
-    """The gain a row of a step that moves each parameter by a few hundredths of its standard error."""
-    return 2e-4 * parameters / weight
-
-
 def bayesian_route(problem: Problem, solver: str, shape: Shape) -> Route:
     """The one way to a posterior of the loadings, whatever the data."""
     if solver not in ("auto", "em"):
@@ -57,33 +52,8 @@ def bayesian_route(problem: Problem, solver: str, shape: Shape) -> Route:
     return em_route("sketch", shape, count, bayesian=True)
 
 
-def solution_of(
-    climb: Climb, scaling: Scaling, first: FirstPass, solver: str, notes: tuple[Note, ...] = ()
-) -> Solution[Factors]:
-    """The end of a climb as a solution."""
-    return Solution(climb.model, scaling, first, solver, len(climb.history), climb.converged, notes, climb.history)
-
-
-def with_likelihood(solution: Solution[Factors], em: EM, checkpoint: Checkpoint) -> Solution[Factors]:
-    """A solution under the prior, with the likelihood at its posterior mean, which takes one more sweep."""
-    if not em.bayesian:
-        return solution
-    at_mean = replace(solution.parameters, uncertainty=None)
-    stage = f"likelihood-{solution.iterations}"  # a fit may be taken further
-    return replace(solution, likelihood=checkpoint.once(stage, lambda: em.expect(at_mean).log_likelihood / em.weight))
-
-
-@dataclass(frozen=True)
-class GaussianEM:
-    """EM for one cluster of the scaled rows. `noise_model` is a key of `NOISE_MODELS`, and `floor` bounds the noise."""
-
-    first: FirstPass
-    passes: Passes
-    scaling: Scaling
-    noise_model: str
-    floor: float
-    stopping: Stopping
-    climbing: Climbing
+class GaussianEM(EMFit):
+    """EM for one cluster of the scaled rows."""
 
     def solve(self, wanted: Components, most: int) -> Solution[Factors]:
         """Start and climb. With gaps there is no spectrum, so None means `most` components, where that is modest."""
@@ -106,25 +76,16 @@ class GaussianEM:
         """Climb on complete data, from its leading eigenpairs."""
         bayesian = self.climbing.insists_on_bayes
         tol = self._tolerance(1e-10, len(spectrum.values), bayesian)
-        return self._climb(partial(self._start_from, spectrum), tol, bayesian, self.passes.checkpoint, notes)
+        return self.climb(self._em(bayesian), partial(self._start_from, spectrum), tol, self.passes.checkpoint, notes)
 
     def _tolerance(self, each: float, count: int, coarse: bool) -> float:
         """A row's likelihood is a sum over its features, so a gain means less the more of them there are."""
-        tol = each * max(self._width, 10)
-        if coarse:
-            tol = max(tol, tolerance_for_sampling_error(self._width * (count + 1), self.first.moments.weight))
-        return self.stopping.tolerance(tol)
+        return self.tolerance(each * max(self._width, 10), count + 1, coarse)
 
-    def _climb(
-        self, start: Any, tol: float, bayesian: bool, checkpoint: Checkpoint, notes: tuple[Note, ...]
-    ) -> Solution[Factors]:
-        em = self._em(bayesian)
-        climb = em.run(start, tol, self.stopping.max_iter, checkpoint)
-        if bayesian:
-            model, supported = without_faded(climb.model)
-            climb = replace(climb, model=model)
-            notes = notes if supported else (*notes, Note(ALL_FADED))
-        return with_likelihood(solution_of(climb, self.scaling, self.first, "em", notes), em, checkpoint)
+    def _pruned(self, solution: Solution[Factors]) -> Solution[Factors]:
+        model, supported = without_faded(solution.parameters)
+        notes = solution.notes if supported else (*solution.notes, Note(ALL_FADED))
+        return replace(solution, parameters=model, notes=notes)
 
     @property
     def _width(self) -> int:
@@ -143,7 +104,7 @@ class GaussianEM:
             expect = streamed(self.passes.blocks, self.scaling, True, self.passes.allow_float32(self.scaling))
         else:
             expect = by_products(self.first, self.passes, self.scaling)
-        return EM(expect, self.first.moments.weight, self.noise_model, self.floor, bayesian)
+        return self.driver(expect, bayesian)
 
     @cached_property
     def _sample(self) -> Rows:
@@ -152,8 +113,7 @@ class GaussianEM:
         return self.scaling.rows(draw_usable(self.first, self.passes, self.scaling, size))[0]
 
     def _with_gaps(self, count: int, notes: tuple[Note, ...]) -> Solution[Factors]:
-        bayesian, thin_notes = self.climbing.decide(self.first, self.scaling.columns, count + 1)
-        checkpoint = self.passes.checkpoint.scoped("bayes") if bayesian else self.passes.checkpoint
+        bayesian, checkpoint, thin_notes = self.choose_prior(count + 1)
         self.passes.reroute(self._gap_routes(count, bayesian)[1])
         start = checkpoint.once("start", partial(self._first_start, count, bayesian, checkpoint))
         better, start_notes = checkpoint.once("restarts", partial(self._restart, start, bayesian))
@@ -161,7 +121,7 @@ class GaussianEM:
             start = better
             checkpoint = checkpoint.scoped("restarted")
         tol = self._tolerance(1e-8, count, bayesian or self._is_large)
-        return self._climb(start, tol, bayesian, checkpoint, (*notes, *thin_notes, *start_notes))
+        return self.climb(self._em(bayesian), start, tol, checkpoint, (*notes, *thin_notes, *start_notes))
 
     def _gap_routes(self, count: int, bayesian: bool) -> list[Route]:
         item = 4 if self.passes.allow_float32(self.scaling) else FLOAT
@@ -199,10 +159,10 @@ class GaussianEM:
         whole = len(rows) == self.first.moments.size
         if unlinked := unlinked_note(rows, self.scaling.columns, whole):
             return None, unlinked
-        if not n_init and len(rows) < (4 if whole else 10) * (count + 1):  # too few to tell starts apart
+        if not n_init and len(rows) < (4 if whole else AMPLE_ROWS) * (count + 1):  # too few to tell starts apart
             return None, ()
         seen = len(rows) if rows.observed is None else rows.observed.sum(axis=0).min()
-        thin_sample = not whole and seen < 10 * (count + 1)
+        thin_sample = not whole and seen < AMPLE_ROWS * (count + 1)
         restarts = Restarts(rows, count, self.noise_model, self.floor, bayesian or thin_sample, self.passes.seeded(3))
         better, notes = restarts.improve(start, n_init, self.stopping.max_iter)
         # A posterior from a sample is far wider than that from all the rows.

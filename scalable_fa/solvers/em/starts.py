@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from scalable_fa.algebra.latent.em import NOISE_MODELS
+from scalable_fa.algebra.latent.em import NOISE_MODELS, Climb
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.latent.packed import packed_length
 from scalable_fa.algebra.moments.coverage import is_patchy, unlinked_features
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.em.driver import EM, Climb, in_memory
+from scalable_fa.solvers.em.driver import EM
 from scalable_fa.solvers.plan.routes import surplus_factors
 
 CHEAP_WORK = 1e9  # multiplications in one step of EM, summed over starts, that any fit may spend
@@ -89,7 +89,7 @@ class Restarts:
         return max(0.05 / len(self.rows), 1e-4 * self.rows.values.shape[1])
 
     def _run(self, model: Factors, rows: Rows, tol: float, steps: int, bayesian: bool) -> Climb:
-        em = EM(in_memory(rows), float(rows.weights.sum()), self.noise_model, self.floor, bayesian)
+        em = EM.on_sample(rows, self.noise_model, self.floor, bayesian)
         return em.run(model, tol * rows.values.shape[1], steps)
 
     def _trial(self, model: Factors, steps: int) -> Trial:
