@@ -4,7 +4,6 @@ References
 ----------
 Ablin, P., Cardoso, J.-F. and Gramfort, A. (2018). Faster ICA under orthogonal constraint. IEEE International
     Conference on Acoustics, Speech and Signal Processing.
-Nocedal, J. (1980). Updating quasi-Newton matrices with limited storage. Mathematics of Computation 35.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ import scipy.linalg
 import scipy.optimize
 
 from scalable_fa.algebra.ica.contrast import SIGNS, Contrast, sweep
+from scalable_fa.algebra.lbfgs import Secant, lbfgs_direction
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.blocks import Blocks
@@ -106,15 +106,17 @@ class Picard:
         gradient = state.gradient
         loss = state.contrast.loss(state.signs)
         # The rounding error of the loss, below which only the gradient tells.
-        blur = np.finfo(self.blocks.matrix.dtype).eps * len(gradient)
-        step = _direction(gradient, state.contrast.curvature(state.signs), state.memory)
+        rounding = np.finfo(self.blocks.matrix.dtype).eps * len(gradient)
+        curvature = state.contrast.curvature(state.signs)
+        history = [Secant.of(*pair) for pair in state.memory]
+        step = lbfgs_direction(gradient, history, lambda direction: direction / curvature)
         step /= max(1, np.abs(step).max())
         for _ in range(HALVINGS):
             rotation = scipy.linalg.expm(step) @ state.rotation
             contrast = self._contrast(rotation)
             rise = contrast.loss(state.signs) - loss
             after = contrast.gradient(state.signs)
-            if rise < 0 or (rise < blur and np.linalg.norm(after) < np.linalg.norm(gradient)):
+            if rise < 0 or (rise < rounding and np.linalg.norm(after) < np.linalg.norm(gradient)):
                 break
             step = step / 2
         else:
@@ -127,19 +129,6 @@ class Picard:
         if np.vdot(step, change) > 0:
             memory = (*memory, (step, change))
         return Descent(rotation, contrast, signs, memory[-MEMORY:], state.iterations + 1, state.switches)
-
-
-def _direction(gradient: Array, curvature: Array, memory: tuple[tuple[Array, Array], ...]) -> Array:
-    """The quasi-Newton step, by the two-loop recursion, with `curvature` as the first guess of the Hessian."""
-    direction = -gradient
-    shares = []
-    for step, change in reversed(memory):
-        shares.append(np.vdot(step, direction) / np.vdot(step, change))
-        direction = direction - shares[-1] * change
-    direction = direction / curvature
-    for (step, change), share in zip(memory, reversed(shares), strict=True):
-        direction = direction + (share - np.vdot(change, direction) / np.vdot(step, change)) * step
-    return direction
 
 
 def best_of_starts(

@@ -4,7 +4,6 @@ References
 ----------
 Jennrich, R. I. (2001). A simple general procedure for orthogonal rotation. Psychometrika 66.
 Jennrich, R. I. (2002). A simple general method for oblique rotation. Psychometrika 67.
-Nocedal, J. (1980). Updating quasi-Newton matrices with limited storage. Mathematics of Computation 35.
 """
 
 from collections import deque
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scalable_fa.algebra.lbfgs import Secant, lbfgs_direction
 from scalable_fa.algebra.rotation.criteria import Criterion
 from scalable_fa.algebra.types import Array
 
@@ -33,14 +33,6 @@ class Optimum(NamedTuple):
 
     axes: Array
     converged: bool
-
-
-class _Secant(NamedTuple):
-    """One past step, from which BFGS learns the curvature."""
-
-    move: Array
-    change: Array  # of the gradient
-    curvature: float  # their inner product
 
 
 class _Effort(NamedTuple):
@@ -94,18 +86,16 @@ def evaluate(criterion: Criterion, geometry: Geometry, axes: Array) -> tuple[flo
 def descend(criterion: Criterion, geometry: Geometry, axes: Array, effort: _Effort) -> Optimum:
     """The local minimum that limited-memory BFGS reaches from `axes`."""
     value, gradient = evaluate(criterion, geometry, axes)
-    history: deque[_Secant] = deque(maxlen=effort.memory)
+    history: deque[Secant] = deque(maxlen=effort.memory)
     for _ in range(effort.iterations):
         if np.linalg.norm(gradient) < effort.tolerance:
             return Optimum(axes, True)
         trial, value, trial_gradient = _backtrack(
             criterion, geometry, axes, _direction(gradient, history), value, gradient
         )
-        move = trial - axes
-        change = trial_gradient - gradient
-        curvature = float(np.vdot(move, change))
-        if curvature > 0:
-            history.append(_Secant(move, change, curvature))
+        secant = Secant.of(trial - axes, trial_gradient - gradient)
+        if secant.curvature > 0:
+            history.append(secant)
         else:
             history.clear()
         axes = trial
@@ -128,16 +118,10 @@ def _backtrack(
     return trial, trial_value, trial_gradient
 
 
-def _direction(gradient: Array, history: deque[_Secant]) -> Array:
-    """The quasi-Newton step, by the two-loop recursion."""
+def _direction(gradient: Array, history: deque[Secant]) -> Array:
+    """The quasi-Newton step. The first guess of the Hessian is a multiple of the identity that fits the last step."""
     if not history:
         return -gradient / np.linalg.norm(gradient)
-    direction = -gradient
-    weights = []
-    for move, change, curvature in reversed(history):
-        weights.append(np.vdot(move, direction) / curvature)
-        direction -= weights[-1] * change
-    direction *= history[-1].curvature / np.vdot(history[-1].change, history[-1].change)
-    for (move, change, curvature), weight in zip(history, reversed(weights), strict=True):
-        direction += (weight - np.vdot(change, direction) / curvature) * move
-    return direction
+    last = history[-1]
+    scale = last.curvature / np.vdot(last.change, last.change)
+    return lbfgs_direction(gradient, history, lambda direction: direction * scale)
