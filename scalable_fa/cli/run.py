@@ -74,17 +74,14 @@ class Running:
         }
 
     def applied(self) -> AbstractContextManager[Any]:
-        """Apply the settings."""
-        import dask
+        """Apply the flags that are named after a setting, where they were given, and `--quiet`."""
+        from scalable_fa.engine.system.settings import SETTINGS, configured
 
-        given = {
-            "memory": self.memory,
-            "scratch": self.scratch,
-            "allow_absent_chunks": self.allow_absent_chunks or None,
-            "progress": False if self.quiet else None,
-        }
+        given = {name: value for name, value in vars(self).items() if name in SETTINGS and value not in (None, False)}
+        if self.quiet:
+            given["progress"] = False
         log.setLevel(logging.WARNING if self.quiet or sys.stderr.isatty() else logging.INFO)
-        return dask.config.set({f"scalable_fa.{name}": value for name, value in given.items() if value is not None})
+        return configured(given)
 
     @contextmanager
     def started(self) -> Iterator[None]:

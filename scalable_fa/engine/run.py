@@ -18,19 +18,15 @@ from dask.task_spec import Task, TaskRef
 
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.engine.system.quiet import ignoring
+from scalable_fa.engine.system.settings import setting
 from scalable_fa.engine.workers import gather
-
-
-def progress_wanted() -> bool:
-    """Whether to show progress: as configured, or else only in a terminal or a notebook."""
-    setting = dask.config.get("scalable_fa.progress", None)
-    return (sys.stderr.isatty() or "ipykernel" in sys.modules) if setting is None else bool(setting)
 
 
 @contextmanager
 def progress_bar(label: str, total: int) -> Iterator[Callable[[], None] | None]:
     """A function to call as each of `total` steps ends, or None if no bar is wanted."""
-    if not progress_wanted():
+    interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if not setting("progress", default=interactive):
         yield None
         return
     from rich.console import Console

@@ -8,11 +8,12 @@ from typing import Any
 import dask
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
-from dask.utils import format_bytes, parse_bytes
+from dask.utils import format_bytes
 
 from scalable_fa.engine.budget import BASELINE, MIB
 from scalable_fa.engine.budget.limits import memory_limit, running_worker
 from scalable_fa.engine.system.files import free_space, scratch_folder
+from scalable_fa.engine.system.settings import setting
 
 SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
 
@@ -45,7 +46,7 @@ class Resources:
 
         Within a task, this machine is that task's share of its worker.
         """
-        given = _configured_size("memory", "memory budget", 1)
+        given = setting("memory")
         client = None if local else active_client()
         worker = running_worker()
         own = given or (int(SHARE * memory_limit()) if worker is None else _share_of(worker))
@@ -66,7 +67,7 @@ class Resources:
 
     def scratch(self) -> int:
         """The most disk that a fit may use: as the user has set, or else half of what is free."""
-        given = _configured_size("scratch", "scratch limit", 0)
+        given: int | None = setting("scratch")
         if given is not None:
             return given
         if self.client is None:
@@ -82,20 +83,6 @@ def _share_of(worker: Any) -> int:
 
 def _free_on_worker(dask_worker: Any) -> int:
     return free_space(dask_worker.local_directory)
-
-
-def _configured_size(name: str, title: str, least: int) -> int | None:
-    """The bytes that the user has set, or None."""
-    setting = dask.config.get(f"scalable_fa.{name}", None)
-    if setting is None:
-        return None
-    try:
-        size = parse_bytes(setting)
-    except (ValueError, AttributeError, OverflowError):
-        size = -1
-    if size < least or isinstance(setting, bool) or setting == "":
-        raise ValueError(f'The {title} {setting!r} is not a size. Give one such as "4GiB".')
-    return size
 
 
 def require_memory(size: int, what: str, remedy: str) -> None:

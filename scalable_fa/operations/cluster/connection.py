@@ -17,8 +17,9 @@ from dask.utils import format_time, parse_timedelta
 from distributed import Client, LocalCluster, Security
 
 from scalable_fa.engine.budget.limits import memory_limit
-from scalable_fa.engine.budget.resources import SHARE, Resources
-from scalable_fa.engine.workers import gather, wait_timeout
+from scalable_fa.engine.budget.resources import SHARE
+from scalable_fa.engine.system.settings import SETTINGS, setting
+from scalable_fa.engine.workers import gather
 from scalable_fa.operations.cluster.jobs import job_cluster
 from scalable_fa.operations.cluster.security import check_certificate, cluster_security, protocol
 from scalable_fa.operations.cluster.settings import batch_system, read_cluster_file
@@ -46,14 +47,17 @@ def connect(spec: str) -> Iterator[Client]:
     """
     with ExitStack() as stack:
         if ADDRESS.fullmatch(spec):
-            client, expected = stack.enter_context(_reach(spec)), 1
+            client = stack.enter_context(_reach(spec))
+            expected = 1
         else:
             settings = {} if spec == "local" else read_cluster_file(_file(spec))
             stack.enter_context(dask.config.set(_beneath_own_settings(settings)))
-            wait_timeout()  # a bad setting is found before anything is started
+            for name in SETTINGS:  # a bad setting is found before anything is started
+                setting(name)
             system = batch_system(settings)
             cluster = stack.enter_context(job_cluster(system) if system else _local_cluster())
-            client, expected = stack.enter_context(Client(cluster)), len(cluster.plan)
+            client = stack.enter_context(Client(cluster))
+            expected = len(cluster.plan)
         _await_workers(client, expected)
         yield client
 
@@ -77,7 +81,7 @@ def _reach(address: str) -> Client:
         raise ValueError(f"The port of the scheduler's address {address} must be from 1 to 65535.")
     if address.startswith("tls://"):
         check_certificate(Security(), "client")
-    limit = wait_timeout(parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
+    limit = setting("wait_timeout", parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
     try:
         return Client(address.rstrip("/"), timeout=limit)
     except OSError as error:
@@ -91,7 +95,7 @@ def _await_workers(client: Client, expected: int) -> None:
     # A task, where `wait_for_workers` would wait for ever on an adaptive cluster that has shrunk to nothing.
     gather(client, [client.submit(int, pure=False)])
     # Passes are cut into tasks for the workers present at the start, so wait a moment for the rest.
-    deadline = time.monotonic() + min(STRAGGLERS, wait_timeout())
+    deadline = time.monotonic() + min(STRAGGLERS, setting("wait_timeout"))
     while len(threads := client.nthreads()) < expected and time.monotonic() < deadline:
         time.sleep(0.2)
     log.info("%d workers with %d threads at %s", len(threads), sum(threads.values()), client.scheduler.address)
@@ -116,13 +120,11 @@ def _local_cluster() -> Iterator[LocalCluster]:
 def _local_workers() -> dict[str, Any]:
     """By default a process for each core, as far as memory goes: Zarr decodes through one thread in each."""
     total = memory_limit()
-    budgeted = dask.config.get("scalable_fa.memory", None) is not None
-    least = Resources.find(local=True).memory / SHARE if budgeted else LEAST_WORKER_MEMORY
-    threads = dask.config.get("scalable_fa.cluster.threads", None) or 1
-    workers = dask.config.get("scalable_fa.cluster.workers", None) or max(
-        1, min(CPU_COUNT // threads, int(total / least))
-    )
-    memory = dask.config.get("scalable_fa.cluster.memory", None) or int(total / workers)
+    budget = setting("memory")
+    least = budget / SHARE if budget else LEAST_WORKER_MEMORY
+    threads = setting("cluster.threads")
+    workers = setting("cluster.workers", default=max(1, min(CPU_COUNT // threads, int(total / least))))
+    memory = setting("cluster.memory", default=int(total / workers))
     return {"n_workers": workers, "threads_per_worker": threads, "memory_limit": memory}
 
 

@@ -20,6 +20,7 @@ import dask
 from dask.utils import parse_timedelta
 from distributed import Status
 
+from scalable_fa.engine.system.settings import setting
 from scalable_fa.operations.cluster.security import cluster_security, protocol, settings_with_files
 
 SYSTEMS = {"slurm": "SLURMCluster", "pbs": "PBSCluster"}
@@ -106,7 +107,7 @@ def job_cluster(system: str) -> Iterator[Any]:
     _check_job(system, settings)
     if not shutil.which(submit := kind.job_cls.submit_command):
         raise RuntimeError(f"There is no {submit} command here. Run this where you can submit jobs.")
-    jobs = dask.config.get("scalable_fa.cluster.jobs", None) or 1
+    jobs = setting("cluster.jobs")
     security = cluster_security(roles_here=("scheduler", "client"))
     with ExitStack() as stack:
         tls = stack.enter_context(settings_with_files(security, _shared_folder(settings)))

@@ -10,20 +10,16 @@ from typing import Any
 
 import dask
 import yaml
-from dask.utils import parse_bytes
 from distributed import Scheduler
 
+from scalable_fa.engine.system.settings import COUNT, SETTINGS, SIZE
 from scalable_fa.operations.cluster.jobs import SYSTEMS, jobqueue
 
-OWN_KEYS = {
-    **dict.fromkeys(["memory", "progress", "allow_absent_chunks", "wait_timeout"]),
-    "cluster": dict.fromkeys(["workers", "threads", "memory", "jobs"]),
-}
 # Mappings whose keys are the user's own.
 OPEN = ("environ", "pre-spawn-environ", "default-task-durations", "resources")
 # dask-jobqueue's old names, whose values would go into a script unquoted.
 RETIRED = ("extra", "env-extra", "job-extra")
-COUNTS = ("workers", "threads", "jobs", "cores", "processes", "job-cpu")
+JOB_KINDS = {"cores": COUNT, "processes": COUNT, "job-cpu": COUNT, "memory": SIZE}
 
 
 def read_cluster_file(path: Path) -> dict[str, Any]:
@@ -55,7 +51,9 @@ def _known_keys(with_jobs: bool) -> dict[str, Any]:
         for system, keys in known.get("jobqueue", {}).items()
         if system in SYSTEMS
     }
-    return {**known, "jobqueue": systems, "scalable_fa": OWN_KEYS}
+    own: dict[str, Any] = {}
+    dask.config.set(dict.fromkeys(SETTINGS), config=own)  # nests the dotted names
+    return {**known, "jobqueue": systems, "scalable_fa": own}
 
 
 def _checked(given: Mapping[Any, Any], known: Mapping[str, Any], prefix: str) -> dict[str, Any]:
@@ -79,26 +77,20 @@ def _checked(given: Mapping[Any, Any], known: Mapping[str, Any], prefix: str) ->
 
 
 def _check_value(key: str, value: Any, name: str) -> None:
-    if key in COUNTS and not (type(value) is int and value > 0):
-        raise ValueError(f"{name} must be a whole number above 0, not {value!r}")
+    section, _, within = name.partition(".")
+    kind = SETTINGS[within].kind if section == "scalable_fa" else JOB_KINDS.get(key)
+    if kind and kind.parse(value) is None:
+        raise ValueError(f"{name} must be {kind.description}, not {value!r}")
     if key == "walltime" and not isinstance(value, str):
         raise ValueError(f'{name} needs quotes, as in "12:00:00": without them YAML reads a number of seconds')
-    if key == "memory" and not _is_size(value):
-        raise ValueError(f"{name} must be a size such as 4GiB, not {value!r}")
-
-
-def _is_size(value: Any) -> bool:
-    try:
-        return parse_bytes(value) > 0
-    except (ValueError, AttributeError):
-        return False
 
 
 def _check_kind(settings: Mapping[str, Any]) -> None:
     """Keys that this kind of cluster would ignore are as misleading as misspelt ones."""
     if len(systems := settings.get("jobqueue", ())) > 1:
         raise ValueError(f"it describes both {' and '.join(systems)}. Keep one in each file")
-    system, size = batch_system(settings), set(settings.get("scalable_fa", {}).get("cluster", ()))
+    system = batch_system(settings)
+    size = set(settings.get("scalable_fa", {}).get("cluster", ()))
     if system and (local := size - {"jobs"}):
         raise ValueError(
             f"scalable_fa.cluster.{min(local)} is for a local cluster. Set scalable_fa.cluster.jobs, and "
