@@ -77,7 +77,7 @@ def _patterns(model: Any, kind: str) -> Any:
 
     found = [field.patterns(kind) for field in fields_of(model)]
     named = [item if isinstance(item, xr.Dataset) else item.to_dataset(name=item.name or "patterns") for item in found]
-    return (as_one(*named) if len(named) == 2 else named[0]).assign_attrs(kind=kind)
+    return as_one(*named).assign_attrs(kind=kind)
 
 
 @command

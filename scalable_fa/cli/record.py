@@ -6,22 +6,24 @@ import json
 from typing import Any
 
 from scalable_fa.data.output.storable import plain
-from scalable_fa.models.paired.estimators import SHARED, Paired
+from scalable_fa.models.core.estimator import fields_of
 from scalable_fa.models.results.quantities import arrays, facts
 
 JSON_VALUES = 10_000
 
 
 def as_json(model: Any) -> str:
-    without_nan = json.loads(json.dumps(plain(_described(model))), parse_constant=lambda _: None)
+    without_nan = json.loads(json.dumps(plain(_record(model))), parse_constant=lambda _: None)
     return json.dumps(without_nan, indent=2)
 
 
-def _described(model: Any) -> dict[str, Any]:
-    """A model's parameters, facts and small arrays. What belongs to one of two fields is listed under `fields`."""
-    attributes = model.fitted_attributes()
-    if isinstance(model, Paired):
-        attributes = {name: attributes[name] for name in SHARED} | {"fields_": list(map(_described, model.fields_))}
+def _record(model: Any) -> dict[str, Any]:
+    """A model's parameters, facts and small arrays. What it does not share with its fields is under `fields`."""
+    fields = fields_of(model)
+    first = fields[0].fitted_attributes()
+    attributes = {name: value for name, value in model.fitted_attributes().items() if value is first.get(name)}
+    if len(fields) > 1:
+        attributes["fields_"] = [_record(field) for field in fields]
     small = {name: values for name, (_, values) in arrays(attributes).items() if values.size <= JSON_VALUES}
     parameters = {
         name: value for name, value in model.get_params().items() if name != "feature_weights" or _is_name(value)

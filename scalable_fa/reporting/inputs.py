@@ -1,4 +1,4 @@
-"""What went into a fit: its data and its parameters."""
+"""What went into a fit: its data, their gaps, and its parameters."""
 
 from __future__ import annotations
 
@@ -6,64 +6,72 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Field, Layout
+from scalable_fa.models.core.fit import lacked_values
+from scalable_fa.models.results.description import Sheet, formatted
 from scalable_fa.plot.text import shorten, value_text
-from scalable_fa.reporting.tables import LONGEST, MOST_ROWS, Table, first_of
+from scalable_fa.reporting.tables import LONGEST, feature_names, shortened
 
+THINNEST = 5  # the least observed features that are named
 MASKED = "A masked feature was missing, dropped or given weight zero, and took no part in the fit."
 
 
-def data(layout: Layout, mean: Array) -> list[Table]:
+def data(layout: Layout, mean: Array) -> list[Sheet]:
+    """One field's features: the columns of a table, or else variables with their coordinates and attributes."""
     if layout.kind == "array":
         return [_columns(layout, mean)]
     tables = [_variables(layout, mean), _coordinates(layout.coords), _attributes(layout.fields)]
-    return [table for table in tables if table.rows]
+    return [table for table in tables if len(table.cells)]
 
 
-def _columns(layout: Layout, mean: Array) -> Table:
-    def names(columns: Array) -> str:
-        some = ", ".join(shorten(layout.name_of(column), 60) for column in columns[:MOST_ROWS])
-        return f"{len(columns):,}: {some}" + (", …" if len(columns) > MOST_ROWS else "")
-
-    masked = np.flatnonzero(np.isnan(mean))
-    lines = {"features": names(np.arange(layout.width)), "masked": names(masked) if len(masked) else "none"}
-    return Table.of_pairs(f"A table with a row for each sample. {MASKED}", lines)
+def _listing(title: str, header: list[str], rows: list[list[Any]], things: str) -> Sheet:
+    """Rows of the user's own text, each headed by its first cell."""
+    cells = pd.DataFrame([[shorten(cell, LONGEST) for cell in row] for row in rows], columns=header)
+    cells = cells.set_index(header[0]).rename_axis(columns=header[0])
+    return shortened(Sheet(title, cells, numeric=False), things)
 
 
-def _variables(layout: Layout, mean: Array) -> Table:
+def _columns(layout: Layout, mean: Array) -> Sheet:
+    lines = {
+        "features": feature_names(layout, np.arange(layout.width)),
+        "masked": feature_names(layout, np.flatnonzero(np.isnan(mean))),
+    }
+    return Sheet.of_lines(f"A table with a row for each sample. {MASKED}", lines)
+
+
+def _variables(layout: Layout, mean: Array) -> Sheet:
     rows = [
         [
             _name(field),
-            shorten(field.attrs.get("long_name", field.attrs.get("standard_name", "")), LONGEST),
-            shorten(field.attrs.get("units", ""), LONGEST),
+            field.attrs.get("long_name", field.attrs.get("standard_name", "")),
+            field.attrs.get("units", ""),
             _grid(dict(zip(field.dims, field.shape, strict=True))),
             f"{np.isnan(mean[span]).sum():,} of {field.size:,}",
         ]
-        for field, span in list(layout.spans())[:MOST_ROWS]
+        for field, span in layout.spans()
     ]
     caption = f"Variables, with samples along {', '.join(map(str, layout.sample_dims))}. {MASKED}"
-    caption += first_of(len(rows), len(layout.fields), "variables")
-    return Table(caption, ["variable", "description", "units", "features", "masked"], rows, numeric=False)
+    return _listing(caption, ["variable", "description", "units", "features", "masked"], rows, "variables")
 
 
 def _name(field: Field) -> str:
-    return "(unnamed)" if field.name is None else shorten(field.name, LONGEST)
+    return "(unnamed)" if field.name is None else str(field.name)
 
 
 def _grid(sizes: Mapping[Any, int]) -> str:
     return " \N{MULTIPLICATION SIGN} ".join(f"{dim} ({size:,})" for dim, size in sizes.items()) or "one value"
 
 
-def _coordinates(coords: xr.Dataset) -> Table:
+def _coordinates(coords: xr.Dataset) -> Sheet:
     rows = [
-        [str(name), _grid(item.sizes), _extent(item.values.ravel()), shorten(item.attrs.get("units", ""), 80)]
-        for name, item in list(coords.variables.items())[:MOST_ROWS]
+        [name, _grid(item.sizes), _extent(item.values.ravel()), item.attrs.get("units", "")]
+        for name, item in coords.variables.items()
     ]
-    caption = "Coordinates of the features." + first_of(len(rows), len(coords.variables), "coordinates")
-    return Table(caption, ["coordinate", "along", "values", "units"], rows, numeric=False)
+    return _listing("Coordinates of the features.", ["coordinate", "along", "values", "units"], rows, "coordinates")
 
 
 def _extent(values: Array) -> str:
@@ -73,20 +81,56 @@ def _extent(values: Array) -> str:
     return ", ".join(shorten(value_text(value), 60) for value in some)
 
 
-def _attributes(fields: tuple[Field, ...]) -> Table:
-    found = [(field, key) for field in fields for key in field.attrs if key not in ("units", "long_name")]
+def _attributes(fields: tuple[Field, ...]) -> Sheet:
+    listed = ("units", "long_name")
+    rows = [[_name(field), key, value] for field in fields for key, value in field.attrs.items() if key not in listed]
+    return _listing("Other attributes of the variables.", ["variable", "attribute", "value"], rows, "attributes")
+
+
+def coverage(model: Any) -> list[Sheet]:
+    """How much of one field was observed. Nothing for complete data, or for a model that kept no counts."""
+    counts = model.fitted_attributes().get("n_observed_")
+    if counts is None or not lacked_values(model):
+        return []
+    present = np.flatnonzero(~np.isnan(model.mean_))
+    counts = counts[present]
+    least, middle, most = np.percentile(counts, [0, 50, 100])
+    thinnest = present[np.argsort(counts, kind="stable")[:THINNEST]]
+    lines = {
+        "entries observed": f"{counts.mean() / model.n_samples_:.1%}",
+        "values of a feature": f"{least:,.0f} to {most:,.0f} of {model.n_samples_:,.0f}, median {middle:,.0f}",
+        "least observed": shorten(", ".join(map(model.layout_.name_of, thinnest)), LONGEST),
+        "fitted by": "variational Bayes" if model.bayesian_ else "maximum likelihood",
+    }
+    return [Sheet.of_lines("The coverage of the features that are not masked.", lines)]
+
+
+def validation(model: Any) -> list[Sheet]:
+    """What `select` found by hiding entries, if it chose this model."""
+    trials = model.fitted_attributes().get("validation_")
+    if not trials:
+        return []
+    settings = [name for name in trials[0] if name not in ("rmse", "coverage", "converged")]
     rows = [
-        [_name(field), shorten(key, LONGEST), shorten(field.attrs[key], LONGEST)] for field, key in found[:MOST_ROWS]
+        [
+            *(trial[name] for name in settings),
+            *formatted([trial["rmse"]], ".4g"),
+            *formatted([trial["coverage"]], ".1%"),
+        ]
+        for trial in trials
     ]
-    caption = "Other attributes of the variables." + first_of(len(rows), len(found), "attributes")
-    return Table(caption, ["variable", "attribute", "value"], rows, numeric=False)
+    caption = (
+        "Each candidate filled observed entries that were hidden from it, in the shapes of the gaps. The one with the "
+        f"least error was chosen, and its deviations are multiplied by {model.deviation_scale_:.3g} to cover 95%."
+    )
+    return [_listing(caption, [*settings, "error (RMS)", "within 95% intervals"], rows, "candidates")]
 
 
-def parameters(model: Any) -> Table:
-    given, defaults = model.get_params(deep=False), type(model)().get_params(deep=False)
-    rows = [[name, _parameter(value)] for name, value in given.items()]
-    changed = {(at, 1) for at, (name, text) in enumerate(rows) if text != _parameter(defaults[name])}
-    return Table("Values in bold differ from the default.", [], rows, False, frozenset(changed))
+def parameters(model: Any) -> Sheet:
+    defaults = type(model)().get_params(deep=False)
+    lines = {name: _parameter(value) for name, value in model.get_params(deep=False).items()}
+    changed = [name for name, text in lines.items() if text != _parameter(defaults[name])]
+    return Sheet.of_lines("Values in bold differ from the default.", lines, bold=changed)
 
 
 def _parameter(value: Any) -> str:

@@ -7,23 +7,16 @@ from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
-from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.locations import shown
 from scalable_fa.data.output.publication import OutputExistsError, PathLike
 from scalable_fa.data.output.suffixes import FILE_FORMATS, suffix_of
 from scalable_fa.engine.system.files import naming_failures, replacing
-from scalable_fa.models.factor_analysis import FactorAnalysis
-from scalable_fa.models.mixins.assess import assessment_or_reason
-from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.models.results.overview import overview
-from scalable_fa.models.results.sheets import fit_sheet
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.canvas import require
-from scalable_fa.plot.errors import independent_samples
 from scalable_fa.plot.text import shorten
-from scalable_fa.reporting import figures, gaps, inputs, paired, results
-from scalable_fa.reporting.tables import LONGEST, Table
+from scalable_fa.reporting.sections import sections
+from scalable_fa.reporting.tables import LONGEST
 
 NAMES = {
     "PCA": "Principal component analysis",
@@ -84,38 +77,14 @@ def _render(model: Any, X: Any, sample_weight: Any, title: str | None) -> str:
     )
     template = resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8")
     kind = type(model).__name__
-    sections = paired.sections(model, X) if isinstance(model, Paired) else _sections(model, X, sample_weight)
     return environment.from_string(template).render(
         title=title or NAMES.get(kind, kind),
         kind=kind,
         version=metadata.version("scalable-fa"),
         overview={name: shorten(text, LONGEST) for name, text in overview(model).items()},
         warnings=model.warnings_,
-        sections={name: items for name, items in sections.items() if items},
+        sections={name: items for name, items in sections(model, X, sample_weight).items() if items},
     )
-
-
-def _sections(model: Any, X: Any, sample_weight: Any) -> dict[str, list[Any]]:
-    """The figures and tables under each heading."""
-    if X is not None:
-        X, sample_weight = parted_from_weights(X, sample_weight, model.layout_)
-    assessment = None
-    if isinstance(model, FactorAnalysis):  # whose summary, if it has one, spares a pass
-        assessment = assessment_or_reason(model, X if model.summary_ is None else None, sample_weight)
-    n_effective = independent_samples(model, X)
-    sections: dict[str, list[Any]] = {
-        "Components": [*figures.spectrum(model, n_effective, assessment), *results.components(model, n_effective)],
-        "Patterns": [*figures.patterns(model), *results.features(model)],
-        "Fit": [] if assessment is None else [Table.of_sheet("How well the factors fit.", fit_sheet(assessment))],
-        "Scores": [] if X is None else figures.scores(model, X),
-        "Diagnostics": [results.diagnostics(model), *figures.convergence(model)],
-        "Gaps": [*gaps.coverage(model), *gaps.validation(model)],
-        "Data": inputs.data(model.layout_, model.mean_),
-        "Parameters": [inputs.parameters(model)],
-    }
-    if isinstance(model, MixtureOfFactorAnalyzers):
-        sections = {"Clusters": sections.pop("Components"), **sections}
-    return sections
 
 
 def _check_free(target: Path, overwrite: bool) -> None:

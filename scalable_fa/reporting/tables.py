@@ -1,13 +1,12 @@
-"""The tables of a report, which stay short however large the model is."""
+"""Keeping a report's tables short, however large the model is."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
-import numpy as np
-
-from scalable_fa.models.results.description import SALIENT, Sheet
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.layout import Layout
+from scalable_fa.models.results.description import Sheet
 from scalable_fa.plot.text import shorten
 
 MOST_ROWS = 60
@@ -15,41 +14,24 @@ MOST_COLUMNS = 10
 LONGEST = 300  # characters in a cell
 
 
-@dataclass(frozen=True)
-class Table:
-    """The first cell of a row is its heading. `salient` and `faint` hold the (row, column) of bold and dim cells."""
-
-    caption: str
-    header: list[str]
-    rows: list[list[str]]
-    numeric: bool = True
-    salient: frozenset[tuple[int, int]] = frozenset()
-    faint: frozenset[tuple[int, int]] = frozenset()
-
-    @classmethod
-    def of_columns(cls, caption: str, columns: Mapping[str, Iterable[str]], numeric: bool = True) -> Table:
-        return cls(caption, list(columns), [list(row) for row in zip(*columns.values(), strict=True)], numeric)
-
-    @classmethod
-    def of_sheet(cls, caption: str, sheet: Sheet, heading: str = "") -> Table:
-        rows = [[shorten(str(name), 80), *texts] for name, texts in sheet.cells.iterrows()]
-        header = [heading, *map(str, sheet.cells.columns)] if sheet.has_header else []
-        sizes = np.empty((0, 0)) if sheet.sizes is None else sheet.sizes.to_numpy()
-        salient, faint = (
-            frozenset((int(row), int(column) + 1) for row, column in np.argwhere(where))
-            for where in (sizes >= SALIENT, sizes < SALIENT)
-        )
-        return cls(caption, header, rows, sheet.has_header, salient, faint)
-
-    @classmethod
-    def of_pairs(cls, caption: str, pairs: Mapping[str, str]) -> Table:
-        return cls(caption, [], [list(pair) for pair in pairs.items()], numeric=False)
-
-
-def formatted(values: Iterable[float], style: str) -> list[str]:
-    return [format(value, style) if np.isfinite(value) else "n/a" for value in values]
+def shortened(table: Sheet, rows: str, columns: str = "components") -> Sheet:
+    """A table's first rows and first numbered columns. Its title tells what was cut, as `rows` and `columns`."""
+    numbered = [name for name in table.cells.columns if isinstance(name, int)]
+    cells = table.cells.iloc[:MOST_ROWS].drop(columns=numbered[MOST_COLUMNS:])
+    cells.index = [shorten(name, LONGEST) for name in cells.index]
+    title = table.title + first_of(MOST_ROWS, len(table.cells), rows) + first_of(MOST_COLUMNS, len(numbered), columns)
+    loadings = None if table.loadings is None else table.loadings[:MOST_ROWS, :MOST_COLUMNS]
+    return replace(table, title=title, cells=cells, loadings=loadings)
 
 
 def first_of(shown: int, count: int, things: str) -> str:
-    """The sentence that owns up to a cut, if there was one."""
+    """A sentence to say that only some things are shown; or nothing, if all are."""
     return f" The first {shown} of {count:,} {things} are shown." if shown < count else ""
+
+
+def feature_names(layout: Layout, columns: Array) -> str:
+    """The number of some features, and the names of the first of them."""
+    if not len(columns):
+        return "none"
+    names = ", ".join(shorten(layout.name_of(column), 60) for column in columns[:MOST_ROWS])
+    return f"{len(columns):,}: {names}" + (", …" if len(columns) > MOST_ROWS else "")

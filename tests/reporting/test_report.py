@@ -123,6 +123,14 @@ def test_names_and_attributes_stay_text(values, tmp_path):
     assert page.after("Warnings") == MARKUP
 
 
+def test_the_report_and_the_summary_share_their_tables(values, tmp_path):
+    model = sfa.FactorAnalysis(2).fit(values).with_prior(covariance=np.array([[4, 1], [1, 1.0]]))
+    page = Page(sfa.report(model, tmp_path / "page.html"))
+    for title, cell in (("Factor correlations", "0.500"), ("Factor covariance", "4.000")):
+        assert cell in model.summary().split(title)[1].split("\n\n")[0]
+        assert cell in page.texts[page.texts.index(f"{title}.") :][:9]
+
+
 def test_a_large_model_gives_a_short_page(tmp_path):
     generator = np.random.default_rng(0)
     model = sfa.PCA(70, feature_weights=np.ones(5000)).fit(generator.normal(size=(80, 5000)))

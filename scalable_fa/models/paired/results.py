@@ -1,4 +1,4 @@
-"""A fitted MCA or CCA as one Dataset, and in a few lines of text."""
+"""A fitted MCA or CCA as one Dataset, and as a table of its modes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.pairs import FIELD_NAMES
+from scalable_fa.models.results.description import formatted
 
 SUFFIXES = ("x", "y")
 OF_BOTH = ["singular_values", "squared_covariance_fraction", "correlations"]
@@ -21,8 +22,10 @@ def to_dataset(model: Any) -> xr.Dataset:
     return shared.merge(both).drop_attrs(deep=False).assign_attrs(both.attrs, model=type(model).__name__)
 
 
-def as_one(first: xr.Dataset, second: xr.Dataset) -> xr.Dataset:
-    """A result for each field as one Dataset. Variables get a suffix, and so does whatever else differs by field."""
+def as_one(first: xr.Dataset, second: xr.Dataset | None = None) -> xr.Dataset:
+    """A result for each field as one Dataset. Of two, the variables get a suffix, as does whatever else differs."""
+    if second is None:
+        return first
     differing = {
         dim
         for dim in set(first.dims) & set(second.dims)
@@ -54,4 +57,4 @@ def by_mode(model: Any) -> pd.DataFrame:
     columns["correlation"] = (model.correlations_, ".3f")
     for name, field in zip(FIELD_NAMES, model.fields_, strict=True):
         columns[f"variance of {name}"] = (field.explained_variance_ratio_, ".2%")
-    return pd.DataFrame({name: [format(item, style) for item in values] for name, (values, style) in columns.items()})
+    return pd.DataFrame({name: formatted(values, style) for name, (values, style) in columns.items()})

@@ -1,80 +1,102 @@
-"""A model's description: titled tables of text, set for a terminal or for a notebook."""
+"""A table of formatted cells, and its two renderings: plain text for a terminal, HTML for notebooks and the report."""
 
 from __future__ import annotations
 
 import html
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
+from scalable_fa.algebra.types import Array
+
 SALIENT = 0.3  # the loading from which one is customarily interpreted
-LEFT = "text-align:left"
+LEFT = "text-align:left;"
+BOLD = "font-weight:bold"
+
+
+def formatted(values: Iterable[float | str], style: str) -> list[str]:
+    """Numbers as cells, by a format such as ".3f". Text stays as it is."""
+    return [item if isinstance(item, str) else format(item, style) if np.isfinite(item) else "n/a" for item in values]
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table of text. `sizes` gives the absolute loadings in its first columns, by which those cells are set."""
+    """A titled table of strings.
+
+    Attributes
+    ----------
+    cells : its index heads the rows, and the name of its columns stands above those headings
+    loadings : the numbers shown in its first columns, if they are loadings; small ones are blank or dimmed
+    numeric : whether cells are aligned to the right
+    bold : the headings of rows whose cells are bold in HTML
+    """
 
     title: str
     cells: pd.DataFrame
-    sizes: pd.DataFrame | None = None
+    loadings: Array | None = None
+    numeric: bool = True
+    bold: Collection[str] = ()
 
     @classmethod
-    def of_lines(cls, title: str, lines: dict[str, str]) -> Sheet:
-        """A sheet of named lines, with no heading over them."""
-        return cls(title, pd.DataFrame({"": lines}))
+    def of_lines(cls, title: str, lines: dict[str, str], bold: Collection[str] = ()) -> Sheet:
+        """A table of named lines, with no header over them."""
+        return cls(title, pd.DataFrame({"": lines}), numeric=False, bold=bold)
 
     @property
     def has_header(self) -> bool:
         return list(self.cells.columns) != [""]
 
-    def size(self, row: int, column: int) -> float | None:
-        """The size of the loading in a cell, or None if the cell holds something else."""
-        return None if self.sizes is None or column >= self.sizes.shape[1] else self.sizes.iat[row, column]
-
-    def as_text(self, cutoff: float) -> str:
+    def as_text(self, cutoff: float = 0) -> str:
         """The table in plain text, with loadings under `cutoff` left blank."""
         if not self.has_header:
             return "\n".join([self.title, *(f"  {name:<19}{text}" for name, text in self.cells[""].items())])
-        if self.sizes is None:
+        if self.loadings is None:
             return f"{self.title}\n{self.cells.to_string()}"
         cells = self.cells.copy()
-        count = self.sizes.shape[1]
-        cells.iloc[:, :count] = cells.iloc[:, :count].where(self.sizes.to_numpy() >= cutoff, "")
+        count = self.loadings.shape[1]
+        cells.iloc[:, :count] = cells.iloc[:, :count].where(np.abs(self.loadings) >= cutoff, "")
         return f"{self.title}; blank under {cutoff:g}\n{cells.to_string()}"
 
-    def as_html(self) -> str:
-        """The table in HTML, with salient loadings in bold and the others dimmed."""
-        header = "".join(f"<th>{html.escape(str(name))}</th>" for name in ("", *self.cells.columns))
-        rows = [f"<tr>{header}</tr>"] if self.has_header else []
+    def as_html(self, titled: bool = True) -> str:
+        """The table in HTML, with every string escaped. Salient loadings are bold and the others dimmed."""
+        lines = ["<table>"]
+        if titled:
+            lines.append(f'<caption style="{LEFT}"><b>{html.escape(self.title)}</b></caption>')
+        if self.has_header:
+            header = (_cell("th", name, "" if self.numeric else LEFT) for name in self.cells.columns)
+            lines.append(f"<thead><tr>{_cell('th', self.cells.columns.name or '', LEFT)}{''.join(header)}</tr></thead>")
         for row, (name, texts) in enumerate(self.cells.iterrows()):
-            cells = (f'<td style="{self._style(row, at)}">{html.escape(text)}</td>' for at, text in enumerate(texts))
-            rows.append(f'<tr><th style="{LEFT}">{html.escape(str(name))}</th>{"".join(cells)}</tr>')
-        return f'<table><caption style="{LEFT}"><b>{html.escape(self.title)}</b></caption>{"".join(rows)}</table>'
+            cells = (_cell("td", text, self._style(row, column)) for column, text in enumerate(texts))
+            lines.append(f'<tr><th scope="row" style="{LEFT}">{html.escape(str(name))}</th>{"".join(cells)}</tr>')
+        return "\n".join([*lines, "</table>"])
 
     def _style(self, row: int, column: int) -> str:
-        size = self.size(row, column)
-        if size is None:
-            return "" if self.has_header else LEFT
-        return "font-weight:bold" if size >= SALIENT else "opacity:0.5"
+        if self.loadings is not None and column < self.loadings.shape[1]:
+            return BOLD if abs(self.loadings[row, column]) >= SALIENT else "opacity:0.5"
+        return ("" if self.numeric else LEFT) + (BOLD if self.cells.index[row] in self.bold else "")
+
+
+def _cell(tag: str, text: object, style: str) -> str:
+    return f'<{tag} style="{style}">{html.escape(str(text))}</{tag}>'
 
 
 class Description(str):
-    """Text that a notebook shows as tables."""
+    """What `summary` returns: text that a notebook shows as tables."""
 
     sheets: Sequence[Sheet] = ()
     warnings: Sequence[str] = ()
 
     @classmethod
     def of(cls, sheets: Sequence[Sheet], warnings: Sequence[str], cutoff: float) -> Description:
-        """Some sheets and then some warnings. In the text, loadings under `cutoff` are blank."""
+        """Some tables and then some warnings. In the text, loadings under `cutoff` are blank."""
         text = "\n\n".join([*(sheet.as_text(cutoff) for sheet in sheets), *(f"Warning: {text}" for text in warnings)])
         # A name is only text, and must not command a terminal.
-        description = cls("".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text))
-        description.sheets = sheets
-        description.warnings = warnings
-        return description
+        summary = cls("".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text))
+        summary.sheets = sheets
+        summary.warnings = warnings
+        return summary
 
     def __repr__(self) -> str:
         return str.__str__(self)

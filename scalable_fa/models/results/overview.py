@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from scalable_fa.algebra.types import Array
 from scalable_fa.data.pairs import FIELD_NAMES
 
 CYCLES = {"harmonic": "three annual harmonics", "dayofyear": "the mean of each day of the year"}
@@ -76,12 +77,18 @@ def _removed(climatology: str | None, degree: int) -> list[str]:
     return [text for text, removed in ((cycle, climatology), (trend, degree)) if removed]
 
 
+def strongest_features(strength: Array, all_to: int, otherwise: int) -> Array:
+    """The columns of all unmasked features if there are at most `all_to`, or else of the `otherwise` strongest."""
+    columns = np.flatnonzero(~np.isnan(strength))
+    if len(strength) <= all_to:
+        return columns
+    return np.sort(columns[np.argsort(-strength[columns], kind="stable")[:otherwise]])
+
+
 def strongest_loadings(model: Any, all_to: int, otherwise: int) -> pd.DataFrame:
-    """`loadings()`, with FA's uniqueness: of every feature if there are at most `all_to`, else of the strongest few."""
+    """The standardised loadings of the `strongest_features`, with any other values that the model lists for each."""
     loadings = model.standardized_loadings().T
-    columns = np.flatnonzero(~np.isnan(loadings[:, 0]))
-    if len(loadings) > all_to:
-        columns = np.sort(columns[np.argsort(-np.abs(loadings[columns]).max(axis=1), kind="stable")[:otherwise]])
+    columns = strongest_features(np.abs(loadings).max(axis=1), all_to, otherwise)
     table = pd.DataFrame(loadings[columns], model.layout_.feature_index(columns))
     uniqueness = model.fitted_attributes().get("uniqueness_")
     return table if uniqueness is None else table.assign(uniqueness=uniqueness[columns])

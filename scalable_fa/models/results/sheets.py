@@ -1,4 +1,4 @@
-"""The sheets that describe a fitted model, for `summary`, `info` and the report."""
+"""The tables of a fitted model that `summary`, `info` and the report share."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf import grids
 from scalable_fa.data.layout import Layout
-from scalable_fa.models.results.description import Description, Sheet
+from scalable_fa.models.results.description import Description, Sheet, formatted
 from scalable_fa.models.results.overview import overview, strongest_loadings
 from scalable_fa.models.results.quantities import listed_by_component
 
@@ -19,7 +20,7 @@ STRONGEST = 20
 
 
 def described(model: Any, sheets: list[Sheet], cutoff: float) -> Description:
-    """A model's overview, then some sheets, and then its warnings."""
+    """A model's key facts, then some tables, and then its warnings."""
     return Description.of([overview_sheet(model), *sheets], model.warnings_, cutoff)
 
 
@@ -42,50 +43,56 @@ def loadings_sheet(
     Features are sorted by the component on which they load most, and then by that loading.
     """
     table = strongest_loadings(model, all_to, otherwise)
-    loadings = table[list(range(model.n_components_))]
-    values = loadings.to_numpy()
-    communality = ((values @ model.factor_correlation_) * values).sum(axis=1)
-    cells = loadings.map("{:z.3f}".format)
+    count = model.n_components_
+    loadings = table.iloc[:, :count].to_numpy()
+    table.insert(count, "communality", ((loadings @ model.factor_correlation_) * loadings).sum(axis=1))
+    cells = table.map("{:z.3f}".format).rename_axis(index=None, columns=None)
     if errors is not None:
-        spread = errors.loadings.to_pandas().loc[cells.index]
-        cells += spread.map(" ({:.3f})".format).to_numpy()
-    cells["communality"] = [f"{share:.3f}" for share in communality]
-    if "uniqueness" in table:
-        cells["uniqueness"] = table["uniqueness"].map("{:.3f}".format).to_numpy()
-    order = np.lexsort((-np.abs(values).max(axis=1), np.abs(values).argmax(axis=1)))
+        cells.iloc[:, :count] += errors.loadings.to_pandas().loc[table.index].map(" ({:.3f})".format).to_numpy()
+    order = np.lexsort((-np.abs(loadings).max(axis=1), np.abs(loadings).argmax(axis=1)))
     title = "Loadings (standardised" + ("" if errors is None else ", with standard errors")
     title += ")" if model.n_features_in_ <= all_to else f", of the {len(table)} strongest features)"
-    return Sheet(title, cells.iloc[order].rename_axis(index=None, columns=None), loadings.abs().iloc[order])
+    return Sheet(title, cells.iloc[order], loadings[order])
 
 
 def correlations_sheets(model: Any, errors: xr.Dataset | None = None) -> list[Sheet]:
-    """The correlations of the components, if they have any; or their covariance, after a change of prior."""
+    """The components' correlations if they have any, and their covariance if a new prior changed their variances."""
+    found = []
+    if not np.allclose(model.factor_correlation_, np.eye(model.n_components_)):
+        cells = pd.DataFrame(model.factor_correlation_).map("{:z.3f}".format)
+        if errors is not None:
+            cells += pd.DataFrame(errors.factor_correlation.values).map(lambda size: f" ({size:.3f})" if size else "")
+        found.append(Sheet("Factor correlations", cells))
     covariance = model.fitted_attributes().get("prior_covariance_", np.eye(1))
-    if np.allclose(covariance, np.eye(len(covariance))):
-        return []
-    cells = pd.DataFrame(covariance).map("{:z.3f}".format)
-    if errors is not None:
-        cells += pd.DataFrame(errors.factor_correlation.values).map(lambda error: f" ({error:.3f})" if error else "")
-    return [Sheet("Factor correlations" if np.allclose(covariance.diagonal(), 1) else "Factor covariance", cells)]
+    if not np.allclose(covariance.diagonal(), 1):
+        found.append(Sheet("Factor covariance", pd.DataFrame(covariance).map("{:z.3f}".format)))
+    return found
 
 
 def components_sheet(model: Any) -> Sheet:
-    """What is known of each component. A few of them stand across the page, under their loadings."""
-    fitted = model.fitted_attributes()
+    """What is known of each component. For named features it is laid out as in R, to stand under the loadings."""
+    if is_grid(model.layout_):
+        return variance_sheet(model)
     ratio = model.explained_variance_ratio_
+    columns = _by_component(model) | {"Proportion Var": ratio, "Cumulative Var": ratio.cumsum()}
+    table = pd.DataFrame(columns).map(_short)
+    return Sheet("Components", table.T if len(table) <= 8 else table)
+
+
+def variance_sheet(model: Any) -> Sheet:
+    """A row for each component, which ends with its share of the variance in per cent."""
+    ratio = model.explained_variance_ratio_
+    columns = {title: formatted(values, ".6g") for title, values in _by_component(model).items()}
+    columns |= {"Share": formatted(ratio, ".2%"), "Cumulative": formatted(ratio.cumsum(), ".2%")}
+    return Sheet("Components", pd.DataFrame(columns).rename_axis(columns="Component"))
+
+
+def _by_component(model: Any) -> dict[str, Array]:
+    fitted = model.fitted_attributes()
     columns = {}
     if "uniqueness_" in fitted:
         columns["SS loadings"] = np.nansum(model.standardized_loadings() ** 2, axis=1)
-    columns |= {quantity.title.capitalize(): values for quantity, values in listed_by_component(fitted).items()}
-    if is_grid(model.layout_):
-        table = pd.DataFrame(columns, range(len(ratio))).map(
-            lambda item: item if isinstance(item, str) else f"{item:.6g}"
-        )
-        table["Share"] = [f"{share:.1%}" for share in ratio]
-        table["Cumulative"] = [f"{share:.1%}" for share in ratio.cumsum()]
-        return Sheet("Components", table.rename_axis(columns="Component"))
-    table = pd.DataFrame(columns | {"Proportion Var": ratio, "Cumulative Var": ratio.cumsum()}).map(_short)
-    return Sheet("Components", table.T if len(table) <= 8 else table)
+    return columns | {quantity.title.capitalize(): values for quantity, values in listed_by_component(fitted).items()}
 
 
 def _short(value: Any) -> str:
