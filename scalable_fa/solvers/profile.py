@@ -30,7 +30,7 @@ from scalable_fa.solvers.spectrum.krylov import Krylov
 SEVERAL_STARTS_TO = 48  # features
 FEW_STARTS = 4
 MANY_STARTS = 32
-SAME_HEIGHT = 1e-6  # in log-likelihood a row
+SAME_LIKELIHOOD = 1e-6  # in log-likelihood a row
 NEWTON_FLOPS = 2e7  # for one Hessian
 DENSE_TO = 600  # features; beyond, a Krylov search from the last eigenvectors beats a dense decomposition
 
@@ -105,13 +105,13 @@ def fit_profile(
         return [_climb(correlation, count, start, floor, tol, max_iter) for start in islice(starts, number)]
 
     climbs = climb_from(n_init or (FEW_STARTS if cheap else 1))
-    heights = [climb.history[-1] for climb in climbs]
-    suspect = np.ptp(heights) > SAME_HEIGHT or climbs[0].model.noise.min() < max(0.01, 2 * floor)
+    likelihoods = [climb.history[-1] for climb in climbs]
+    suspect = np.ptp(likelihoods) > SAME_LIKELIHOOD or climbs[0].model.noise.min() < max(0.01, 2 * floor)
     if n_init is None and cheap and suspect:
         climbs += climb_from(MANY_STARTS - FEW_STARTS)
     best = climbs[0]
     for other in climbs[1:]:
-        if other.history[-1] > best.history[-1] + SAME_HEIGHT:
+        if other.history[-1] > best.history[-1] + SAME_LIKELIHOOD:
             best = other
     return best
 
@@ -146,13 +146,13 @@ def _climb(correlation: Array, count: int, start: Array, floor: float, tol: floa
     value, gradient = profile.deviance(noise)
     slope = np.abs(gradient[_free(noise, gradient, floor)]).max(initial=0)
     # The search ends when rounding hides any further gain, which comes sooner where the noise is tiny.
-    reachable = max(1e-3, 30 * np.sqrt(_blur(noise))) if len(history) < max_iter else 0
+    reachable = max(1e-3, 30 * np.sqrt(_rounding_error(noise))) if len(history) < max_iter else 0
     likelihoods = -(np.minimum.accumulate(history or [value]) + len(noise) * LOG_TWO_PI) / 2
     model = profile.model(noise)
     return Climb(model, model, likelihoods, converged=bool(slope <= max(tol, reachable)))
 
 
-def _blur(noise: Array) -> float:
+def _rounding_error(noise: Array) -> float:
     """The rounding error of the deviance."""
     return EPSILON * float((1 / noise).sum())
 
@@ -208,7 +208,7 @@ def _newton(profile: _Profile, noise: Array, floor: float, tol: float, max_iter:
             trial_value, trial_gradient, trial_hessian = profile.expansion(trial)
             flatter = np.abs(trial_gradient[_free(trial, trial_gradient, floor)]).max(initial=0) < 0.9 * slope
             # A step that flattens the gradient may raise the value by what could be rounding error.
-            if trial_value < value + (100 if flatter else -1) * _blur(noise):
+            if trial_value < value + (100 if flatter else -1) * _rounding_error(noise):
                 break
         else:
             break

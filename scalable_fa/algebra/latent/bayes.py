@@ -1,8 +1,9 @@
 """The M-step of variational Bayes, for features that are observed too thinly for maximum likelihood.
 
-Each feature's coefficients c = (w, mean) on v = (z, 1) get a Gaussian posterior in place of a single value. Their prior
-is N(0, diag(a)), where a has one learnt variance for each factor, so that a factor with nothing to explain fades away.
-The E-step is that of `em`, with E[c c'] in place of c c'. Everything here raises one lower bound on the evidence.
+Each feature's coefficients c = (w, mean) on v = (z, 1) get a Gaussian posterior in place of a point estimate. The prior
+is N(0, diag(a)), where a has one learnt variance for each factor, so that a factor with nothing to explain shrinks to
+zero (automatic relevance determination). The E-step is that of `em`, with E[c c'] in place of c c'. Everything here
+raises one lower bound on the evidence.
 
 Bishop (1999), Variational principal components, ICANN. Ilin and Raiko (2010), Practical approaches to principal
 component analysis in the presence of missing values, J. Mach. Learn. Res. 11.
@@ -23,7 +24,7 @@ from scalable_fa.algebra.types import Array
 
 MEAN_VARIANCE = 1.0  # of the prior on a mean, about the observed one, in units where a typical feature's variance is 1
 NOISE_ROWS = 4.0  # the weight with which each feature's own noise is pulled to that of the others
-FADED = 1e-2  # the signal-to-noise ratio, summed over features, below which a factor is switched off
+PRUNED_BELOW = 1e-2  # the signal-to-noise ratio, summed over features, below which a factor is switched off
 LEAST_VARIANCE = 1e-12  # of a factor's loadings; below it they are zero, as numbers near underflow are slow
 
 
@@ -46,13 +47,13 @@ def penalty(model: Factors, noise_model: str) -> float:
     return float(divergence + NOISE_ROWS / 2 * spread / copies)
 
 
-def maximize(found: Expectations, model: Factors, noise_model: str, floor: float) -> Factors:
+def maximize(expectations: Expectations, model: Factors, noise_model: str, floor: float) -> Factors:
     """Update the coefficients' posterior, the noise and the cluster weights; then change the factors' basis."""
-    coefficients, uncertainty, residual = _regress(found, model)
+    coefficients, uncertainty, residual = _regress(expectations, model)
     kind = NOISE_MODELS[noise_model]
     rows = 1e-10 if kind.same_for_features else NOISE_ROWS / (len(model.weights) if kind.same_for_clusters else 1)
-    noise = pooled_noise(residual + rows * _typical_noise(model), found.counts + rows, noise_model, floor)
-    latent = found.latent_moments
+    noise = pooled_noise(residual + rows * _typical_noise(model), expectations.counts + rows, noise_model, floor)
+    latent = expectations.latent_moments
     sizes = latent[:, -1, -1]
     updated = Factors(sizes / sizes.sum(), coefficients[..., -1], coefficients[..., :-1], noise, uncertainty)
     changed = updated.in_basis(_best_basis(latent, _second_moments(updated)))
@@ -61,13 +62,13 @@ def maximize(found: Expectations, model: Factors, noise_model: str, floor: float
 
 
 def without_faded(model: Factors) -> tuple[Factors, int]:
-    """One cluster's model with its faded directions at exactly zero, and the number of the others.
+    """One cluster's model with the directions that the prior has pruned at exactly zero, and the number of the others.
 
     What is left of them when the iteration stops would give Bartlett scores of any size.
     """
     loadings = model.loadings[0]
     strengths, directions = np.linalg.eigh((loadings.T / model.noise[0]) @ loadings)
-    kept = directions[:, strengths > FADED]
+    kept = directions[:, strengths > PRUNED_BELOW]
     if kept.shape == directions.shape:
         return model, len(kept)
     return replace(model, loadings=(loadings @ kept @ kept.T)[None]), kept.shape[1]
@@ -86,7 +87,7 @@ def _second_moments(model: Factors) -> Array:
     return second + packed.unpack(model.uncertainty.covariance.sum(axis=2, dtype=np.float64)).transpose(2, 0, 1)
 
 
-def _regress(found: Expectations, model: Factors) -> tuple[Array, Uncertainty, Array]:
+def _regress(expectations: Expectations, model: Factors) -> tuple[Array, Uncertainty, Array]:
     """Each feature's posterior mean (K, D, L + 1) and covariance, and its expected residual sum of squares (K, D).
 
     In units of the prior's deviations the posterior precision is the identity plus the normal matrix over the noise.
@@ -95,21 +96,21 @@ def _regress(found: Expectations, model: Factors) -> tuple[Array, Uncertainty, A
     deviations = np.sqrt(prior_variances(model)).T[..., None]  # (L + 1, K, 1)
     scales = packed.outer(deviations, deviations)
     order = len(deviations)
-    dtype = np.float64 if found.partial is None else found.partial.dtype
+    dtype = np.float64 if expectations.partial is None else expectations.partial.dtype
     covariance = np.empty((len(scales), clusters, width), dtype)
     coefficients = np.empty((order, clusters, width))
     residual = np.empty((clusters, width))
     log_determinant = 2 * width * float(np.log(deviations).sum())
     for some in packed.batches(width, clusters * order**2):
         noise = model.noise[:, some]
-        target = found.cross[..., some].transpose(1, 0, 2) * deviations / noise
-        root = packed.inverse_root_of_identity_plus(found.normal_matrices(some) * scales / noise)
+        target = expectations.cross[..., some].transpose(1, 0, 2) * deviations / noise
+        root = packed.inverse_root_of_identity_plus(expectations.normal_matrices(some) * scales / noise)
         whitened = np.einsum("ijkn,jkn->ikn", root, target)
         means = np.einsum("ijkn,ikn->jkn", root, whitened)
         unit_covariance = packed.square(root)
         fitted = order - unit_covariance[packed.diagonal(order)].sum(axis=0)  # the parameters that the data fixes
         explained = (whitened**2).sum(axis=0) + (means**2).sum(axis=0)
-        residual[:, some] = found.squares[:, some] + noise * (fitted - explained)
+        residual[:, some] = expectations.squares[:, some] + noise * (fitted - explained)
         coefficients[..., some] = means * deviations
         covariance[..., some] = unit_covariance * scales
         log_determinant += 2 * float(np.log(root.diagonal()).sum())
@@ -119,7 +120,7 @@ def _regress(found: Expectations, model: Factors) -> tuple[Array, Uncertainty, A
 def _best_basis(latent: Array, second: Array) -> Array:
     """The change of coefficients (K, L + 1, L + 1) that raises the bound most, and leaves every prediction alone.
 
-    It centres the factors as far as the prior on the means allows, whitens them, and turns E[W'W] diagonal. Without it
+    It centres the factors as far as the prior on the means allows, whitens them, and makes E[W'W] diagonal. Without it
     the bound takes thousands of steps to settle. `latent` is the sum of E[v v'] over rows, and `second` that of
     E[c c'] over features.
     """
@@ -131,15 +132,15 @@ def _best_basis(latent: Array, second: Array) -> Array:
     shift = np.linalg.solve(sizes * identity + loadings / MEAN_VARIANCE, totals - second[:, :-1, -1:] / MEAN_VARIANCE)
     spread = (latent[:, :-1, :-1] - totals @ shift.mT - shift @ totals.mT) / sizes + shift @ shift.mT
     root = symmetric_power(spread, 0.5)
-    turns = np.linalg.eigh(root @ loadings @ root)[1]
+    rotations = np.linalg.eigh(root @ loadings @ root)[1]
     change = np.zeros_like(latent)
-    change[:, :-1, :-1] = root @ np.array([_nearest_identity(turn) for turn in turns])
+    change[:, :-1, :-1] = root @ np.array([_nearest_identity(rotation) for rotation in rotations])
     change[:, :-1, -1:] = shift
     change[:, -1, -1] = 1
     return change
 
 
-def _nearest_identity(turn: Array) -> Array:
+def _nearest_identity(rotation: Array) -> Array:
     """The columns in the order and with the signs that keep each factor in its place from step to step."""
-    turn = turn[:, scipy.optimize.linear_sum_assignment(np.abs(turn), maximize=True)[1]]
-    return turn * np.where(turn.diagonal() < 0, -1, 1)
+    rotation = rotation[:, scipy.optimize.linear_sum_assignment(np.abs(rotation), maximize=True)[1]]
+    return rotation * np.where(rotation.diagonal() < 0, -1, 1)

@@ -50,7 +50,7 @@ NOISE_MODELS = {
 
 # Each regression is pulled to its last value with the weight of this many rows. That cannot lower the likelihood,
 # and it leaves alone a feature that some cluster never observes.
-INERTIA = 1e-10
+RIDGE = 1e-10
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Expectations(Storable):
     @property
     def latent_moments(self) -> Array:
         """`latent`, kept positive definite for a cluster that has emptied."""
-        return self.latent + INERTIA * np.eye(self.latent.shape[1])
+        return self.latent + RIDGE * np.eye(self.latent.shape[1])
 
     @property
     def counts(self) -> Array:
@@ -104,10 +104,10 @@ def expect(model: Factors, rows: Rows) -> Expectations:
         return Expectations(
             0.0, np.zeros((clusters, count + 1, width)), np.zeros((clusters, width)), latent, latent, None
         )
-    return reduce(Expectations.merge, (_expect_alike(model, part) for part in rows.split()))
+    return reduce(Expectations.merge, (_expect_part(model, part) for part in rows.split()))
 
 
-def _expect_alike(model: Factors, rows: Rows) -> Expectations:
+def _expect_part(model: Factors, rows: Rows) -> Expectations:
     """The E-step over rows that are all complete, or that are all treated as having gaps.
 
     Products are taken at the rows' own precision, and only `partial`, which is large, stays at it.
@@ -141,15 +141,16 @@ def expect_from_covariance(
     A row's posterior mean is that of a row of zeros plus a linear map of the row, so the sums split in the same way.
     """
     at_zero = Rows(np.zeros((1, len(variance))), None, np.array([weight]))
-    found = _expect_alike(model, at_zero)
-    root = model.posterior(at_zero).root[0]
+    expectations = _expect_part(model, at_zero)
+    root = model.complete_root[0]
     whitener = model.whitener
     image = multiply(whitener)
     spread = image @ whitener.T
-    found.cross[0, :-1] = weight * root.T @ image
-    found.latent[0, :-1, :-1] += weight * root.T @ (spread + spread.T) @ root / 2
+    expectations.cross[0, :-1] = weight * root.T @ image
+    expectations.latent[0, :-1, :-1] += weight * root.T @ (spread + spread.T) @ root / 2
     deviance = (variance / model.noise[0]).sum() - spread.trace()
-    return replace(found, log_likelihood=found.log_likelihood - weight * deviance / 2, squares=weight * variance[None])
+    log_likelihood = expectations.log_likelihood - weight * deviance / 2
+    return replace(expectations, log_likelihood=log_likelihood, squares=weight * variance[None])
 
 
 def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Array:
@@ -162,11 +163,11 @@ def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Arr
     return second
 
 
-def maximize(found: Expectations, model: Factors, noise_model: str, floor: float) -> Factors:
+def maximize(expectations: Expectations, model: Factors, noise_model: str, floor: float) -> Factors:
     """The M-step, with parameter expansion: the factors' own mean and covariance are fitted, then folded into W."""
-    coefficients, residual = _regress(found, model)
-    noise = pooled_noise(residual + INERTIA * model.noise, found.counts + INERTIA, noise_model, floor)
-    latent = found.latent_moments
+    coefficients, residual = _regress(expectations, model)
+    noise = pooled_noise(residual + RIDGE * model.noise, expectations.counts + RIDGE, noise_model, floor)
+    latent = expectations.latent_moments
     sizes = latent[:, -1, -1]
     latent = latent / sizes[:, None, None]
     centre = latent[:, :-1, -1:]
@@ -186,28 +187,29 @@ def pooled_noise(squares: Array, counts: Array, noise_model: str, floor: float) 
     return np.maximum(np.broadcast_to(noise, squares.shape), floor)
 
 
-def _regress(found: Expectations, model: Factors) -> tuple[Array, Array]:
+def _regress(expectations: Expectations, model: Factors) -> tuple[Array, Array]:
     """Coefficients on v (K, D, L + 1), and the residual sums of squares (K, D)."""
     last = model.coefficients
-    inertia = INERTIA * np.eye(last.shape[2])
-    target = found.cross.mT + INERTIA * last
-    if found.partial is None:
-        coefficients = target @ np.linalg.inv(found.complete + inertia)
+    ridge = RIDGE * np.eye(last.shape[2])
+    target = expectations.cross.mT + RIDGE * last
+    if expectations.partial is None:
+        coefficients = target @ np.linalg.inv(expectations.complete + ridge)
     else:
         coefficients = np.empty_like(target)
-        for some in packed.batches(last.shape[1], found.complete.size):
-            each = packed.unpack(found.normal_matrices(some)).transpose(2, 3, 0, 1) + inertia
+        for some in packed.batches(last.shape[1], expectations.complete.size):
+            each = packed.unpack(expectations.normal_matrices(some)).transpose(2, 3, 0, 1) + ridge
             coefficients[:, some] = np.linalg.solve(each, target[:, some, :, None])[..., 0]
-    explained = np.einsum("kdl,kdl->kd", coefficients, target) - INERTIA * np.einsum("kdl,kdl->kd", last, last)
-    return coefficients, np.maximum(found.squares - explained, 0)
+    explained = np.einsum("kdl,kdl->kd", coefficients, target) - RIDGE * np.einsum("kdl,kdl->kd", last, last)
+    return coefficients, np.maximum(expectations.squares - explained, 0)
 
 
 @dataclass(frozen=True)
 class Climb(Storable):
-    """The best `model` so far, whose mean log-likelihood ends `history`, and the M-step's `proposal` from it.
+    """The state of a likelihood maximisation.
 
-    `recent` holds the last few (proposal, proposal - model) pairs as vectors. `trust` is the share of the
-    next extrapolation to take.
+    `model` is the best so far, and its mean log-likelihood ends `history`. `proposal` is the M-step from it.
+    `recent` holds the last few (proposal, proposal - model) pairs as vectors. `trust` is the share of the next
+    extrapolation to take.
     """
 
     model: Factors

@@ -125,7 +125,7 @@ class Factors(Storable):
         return self._for_gaps[dtype]
 
     @cached_property
-    def _shared(self) -> tuple[Array, Array]:
+    def _complete_terms(self) -> tuple[Array, Array]:
         """A complete row's posterior root (K, L, L); and its projected mean and then its constant (K, L + 1, 1)."""
         second = self._linear @ self.coefficients
         if self.uncertainty is not None:
@@ -145,7 +145,7 @@ class Factors(Storable):
         weighted = self._linear if rows.observed is None else self._gap_terms(dtype)[0]
         linear = (weighted.reshape(-1, width) @ rows.values.T).reshape(clusters, count + 1, -1)
         if rows.observed is None:
-            root, constant = self._shared
+            root, constant = self._complete_terms
             whitened = root @ (linear[:, :-1] - constant[:, :-1])
             means = root.mT @ whitened
             log_root = np.log(root.diagonal(axis1=1, axis2=2)).sum(axis=1, keepdims=True)
@@ -168,12 +168,13 @@ class Factors(Storable):
         """The deviance (K, n) that `posterior` needs, from the residuals: slower, but with no cancellation."""
         deviance = np.einsum("kln,kln->kn", means, means)
         for cluster, noise in enumerate(self.noise):
-            squares = (rows.values - self.decode(cluster, means[cluster].T)) ** 2 + self._doubt(cluster, means[cluster])
+            residuals = rows.values - self.decode(cluster, means[cluster].T)
+            squares = residuals**2 + self._coefficient_variance(cluster, means[cluster])
             terms = squares / noise + np.log(noise) + LOG_TWO_PI
             deviance[cluster] += (terms if rows.observed is None else terms * rows.observed).sum(axis=1)
         return deviance
 
-    def _doubt(self, cluster: int, means: Array, covariance: Array | None = None) -> Array | float:
+    def _coefficient_variance(self, cluster: int, means: Array, covariance: Array | None = None) -> Array | float:
         """The variance (n, D) that the coefficients' uncertainty adds, for factors with these means (L, n).
 
         `covariance` is the factors' own, packed.
@@ -184,8 +185,8 @@ class Factors(Storable):
         second = packed.outer(augmented, augmented)
         if covariance is not None:
             second[: len(covariance)] += covariance
-        doubts = self.uncertainty.covariance[:, cluster]
-        return (second.T * packed.multiplicities(len(augmented))).astype(doubts.dtype) @ doubts
+        uncertainty = self.uncertainty.covariance[:, cluster]
+        return (second.T * packed.multiplicities(len(augmented))).astype(uncertainty.dtype) @ uncertainty
 
     def decode(self, cluster: int, scores: Array) -> Array:
         """The mean rows (n, D) of a cluster, given factor scores (n, L)."""
@@ -205,7 +206,8 @@ class Factors(Storable):
         for cluster, loadings in enumerate(self.loadings):
             covariance = packed.square(posterior.root[:, :, cluster])
             means = posterior.means[cluster]
-            within = self._doubt(cluster, means, covariance) + np.broadcast_to(self.noise[cluster], mean.shape)
+            noise = np.broadcast_to(self.noise[cluster], mean.shape)
+            within = self._coefficient_variance(cluster, means, covariance) + noise
             doubled = covariance.T * packed.multiplicities(len(means))
             for some in packed.batches(len(loadings), len(covariance)):
                 within[:, some] += doubled @ packed.outer(loadings[some].T, loadings[some].T)
@@ -224,9 +226,14 @@ class Factors(Storable):
         return values
 
     @property
+    def complete_root(self) -> Array:
+        """(K, L, L): `Posterior.root` of any complete row."""
+        return self._complete_terms[0]
+
+    @property
     def whitener(self) -> Array:
         """(L, D): the first cluster's posterior root times W' inv(Psi). The root's transpose takes it on to scores."""
-        return self._shared[0][0] @ self._linear[0, :-1]
+        return self.complete_root[0] @ self._linear[0, :-1]
 
     def expected_log_likelihood(self, mean: Array, covariance: Array) -> float:
         """The mean log-likelihood under the first cluster of complete rows with this mean and covariance (ddof=0)."""
@@ -236,10 +243,11 @@ class Factors(Storable):
 
     def rescaled(self, gain: Array) -> Factors:
         """The same model of u * gain."""
-        doubt = self.uncertainty
-        if doubt is not None:
-            doubt = Uncertainty(doubt.covariance * (gain**2).astype(doubt.covariance.dtype))
-        return Factors(self.weights, self.means * gain, self.loadings * gain[:, None], self.noise * gain**2, doubt)
+        uncertainty = self.uncertainty
+        if uncertainty is not None:
+            uncertainty = Uncertainty(uncertainty.covariance * (gain**2).astype(uncertainty.covariance.dtype))
+        loadings = self.loadings * gain[:, None]
+        return Factors(self.weights, self.means * gain, loadings, self.noise * gain**2, uncertainty)
 
     def in_basis(self, change: Array) -> Factors:
         """The model whose coefficients are these times `change` (K, L + 1, L + 1)."""
@@ -250,24 +258,24 @@ class Factors(Storable):
         covariance = np.empty_like(self.uncertainty.covariance)
         for cluster, matrix in enumerate(change):
             packed.congruent(self.uncertainty.covariance[:, cluster], matrix, out=covariance[:, cluster])
-        stretch = 2 * self.noise.shape[1] * float(np.linalg.slogdet(change)[1].sum())
-        return replace(changed, uncertainty=Uncertainty(covariance, self.uncertainty.log_determinant + stretch))
+        log_jacobian = 2 * self.noise.shape[1] * float(np.linalg.slogdet(change)[1].sum())
+        return replace(changed, uncertainty=Uncertainty(covariance, self.uncertainty.log_determinant + log_jacobian))
 
     def canonical(self, sign_scale: Array) -> Factors:
         """Clusters by falling weight, W' inv(Psi) W diagonal and falling, and signs set on W' / `sign_scale`."""
         clusters, _, count = self.loadings.shape
-        turn = np.linalg.eigh(self._linear[:, :-1] @ self.loadings)[1][..., ::-1]
+        rotation = np.linalg.eigh(self._linear[:, :-1] @ self.loadings)[1][..., ::-1]
         change = np.tile(np.eye(count + 1), (clusters, 1, 1))
-        change[:, :-1, :-1] = turn * canonical_signs((self.loadings @ turn).mT / sign_scale)[:, None]
+        change[:, :-1, :-1] = rotation * canonical_signs((self.loadings @ rotation).mT / sign_scale)[:, None]
         model = self.in_basis(change)
         order = np.argsort(-self.weights, kind="stable")
-        doubt = model.uncertainty
-        if doubt is not None and clusters > 1:
-            doubt = replace(doubt, covariance=doubt.covariance[:, order])
-        return Factors(model.weights[order], model.means[order], model.loadings[order], model.noise[order], doubt)
+        uncertainty = model.uncertainty
+        if uncertainty is not None and clusters > 1:
+            uncertainty = replace(uncertainty, covariance=uncertainty.covariance[:, order])
+        return Factors(model.weights[order], model.means[order], model.loadings[order], model.noise[order], uncertainty)
 
     def leading(self, count: int) -> Factors:
-        """The `count` strongest factors, as single values with no uncertainty."""
+        """The `count` strongest factors, as point estimates with no uncertainty."""
         model = replace(self, uncertainty=None).canonical(np.ones(self.noise.shape[1]))
         return replace(model, loadings=model.loadings[..., :count])
 

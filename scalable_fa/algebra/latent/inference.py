@@ -44,7 +44,7 @@ class Inference:
     centre: Array
     deviation_scale: float = 1.0
 
-    def _each(self, panel: Panel, tail: tuple[int, ...], result: Callable[[Posterior, Rows], Array]) -> Array:
+    def _per_row(self, panel: Panel, tail: tuple[int, ...], result: Callable[[Posterior, Rows], Array]) -> Array:
         """`result` of the posterior, of shape `tail` for each row, with NaN for the rows that cannot be used."""
         rows, usable = self.scaling.rows(panel)
         values = np.full((len(panel.values), *tail), np.nan)
@@ -55,77 +55,74 @@ class Inference:
     def log_likelihood(self, panel: Panel) -> Array:
         """The log density of each row's observed entries, in the input's units."""
         log_gain = np.log(self.scaling.gain)
-        return self._each(
-            panel,
-            (),
-            lambda found, rows: (
-                found.log_likelihood + (log_gain.sum() if rows.observed is None else rows.observed @ log_gain)
-            ),
-        )
+
+        def density(posterior: Posterior, rows: Rows) -> Array:
+            return posterior.log_likelihood + (log_gain.sum() if rows.observed is None else rows.observed @ log_gain)
+
+        return self._per_row(panel, (), density)
 
     def probabilities(self, panel: Panel) -> Array:
         """The probability of each cluster for each row, (n, K)."""
-        return self._each(
+        return self._per_row(
             panel,
             self.factors.weights.shape,
-            lambda found, _: np.exp(found.log_joint - found.log_likelihood).T,
+            lambda posterior, _: np.exp(posterior.log_joint - posterior.log_likelihood).T,
         )
 
     def clusters(self, panel: Panel) -> Array:
         """The likeliest cluster of each row, or -1 for a row that cannot be used."""
-        return np.nan_to_num(self._each(panel, (), lambda found, _: found.log_joint.argmax(axis=0)), nan=-1)
+        return np.nan_to_num(self._per_row(panel, (), lambda posterior, _: posterior.log_joint.argmax(axis=0)), nan=-1)
 
     def scores(self, panel: Panel) -> Array:
         """The posterior means of the factors, (n, L), in each row's likeliest cluster."""
         tail = self.factors.loadings.shape[2:]
-        return self._each(
+        return self._per_row(
             panel,
             tail,
-            lambda found, rows: found.means[found.log_joint.argmax(axis=0), :, np.arange(len(rows))],
+            lambda posterior, rows: posterior.means[posterior.log_joint.argmax(axis=0), :, np.arange(len(rows))],
         )
 
     def determined_scores(self, panel: Panel) -> Array:
         """`scores` where the noise is vanishing; NaN for a row whose gaps leave them undetermined."""
-        complete = Rows(np.zeros((1, len(self.scaling.columns))), None, np.ones(1))
-        least = (self.factors.posterior(complete).root ** 2).sum()
+        least = (self.factors.complete_root**2).sum()
 
-        def scores(found: Posterior, rows: Rows) -> Array:
+        def scores(posterior: Posterior, rows: Rows) -> Array:
             # Each direction that the entries do not fix keeps its prior variance of 1.
-            open_directions = 0.0 if rows.observed is None else (found.root**2).sum(axis=(0, 1, 2)) - least
-            return np.where(open_directions < 0.5, found.means[0], np.nan).T
+            open_directions = 0.0 if rows.observed is None else (posterior.root**2).sum(axis=(0, 1, 2)) - least
+            return np.where(open_directions < 0.5, posterior.means[0], np.nan).T
 
-        return self._each(panel, self.factors.loadings.shape[2:], scores)
+        return self._per_row(panel, self.factors.loadings.shape[2:], scores)
 
     def reconstruct(self, panel: Panel) -> Array:
         """The part of each row that the model explains, in the input's units."""
-        predicted = self._each(panel, self.scaling.gain.shape, lambda found, _: self.factors.predict(found))
+        predicted = self._per_row(panel, self.scaling.gain.shape, lambda posterior, _: self.factors.predict(posterior))
         return Decoder(self.scaling, self.centre)(predicted)
 
     def impute(self, panel: Panel) -> Array:
         """The rows with each gap filled by its predictive mean."""
         filled = np.where(np.isnan(panel.values), np.nan, panel.values)  # gaps that stay lose any reader's mark
-        if (gappy := self._gappy(panel)).any():
-            some = panel.take(gappy)
-            filled[gappy] = np.where(np.isnan(some.values), self._filling.reconstruct(some), some.values)
+        if (incomplete := self._incomplete(panel)).any():
+            some = panel.take(incomplete)
+            filled[incomplete] = np.where(np.isnan(some.values), self._filling.reconstruct(some), some.values)
         return filled
 
     def impute_with_deviation(self, panel: Panel) -> Array:
         """The filled rows and their predictive deviations, stacked as (n, 2, D). Observed values have deviation 0."""
         deviation = np.repeat(np.abs(self.centre[None] * 0), len(panel.values), axis=0)
-        if (gappy := self._gappy(panel)).any():
-            variance = self._filling._each(panel.take(gappy), self.scaling.gain.shape, self._variance)
-            deviation[np.ix_(gappy, self.scaling.columns)] = (
+        if (incomplete := self._incomplete(panel)).any():
+            variance = self._filling._per_row(panel.take(incomplete), self.scaling.gain.shape, self._variance)
+            deviation[np.ix_(incomplete, self.scaling.columns)] = (
                 np.sqrt(variance) * self.deviation_scale / self.scaling.gain
             )
         return np.stack([self.impute(panel), deviation], axis=1)
 
-    def _variance(self, found: Posterior, rows: Rows) -> Array:
+    def _variance(self, posterior: Posterior, rows: Rows) -> Array:
         """The predictive variance at each gap, and 0 elsewhere."""
         if rows.observed is None:  # the only gaps were in constant features
             return np.zeros_like(rows.values)
-        return self.factors.predictive_variance(found) * ~rows.observed
+        return self.factors.predictive_variance(posterior) * ~rows.observed
 
-    def _gappy(self, panel: Panel) -> Array:
+    def _incomplete(self, panel: Panel) -> Array:
         """Which rows have a gap in a feature that is not masked."""
         gaps = panel.gaps(self.scaling.present)
         return np.zeros(len(panel.values), bool) if gaps is None else np.any(gaps, axis=1)

@@ -67,25 +67,25 @@ class Monitor:
         return np.sqrt(self.factors.noise[0])
 
     @cached_property
-    def _freedom(self) -> Array:
-        """The share of each feature's noise that lies off the plane."""
+    def _residual_share(self) -> Array:
+        """One minus each feature's leverage: the share of its noise that lies off the plane."""
         return np.maximum(1 - (self._basis**2).sum(axis=1), 0)
 
     @cached_property
-    def _unshrunk(self) -> Factors:
+    def _least_squares_model(self) -> Factors:
         return replace(self.factors, noise=self.factors.noise * VANISHING)
 
     @cached_property
-    def _whole_variance(self) -> Array:
+    def _complete_row_variance(self) -> Array:
         """What the model gives as the variance of each entry of a complete row about its posterior prediction."""
         noise = self.factors.noise[0]
-        root = self.factors.posterior(Rows(np.zeros((1, len(noise))), None, np.ones(1))).root[0]
+        root = self.factors.complete_root[0]
         return np.maximum(noise - ((self.factors.loadings[0] @ root.T) ** 2).sum(axis=1), 1e-12 * noise)
 
     def with_variances(self, variances: Array) -> Monitor:
         """The monitor of a fit to complete rows whose features had these variances, which tell each residual's."""
         implied = (self.factors.loadings[0] ** 2).sum(axis=1) + self.factors.noise[0]
-        excess = (variances - implied) / self.factors.noise[0] / np.maximum(self._freedom, 1e-6)
+        excess = (variances - implied) / self.factors.noise[0] / np.maximum(self._residual_share, 1e-6)
         return replace(self, levels=np.maximum(1 + excess, 0))
 
     def residual_squares(self, covariance: Scatter) -> float:
@@ -107,7 +107,7 @@ class Monitor:
 
     def with_residual_squares(self, squares: float) -> Monitor:
         """The monitor of a fit to complete rows that had these `residual_squares`."""
-        return replace(self, coupling=max(float(squares - self._freedom @ self.levels**2), 0.0))
+        return replace(self, coupling=max(float(squares - self._residual_share @ self.levels**2), 0.0))
 
     def reference_sums(self, panel: Panel) -> Sums:
         """The kernel of a pass over healthy rows, for `with_reference`."""
@@ -151,8 +151,8 @@ class Monitor:
         posterior = self.factors.posterior(rows)
         whole = self._residuals(self.factors.predict(posterior), rows) ** 2 @ (1 / noise)
         whole += (posterior.means[0] ** 2).sum(axis=0)
-        posterior = self._unshrunk.posterior(rows)
-        squares = self._residuals(self._unshrunk.predict(posterior), rows) ** 2
+        posterior = self._least_squares_model.posterior(rows)
+        squares = self._residuals(self._least_squares_model.predict(posterior), rows) ** 2
         # Each direction that the entries leave open keeps its prior variance of 1.
         open_directions = (posterior.root**2).sum(axis=(0, 1, 2))
         rank = np.broadcast_to(self.factors.count - np.round(open_directions), len(rows))
@@ -165,11 +165,11 @@ class Monitor:
 
     def _expected(self, rows: Rows, rank: Array) -> tuple[Array, Array, Array]:
         """For each row: Q's mean; half its variance, if residuals were independent; and its share of a whole row's."""
-        powers = np.c_[np.ones(len(self.levels)), self._freedom[:, None] * self.levels[:, None] ** np.arange(3)]
+        powers = np.c_[np.ones(len(self.levels)), self._residual_share[:, None] * self.levels[:, None] ** np.arange(3)]
         count, freedom, first, second = (powers.sum(axis=0) if rows.observed is None else rows.mask @ powers).T
         dof = np.maximum(count - rank, 0)
         scale = dof / np.maximum(freedom, 1e-9)
-        return scale * first, scale * second, dof / max(self._freedom.sum(), 1e-9)
+        return scale * first, scale * second, dof / max(self._residual_share.sum(), 1e-9)
 
     def _optimism(self, t2: Array) -> Array:
         """How many times larger a new row's residuals are than those of the training rows."""
@@ -182,10 +182,10 @@ class Monitor:
         if len(rows):
             noise = self.factors.noise[0]
             posterior = self.factors.posterior(rows)
-            variance = self._whole_variance
+            variance = self._complete_row_variance
             if rows.observed is not None:
                 variance = np.maximum(2 * noise - self.factors.predictive_variance(posterior), 1e-12 * noise)
-            ratio = 1 + noise * self._freedom * (self.levels - 1) / self._whole_variance
+            ratio = 1 + noise * self._residual_share * (self.levels - 1) / self._complete_row_variance
             residuals = (rows.values - self.factors.predict(posterior)) / np.sqrt(variance * np.maximum(ratio, 1e-12))
             results[np.ix_(np.arange(len(results))[usable], self.scaling.columns)] = residuals
         steps = self.constants.steps(panel)

@@ -54,9 +54,9 @@ def pack(matrices: Array) -> Array:
 
 def congruent(packed: Array, change: Array, out: Array) -> None:
     """Put M' A M into `out`, for each packed A (P, n) and one M."""
-    turned = change.T.astype(packed.dtype)
+    transposed = change.T.astype(packed.dtype)
     for some in batches(packed.shape[1], change.size):
-        out[:, some] = pack(turned @ np.tensordot(turned, unpack(packed[:, some]), 1))
+        out[:, some] = pack(transposed @ np.tensordot(transposed, unpack(packed[:, some]), 1))
 
 
 def outer(first: Array, second: Array) -> Array:

@@ -54,7 +54,7 @@ class Method:
     starts : how many are tried, against local optima
     scale_free : whether loadings of any overall size have the same best rotation
     general : how many factors stay in front, whatever their size
-    then : a last step, from the loadings and the best rotation to an oblique one
+    final_step : a last step, from the loadings and the best rotation to an oblique one
     """
 
     criterion: Callable[[Array], Criterion]
@@ -62,17 +62,17 @@ class Method:
     starts: int = 12
     scale_free: bool = True
     general: int = 0
-    then: Callable[[Array, Array], Array] | None = None
+    final_step: Callable[[Array, Array], Array] | None = None
 
     @property
     def oblique(self) -> bool:
         """Whether the factors may be correlated."""
-        return self.geometry is OBLIQUE or self.then is not None
+        return self.geometry is OBLIQUE or self.final_step is not None
 
     def rotation(self, loadings: Array, axes: Array) -> Array:
         """The final rotation of some loadings, from the axes at which the criterion is least."""
         best = self.geometry.rotation(axes)
-        return best if self.then is None else self.then(loadings, best)
+        return best if self.final_step is None else self.final_step(loadings, best)
 
     @property
     def needs_target(self) -> bool:
@@ -82,7 +82,7 @@ class Method:
 ROTATIONS = {
     "varimax": Method(criteria.varimax, ORTHOGONAL),
     "quartimax": Method(criteria.quartimax, ORTHOGONAL),
-    "promax": Method(criteria.varimax, ORTHOGONAL, then=_promax),
+    "promax": Method(criteria.varimax, ORTHOGONAL, final_step=_promax),
     "oblimin": Method(criteria.oblimin, OBLIQUE),
     "geomin": Method(criteria.geomin, OBLIQUE, starts=100, scale_free=False),
     "bifactor": Method(criteria.bifactor, ORTHOGONAL, starts=60, general=1),

@@ -19,7 +19,7 @@ TAIL = 0.025
 QUANTILES = (TAIL, 0.5, 1 - TAIL)
 
 
-def widening(n_groups: int) -> float:
+def small_sample_factor(n_groups: int) -> float:
     """The factor by which resamples of so few groups vary too little: Student's quantile, and Bessel's correction."""
     student = scipy.special.stdtrit(n_groups - 1, TAIL) / scipy.special.ndtri(TAIL)
     return float(student * np.sqrt(n_groups / (n_groups - 1)))
@@ -33,7 +33,7 @@ def share_quantiles(estimate: Array, resamples: Array, n_groups: int) -> Array:
     """
     percentiles = np.quantile(resamples, QUANTILES, axis=0, method="weibull")
     median = percentiles[1]
-    low, middle, high = np.clip(2 * estimate - median + widening(n_groups) * (percentiles - median), 0, 1)
+    low, middle, high = np.clip(2 * estimate - median + small_sample_factor(n_groups) * (percentiles - median), 0, 1)
     return np.stack([np.minimum(low, estimate), middle, np.maximum(high, estimate)])
 
 
@@ -74,4 +74,4 @@ class Tails:
         ends = (1 - fraction) * self._least[..., int(below)] + fraction * self._least[..., int(below) + 1]
         mean = self._total / self._n_resamples
         down, up = np.maximum([mean - ends[0], -ends[1] - mean], 0).reshape(2, *self._estimate.shape)
-        return self._estimate + widening(n_groups) * self._unit * np.stack([-down, np.zeros_like(up), up])
+        return self._estimate + small_sample_factor(n_groups) * self._unit * np.stack([-down, np.zeros_like(up), up])

@@ -24,7 +24,7 @@ STEP = 1e-6  # of a numerical derivative, in a model whose variances are about 1
 UNIDENTIFIED = 1e-9  # an eigenvalue of the information, scaled to a unit diagonal
 
 # Takes standardised loadings (D, L) and uniquenesses (D) to a rotation.
-Rotating = Callable[[Array, Array], Array]
+RotationFunction = Callable[[Array, Array], Array]
 
 
 class Reported(NamedTuple):
@@ -41,12 +41,12 @@ def standard_errors(model: Factors, information: Array, aim: Aim | None, shown: 
     The noise of the features that are `held` (D) is taken to be known, as it lies on its bound.
     """
     loadings = model.loadings[0]
-    rotating = _rotating(model, aim)
+    rotate = _rotation_function(model, aim)
     parameters = np.r_[loadings.ravel(), model.noise[0]]
-    order = _order(_reported(parameters, loadings.shape, rotating).loadings, shown)
+    order = _order(_reported(parameters, loadings.shape, rotate).loadings, shown)
 
     def values(nearby: Array) -> Array:
-        return np.concatenate([part.ravel() for part in _reported(nearby, loadings.shape, rotating)])
+        return np.concatenate([part.ravel() for part in _reported(nearby, loadings.shape, rotate)])
 
     free = np.flatnonzero(np.r_[np.ones(loadings.size, bool), ~held])
     slopes = []
@@ -66,13 +66,13 @@ def _standardized(loadings: Array, noise: Array) -> tuple[Array, Array]:
     return loadings / np.sqrt(variance)[:, None], noise / variance
 
 
-def _reported(parameters: Array, shape: tuple[int, ...], rotating: Rotating) -> Reported:
+def _reported(parameters: Array, shape: tuple[int, ...], rotate: RotationFunction) -> Reported:
     loadings, uniqueness = _standardized(parameters[: -shape[0]].reshape(shape), parameters[-shape[0] :])
-    rotation = rotating(loadings, uniqueness)
+    rotation = rotate(loadings, uniqueness)
     return Reported(loadings @ rotation, uniqueness, np.linalg.inv(rotation.T @ rotation))
 
 
-def _rotating(model: Factors, aim: Aim | None) -> Rotating:
+def _rotation_function(model: Factors, aim: Aim | None) -> RotationFunction:
     """The rotation as a function of parameters that are close to the model's."""
     loadings, uniqueness = _standardized(model.loadings[0], model.noise[0])
     if aim is None:
@@ -106,14 +106,14 @@ def _order(loadings: Array, shown: Array) -> Array:
 
 
 def _with_rotation_fixed(information: Array, loadings: Array) -> Array:
-    """The information, made invertible along the turns of the loadings, which change nothing that is reported."""
-    turns = np.zeros((len(information), loadings.shape[1] * (loadings.shape[1] - 1) // 2))
+    """The information, made invertible along rotations of the loadings, which change nothing that is reported."""
+    generators = np.zeros((len(information), loadings.shape[1] * (loadings.shape[1] - 1) // 2))
     for number, (first, second) in enumerate(combinations(range(loadings.shape[1]), 2)):
-        turn = np.zeros_like(loadings)
-        turn[:, first] = loadings[:, second]
-        turn[:, second] = -loadings[:, first]
-        turns[: loadings.size, number] = turn.ravel()
-    basis = np.linalg.qr(turns)[0]
+        generator = np.zeros_like(loadings)
+        generator[:, first] = loadings[:, second]
+        generator[:, second] = -loadings[:, first]
+        generators[: loadings.size, number] = generator.ravel()
+    basis = np.linalg.qr(generators)[0]
     fixed = information + np.median(information.diagonal()) * basis @ basis.T
     if not well_conditioned(fixed, UNIDENTIFIED):
         raise ValueError(

@@ -25,17 +25,17 @@ from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.plan.costs import em_memory, em_needs
 
-# Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the hill: until a
-# step gains less than this for each row and feature.
+# Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the local maximum:
+# until a step gains less than this for each row and feature.
 SETTLED = 1e-4
 FLOAT32_SIGNAL_TO = 300  # times the noise; float32 products then leave the noise variances about five digits
 
 
 @dataclass(frozen=True)
 class EM:
-    """A likelihood to climb: an E-step over all rows, their total weight, and the constraints on the noise.
+    """A likelihood to maximise: an E-step over all rows, their total weight, and the constraints on the noise.
 
-    If it is `bayesian`, what climbs is the variational bound.
+    If it is `bayesian`, the variational bound is maximised instead.
     """
 
     expect: Callable[[Factors], em.Expectations]
@@ -56,12 +56,12 @@ class EM:
         max_iter: int,
         checkpoint: Checkpoint | None = None,
     ) -> Climb:
-        """Climb until a step gains less than `tol` a row. A `start` that is still to be made is a stage of its own."""
+        """Iterate until a step gains less than `tol` a row. A callable `start` is saved as a stage of its own."""
         checkpoint = checkpoint or Checkpoint()
 
         def first() -> Climb:
             model = start if isinstance(start, Factors) else checkpoint.once("start", start)
-            if self.bayesian and model.uncertainty is None:  # single values have no bound
+            if self.bayesian and model.uncertainty is None:  # a point estimate has no bound
                 model = bayes.maximize(self.expect(model), model, self.noise_model, self.floor)
             likelihood, proposal = self._evaluate(model)
             return Climb(model, proposal, np.array([likelihood]))
@@ -74,30 +74,30 @@ class EM:
         )
 
     def _evaluate(self, model: Factors) -> tuple[float, Factors]:
-        found = self.expect(model)
+        expectations = self.expect(model)
         if self.bayesian:
-            bound = found.log_likelihood - bayes.penalty(model, self.noise_model)
-            return bound / self.weight, bayes.maximize(found, model, self.noise_model, self.floor)
-        return found.log_likelihood / self.weight, em.maximize(found, model, self.noise_model, self.floor)
+            bound = expectations.log_likelihood - bayes.penalty(model, self.noise_model)
+            return bound / self.weight, bayes.maximize(expectations, model, self.noise_model, self.floor)
+        return expectations.log_likelihood / self.weight, em.maximize(expectations, model, self.noise_model, self.floor)
 
     def _step(self, tol: float, climb: Climb) -> Climb:
-        """One pass, at the proposal or at a leap beyond it."""
-        reached = em.flatten(climb.proposal)
-        recent = (*climb.recent, (reached, reached - em.flatten(climb.model)))[-em_memory(reached.nbytes) :]
-        last_gain = np.diff(climb.history[-2:]).sum()  # zero at first, and after a leap that failed
-        leaping = 0 < last_gain < SETTLED * climb.model.noise.shape[1] and len(recent) > 1
+        """One pass, at the proposal or at an extrapolation beyond it."""
+        proposed = em.flatten(climb.proposal)
+        recent = (*climb.recent, (proposed, proposed - em.flatten(climb.model)))[-em_memory(proposed.nbytes) :]
+        last_gain = np.diff(climb.history[-2:]).sum()  # zero at first, and after a failed extrapolation
+        extrapolating = 0 < last_gain < SETTLED * climb.model.noise.shape[1] and len(recent) > 1
         model = climb.proposal
-        if leaping:
-            model = em.unflatten(reached + climb.trust * _anderson(recent), model, self.floor)
+        if extrapolating:
+            model = em.unflatten(proposed + climb.trust * _anderson(recent), model, self.floor)
         likelihood, proposal = self._evaluate(model)
         gain = likelihood - climb.history[-1]
-        if not gain >= 0:  # a leap too far; after a plain step it can only be rounding, at the top
+        if not gain >= 0:  # extrapolated too far; after a plain step it can only be rounding, at the maximum
             history = np.append(climb.history, climb.history[-1])
-            at_top = not leaping and gain > -np.inf
-            return replace(climb, history=history, trust=climb.trust / 4, converged=bool(at_top))
-        # A timid step gains little even far from the top.
+            at_maximum = not extrapolating and gain > -np.inf
+            return replace(climb, history=history, trust=climb.trust / 4, converged=bool(at_maximum))
+        # A damped step gains little even far from the maximum.
         converged = gain < (tol if climb.trust == 1 else tol / 10)
-        trust = min(1.0, climb.trust * (2 if leaping else 1))
+        trust = min(1.0, climb.trust * (2 if extrapolating else 1))
         return Climb(model, proposal, np.append(climb.history, likelihood), recent, trust, bool(converged))
 
 
@@ -108,9 +108,9 @@ def _anderson(recent: tuple[tuple[Array, Array], ...]) -> Array:
     lengths = np.maximum(np.linalg.norm(changes, axis=1), 1e-300)
     changes /= lengths[:, None]
     mix = np.linalg.solve(changes @ changes.T + 1e-10 * np.eye(len(changes)), changes @ steps[-1]) / lengths
-    leap = sum(share * (old - new) for share, (old, new) in zip(mix, pairwise(proposals), strict=True))
-    # A leap against EM's own step aims at a saddle that EM is leaving: leave it faster instead.
-    return np.asarray(leap if (leap + steps[-1]) @ steps[-1] > 0 else -leap)
+    extrapolation = sum(share * (old - new) for share, (old, new) in zip(mix, pairwise(proposals), strict=True))
+    # An extrapolation against EM's own step aims at a saddle that EM is leaving: leave it faster instead.
+    return np.asarray(extrapolation if (extrapolation + steps[-1]) @ steps[-1] > 0 else -extrapolation)
 
 
 def _kernel(scaling: Scaling, model: Factors, dtype: type, panel: AnyPanel) -> em.Expectations:

@@ -12,7 +12,7 @@ import numpy as np
 from dask.task_spec import Task
 from sklearn.cluster import KMeans, kmeans_plusplus
 
-from scalable_fa.algebra.latent.em import NOISE_MODELS, Climb
+from scalable_fa.algebra.latent.em import NOISE_MODELS, Climb, pooled_noise
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.algebra.types import Array
@@ -20,17 +20,17 @@ from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.engine.system.quiet import ignoring
 from scalable_fa.solvers.em.driver import EM
 
-TRIAL = (1e-3, 12)  # a tolerance and steps: enough to tell a promising start from a poor one
+SHORT_RUN = (1e-3, 12)  # a tolerance and steps: enough to tell a promising start from a poor one
 FINALISTS = 3
 
 
 @dataclass(frozen=True)
-class Attempt:
-    """EM on the sample, from `origin`. Attempts compare by `merit`."""
+class Trial:
+    """EM on the sample, from `start`. The best trial has the highest `score`: (not degenerate, log-likelihood)."""
 
-    origin: Factors
+    start: Factors
     climb: Climb
-    merit: tuple[bool, float]
+    score: tuple[bool, float]
 
 
 @dataclass(frozen=True)
@@ -47,39 +47,39 @@ class Starts:
     bayesian: bool = False
 
     def best(self, number: int, generator: np.random.Generator) -> Factors:
-        """Try every start briefly and finish the most promising; then move clusters to where they are needed."""
+        """Try every start briefly and finish the most promising; then try to merge one cluster and split another."""
         seeds = generator.integers(2**31, size=number if self.clusters > 1 else 1).tolist()
         partitions = [PARTITIONS[index % len(PARTITIONS)](self, seed) for index, seed in enumerate(seeds)]
-        trials = self._attempt([self.from_labels(labels) for labels in partitions], *TRIAL)
+        trials = self._run_trials([self.from_labels(labels) for labels in partitions], *SHORT_RUN)
         best = self._finish([trial.climb.proposal for trial in trials[:FINALISTS]])
         for _ in range(self.clusters if self.clusters > 1 else 0):
-            moves = self._moves(best.climb.model, generator)
-            trial = self._attempt([self.from_labels(labels) for labels in moves], *TRIAL)[0]
-            if trial.merit <= (best.merit[0], best.merit[1] + (1e-3 if self.whole else 1e-2)):
+            moves = self._split_merge_moves(best.climb.model, generator)
+            trial = self._run_trials([self.from_labels(labels) for labels in moves], *SHORT_RUN)[0]
+            if trial.score <= (best.score[0], best.score[1] + (1e-3 if self.whole else 1e-2)):
                 break
-            best = max(trial, self._finish([trial.climb.proposal]), key=attrgetter("merit"))
-        return self._handed_on(best)
+            best = max(trial, self._finish([trial.climb.proposal]), key=attrgetter("score"))
+        return self._start_of_full_fit(best)
 
     def given(self, labels: Array, number: int, generator: np.random.Generator) -> Factors:
-        """From a partition. Each cluster's own fit has local optima, so other noises and planes are tried too."""
+        """From a partition. Each cluster's own fit has local optima, so other noises and loadings are tried too."""
         model = self.from_labels(labels)
         if NOISE_MODELS[self.noise_model].same_for_features:  # PPCA has none
             return model
         level = np.broadcast_to(model.noise.mean(axis=1, keepdims=True), model.noise.shape).copy()
         wider = replace(self, count=min(self.count + 2, model.noise.shape[1])).from_labels(labels).loadings
-        turns = np.linalg.qr(generator.standard_normal((number, self.clusters, wider.shape[2], self.count)))[0]
-        others = [replace(model, loadings=wider @ turn, noise=level) for turn in turns]
-        return self._handed_on(self._finish([model, replace(model, noise=level), *others][:number]))
+        rotations = np.linalg.qr(generator.standard_normal((number, self.clusters, wider.shape[2], self.count)))[0]
+        others = [replace(model, loadings=wider @ rotation, noise=level) for rotation in rotations]
+        return self._start_of_full_fit(self._finish([model, replace(model, noise=level), *others][:number]))
 
-    def _handed_on(self, attempt: Attempt) -> Factors:
-        """Where the sample is all the data, the fit proper climbs again, under the user's limits and on record."""
-        return attempt.origin if self.whole else replace(attempt.climb.model, uncertainty=None)
+    def _start_of_full_fit(self, trial: Trial) -> Factors:
+        """If the sample is all the data, the full fit repeats the trial, with the user's limits and a history."""
+        return trial.start if self.whole else replace(trial.climb.model, uncertainty=None)
 
-    def _finish(self, models: list[Factors]) -> Attempt:
-        return self._attempt(models, *((1e-5, 200) if self.whole else (1e-3, 40)))[0]
+    def _finish(self, models: list[Factors]) -> Trial:
+        return self._run_trials(models, *((1e-5, 200) if self.whole else (1e-3, 40)))[0]
 
-    def _attempt(self, models: list[Factors], tol: float, steps: int) -> list[Attempt]:
-        """Climb from each model, and sort the best first."""
+    def _run_trials(self, models: list[Factors], tol: float, steps: int) -> list[Trial]:
+        """Run EM from each model, and sort the best first."""
         em = EM.on_sample(self.rows, self.noise_model, self.floor, self.bayesian)
         keys = [f"start-{index}" for index in range(len(models))]
         graph = {
@@ -88,71 +88,53 @@ class Starts:
         large = self.rows.values.size > 2**17  # on small arrays, threads only queue for the interpreter
         with blas_threads():
             climbs = dask.threaded.get(graph, keys, num_workers=self.threads) if large else dask.get(graph, keys)
-        attempts = [
-            Attempt(model, climb, (self._sound(climb.proposal), float(climb.history[-1])))
+        trials = [
+            Trial(model, climb, (self._is_nondegenerate(climb.proposal), float(climb.history[-1])))
             for model, climb in zip(models, climbs, strict=True)
         ]
-        return sorted(attempts, key=attrgetter("merit"), reverse=True)
+        return sorted(trials, key=attrgetter("score"), reverse=True)
 
-    def _sound(self, model: Factors) -> bool:
-        """A cluster that hugs a few rows can have any likelihood, so it loses to every start that has none."""
+    def _is_nondegenerate(self, model: Factors) -> bool:
+        """Whether every cluster has enough rows. One that collapses onto a few can have any likelihood."""
         enough = min(5 * (self.count + 1), len(self.rows) / (4 * self.clusters))
         return bool(model.weights.min() * len(self.rows) >= enough)
 
     def from_labels(self, labels: Array) -> Factors:
         """Roughly PPCA on each cluster's rows. A cluster with none borrows them all."""
-        members = [
-            self.rows.take(labels == label) if (labels == label).any() else self.rows for label in range(self.clusters)
-        ]
-        means, loadings, residual = map(
-            np.array, zip(*(_local_plane(rows, self.count) for rows in members), strict=True)
-        )
-        sizes = np.array(
-            [
-                max(self.rows.weights[labels == label].sum(), 1e-3 * self.rows.weights.mean())
-                for label in range(self.clusters)
-            ]
-        )
-        share = np.broadcast_to(sizes[:, None], residual.shape)
-        tied = NOISE_MODELS[self.noise_model].tied_axes
+        members = [labels == label for label in range(self.clusters)]
+        fits = [_approximate_ppca(self.rows.take(some) if some.any() else self.rows, self.count) for some in members]
+        means, loadings, residual = map(np.array, zip(*fits, strict=True))
+        weights = self.rows.weights
+        sizes = np.array([max(weights[some].sum(), 1e-3 * weights.mean()) for some in members])
+        counts = np.broadcast_to(sizes[:, None], residual.shape)
         residual = np.maximum(residual, 0.1 * sizes @ residual / sizes.sum())
-        noise = (share * residual).sum(tied, keepdims=True) / share.sum(tied, keepdims=True)
-        return Factors(
-            sizes / sizes.sum(),
-            means,
-            loadings,
-            np.maximum(np.broadcast_to(noise, means.shape), max(self.floor, 1e-8)),
-        )
+        noise = pooled_noise(counts * residual, counts, self.noise_model, max(self.floor, 1e-8))
+        return Factors(sizes / sizes.sum(), means, loadings, noise)
 
-    def _moves(self, model: Factors, generator: np.random.Generator) -> list[Array]:
-        """Partitions that dissolve the least missed cluster, and split the worst fitting or the largest."""
+    def _split_merge_moves(self, model: Factors, generator: np.random.Generator) -> list[Array]:
+        """Partitions that merge away the cluster that adds least, and split the worst fitting or the largest."""
         step = max(1, 2**18 // (model.loadings.shape[0] * (self.count + 1) ** 2 + self.rows.values.shape[1]))
         copy = replace(model)
-        joint = np.hstack(
-            [
-                copy.posterior(self.rows.take(slice(start, start + step))).log_joint
-                for start in range(0, len(self.rows), step)
-            ]
-        )
+        panels = (self.rows.take(slice(start, start + step)) for start in range(0, len(self.rows), step))
+        joint = np.hstack([copy.posterior(panel).log_joint for panel in panels])
         runner_up, labels = np.argsort(joint, axis=0)[-2:]
         each = np.arange(len(labels))
         weights = self.rows.weights
         sizes = np.bincount(labels, weights, self.clusters)
         missed = np.bincount(labels, weights * (joint[labels, each] - joint[runner_up, each]), self.clusters)
-        spare = np.argmin(missed if self._sound(model) else sizes)
+        spare = np.argmin(missed if self._is_nondegenerate(model) else sizes)
         misfit = np.bincount(labels, weights * (joint.max(axis=0).mean() - joint[labels, each]), self.clusters)
         remaining = np.where(labels == spare, runner_up, labels)
         moves = []
         for rank in (misfit, sizes):
             crowded = np.argmax(np.where(np.arange(self.clusters) == spare, -np.inf, rank))
-            side = (self.rows.values - model.means[crowded]) @ (
-                model.loadings[crowded] @ generator.standard_normal(self.count)
-            )
+            direction = model.loadings[crowded] @ generator.standard_normal(self.count)
+            side = (self.rows.values - model.means[crowded]) @ direction
             moves.append(np.where((remaining == crowded) & (side > 0), spare, remaining))
         return moves
 
 
-def _local_plane(rows: Rows, count: int) -> tuple[Array, Array, Array]:
+def _approximate_ppca(rows: Rows, count: int) -> tuple[Array, Array, Array]:
     """The mean, loadings and residual variances of some rows, by a few steps of subspace iteration."""
     share = rows.weights / rows.weights.sum()
     coverage = 1.0 if rows.observed is None else np.maximum(share @ rows.observed, 1e-3)
@@ -165,9 +147,9 @@ def _local_plane(rows: Rows, count: int) -> tuple[Array, Array, Array]:
     basis = np.random.default_rng(0).standard_normal((width, min(count + 4, width)))
     for _ in range(3):
         basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
-    values, turn = np.linalg.eigh((projected := centred @ basis).T @ projected)
+    values, rotation = np.linalg.eigh((projected := centred @ basis).T @ projected)
     values = values[::-1][:count]
-    vectors = (basis @ turn)[:, ::-1][:, :count]
+    vectors = (basis @ rotation)[:, ::-1][:, :count]
     noise = max(variance.sum() - values.sum(), 0) / max(width - count, 1)
     loadings = vectors * np.sqrt(np.maximum(values - noise, 1e-3 * variance.mean() + 1e-12))
     return mean, loadings, np.maximum(variance - (loadings**2).sum(axis=1), 0.01 * variance)

@@ -1,7 +1,7 @@
 """Other starts for EM with gaps, tried on a sample of rows in memory.
 
 Where groups of features are seldom seen together, each can settle on factors that disagree with the others', and EM
-never leaves such an optimum. No one kind of start avoids them all.
+never leaves such an optimum. No one way to start avoids them all.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Trial:
     predictions: Array
 
     @property
-    def height(self) -> float:
+    def log_likelihood(self) -> float:
         return float(self.climb.history[-1])
 
 
@@ -53,7 +53,7 @@ class Restarts:
     generator: np.random.Generator
 
     def improve(self, first: Factors, n_init: int | None, max_iter: int) -> tuple[Factors | None, tuple[Note, ...]]:
-        """A model that beats the climb from `first`, if some start finds one; and a note if the starts disagree.
+        """A model that beats EM from `first`, if some start finds one; and a note if the starts disagree.
 
         With `n_init` None, the number of starts follows from their cost, and stops once two agree on the best.
         """
@@ -63,12 +63,12 @@ class Restarts:
         steps = min(TRIAL_STEPS, max_iter)
         trials = [self._trial(first, steps)]
         while len(trials) < most:
-            kind = KINDS[(len(trials) - 1) % len(KINDS)]
-            trials.append(self._trial(kind(self), steps))
-            if n_init is None and len(trials) >= FEWEST_STARTS and self._settled(trials):
+            method = START_METHODS[(len(trials) - 1) % len(START_METHODS)]
+            trials.append(self._trial(method(self), steps))
+            if n_init is None and len(trials) >= FEWEST_STARTS and self._enough_agree(trials):
                 break
-        best = max(trials, key=lambda trial: trial.height)
-        gained = best.height - trials[0].height > self._margin
+        best = max(trials, key=lambda trial: trial.log_likelihood)
+        gained = best.log_likelihood - trials[0].log_likelihood > self._margin
         return best.climb.model if gained else None, self._disagreement(best, trials)
 
     def _affordable(self) -> int:
@@ -85,7 +85,7 @@ class Restarts:
 
     @property
     def _margin(self) -> float:
-        """The difference in mean log-likelihood within which two trials may have ended on the same hill."""
+        """The difference in mean log-likelihood within which two trials may have ended on the same maximum."""
         return max(0.05 / len(self.rows), 1e-4 * self.rows.values.shape[1])
 
     def _run(self, model: Factors, rows: Rows, tol: float, steps: int, bayesian: bool) -> Climb:
@@ -102,14 +102,14 @@ class Restarts:
         allowed = max(best.climb.model.noise.mean(), 0.01)
         return not len(best.predictions) or bool(((best.predictions - other.predictions) ** 2).mean() < allowed)
 
-    def _settled(self, trials: list[Trial]) -> bool:
-        """Whether all trials reached the same hill, or three the highest."""
-        best = max(trials, key=lambda trial: trial.height)
-        return sum(best.height - trial.height < self._margin for trial in trials) >= min(len(trials), 3)
+    def _enough_agree(self, trials: list[Trial]) -> bool:
+        """Whether all trials reached the same maximum, or three the highest."""
+        best = max(trials, key=lambda trial: trial.log_likelihood)
+        return sum(best.log_likelihood - trial.log_likelihood < self._margin for trial in trials) >= min(len(trials), 3)
 
     def _disagreement(self, best: Trial, trials: list[Trial]) -> tuple[Note, ...]:
         others = [trial for trial in trials if trial is not best]
-        rivals = [trial for trial in others if best.height - trial.height < self._margin]
+        rivals = [trial for trial in others if best.log_likelihood - trial.log_likelihood < self._margin]
         if not all(self._agree(best, trial) for trial in rivals):
             text = (
                 "Starts that fit the observed entries equally well fill the gaps differently, so the data does not "
@@ -133,19 +133,19 @@ class Restarts:
         loadings = self.generator.standard_normal((width, count)) * np.sqrt((1 - np.reshape(noise, (-1, 1))) / count)
         return Factors.single(loadings, noise)
 
-    def _with_spares(self) -> Factors:
-        """Spare factors give groups of features that disagree a way round, and are then dropped."""
+    def _overfactored(self) -> Factors:
+        """Fit too many factors, which lets groups of features that disagree realign, and keep the strongest."""
         model = self._random(self.count + surplus_factors(self.count))
         return self._run(model, self.rows, 1e-4, 25, bayesian=True).proposal.leading(self.count)
 
-    def _grown(self) -> Factors:
-        """Fit the rows whose gaps are most like one row's, and take in the others a few at a time.
+    def _incremental(self) -> Factors:
+        """A fit to rows with similar gaps, to which the other rows are added a few at a time.
 
         Each new feature then joins factors that are settled. Fresh factors at each stage catch what the new rows bring.
         """
         observed = self._observed
-        unlikeness = (observed != observed[self.generator.integers(len(observed))]).sum(axis=1)
-        order = np.argsort(unlikeness, kind="stable")
+        distance = (observed != observed[self.generator.integers(len(observed))]).sum(axis=1)
+        order = np.argsort(distance, kind="stable")
         model = self._random()
         for stage in range(1, GROWTH_STAGES + 1):
             some = self.rows.take(order[: max(2, stage * len(order) // GROWTH_STAGES)])
@@ -154,7 +154,7 @@ class Restarts:
         return model
 
 
-KINDS: list[Callable[[Restarts], Factors]] = [Restarts._grown, Restarts._random, Restarts._with_spares]
+START_METHODS: list[Callable[[Restarts], Factors]] = [Restarts._incremental, Restarts._random, Restarts._overfactored]
 
 
 def unlinked_note(rows: Rows, columns: Array, whole: bool) -> tuple[Note, ...]:
