@@ -52,5 +52,6 @@ def test_a_new_setting_is_one_row(tmp_path, monkeypatch):
 
 def test_only_the_flags_that_are_given_override_the_config(caplog):
     caplog.set_level("INFO", "scalable_fa")  # so that the level, which the flags set, is restored
-    with configured({"memory": "1GiB", "scratch": "1GiB", "allow_absent_chunks": True}), Running(scratch="0").applied():
+    config = {"memory": "1GiB", "scratch": "1GiB", "allow_absent_chunks": True}
+    with configured(config), Running(scratch="0").applied():
         assert (setting("memory"), setting("scratch"), setting("allow_absent_chunks")) == (2**30, 0, True)

@@ -46,6 +46,7 @@ def without_workers():
 
 
 def test_the_command_starts_a_local_cluster_and_leaves_nothing_behind(tmp_path):
+    sfa.open_data(stored(tmp_path / "first.zarr", planted()))  # this imports netCDF4, which sets a variable of its own
     environment = dict(os.environ)
     result = fit(tmp_path, "local")
     assert result.exit_code == 0 and "tls://127.0.0.1" in result.stderr, result.output
