@@ -65,11 +65,12 @@ class Sheet:
         if titled:
             lines.append(f'<caption style="{LEFT}"><b>{html.escape(self.title)}</b></caption>')
         if self.has_header:
-            header = (_cell("th", name, "" if self.numeric else LEFT) for name in self.cells.columns)
-            lines.append(f"<thead><tr>{_cell('th', self.cells.columns.name or '', LEFT)}{''.join(header)}</tr></thead>")
+            header = (_heading("col", name, "" if self.numeric else LEFT) for name in self.cells.columns)
+            corner = _heading("col", self.cells.columns.name or "", LEFT)
+            lines.append(f"<thead><tr>{corner}{''.join(header)}</tr></thead>")
         for row, (name, texts) in enumerate(self.cells.iterrows()):
-            cells = (_cell("td", text, self._style(row, column)) for column, text in enumerate(texts))
-            lines.append(f'<tr><th scope="row" style="{LEFT}">{html.escape(str(name))}</th>{"".join(cells)}</tr>')
+            cells = (f'<td style="{self._style(row, at)}">{html.escape(text)}</td>' for at, text in enumerate(texts))
+            lines.append(f"<tr>{_heading('row', name, LEFT)}{''.join(cells)}</tr>")
         return "\n".join([*lines, "</table>"])
 
     def _style(self, row: int, column: int) -> str:
@@ -78,8 +79,8 @@ class Sheet:
         return ("" if self.numeric else LEFT) + (BOLD if self.cells.index[row] in self.bold else "")
 
 
-def _cell(tag: str, text: object, style: str) -> str:
-    return f'<{tag} style="{style}">{html.escape(str(text))}</{tag}>'
+def _heading(scope: str, text: object, style: str) -> str:
+    return f'<th scope="{scope}" style="{style}">{html.escape(str(text))}</th>'
 
 
 class Description(str):
