@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-if TYPE_CHECKING:
+from scalable_fa.models.registry import ESTIMATORS
+
+if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr__`
     from scalable_fa import plot as plot
     from scalable_fa.data.files.opener import open_data as open_data
     from scalable_fa.data.output.writer import write as write
@@ -32,13 +34,7 @@ __version__ = "0.3.0"
 
 # Names are imported on first use, so that the command line starts without SciPy, scikit-learn and Dask.
 _HOMES = {
-    "PCA": "scalable_fa.models.pca",
-    "PPCA": "scalable_fa.models.ppca",
-    "FactorAnalysis": "scalable_fa.models.factor_analysis",
-    "MixtureOfFactorAnalyzers": "scalable_fa.models.mixture",
-    "ICA": "scalable_fa.models.ica",
-    "MCA": "scalable_fa.models.paired.estimators",
-    "CCA": "scalable_fa.models.paired.estimators",
+    **{entry.class_name: f"scalable_fa.models.{entry.module}" for entry in ESTIMATORS},
     "Summary": "scalable_fa.data.summary",
     "summarize": "scalable_fa.operations.summarize",
     "open_data": "scalable_fa.data.files.opener",

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from scalable_fa import __version__
 from scalable_fa.cli import apply, fit, info, significance, update
 from scalable_fa.cli.spellings import Command
+
+
+class CommandWithRotations(Command):
+    """A command that looks up the names of the rotations only when its help is shown, since that imports NumPy."""
+
+    def get_help(self, ctx: Any) -> str:
+        for parameter in self.params:
+            if parameter.name == "rotation":
+                from scalable_fa.algebra.rotation.methods import ROTATIONS
+
+                names = ", ".join(name for name, method in ROTATIONS.items() if not method.needs_target)
+                vars(parameter)["help"] = vars(parameter)["help"].format(rotations=names)
+        return super().get_help(ctx)
+
 
 app = typer.Typer(
     help="PCA, probabilistic PCA, factor analysis and its mixtures, ICA, MCA and CCA for data larger than memory.",
@@ -36,7 +50,7 @@ for command in (
     info.export,
     info.report,
 ):
-    app.command(cls=Command, short_help=command.__doc__)(command)
+    app.command(cls=CommandWithRotations, short_help=command.__doc__)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -11,8 +11,9 @@ import typer
 import scalable_fa as sfa
 from scalable_fa.cli.fit import check_output
 from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, Saved, command
-from scalable_fa.cli.inputs import Second, fields_of, open_input
+from scalable_fa.cli.inputs import Second, open_input
 from scalable_fa.cli.run import Running
+from scalable_fa.models.registry import ESTIMATORS
 
 Dims = Annotated[
     list[str] | None,
@@ -33,11 +34,11 @@ def opened(
 ) -> Iterator[tuple[Any, Any]]:
     """A saved model that has a `method`, and its input, which for a model of two fields is the first."""
     from scalable_fa.data.locations import shown
-    from scalable_fa.models.registry import ABLE, MODELS, PAIRED_MODELS
+    from scalable_fa.models.core.estimator import fields_of
 
     model = sfa.load(saved)
-    if not isinstance(model, ABLE[method]):
-        able = ", ".join(name for name, kind in (MODELS | PAIRED_MODELS).items() if issubclass(kind, ABLE[method]))
+    if not _supports(type(model), method):
+        able = ", ".join(entry.flag for entry in ESTIMATORS if _supports(entry.load_class(), method))
         raise ValueError(f"The {type(model).__name__} model at {shown(saved)} cannot {method}. Fit one of: {able}.")
     if dim:
         for item in (model, *fields_of(model)):
@@ -49,6 +50,13 @@ def opened(
         yield model, data
     if output is not None:
         running.say(f"Wrote {shown(output)}")
+
+
+def _supports(estimator: type, method: str) -> bool:
+    """Whether a class of model has a method. `bootstrap` is a function, which takes the linear models."""
+    from scalable_fa.models.linear import Linear
+
+    return issubclass(estimator, Linear) if method == "bootstrap" else hasattr(estimator, method)
 
 
 def _dataset(result: Any, name: str, *dims: str) -> Any:
@@ -73,6 +81,7 @@ def transform(
     overwrite: Overwrite = False,
 ) -> None:
     """Write each row's scores, as `scores`, or for two fields `scores_x` and `scores_y`."""
+    from scalable_fa.models.core.estimator import fields_of
     from scalable_fa.models.paired.results import as_one
 
     with opened("transform", saved, source, output, overwrite, dim, running, *second.files) as (model, data):

@@ -16,6 +16,7 @@ import typer
 from typer import Option
 
 from scalable_fa.cli.run import guarded
+from scalable_fa.models.registry import BY_FLAG
 
 Input = Annotated[
     list[str],
@@ -31,14 +32,7 @@ SampleWeight = Annotated[str | None, Option(help="The name of a column, or a fil
 NAMED_WEIGHTS = ("coslat", "area")
 
 
-class Kind(StrEnum):
-    pca = "pca"
-    ppca = "ppca"
-    fa = "fa"
-    mfa = "mfa"
-    ica = "ica"
-    mca = "mca"
-    cca = "cca"
+Kind = StrEnum("Kind", list(BY_FLAG))  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
@@ -85,9 +79,7 @@ class Settings:
     random_state: Annotated[int | None, Option(help="The seed. Default: 0.")] = None
     center: Annotated[bool | None, Option("--center/--no-center", help="pca: subtract the mean.")] = None
     whiten: Annotated[bool | None, Option("--whiten/--no-whiten", help="pca: scores of unit variance.")] = None
-    rotation: Annotated[
-        str | None, Option(help="pca, ppca, fa: varimax, quartimax, promax, oblimin, geomin or bifactor.")
-    ] = None
+    rotation: Annotated[str | None, Option(help="pca, ppca, fa: {rotations}.")] = None
     normalize_rotation: Annotated[
         bool | None,
         Option("--normalize-rotation/--no-normalize-rotation", help="Kaiser's normalisation. Default: with it."),
@@ -108,10 +100,8 @@ class Settings:
     ] = None
 
     def estimator(self) -> Any:
-        from scalable_fa.models.registry import MODELS, PAIRED_MODELS
-
         given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None and value != []}
-        estimator = (MODELS | PAIRED_MODELS)[given.pop("model")]()
+        estimator = BY_FLAG[given.pop("model")].load_class()()
         if "standardize_by" in given:
             given["standardize"] = given.pop("standardize_by")
         if foreign := sorted(set(given) - set(estimator.get_params())):
@@ -127,13 +117,12 @@ class Settings:
         estimator.set_params(
             **{name: readers[name](value) if name in readers else value for name, value in given.items()}
         )
-        if not self.paired:  # whose checks need the data
-            estimator.problem()
+        estimator._check_parameters()
         return estimator
 
     @property
     def paired(self) -> bool:
-        return self.model in (Kind.mca, Kind.cca)
+        return BY_FLAG[self.model].n_fields == 2
 
 
 @dataclass(frozen=True)

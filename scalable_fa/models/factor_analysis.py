@@ -21,7 +21,6 @@ from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.linear import shares
 from scalable_fa.models.mixins.assess import Assessment, assessment_or_reason, errors_of
-from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.models.results import sheets as describing
 from scalable_fa.models.results.description import Description
 from scalable_fa.solvers.factor import FactorProblem, chi_square_test
@@ -31,7 +30,7 @@ from scalable_fa.solvers.rank import Components
 HEYWOOD = 0.005  # a uniqueness at or below this is a Heywood case
 
 
-class FactorAnalysis(Generative, FactorModel):
+class FactorAnalysis(FactorModel):
     """Factor analysis: x ~ N(mean, W W' + Psi) with Psi diagonal, by maximum likelihood, with gaps marginalised.
 
     Parameters
@@ -221,7 +220,7 @@ class FactorAnalysis(Generative, FactorModel):
         str
             What `scalable-fa info` prints. A notebook shows it as tables.
         """
-        self.require_fit()
+        self._require_fit()
         if X is not None and not isinstance(X, Summary):
             X, sample_weight = parted_from_weights(X, sample_weight, self.layout_)
         sheets = self._sheets(self.standard_errors(X, sample_weight) if standard_errors else None)

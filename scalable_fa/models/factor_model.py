@@ -17,19 +17,19 @@ from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.fit import Fitted, likelihood_attributes
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.linear import Linear
+from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.solvers.problem import Climbing, Solution
 
 
-class FactorModel(Linear):
+class FactorModel(Linear, Generative):
     """A model u = W (z - prior mean) + noise, with a Gaussian prior on the factors z."""
 
-    noise_variance_: Any
     prior_mean_: Array
     bayesian: bool | str
 
     @property
-    def summary_form(self) -> str | None:
-        return None if Climbing(self.bayesian).insists_on_bayes else super().summary_form
+    def _summary_form(self) -> str | None:
+        return None if Climbing(self.bayesian).insists_on_bayes else super()._summary_form
 
     def _factor_attributes(self, solution: Solution[Factors]) -> tuple[Fitted, Array]:
         """The attributes but for the noise; and the noise of each modelled feature, in the model's units."""
@@ -41,7 +41,7 @@ class FactorModel(Linear):
         variance = self.feature_variance_.copy()
         if features.gaps:  # the observed entries' variance is no longer the estimate
             variance[columns] = (model.loadings[0] ** 2).sum(axis=1) + model.noise[0]
-        fitted = self.fitted_attributes() | {"mean_": mean, "feature_variance_": variance}
+        fitted = self._fitted_attributes() | {"mean_": mean, "feature_variance_": variance}
         model = model.canonical(self._holding(fitted)._sign_scale()[columns])
         loadings = model.loadings[0].T
         fitted |= self._loading_attributes(features.widen(loadings, columns), np.eye(len(loadings)))
@@ -75,7 +75,7 @@ class FactorModel(Linear):
         model
             A copy.
         """
-        self.require_fit()
+        self._require_fit()
         mean, covariance = _checked_prior(mean, covariance, self.n_components_)
         change = symmetric_power(covariance, -0.5) @ symmetric_power(self.prior_covariance_, 0.5)
         changes = self._loading_attributes(change @ self.components_, covariance) | {"prior_mean_": mean}
@@ -91,7 +91,7 @@ class FactorModel(Linear):
         array of shape (n_features, n_features)
             In input units. It is refused if the memory budget cannot hold it.
         """
-        self.require_fit()
+        self._require_fit()
         width = self.n_features_in_
         require_memory(8 * width**2, f"A covariance of {width} features", "Use components_ and noise_variance_")
         units = self.scale_ / np.where(self.feature_weights_, self.feature_weights_, np.nan)
@@ -108,7 +108,7 @@ class FactorModel(Linear):
         array of shape (n_features, n_features)
             NaN for features that are masked, or that the model takes for constants.
         """
-        self.require_fit()
+        self._require_fit()
         width = self.n_features_in_
         require_memory(8 * width**2, f"A precision of {width} features", "Use components_ and noise_variance_")
         factors = self._factors()
@@ -121,7 +121,7 @@ class FactorModel(Linear):
         precision[scaling.columns, scaling.columns] += scaling.gain**2 / factors.noise[0]
         return precision
 
-    def unit_loadings(self) -> tuple[Array, Array]:
+    def _unit_loadings(self) -> tuple[Array, Array]:
         return self._unit_loadings_of(self.prior_covariance_)
 
     def _factors(self) -> Factors:
@@ -159,17 +159,11 @@ class FactorModel(Linear):
 
     def _unrotated(self) -> Array:
         loadings = self.components_.copy()
-        loadings[:, self.modelled_features()] = self.canonical_factors().loadings[0].T
+        loadings[:, self.modelled_features()] = self._canonical_factors().loadings[0].T
         return loadings
 
-    def canonical_factors(self) -> Factors:
-        """Give the model as it was before any rotation or change of prior.
-
-        Returns
-        -------
-        Factors
-            Of the modelled features, in the model's units.
-        """
+    def _canonical_factors(self) -> Factors:
+        """The model as it was before any rotation or change of prior."""
         return self._factors().canonical(self._sign_scale()[self.modelled_features()])
 
 

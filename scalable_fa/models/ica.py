@@ -29,7 +29,7 @@ from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.components import Divisible
 from scalable_fa.models.results.quantities import rearranged
 from scalable_fa.solvers.ica import ICAProblem, Unmixing
-from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.problem import Solution, Stopping
 from scalable_fa.solvers.rank import Components
 
 STABLE_FROM = 0.9  # a source's mean correlation with its match in the other starts
@@ -79,7 +79,7 @@ class ICA(Divisible):
     ['laplace', 'uniform']
     """
 
-    component_noun: ClassVar[str] = "source"
+    _component_noun: ClassVar[str] = "source"
     _choices: ClassVar = {"prior": ("auto", *SIGNS), "reduction": ("pca", "fa")}
 
     mixing_: Array
@@ -121,13 +121,13 @@ class ICA(Divisible):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def problem(self) -> Problem:
+    def _check_parameters(self) -> None:
         if str(self.prior).lower() in ("gaussian", "normal"):
             raise ValueError(
                 "A Gaussian prior cannot identify sources: every rotation of independent Gaussians is independent too. "
                 'Use prior="auto", "laplace" or "uniform"; or FactorAnalysis, which is that model.'
             )
-        return super().problem()
+        super()._check_parameters()
 
     def _problem(self, stopping: Stopping) -> ICAProblem:
         if self.missing == "marginalize":
@@ -182,10 +182,10 @@ class ICA(Divisible):
             )
         return [Note(text) for text in texts]
 
-    def unit_powers(self) -> dict[str, int]:
+    def _unit_powers(self) -> dict[str, int]:
         return {"scores": 0, "components_": -1, "patterns": 1}
 
-    def component_patterns(self) -> Array:
+    def _component_patterns(self) -> Array:
         return self.mixing_.T
 
     def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
@@ -197,7 +197,7 @@ class ICA(Divisible):
     def _generator(self) -> tuple[Array, Array | float]:
         return self.mixing_[self.modelled_features()].T, 0.0
 
-    def unit_loadings(self) -> tuple[Array, Array]:
+    def _unit_loadings(self) -> tuple[Array, Array]:
         return self.mixing_.T, safe_divide(self.mixing_.T, np.sqrt(self.feature_variance_))
 
     def _scores(self, method: str | None) -> RowFunction:
@@ -238,7 +238,7 @@ class ICA(Divisible):
         array, DataArray or Dataset
             Shaped and labelled like `X`, and lazy if it is. A row with a gap becomes NaN.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         chosen = np.unique(self._numbers(exclude, "exclude"))
         scaling = self._scaling()
         sources = self._scores(None)
@@ -274,7 +274,7 @@ class ICA(Divisible):
         correlation : array of shape (n_components,), only with `return_correlation`
             Their signed correlations, in that order.
         """
-        table = self.match_input(X).with_sizes()
+        table = self._match_input(X).with_sizes()
         sources = self._scores(None)
         signal = np.ravel(np.asarray(row_values(table, reference, "The reference"), float))
         if np.isinf(signal).any():

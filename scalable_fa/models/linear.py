@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import copy
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, ClassVar, Self
+from dataclasses import asdict, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rotation.methods import Aim, find_rotation
@@ -23,20 +23,20 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import Summary, doubts_about_assumption, doubts_about_units
-from scalable_fa.data.table import Table, match_table, open_table
-from scalable_fa.data.time.seasons import period_of
+from scalable_fa.data.table import match_table, open_table
 from scalable_fa.data.time.times import Period
 from scalable_fa.models.core.anomalies import scheme_for
-from scalable_fa.models.core.checks import check_choice, check_limit
-from scalable_fa.models.core.fit import Fitted, Input, as_warnings, naming_features
+from scalable_fa.models.core.checks import WITHOUT_TARGET, check_choice, check_limit
+from scalable_fa.models.core.docstrings import with_shared_text
+from scalable_fa.models.core.fit import Fitted, Input, Outcome, as_warnings, naming_features, read_summaries
 from scalable_fa.models.mixins import rotation as rotating
 from scalable_fa.models.mixins.components import Decomposition
 from scalable_fa.models.mixins.monitor import Monitored
 from scalable_fa.models.results import sheets
 from scalable_fa.models.results.description import Sheet
+from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, withheld
 from scalable_fa.solvers.first_pass.anomalies import without_passes
-from scalable_fa.solvers.first_pass.by_rows import survey
 from scalable_fa.solvers.passes import FirstPass, TooFewRowsError
 from scalable_fa.solvers.plan.routes import Route, Shape, batch_route, for_anomalies
 from scalable_fa.solvers.problem import Problem, Solution
@@ -44,8 +44,6 @@ from scalable_fa.solvers.problem import Problem, Solution
 
 class Linear(Monitored, Decomposition):
     """A model that needs no more of complete data than a `Summary`, and whose components can be rotated."""
-
-    keeps_summary: ClassVar[bool] = True
 
     solver: str
     rotation: str | None
@@ -56,14 +54,14 @@ class Linear(Monitored, Decomposition):
     rotation_matrix_: Array
 
     @property
-    def summary_form(self) -> str | None:
+    def _summary_form(self) -> str | None:
         """The form of scatter, "gram" or "root", that the solver can work from; None if it must have rows."""
         return {"em": None, "krylov": None, "gram": None, "tsqr": "root"}.get(self.solver, "gram")
 
-    def problem(self) -> Problem:
-        check_choice("rotation", self.rotation, (None, *rotating.WITHOUT_TARGET))
+    def _check_parameters(self) -> None:
+        check_choice("rotation", self.rotation, (None, *WITHOUT_TARGET))
         check_choice("normalize_rotation", self.normalize_rotation, (True, False))
-        return super().problem()
+        super()._check_parameters()
 
     def _results(
         self, problem: Problem, solution: Solution[Any], layout: Layout, period: Period | None = None
@@ -73,7 +71,7 @@ class Linear(Monitored, Decomposition):
         if self.rotation is None:
             return fitted, notes
         rotated, rotation_notes = self._holding(fitted)._rotated(Aim(self.rotation, bool(self.normalize_rotation)))
-        return rotated.fitted_attributes(), [*notes, *rotation_notes]
+        return rotated._fitted_attributes(), [*notes, *rotation_notes]
 
     def partial_fit(self, X: Any, y: None = None, sample_weight: Any = None) -> Self:
         """Add rows. The result is exactly the fit to all rows so far; until they allow a fit, they are only kept.
@@ -93,14 +91,14 @@ class Linear(Monitored, Decomposition):
         -------
         self
         """
-        problem = self.problem()
-        before = self.fitted_attributes()
+        problem = self._checked_problem()
+        before = self._fitted_attributes()
         earlier = before.get("summary_")
         if withheld(self):
             raise ValueError(
                 f"This model {WITHHELD}, so partial_fit cannot go on from it. Use fit on all the rows, or {KEEP_ROWS}."
             )
-        if self.summary_form is None or (earlier is None and self.is_fitted):
+        if self._summary_form is None or (earlier is None and self.is_fitted):
             raise ValueError(
                 "partial_fit goes on from a covariance, which this model does not keep: it is fitted by EM or Krylov, "
                 'had gaps, or has lost leading components. Use fit on all the rows, or start again with solver="auto" '
@@ -115,47 +113,44 @@ class Linear(Monitored, Decomposition):
         if isinstance(X, Summary):
             batch, store_notes, passes = X, list[Note](), 0
         else:
-            batch, store_notes, passes = self.summarize_batch(X, sample_weight, earlier)
+            batch, store_notes, passes = self._summarize_batch(X, sample_weight, earlier)
         total = batch if earlier is None else earlier + batch
         self._check_removal(total)
         fitted: Fitted = {}
-        notes = total.moments.notes(self.treatment(total.layout).weights > 0, total.epsilon)  # if there is no fit yet
+        notes = total.moments.notes(self._treatment(total.layout).weights > 0, total.epsilon)  # if there is no fit yet
         if total.moments.size:
             with suppress(TooFewRowsError):
                 fitted, notes = self._solve_summary(problem, total, growing=True)
         if self.is_rotated and fitted and "rotation_" not in fitted:  # it was rotated after its fit
-            fitted = self._holding(fitted)._rotated(rotating.aim_of(before))[0].fitted_attributes()
+            fitted = self._holding(fitted)._rotated(rotating.aim_of(before))[0]._fitted_attributes()
         notes += [Note(text) for text in doubts_about_units(earlier, batch)]
         passes += before.get("n_passes_", 0)
-        return self._publish(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes)
+        return self._publish(Outcome(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes))
 
-    def match_input(self, X: Any) -> Table:
-        table = super().match_input(X)
-        if digest := withheld(self):
-            for text in doubts_about_assumption(digest.assumes):
-                warnings.warn(text, stacklevel=3)
-        return table
+    def _doubts_about_new_data(self) -> list[str]:
+        return doubts_about_assumption(self._assumes())
 
-    def summarize_batch(
+    def _assumes(self) -> str:
+        held = self.summary_ or withheld(self)
+        return held.assumes if held else ""
+
+    def _to_stored(self, keep_rows: bool) -> Stored:
+        stored = super()._to_stored(keep_rows)
+        if self.summary_ is None or keep_rows or not self.summary_.reveals_rows:
+            return stored
+        digest = asdict(self._digest_of(self.summary_))
+        return replace(stored, fitted=stored.fitted | {"summary_": None, "withheld_": digest})
+
+    @classmethod
+    def _from_stored(cls, stored: Stored) -> Self:
+        return super()._from_stored(replace(stored, fitted={"summary_": None} | stored.fitted))
+
+    def _summarize_batch(
         self, X: Any, sample_weight: Any, earlier: Summary | None, route_for: Callable[[Shape], Route] | None = None
     ) -> tuple[Summary, list[Note], int]:
-        """Reduce some rows to a summary that can join an earlier one. The model is not changed.
+        """A summary of some rows that can join an `earlier` one, notes on their store, and the passes that it took.
 
-        Parameters
-        ----------
-        X : array, DataFrame, xarray object or path
-        sample_weight : array with one value for each sample, or None
-        earlier : Summary or None
-            It sets the order of the features, and the groups of any climatology.
-        route_for : callable, optional
-            From the rows' shape to the route of their pass. By default, one with room for the whole covariance.
-
-        Returns
-        -------
-        summary : Summary
-        notes : list
-            On the rows' store.
-        passes : int
+        `route_for` gives the route for the rows' shape. By default it has room for the whole covariance.
         """
         X, sample_weight = parted_from_weights(X, sample_weight, earlier.layout if earlier else None)
         if earlier is None:
@@ -168,13 +163,9 @@ class Linear(Monitored, Decomposition):
         if scheme is not None:
             scheme = earlier.scheme if earlier and earlier.scheme else scheme.begun_on(table)
         design = scheme.design(table, growing=True) if scheme else None
-        route = route_for(data.shape) if route_for else batch_route(str(self.summary_form), data.shape)
+        route = route_for(data.shape) if route_for else batch_route(str(self._summary_form), data.shape)
         with data.passes([for_anomalies(route, data.shape, design)], layout=layout) as passes:
-            (found,) = survey(passes, replace(self.treatment(layout), design=design))
-        summary = Summary(found.raw() if design else found, layout, passes.epsilon, period=period_of(table))
-        summary = replace(summary, sampling=self.weighting == "sampling")
-        if design is not None:
-            summary = replace(summary, scheme=design.scheme, regressed=found)
+            (summary,) = read_summaries(table, passes, replace(self._treatment(layout), design=design), layout)
         return summary, data.notes(), passes.count
 
     def _check_removal(self, summary: Summary) -> None:
@@ -191,7 +182,7 @@ class Linear(Monitored, Decomposition):
     def _fit_summary(self, problem: Problem, summary: Summary, sample_weight: Any) -> tuple[Fitted, list[Note]]:
         if sample_weight is not None:
             raise ValueError("A Summary already holds its weights: pass sample_weight to summarize.")
-        if self.summary_form is None:
+        if self._summary_form is None:
             raise ValueError(
                 f'solver="{self.solver}" makes passes over the data, and a Summary has no rows. Use solver="auto".'
             )
@@ -206,25 +197,13 @@ class Linear(Monitored, Decomposition):
         most = problem.most_components(layout.width)
         check_limit(self.n_components, most if growing else min(most, size), (size, layout.width))
         with naming_features(layout):
-            first = self.first_pass_of(summary, growing)
+            first = self._first_pass_of(summary, growing)
             fitted, notes = self._results(problem, problem.solve(first, None), layout, summary.period)
         return fitted, [*notes, *map(Note, summary.doubts())]
 
-    def first_pass_of(self, summary: Summary, growing: bool = False) -> FirstPass:
-        """Work out what a pass over a summary's rows would find, under this model's parameters.
-
-        Parameters
-        ----------
-        summary : Summary
-        growing : bool, default False
-            Whether more rows may come.
-
-        Returns
-        -------
-        FirstPass
-        """
+    def _first_pass_of(self, summary: Summary, growing: bool = False) -> FirstPass:
         moments = summary.moments
-        treatment = self.treatment(summary.layout)
+        treatment = self._treatment(summary.layout)
         treatment = replace(treatment, sampling=treatment.sampling or summary.sampling)
         if treatment.sampling and np.isnan(moments.square_weight) and moments.weight != moments.size:
             raise ValueError('These rows were summed without what weighting="sampling" needs. Fit the data itself.')
@@ -244,19 +223,14 @@ class Linear(Monitored, Decomposition):
         DataFrame
             A named row for each feature, and a column for each component.
         """
-        standardized = self.standardized_loadings()
+        standardized = self._standardized_loadings()
         components = pd.RangeIndex(self.n_components_, name="component")
         return pd.DataFrame(standardized.T, self.layout_.feature_index(), components)
 
-    def standardized_loadings(self) -> Array:
-        """Give the loadings of features and components that both have unit variance.
-
-        Returns
-        -------
-        array of shape (n_components, n_features)
-        """
-        self.require_fit()
-        return safe_divide(self.unit_loadings()[0], self._deviation())
+    def _standardized_loadings(self) -> Array:
+        """The loadings (L, D) of features and components that both have unit variance."""
+        self._require_fit()
+        return safe_divide(self._unit_loadings()[0], self._deviation())
 
     def rotate(self, method: str, normalize: bool = True, target: Any = None) -> Self:
         """Rotate the components towards simple structure, or towards a target. The fit to the data stays the same.
@@ -264,8 +238,8 @@ class Linear(Monitored, Decomposition):
         Parameters
         ----------
         method : str
-            "varimax", "quartimax", "bifactor" and "procrustes" keep the components uncorrelated. "promax" (that of R's
-            `stats::promax`, not psych's), "oblimin", "geomin" and "target" let them correlate.
+            {shared rotation_methods}
+            Promax is that of R's `stats::promax`, not psych's.
         normalize : bool, default True
             Kaiser's normalisation, which gives every feature the same say. psych and lavaan leave it out by default.
         target : array or DataFrame of shape (n_features, n_components)
@@ -277,12 +251,14 @@ class Linear(Monitored, Decomposition):
             A copy, with `rotation_`, `rotation_matrix_` and `factor_correlation_`. Its components are sorted by size,
             after a bifactor's general one, or else follow the target's.
         """
-        self.require_fit()
+        self._require_fit()
         aim = rotating.checked_aim(method, normalize, target, self.layout_, self.n_components_)
         rotated, notes = self._rotated(aim)
         for warning in as_warnings(notes, self.layout_):
             warnings.warn(warning, stacklevel=2)
         return copy.deepcopy(rotated)
+
+    rotate.__doc__ = with_shared_text(rotate.__doc__ or "")
 
     def _rotated(self, aim: Aim) -> tuple[Self, list[Note]]:
         unrotated = self._unrotated()
@@ -297,7 +273,7 @@ class Linear(Monitored, Decomposition):
             signs[np.any(np.nan_to_num(aim.target), axis=0)] = 1
         turn = turn * signs
         changes = self._loading_attributes(turn.T @ unrotated, np.linalg.inv(turn.T @ turn))
-        untargeted = {name: value for name, value in self.fitted_attributes().items() if name != "rotation_target_"}
+        untargeted = {name: value for name, value in self._fitted_attributes().items() if name != "rotation_target_"}
         changes |= {"rotation_matrix_": turn, **rotating.attributes_of(aim)}
         rotated = self._holding(untargeted)._with_components(changes)
         unconverged = Note(f"The {aim.name} rotation did not converge.", about_convergence=True)
@@ -330,16 +306,13 @@ class Linear(Monitored, Decomposition):
         """What rotated components are sorted by: the variance that each explains."""
         return shares(turn.T @ unrotated, np.linalg.inv(turn.T @ turn))
 
+    @abstractmethod
     def _unrotated(self) -> Array:
         """The canonical loadings (L, D)."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _loading_attributes(self, loadings: Array, covariance: Array) -> Fitted:
         """The attributes of components that have these loadings (L, D) and this covariance."""
-        raise NotImplementedError
-
-    def _factors(self) -> Factors:
-        raise NotImplementedError
 
     def _deviation(self) -> Array:
         """Each feature's deviation, in the model's units."""
@@ -350,7 +323,7 @@ class Linear(Monitored, Decomposition):
         return np.ones(self.n_features_in_)
 
     def _unit_loadings_of(self, covariance: Array) -> tuple[Array, Array]:
-        """`unit_loadings`, for components with this covariance."""
+        """`_unit_loadings`, for components with this covariance."""
         spread = np.sqrt(covariance.diagonal())[:, None]
         return self.components_ * spread, safe_divide(covariance @ self.components_ / spread, self._deviation())
 

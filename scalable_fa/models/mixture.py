@@ -25,15 +25,14 @@ from scalable_fa.engine.budget.sizes import MOST_FITS
 from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.checks import check_choice, check_count, check_uniqueness, climbing_of
 from scalable_fa.models.core.fit import Fitted, likelihood_attributes
-from scalable_fa.models.core.model import Model, RowFunction
+from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.likelihood import Generative
-from scalable_fa.models.results.patterns import decoded_layout
 from scalable_fa.solvers.mixture import MixtureProblem
 from scalable_fa.solvers.plan.costs import map_needs
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 
-class MixtureOfFactorAnalyzers(Generative, Model):
+class MixtureOfFactorAnalyzers(Generative):
     """A mixture of factor analysers: each row comes from one of several planes, which can follow a curved manifold.
 
     Starts are tried on a sample from across the data, and EM then runs over all of it from the best.
@@ -124,11 +123,11 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def problem(self) -> Problem:
+    def _check_parameters(self) -> None:
         check_count("n_clusters", self.n_clusters)
         check_count("n_components", self.n_components)
         check_count("n_init", self.n_init, MOST_FITS)
-        return super().problem()
+        super()._check_parameters()
 
     def _problem(self, stopping: Stopping) -> MixtureProblem:
         check_uniqueness(self.min_uniqueness)
@@ -189,7 +188,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         integer array or DataArray of shape (n_samples,)
             Lazy if `X` is. An empty row gets -1.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         return table.per_row(self._map(table, self._inference().clusters, (), np.int64), "cluster")
 
     def predict_proba(self, X: Any) -> Any:
@@ -205,7 +204,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         array or DataArray of shape (n_samples, n_clusters)
             Lazy if `X` is.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         probabilities = self._map(table, self._inference().probabilities, self.weights_.shape)
         return table.per_row(probabilities, "probability", "cluster", "1")
 
@@ -241,13 +240,13 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         array, DataArray or Dataset
             In the input's units; on the training input's grid if `Z` is labelled. Lazy if `Z` is.
         """
-        self.require_fit()
+        self._require_fit()
         if clusters is None and len(self.weights_) > 1:
             raise ValueError("Scores mean nothing without their clusters: pass clusters=model.predict(X).")
         decode = partial(_decode, self._factors(), Decoder(self._scaling(), self.mean_))
         components = (self.get_feature_names_out(), np.arange(self.n_components_))
         beside = 0 if clusters is None else clusters
-        layout = decoded_layout(self, whole=True)
+        layout = self._decoded_layout(whole=True)
         return rowwise.decode_scores(rowwise.open_scores(Z), layout, *components, decode, beside)
 
     @property
@@ -257,6 +256,12 @@ class MixtureOfFactorAnalyzers(Generative, Model):
         width = int(self.modelled_features().sum())
         planes = clusters * (width + loading_parameters(width, self.n_components_))
         return clusters - 1 + planes + NOISE_MODELS[self.noise].count(clusters, width)
+
+    def _means(self) -> Array:
+        return self.means_
+
+    def _start_parameters(self) -> list[Any]:
+        return [self.components_, self.noise_variance_, self.mean_, self.means_, self.weights_, self.scale_]
 
     def _needs(self) -> Needs:
         return map_needs(self.n_features_in_, self.n_components_, len(self.weights_))
@@ -292,7 +297,7 @@ class MixtureOfFactorAnalyzers(Generative, Model):
     def _reconstruction(self) -> RowFunction:
         return self._inference().reconstruct
 
-    def unit_loadings(self) -> tuple[Array, Array]:
+    def _unit_loadings(self) -> tuple[Array, Array]:
         deviation = np.sqrt((self.components_**2).sum(axis=1) + self.noise_variance_)
         return self.components_, safe_divide(self.components_, deviation[:, None])
 

@@ -19,14 +19,13 @@ from scalable_fa.models.core.fit import Fitted, gap_attributes
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.linear import Linear, shares
 from scalable_fa.models.mixins.components import Divisible
-from scalable_fa.models.mixins.likelihood import Density
 from scalable_fa.solvers.passes import Treatment
 from scalable_fa.solvers.pca import FORMS, Axes, PCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
 from scalable_fa.solvers.rank import Components
 
 
-class PCA(Density, Divisible, Linear):
+class PCA(Divisible, Linear):
     """Principal component analysis: the orthonormal directions of least squared reconstruction error.
 
     Data with scattered gaps is fitted through PPCA, whose likelihood `score` also uses.
@@ -114,8 +113,8 @@ class PCA(Density, Divisible, Linear):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def treatment(self, layout: Layout) -> Treatment:
-        return replace(super().treatment(layout), center=bool(self.center))
+    def _treatment(self, layout: Layout) -> Treatment:
+        return replace(super()._treatment(layout), center=bool(self.center))
 
     def _problem(self, stopping: Stopping) -> PCAProblem:
         if self.missing == "mean" and not self.center:
@@ -172,7 +171,7 @@ class PCA(Density, Divisible, Linear):
         North, Bell, Cahalan and Moeng (1982), Sampling errors in the estimation of empirical orthogonal functions,
         Mon. Weather Rev. 110.
         """
-        self.require_fit()
+        self._require_fit()
         if n_effective is not None and not n_effective > 0:
             raise ValueError(f"n_effective must be positive, not {n_effective!r}.")
         if self.is_rotated:
@@ -182,12 +181,12 @@ class PCA(Density, Divisible, Linear):
             )
         return self.explained_variance_ * np.sqrt(2 / (n_effective or self.n_samples_))
 
-    def unit_powers(self) -> dict[str, int]:
+    def _unit_powers(self) -> dict[str, int]:
         in_scores = not (self.whiten or self.is_rotated)
         return {"scores": int(in_scores), "components_": int(self.is_rotated), "singular_values_": 1}
 
     def _exported(self) -> Fitted:
-        return self.fitted_attributes() | ({} if self.is_rotated else {"eigenvalue_errors_": self.eigenvalue_errors()})
+        return self._fitted_attributes() | ({} if self.is_rotated else {"eigenvalue_errors_": self.eigenvalue_errors()})
 
     @property
     def n_parameters_(self) -> int:
@@ -205,13 +204,13 @@ class PCA(Density, Divisible, Linear):
     def _deviation(self) -> Array:
         return np.sqrt(self.feature_variance_ * self._unbiased)
 
-    def unit_loadings(self) -> tuple[Array, Array]:
+    def _unit_loadings(self) -> tuple[Array, Array]:
         return self._unit_loadings_of(self.prior_covariance_ if self.is_rotated else np.diag(self.explained_variance_))
 
     def _unrotated(self) -> Array:
         if self.is_rotated:
             return np.linalg.inv(self.rotation_matrix_).T @ self.components_
-        loadings = self.unit_loadings()[0][np.argsort(-self.explained_variance_, kind="stable")]
+        loadings = self._unit_loadings()[0][np.argsort(-self.explained_variance_, kind="stable")]
         return loadings * canonical_signs(loadings)[:, None]
 
     def _loading_attributes(self, loadings: Array, covariance: Array) -> Fitted:
@@ -232,7 +231,7 @@ class PCA(Density, Divisible, Linear):
         return Factors.single(*spectrum.isotropic())
 
     def _generator(self) -> tuple[Array, Array | float]:
-        rows = self.unit_loadings()[0] if self.whiten else self.components_
+        rows = self._unit_loadings()[0] if self.whiten else self.components_
         return rows[:, self.modelled_features()], 0.0
 
     def _scores(self, method: str | None) -> RowFunction:

@@ -15,13 +15,12 @@ from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.linear import shares
 from scalable_fa.models.mixins.components import Divisible
-from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.solvers.pca import PPCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
 from scalable_fa.solvers.rank import Components
 
 
-class PPCA(Generative, Divisible, FactorModel):
+class PPCA(Divisible, FactorModel):
     """Probabilistic PCA: x ~ N(mean, W W' + noise I), by maximum likelihood, with gaps marginalised.
 
     Parameters
@@ -121,9 +120,9 @@ class PPCA(Generative, Divisible, FactorModel):
         strengths = np.nansum(self.components_**2, axis=1)
         variances = strengths + self.noise_variance_
         noise = self.noise_variance_ + float(np.delete(strengths, chosen).sum()) / (width - len(chosen))
-        if len(drowned := chosen[variances[chosen] <= noise]):
+        if len(too_weak := chosen[variances[chosen] <= noise]):
             raise ValueError(
-                f"Component(s) {listing(drowned)} would be weaker than the noise, which takes in those that are left "
+                f"Component(s) {listing(too_weak)} would be weaker than the noise, which takes in those that are left "
                 "out. Keep the stronger ones too, or use PCA."
             )
         before = np.log(variances).sum() + (width - len(variances)) * np.log(self.noise_variance_)

@@ -1,41 +1,51 @@
-"""The estimators by name."""
+"""The one list of the estimators, from which come the package's exports, the accessor, `--model` and `load`.
+
+It imports none of them, so that the command line starts without SciPy, scikit-learn and Dask.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import importlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from scalable_fa.data.output.publication import PathLike
-from scalable_fa.models.core.model import Model
-from scalable_fa.models.factor_analysis import FactorAnalysis
-from scalable_fa.models.ica import ICA
-from scalable_fa.models.linear import Linear
-from scalable_fa.models.mixins.components import Decomposition
-from scalable_fa.models.mixins.likelihood import Density, Generative
-from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.models.paired.estimators import CCA, MCA, Paired
-from scalable_fa.models.pca import PCA
-from scalable_fa.models.ppca import PPCA
-from scalable_fa.models.storage import stores
+if TYPE_CHECKING:
+    from scalable_fa.data.output.publication import PathLike
 
-MODELS: dict[str, type[Model]] = {
-    "pca": PCA,
-    "ppca": PPCA,
-    "fa": FactorAnalysis,
-    "mfa": MixtureOfFactorAnalyzers,
-    "ica": ICA,
-}
-PAIRED_MODELS: dict[str, type[Paired]] = {"mca": MCA, "cca": CCA}  # of two fields
-# The class of the models that each command applies to.
-ABLE: dict[str, Any] = {
-    "transform": Model | Paired,
-    "regress": Decomposition | Paired,
-    "bootstrap": Linear,
-    "monitor": Linear,
-    "impute": Generative,
-    "score": Density,
-    "predict": MixtureOfFactorAnalyzers,
-    "remove": ICA,
-}
+
+@dataclass(frozen=True)
+class Entry:
+    """An estimator's names.
+
+    Attributes
+    ----------
+    module : where the class is, within `scalable_fa.models`
+    flag : its value of `--model`
+    method : its method of the `.fa` accessor
+    n_fields : how many inputs it is fitted to
+    """
+
+    class_name: str
+    module: str
+    flag: str
+    method: str
+    n_fields: int = 1
+
+    def load_class(self) -> Any:
+        """Import the estimator."""
+        return getattr(importlib.import_module(f"scalable_fa.models.{self.module}"), self.class_name)
+
+
+ESTIMATORS = (
+    Entry("PCA", "pca", flag="pca", method="pca"),
+    Entry("PPCA", "ppca", flag="ppca", method="ppca"),
+    Entry("FactorAnalysis", "factor_analysis", flag="fa", method="factor_analysis"),
+    Entry("MixtureOfFactorAnalyzers", "mixture", flag="mfa", method="mixture"),
+    Entry("ICA", "ica", flag="ica", method="ica"),
+    Entry("MCA", "paired.estimators", flag="mca", method="mca", n_fields=2),
+    Entry("CCA", "paired.estimators", flag="cca", method="cca", n_fields=2),
+)
+BY_FLAG = {entry.flag: entry for entry in ESTIMATORS}
 
 
 def load(path: PathLike, storage_options: dict[str, Any] | None = None) -> Any:
@@ -57,5 +67,18 @@ def load(path: PathLike, storage_options: dict[str, Any] | None = None) -> Any:
     ValueError
         If it is damaged, or was written by a newer release.
     """
-    classes: list[type] = [*MODELS.values(), *PAIRED_MODELS.values()]
-    return stores.load(path, {kind.__name__: kind for kind in classes}, storage_options)
+    from scalable_fa.models.storage import stores
+
+    stored = stores.load(path, storage_options)
+    entries = {entry.class_name: entry for entry in ESTIMATORS}
+    return entries[stored.model].load_class()._from_stored(stored)
+
+
+# BEGIN old names, until their callers have moved
+def __getattr__(name: str) -> Any:
+    if name != "MODELS":
+        raise AttributeError(name)
+    return {entry.flag: entry.load_class() for entry in ESTIMATORS if entry.n_fields == 1}
+
+
+# END old names

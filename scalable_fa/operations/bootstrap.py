@@ -75,9 +75,9 @@ def bootstrap(
     (3, 2, 4)
     """
     _check(model, X, n_resamples, block)
-    data = Input.of(*model.match_weighted(X, sample_weight))
+    data = Input.of(*model._match_weighted(X, sample_weight))
     # A resample's weights are frequencies, so sampling weights are given the scale that they had in the fit.
-    matrix = replace(data.table.matrix, weight_scale=model.fitted_attributes().get("weight_scale_", 1))
+    matrix = replace(data.table.matrix, weight_scale=model._fitted_attributes().get("weight_scale_", 1))
     data = replace(data, table=replace(data.table, matrix=matrix))
     held = 8 * (Tails.depth(n_resamples) + 12) * model.components_.size
     require_memory(held, f"Keeping the extremes of {n_resamples} resamples", "Ask for fewer, or keep fewer components")
@@ -99,7 +99,7 @@ def bootstrap(
 def _check(model: Any, X: Any, n_resamples: Any, block: Any) -> None:
     if not isinstance(model, Linear):
         raise TypeError(f"bootstrap takes a fitted PCA, PPCA or FactorAnalysis, not {type(model).__name__}.")
-    model.require_fit()
+    model._require_fit()
     if isinstance(X, Summary):
         raise TypeError("A Summary has no rows to resample. Pass the data itself.")
     check_count("n_resamples", n_resamples, MOST_RESAMPLES)
@@ -168,7 +168,7 @@ class _Aligner:
             )
         covariance = np.eye(len(loadings))
         if model.is_rotated:
-            aim = aim_of(model.fitted_attributes()).among(model.modelled_features())
+            aim = aim_of(model._fitted_attributes()).among(model.modelled_features())
             turn = find_rotation(safe_divide(loadings, resample.deviation).T, aim)[0]
             loadings = turn.T @ loadings
             covariance = np.linalg.inv(turn.T @ turn)
@@ -195,7 +195,7 @@ def _labelled(model: Linear, ratios: Array, components: Array) -> xr.Dataset:
     dims = ("quantile", "component")
     coords = {"quantile": list(QUANTILES), "component": np.arange(model.n_components_)}
     layout = model.layout_.avoiding({*dims, "components", "explained_variance_ratio"})
-    layout = described(layout, model.scale_, quantity_of("components_", model.unit_powers()))
+    layout = described(layout, model.scale_, quantity_of("components_", model._unit_powers()))
     maps = replace(layout, kind="dataset").label(components, dims)
     variables: dict[str, Any] = {
         f"components_{name}" if len(maps) > 1 else "components": item for name, item in maps.items()

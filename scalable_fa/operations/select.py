@@ -25,17 +25,16 @@ from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
-from scalable_fa.data.time.seasons import period_of
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget.sizes import MOST_FITS, listed
 from scalable_fa.engine.system.quiet import ignoring
 from scalable_fa.models.core.anomalies import scheme_for
 from scalable_fa.models.core.checks import check_choice, generator_of
-from scalable_fa.models.core.fit import Input, as_warnings
+from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins.likelihood import Density, Generative
 from scalable_fa.operations.validation import select_by_imputing
-from scalable_fa.solvers.first_pass.by_rows import Folds, survey
+from scalable_fa.solvers.first_pass.by_rows import Folds
 from scalable_fa.solvers.plan.routes import folds_route, spectral_forms
 from scalable_fa.solvers.rank import is_integer
 
@@ -185,14 +184,14 @@ def _is_thin(model: Any) -> bool:
 
 def _saturated(model: Any) -> bool:
     """With no more rows than features, the likelihood rises without bound as the components near the rank."""
-    summary = model.fitted_attributes().get("summary_")
+    summary = model._fitted_attributes().get("summary_")
     rows = summary.moments.size if summary else model.n_samples_
     return bool(rows <= model.modelled_features().sum() and 2 * model.n_components_ >= rows)
 
 
 def _candidate(model: Any, setting: dict[str, Any]) -> Any:
     candidate = clone(model).set_params(**setting)
-    candidate.problem()
+    candidate._check_parameters()
     return candidate
 
 
@@ -233,7 +232,7 @@ class _Splits:
         held_out = [candidate.fit(train[0], sample_weight=train[1]).likelihood(*test) for train, test in self.folds]
         candidate.fit(self.whole[0], sample_weight=self.whole[1])
         known = isinstance(candidate, Generative)
-        found = candidate.training_likelihood() if known else candidate.likelihood(*self.whole)
+        found = candidate._training_likelihood() if known else candidate.likelihood(*self.whole)
         row = {"log_likelihood": found.mean, "n_parameters": found.n_parameters, "aic": found.aic, "bic": found.bic}
         return row | _cross_validated(held_out) | {"converged": candidate.converged_}
 
@@ -248,20 +247,20 @@ def _cross_validated(held_out: list[Likelihood]) -> dict[str, float]:
 
 def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:
     """One summary for each fold, from one pass; None if the model, its anomalies, the budget or gaps rule that out."""
-    form = model.summary_form if isinstance(model, Linear) else None
+    form = model._summary_form if isinstance(model, Linear) else None
     if form is None or scheme_for(model) or "gram" not in spectral_forms(data.shape, 1):
         return None
     layout = data.table.layout
     try:
         with data.passes([folds_route(form, data.shape, folds.count)]) as passes:
-            parts = survey(passes, model.treatment(layout), folds=folds)
-            total = reduce(Moments.merge, parts)
+            parts = read_summaries(data.table, passes, model._treatment(layout), layout, folds)
+            total = reduce(Moments.merge, (part.moments for part in parts))
             total.check()
     except MemoryError:
         return None
     gaps = model.missing != "drop_features" and total.holes[total.count > 0].any()
-    if gaps or not all(part.size and (part.seen == total.seen).all() for part in parts):
+    if gaps or not all(part.moments.size and (part.moments.seen == total.seen).all() for part in parts):
         return None
     for warning in as_warnings(data.notes(), layout):
         warnings.warn(warning, stacklevel=4)
-    return [Summary(part, layout, passes.epsilon, period=period_of(data.table)) for part in parts]
+    return parts

@@ -10,11 +10,10 @@ import numpy as np
 
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
-from scalable_fa.data.time.seasons import period_of
 from scalable_fa.models.core.checks import POLICIES, WEIGHTINGS, check_choice
-from scalable_fa.models.core.fit import Input, as_warnings
+from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
 from scalable_fa.solvers.em.saturated import UNSETTLED, as_complete, saturated
-from scalable_fa.solvers.first_pass.by_rows import Treatment, survey
+from scalable_fa.solvers.first_pass.by_rows import Treatment
 from scalable_fa.solvers.passes import FirstPass
 from scalable_fa.solvers.plan.routes import summary_route
 
@@ -53,7 +52,8 @@ def summarize(
     with data.passes([summary_route(data.shape)], gaps_possible=missing == "marginalize") as passes:
         for warning in as_warnings(data.notes(), layout):
             warnings.warn(warning, stacklevel=2)
-        (moments,) = survey(passes, treatment)
+        (summary,) = read_summaries(data.table, passes, treatment, layout)
+        moments = summary.moments
         moments.check()
         notes = moments.notes(np.ones(layout.width, bool), passes.epsilon)
         holes = moments.holes[moments.count > 0]
@@ -66,5 +66,4 @@ def summarize(
             notes += [] if found.converged else [UNSETTLED]
     for warning in as_warnings(notes, layout):
         warnings.warn(warning, stacklevel=2)
-    summary = Summary(moments, layout, passes.epsilon, period=period_of(data.table))
-    return replace(summary, sampling=treatment.sampling, missing_share=missing_share)
+    return replace(summary, moments=moments, missing_share=missing_share)

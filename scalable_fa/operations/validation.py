@@ -101,7 +101,7 @@ class Errors:
     @classmethod
     def of(cls, model: Any, data: Input, hiding: Hiding) -> Errors:
         """One pass, in which a fitted model fills the entries that were hidden from it."""
-        weight, squares, histogram = model.reduce_imputed(data.table, partial(_errors, hiding)).terms
+        weight, squares, histogram = model._reduce_imputed(data.table, partial(_errors, hiding)).terms
         return cls(float(weight), float(squares), histogram)
 
     def __add__(self, other: Errors) -> Errors:

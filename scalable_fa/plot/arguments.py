@@ -9,16 +9,15 @@ import numpy as np
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.engine.budget.sizes import listed
-from scalable_fa.models.core.model import Model
-from scalable_fa.models.paired.estimators import Paired
+from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.solvers.rank import is_integer
 
 
-def check_model(model: Any, plot: str, kind: type | UnionType = Model | Paired, applies_to: str = "") -> None:
+def check_model(model: Any, plot: str, kind: type | UnionType = Estimator, applies_to: str = "") -> None:
     """Refuse anything but a fitted model of this kind."""
-    if not isinstance(model, Model | Paired):
+    if not isinstance(model, Estimator):
         raise TypeError(f"{plot} needs a fitted model, not {type(model).__name__}. sfa.load opens a saved one.")
-    model.require_fit()
+    model._require_fit()
     if not isinstance(model, kind):
         raise TypeError(f"{plot} does not apply to {type(model).__name__}, only to {applies_to}.")
 

@@ -53,7 +53,7 @@ def scree(model: Any, X: Any = None, *, n_effective: Any = None, sample_weight: 
     check_model(model, "scree", Decomposition | Paired, "PCA, PPCA, FactorAnalysis, ICA, MCA and CCA")
     if X is not None and n_effective is not None:
         raise ValueError("X and n_effective both set the number of independent samples. Give only one.")
-    shares, quantity = _strengths(model)
+    shares, quantity = model._strengths()
     errors = north_errors(model, independent_samples(model, X) if n_effective is None else n_effective)
     assessment = None
     if isinstance(model, FactorAnalysis):
@@ -69,7 +69,7 @@ def scree(model: Any, X: Any = None, *, n_effective: Any = None, sample_weight: 
         bars: dict[str, Any] = {"capsize": 3, "errorevery": -(-len(shares) // MOST_MARKERS)}
         ax.errorbar(numbers, shares, 100 * errors, fmt="none", color=INK, label="North's error", **bars)
         ax.legend(frameon=False, loc="upper right")
-    ax.set(xlabel=model.component_noun, ylabel=quantity)
+    ax.set(xlabel=model._component_noun, ylabel=quantity)
     ax.set_ylim(bottom=min(0, shares.min()))
     whole_ticks(ax.xaxis)
     return ax
@@ -90,15 +90,6 @@ def draw_eigenvalues(assessment: Assessment, ax: Any = None) -> Axes:
     ax.set_ylim(bottom=0)
     whole_ticks(ax.xaxis)
     return ax
-
-
-def _strengths(model: Any) -> tuple[Array, str]:
-    """What a scree plot shows of each component, and its name."""
-    if not isinstance(model, Paired):
-        return 100 * model.explained_variance_ratio_, "variance explained [%]"
-    if model.is_whitened:
-        return model.correlations_, "canonical correlation"
-    return 100 * model.squared_covariance_fraction_, "squared covariance [%]"
 
 
 def loadings(model: Any, components: Any = None, *, max_features: int = 40, ax: Any = None) -> Axes:

@@ -41,7 +41,7 @@ def paired_scores(
     check_model(model, "paired_scores", Paired, "MCA and CCA; use scores")
     chosen = choose(components, model.n_components_, 4)
     scores = [
-        labelled_scores(field, data) / field.score_deviations()
+        labelled_scores(field, data) / field._score_deviations()
         for field, data in zip(model.fields_, (X, Y), strict=True)
     ]
     axes = draw_series(model, _on_shared_samples(*scores), chosen, max_rows, ax, (INK, POSITIVE))

@@ -14,9 +14,8 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.models.core.checks import check_choice
-from scalable_fa.models.core.model import Model
+from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.plot.arguments import choose
 from scalable_fa.plot.canvas import grid_of_axes, may_resize
 from scalable_fa.plot.colours import Colouring
@@ -25,7 +24,7 @@ from scalable_fa.plot.geography import EASTWARD, NORTHWARD, map_dimensions, span
 from scalable_fa.plot.globe import has_projection
 from scalable_fa.plot.layers import MARKED
 from scalable_fa.plot.selection import MOST_VIEWS, SUBJECTS, Maps, feature_dims, gather, selected
-from scalable_fa.plot.text import component_label, literal, position_text
+from scalable_fa.plot.text import literal, position_text
 
 FLAT = 0.3  # the height over the width below which a map counts as flat
 Subject = dict[str, int]  # a position along "cluster", "component" or both
@@ -208,11 +207,11 @@ def _height_ratio(ax: Any) -> float | None:
 
 
 def _subject_label(source: Any, field: xr.DataArray, subject: Subject) -> str:
-    if not isinstance(source, Model | Paired):
+    if not isinstance(source, Estimator):
         return literal(", ".join(f"{dim} {position_text(field, dim, at)}" for dim, at in subject.items()))
     words = []
     if isinstance(source, MixtureOfFactorAnalyzers):
         words.append(f"cluster {subject['cluster']} ({source.weights_[subject['cluster']]:.0%} of rows)")
     if "component" in subject:
-        words.append(component_label(source, subject["component"]))
+        words.append(source._component_label(subject["component"]))
     return ", ".join(words)

@@ -13,19 +13,15 @@ from scalable_fa.data.cf.conventions import is_time, listing
 from scalable_fa.data.files.opener import open_data
 from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.locations import is_path
-from scalable_fa.models.core.model import Model
-from scalable_fa.models.paired.estimators import Paired
-from scalable_fa.plot.text import component_label, literal, position_text
+from scalable_fa.models.core.estimator import Estimator, fields_of
+from scalable_fa.plot.text import literal, position_text
 
 
 def labelled_scores(source: Any, X: Any, method: str | None = None) -> xr.DataArray:
     """Scores with time as the last sample dimension and the components after it, lazy if they came so."""
-    if isinstance(source, Paired):  # whose `transform` of one input scores the first field
-        source.require_fit()
-        source = source.fields_[0]
-    if isinstance(source, Model) == (X is None):
+    if isinstance(source, Estimator) == (X is None):
         raise TypeError("Pass a fitted model and the data to score, or only the result of transform.")
-    given = source if X is None else source.transform(X, method=method)
+    given = source if X is None else fields_of(source)[0].transform(X, method=method)
     scores = _as_labelled(open_data(given) if is_path(given) else given)
     if scores.ndim < 2 or not scores.size:
         raise ValueError(f"There are no rows to draw: the scores have shape {scores.shape}.")
@@ -74,8 +70,8 @@ def columns(scores: xr.DataArray, chosen: list[int]) -> Any:
 
 def score_label(source: Any, scores: xr.DataArray, column: int) -> str:
     """A column's name. Scores that were cut down to some components keep those components' numbers."""
-    if isinstance(source, Model | Paired):
-        return component_label(source, column)
+    if isinstance(source, Estimator):
+        return source._component_label(column)
     dim = scores.dims[-1]
     return literal(f"{dim} {position_text(scores, dim, column)}")
 

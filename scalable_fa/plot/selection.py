@@ -15,8 +15,8 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.data.align.axes import axis_of
 from scalable_fa.data.pairs import FIELD_NAMES
 from scalable_fa.models.core.checks import check_choice
+from scalable_fa.models.core.estimator import Estimator, fields_of
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.layers import MARKED
 from scalable_fa.plot.text import literal, shorten
@@ -49,7 +49,7 @@ def gather(source: Any, kind: str | None, variables: Any, stipple: Any, signific
     """The chosen variables' patterns. Those to be stippled have the coordinate `MARKED`."""
     if not 0 < significance < 1:
         raise ValueError(f"significance must lie between 0 and 1, not {significance!r}.")
-    if isinstance(source, Paired):
+    if isinstance(source, Estimator) and len(fields_of(source)) > 1:
         return _of_both_fields(source, kind, variables, stipple, significance)
     title: str | None = None
     if not isinstance(source, xr.DataArray | xr.Dataset):
@@ -76,19 +76,20 @@ def feature_dims(field: xr.DataArray) -> list[Hashable]:
     return [dim for dim in field.dims if dim not in NOT_FEATURES]
 
 
-def _of_both_fields(model: Paired, kind: str | None, variables: Any, stipple: Any, significance: float) -> list[Maps]:
+def _of_both_fields(
+    model: Estimator, kind: str | None, variables: Any, stipple: Any, significance: float
+) -> list[Maps]:
     """The first field's patterns and then the second's, each with the field's letter before its name."""
-    model.require_fit()
     if not (stipple is None or stipple is False or (isinstance(stipple, tuple | list) and len(stipple) == 2)):
         raise TypeError("With two fields, stipple must be a pair, of which either may be None.")
-    held = [[item.name for item in field.layout_.fields] for field in model.fields_]
+    held = [[item.name for item in field.layout_.fields] for field in fields_of(model)]
     wanted = None if variables is None else np.ravel(variables).tolist()
     if wanted is not None and not (wanted and set(wanted) <= {*held[0], *held[1]}):
         raise ValueError(
             f"The fields do not have the variables {listing(wanted)}. They have: {listing(held[0] + held[1])}."
         )
     maps = []
-    for letter, field, names, marks in zip(FIELD_NAMES, model.fields_, held, stipple or (None, None), strict=True):
+    for letter, field, names, marks in zip(FIELD_NAMES, fields_of(model), held, stipple or (None, None), strict=True):
         own = wanted and [name for name in wanted if name in names]
         if own == []:
             continue

@@ -9,8 +9,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from scalable_fa.models.mixins.components import Decomposition
-from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.plot.canvas import require
 
 
@@ -45,12 +43,3 @@ def axis_label(array: xr.DataArray, name: Any) -> str:
     """A dimension or coordinate, with its units."""
     units = array[name].attrs.get("units") if name in array.coords else None
     return f"{literal(name)} [{literal(units, 24)}]" if units else literal(name)
-
-
-def component_label(model: Any, component: int) -> str:
-    """Such as `component 0 (49.0%)`. A mixture's have no share of the variance."""
-    name = f"{model.component_noun} {component}"
-    if isinstance(model, Paired):
-        share = "" if model.is_whitened else f"SCF {model.squared_covariance_fraction_[component]:.1%}, "
-        return f"{name} ({share}r = {model.correlations_[component]:.2f})"
-    return f"{name} ({model.explained_variance_ratio_[component]:.1%})" if isinstance(model, Decomposition) else name

@@ -278,3 +278,56 @@ def test_keep_flip_and_regress():
     for found, scores in zip(changed.transform(X, Y), model.transform(X, Y), strict=True):
         assert_allclose(found, scores[:, [2, 0]] * [-1, 1])
     assert_allclose(changed.regress(SEA, AIR).correlation, changed.patterns("heterogeneous")[1])
+
+
+def survey_fields():
+    """Two tables with a shared factor, and a weight for each row."""
+    rng = np.random.default_rng(5)
+    shared = rng.normal(size=(80, 2))
+    first = pd.DataFrame(shared @ rng.normal(size=(2, 5)) + rng.normal(size=(80, 5)), columns=list("abcde"))
+    second = pd.DataFrame(shared @ rng.normal(size=(2, 4)) + rng.normal(size=(80, 4)), columns=list("pqrs"))
+    return first, second, rng.uniform(100, 900, 80)
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram", "krylov"])
+def test_sampling_weights_of_two_fields_have_no_scale(solver, tmp_path):
+    first, second, weights = survey_fields()
+    model = sfa.MCA(2, solver=solver, weighting="sampling").fit(first, second, weights)
+    cross = np.cov(first.T, second.T, aweights=weights)[:5, 5:]
+    assert_allclose(model.singular_values_, np.linalg.svd(cross)[1][:2], rtol=1e-6)
+    assert model.n_samples_ == pytest.approx(weights.sum() ** 2 / (weights**2).sum())
+    sfa.CCA(2, solver=solver, weighting="sampling").fit(first, second, weights / 1e6).save(tmp_path / "model")
+    loaded = sfa.load(tmp_path / "model")
+    assert loaded.weighting == "sampling"
+    assert loaded.n_samples_ == pytest.approx(model.n_samples_)
+    assert_allclose(loaded.correlations_, sfa.CCA(2).fit(first, second, weights).correlations_, rtol=1e-6)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_weights_of_two_fields_may_be_a_column(stored, tmp_path):
+    first, second, weights = survey_fields()
+    expected = sfa.MCA(2).fit(first, second, weights)
+    table = first.assign(weight=weights)
+    if stored:
+        table.to_csv(tmp_path / "first.csv", index=False)
+        table = tmp_path / "first.csv"
+    model = sfa.MCA(2)
+    scores = model.fit_transform(table, second, sample_weight="weight")[0]
+    assert_allclose(scores, expected.transform(first), atol=1e-8)
+    assert_allclose(model.fit(table, second, "weight").transform(table), scores, atol=1e-8)
+    assert_allclose(model.singular_values_, expected.singular_values_)
+
+
+def test_set_output_gives_a_table_for_each_field():
+    first, second, _ = survey_fields()
+    second.index += 100
+    plain = sfa.CCA(2).fit(first.values, second.values)
+    model = clone(sfa.CCA(2).set_output(transform="pandas")).fit(first.values, second.values)
+    for scores, field, values in zip(
+        model.transform(first, second), (first, second), plain.transform(first, second), strict=True
+    ):
+        pd.testing.assert_frame_equal(scores, pd.DataFrame(values, field.index, model.get_feature_names_out()))
+    alone = model.keep(1).transform(Y=second)
+    assert list(alone.columns) == ["cca0"]
+    assert_allclose(model.inverse_transform(Y=alone), plain.keep(1).inverse_transform(Y=alone.values))
+    assert isinstance(model.set_output(transform="default").transform(first), np.ndarray)

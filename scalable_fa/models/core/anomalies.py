@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from scalable_fa.data.time.seasons import HARMONIC, ONE_GROUP, Scheme
 from scalable_fa.data.time.times import Period, written_time
 from scalable_fa.solvers.passes import FirstPass
 from scalable_fa.solvers.rank import is_integer
-
-if TYPE_CHECKING:
-    from scalable_fa.models.core.model import Model
 
 MOST_DEGREE = 6  # beyond it, powers of time are too alike for their normal equations
 NOTHING_REMOVED = dict.fromkeys(("anomalies_", "climatology_", "trend_"))
@@ -83,7 +80,7 @@ def _powers_about(origin: float, scheme: Scheme, coefficients: Array) -> Array:
     return change @ coefficients
 
 
-def as_anomalies(model: Model, table: Table) -> Table:
+def as_anomalies(model: Any, table: Table) -> Table:
     """A table in the model's order of features, whose panels have the model's climatology and trend taken from them."""
     described = model.anomalies_
     if described is None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.rotation.methods import ROTATIONS
 from scalable_fa.algebra.statistics.dimension import RULES
 from scalable_fa.engine.budget.sizes import MOST_FITS
 from scalable_fa.solvers.problem import Climbing
@@ -17,6 +18,7 @@ from scalable_fa.solvers.rank import is_integer
 
 POLICIES = ("marginalize", "drop_rows", "drop_features", "mean", "raise")
 WEIGHTINGS = ("frequency", "sampling")
+WITHOUT_TARGET = [name for name, method in ROTATIONS.items() if not method.needs_target]  # for `rotation=`
 
 
 def check_choice(name: str, value: Any, valid: Collection[Any]) -> None:

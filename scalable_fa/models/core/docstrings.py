@@ -4,8 +4,20 @@ from __future__ import annotations
 
 import re
 import textwrap
+from collections.abc import Iterable
+
+from scalable_fa.algebra.rotation.methods import ROTATIONS
+from scalable_fa.models.core.checks import WITHOUT_TARGET
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
 
 SHARED = {
+    "shared rotation_methods": f"""\
+These keep the components uncorrelated: {_quoted(name for name in ROTATIONS if not ROTATIONS[name].oblique)}.
+These let them correlate: {_quoted(name for name in ROTATIONS if ROTATIONS[name].oblique)}.""",
     "shared parameters": """\
 climatology : str, optional
     A seasonal cycle to remove: a mean for each "month", "season", "dayofyear" or "hour", or for each value of a
@@ -31,8 +43,8 @@ max_iter : int, default 1000
     A fit that stops here warns with `ConvergenceWarning`.
 random_state : int, NumPy generator or None, default 0
     The seed. Fits repeat by default.""",
-    "shared rotation": """\
-rotation : None, "varimax", "quartimax", "promax", "oblimin", "geomin" or "bifactor"
+    "shared rotation": f"""\
+rotation : None, {_quoted(WITHOUT_TARGET)}
     Applied after the fit, as `rotate` would.
 normalize_rotation : bool, default True
     Whether that rotation uses Kaiser's normalisation. psych and lavaan leave it out by default.""",
@@ -68,7 +80,7 @@ standardize, dim, feature_weights
 missing : "drop_rows", "drop_features", "mean" or "raise"
     What to do about scattered gaps. By default a sample with a gap is left out of both fields, with a warning. So is
     one that is empty in either field, and a feature that is wholly missing is skipped, unless this is "raise".
-tol, max_iter, random_state
+weighting, tol, max_iter, random_state
     As for `PCA`.""",
     "shared pair_attributes": """\
 squared_covariance_fraction_ : array of shape (n_components,)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,7 +18,9 @@ from scalable_fa.algebra.rows.panel import BadValueError
 from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
+from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims, Table, open_table
+from scalable_fa.data.time.seasons import period_of
 from scalable_fa.data.time.times import Period
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.blocks import Tally
@@ -28,13 +30,14 @@ from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.models.core import anomalies
 from scalable_fa.models.core.checks import check_limit, generator_of
-from scalable_fa.solvers.first_pass.by_rows import Treatment
+from scalable_fa.solvers.first_pass.by_rows import Folds, Treatment, survey
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.choice import Setting, choose
 from scalable_fa.solvers.plan.routes import Route, Shape, for_anomalies, for_mean_filling
 from scalable_fa.solvers.problem import Problem, Solution
 
 Fitted: TypeAlias = dict[str, Any]  # fitted attributes by name
+Saving: TypeAlias = AbstractContextManager[Checkpoint]  # a checkpoint that is not open yet
 
 ONE_BLAS_THREAD_TO = 512  # features; on small matrices, NumPy's and SciPy's thread pools only get in each other's way
 DOMINANT_SHARE = 0.95  # of the total variance
@@ -73,7 +76,7 @@ class Input:
         self,
         routes: list[Route],
         random_state: Any = 0,
-        saving: AbstractContextManager[Checkpoint] | None = None,
+        saving: Saving | None = None,
         layout: Layout | None = None,
         gaps_possible: bool = False,
     ) -> Iterator[Passes]:
@@ -102,6 +105,48 @@ class Input:
                 yield passes
             finally:
                 passes.let_go()
+
+
+@dataclass(frozen=True)
+class Posed:
+    """A fit that is ready to run: its parameters are checked and its input is open.
+
+    Attributes
+    ----------
+    period : that of the rows, if they have times
+    start_from : a fitted model to start from, or None
+    """
+
+    data: Input
+    problem: Problem
+    routes: list[Route]
+    treatment: Treatment
+    period: Period | None
+    start_from: Any
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A finished fit, before the model takes it on. `layout` names the features that the `notes` give by number."""
+
+    fitted: Fitted
+    notes: list[Note]
+    layout: Layout
+    passes: int
+
+
+def read_summaries(
+    table: Table, passes: Passes, treatment: Treatment, layout: Layout, folds: Folds | None = None
+) -> list[Summary]:
+    """Make one pass to the summary of a table's rows, or to one for each fold. `layout` labels their features."""
+    period = period_of(table)
+    design = treatment.design
+    summaries = []
+    for found in survey(passes, treatment, folds=folds):
+        moments = found if design is None else found.raw()
+        summary = Summary(moments, layout, passes.epsilon, period=period, sampling=treatment.sampling)
+        summaries.append(summary if design is None else replace(summary, scheme=design.scheme, regressed=found))
+    return summaries
 
 
 def routes_for(problem: Problem, shape: Shape, missing: str, design: Design | None = None) -> list[Route]:

@@ -1,20 +1,19 @@
-"""`Model`: how every estimator is fitted, and what every fitted one does."""
+"""`Model`: an estimator of one field."""
 
 from __future__ import annotations
 
-import copy
 import warnings
-from collections.abc import Callable, Collection
+from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.exceptions import NotFittedError
+from sklearn.base import ClassNamePrefixFeaturesOutMixin
 
-from scalable_fa.algebra.latent.inference import Decoder, weighted_total
+from scalable_fa.algebra.latent.inference import weighted_total
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
@@ -22,50 +21,32 @@ from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publication import PathLike
-from scalable_fa.data.summary import Summary, doubts_about_units
+from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims, Table, match_table
 from scalable_fa.data.time.times import Period, find_times, time_lag
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.models.core import anomalies, checks, fit, rowwise
-from scalable_fa.models.core.docstrings import with_shared_text
-from scalable_fa.models.core.fit import Fitted, Input
+from scalable_fa.models.core.estimator import Estimator
+from scalable_fa.models.core.fit import Fitted, Input, Outcome, Posed, Saving
 from scalable_fa.models.core.memo import remembered
-from scalable_fa.models.results import patterns, quantities, sheets
-from scalable_fa.models.results.description import Description, Sheet
+from scalable_fa.models.results import quantities
 from scalable_fa.models.storage import stores
-from scalable_fa.models.storage.identity import open_checkpoint
+from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.solvers.first_pass.by_rows import Treatment
 from scalable_fa.solvers.passes import FirstPass
 from scalable_fa.solvers.plan.costs import map_needs
-from scalable_fa.solvers.problem import Given, Problem, Solution, Stopping
-from scalable_fa.solvers.rank import Components, serial_notes
+from scalable_fa.solvers.problem import Problem, Solution, Stopping
+from scalable_fa.solvers.rank import serial_notes
 
 RowFunction = Callable[[Panel], Array]
 
 
-class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """The base of the estimators. The attributes that end in an underscore are the whole of a fitted model's state.
+class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
+    """An estimator of one field. A subclass poses its `_problem`, and turns the solution into `_attributes`."""
 
-    A subclass poses its `_problem`, and turns the solution into `_attributes`. To be used, it gives `_scores`,
-    `_generator` and `unit_loadings`.
-    """
-
-    component_noun: ClassVar[str] = "component"
-    keeps_summary: ClassVar[bool] = False
-    _choices: ClassVar[dict[str, Collection[Any]]] = {}
-
-    n_components: Components
-    climatology: str | None
-    detrend: bool | int
     standardize: bool | str
     dim: Dims
-    feature_weights: Any
-    missing: str
-    weighting: str = "frequency"
-    tol: float | None
-    max_iter: int
-    random_state: Any
 
     layout_: Layout
     mean_: Array
@@ -77,15 +58,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     feature_weights_: Array
     feature_variance_: Array
     components_: Array
-    n_components_: int
     n_features_in_: int
-    n_samples_: float
-    converged_: bool
-    warnings_: list[str]
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls.__doc__ = cls.__doc__ and with_shared_text(cls.__doc__)
 
     # Fitting
 
@@ -117,76 +90,62 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         -------
         self
         """
-        problem = self.problem()
+        problem = self._checked_problem()
         if isinstance(X, Summary):
-            return self._publish(*self._fit_summary(problem, X, sample_weight), X.layout, passes=0)
+            return self._publish(Outcome(*self._fit_summary(problem, X, sample_weight), X.layout, passes=0))
+        if start_from is not None:
+            self._check_start(start_from)
         data = Input.open(X, self.dim, sample_weight)
-        layout = data.table.layout
         design = anomalies.design_for(self, data.table)
         routes = fit.routes_for(problem, data.shape, self.missing, design)
         times = find_times(data.table)
+        treatment = replace(self._treatment(data.table.layout), design=design, lag=time_lag(data.table, times))
         period = times.period() if times else None
-        treatment = replace(self.treatment(layout), design=design, lag=time_lag(data.table, times))
-        saving = None
-        if checkpoint is not None:
-            saving = open_checkpoint(checkpoint, self, data.table, treatment.weights, design, start_from)
-        gaps_possible = bool(problem.gap_routes(data.shape, self.missing))
-        with data.passes(routes, self.random_state, saving, gaps_possible=gaps_possible) as passes:
+        return self._fit(Posed(data, problem, routes, treatment, period, start_from), checkpoint)
+
+    def _solve(self, posed: Posed, saving: Saving | None) -> Outcome:
+        data = posed.data
+        layout = data.table.layout
+        treatment = posed.treatment
+        gaps_possible = bool(posed.problem.gap_routes(data.shape, self.missing))
+        with data.passes(posed.routes, self.random_state, saving, gaps_possible=gaps_possible) as passes:
             store_notes = data.notes()
-            problem = self._with_start(problem, data.table, start_from)
+            problem = self._with_start(posed.problem, data.table, posed.start_from)
             first = FirstPass.of_rows(passes, treatment, problem.rider(passes, treatment.lag))
-            fitted, notes = self._results(problem, problem.solve(first, passes), layout, period)
-        return self._publish(fitted, [*store_notes, *notes], layout, passes.count)
+            fitted, notes = self._results(problem, problem.solve(first, passes), layout, posed.period)
+        return Outcome(fitted, [*store_notes, *notes], layout, passes.count)
 
-    def problem(self) -> Problem:
-        """Check the parameters, and pose them to the solvers.
-
-        Returns
-        -------
-        Problem
-            The settings as plain numbers, with the routes that a fit can take.
-        """
+    def _check_parameters(self) -> None:
         checks.check_components(self.n_components)
-        for name, valid in {"missing": checks.POLICIES, "weighting": checks.WEIGHTINGS, **self._choices}.items():
-            checks.check_choice(name, getattr(self, name), valid)
-        checks.check_count("max_iter", self.max_iter)
-        checks.check_tolerance(self.tol)
-        anomalies.scheme_for(self)
+        super()._check_parameters()
+        self._problem(Stopping(self.tol, self.max_iter))  # which checks those that only this kind of model has
+
+    def _checked_problem(self) -> Problem:
+        """The parameters as the solvers take them."""
+        self._check_parameters()
         return self._problem(Stopping(self.tol, self.max_iter))
 
-    def treatment(self, layout: Layout) -> Treatment:
-        """Work out what the parameters ask to have done to each feature of an input.
-
-        Parameters
-        ----------
-        layout : Layout
-            The input's features and their labels.
-
-        Returns
-        -------
-        Treatment
-            Each feature's weight and scale group, and the policy for gaps.
-        """
+    def _treatment(self, layout: Layout) -> Treatment:
+        """Each feature's weight and scale group, and the policy for gaps, for an input with this layout."""
         weights = feature_weights(layout, self.feature_weights)
         groups = scale_groups(layout, self.standardize)
         return Treatment(weights, groups, self.missing, sampling=self.weighting == "sampling")
 
+    @abstractmethod
     def _problem(self, stopping: Stopping) -> Problem:
         """Check the model's own parameters, and pose its problem."""
-        raise NotImplementedError
 
-    def _with_start(self, problem: Problem, table: Table, start_from: Any) -> Problem:
-        """The problem with any start that the user gave, matched to the input by label."""
-        if start_from is None:
-            return problem
-        return replace(problem, climbing=replace(problem.climbing, given=self._given(start_from, table.layout)))
-
-    def _given(self, start_from: Any, layout: Layout) -> Given:
+    def _check_start(self, start_from: Any) -> None:
+        """Refuse a `start_from` that this model cannot start from."""
         raise TypeError(f"{type(self).__name__} takes no start_from. PPCA, FactorAnalysis and mixtures do.")
 
+    def _with_start(self, problem: Problem, table: Table, start_from: Any) -> Problem:
+        """The problem with any initial model that the user gave, matched to the input by label."""
+        return problem
+
+    @abstractmethod
     def _attributes(self, solution: Solution[Any]) -> tuple[Fitted, list[Note]]:
         """The model's own fitted attributes and notes. `self` is a draft that has the attributes common to all."""
-        raise NotImplementedError
 
     def _derived(self) -> Fitted:
         """The attributes that follow from the others. They are worked out again whenever the components change."""
@@ -221,58 +180,12 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             return ()
         return serial_notes(self._scores(None)(first.ridden), first.ridden.index, first.treatment.lag)
 
-    def _holding(self, fitted: Fitted) -> Self:
-        """A model with these parameters and those fitted attributes."""
-        for name, value in fitted.items():
-            if isinstance(value, np.ndarray) and name not in quantities.QUANTITIES:
-                raise TypeError(f"The fitted array {name} needs a row in QUANTITIES, in models/results/quantities.py.")
-        model = copy.copy(self)
-        model.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | fitted
-        return model
-
-    def _publish(self, fitted: Fitted, notes: list[Note], layout: Layout, passes: int) -> Self:
-        """Take on a finished fit in one step, and then warn."""
-        found = fit.as_warnings(notes, layout)
-        record = {"n_passes_": passes, "warnings_": [str(warning) for warning in found]}
-        self.__dict__ = self._holding(fitted | record).__dict__
-        for warning in found:
-            warnings.warn(warning, stacklevel=3)
-        return self
-
     # The fitted state
-
-    def fitted_attributes(self) -> Fitted:
-        """Everything that the fit found.
-
-        Returns
-        -------
-        dict
-            The attributes that end in an underscore, by name. It is empty before a fit.
-        """
-        return {name: value for name, value in vars(self).items() if name.endswith("_")}
-
-    @property
-    def is_fitted(self) -> bool:
-        """Whether the model has components."""
-        return "components_" in vars(self)
 
     @property
     def is_rotated(self) -> bool:
         """Whether the components have been rotated to simple structure."""
         return "rotation_" in vars(self)
-
-    def require_fit(self) -> None:
-        """Insist that the model is fitted.
-
-        Raises
-        ------
-        sklearn.exceptions.NotFittedError
-            If it is not.
-        """
-        if not self.is_fitted:
-            raise NotFittedError(
-                f"This {type(self).__name__} is not fitted yet. Call fit first, or load a saved model."
-            )
 
     def modelled_features(self) -> Array:
         """Tell which features the model describes.
@@ -284,25 +197,16 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """
         return ~np.isnan(self.mean_)
 
-    def unit_loadings(self) -> tuple[Array, Array]:
-        """Describe the components as if each had unit variance.
+    @abstractmethod
+    def _unit_loadings(self) -> tuple[Array, Array]:
+        """The loadings of unit-variance components, in the model's units, and their correlations with the features.
 
-        Returns
-        -------
-        loadings : array of shape (n_components, n_features)
-            In the model's units. A mixture has one such array for each cluster.
-        correlations : array of the same shape
-            Between each component and each feature.
+        Both have the shape of `components_`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def _scores(self, method: str | None) -> RowFunction:
         """The function from a panel to its scores."""
-        raise NotImplementedError
-
-    def _generator(self) -> tuple[Array, Array | float]:
-        """The matrix (L, D) and offset (D) that map scores to the modelled features, in the model's units."""
-        raise NotImplementedError
 
     def _scaling(self) -> Scaling:
         columns = np.flatnonzero(self.modelled_features())
@@ -311,40 +215,23 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     # Using a fit
 
-    def match_input(self, X: Any) -> Table:
-        """Open new data and match its features to the model's, by label where both have them. No rows are read.
-
-        Parameters
-        ----------
-        X : array, DataFrame, xarray object or path
-
-        Returns
-        -------
-        Table
-            The data, with its columns in the model's order. If the model is of anomalies, kernels see those.
-        """
-        self.require_fit()
+    def _match_input(self, X: Any) -> Table:
+        """Open new data with its columns in the model's order, and as anomalies if the model is of those."""
+        self._require_fit()
         table = match_table(X, self.layout_, type(self).__name__, self.dim)
-        for text in (*table.doubts, *doubts_about(table), *doubts_about_units(vars(self).get("summary_"))):
+        for text in (*table.doubts, *doubts_about(table), *self._doubts_about_new_data()):
             warnings.warn(text, stacklevel=3)
         return anomalies.as_anomalies(self, table)
 
-    def match_weighted(self, X: Any, sample_weight: Any) -> tuple[Table, Any]:
-        """Do as `match_input` does, for data whose weights may be one of its columns.
+    def _doubts_about_new_data(self) -> list[str]:
+        """What the model assumes of any data that it is given."""
+        return []
 
-        Parameters
-        ----------
-        X : array, DataFrame, xarray object or path
-        sample_weight : array with one value for each sample, a column's name, or None
-
-        Returns
-        -------
-        table : Table
-        weights : their values, or None
-        """
-        self.require_fit()
+    def _match_weighted(self, X: Any, sample_weight: Any) -> tuple[Table, Any]:
+        """`_match_input`, and the weights, which may be one of the columns."""
+        self._require_fit()
         X, weights = parted_from_weights(X, sample_weight, self.layout_)
-        return self.match_input(X), weights
+        return self._match_input(X), weights
 
     def fit_transform(
         self, X: Any, y: None = None, sample_weight: Any = None, *, checkpoint: PathLike | None = None
@@ -386,44 +273,17 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         array or DataArray of shape (n_samples, n_components)
             Labelled if `X` is, and lazy if it is. A row that is left out for its gaps is NaN.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         scores = remembered(self, repr(method), partial(self._scores, method))
         values = rowwise.map_rows(table, scores, (self.n_components_,), self._scores_needs())
         if table.labels is None:
             return values
-        units = quantities.model_units(self.scale_, self.layout_.fields, self.unit_powers().get("scores"))
+        units = quantities.model_units(self.scale_, self.layout_.fields, self._unit_powers().get("scores"))
         return table.per_row(values, "scores", "component", units)
 
+    @abstractmethod
     def inverse_transform(self, Z: Any) -> Any:
-        """Map scores back to features.
-
-        Parameters
-        ----------
-        Z : array, DataArray or path, of shape (n_samples, n_components)
-            Scores, as `transform` gives them. If they are labelled with only some components, as
-            `scores.sel(component=[0, 2])` is, the result is the mean plus the part of those.
-
-        Returns
-        -------
-        array, DataArray or Dataset
-            In the input's units; on the training input's grid if `Z` is labelled. Lazy if `Z` is. A model with a
-            climatology or a trend gives anomalies.
-        """
-        self.require_fit()
-        scores = rowwise.open_scores(Z)
-        names = self.get_feature_names_out()
-        given = rowwise.labelled_components(scores, names)
-        matrix, offset = self._generator()
-        offset = offset + np.delete(self._mean_scores(), given) @ np.delete(matrix, given, axis=0)
-        decoder = Decoder(self._scaling(), self.mean_)
-        layout = patterns.decoded_layout(self, whole=len(given) == len(names))
-        return rowwise.decode_scores(
-            scores, layout, names, given, lambda panel: decoder(panel.values @ matrix[given] + offset)
-        )
-
-    def _mean_scores(self) -> Array:
-        """The scores of the mean row."""
-        return np.zeros(self.n_components_)
+        """Map scores back to features."""
 
     def reconstruct(self, X: Any) -> Any:
         """Give the part of the data that the model explains.
@@ -438,7 +298,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         array, DataArray or Dataset
             Shaped and labelled like `X`, in its units, and lazy if it is. Any climatology and trend are added back.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         return table.like_input(self._map(*rowwise.restoring(table, self._reconstruction()), (self.n_features_in_,)))
 
     def reconstruction_error(self, X: Any, per_row: bool = False) -> Any:
@@ -455,18 +315,16 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         -------
         float; or with `per_row` an array or DataArray of shape (n_samples,), lazy if `X` is
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         squared = partial(rowwise.squared_error, self._reconstruction())
         if per_row:
             return table.per_row(self._map(table, partial(rowwise.row_means, squared), ()), "reconstruction_error")
         total, count = self._total(table, squared)
         return total / count
 
+    @abstractmethod
     def _reconstruction(self) -> RowFunction:
-        scores = self._scores(None)
-        matrix, offset = self._generator()
-        decoder = Decoder(self._scaling(), self.mean_)
-        return lambda panel: decoder(scores(panel) @ matrix + offset)
+        """The function from a panel to the part of it that the model explains, in the input's units."""
 
     def _needs(self) -> Needs:
         return map_needs(self.n_features_in_, self.n_components_)
@@ -491,26 +349,6 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     # Results
 
-    def summary(self, *, cutoff: float = 0.1) -> Description:
-        """Describe the fitted model, as `scalable-fa info` does.
-
-        Parameters
-        ----------
-        cutoff : float, default 0.1
-            Smaller loadings are left blank in the text.
-
-        Returns
-        -------
-        str
-            A notebook shows it as tables.
-        """
-        self.require_fit()
-        return sheets.described(self, self._sheets(), cutoff)
-
-    def _sheets(self) -> list[Sheet]:
-        """The tables that follow the overview."""
-        return []
-
     def patterns(self, kind: str = "component") -> xr.DataArray | xr.Dataset:
         """Give the components on the training input's grid.
 
@@ -527,27 +365,46 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             With the dimension `component`, except for a mean, and for a mixture `cluster`, before those of the
             features. Each has a `long_name`, and `units` where they are known.
         """
-        self.require_fit()
-        return patterns.of_kind(self, kind)
+        self._require_fit()
+        checks.check_choice("kind", kind, ("component", "regression", "correlation", "mean"))
+        layout = self.layout_
+        if kind == "mean":
+            means = self._means()
+            title = "mean of {}" if self.anomalies_ is None else "mean anomaly of {}"
+            return quantities.label_numbered(layout.described(title), means, ("cluster",) * (means.ndim - 1))
+        if kind == "component":
+            powers = self._unit_powers()
+            power = powers.get("patterns", powers.get("components_"))
+            quantity = replace(quantities.QUANTITIES["components_"], power=power)
+            layout = quantities.described(layout, self.scale_, quantity)
+            return quantities.label_components(layout, self._component_patterns())
+        loadings, correlations = self._unit_loadings()
+        if kind == "correlation":
+            layout = layout.described("correlation of {} with the score", lambda _: "1")
+            return quantities.label_components(layout, correlations)
+        weights = np.where(self.feature_weights_, self.feature_weights_, np.nan)
+        layout = layout.described("change in {} for one deviation of the score")
+        return quantities.label_components(layout, loadings * self.scale_ / weights)
 
-    def component_patterns(self) -> Array:
-        """Give each component's pattern as it was fitted, without labels.
+    def _means(self) -> Array:
+        """The mean (D), or that of each cluster (K, D)."""
+        return self.mean_
 
-        Returns
-        -------
-        array of shape (n_components, n_features)
-            A mixture has one such array for each cluster.
-        """
+    def _decoded_layout(self, whole: bool) -> Layout:
+        """The labels for `inverse_transform`, which gives the input's own quantity, its anomalies, or a part."""
+        if whole and self.anomalies_ is None:
+            return self.layout_
+        title = "{}" if self.anomalies_ is None else "anomaly of {}"
+        return self.layout_.described(title if whole else f"{title}, from some components")
+
+    def _component_patterns(self) -> Array:
+        """Each component's pattern as it was fitted, without labels."""
         return self.components_
 
-    def unit_powers(self) -> dict[str, int]:
-        """Give the units of the results that differ in them from one kind of model to another.
+    def _unit_powers(self) -> dict[str, int]:
+        """The power of the scaled features' unit that "scores", "patterns" and arrays such as "components_" are in.
 
-        Returns
-        -------
-        dict
-            For "scores" and for fitted arrays such as "components_", the power of the scaled features' unit that
-            they are in; and for "patterns", if those are not `components_`. What is left out gets no `units`.
+        "patterns" is by default as "components_". Anything else that is left out gets no `units`.
         """
         return {}
 
@@ -560,39 +417,23 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             Named like the attributes, without the underscore. After a fit to a Dataset, a quantity over the features
             has one variable for each of the input's, such as `components_sst`.
         """
-        self.require_fit()
-        return quantities.to_dataset(self._exported(), type(self).__name__, self.unit_powers())
+        self._require_fit()
+        return quantities.to_dataset(self._exported(), type(self).__name__, self._unit_powers())
 
     def _exported(self) -> Fitted:
-        return self.fitted_attributes()
+        return self._fitted_attributes()
 
-    def save(
-        self,
-        path: PathLike,
-        overwrite: bool = False,
-        storage_options: dict[str, Any] | None = None,
-        *,
-        keep_rows: bool = False,
-    ) -> None:
-        """Write the model to a Zarr folder, which `scalable_fa.load` and `xarray.open_zarr` open.
+    def _to_stored(self, keep_rows: bool) -> Stored:
+        return Stored(stores.library_class(self).__name__, self.get_params(deep=False), self._fitted_attributes())
 
-        Parameters
-        ----------
-        path : path or URL
-            The folder appears there only when it is whole.
-        overwrite : bool, default False
-            Whether to replace a Zarr store that is there.
-        storage_options : dict, optional
-            Passed to fsspec, and never saved.
-        keep_rows : bool, default False
-            Whether to store a summary from which the training rows could be recovered, as that of wide data can.
-
-        Returns
-        -------
-        None
-        """
-        self.require_fit()
-        stores.save(self, path, overwrite, storage_options, keep_rows)
+    @classmethod
+    def _from_stored(cls, stored: Stored) -> Self:
+        """A parameter that was not stored keeps its default, and a derived attribute that was not is worked out."""
+        model: Any = cls()
+        vars(model).update(stored.fitted)
+        model.set_params(**{name: stores.restored(name, value, model) for name, value in stored.parameters.items()})
+        vars(model).update(model._derived() | stored.fitted)
+        return model
 
     # scikit-learn's protocol
 
@@ -609,19 +450,3 @@ class Model(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     @property
     def _n_features_out(self) -> int:
         return self.n_components_
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return self.is_fitted
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = self.missing != "raise"
-        tags.input_tags.sparse = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
-    def _repr_html_inner(self) -> str:
-        return sheets.described(self, [], 0)._repr_html_() if self.is_fitted else super()._repr_html_inner()
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        return {"text/plain": repr(self), "text/html": self._repr_html_inner()}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,9 +40,6 @@ from scalable_fa.solvers.plan.routes import (
     spectral_route,
 )
 
-if TYPE_CHECKING:
-    from scalable_fa.models.factor_analysis import FactorAnalysis
-
 UNASKED_TO = 2000  # features
 UNASKED_GAPS_TO = 300
 SAME_LIKELIHOOD = 1e-3  # of an average row; other data differs by more
@@ -59,7 +56,7 @@ class Assessment:
     likelihood, independent : the log-likelihood of an average row under the model, and under independent features
     """
 
-    model: FactorAnalysis
+    model: Any
     columns: Array
     implied: Normal
     found: Saturated
@@ -67,9 +64,9 @@ class Assessment:
     independent: float
 
     @classmethod
-    def of(cls, model: FactorAnalysis, X: Any = None, sample_weight: Any = None) -> Assessment:
+    def of(cls, model: Any, X: Any = None, sample_weight: Any = None) -> Assessment:
         """From the training data `X`, or else from the summary that the model keeps."""
-        model.require_fit()
+        model._require_fit()
         with _training_data(model, X, sample_weight, partial(_covariance_route, model)) as (first, passes):
             factors = _scaled(model, first)
             likelihood = _checked_likelihood(model, factors, first, passes)
@@ -111,7 +108,7 @@ class Assessment:
         return values, parallel_threshold(self.found.pair_weight, np.ones(len(values)))
 
 
-def assessment_or_reason(model: FactorAnalysis, X: Any = None, sample_weight: Any = None) -> Assessment | str:
+def assessment_or_reason(model: Any, X: Any = None, sample_weight: Any = None) -> Assessment | str:
     """An assessment for a description or a plot, which can do without; or else a sentence on why there is none."""
     width = int(model.modelled_features().sum())
     if had_gaps(model) and width > UNASKED_GAPS_TO:
@@ -124,14 +121,14 @@ def assessment_or_reason(model: FactorAnalysis, X: Any = None, sample_weight: An
         return str(error)
 
 
-def had_gaps(model: FactorAnalysis) -> bool:
+def had_gaps(model: Any) -> bool:
     """Whether the fit marginalised gaps."""
     return model.missing == "marginalize" and lacked_values(model)
 
 
-def errors_of(model: FactorAnalysis, X: Any, sample_weight: Any) -> xr.Dataset:
+def errors_of(model: Any, X: Any, sample_weight: Any) -> xr.Dataset:
     """The standard errors: from the expected information of complete rows, and with gaps from the observed one."""
-    model.require_fit()
+    model._require_fit()
     modelled = model.modelled_features()
     width = int(modelled.sum())
     count = model.n_components_
@@ -149,11 +146,11 @@ def errors_of(model: FactorAnalysis, X: Any, sample_weight: Any) -> xr.Dataset:
             _checked_likelihood(model, factors, first, passes)
             information = _information(factors, first, passes)
     else:
-        factors = model.canonical_factors().rescaled(model.feature_variance_[modelled] ** -0.5)
+        factors = model._canonical_factors().rescaled(model.feature_variance_[modelled] ** -0.5)
         information = expected_information(factors, model.n_samples_)
-    aim = aim_of(model.fitted_attributes()).among(modelled) if model.is_rotated else None
+    aim = aim_of(model._fitted_attributes()).among(modelled) if model.is_rotated else None
     held = model.heywood_[modelled]
-    found = standard_errors(factors, information, aim, model.standardized_loadings()[:, modelled].T, held)
+    found = standard_errors(factors, information, aim, model._standardized_loadings()[:, modelled].T, held)
     text = (
         "At a Heywood case the theory of standard errors fails. Those of {features} are NaN, and the others take the "
         "uniqueness there as known, so they may be too small. Try fewer factors, or use bootstrap."
@@ -181,13 +178,13 @@ def _information(factors: Factors, first: FirstPass, passes: Passes | None) -> A
     return without_means(information, factors.noise.size)
 
 
-def _covariance_route(model: FactorAnalysis, shape: Shape) -> Route:
+def _covariance_route(model: Any, shape: Shape) -> Route:
     return saturated_route(shape) if had_gaps(model) else spectral_route("moments", "gram", shape, 1)
 
 
 @contextmanager
 def _training_data(
-    model: FactorAnalysis, X: Any, sample_weight: Any, route_for: Callable[[Shape], Route]
+    model: Any, X: Any, sample_weight: Any, route_for: Callable[[Shape], Route]
 ) -> Iterator[tuple[FirstPass, Passes | None]]:
     """The first pass over the training data, and the means to make more unless it is a summary."""
     source = model.summary_ if X is None else X
@@ -199,9 +196,9 @@ def _training_data(
     if isinstance(source, Summary):
         ordered = replace(source, moments=source.ordered_as(model.layout_), layout=model.layout_)
         with naming_features(model.layout_):
-            yield model.first_pass_of(ordered), None
+            yield model._first_pass_of(ordered), None
         return
-    data = Input.of(*model.match_weighted(source, sample_weight))
+    data = Input.of(*model._match_weighted(source, sample_weight))
     route = route_for(data.shape)
     route = for_mean_filling(route) if model.missing == "mean" else route
     treatment = Treatment(model.feature_weights_, missing=model.missing, sampling=model.weighting == "sampling")
@@ -209,14 +206,16 @@ def _training_data(
         yield FirstPass.of_rows(passes, treatment), passes
 
 
-def _scaled(model: FactorAnalysis, first: FirstPass) -> Factors:
+def _scaled(model: Any, first: FirstPass) -> Factors:
     """The model of the rows as `first` scales them to unit variance, if those can be its training rows."""
     scaling = first.features.correlation()
     columns = np.flatnonzero(model.modelled_features())
     same_size = np.isclose(first.moments.weight, model.n_samples_, rtol=1e-6)
     if not (same_size and np.array_equal(columns, scaling.columns) and first.features.gaps == had_gaps(model)):
         raise ValueError(OTHER_DATA)
-    factors = model.canonical_factors().rescaled(scaling.gain * model.scale_[columns] / model.feature_weights_[columns])
+    factors = model._canonical_factors().rescaled(
+        scaling.gain * model.scale_[columns] / model.feature_weights_[columns]
+    )
     return replace(factors, means=((model.mean_[columns] - scaling.mean) * scaling.gain)[None])
 
 
@@ -224,7 +223,7 @@ def _as_normal(factors: Factors) -> Normal:
     return Normal(factors.means[0], factors.loadings[0] @ factors.loadings[0].T + np.diag(factors.noise[0]))
 
 
-def _checked_likelihood(model: FactorAnalysis, factors: Factors, first: FirstPass, passes: Passes | None) -> float:
+def _checked_likelihood(model: Any, factors: Factors, first: FirstPass, passes: Passes | None) -> float:
     """The log-likelihood of an average scaled row, which must be the one that the fit found."""
     scaling = first.features.correlation()
     if first.features.gaps:
@@ -248,7 +247,7 @@ def _require_identified(width: int, count: int) -> None:
         )
 
 
-def _doubts(model: FactorAnalysis) -> list[Note]:
+def _doubts(model: Any) -> list[Note]:
     """Why the theory of maximum likelihood may not hold for a fit."""
     doubts = [] if model.summary_ is None else model.summary_.doubts()
     if digest := withheld(model):
@@ -268,6 +267,6 @@ def _doubts(model: FactorAnalysis) -> list[Note]:
     return list(map(Note, doubts))
 
 
-def _warn(model: FactorAnalysis, notes: list[Note]) -> None:
+def _warn(model: Any, notes: list[Note]) -> None:
     for warning in as_warnings(notes, model.layout_):
         warnings.warn(warning, stacklevel=4)

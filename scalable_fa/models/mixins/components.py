@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,13 +11,15 @@ import numpy as np
 import scipy.optimize
 import xarray as xr
 
+from scalable_fa.algebra.latent.inference import Decoder
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.match import match
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.budget.sizes import listed
+from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.fit import Fitted
-from scalable_fa.models.core.model import Model
+from scalable_fa.models.core.model import Model, RowFunction
 from scalable_fa.models.mixins import regress
 from scalable_fa.models.results import sheets
 from scalable_fa.models.results.description import Sheet
@@ -28,6 +31,47 @@ class Decomposition(Model):
     """A model with one list of components: any but the mixture."""
 
     explained_variance_ratio_: Array
+
+    def inverse_transform(self, Z: Any) -> Any:
+        """Map scores back to features.
+
+        Parameters
+        ----------
+        Z : array, DataArray or path, of shape (n_samples, n_components)
+            Scores, as `transform` gives them. If they are labelled with only some components, as
+            `scores.sel(component=[0, 2])` is, the result is the mean plus the part of those.
+
+        Returns
+        -------
+        array, DataArray or Dataset
+            In the input's units; on the training input's grid if `Z` is labelled. Lazy if `Z` is. A model with a
+            climatology or a trend gives anomalies.
+        """
+        self._require_fit()
+        scores = rowwise.open_scores(Z)
+        names = self.get_feature_names_out()
+        given = rowwise.labelled_components(scores, names)
+        matrix, offset = self._generator()
+        offset = offset + np.delete(self._mean_scores(), given) @ np.delete(matrix, given, axis=0)
+        decoder = Decoder(self._scaling(), self.mean_)
+        layout = self._decoded_layout(whole=len(given) == len(names))
+        return rowwise.decode_scores(
+            scores, layout, names, given, lambda panel: decoder(panel.values @ matrix[given] + offset)
+        )
+
+    def _reconstruction(self) -> RowFunction:
+        scores = self._scores(None)
+        matrix, offset = self._generator()
+        decoder = Decoder(self._scaling(), self.mean_)
+        return lambda panel: decoder(scores(panel) @ matrix + offset)
+
+    @abstractmethod
+    def _generator(self) -> tuple[Array, Array | float]:
+        """The matrix (L, D) and offset (D) that map scores to the modelled features, in the model's units."""
+
+    def _mean_scores(self) -> Array:
+        """The scores of the mean row."""
+        return np.zeros(self.n_components_)
 
     def align_to(self, reference: Model) -> Self:
         """Order and sign the components to match another model's.
@@ -42,19 +86,19 @@ class Decomposition(Model):
         model
             A copy. Its `congruence_` holds the cosine between each component and its partner, or NaN if it has none.
         """
-        self.require_fit()
+        self._require_fit()
         if not isinstance(reference, Decomposition):
             raise TypeError(
                 f"The reference must be a fitted PCA, PPCA, FactorAnalysis or ICA, not {type(reference).__name__}."
             )
-        reference.require_fit()
+        reference._require_fit()
         columns = match(reference.layout_, self.layout_, "The reference")
-        loadings = self.unit_loadings()[0][:, slice(None) if columns is None else columns]
-        cosines = _congruence(reference.unit_loadings()[0], loadings)
+        loadings = self._unit_loadings()[0][:, slice(None) if columns is None else columns]
+        cosines = _congruence(reference._unit_loadings()[0], loadings)
         theirs, ours = scipy.optimize.linear_sum_assignment(np.abs(cosines), maximize=True)
         unmatched = np.setdiff1d(np.arange(self.n_components_), ours)
         matched = np.r_[cosines[theirs, ours], np.full(len(unmatched), np.nan)]
-        fitted = rearranged(self.fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
+        fitted = rearranged(self._fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
         return self._holding(fitted | {"congruence_": np.abs(matched)})._detached()
 
     def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
@@ -79,7 +123,7 @@ class Decomposition(Model):
             which allows for the lag-1 autocorrelation of both along time. They lie along `component` and the grid of
             `other`. If that has several variables, each has its own, such as `slope_rain`.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         return regress.regress(self, table, self._scores(None), self._scores_needs(), other, anomalies)
 
     def flip(self, components: Any) -> Self:
@@ -95,10 +139,10 @@ class Decomposition(Model):
         model
             A copy.
         """
-        self.require_fit()
+        self._require_fit()
         signs = np.ones(self.n_components_)
         signs[self._numbers(components, "components")] = -1
-        return copy.deepcopy(self._holding(rearranged(self.fitted_attributes(), np.arange(len(signs)), signs)))
+        return copy.deepcopy(self._holding(rearranged(self._fitted_attributes(), np.arange(len(signs)), signs)))
 
     def _detached(self) -> Self:
         """A deep copy, but for any summary, which never changes and may be large."""
@@ -110,13 +154,20 @@ class Decomposition(Model):
         numbers = np.ravel(np.array(listed(given, name) if np.iterable(given) else [given], object))
         if not all(is_integer(number) and 0 <= number < self.n_components_ for number in numbers):
             raise ValueError(
-                f"{name} must list {self.component_noun} numbers from 0 to {self.n_components_ - 1}, not "
+                f"{name} must list {self._component_noun} numbers from 0 to {self.n_components_ - 1}, not "
                 f"{listing(numbers)}."
             )
         return numbers.astype(int)
 
     def _sheets(self) -> list[Sheet]:
         return [sheets.components_sheet(self)]
+
+    def _component_label(self, component: int) -> str:
+        return f"{super()._component_label(component)} ({self.explained_variance_ratio_[component]:.1%})"
+
+    def _strengths(self) -> tuple[Array, str]:
+        """What a scree plot shows of each component, and its name."""
+        return 100 * self.explained_variance_ratio_, "variance explained [%]"
 
     def _scores_needs(self) -> Needs:
         """The scores of complete rows are a product with a thin matrix, for which sparse rows can stay so."""
@@ -129,7 +180,7 @@ class Decomposition(Model):
         """
         fitted = {
             name: value
-            for name, value in self.fitted_attributes().items()
+            for name, value in self._fitted_attributes().items()
             if name not in QUANTITIES or "component" not in QUANTITIES[name].dims
         }
         fitted |= changes
@@ -154,13 +205,13 @@ class Divisible(Decomposition):
         model
             A copy, whose components are numbered from 0 again. `kept_` lists their numbers in the fit.
         """
-        self.require_fit()
+        self._require_fit()
         if is_integer(components) and not 1 <= components <= self.n_components_:
             raise ValueError(f"keep takes a count from 1 to {self.n_components_}, or a list, not {components}.")
         chosen = self._numbers(range(components) if is_integer(components) else components, "components")
         if not len(chosen) or len(set(chosen)) < len(chosen):
             raise ValueError(f"keep needs at least one component, and none twice, not {listing(chosen)}.")
-        before = self.fitted_attributes()
+        before = self._fitted_attributes()
         fitted = rearranged(before, chosen, np.ones(len(chosen)))
         fitted["n_components_"] = len(chosen)
         fitted["kept_"] = np.array(before.get("kept_", range(self.n_components_)))[chosen].tolist()
@@ -170,8 +221,8 @@ class Divisible(Decomposition):
         return copy.deepcopy(model).set_params(n_components=len(chosen))
 
     def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
-        """The attributes of the `chosen` components, put right for the loss of the others."""
-        raise NotImplementedError
+        """The attributes of the `chosen` components, with any change that leaving out the others makes to them."""
+        return fitted
 
 
 def _congruence(first: Array, second: Array) -> Any:

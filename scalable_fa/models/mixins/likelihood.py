@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -26,29 +27,27 @@ from scalable_fa.engine.budget.sizes import MOST_LENGTH, chunk_counts
 from scalable_fa.models.core.anomalies import as_anomalies
 from scalable_fa.models.core.checks import check_count, generator_of
 from scalable_fa.models.core.fit import naming_features
-from scalable_fa.models.core.model import RowFunction
+from scalable_fa.models.core.model import Model, RowFunction
 from scalable_fa.models.core.rowwise import map_rows, reduce_rows, restoring
-from scalable_fa.models.storage.summary import withheld
 from scalable_fa.solvers.plan.costs import filling_needs
-from scalable_fa.solvers.problem import Given
-
-if TYPE_CHECKING:
-    from scalable_fa.models.core.model import Model as MixedIntoModel
-else:
-    MixedIntoModel = object
+from scalable_fa.solvers.problem import Given, Problem
 
 
-class Density(MixedIntoModel):
-    """A mixin for a `Model` with a likelihood. The model gives `_factors` and `n_parameters_`."""
+class Density(Model):
+    """A model with a likelihood."""
 
-    if TYPE_CHECKING:
+    @abstractmethod
+    def _factors(self) -> Factors:
+        """The distribution of the modelled features in the model's units, with a standard normal prior."""
 
-        def _factors(self) -> Factors:
-            """The distribution of the modelled features in the model's units, with a standard normal prior."""
+    @property
+    @abstractmethod
+    def n_parameters_(self) -> int:
+        """The number of free parameters."""
 
-        @property
-        def n_parameters_(self) -> int:
-            """The number of free parameters."""
+    def _assumes(self) -> str:
+        """What the fit assumed of its data, if it was given a matrix in place of rows: see `Summary.assumes`."""
+        return ""
 
     def _inference(self) -> Inference:
         return Inference(self._scaling(), self._factors(), self.mean_)
@@ -66,7 +65,7 @@ class Density(MixedIntoModel):
         array or DataArray of shape (n_samples,)
             Lazy if `X` is. An empty row, or one left out for its gaps, is NaN.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         return table.per_row(self._map(table, self._inference().log_likelihood, ()), "log_likelihood")
 
     def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
@@ -136,12 +135,12 @@ class Density(MixedIntoModel):
         if isinstance(X, Summary):
             total, count = self._summary_total(X, sample_weight)
         else:
-            table, weights = self.match_weighted(X, sample_weight)
+            table, weights = self._match_weighted(X, sample_weight)
             total, count = self._total(table, self._inference().log_likelihood, weights)
         return Likelihood(total, count, self.n_parameters_)
 
     def _summary_total(self, summary: Summary, sample_weight: Any) -> tuple[float, float]:
-        self.require_fit()
+        self._require_fit()
         if self.anomalies_ is not None:
             raise ValueError("This model is of anomalies, and a Summary has no times. Score the data itself.")
         moments = summary.ordered_as(self.layout_)
@@ -155,8 +154,7 @@ class Density(MixedIntoModel):
             )
         with naming_features(self.layout_):
             moments.refuse_gaps("Scoring a Summary", scaling.columns)
-        held = self.fitted_attributes().get("summary_") or withheld(self)
-        for text in doubts_about_assumption(held.assumes if held else "", summary):
+        for text in doubts_about_assumption(self._assumes(), summary):
             warnings.warn(text, stacklevel=4)
         offset = (moments.mean[scaling.columns] - scaling.mean) * scaling.gain
         covariance = moments.exact_scatter.select(scaling.columns, scaling.gain).gram / moments.weight
@@ -165,21 +163,30 @@ class Density(MixedIntoModel):
 
 
 class Generative(Density):
-    """A mixin for a `Model` that was fitted by its likelihood, and so can predict and draw values."""
+    """A model that was fitted by its likelihood, and so can predict and draw values."""
 
     history_: Array
     log_likelihood_: float
     bayesian_: bool
     deviation_scale_: float
+    noise_variance_: Any
 
-    def _given(self, start_from: Any, layout: Layout) -> Given:
+    def _check_start(self, start_from: Any) -> None:
         if not isinstance(start_from, Generative) or not start_from.is_fitted:
             raise TypeError(f"start_from must be a fitted {type(self).__name__}, not {start_from!r}.")
-        given = start_from._as_given(layout)
+
+    def _with_start(self, problem: Problem, table: Table, start_from: Any) -> Problem:
+        if start_from is None:
+            return problem
+        given = start_from._as_given(table.layout)
         clusters = self.get_params(deep=False).get("n_clusters", 1)
         if len(given.model.weights) != clusters:
             raise ValueError(f"start_from has {len(given.model.weights)} cluster(s), and this model {clusters}.")
-        return given
+        return replace(problem, climbing=replace(problem.climbing, given=given))
+
+    def _start_parameters(self) -> list[Any]:
+        """What a checkpoint knows this model by, when a fit starts from it. The order is a stored format."""
+        return [self.components_, self.noise_variance_, self.mean_, self.scale_]
 
     def _as_given(self, layout: Layout) -> Given:
         """The model as a start for data with this layout."""
@@ -198,7 +205,7 @@ class Generative(Density):
         scaling = self._scaling()
         factors = self._factors()
         if self.bayesian_:
-            fitted = self.fitted_attributes()
+            fitted = self._fitted_attributes()
             loadings, covariance = (
                 fitted[name].reshape(len(factors.weights), -1, self.n_features_in_).take(scaling.columns, axis=2)
                 for name in ("loading_mean_", "loading_covariance_")
@@ -206,21 +213,8 @@ class Generative(Density):
             factors = replace(factors, loadings=loadings.mT, uncertainty=Uncertainty(covariance.transpose(1, 0, 2)))
         return Inference(scaling, factors, self.mean_, self.deviation_scale_)
 
-    def reduce_imputed(self, table: Table, kernel: Callable[[RowFunction, Panel], Sums]) -> Sums:
-        """Make one pass with a kernel that can have the model fill panels. `select` validates models this way.
-
-        Parameters
-        ----------
-        table : Table
-            Data with the model's features, in its order.
-        kernel : callable
-            It takes a function from a panel to its filled values and their deviations (n, 2, D), and a panel.
-
-        Returns
-        -------
-        Sums
-            The kernel's, over all panels.
-        """
+    def _reduce_imputed(self, table: Table, kernel: Callable[[RowFunction, Panel], Sums]) -> Sums:
+        """Make one pass with `kernel(fill, panel)`, where `fill` gives a panel's values and deviations (n, 2, D)."""
         fill = partial(kernel, self._imputation().impute_with_deviation)
         return reduce_rows(as_anomalies(self, table), fill, self._filling_needs(), "validating")
 
@@ -228,25 +222,13 @@ class Generative(Density):
         clusters, width, count = self._factors().loadings.shape
         return filling_needs(self._needs(), width, count, clusters, self.bayesian_)
 
-    def training_likelihood(self) -> Likelihood:
-        """Give the log-likelihood and information criteria of the training data, with no pass.
-
-        Returns
-        -------
-        Likelihood
-            With `total`, `mean`, `n_samples`, `n_parameters`, `aic` and `bic`.
-        """
-        self.require_fit()
+    def _training_likelihood(self) -> Likelihood:
+        """The log-likelihood and information criteria of the training data, with no pass."""
+        self._require_fit()
         return Likelihood(self.log_likelihood_ * self.n_samples_, self.n_samples_, self.n_parameters_)
 
-    def unit_powers(self) -> dict[str, int]:
-        """Give the units of the results: factor scores have none, and loadings have those of the scaled features.
-
-        Returns
-        -------
-        dict
-            For "scores" and "components_", the power of the scaled features' unit that they are in.
-        """
+    def _unit_powers(self) -> dict[str, int]:
+        """Factor scores have no unit, and loadings have that of the scaled features."""
         return {"scores": 0, "components_": 1}
 
     def impute(self, X: Any, return_std: bool = False) -> Any:
@@ -267,7 +249,7 @@ class Generative(Density):
             It is 0 where a value was observed. It allows for the uncertainty of the loadings if `bayesian_`, and is
             multiplied by `deviation_scale_`, which `select` calibrates.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         width = self.n_features_in_
         if isinstance(self.feature_weights, str) and len(weightless := np.flatnonzero(self.feature_weights_ == 0)):
             text = (
@@ -295,7 +277,7 @@ class Generative(Density):
         -------
         Dask array of shape (n_samples, n_features), or a DataArray or Dataset on the training input's grid
         """
-        self.require_fit()
+        self._require_fit()
         check_count("n_samples", n_samples, MOST_LENGTH)
         seed = int(generator_of(self.random_state if random_state is None else random_state).integers(2**63))
         factors = self._factors()

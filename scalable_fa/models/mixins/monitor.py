@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import warnings
+from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.latent.monitor import Constants, Monitor
 from scalable_fa.data.layout import description
 from scalable_fa.data.summary import Summary
+from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.fit import lacked_values
+from scalable_fa.models.mixins.likelihood import Density
 from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, Digest, withheld
 from scalable_fa.solvers.passes import FirstPass
 from scalable_fa.solvers.plan.costs import filling_needs
-
-if TYPE_CHECKING:
-    from scalable_fa.engine.budget.schedule import Needs
-    from scalable_fa.models.core.model import Model as MixedIntoModel
-else:
-    MixedIntoModel = object
 
 TITLES = {
     "t2": "Hotelling's T squared, within the model's plane",
@@ -36,16 +32,15 @@ FEWEST_HEALTHY = 20  # rows of a reference
 MANY_FEATURES = 1000  # from which even slight correlations between residuals decide the p-values
 
 
-class Monitored(MixedIntoModel):
-    """A mixin for a `Linear` model."""
+class Monitored(Density):
+    """A model of one covariance, which can tell how unusual a row is."""
 
     summary_: Summary | None
+    noise_variance_: Any
 
-    if TYPE_CHECKING:
-
-        def _factors(self) -> Factors: ...
-
-        def first_pass_of(self, summary: Summary, growing: bool = False) -> FirstPass: ...
+    @abstractmethod
+    def _first_pass_of(self, summary: Summary, growing: bool = False) -> FirstPass:
+        """What a pass over a summary's rows would find, under these parameters. More rows come if it is `growing`."""
 
     def monitor(self, X: Any, reference: Any = None) -> xr.Dataset:
         """Tell how unusual each row is.
@@ -65,10 +60,10 @@ class Monitored(MixedIntoModel):
             the model's units; and `p_value`, of both together. That is uniform in healthy, normal rows, whatever their
             gaps, and 0 where a constant feature has moved. It is lazy if `X` is.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         monitor = self._monitor()
         if reference is not None:
-            healthy = self.match_input(reference).with_sizes()
+            healthy = self._match_input(reference).with_sizes()
             sums = rowwise.reduce_rows(healthy, monitor.reference_sums, self._monitoring_needs(), "calibrating")
             if sums.terms[1] < FEWEST_HEALTHY:
                 raise ValueError(f"The reference needs at least {FEWEST_HEALTHY} rows, and has {sums.terms[1]}.")
@@ -102,7 +97,7 @@ class Monitored(MixedIntoModel):
             Shaped and labelled like `X`, and lazy if it is. Each entry less what the rest of its row predicts, in
             deviations: about standard normal in healthy rows, infinite where a constant has moved, and NaN in gaps.
         """
-        table = self.match_input(X)
+        table = self._match_input(X)
         values = rowwise.map_rows(
             table, self._monitor().contributions, (self.n_features_in_,), self._monitoring_needs()
         )
@@ -115,7 +110,7 @@ class Monitored(MixedIntoModel):
                 "This model keeps no covariance, so its p-values take the residuals of its many features to be "
                 "independent, and are too extreme if they are not."
             )
-        if lacked_values(self) and not np.ndim(self.fitted_attributes()["noise_variance_"]):
+        if lacked_values(self) and not np.ndim(self.noise_variance_):
             return (
                 "This model was fitted with gaps, so its p-values take all features to be equally noisy, and are too "
                 "extreme if they are not. FactorAnalysis does not."
@@ -142,7 +137,7 @@ class Monitored(MixedIntoModel):
 
     def _residuals_in(self, summary: Summary) -> tuple[float, float]:
         """The effective number of a summary's rows, and the sum of the squared covariances of their residuals."""
-        first = self.first_pass_of(summary, growing=True)
+        first = self._first_pass_of(summary, growing=True)
         rows = max(first.moments.weight * first.moments.kish_scale, self.n_samples_)  # weights may fade with age
         monitor = replace(self._independent_monitor(), n_samples=rows)
         return float(rows), monitor.residual_squares(first.covariance(monitor.scaling))

@@ -16,8 +16,6 @@ from scalable_fa.engine.budget.sizes import bounded
 from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.fit import Fitted
 
-WITHOUT_TARGET = [name for name, method in ROTATIONS.items() if not method.needs_target]
-
 
 def checked_aim(name: str, normalize: bool, target: Any, layout: Layout, count: int) -> Aim:
     """The arguments of `rotate`, for a model with this layout and `count` components."""

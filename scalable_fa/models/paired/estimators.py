@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import copy
-import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
 
 import xarray as xr
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
 
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.columns import parted_from_weights
 from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publication import PathLike
@@ -22,19 +21,16 @@ from scalable_fa.data.pairs import side_by_side
 from scalable_fa.data.table import open_table
 from scalable_fa.data.time.seasons import period_of
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.models.core import anomalies, checks, fit
-from scalable_fa.models.core.docstrings import with_shared_text
-from scalable_fa.models.core.fit import Fitted, Input
+from scalable_fa.models.core import checks, fit
+from scalable_fa.models.core.estimator import Estimator
+from scalable_fa.models.core.fit import Fitted, Input, Outcome, Posed, Saving
 from scalable_fa.models.paired import fit as paired_fitting
 from scalable_fa.models.paired import results as paired_results
 from scalable_fa.models.paired.field import PairedField
-from scalable_fa.models.results import sheets
-from scalable_fa.models.results.description import Description, Sheet
+from scalable_fa.models.results.description import Sheet
 from scalable_fa.models.storage import stores
-from scalable_fa.models.storage.identity import open_checkpoint
-from scalable_fa.solvers.first_pass.by_rows import Treatment
+from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.solvers.passes import FirstPass
-from scalable_fa.solvers.plan.routes import Route
 from scalable_fa.solvers.problem import Solution, Stopping
 from scalable_fa.solvers.rank import Components, is_integer
 from scalable_fa.solvers.two_fields.modes import Modes
@@ -53,36 +49,25 @@ PAIRED = (
 
 
 @dataclass(frozen=True)
-class Posed:
-    """A fit that is ready to run: the joined input, the two fields before they are fitted, and the problem."""
+class PosedPair(Posed):
+    """A fit to two fields side by side, with the unfitted model and the layout of each."""
 
-    data: Input
     fields: tuple[PairedField, PairedField]
     layouts: tuple[Layout, Layout]
-    treatment: Treatment
-    problem: CrossProblem
-    routes: list[Route]
 
 
-class Paired(BaseEstimator):
-    """The base of the estimators of two fields. Its state is `fields_`, from which the other attributes are taken."""
+# scikit-learn would turn only the first of two results into a DataFrame, so `_on_each` has the fields do that.
+class Paired(Estimator, auto_wrap_output_keys=None):
+    """An estimator of two fields. Its state is `fields_`, from which the other attributes are taken."""
 
-    component_noun: ClassVar[str] = "mode"
-    field_class: ClassVar[type[PairedField]] = PairedField
+    _component_noun: ClassVar[str] = "mode"
+    _choices: ClassVar = {"solver": SOLVERS, "missing": POLICIES}
 
     fields_: tuple[PairedField, PairedField]
     singular_values_: Array
     squared_covariance_fraction_: Array
     correlations_: Array
     n_pcs_: tuple[Any, Any]
-    n_components_: int
-    n_samples_: float
-    n_passes_: int
-    warnings_: list[str]
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls.__doc__ = cls.__doc__ and with_shared_text(cls.__doc__)
 
     def __init__(
         self,
@@ -95,6 +80,7 @@ class Paired(BaseEstimator):
         dim: Any = None,
         feature_weights: Any = None,
         missing: str = "drop_rows",
+        weighting: str = "frequency",
         tol: float | None = None,
         max_iter: int = 1000,
         random_state: Any = 0,
@@ -107,6 +93,7 @@ class Paired(BaseEstimator):
         self.dim = dim
         self.feature_weights = feature_weights
         self.missing = missing
+        self.weighting = weighting
         self.tol = tol
         self.max_iter = max_iter
         self.random_state = random_state
@@ -121,7 +108,7 @@ class Paired(BaseEstimator):
         X, Y : array, DataFrame, xarray object or path
             Samples by features, of any size. Samples are matched by label, or by position where there are none.
         sample_weight : array with one value for each sample of `X`, optional
-            Frequencies: a weight of 2 equals repeating the row.
+            Or the name of the column of `X` that holds them. `weighting` says what they mean.
         checkpoint : path, optional
             A folder in which progress is kept. Running the same fit again resumes from it.
 
@@ -129,29 +116,28 @@ class Paired(BaseEstimator):
         -------
         self
         """
-        posed = self.pose(X, Y, sample_weight)
-        table = posed.data.table
-        saving: AbstractContextManager[Checkpoint] = nullcontext(Checkpoint())
-        if checkpoint is not None:
-            saving = open_checkpoint(checkpoint, self, table, posed.treatment.weights, posed.treatment.design)
-        with saving as progress:
-            solution, notes, passes = self._solve(posed, progress)
-        notes = [*posed.data.notes(), *fit.common_notes(solution, type(self).__name__), *notes]
-        for field, layout in zip(posed.fields, posed.layouts, strict=True):
-            weights_given = not isinstance(field.feature_weights, str | None)
-            notes += fit.mixed_units(layout, posed.problem, field.treatment(layout), weights_given)
-        found = fit.as_warnings(notes, table.layout)
-        fields = []
-        attributes = paired_fitting.field_attributes(solution, table.layout, posed.layouts, period_of(table))
-        for field, fitted in zip(posed.fields, attributes, strict=True):
-            fitted |= {"n_passes_": passes, "warnings_": [str(warning) for warning in found]}
-            fields.append(field._holding(fitted | field._holding(fitted)._derived()))
-        self.__dict__ = self.with_fields(*fields).__dict__
-        for warning in found:
-            warnings.warn(warning, stacklevel=2)
-        return self
+        return self._fit(self._pose(X, Y, sample_weight), checkpoint)
 
-    def _solve(self, posed: Posed, progress: Checkpoint) -> tuple[Solution[Modes], list[Note], int]:
+    def _check_parameters(self) -> None:
+        if self.n_components is not None:
+            checks.check_count("n_components", self.n_components)
+        super()._check_parameters()
+        self._checked_pcs()
+
+    def _solve(self, posed: PosedPair, saving: Saving | None) -> Outcome:
+        with saving or nullcontext(Checkpoint()) as progress:
+            solution, notes, passes = self._find_modes(posed, progress)
+        notes = [*posed.data.notes(), *fit.common_notes(solution, type(self).__name__), *notes]
+        layout = posed.data.table.layout
+        attributes = paired_fitting.field_attributes(solution, layout, posed.layouts, posed.period)
+        fields = []
+        for field, fitted, own in zip(posed.fields, attributes, posed.layouts, strict=True):
+            weights_given = not isinstance(field.feature_weights, str | None)
+            notes += fit.mixed_units(own, posed.problem, field._treatment(own), weights_given)
+            fields.append(field._holding(fitted | field._holding(fitted)._derived()))
+        return Outcome(_attributes_of(fields), notes, layout, passes)
+
+    def _find_modes(self, posed: PosedPair, progress: Checkpoint) -> tuple[Solution[Modes], list[Note], int]:
         """The solution, notes on the rows that were left out, and the passes that it took.
 
         "drop_rows" leaves out a row that is empty in one field by itself. The other policies need a pass to find them.
@@ -171,42 +157,26 @@ class Paired(BaseEstimator):
             first = FirstPass.of_rows(passes, posed.treatment)
             return posed.problem.solve(first, passes), paired_fitting.gap_notes(first, lone), passes.count
 
-    def pose(self, X: Any, Y: Any, sample_weight: Any = None) -> Posed:
-        """Check the parameters, open both fields and match their samples. No rows are read.
-
-        Parameters
-        ----------
-        X, Y, sample_weight
-            As for `fit`.
-
-        Returns
-        -------
-        Posed
-            What `fit` runs, and `plan` costs.
-        """
+    def _pose(self, X: Any, Y: Any, sample_weight: Any = None) -> PosedPair:
+        """Check the parameters, open both fields and match their samples. No rows are read."""
         if Y is None:
             raise TypeError(f"{type(self).__name__} needs two fields, X and Y.")
-        if self.n_components is not None:
-            checks.check_count("n_components", self.n_components)
-        checks.check_choice("solver", self.solver, SOLVERS)
-        checks.check_choice("missing", self.missing, POLICIES)
-        checks.check_count("max_iter", self.max_iter)
-        checks.check_tolerance(self.tol)
-        anomalies.scheme_for(self)
+        self._check_parameters()
         n_pcs = self._checked_pcs()
-        inputs = (as_input(X), as_input(Y))
+        X, sample_weight = parted_from_weights(X, sample_weight)
+        inputs = (X, as_input(Y))
         fields = self._unfitted_fields(inputs[0], n_pcs)
         opened = [open_table(data, field.dim) for data, field in zip(inputs, fields, strict=True)]
         first, second = paired_fitting.paired_tables(opened[0], opened[1], sample_weight)
         data = Input(side_by_side(first, second), 0 if all(table.sized for table in opened) else 1)
         layouts = (first.layout, second.layout)
-        treatment = paired_fitting.joined_treatment(fields[0].treatment(layouts[0]), fields[1].treatment(layouts[1]))
+        treatment = paired_fitting.joined_treatment(fields[0]._treatment(layouts[0]), fields[1]._treatment(layouts[1]))
         treatment = replace(treatment, design=paired_fitting.shared_design(self, first, second))
         widths = (first.layout.width, second.layout.width)
         stopping = Stopping(self.tol, self.max_iter)
         problem = CrossProblem(self.n_components, stopping, self.solver, widths, len(first.matrix.parts), n_pcs)
         routes = fit.routes_for(problem, data.shape, self.missing, treatment.design)
-        return Posed(data, fields, layouts, treatment, problem, routes)
+        return PosedPair(data, problem, routes, treatment, period_of(data.table), None, fields, layouts)
 
     def _checked_pcs(self) -> tuple[Components, Components] | None:
         """The principal components to whiten in each field, or None if there is no whitening."""
@@ -217,7 +187,8 @@ class Paired(BaseEstimator):
         dims = _for_each(self.dim)
         if all(isinstance(dim, str) and dim in getattr(first_input, "dims", ()) for dim in dims) and dims[0] != dims[1]:
             dims = (self.dim, self.dim)
-        common = {name: getattr(self, name) for name in ("n_components", "climatology", "detrend", "missing")}
+        names = ("n_components", "climatology", "detrend", "missing", "weighting")
+        common = {name: getattr(self, name) for name in names}
         own = zip(_for_each(n_pcs), dims, _for_each(self.standardize), _for_each(self.feature_weights), strict=True)
         first, second = (
             PairedField(n_pcs=pcs, dim=dim, standardize=standardize, feature_weights=weights, **common)
@@ -225,59 +196,16 @@ class Paired(BaseEstimator):
         )
         return first, second
 
-    def with_fields(self, *fields: PairedField) -> Self:
-        """Make a fitted model of its two fields.
-
-        Parameters
-        ----------
-        *fields : PairedField
-            Two, with the same modes.
-
-        Returns
-        -------
-        model
-            With this one's parameters.
-        """
-        model = copy.copy(self)
-        model.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")}
-        model.__dict__.update({name: getattr(fields[0], name) for name in SHARED}, fields_=fields)
-        model.__dict__.update({name: tuple(getattr(field, name) for field in fields) for name in PAIRED})
-        return model
-
     # The fitted state
 
-    @property
-    def is_fitted(self) -> bool:
-        """Whether the model has modes."""
-        return "fields_" in vars(self)
+    def _fields(self) -> tuple[PairedField, PairedField]:
+        self._require_fit()
+        return self.fields_
 
     @property
-    def is_whitened(self) -> bool:
+    def _is_whitened(self) -> bool:
         """Whether the modes are those of whitened fields, as in CCA."""
         return self._checked_pcs() is not None
-
-    def require_fit(self) -> None:
-        """Insist that the model is fitted.
-
-        Raises
-        ------
-        sklearn.exceptions.NotFittedError
-            If it is not.
-        """
-        if not self.is_fitted:
-            raise NotFittedError(
-                f"This {type(self).__name__} is not fitted yet. Call fit first, or load a saved model."
-            )
-
-    def fitted_attributes(self) -> Fitted:
-        """Everything that the fit found.
-
-        Returns
-        -------
-        dict
-            The attributes that end in an underscore, by name. It is empty before a fit.
-        """
-        return {name: value for name, value in vars(self).items() if name.endswith("_")}
 
     # Using a fit
 
@@ -308,6 +236,7 @@ class Paired(BaseEstimator):
         -------
         pair of arrays or DataArrays of shape (n_samples, n_components)
         """
+        X, sample_weight = parted_from_weights(X, sample_weight)
         return self.fit(X, Y, sample_weight, checkpoint=checkpoint).transform(X, Y)
 
     def inverse_transform(self, X: Any = None, Y: Any = None) -> Any:
@@ -326,12 +255,28 @@ class Paired(BaseEstimator):
         return self._on_each("inverse_transform", X, Y)
 
     def _on_each(self, method: str, *inputs: Any) -> Any:
-        self.require_fit()
-        given = [(field, data) for field, data in zip(self.fields_, inputs, strict=True) if data is not None]
+        fields: Sequence[PairedField] = self._fields()
+        if output := vars(self).get("_sklearn_output_config"):  # which `set_output` leaves
+            fields = [copy.copy(field).set_output(**output) for field in fields]
+        given = [(field, data) for field, data in zip(fields, inputs, strict=True) if data is not None]
         if not given:
             raise TypeError(f"{method} needs X, Y or both.")
         results = tuple(getattr(field, method)(data) for field, data in given)
         return results if len(results) == 2 else results[0]
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Name the columns of either field's scores, as in `mca0`.
+
+        Parameters
+        ----------
+        input_features : None
+            Ignored.
+
+        Returns
+        -------
+        array of str
+        """
+        return self._fields()[0].get_feature_names_out()
 
     def patterns(self, kind: str = "component") -> tuple[Any, Any]:
         """Give the modes on each field's grid.
@@ -348,8 +293,8 @@ class Paired(BaseEstimator):
         pair of DataArrays, or of Datasets for fields that were
             With the dimension `component` before those of the features.
         """
-        self.require_fit()
-        return self.fields_[0].patterns(kind), self.fields_[1].patterns(kind)
+        first, second = self._fields()
+        return first.patterns(kind), second.patterns(kind)
 
     def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
         """Map how any field varies with the first field's scores. For the second's, call `fields_[1].regress`.
@@ -365,8 +310,7 @@ class Paired(BaseEstimator):
         Dataset
             `slope`, `correlation` and `p_value`, along `component` and the grid of `other`.
         """
-        self.require_fit()
-        return self.fields_[0].regress(X, other, anomalies=anomalies)
+        return self._fields()[0].regress(X, other, anomalies=anomalies)
 
     def keep(self, components: Any) -> Self:
         """Keep some of the modes.
@@ -381,8 +325,7 @@ class Paired(BaseEstimator):
         model
             A copy.
         """
-        self.require_fit()
-        model = self.with_fields(*(field.keep(components) for field in self.fields_))
+        model = self._holding(_attributes_of([field.keep(components) for field in self._fields()]))
         return model.set_params(n_components=model.n_components_)
 
     def flip(self, components: Any) -> Self:
@@ -398,28 +341,22 @@ class Paired(BaseEstimator):
         model
             A copy.
         """
-        self.require_fit()
-        return self.with_fields(*(field.flip(components) for field in self.fields_))
+        return self._holding(_attributes_of([field.flip(components) for field in self._fields()]))
 
     # Results
 
-    def summary(self, *, cutoff: float = 0.1) -> Description:
-        """Describe the fitted model, as `scalable-fa info` does.
+    def _sheets(self) -> list[Sheet]:
+        return [Sheet("Modes", paired_results.by_mode(self).rename_axis(columns="mode"))]
 
-        Parameters
-        ----------
-        cutoff : float, default 0.1
-            Smaller loadings are left blank in the text.
+    def _component_label(self, component: int) -> str:
+        share = "" if self._is_whitened else f"SCF {self.squared_covariance_fraction_[component]:.1%}, "
+        return f"{super()._component_label(component)} ({share}r = {self.correlations_[component]:.2f})"
 
-        Returns
-        -------
-        str
-            A notebook shows it as tables.
-        """
-        self.require_fit()
-        return sheets.described(
-            self, [Sheet("Modes", paired_results.by_mode(self).rename_axis(columns="mode"))], cutoff
-        )
+    def _strengths(self) -> tuple[Array, str]:
+        """What a scree plot shows of each mode, and its name."""
+        if self._is_whitened:
+            return self.correlations_, "canonical correlation"
+        return 100 * self.squared_covariance_fraction_, "squared covariance [%]"
 
     def to_dataset(self) -> xr.Dataset:
         """Give every fitted quantity, with the coordinates of both fields.
@@ -430,45 +367,30 @@ class Paired(BaseEstimator):
             A quantity of one field ends in `_x` or `_y`, such as `components_x`. So does a dimension or a coordinate
             that both fields have and in which they differ.
         """
-        self.require_fit()
+        self._require_fit()
         return paired_results.to_dataset(self)
 
-    def save(
-        self,
-        path: PathLike,
-        overwrite: bool = False,
-        storage_options: dict[str, Any] | None = None,
-        *,
-        keep_rows: bool = False,
-    ) -> None:
-        """Write the model to a Zarr folder, which `scalable_fa.load` opens.
+    def _to_stored(self, keep_rows: bool) -> Stored:
+        fields = tuple(field._to_stored(keep_rows) for field in self.fields_)
+        return Stored(stores.library_class(self).__name__, self.get_params(deep=False), {}, fields)
 
-        Parameters
-        ----------
-        path : path or URL
-            The folder appears there only when it is whole.
-        overwrite : bool, default False
-            Whether to replace a Zarr store that is there.
-        storage_options : dict, optional
-            Passed to fsspec, and never saved.
-        keep_rows : bool, default False
-            Whether to store a summary from which the training rows could be recovered, as that of wide data can.
+    @classmethod
+    def _from_stored(cls, stored: Stored) -> Self:
+        """A parameter that could not be stored for the pair is made of each field's own."""
+        fields = [PairedField._from_stored(field) for field in stored.fields]
+        first, second = (field.get_params(deep=False) for field in fields)
+        parameters: dict[str, Any] = {}
+        for name, value in stored.parameters.items():
+            omitted = isinstance(value, dict) and "omitted" in value and name in first
+            parameters[name] = (first[name], second[name]) if omitted else stores.restored(name, value, None)
+        return cls(**parameters)._holding(_attributes_of(fields))
 
-        Returns
-        -------
-        None
-        """
-        self.require_fit()
-        stores.save(self, path, overwrite, storage_options, keep_rows)
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return self.is_fitted
-
-    def _repr_html_inner(self) -> str:
-        return sheets.described(self, [], 0)._repr_html_() if self.is_fitted else super()._repr_html_inner()
-
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
+def _attributes_of(fields: list[PairedField]) -> Fitted:
+    """The fitted attributes of the model that has these two fields."""
+    shared = {name: value for name, value in vars(fields[0]).items() if name in SHARED}
+    pairs = {name: tuple(getattr(field, name) for field in fields) for name in PAIRED}
+    return shared | pairs | {"fields_": tuple(fields)}
 
 
 def _for_each(value: Any) -> tuple[Any, Any]:
@@ -557,6 +479,7 @@ class CCA(Paired):
         dim: Any = None,
         feature_weights: Any = None,
         missing: str = "drop_rows",
+        weighting: str = "frequency",
         tol: float | None = None,
         max_iter: int = 1000,
         random_state: Any = 0,
@@ -570,6 +493,7 @@ class CCA(Paired):
             dim=dim,
             feature_weights=feature_weights,
             missing=missing,
+            weighting=weighting,
             tol=tol,
             max_iter=max_iter,
             random_state=random_state,

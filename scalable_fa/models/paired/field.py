@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.components import Divisible
 from scalable_fa.models.results.quantities import QUANTITIES, described, label_components
-from scalable_fa.solvers.problem import Problem
 from scalable_fa.solvers.rank import Components
 
 CORRELATION_KINDS = ("homogeneous", "heterogeneous")
@@ -26,7 +25,7 @@ class PairedField(Divisible):
 
     Parameters
     ----------
-    n_components, n_pcs, climatology, detrend, standardize, dim, feature_weights, missing
+    n_components, n_pcs, climatology, detrend, standardize, dim, feature_weights, missing, weighting
         Those that the pair used for this field.
 
     Attributes
@@ -42,7 +41,7 @@ class PairedField(Divisible):
     {shared attributes}
     """
 
-    component_noun: ClassVar[str] = "mode"
+    _component_noun: ClassVar[str] = "mode"
 
     homogeneous_: Array
     heterogeneous_: Array
@@ -59,6 +58,7 @@ class PairedField(Divisible):
         dim: Dims = None,
         feature_weights: Any = None,
         missing: str = "drop_rows",
+        weighting: str = "frequency",
     ) -> None:
         self.n_components = n_components
         self.n_pcs = n_pcs
@@ -68,36 +68,47 @@ class PairedField(Divisible):
         self.dim = dim
         self.feature_weights = feature_weights
         self.missing = missing
+        self.weighting = weighting
 
-    def problem(self) -> Problem:
+    def _refuse_to_fit(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("One field of a pair cannot be fitted alone. Fit MCA or CCA to both.")
+
+    _check_parameters = _problem = _attributes = _refuse_to_fit
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Name the columns of the scores after the analysis, as in `mca0`.
+
+        Parameters
+        ----------
+        input_features : None
+            Ignored.
+
+        Returns
+        -------
+        array of str
+        """
+        self._require_fit()
+        prefix = "mca" if self.n_pcs_ is None else "cca"
+        return np.array([f"{prefix}{number}" for number in range(self.n_components_)], object)
 
     def _deviation(self) -> Array:
         """Each feature's deviation, with ddof=1, in the model's units."""
         return np.sqrt(self.feature_variance_ * self.n_samples_ / (self.n_samples_ - 1))
 
     def _derived(self) -> Fitted:
-        explained = np.nansum(self.unit_loadings()[0] ** 2, axis=1)
+        explained = np.nansum(self._unit_loadings()[0] ** 2, axis=1)
         total = np.nansum(self._deviation() ** 2)
         return {"explained_variance_": explained, "explained_variance_ratio_": explained / total}
 
-    def score_deviations(self) -> Array:
-        """Give the deviation of each mode's scores over the samples of the fit, with ddof=1.
+    def _score_deviations(self) -> Array:
+        """The deviation of each mode's scores over the samples of the fit, with ddof=1."""
+        return np.nansum(self.components_ * self._unit_loadings()[0], axis=1)
 
-        Returns
-        -------
-        array of shape (n_components,)
-        """
-        return np.nansum(self.components_ * self.unit_loadings()[0], axis=1)
-
-    def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
-        return fitted
-
-    def unit_loadings(self) -> tuple[Array, Array]:
+    def _unit_loadings(self) -> tuple[Array, Array]:
         return self.homogeneous_ * self._deviation(), self.homogeneous_
 
-    def component_patterns(self) -> Array:
-        return self.components_ if self.n_pcs_ is None else self.unit_loadings()[0]
+    def _component_patterns(self) -> Array:
+        return self.components_ if self.n_pcs_ is None else self._unit_loadings()[0]
 
     def patterns(self, kind: str = "component") -> Any:
         """Give the modes on the field's grid.
@@ -117,13 +128,13 @@ class PairedField(Divisible):
         layout = described(self.layout_, self.scale_, QUANTITIES[f"{kind}_"])
         return label_components(layout, vars(self)[f"{kind}_"])
 
-    def unit_powers(self) -> dict[str, int]:
+    def _unit_powers(self) -> dict[str, int]:
         if self.n_pcs_ is None:
             return {"scores": 1, "components_": 0, "patterns": 0}
         return {"scores": 0, "components_": -1, "patterns": 1}
 
     def _generator(self) -> tuple[Array, Array | float]:
-        return self.component_patterns()[:, self.modelled_features()], 0.0
+        return self._component_patterns()[:, self.modelled_features()], 0.0
 
     def _scores(self, method: str | None) -> RowFunction:
         check_choice("method", method, (None,))

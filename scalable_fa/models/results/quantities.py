@@ -30,7 +30,7 @@ class Quantity:
     signed : whether its values for a component change sign when that component does
     style : for a value of each component, the format in which `info` and the report list it; None to leave it out
     input_units : whether it is in the input's units
-    power : or else the power of the scaled features' unit that it is in; None if it has none, or `unit_powers` tells
+    power : or else the power of the scaled features' unit that it is in; None if it has none, or `_unit_powers` tells
     exported : whether `to_dataset` gives it
     """
 
@@ -124,7 +124,7 @@ def rearranged(fitted: dict[str, Any], order: Array, signs: Array) -> dict[str, 
 
 
 def quantity_of(name: str, powers: dict[str, int]) -> Quantity:
-    """A fitted array's row, with any unit that the model's `unit_powers` give it."""
+    """A fitted array's row, with any unit that the model's `_unit_powers` give it."""
     return replace(QUANTITIES[name], power=powers.get(name, QUANTITIES[name].power))
 
 

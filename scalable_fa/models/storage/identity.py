@@ -82,10 +82,13 @@ def open_checkpoint(
     model: BaseEstimator,
     table: Table,
     weights: Array,
-    design: Design | None = None,
-    start_from: Any = None,
+    design: Design | None,
+    start: list[Any],
 ) -> Iterator[Checkpoint]:
-    """The checkpoint of a model's fit to a table, with these feature weights, any design for anomalies, and start."""
+    """The checkpoint of a model's fit to a table, with these feature weights and any design for anomalies.
+
+    `start` holds the parameters of the model that the fit starts from, if there is one.
+    """
     check_apart(folder, table, names=["draft", "lock"])
     identity = identity_of(
         model,
@@ -94,16 +97,15 @@ def open_checkpoint(
         feature_weights=weights,
         dim=table.layout.sample_dims,
         times=None if design is None else np.r_[design.groups.ravel(), design.times.ravel()],
-        start_from=_parameters_of(start_from),
+        start_from=_rounded(start),
     )
     with Checkpoint.open(folder, FitIdentity(identity.values, identity.defaults, table)) as checkpoint:
         yield checkpoint
 
 
-def _parameters_of(model: Any) -> Array | None:
-    """A fitted model's parameters, to six digits, so that one fitted again on another processor is the same."""
-    names = ("components_", "noise_variance_", "mean_", "means_", "weights_", "scale_")
-    arrays = [np.nan_to_num(np.ravel(getattr(model, name))) for name in names if hasattr(model, name)]
+def _rounded(parameters: list[Any]) -> Array | None:
+    """A model's parameters to six digits, so that one fitted again on another processor is the same."""
+    arrays = [np.nan_to_num(np.ravel(values)) for values in parameters]
     spreads = [np.ptp(values) if len(values) > 1 else 0 for values in arrays]
     rounded = [np.round(values / (spread or 1), 6) + 0.0 for values, spread in zip(arrays, spreads, strict=True)]
     return np.concatenate([*rounded, np.array(spreads, np.float32)]) if arrays else None

@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import time
 import zlib
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -27,9 +25,10 @@ from scalable_fa.data.output.publication import PathLike, publish, readable
 from scalable_fa.data.output.storable import plain, stacked_levels, storable
 from scalable_fa.data.output.to_zarr import consolidating
 from scalable_fa.models.results.quantities import arrays, facts
+from scalable_fa.models.storage import migrations
+from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.models.storage.summary import summary_from_dataset, summary_to_dataset
 
-FORMAT_VERSION = 3
 FIELD_GROUPS = ("x", "y")  # of a model of two fields
 
 
@@ -37,45 +36,15 @@ class DamagedModelError(ValueError):
     """A saved model's files are not what was written."""
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A saved model before it becomes an object: its class's name, its parameters and its fitted attributes."""
-
-    model: str
-    parameters: dict[str, Any]
-    fitted: dict[str, Any]
-
-
-def _before_priors(stored: Stored) -> Stored:
-    """Version 1 fitted by maximum likelihood alone. It kept each feature's count only in a summary."""
-    if stored.model == "ICA":
-        return stored
-    summary = stored.fitted.get("summary_")
-    counts = np.full(stored.fitted["n_features_in_"], np.nan) if summary is None else summary.moments.count
-    added = {"bayesian_": False, "n_observed_": counts} | ({} if stored.model == "PCA" else {"deviation_scale_": 1.0})
-    return Stored(stored.model, stored.parameters, added | stored.fitted)
-
-
-def _before_anomalies(stored: Stored) -> Stored:
-    """Version 2 removed nothing but the mean, and kept no period."""
-    added = dict.fromkeys(("anomalies_", "climatology_", "trend_", "period_"))
-    return Stored(stored.model, stored.parameters, added | stored.fitted)
-
-
-# For each older format version, the step that brings a model to the next one.
-MIGRATIONS: dict[int, Callable[[Stored], Stored]] = {1: _before_priors, 2: _before_anomalies}
-
-
 def library_class(model: Any) -> type:
     """A model's class; or, for a user's subclass, ours that it comes from."""
     return next(kind for kind in type(model).__mro__ if kind.__module__.startswith("scalable_fa."))
 
 
-def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None, keep_rows: bool) -> None:
+def save(stored: Stored, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None) -> None:
     """Publish a fitted model in the newest format."""
-    describe = _of_pair if "fields_" in model.fitted_attributes() else _of_one_field
-    description, groups = describe(model, keep_rows)
-    description = {"format_version": FORMAT_VERSION, **description}
+    description, groups = _encoded(stored)
+    description = {"format_version": migrations.FORMAT_VERSION, **description}
     with publish(path, overwrite, storage_options) as store, consolidating():
         for group, dataset in groups.items():
             storable(dataset).to_zarr(
@@ -92,26 +61,25 @@ def save(model: Any, path: PathLike, overwrite: bool, storage_options: dict[str,
         zarr.consolidate_metadata(store)
 
 
-def _named(model: Any) -> dict[str, Any]:
-    """A model's class and parameters."""
-    parameters = {name: _parameter(value) for name, value in model.get_params(deep=False).items()}
-    return {"model": library_class(model).__name__, "parameters": parameters}
-
-
-def _of_one_field(model: Any, keep_rows: bool) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
-    """A model's description, and its groups by path."""
-    fitted = model.fitted_attributes()
+def _encoded(stored: Stored) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
+    """A model's description, and its groups by path. Each of two fields is a model in a group of its own."""
+    parameters = {name: _parameter(value) for name, value in stored.parameters.items()}
+    named = {"model": stored.model, "parameters": parameters}
+    if stored.fields:
+        descriptions, contents = zip(*map(_encoded, stored.fields), strict=True)
+        groups = {"": xr.Dataset()}
+        for name, own in zip(FIELD_GROUPS, contents, strict=True):
+            groups |= {f"{name}/{path}".rstrip("/"): dataset for path, dataset in own.items()}
+        return named | {"fitted": {"fields_": list(descriptions)}, "layout": None}, groups
+    fitted = stored.fitted
     summary = fitted.get("summary_")
-    if summary is not None and summary.reveals_rows and not keep_rows:
-        fitted["withheld_"] = asdict(model._digest_of(summary))
-        summary = None
-    layout = model.layout_
+    layout = fitted["layout_"]
     fields = [
         {"name": item.name, "dims": item.dims, "shape": item.shape, "attrs": item.attrs} for item in layout.fields
     ]
     coords, notes = _coordinates_to_store(layout.coords)
     notes |= {"numbered": True} if layout.numbered else {}
-    description = _named(model) | {
+    description = named | {
         "fitted": {name: "NaN" if value != value else value for name, value in facts(fitted).items()},
         "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims, **notes},
     }
@@ -122,17 +90,6 @@ def _of_one_field(model: Any, keep_rows: bool) -> tuple[dict[str, Any], dict[str
     if summary is not None:
         groups["summary"] = summary_to_dataset(summary)
     return description, groups
-
-
-def _of_pair(model: Any, keep_rows: bool) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
-    """The same for a model of two fields, each of which is a model in a group of its own."""
-    descriptions = []
-    groups = {"": xr.Dataset()}
-    for name, field in zip(FIELD_GROUPS, model.fields_, strict=True):
-        description, own = _of_one_field(field, keep_rows)
-        descriptions.append(description)
-        groups |= {f"{name}/{path}".rstrip("/"): dataset for path, dataset in own.items()}
-    return _named(model) | {"fitted": {"fields_": descriptions}, "layout": None}, groups
 
 
 def _coordinates_to_store(coords: xr.Dataset) -> tuple[xr.Dataset, dict[str, Any]]:
@@ -193,14 +150,14 @@ def _digest(content: dict[str, Any]) -> int:
     )
 
 
-def load(path: PathLike, classes: dict[str, type], storage_options: dict[str, Any] | None = None) -> Any:
-    """Read a model of one of `classes`, check it for damage, and bring it up to the newest format."""
+def load(path: PathLike, storage_options: dict[str, Any] | None = None) -> Stored:
+    """Read a model, check it for damage, and bring it up to the newest format."""
     for pause in (0.05, 0.2, 0.5):
         try:
-            return _load(path, classes, storage_options)
+            return _load(path, storage_options)
         except DamagedModelError:  # or replaced by an update while it was being read
             time.sleep(pause)
-    return _load(path, classes, storage_options)
+    return _load(path, storage_options)
 
 
 def _content(files: Any, path: str) -> bytes | None:
@@ -210,7 +167,7 @@ def _content(files: Any, path: str) -> bytes | None:
         return None
 
 
-def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, Any] | None) -> Any:
+def _load(path: PathLike, storage_options: dict[str, Any] | None) -> Stored:
     """The model is made from the very bytes that were checked, and nothing is listed, so no cache can mix two."""
     files, folder = readable(path, storage_options)
     root = _content(files, f"{folder}/zarr.json")
@@ -223,10 +180,10 @@ def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, A
         ) from None
     if "format_version" not in content:
         raise ValueError(f"{shown(path)} is a Zarr store but not a scalable-fa model.")
-    if content["format_version"] not in range(1, FORMAT_VERSION + 1):
+    if content["format_version"] not in range(1, migrations.FORMAT_VERSION + 1):
         raise ValueError(
             f"The model at {shown(path)} has format version {content['format_version']}, which is newer than this "
-            f"scalable-fa reads ({FORMAT_VERSION}). Upgrade scalable-fa."
+            f"scalable-fa reads ({migrations.FORMAT_VERSION}). Upgrade scalable-fa."
         )
     try:
         keys = [key for key in content["checksums"] if key != "description" and ".." not in key.split("/")]
@@ -245,9 +202,7 @@ def _load(path: PathLike, classes: dict[str, type], storage_options: dict[str, A
         raise DamagedModelError(
             f"The model at {shown(path)} is damaged: {changed[0]} is missing or changed. Copy it again, or refit."
         )
-    for version in range(content["format_version"], FORMAT_VERSION):
-        stored = MIGRATIONS[version](stored)
-    return _rebuild(stored, classes[stored.model])
+    return migrations.migrated(stored, content["format_version"])
 
 
 def _in_memory(contents: dict[str, bytes]) -> Any:
@@ -259,7 +214,7 @@ def _read(store: Any, content: dict[str, Any], group: str | None = None) -> Stor
     """The model at the root of a store, or one field of it in a `group`."""
     if "fields_" in content["fitted"]:
         halves = zip(content["fitted"]["fields_"], FIELD_GROUPS, strict=True)
-        return Stored(content["model"], content["parameters"], {"fields_": [_read(store, *half) for half in halves]})
+        return Stored(content["model"], content["parameters"], {}, tuple(_read(store, *half) for half in halves))
     described = content["layout"]
     fields = tuple(
         Field(item["name"], tuple(item["dims"]), tuple(item["shape"]), item["attrs"]) for item in described["fields"]
@@ -281,31 +236,8 @@ def _read(store: Any, content: dict[str, Any], group: str | None = None) -> Stor
     return Stored(content["model"], content["parameters"], fitted)
 
 
-def _rebuild(stored: Stored, kind: Any) -> Any:
-    """A parameter that was not stored keeps its default, and a derived attribute that was not is worked out."""
-    if "fields_" in stored.fitted:
-        return _rebuild_pair(stored, kind)
-    model = kind()
-    vars(model).update({"summary_": None} if kind.keeps_summary else {}, **stored.fitted)
-    model.set_params(**{name: _restored(name, value, model) for name, value in stored.parameters.items()})
-    vars(model).update(model._derived() | stored.fitted)
-    return model
-
-
-def _rebuild_pair(stored: Stored, kind: Any) -> Any:
-    """A parameter that could not be stored for the pair is made of each field's own."""
-    fields = [_rebuild(field, kind.field_class) for field in stored.fitted["fields_"]]
-    own = [field.get_params(deep=False) for field in fields]
-    parameters = {
-        name: (own[0][name], own[1][name])
-        if isinstance(value, dict) and "omitted" in value and name in own[0]
-        else _restored(name, value, None)
-        for name, value in stored.parameters.items()
-    }
-    return kind(**parameters).with_fields(*fields)
-
-
-def _restored(name: str, value: Any, model: Any) -> Any:
+def restored(name: str, value: Any, model: Any) -> Any:
+    """A stored parameter as the estimator takes it. Arrays of feature weights come from the fitted `model`."""
     if not isinstance(value, dict):
         return value
     if "tuple" in value:
