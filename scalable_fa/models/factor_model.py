@@ -21,7 +21,7 @@ from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.solvers.problem import Climbing, Solution
 
 
-class FactorModel(Linear, Generative):
+class FactorModel(Generative, Linear):
     """A model u = W (z - prior mean) + noise, with a Gaussian prior on the factors z."""
 
     prior_mean_: Array
