@@ -18,8 +18,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget.resources import Resources, Room
 from scalable_fa.engine.budget.schedule import MOST_TASKS, Needs, Schedule, copy_bytes, schedule
 from scalable_fa.engine.cache.copy import Copy, CopyOnWorkers
-from scalable_fa.engine.cache.regroup import hold, regrouped
-from scalable_fa.engine.cache.scratch import Scratch
+from scalable_fa.engine.cache.scratch import Scratch, hold, regrouped
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.graphs import GraphBuilder
 from scalable_fa.engine.matrix import Matrix, Part

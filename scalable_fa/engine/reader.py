@@ -135,11 +135,11 @@ class Reader:
 
     def _compact_panels(self, block: Compact, needs: Needs) -> Iterator[AnyPanel]:
         size = len(block.index)
-        as_it_is = needs.compact and self.edit is None and (self.baseline is None or block.rare is None)
+        as_it_is = needs.compact and self.edit is None and (self.baseline is None or block.sparse_part is None)
         most = needs.panel_rows
         if as_it_is and block.finite and needs.thin:
             most = needs.compact_rows(block.entries / size)
-        elif block.rare is not None:  # the kernel would make so many sparse rows dense
+        elif block.sparse_part is not None:  # the kernel would make so many sparse rows dense
             as_it_is = False
         for rows in _runs(size, most):
             some = block.take(rows)

@@ -1,4 +1,4 @@
-"""A matrix turned round, so that the engine's blocks of rows are blocks of whole columns."""
+"""A matrix transposed, so that the engine's blocks of rows are blocks of whole columns."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from scalable_fa.engine.matrix import Box, Matrix, Part
 from scalable_fa.engine.reader import checked_weights
 
 
-def turned(matrix: Matrix) -> list[Matrix]:
+def transposed(matrix: Matrix) -> list[Matrix]:
     """For each part, the matrix whose rows are its features and whose columns are the samples."""
-    return [Matrix((_turned(part),), plain=True) for part in matrix.parts]
+    return [Matrix((_transposed(part),), plain=True) for part in matrix.parts]
 
 
-def turned_back(matrix: Matrix, held: list[Matrix]) -> Matrix:
-    """A matrix that reads from where its `turned` parts are now held."""
+def transposed_back(matrix: Matrix, held: list[Matrix]) -> Matrix:
+    """A matrix that reads from where its `transposed` parts are now held."""
     parts = []
     for part, (turned_part,) in zip(matrix.parts, (one.parts for one in held), strict=True):
         source = turned_part.source if part.feature_axes else part.source
@@ -36,7 +36,7 @@ def row_weights(matrix: Matrix) -> Array | None:
     return checked_weights(values).transpose(part.sample_axes).ravel() * matrix.weight_scale
 
 
-def _turned(part: Part) -> Part:
+def _transposed(part: Part) -> Part:
     if not part.feature_axes:
         source = part.source[None] if part.is_graph else _OneFeature(part.source)
         return Part(source, (0,), part.in_memory, order=tuple(axis + 1 for axis in part.sample_axes))

@@ -20,7 +20,7 @@ from scalable_fa.models.core.fit import routes_for
 from scalable_fa.models.core.model import Model
 from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.solvers.plan.choice import Setting, Strategy, choose, follow
-from scalable_fa.solvers.plan.routes import Route
+from scalable_fa.solvers.plan.route import Route
 from scalable_fa.solvers.problem import Problem
 
 

@@ -26,10 +26,11 @@ from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.linear import Linear
 from scalable_fa.solvers.bootstrap import groups_route, inner_route, resampled_spectra
-from scalable_fa.solvers.passes import FirstPass, Passes, TooFewRowsError
-from scalable_fa.solvers.plan.costs import float32_products
-from scalable_fa.solvers.plan.routes import Route
-from scalable_fa.solvers.spectrum.krylov import SINGLE_SPREAD
+from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
+from scalable_fa.solvers.first_pass.forms import SnapshotMethod
+from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.plan.precision import use_float32
+from scalable_fa.solvers.plan.route import Route
 
 WIDEST_SPREAD = 1e8  # of the components' variances; sums of products resolve no more
 QUICK_REFITS_TO = 32 * MIB  # of input
@@ -66,7 +67,8 @@ def resamples_of(model: Linear, data: Input, draws: Draws, held: int) -> Generat
             except MemoryError:
                 obstacle = "The memory budget is too small to share work between resamples"
                 continue
-            yield from (_by_inner_products if route.across else _by_moments)(model, passes, draws)
+            method = _by_inner_products if isinstance(route.form, SnapshotMethod) else _by_moments
+            yield from method(model, passes, draws)
             return
     if data.table.matrix.stored_bytes > QUICK_REFITS_TO:
         obstacle = obstacle or "The data is wide, and each resample has its own scales"
@@ -99,10 +101,10 @@ def _has_own_scales(model: Linear) -> bool:
 
 def _float32_serves(model: Linear, passes: Passes) -> bool:
     """Whether float32 has the range for the features' products, and its rounding is far below every component."""
-    if _has_own_scales(model) or not float32_products(passes.matrix, "gram"):
+    if _has_own_scales(model):
         return False
     variance = safe_divide(model.feature_variance_, model.feature_weights_**2)
-    return _spread(model) < SINGLE_SPREAD and bool((np.abs(np.log10(variance[variance > 0])) < 20).all())
+    return use_float32(passes.matrix, variance[variance > 0] ** -0.5, _spread(model), covariance=True)
 
 
 def _routes(model: Linear, data: Input, draws: Draws, held: int) -> list[Route]:

@@ -23,11 +23,14 @@ from scalable_fa.engine.budget import BASELINE, MIB
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.system.blas import blas_threads
-from scalable_fa.solvers.first_pass.by_columns import InnerProducts, _over_columns, _widened, scaled_products
-from scalable_fa.solvers.passes import FirstPass, Passes
-from scalable_fa.solvers.plan.costs import FLOAT, inner_needs, krylov_width, square_needs
-from scalable_fa.solvers.plan.routes import Route, Shape
-from scalable_fa.solvers.spectrum.krylov import SINGLE_SPREAD, Krylov
+from scalable_fa.solvers.first_pass.by_columns import InnerProducts, over_columns, scaled_products, widened
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import Covariance, SnapshotMethod
+from scalable_fa.solvers.plan.costs import FLOAT, krylov_width
+from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.plan.precision import use_float32
+from scalable_fa.solvers.plan.route import Route, Shape
+from scalable_fa.solvers.spectrum.krylov import Krylov
 
 DENSE_TO = 600  # rows; beyond, a search from the data's own eigenvectors beats a dense decomposition
 TOLERANCE = 1e-4  # of that search's residuals, far below the scatter of resamples
@@ -38,11 +41,12 @@ SOLVING_THREADS = 4  # at most; each holds a resample's own matrix
 
 def groups_route(width: int, groups: int, held: int) -> Route:
     """One pass to the products of each group of rows, and a fit to each resample's. The caller has `held` bytes."""
-    statistic = (groups + 1) * packed_length(width + 1) * FLOAT
-    between = statistic + SUMMED_TOGETHER * packed_length(width + 1) * FLOAT + square_needs("gram", width).solver + held
-    row = 2 * (width + 4) * FLOAT
+    products = packed_length(width + 1) * FLOAT
+    statistic = (groups + 1) * products
+    fitting = statistic + SUMMED_TOGETHER * products + Covariance.needs((groups, width)).solver + held
     panel = max(32 * MIB, 3 * statistic)  # every group's product has a fixed cost in each panel
-    return Route("moments", "gram", (Needs(row, statistic, between, panel, between=between),), 1)
+    needs = Needs(row=2 * (width + 4) * FLOAT, statistic=statistic, solver=fitting, panel=panel, between=fitting)
+    return Route("moments", Covariance(), (needs,), 1)
 
 
 def inner_route(shape: Shape, count: int, resamples: int, held: int) -> Route:
@@ -51,11 +55,12 @@ def inner_route(shape: Shape, count: int, resamples: int, held: int) -> Route:
 
     def needs(item: int) -> Needs:
         vectors = _batch_size(count, width, item, resamples) * count
-        one = inner_needs(shape, count, item)
-        more = (resamples + 1) * count * rows * item + vectors * width * item + held
-        return replace(one, row=one.row + vectors * item, solver=one.solver + more)
+        one = SnapshotMethod.needs(shape, count, item)
+        coefficients = (resamples + 1) * count * rows * item
+        axes = vectors * width * item
+        return replace(one, row=one.row + vectors * item, solver=one.solver + coefficients + axes + held)
 
-    return Route("gram", "inner", (), 0, count=count, across=needs(FLOAT), across_in_float32=needs(4))
+    return Route("gram", SnapshotMethod(needs(FLOAT), needs(4)), (), 0, count)
 
 
 def _batch_size(count: int, width: int, item: int, resamples: int) -> int:
@@ -84,19 +89,19 @@ def resampled_spectra(
     """
     assert first.inner is not None
     center = first.treatment.center
-    single = spread < SINGLE_SPREAD
-    inner = scaled_products(passes, first.inner, scaling, first.variance(scaling), center, single)
-    inner = replace(inner, single=inner.single and passes.allow_float32(scaling))
+    float32 = use_float32(passes.matrix, spread=spread)
+    inner = scaled_products(passes, first.inner, scaling, first.variance(scaling), center, float32)
+    inner = replace(inner, single=inner.single and use_float32(passes.matrix, scaling.gain))
     solved = _solve_all(inner, draws, count, center)
     inner = replace(inner, matrix=None)
     width = passes.shape[1]
     dtype = np.dtype(np.float32 if inner.single else np.float64)
-    project = partial(ColumnProjection, mean=_widened(scaling.mean, scaling, width), gain=inner.gain.astype(dtype))
+    project = partial(ColumnProjection, mean=widened(scaling.mean, scaling, width), gain=inner.gain.astype(dtype))
     size = _batch_size(count, width, dtype.itemsize, len(solved))
     for start in range(0, len(solved), size):
         batch = solved[start : start + size]
         left = np.concatenate([one.coefficients for one in batch])
-        found: ByFeature = _over_columns(passes, inner, partial(project, left=left), "resampled axes")
+        found: ByFeature = over_columns(passes, inner, partial(project, left=left), "resampled axes")
         order = np.argsort(np.concatenate(found.numbers))
         ends = np.cumsum([len(one.values) for one in batch])
         for one, end in zip(batch, ends, strict=True):

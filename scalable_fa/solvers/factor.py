@@ -8,28 +8,25 @@ import numpy as np
 import scipy.special
 
 from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
-from scalable_fa.algebra.moments.scatter import well_conditioned
+from scalable_fa.algebra.moments.scatter import Gram, well_conditioned
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.statistics.dimension import Likelihood, factor_dof, ledermann_bound, loading_parameters
 from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.components import require_integer
 from scalable_fa.solvers.em.driver import Climb
-from scalable_fa.solvers.em.one_cluster import GaussianEM, bayesian_route, solution_of
-from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
-from scalable_fa.solvers.plan.routes import (
-    SMALL_GRAM_TO,
-    Route,
-    Shape,
-    diagonal_routes,
-    em_route,
-    spectral_forms,
-    spectral_route,
-)
+from scalable_fa.solvers.em.fit import solution_of
+from scalable_fa.solvers.em.one_cluster import GaussianEM, bayesian_route
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import Covariance, RandomSketch
+from scalable_fa.solvers.plan.passes import Passes, require_passes
+from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Solution, Stopping
 from scalable_fa.solvers.profile import fit_profile
-from scalable_fa.solvers.rank import dependence_notes, require_integer
+from scalable_fa.solvers.routes import SMALL_GRAM_TO, diagonal_routes, em_route, spectral_forms, spectral_route
 from scalable_fa.solvers.size_rules import SizedProblem
 from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum
+from scalable_fa.solvers.spectrum.rank import dependence_notes
 
 PATIENCE = 3  # sizes past the best so far that BIC tries
 
@@ -51,11 +48,12 @@ class FactorProblem(SizedProblem):
         if self.solver == "em":
             count = require_integer(self.n_components, 'of solver="em"')
             # The chi-square test needs the correlation matrix, so the first pass sums it where it is small.
-            forms = ["gram", "sketch"] if shape[1] <= min(SMALL_GRAM_TO, shape[0]) else ["sketch"]
-            return [em_route(form, shape, count) for form in forms]
+            small = shape[1] <= min(SMALL_GRAM_TO, shape[0])
+            from_sketch = em_route(RandomSketch, shape, count)
+            return [em_route(Covariance, shape, count), from_sketch] if small else [from_sketch]
         if self.solver == "profile":
-            return [spectral_route("profile", "gram", shape, self.n_components, chosen=True)]
-        if self.n_components in ("bic", "minka") and "gram" not in spectral_forms(shape, None):
+            return [spectral_route(Covariance, shape, self.n_components, chosen=True).named("profile")]
+        if self.n_components in ("bic", "minka") and Covariance not in spectral_forms(shape, None):
             require_integer(self.n_components, "on wide data")
         return diagonal_routes(shape, self.n_components)
 
@@ -131,7 +129,7 @@ def chi_square_test(solution: Solution[Factors]) -> tuple[float, int, float]:
     _, width, count = solution.parameters.loadings.shape
     weight = first.moments.weight
     dof = factor_dof(width, count)
-    if dof < 0 or weight <= width or first.features.gaps or first.moments.form != "gram":
+    if dof < 0 or weight <= width or first.features.gaps or not isinstance(first.moments.scatter, Gram):
         return np.nan, dof, np.nan
     correlation = first.covariance(solution.scaling).gram
     if not well_conditioned(correlation, 1e-13):

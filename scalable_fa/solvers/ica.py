@@ -15,15 +15,18 @@ from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.solvers.factor import FactorProblem
-from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.picard import Descent, Picard, best_of_starts
 from scalable_fa.solvers.plan.costs import projecting_needs, sweep_needs
-from scalable_fa.solvers.plan.routes import Route, Shape, diagonal_routes, spectral_forms, spectral_route
+from scalable_fa.solvers.plan.passes import Passes, require_passes
+from scalable_fa.solvers.plan.precision import use_float32
+from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
-from scalable_fa.solvers.rank import cut_to_rank
+from scalable_fa.solvers.routes import diagonal_routes, spectral_forms, spectral_route
 from scalable_fa.solvers.samples import choose_rows, in_order, pick
 from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum
 from scalable_fa.solvers.spectrum.products import streamed_product
+from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 WARM_ROWS = 2**15  # on which a rotation is found before all rows refine it
 
@@ -73,7 +76,7 @@ class ICAProblem(Problem):
             reductions = diagonal_routes(shape, self.n_components)
         else:
             forms = spectral_forms(shape, self.count)
-            reductions = [spectral_route("picard", form, shape, self.n_components) for form in forms]
+            reductions = [spectral_route(form, shape, self.n_components) for form in forms]
         width = self.count or min(shape)
         sampled = min(shape[0], self.max_samples or WARM_ROWS)
         sweep = sweep_needs(width)
@@ -88,7 +91,7 @@ class ICAProblem(Problem):
         passes = require_passes(passes)
         reduce = self._reduce_by_fa if self.reduction == "fa" else self._reduce_by_pca
         white = passes.checkpoint.once("reduction", partial(reduce, first, passes))
-        in_float32 = passes.allow_float32(white.scaling) and white.spread < 100
+        in_float32 = use_float32(passes.matrix, white.scaling.gain, white.spread, most_spread=100)
         tol = self.stopping.tolerance(1e-5 if in_float32 else 1e-7)
         picard, draw_sample = self._project(first, passes, white, in_float32)
 

@@ -22,12 +22,15 @@ from scalable_fa.solvers.em.fit import EMFit
 from scalable_fa.solvers.em.mixture_starts import Starts
 from scalable_fa.solvers.em.starts import unlinked_note
 from scalable_fa.solvers.first_pass.by_rows import Kernel
-from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
-from scalable_fa.solvers.plan.costs import em_needs, survey_needs
-from scalable_fa.solvers.plan.routes import EM_SWEEPS, Route, Shape
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import Marginals
+from scalable_fa.solvers.plan.costs import em_needs
+from scalable_fa.solvers.plan.passes import Passes, require_passes
+from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.rank import cut_to_rank
+from scalable_fa.solvers.routes import EM_SWEEPS
 from scalable_fa.solvers.samples import choose_rows, choose_within_labels, draw_usable, in_order, pick
+from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 SAMPLE_COPIES = 6  # held at once while starts are tried
 
@@ -62,7 +65,7 @@ class MixtureProblem(Problem):
         sample = SAMPLE_COPIES * 8 * self.sample_size(shape) * width
         trials = 4 * self.n_init * em_needs(width, self.n_components, self.clusters, gaps=bayesian).statistic
         climb = replace(needs, solver=needs.solver + sample + trials)
-        return Route("em", None, (survey_needs(None, shape), climb), EM_SWEEPS, count=self.n_components)
+        return Route("em", Marginals(), (Marginals.needs(shape), climb), EM_SWEEPS, count=self.n_components)
 
     def sample_size(self, shape: Shape) -> int:
         """Enough rows to place every cluster's plane, within a third of the budget."""

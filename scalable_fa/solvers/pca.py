@@ -11,20 +11,24 @@ import numpy as np
 
 from scalable_fa.algebra.latent.bayes import without_faded
 from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
+from scalable_fa.algebra.moments.scatter import Gram
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import Spectrum
 from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.components import Components, require_integer
 from scalable_fa.solvers.em.one_cluster import GaussianEM, bayesian_route
-from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
-from scalable_fa.solvers.plan.routes import Route, Shape, em_route, for_anomalies, spectral_forms, spectral_route
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import TSQR, Covariance, RandomSketch, SnapshotMethod
+from scalable_fa.solvers.plan.passes import Passes, require_passes
+from scalable_fa.solvers.plan.route import Form, Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.rank import Components, require_integer
+from scalable_fa.solvers.routes import em_route, for_anomalies, power_route, spectral_forms, spectral_route
 from scalable_fa.solvers.size_rules import SizedProblem
 from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum
 
-FORMS = {"covariance": "gram", "tsqr": "root", "gram": "inner", "krylov": "sketch", "em": "sketch"}
-SOLVERS = {"gram": "covariance", "root": "tsqr", "inner": "gram", "sketch": "krylov"}
+FORMS: dict[str, type[Form]] = {form.solver: form for form in (Covariance, TSQR, SnapshotMethod, RandomSketch)}
+FORMS["em"] = RandomSketch
 NOISE_FLOOR = 1e-10  # of the median variance
 
 
@@ -51,11 +55,13 @@ class PCAProblem(SizedProblem):
 
     def routes(self, shape: Shape) -> list[Route]:
         if self.solver == "auto":
-            forms = spectral_forms(shape, self.count)
-            return [spectral_route(SOLVERS[form], form, shape, self.n_components) for form in forms]
-        if FORMS[self.solver] == "sketch":
-            require_integer(self.n_components, f'of solver="{self.solver}"')
-        return [spectral_route(self.solver, FORMS[self.solver], shape, self.n_components, chosen=True)]
+            return [spectral_route(form, shape, self.n_components) for form in spectral_forms(shape, self.count)]
+        form = FORMS[self.solver]
+        if form is RandomSketch:
+            count = require_integer(self.n_components, f'of solver="{self.solver}"')
+            if self.solver == "em":
+                return [power_route(shape, count)]
+        return [spectral_route(form, shape, self.n_components, chosen=True)]
 
     def solve_directly(self, first: FirstPass, passes: Passes | None) -> Solution[Axes]:
         scaling = first.features.isotropic()
@@ -64,13 +70,14 @@ class PCAProblem(SizedProblem):
             return self._through_ppca(first, passes, scaling, unit)
         found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
         if found.blurred and self.solver == "auto" and passes is not None:
-            tsqr = spectral_route("tsqr", "root", (first.moments.size, passes.shape[1]), None)
+            tsqr = spectral_route(TSQR, (first.moments.size, passes.shape[1]), None)
             tsqr = for_anomalies(tsqr, passes.shape, first.treatment.design)
             if passes.fits(tsqr):
                 passes.reroute(tsqr)
                 first = replace(FirstPass.of_rows(passes, first.treatment), ridden=first.ridden)
                 found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
-        solver = SOLVERS[first.moments.exact_scatter.form] if passes is None else passes.route.solver
+        of_summary = Covariance if isinstance(first.moments.scatter, Gram) else TSQR
+        solver = of_summary.solver if passes is None else passes.route.solver
         axes = Axes(found.spectrum, unit, np.zeros(len(scaling.columns)))
         return Solution(axes, scaling, first, solver, found.iterations, found.converged, found.notes)
 
@@ -119,15 +126,14 @@ class PPCAProblem(SizedProblem):
         if self.climbing.insists_on_bayes:
             return [bayesian_route(self, self.solver, shape)]
         if self.solver == "em":
-            return [em_route("sketch", shape, require_integer(self.n_components, 'of solver="em"'))]
+            return [em_route(RandomSketch, shape, require_integer(self.n_components, 'of solver="em"'))]
         chosen = self.solver != "auto"
-        forms = ["inner"] if self.solver == "gram" else spectral_forms(shape, None if chosen else self.count)
-        return [spectral_route(self._name(form), form, shape, self.n_components, chosen) for form in forms]
+        forms = [SnapshotMethod] if self.solver == "gram" else spectral_forms(shape, None if chosen else self.count)
+        return [spectral_route(form, shape, self.n_components, chosen).named(self._name(form)) for form in forms]
 
-    def _name(self, form: str | None) -> str:
+    def _name(self, form: type[Form]) -> str:
         """What `solver_` is after a first pass of this form."""
-        by_default = {"sketch": "krylov", "inner": "gram"}.get(form or "", "closed_form")
-        return self.solver if self.solver == "closed_form" else by_default
+        return form.solver if self.solver != "closed_form" and form in (RandomSketch, SnapshotMethod) else "closed_form"
 
     def solve_directly(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
         scaling = first.features.isotropic()
@@ -141,7 +147,7 @@ class PPCAProblem(SizedProblem):
         if nothing_left or len(spectrum.values) == len(scaling.columns):  # the last component must serve as the noise
             spectrum = spectrum.leading(max(1, len(spectrum.values) - 1))
         model = Factors.single(*spectrum.isotropic())
-        solver = self._name(None if passes is None else passes.route.form)
+        solver = "closed_form" if passes is None else self._name(type(passes.route.form))
         history = np.array([_greatest_likelihood(spectrum)])
         return Solution(model, scaling, first, solver, found.iterations, found.converged, found.notes, history)
 

@@ -14,11 +14,13 @@ from scalable_fa.algebra.moments.coverage import thin_features
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.components import Components, integer_or_none
 from scalable_fa.solvers.first_pass.by_rows import Kernel
-from scalable_fa.solvers.passes import FirstPass, Passes
+from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.plan.costs import sample_rows
-from scalable_fa.solvers.plan.routes import Route, Shape, gap_routes
-from scalable_fa.solvers.rank import Components, integer_or_none
+from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.plan.route import Route, Shape
+from scalable_fa.solvers.routes import gap_routes
 from scalable_fa.solvers.samples import choose_runs, pick
 
 P = TypeVar("P")
@@ -164,7 +166,7 @@ class Problem:
         return route.solver
 
     def rider(self, passes: Passes, lag: int = 1) -> Kernel | None:
-        """A kernel that picks rows in the first pass, which arrive as `FirstPass.ridden`.
+        """A kernel that picks rows during the first pass, which arrive as `FirstPass.ridden`.
 
         A rule for the size gets runs of rows that are `lag` apart, to tell whether they are independent.
         """

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.plan.costs import survey_needs
-
-if TYPE_CHECKING:
-    from scalable_fa.solvers.passes import FirstPass, Passes
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import Marginals
+from scalable_fa.solvers.plan.passes import Passes
 
 RUN_LENGTH = 16
 
@@ -59,7 +57,7 @@ def draw_usable(first: FirstPass, passes: Passes, scaling: Scaling, size: int) -
     rows = passes.shape[0]
     chosen = choose_rows(rows, size * rows // first.moments.size, passes.seeded(2))
     kernel = partial(_pick_usable, scaling, chosen)
-    return in_order(passes.blocks.reduce(kernel, survey_needs(None, passes.shape), "sampling"))
+    return in_order(passes.blocks.reduce(kernel, Marginals.needs(passes.shape), "sampling"))
 
 
 def _pick_usable(scaling: Scaling, chosen: Array, panel: AnyPanel) -> Panel:

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import scalable_fa as sfa
 from scalable_fa.algebra.moments.by_rows import Survey
+from scalable_fa.algebra.moments.scatter import Gram, Sketch
 from scalable_fa.algebra.rows.panel import Panel
 
 
@@ -77,12 +78,12 @@ def test_tiny_noise_in_wide_float32(shape, deviation):
 
 
 @pytest.mark.parametrize("row", [0, 10_000, -1])
-@pytest.mark.parametrize("form", ["gram", "sketch"])
+@pytest.mark.parametrize("form", [Gram, Sketch])
 def test_a_glitch_costs_no_digits_in_float32(form, row):
     x = planted(20_000).astype("f4")
     x[row, 0] = 1e9
-    probe = np.eye(12, dtype="f4") if form == "sketch" else None
-    moments = Survey(form, probe=probe, single=True)(Panel(x, np.arange(len(x))))
+    probe = np.eye(12, dtype="f4") if form is Sketch else None
+    moments = Survey(form, probe=probe, float32=True)(Panel(x, np.arange(len(x))))
     assert_allclose(moments.squares, x.astype(float).var(0) * len(x), rtol=1e-6)
     assert_allclose((moments.mean - x.mean(0, dtype=float)) / x.std(0, dtype=float), 0, atol=1e-5)
 
@@ -93,7 +94,7 @@ def test_a_glitch_of_little_weight_costs_no_digits(gap):
     x[0] = 1e9
     x[5, 0] = np.nan if gap else 0
     weights = np.r_[1e-30, np.ones(len(x) - 1)]
-    moments = Survey("gram")(Panel(x, np.arange(len(x)), weights))
+    moments = Survey(Gram)(Panel(x, np.arange(len(x)), weights))
     assert_allclose(moments.mean, np.nanmean(x[1:], axis=0), rtol=1e-10)
 
 

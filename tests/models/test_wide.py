@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from sklearn.base import clone
 
 import scalable_fa as sfa
-from scalable_fa.solvers import passes
+from scalable_fa.solvers.first_pass import findings
 from tests.planted import counted, dense_pca, hide, linear
 
 X = linear(50, 300, 6)
@@ -130,7 +130,7 @@ def test_gram_keeps_the_noise_beside_huge_features(weights):
 @pytest.mark.parametrize("solver", ["gram", "krylov"])
 @pytest.mark.parametrize("scales", [1, 1e-25, 1e25, np.r_[300, np.ones(299)]], ids=["one", "tiny", "huge", "steep"])
 def test_float32_products_keep_six_digits(solver, scales, monkeypatch):
-    monkeypatch.setattr(passes, "float32_products", lambda *_: True)
+    monkeypatch.setattr("scalable_fa.solvers.plan.precision._is_large_float32", lambda *_: True)
     values = ((X + 288) * scales).astype("f4")
     model = sfa.PCA(12, solver=solver).fit(values)
     assert_allclose(model.explained_variance_, dense_pca(values, 12)[0], rtol=2e-6)
@@ -161,11 +161,11 @@ def test_the_solver_is_chosen_by_cost_within_the_budget(count, shape, chunks, so
 def test_ica_and_fa_start_from_the_inner_products(model, monkeypatch):
     values = linear(100, 1100, 3)
     surveys = []
-    survey = passes.survey_columns
-    monkeypatch.setattr(passes, "survey_columns", lambda *arguments: surveys.append(1) or survey(*arguments))
+    survey = findings.survey_columns
+    monkeypatch.setattr(findings, "survey_columns", lambda *arguments: surveys.append(1) or survey(*arguments))
     found = clone(model).fit(values)
     assert surveys == [1]
-    monkeypatch.setattr("scalable_fa.solvers.plan.choice._work", lambda route, _: route.form != "sketch")
+    monkeypatch.setattr("scalable_fa.solvers.plan.choice._sweep_cost", lambda _: 0)
     assert_allclose(found.components_, clone(model).fit(values).components_, atol=1e-4)
     assert surveys == [1]
 

@@ -104,8 +104,7 @@ def test_float32_products_keep_their_digits_beside_large_means(X, monkeypatch):
     X = (X + 3000).astype(np.float32)
     model = sfa.PCA(2).fit(X)
     expected = bootstrap(model, X, FEW)
-    for module in ("operations.resamples", "solvers.passes"):
-        monkeypatch.setattr(f"scalable_fa.{module}.float32_products", lambda *_: True)
+    monkeypatch.setattr("scalable_fa.solvers.plan.precision._is_large_float32", lambda *_: True)
     found = bootstrap(model, X, FEW)
     assert not found.equals(expected)
     xr.testing.assert_allclose(found, expected, atol=1e-5)

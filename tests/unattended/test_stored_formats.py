@@ -78,8 +78,7 @@ def stages(folder):
 def test_an_interrupted_fit_resumes_to_the_calm_answer_with_fewer_reads(name, fit, monkeypatch):
     begun = stages("stored")
     resumed, reads = fit("stored")
-    strategy = release.module_with("_work")
-    monkeypatch.setattr(strategy, "_work", lambda route, _: route.form == "inner")  # as it was begun
+    monkeypatch.setattr("scalable_fa.solvers.plan.choice._sweep_cost", lambda _: 0)  # by sweeps, as it was begun
     calm, calm_reads = fit("calm")
     assert reads < calm_reads or (reads == calm_reads and name == "krylov-sketch")  # its sketch had another width
     assert resumed.converged_

@@ -3,7 +3,7 @@
 If Y Y' = U diag(s²) U', the rows of U' Y are the principal axes times s. Sirovich (1987), Turbulence and the dynamics
 of coherent structures, Quart. Appl. Math. 45, calls this the method of snapshots.
 
-The kernels take blocks of a matrix that is turned round, in which a row is a feature.
+The kernels take blocks of the transposed matrix, in which a row is a feature.
 """
 
 from __future__ import annotations
@@ -93,8 +93,8 @@ def side_by_side(first: Any, second: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Turning:
-    """The way from a turned block to a panel of all the rows that count.
+class Transposed:
+    """Takes a block of the transposed matrix to a panel of its features, over all the rows that have weight.
 
     Attributes
     ----------
@@ -116,7 +116,7 @@ class Turning:
         """The panel of the block's features whose `gain` (D) is not zero, and their numbers."""
         numbers = self.first + block.index
         numbers = numbers if self.features is None else self.features[numbers]
-        values = block.dense if isinstance(block, Compact) and block.rare is None else block.whole().values
+        values = block.dense if isinstance(block, Compact) and block.sparse_part is None else block.whole().values
         panel = Panel(values.T, np.arange(values.shape[1]))
         if len(self.rows) < len(panel.index):
             panel = panel.take(self.rows)
@@ -142,14 +142,14 @@ def _compress(values: Array, chosen: Array) -> Array:
 class ColumnSurvey:
     """The kernel of a first pass by columns. With `standardized`, each `gain` (D) is also divided by a deviation."""
 
-    turning: Turning
+    transposed: Transposed
     gain: Array
     standardized: bool
     missing: str
     center: bool
 
     def __call__(self, block: AnyPanel) -> Snapshots:
-        return self.of(*self.turning(block, self.gain))
+        return self.of(*self.transposed(block, self.gain))
 
     def of(self, panel: Panel, numbers: Array, products: bool = True) -> Snapshots:
         """What a panel of the features that have these `numbers` gives, with or without its inner `products`."""
@@ -174,7 +174,7 @@ class ColumnSurvey:
             count = rows if panel.weights is None else weights @ ~gaps
         scattered = bool(((observed > 0) & (observed < len(numbers))).any())
         with np.errstate(over="ignore", invalid="ignore"):  # overflow is found in the merged sums
-            mean, centred = centre(panel, gaps, count, self.turning.dtype)
+            mean, centred = centre(panel, gaps, count, self.transposed.dtype)
             squares = column_squares(centred)
             gain = self.gain[numbers]
             if self.standardized:
@@ -196,10 +196,10 @@ def survey_anomalies(survey: ColumnSurvey, design: Design, block: AnyPanel) -> S
 
     Below each feature's coefficients stand the design's rank, and whether its harmonics are aliased.
     """
-    panel, numbers = survey.turning(block, survey.gain)
+    panel, numbers = survey.transposed(block, survey.gain)
     raw = survey.of(panel, numbers, products=False)
     found = Regression.of(design, panel).solve(design.harmonics)
-    anomalies = Baseline(design, found.values).remove(panel, dtype=survey.turning.dtype)
+    anomalies = Baseline(design, found.values).remove(panel, dtype=survey.transposed.dtype)
     (seen,), ((rows, count, mean, squares, _),) = raw.features.numbers, raw.features.values
     places = numbers.searchsorted(seen)
     with np.errstate(over="ignore", invalid="ignore"):  # overflow is found in the merged sums
@@ -213,14 +213,14 @@ def survey_anomalies(survey: ColumnSurvey, design: Design, block: AnyPanel) -> S
 class ColumnProjection:
     """The kernel of `left` (L, N) times the rows less `mean`, with zero in the gaps, and times `gain`."""
 
-    turning: Turning
+    transposed: Transposed
     left: Array
     mean: Array
     gain: Array
 
     def __call__(self, block: AnyPanel) -> ByFeature:
-        panel, numbers = self.turning(block, self.gain)
-        dtype = self.turning.dtype
+        panel, numbers = self.transposed(block, self.gain)
+        dtype = self.transposed.dtype
         mean = self.mean[numbers]
         centred = np.subtract(panel.values, mean.astype(dtype), dtype=dtype)
         left = self.left.astype(dtype)
@@ -235,13 +235,13 @@ class ColumnProjection:
 class ColumnResidual:
     """The kernel of the sum of squares of the same rows, times the roots of their weights, outside `left` (L, N)."""
 
-    turning: Turning
+    transposed: Transposed
     left: Array
     mean: Array
     gain: Array
 
     def __call__(self, block: AnyPanel) -> Sums:
-        panel, numbers = self.turning(block, self.gain)
+        panel, numbers = self.transposed(block, self.gain)
         rows = np.nan_to_num(panel.values - self.mean[numbers], copy=False)
         if panel.weights is not None:
             rows *= np.sqrt(panel.weights)[:, None]

@@ -30,14 +30,21 @@ SQUARED_ROWS = 128  # whose squares are summed in float32 at once
 class Survey:
     """The kernel of a first pass: a panel to its `Moments`.
 
-    `form` is "gram", "root", "sketch" (against `probe`) or None for no scatter. `single` allows float32 products.
+    `scatter` is the class of the scatter matrix, if any; a `Sketch` is against `probe`. `float32` allows such products.
     """
 
-    form: str | None
+    scatter: type[Gram | Root | Sketch] | str | None
     missing: str = "marginalize"
     masked: Array | None = None
     probe: Array | None = None
-    single: bool = False
+    float32: bool = False
+
+    # BEGIN interim
+    def __post_init__(self) -> None:
+        if self.scatter == "gram":
+            object.__setattr__(self, "scatter", Gram)
+
+    # END interim
 
     def __call__(self, panel: AnyPanel) -> Moments:
         panel = panel.weighted()
@@ -51,32 +58,32 @@ class Survey:
 
     def _takes(self, rows: Compact) -> bool:
         """Whether compact rows can be surveyed as they are."""
-        if not rows.finite or not len(rows.index) or self.form == "root" or rows.baseline is not None:
+        if not rows.finite or not len(rows.index) or self.scatter is Root or rows.baseline is not None:
             return False
-        if rows.rare is not None:
+        if rows.sparse_part is not None:
             return True
         unmasked = len(rows.columns) if self.masked is None else np.count_nonzero(~self.masked[rows.columns])
         whole_or_allowed = len(rows.columns) == rows.width or self.missing != "raise"
-        return self.form != "gram" and bool(unmasked) and whole_or_allowed
+        return self.scatter is not Gram and bool(unmasked) and whole_or_allowed
 
     def _compact(self, rows: Compact) -> Moments:
         """The moments of rows with no scattered gaps. The work follows the entries that are held."""
         size = len(rows.index)
         weights = np.ones(size) if rows.weights is None else rows.weights
         weight = size if rows.weights is None else float(weights.sum())
-        dtype = np.dtype(np.float32 if self.single and self.form == "sketch" else np.float64)
-        seen = np.full(rows.width, rows.rare is not None)
+        dtype = np.dtype(np.float32 if self.float32 and self.scatter is Sketch else np.float64)
+        seen = np.full(rows.width, rows.sparse_part is not None)
         seen[rows.columns] = True
         if self.masked is not None:
             seen &= ~self.masked
         mean = np.zeros(rows.width)
         squares = np.zeros(rows.width)
-        rare = None
-        if rows.rare is not None:
-            rare = _times_rows(rows.rare, np.sqrt(weights))
-            mean = np.sqrt(weights) @ rare / weight
-            squares = np.bincount(rare.indices, rare.data**2, rows.width) - weight * mean**2
-        rare_mean = mean.copy()
+        sparse_part = None
+        if rows.sparse_part is not None:
+            sparse_part = _times_rows(rows.sparse_part, np.sqrt(weights))
+            mean = np.sqrt(weights) @ sparse_part / weight
+            squares = np.bincount(sparse_part.indices, sparse_part.data**2, rows.width) - weight * mean**2
+        sparse_mean = mean.copy()
         offset, centred = centre(Panel(rows.dense, rows.index, rows.weights), None, weight, dtype)
         mean[rows.columns] = offset + rows.shift
         squares[rows.columns] = column_squares(centred)
@@ -87,10 +94,10 @@ class Survey:
         if self.probe is not None:
             probe = self.probe.astype(dtype, copy=False)
             probe = probe if self.masked is None else probe * seen
-            matrix = _compact_sketch(probe, rows.columns, centred, rare, rare_mean, np.sqrt(weights))
-            scatter = Sketch(np.where(seen, matrix, 0) if rare is not None else matrix, probe @ mean)
-        elif self.form == "gram":
-            gram = _compact_gram(rows.columns, centred, rare, rare_mean * np.sqrt(weight))
+            matrix = _compact_sketch(probe, rows.columns, centred, sparse_part, sparse_mean, np.sqrt(weights))
+            scatter = Sketch(np.where(seen, matrix, 0) if sparse_part is not None else matrix, probe @ mean)
+        elif self.scatter is Gram:
+            gram = _compact_gram(rows.columns, centred, sparse_part, sparse_mean * np.sqrt(weight))
             gram[~seen] = 0
             gram[:, ~seen] = 0
             scatter = Gram(gram)
@@ -106,16 +113,16 @@ class Survey:
         if (
             not size
             or panel.weights is not None
-            or not (self.form == "gram" or (self.form == "root" and size > 2 * width))
+            or not (self.scatter is Gram or (self.scatter is Root and size > 2 * width))
         ):
             return None
-        found = mean_and_gram(panel.values, self.single and self.form == "gram")
+        found = mean_and_gram(panel.values, self.float32 and self.scatter is Gram)
         if found is None:
             return None
         mean, gram = found
-        if self.form == "root" and not well_conditioned(gram, CHOLESKY_FLOOR):
+        if self.scatter is Root and not well_conditioned(gram, CHOLESKY_FLOOR):
             return None
-        scatter = Gram(gram) if self.form == "gram" else Root(np.linalg.cholesky(gram).T)
+        scatter = Gram(gram) if self.scatter is Gram else Root(np.linalg.cholesky(gram).T)
         seen = np.ones(width, bool)
         holes = np.zeros(width)
         count = np.full(width, float(size))
@@ -147,7 +154,7 @@ class Survey:
         holes = np.zeros(width) if gaps is None else gaps.sum(axis=0, dtype=np.int32).astype(float)
         count = weight - holes if panel.weights is None or gaps is None else panel.weights @ ~gaps
         with np.errstate(over="ignore", invalid="ignore"):  # overflow is reported once, from the merged moments
-            in_float32 = self.single and self.form == "sketch"
+            in_float32 = self.float32 and self.scatter is Sketch
             mean, centred = centre(panel, gaps, count, np.dtype(np.float32 if in_float32 else np.float64))
             squares = column_squares(centred)
             scatter = self._scatter(centred, mean)
@@ -162,9 +169,9 @@ class Survey:
         if self.probe is not None:
             probe = self.probe.astype(centred.dtype, copy=False)
             return Sketch((centred @ probe.T).T @ centred, (probe @ mean.astype(probe.dtype)).astype(float))
-        if self.form is None:
+        if self.scatter is None:
             return None
-        return Gram(centred.T @ centred) if self.form == "gram" else Root.of(centred)
+        return Gram(centred.T @ centred) if self.scatter is Gram else Root.of(centred)
 
 
 def centre(panel: Panel, gaps: Array | None, count: Array | float, dtype: np.dtype) -> tuple[Array, Array]:
@@ -198,33 +205,35 @@ def column_squares(centred: Array) -> Array:
     return np.einsum("nd,nd->d", centred, centred)
 
 
-def _times_rows(rare: Any, factors: Array) -> Any:
+def _times_rows(sparse_part: Any, factors: Array) -> Any:
     """A CSR array in float64, with each row times its factor."""
-    data = rare.data * np.repeat(factors, np.diff(rare.indptr))
-    return scipy.sparse.csr_array((data, rare.indices, rare.indptr), rare.shape)
+    data = sparse_part.data * np.repeat(factors, np.diff(sparse_part.indptr))
+    return scipy.sparse.csr_array((data, sparse_part.indices, sparse_part.indptr), sparse_part.shape)
 
 
-def _compact_sketch(probe: Array, columns: Array, centred: Array, rare: Any, rare_mean: Array, roots: Array) -> Array:
-    """B S, for rows that are `centred` in `columns` and `rare` elsewhere. Both hold the `roots` of the weights."""
+def _compact_sketch(
+    probe: Array, columns: Array, centred: Array, sparse_part: Any, sparse_mean: Array, roots: Array
+) -> Array:
+    """B S, for rows that are `centred` in `columns` and `sparse_part` elsewhere, times the `roots` of the weights."""
     scores = centred @ select_columns(probe, columns).T
-    if rare is None and len(columns) == probe.shape[1]:
+    if sparse_part is None and len(columns) == probe.shape[1]:
         return scores.T @ centred
-    if rare is None:
+    if sparse_part is None:
         sketch = np.zeros_like(probe)
     else:
-        rare = rare.astype(probe.dtype)
-        scores += rare @ np.ascontiguousarray(probe.T)
-        scores -= np.multiply.outer(roots, probe @ rare_mean)
-        sketch = (rare.T @ scores).T  # the scores are centred, so the rows need not be
+        sparse_part = sparse_part.astype(probe.dtype)
+        scores += sparse_part @ np.ascontiguousarray(probe.T)
+        scores -= np.multiply.outer(roots, probe @ sparse_mean)
+        sketch = (sparse_part.T @ scores).T  # the scores are centred, so the rows need not be
     sketch[:, columns] = scores.T @ centred
     return sketch
 
 
-def _compact_gram(columns: Array, centred: Array, rare: Any, rare_row: Array) -> Array:
-    """S, for rows that are `centred` in `columns` and `rare` elsewhere, where the mean's scatter is `rare_row`'s."""
-    gram = (rare.T.tocsr() @ rare).toarray()
-    gram -= np.multiply.outer(rare_row, rare_row)
-    cross = rare.T @ centred
+def _compact_gram(columns: Array, centred: Array, sparse_part: Any, sparse_row: Array) -> Array:
+    """S, of rows that are `centred` in `columns` and `sparse_part` elsewhere. `sparse_row` centres the latter."""
+    gram = (sparse_part.T.tocsr() @ sparse_part).toarray()
+    gram -= np.multiply.outer(sparse_row, sparse_row)
+    cross = sparse_part.T @ centred
     cross[columns] = centred.T @ centred
     gram[:, columns] = cross
     gram[columns] = cross.T

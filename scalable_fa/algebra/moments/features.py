@@ -1,4 +1,4 @@
-"""What the first pass settles about each feature: whether it is used, and its centre and scale."""
+"""What the user asks for each feature, and what the first pass settles: whether it is used, its centre and scale."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from scalable_fa.algebra.moments.moments import ONE_ROW, Moments
+from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.types import Array
 
@@ -14,6 +15,29 @@ from scalable_fa.algebra.types import Array
 def safe_divide(values: Array, deviation: Array) -> Array:
     """`values / deviation`, where a constant feature gives 0."""
     return values / np.where(deviation == 0, np.inf, deviation)
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """What the user asked to have done to the features before a model sees them.
+
+    Attributes
+    ----------
+    weights : (D), which multiply them; 0 masks one
+    groups : (D), which numbers the features that share a scale, or None for no scaling
+    missing : the policy for gaps
+    design : what they are regressed on, if the model is of anomalies
+    lag : how many rows apart the samples lie that follow each other in time
+    sampling : whether the rows' weights have no scale, and are to sum to the effective number of rows
+    """
+
+    weights: Array
+    groups: Array | None = None
+    missing: str = "marginalize"
+    center: bool = True
+    design: Design | None = None
+    lag: int = 1
+    sampling: bool = False
 
 
 @dataclass(frozen=True)

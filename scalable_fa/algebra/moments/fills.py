@@ -111,11 +111,11 @@ def find_compact_fills(rows: Compact, seen: Array, mean: Array, squares: Array) 
     places = np.flatnonzero(possible[rows.columns])
     columns = rows.columns[places]
     values = rows.dense[:, places] + rows.shift[places]
-    if rows.rare is not None:
-        large = np.flatnonzero(np.abs(rows.rare.data) >= least)
-        suspects = np.unique(rows.rare.indices[large[_is_customary(rows.rare.data[large])]])
+    if rows.sparse_part is not None:
+        large = np.flatnonzero(np.abs(rows.sparse_part.data) >= least)
+        suspects = np.unique(rows.sparse_part.indices[large[_is_customary(rows.sparse_part.data[large])]])
         columns = np.r_[columns, suspects[seen[suspects]]]
-        values = np.c_[values, rows.rare[:, columns[len(places) :]].toarray()]
+        values = np.c_[values, rows.sparse_part[:, columns[len(places) :]].toarray()]
     fills = find_fills(Panel(values.astype(rows.dtype), rows.index, rows.weights), mean[columns], squares[columns])
     return fills and replace(fills, columns=columns[fills.columns])
 

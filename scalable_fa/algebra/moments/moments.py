@@ -48,11 +48,12 @@ class Moments(Storable):
         zeros = np.zeros(len(seen))
         return cls(0, 0.0, seen, zeros, zeros, zeros, zeros, None, whole)
 
+    # BEGIN interim
     @property
     def form(self) -> str | None:
-        """The form of the scatter: "gram", "root", "sketch" or None."""
-        return None if self.scatter is None else self.scatter.form
+        return "gram" if isinstance(self.scatter, Gram) else None
 
+    # END interim
     @property
     def is_exact(self) -> bool:
         """Whether the scatter holds the whole covariance."""
@@ -133,8 +134,8 @@ class Moments(Storable):
         notes = []
         for value in np.unique(fills.values[plain]):
             columns = np.sort(fills.columns[plain & (fills.values == value)])
-            single = epsilon >= np.finfo(np.float32).eps and abs(value) > 2**32
-            shown = str(np.float32(value) if single else value).removesuffix(".0")
+            float32 = epsilon >= np.finfo(np.float32).eps and abs(value) > 2**32
+            shown = str(np.float32(value) if float32 else value).removesuffix(".0")
             text = (
                 f"The value {shown} looks like a fill value, but nothing declares it, so it counts as data in "
                 f"{len(columns)} feature(s): {{features}}. If it marks gaps, use "

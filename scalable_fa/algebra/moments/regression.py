@@ -79,7 +79,7 @@ class Regression(Storable):
     def of(cls, design: Design, panel: AnyPanel) -> Regression:
         """The kernel. Anything that is not finite is a gap here; a survey of the same rows refuses infinities."""
         panel = panel.weighted()
-        if isinstance(panel, Compact) and panel.rare is None and panel.finite:
+        if isinstance(panel, Compact) and panel.sparse_part is None and panel.finite:
             values, columns, shift, width = panel.dense, panel.columns, panel.shift, panel.width
             observed = np.ones((len(values), 1), bool)
             patterns = np.zeros(len(columns), int)

@@ -8,7 +8,7 @@ variance, Amer. Statist. 37.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -18,12 +18,12 @@ from scalable_fa.algebra.types import Array, Storable
 
 CACHE_ROWS = 2048
 TILE_COLUMNS = 1024
-SINGLE_FROM = 2**21  # entries of a truncated root, from which it is kept in float32: truncation loses far more
+FLOAT32_FROM = 2**21  # entries of a truncated root, from which it is kept in float32: truncation loses far more
 
 # Rounding perturbs entry (i, j) of a Gram matrix by about eps * sqrt(S_ii S_jj), so every eigenvalue keeps a relative
 # error of eps over the least eigenvalue of the correlation matrix. These floors on that eigenvalue hold the error
 # under 1e-6 for float32 products (whose errors also average out over many panels) and 1e-11 for a Cholesky factor.
-SINGLE_FLOOR = 0.02
+FLOAT32_FLOOR = 0.02
 CHOLESKY_FLOOR = 1e-4
 
 
@@ -32,7 +32,6 @@ class Gram(Storable):
     """S itself."""
 
     matrix: Array
-    form: ClassVar[str] = "gram"
 
     @property
     def gram(self) -> Array:
@@ -98,7 +97,6 @@ class Root(Storable):
     """
 
     matrix: Array
-    form: ClassVar[str] = "root"
 
     @property
     def gram(self) -> Array:
@@ -188,7 +186,7 @@ def truncated(root: Root, rank: int, gain: Array) -> Truncated:
         inner += scaled @ scaled.T
     weak, strong = np.split(rest @ np.linalg.eigh(inner)[1], [max(len(inner) - rank, 0)], axis=1)
     basis = np.hstack([explained, strong]).T
-    kept = np.empty((len(basis), matrix.shape[1]), np.float32 if width * rank > SINGLE_FROM else np.float64)
+    kept = np.empty((len(basis), matrix.shape[1]), np.float32 if width * rank > FLOAT32_FROM else np.float64)
     kept[:, width:] = basis @ design
     lost = lost_by(root).copy()
     for tile in tiles:
@@ -203,7 +201,6 @@ class Sketch(Storable):
 
     matrix: Array
     projected_mean: Array
-    form: ClassVar[str] = "sketch"
 
     def merge(self, other: Sketch, bridge: Array, first: float, second: float) -> Sketch:
         step = other.projected_mean - self.projected_mean
@@ -226,7 +223,7 @@ def well_conditioned(gram: Array, floor: float) -> bool:
     """Whether every eigenvalue of the correlation matrix is above `floor`."""
     with np.errstate(over="ignore"):
         lowered: Array = gram.astype(
-            np.float32 if floor >= SINGLE_FLOOR / 4 else np.float64
+            np.float32 if floor >= FLOAT32_FLOOR / 4 else np.float64
         )  # which is as fine as needed
     np.fill_diagonal(lowered, lowered.diagonal() * (1 - floor))
     (factorise,) = scipy.linalg.get_lapack_funcs(["potrf"], [lowered])
@@ -234,10 +231,10 @@ def well_conditioned(gram: Array, floor: float) -> bool:
     return not failed and bool(np.isfinite(root.diagonal()).all())
 
 
-def mean_and_gram(values: Array, single: bool) -> tuple[Array, Array] | None:
+def mean_and_gram(values: Array, float32: bool) -> tuple[Array, Array] | None:
     """The mean and scatter of complete rows, or None if some value is not finite.
 
-    With `single`, products are taken in float32 and summed in float64 wherever that provably loses nothing.
+    With `float32`, products are taken in float32 and summed in float64 wherever that provably loses nothing.
     """
     with np.errstate(all="ignore"):
         sample = values[:: max(1, len(values) // 32)]
@@ -245,13 +242,13 @@ def mean_and_gram(values: Array, single: bool) -> tuple[Array, Array] | None:
             return None
         # A median ignores a wild value, and is exact for a constant column, whose scatter is then exactly zero.
         shift = np.sort(sample, axis=0)[len(sample) // 2]
-        found = _shifted_gram(values, shift, np.float32) if single and values.dtype == np.float32 else None
+        found = _shifted_gram(values, shift, np.float32) if float32 and values.dtype == np.float32 else None
         return found or _shifted_gram(values, shift, np.float64)
 
 
 def _shifted_gram(values: Array, shift: Array, dtype: DTypeLike) -> tuple[Array, Array] | None:
     width = values.shape[1]
-    single = dtype == np.float32
+    float32 = dtype == np.float32
     gram = np.zeros((width, width))
     total = np.zeros(width)
     step = max(CACHE_ROWS, 8 * width)  # enough to outweigh adding up the products
@@ -264,10 +261,10 @@ def _shifted_gram(values: Array, shift: Array, dtype: DTypeLike) -> tuple[Array,
         if not np.isfinite(total).all():
             return None
         gram += shifted.T @ shifted
-        if single and start == 0 and step < len(values) and not well_conditioned(gram, SINGLE_FLOOR / 4):
+        if float32 and start == 0 and step < len(values) and not well_conditioned(gram, FLOAT32_FLOOR / 4):
             return None  # give up early on data that would fail the check below
     offset = total / len(values)
     gram -= np.multiply.outer(total, offset)
-    if single and not (gram.diagonal().min() > 1e-28 * len(values) and well_conditioned(gram, SINGLE_FLOOR)):
+    if float32 and not (gram.diagonal().min() > 1e-28 * len(values) and well_conditioned(gram, FLOAT32_FLOOR)):
         return None
     return shift + offset, gram

@@ -25,7 +25,7 @@ class Compact:
     ----------
     dense : (n, C), the values of `columns` less `shift`, in the type that they were stored in
     columns, shift : (C)
-    rare : (n, D), a CSR array of the other columns of sparse rows. If it is None, the other columns are all gaps.
+    sparse_part : (n, D), a CSR array of the other columns of sparse rows. If it is None, they are all gaps.
     width, dtype : those of the panel
     finite : whether the values that are held are known to be finite
     index, weights : as in a `Panel`
@@ -35,7 +35,7 @@ class Compact:
     dense: Array
     columns: Array
     shift: Array
-    rare: Any
+    sparse_part: Any
     width: int
     dtype: np.dtype
     finite: bool
@@ -57,26 +57,27 @@ class Compact:
     def of(cls, table: Any, dtype: np.dtype, index: Array, weights: Array | None) -> Compact:
         """A dense table without its empty columns, or a sparse one split by how full its columns are."""
         if scipy.sparse.issparse(table):
-            columns, dense, rare = _split(table, weights)
+            columns, dense, sparse_part = _split(table, weights)
         else:
             columns = _not_empty(table)
             dense = np.ascontiguousarray(select_columns(table, columns))
-            rare = None
+            sparse_part = None
         shift, finite = _exact_shift(dense)
         if shift.any():
             dense = np.subtract(dense, shift, out=None if np.may_share_memory(dense, _buffer(table)) else dense)
-        finite = finite and (rare is None or bool(np.isfinite(rare.data).all()))
-        return cls(dense, columns, shift, rare, table.shape[1], dtype, finite, index, weights)
+        finite = finite and (sparse_part is None or bool(np.isfinite(sparse_part.data).all()))
+        return cls(dense, columns, shift, sparse_part, table.shape[1], dtype, finite, index, weights)
 
     @property
     def entries(self) -> int:
         """How many values are held."""
-        return self.dense.size + (0 if self.rare is None else self.rare.nnz)
+        return self.dense.size + (0 if self.sparse_part is None else self.sparse_part.nnz)
 
     @property
     def nbytes(self) -> int:
         """The memory that the rows take."""
-        sparse = () if self.rare is None else (self.rare.data, self.rare.indices, self.rare.indptr)
+        part = self.sparse_part
+        sparse = () if part is None else (part.data, part.indices, part.indptr)
         arrays = (self.dense, self.columns, self.shift, self.index, self.weights, *sparse)
         return sum(array.nbytes for array in arrays if array is not None)
 
@@ -85,9 +86,9 @@ class Compact:
         index = self.index[rows]
         if np.array_equal(index, self.index):
             return self
-        rare = None if self.rare is None else self.rare[rows]
+        sparse_part = None if self.sparse_part is None else self.sparse_part[rows]
         weights = None if self.weights is None else self.weights[rows]
-        return replace(self, dense=self.dense[rows], rare=rare, index=index, weights=weights)
+        return replace(self, dense=self.dense[rows], sparse_part=sparse_part, index=index, weights=weights)
 
     def weighted(self) -> Compact:
         """The rows that count: a weight of zero is the same as leaving the row out."""
@@ -104,10 +105,10 @@ class Compact:
         narrow = self.narrow()
         if len(self.columns) == self.width:
             return narrow
-        if self.rare is None:
+        if self.sparse_part is None:
             values = np.full((len(self.index), self.width), np.nan, self.dtype)
         else:
-            values = self.rare.astype(self.dtype, copy=False).toarray()
+            values = self.sparse_part.astype(self.dtype, copy=False).toarray()
         values[:, self.columns] = narrow.values
         return replace(narrow, values=values)
 
@@ -115,7 +116,7 @@ class Compact:
         """Whether every row is known to have a finite value in each of some columns."""
         if self.baseline is not None and not self.baseline.knows(columns):
             return False
-        if not self.finite or self.rare is not None or np.array_equal(columns, self.columns):
+        if not self.finite or self.sparse_part is not None or np.array_equal(columns, self.columns):
             return self.finite
         return bool(np.isin(columns, self.columns, kind="table").all())
 
@@ -150,8 +151,8 @@ def _split(table: Any, weights: Array | None) -> tuple[Array, Array, Any]:
         return columns, np.empty((size, 0), table.dtype), table
     others = np.flatnonzero(~filled).astype(table.indices.dtype)
     rest = table[:, others]
-    rare = scipy.sparse.csr_array((rest.data, others[rest.indices], rest.indptr), (size, width))
-    return columns, table[:, columns].toarray(), rare
+    sparse_part = scipy.sparse.csr_array((rest.data, others[rest.indices], rest.indptr), (size, width))
+    return columns, table[:, columns].toarray(), sparse_part
 
 
 def _exact_shift(values: Array) -> tuple[Array, bool]:

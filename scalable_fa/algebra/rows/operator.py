@@ -13,14 +13,14 @@ from scalable_fa.algebra.rows.compact import AnyPanel, Compact
 from scalable_fa.algebra.rows.panel import Rows, Scaling, select_columns
 from scalable_fa.algebra.types import Array
 
-MOST_OFFSET = 8  # deviations; a larger mean is subtracted before a product, in which it would drown the digits
-MOST_SWING = 32  # the same for a seasonal cycle, whose rounding errors change sign with it
+MOST_OFFSET = 8  # deviations; a larger mean is subtracted before a product, in which digits would cancel
+MOST_AMPLITUDE = 32  # the same for a seasonal cycle, whose rounding errors change sign with it
 
 
 def scaled_rows(scaling: Scaling, panel: AnyPanel, dtype: DTypeLike = np.float64) -> Rows:
     """The rows of a panel that count, in the model's units. Masked columns that were left out are not put back."""
     panel = panel.weighted()
-    if isinstance(panel, Compact) and panel.rare is None and np.array_equal(panel.columns, scaling.present):
+    if isinstance(panel, Compact) and panel.sparse_part is None and np.array_equal(panel.columns, scaling.present):
         narrow = panel.narrow()
         places = np.searchsorted(scaling.present, scaling.columns)
         return replace(scaling, present=np.arange(len(scaling.present)), columns=places).rows(narrow, dtype)[0]
@@ -83,29 +83,30 @@ class Thin:
         dtype = self.matrix.dtype
         mean = self._widened(self.scaling.mean, rows.width)
         dense = rows.dense
-        swing = None
+        seasonal_factors = None
         if rows.baseline is not None:
             level, left, right = rows.baseline.factors(rows.index)
             mean = mean + level
-            swing = (left.astype(dtype), select_columns(right, rows.columns).astype(dtype))
-            if self._drowns(np.abs(swing[0]).max(axis=0) @ np.abs(swing[1]), rows, MOST_SWING):
+            seasonal_factors = (left.astype(dtype), select_columns(right, rows.columns).astype(dtype))
+            amplitude = np.abs(seasonal_factors[0]).max(axis=0) @ np.abs(seasonal_factors[1])
+            if self._would_cancel(amplitude, rows, MOST_AMPLITUDE):
                 anomalies = rows.narrow().values
                 return self._operator(replace(rows, dense=anomalies, shift=0 * rows.shift, baseline=None))
         offset = mean[rows.columns] - rows.shift
-        if dense.dtype != dtype or self._drowns(offset, rows, MOST_OFFSET):
+        if dense.dtype != dtype or self._would_cancel(offset, rows, MOST_OFFSET):
             rounded = offset.astype(dtype)
             dense = np.subtract(dense, rounded, dtype=dtype)
             offset = offset - rounded
-        if rows.rare is None and np.array_equal(rows.columns, self.scaling.columns):
-            return _Operator(dense, self.matrix, offset, swing=swing)
+        if rows.sparse_part is None and np.array_equal(rows.columns, self.scaling.columns):
+            return _Operator(dense, self.matrix, offset, seasonal_factors=seasonal_factors)
         if rows.width not in self._wide_matrices:
             self._wide_matrices[rows.width] = self._widened(self.matrix, rows.width)
         offsets = mean.copy()
         offsets[rows.columns] = offset
-        rare = None if rows.rare is None else rows.rare.astype(dtype, copy=False)
-        return _Operator(dense, self._wide_matrices[rows.width], offsets, rows.columns, rare, swing)
+        sparse_part = None if rows.sparse_part is None else rows.sparse_part.astype(dtype, copy=False)
+        return _Operator(dense, self._wide_matrices[rows.width], offsets, rows.columns, sparse_part, seasonal_factors)
 
-    def _drowns(self, offset: Array, rows: Compact, most: float) -> bool:
+    def _would_cancel(self, offset: Array, rows: Compact, most: float) -> bool:
         """Whether what is left in some dense column is over `most` deviations, and so too large to leave in."""
         if self.deviation is None:
             return True
@@ -115,34 +116,34 @@ class Thin:
 
 @dataclass(frozen=True)
 class _Operator:
-    """Rows Y that are `dense` in `columns` (or in all) plus `rare`, less `offset`; and a `thin` matrix as wide.
+    """Rows Y that are `dense` in `columns` (or in all) plus `sparse_part`, less `offset`; and a `thin` matrix as wide.
 
-    The product of the two matrices of any `swing` is taken from `dense` as well.
+    The product of the two matrices of any `seasonal_factors` is taken from `dense` as well.
     """
 
     dense: Array
     thin: Array
     offset: Array
     columns: Array | None = None
-    rare: Any = None
-    swing: tuple[Array, Array] | None = None
+    sparse_part: Any = None
+    seasonal_factors: tuple[Array, Array] | None = None
 
     def times(self) -> Array:
         thin = self.thin if self.columns is None else self.thin[self.columns]
         scores = self.dense @ thin
-        if self.swing is not None:
-            scores -= self.swing[0] @ (self.swing[1] @ thin)
-        if self.rare is not None:
-            scores += self.rare @ self.thin
+        if self.seasonal_factors is not None:
+            scores -= self.seasonal_factors[0] @ (self.seasonal_factors[1] @ thin)
+        if self.sparse_part is not None:
+            scores += self.sparse_part @ self.thin
         scores -= self.offset.astype(scores.dtype) @ self.thin
         return scores
 
     def transposed_times(self, scores: Array) -> Array:
         product = scores.T @ self.dense
-        if self.swing is not None:
-            product -= (scores.T @ self.swing[0]) @ self.swing[1]
+        if self.seasonal_factors is not None:
+            product -= (scores.T @ self.seasonal_factors[0]) @ self.seasonal_factors[1]
         if self.columns is not None:
-            wide = np.zeros_like(self.thin) if self.rare is None else self.rare.T @ scores
+            wide = np.zeros_like(self.thin) if self.sparse_part is None else self.sparse_part.T @ scores
             wide[self.columns] = product.T
             product = np.ascontiguousarray(wide.T)
         offset = self.offset.astype(scores.dtype)

@@ -33,7 +33,7 @@ class Needs:
 
     A kernel that is `compact` takes `Compact` rows as well as panels. If it is also `thin`, it takes sparse rows as
     they are, and works out that many numbers for each. One that works `by_columns_too` takes a panel in which each
-    column lies together, as a table's does, without its being turned round.
+    column lies together, as a table's does, without its being transposed.
     """
 
     row: int

@@ -1,4 +1,4 @@
-"""Chunks parked on disk, uncompressed, so that any rows of them are cheap to read."""
+"""Holding decoded chunks so that any rows of them are cheap to read: on disk, in memory, or on the workers."""
 
 from __future__ import annotations
 
@@ -6,14 +6,21 @@ import os
 import pickle
 import tempfile
 import threading
+import uuid
 import weakref
+from dataclasses import replace
 from typing import Any
 
+import dask
 import numpy as np
+from dask.core import flatten
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.engine.chunks import dense, is_sparse
-from scalable_fa.engine.matrix import Box
+from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.budget.schedule import Schedule
+from scalable_fa.engine.chunks import ChunkGrid, dense, edges_of, is_sparse
+from scalable_fa.engine.matrix import Box, Chunks, Part
+from scalable_fa.engine.run import progress_bar, run, sending_parameters
 from scalable_fa.engine.system.files import scratch_folder
 
 
@@ -130,3 +137,30 @@ class Parked:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as the values, since another process cannot see the file."""
         return np.asarray, (self[tuple(slice(0, size) for size in self.shape)],)
+
+
+def regrouped(part: Part, chunks: Chunks, resources: Resources, scratch: Scratch) -> Part:
+    """A lazy part that can be read in blocks of `chunks`, decoding each stored chunk once."""
+    if part.chunks is None:
+        return part
+    if resources.client:  # workers spill for themselves, and need share no disk
+        return replace(part, source=part.as_dask().rechunk(part.row_chunks(chunks)), in_memory=False)
+    array = part.as_dask()
+    parked = array.map_blocks(scratch, meta=array._meta, name=f"park-{uuid.uuid4().hex}")
+    return replace(part, source=parked, in_memory=False, gathered=True)
+
+
+def hold(part: Part, schedule: Schedule, resources: Resources, scratch: Scratch | None, label: str) -> Part:
+    """Read a part now, into `scratch` or else memory. What a worker holds is made again if it dies."""
+    if scratch is not None:
+        part = regrouped(part, schedule.chunks, resources, scratch)
+    array = part.as_dask(schedule.chunks)
+    if resources.client:
+        with sending_parameters():
+            return replace(part, source=resources.client.persist(array), in_memory=False)
+    keys = list(flatten(array.__dask_keys__()))
+    (optimised,) = dask.optimize(array)
+    with progress_bar(label, len(keys)) as advance:
+        values = run(dict(optimised.__dask_graph__()), keys, keys, advance, None, schedule.threads)
+    grid = ChunkGrid(array.shape, array.dtype, edges_of(array.chunks), np.ndindex(array.numblocks), values)
+    return replace(part, source=grid, in_memory=scratch is None, gathered=False)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
 from scalable_fa.algebra.latent.bayes import without_faded
-from scalable_fa.algebra.latent.em import NOISE_MODELS
-from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.latent.em import NOISE_MODELS, Expectations, expect_from_covariance
+from scalable_fa.algebra.latent.gaussian import EXPANDED_SIGNAL_TO, Factors
+from scalable_fa.algebra.moments.by_rows import Survey
 from scalable_fa.algebra.moments.coverage import AMPLE_ROWS, is_patchy
 from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.notes import Note
@@ -19,19 +21,24 @@ from scalable_fa.algebra.rows.panel import Rows, Scaling
 from scalable_fa.algebra.spectrum import Spectrum, leading_eigenpairs
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.solvers.components import Components, require_integer
 from scalable_fa.solvers.em.driver import EM, streamed
 from scalable_fa.solvers.em.fit import EMFit
-from scalable_fa.solvers.em.fit import solution_of as solution_of
 from scalable_fa.solvers.em.starts import Restarts, unlinked_note
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import Covariance, Marginals, RandomSketch
 from scalable_fa.solvers.plan.costs import FLOAT, krylov_width, sample_rows
-from scalable_fa.solvers.plan.routes import Route, Shape, em_route, gap_routes, surplus_factors
+from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.plan.precision import use_float32
+from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 from scalable_fa.solvers.profile import fit_profile
-from scalable_fa.solvers.rank import Components, cut_to_rank, require_integer
+from scalable_fa.solvers.routes import em_route, gap_routes, surplus_factors
 from scalable_fa.solvers.samples import draw_usable
 from scalable_fa.solvers.spectrum.eigenpairs import by_inner_products, by_krylov
 from scalable_fa.solvers.spectrum.krylov import Krylov
-from scalable_fa.solvers.spectrum.products import by_products, streamed_product
+from scalable_fa.solvers.spectrum.products import streamed_product
+from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local optima
 MOST_BY_DEFAULT_TO = 64  # features for which, with gaps, None means as many components as they allow
@@ -49,7 +56,7 @@ def bayesian_route(problem: Problem, solver: str, shape: Shape) -> Route:
     if solver not in ("auto", "em"):
         raise ValueError(f'bayesian=True needs EM, and not solver="{solver}". Use solver="auto".')
     count = require_integer(problem.n_components, "with bayesian=True")
-    return em_route("sketch", shape, count, bayesian=True)
+    return em_route(RandomSketch, shape, count, bayesian=True)
 
 
 class GaussianEM(EMFit):
@@ -101,7 +108,8 @@ class GaussianEM(EMFit):
 
     def _em(self, bayesian: bool = False) -> EM:
         if self.first.features.gaps:
-            expect = streamed(self.passes.blocks, self.scaling, True, self.passes.allow_float32(self.scaling))
+            float32 = use_float32(self.passes.matrix, self.scaling.gain)
+            expect = streamed(self.passes.blocks, self.scaling, gaps=True, float32=float32)
         else:
             expect = by_products(self.first, self.passes, self.scaling)
         return self.driver(expect, bayesian)
@@ -124,7 +132,7 @@ class GaussianEM(EMFit):
         return self.climb(self._em(bayesian), start, tol, checkpoint, (*notes, *thin_notes, *start_notes))
 
     def _gap_routes(self, count: int, bayesian: bool) -> list[Route]:
-        item = 4 if self.passes.allow_float32(self.scaling) else FLOAT
+        item = 4 if use_float32(self.passes.matrix, self.scaling.gain) else FLOAT
         return gap_routes(self.passes.shape, count, bayesian, self._width, item)
 
     def _first_start(self, count: int, bayesian: bool, checkpoint: Checkpoint) -> Factors:
@@ -184,7 +192,7 @@ class GaussianEM(EMFit):
         boost = 1 / np.maximum(coverage, coverage.mean() / 2)
         boosted = replace(self.scaling, gain=self.scaling.gain * boost)
         excess = variance * (coverage * boost**2 - 1)  # of each boosted feature's variance over its own
-        if self.passes.route.form != "gram":
+        if not isinstance(self.passes.route.form, Covariance):
             return self._start_from_pairs(*self._rough_pairs(boosted, excess, count))
         kernel = partial(_filled_gram, boosted)
         (gram,) = self.passes.blocks.reduce(kernel, replace(self.passes.route.needs[0], thin=0), "covariance").terms
@@ -212,3 +220,27 @@ def _filled_gram(scaling: Scaling, panel: AnyPanel) -> Sums:
     rows = scaled_rows(scaling, panel)
     values = rows.values if panel.weights is None else rows.values * np.sqrt(rows.weights)[:, None]
     return Sums((values.T @ values,))
+
+
+def by_products(first: FirstPass, passes: Passes, scaling: Scaling) -> Callable[[Factors], Expectations]:
+    """An E-step for one cluster of complete rows. It is one product with their covariance, so sparse rows stay so."""
+    multiply = streamed_product(first, passes.blocks, scaling)
+    by_rows = streamed(passes.blocks, scaling, gaps=False)
+
+    @cache
+    def variance() -> Array:
+        if not use_float32(passes.matrix):
+            return first.variance(scaling)
+        # A small noise variance is the difference of this and what the products explain, so it needs all its digits.
+        kernel = Survey(None, first.treatment.missing, first.treatment.weights == 0)
+        moments = passes.blocks.reduce(kernel, Marginals.needs(passes.shape), "variances")
+        return moments.squares[scaling.columns] * scaling.gain**2 / first.moments.weight
+
+    def expect(model: Factors) -> Expectations:
+        if replace(model).signal_to_noise > EXPANDED_SIGNAL_TO:
+            return by_rows(model)
+        return expect_from_covariance(
+            replace(model), lambda rows: multiply(rows, False), variance(), first.moments.weight
+        )
+
+    return expect

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.moments.regression import LOST_SHARE, RESOLVED_SHARE, Coefficients, Regressed, flattened
+from scalable_fa.algebra.moments.scatter import Gram, Root
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.first_pass.by_columns import InnerProducts, survey_column_anomalies
-from scalable_fa.solvers.first_pass.by_rows import Kernel, Treatment, probe_of, same_rows, survey
-
-if TYPE_CHECKING:
-    from scalable_fa.solvers.passes import Passes
+from scalable_fa.solvers.first_pass.by_rows import Kernel, probe_of, same_rows, survey
+from scalable_fa.solvers.plan.passes import Passes
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,11 @@ def without_passes(regressed: Regressed, design: Design) -> tuple[Removal, Momen
     raw.check()
     removal = Removal(design, regressed.coefficients(design), raw, regressed)
     moments = regressed.anomalies(design, removal.coefficients.values)
-    return removal, flattened(moments, raw, LOST_SHARE if raw.form == "gram" else 0.0)
+    return removal, flattened(moments, raw, LOST_SHARE if isinstance(raw.scatter, Gram) else 0.0)
 
 
 def by_rows(passes: Passes, treatment: Treatment, rider: Kernel | None) -> tuple[Removal, Moments, Any]:
-    """What is removed, the moments of the anomalies, and the anomalies of the rows that a `rider` picks.
+    """What is removed, the moments of the anomalies, and the anomalies of the rows that any `rider` picks.
 
     Complete data takes one sweep, unless its anomalies are so small that a difference of sums cannot resolve them.
     """
@@ -77,7 +77,7 @@ def by_rows(passes: Passes, treatment: Treatment, rider: Kernel | None) -> tuple
     moments = None
     if not gaps and (raw.is_exact or not raw.dropped):
         moments = regressed.anomalies(design, removal.coefficients.values, probe_of(passes))
-    if moments is None or (raw.form != "root" and _cancelled(moments, raw)):
+    if moments is None or (not isinstance(raw.scatter, Root) and _cancelled(moments, raw)):
         (moments,) = survey(passes, replace(treatment, design=None), again=True)
     return removal, flattened(moments, raw), baseline.remove(ridden[0]) if ridden else None
 

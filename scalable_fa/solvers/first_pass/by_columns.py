@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from scalable_fa.algebra.moments.by_columns import (
     ColumnResidual,
     ColumnSurvey,
     Snapshots,
-    Turning,
+    Transposed,
     side_by_side,
     survey_anomalies,
 )
+from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.moments.regression import Coefficients
 from scalable_fa.algebra.rows.baseline import Baseline
@@ -27,10 +28,9 @@ from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.reader import merge
 from scalable_fa.engine.transpose import row_weights
-
-if TYPE_CHECKING:
-    from scalable_fa.solvers.first_pass.by_rows import Treatment
-    from scalable_fa.solvers.passes import Passes
+from scalable_fa.solvers.first_pass.forms import SnapshotMethod
+from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.plan.precision import use_float32
 
 SMALLEST_FLOAT32_SUM = 1e-20  # of squares; below it, some of them may have vanished
 
@@ -58,7 +58,7 @@ class InnerProducts(Storable):
 def survey_columns(passes: Passes, treatment: Treatment) -> tuple[Moments, InnerProducts]:
     """Make a first pass by columns. Only its end tells which rows have gaps, so dropping those takes a second."""
     inner = _counted_rows(passes)
-    return _without_dropped_rows(passes, treatment, _survey(passes, treatment, inner), inner)
+    return _without_dropped_rows(passes, treatment, _survey(passes, inner, _kernel(passes, treatment)), inner)
 
 
 def survey_column_anomalies(
@@ -71,15 +71,24 @@ def survey_column_anomalies(
     inner = _counted_rows(passes)
     survey_of = _kernel(passes, treatment)
 
-    def kernel_of(turning: Turning) -> Any:
-        return partial(survey_anomalies, survey_of(turning), design)
+    def kernel_of(transposed: Transposed) -> Any:
+        return partial(survey_anomalies, survey_of(transposed), design)
 
-    raw, found, by_feature = _over_columns(passes, inner, kernel_of, "inner products", passes.route.apart).items
+    raw, found, by_feature = _survey(passes, inner, kernel_of).items
     table = np.full((design.size + 2, width), np.nan)
     by_feature.write_into(table)
     coefficients = Coefficients(table[:-2], int(np.nanmax(table[-2], initial=0)), table[-1] == 1)
     passes.subtract(Baseline(design, coefficients.values))
     return coefficients, raw.moments(width, inner.weights), *_without_dropped_rows(passes, treatment, found, inner)
+
+
+def _form(passes: Passes) -> SnapshotMethod:
+    assert isinstance(passes.route.form, SnapshotMethod)
+    return passes.route.form
+
+
+def _planned_in_float32(passes: Passes) -> bool:
+    return _form(passes).float32 is not None and use_float32(passes.matrix)
 
 
 def _counted_rows(passes: Passes) -> InnerProducts:
@@ -88,8 +97,8 @@ def _counted_rows(passes: Passes) -> InnerProducts:
     rows = np.arange(passes.shape[0]) if weights is None else np.flatnonzero(weights)
     if not len(rows):
         Moments.empty(np.zeros(passes.shape[1], bool), False).check()
-    single = passes.route.across_in_float32 is not None and passes.large_in_float32
-    return InnerProducts(None, np.zeros(passes.shape[1]), rows, None if weights is None else weights[rows], single)
+    float32 = _planned_in_float32(passes)
+    return InnerProducts(None, np.zeros(passes.shape[1]), rows, None if weights is None else weights[rows], float32)
 
 
 def _without_dropped_rows(
@@ -105,12 +114,12 @@ def _without_dropped_rows(
         return replace(Moments.empty(moments.seen, True), out_of_range=moments.out_of_range), inner
     weights = None if inner.weights is None else inner.weights[complete]
     inner = replace(inner, matrix=None, rows=inner.rows[complete], weights=weights)
-    kept, inner = _results(_survey(passes, treatment, inner), inner)
+    kept, inner = _results(_survey(passes, inner, _kernel(passes, treatment)), inner)
     return replace(kept, out_of_range=moments.out_of_range, dropped=dropped), inner
 
 
-def _survey(passes: Passes, treatment: Treatment, inner: InnerProducts) -> Snapshots:
-    return _over_columns(passes, inner, _kernel(passes, treatment), "inner products", passes.route.apart)
+def _survey(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Transposed], Any]) -> Any:
+    return over_columns(passes, inner, kernel_of, "inner products", _form(passes).first_field_parts)
 
 
 def _results(found: Snapshots, inner: InnerProducts) -> tuple[Moments, InnerProducts]:
@@ -118,31 +127,30 @@ def _results(found: Snapshots, inner: InnerProducts) -> tuple[Moments, InnerProd
     return found.moments(width, inner.weights), replace(inner, matrix=found.inner, gain=found.table(width)[-1])
 
 
-def _kernel(passes: Passes, treatment: Treatment) -> Callable[[Turning], ColumnSurvey]:
+def _kernel(passes: Passes, treatment: Treatment) -> Callable[[Transposed], ColumnSurvey]:
     own_scales = treatment.groups is not None and len(np.unique(treatment.groups)) == passes.shape[1]
-    gain = np.sign(treatment.weights) if passes.route.unit_variances else treatment.weights
-    standardized = own_scales or passes.route.unit_variances
+    gain = np.sign(treatment.weights) if _form(passes).unit_variances else treatment.weights
+    standardized = own_scales or _form(passes).unit_variances
     return partial(
         ColumnSurvey, gain=gain, standardized=standardized, missing=treatment.missing, center=treatment.center
     )
 
 
-def _over_columns(
-    passes: Passes, inner: InnerProducts, kernel_of: Callable[[Turning], Any], label: str, apart: int = 0
+def over_columns(
+    passes: Passes, inner: InnerProducts, kernel_of: Callable[[Transposed], Any], label: str, apart: int = 0
 ) -> Any:
     """The merged statistic of a kernel over the columns of every part; or that of the first `apart` beside the rest."""
-    route = passes.route
-    needs = route.across_in_float32 if inner.single else route.across
+    needs = passes.route.form.column_needs(inner.single)
     assert needs is not None
     columns = passes.columns
-    if route.across_in_float32 and passes.large_in_float32 and not inner.single:  # the plan was for half the size
+    if _planned_in_float32(passes) and not inner.single:  # the plan was for half the size
         columns = [blocks.with_half_the_threads() for blocks in columns]
     dtype = np.dtype(np.float32 if inner.single else np.float64)
     firsts = np.cumsum([0, *(part.width for part in passes.matrix.parts)])
     features = None if passes.matrix.order is None else np.argsort(passes.matrix.order)
-    turning = Turning(0, inner.rows, inner.weights, dtype, passes.matrix.baseline, features)
+    transposed = Transposed(0, inner.rows, inner.weights, dtype, passes.matrix.baseline, features)
     statistics = (
-        blocks.reduce(kernel_of(replace(turning, first=int(first))), needs, label)
+        blocks.reduce(kernel_of(replace(transposed, first=int(first))), needs, label)
         for first, blocks in zip(firsts, columns, strict=False)
     )
     if apart:
@@ -151,22 +159,22 @@ def _over_columns(
 
 
 def scaled_products(
-    passes: Passes, inner: InnerProducts, scaling: Scaling, variance: Array, center: bool, single: bool
+    passes: Passes, inner: InnerProducts, scaling: Scaling, variance: Array, center: bool, float32: bool
 ) -> InnerProducts:
     """The inner products of the rows as `scaling` gives them, in which its columns have this `variance`.
 
     The first pass's will do if it guessed the gains up to one factor, and was precise enough. Else this is a pass.
     """
-    gain = _widened(scaling.gain, scaling, passes.shape[1])
+    gain = widened(scaling.gain, scaling, passes.shape[1])
     ratios = (inner.gain[scaling.columns] / scaling.gain)[variance > 0]
     left_out = np.setdiff1d(np.flatnonzero(inner.gain), scaling.present)
     if inner.matrix is not None and not len(left_out) and np.ptp(ratios) <= 1e-12 * ratios[0]:
         trace = inner.matrix.trace(dtype=np.float64)
-        if not inner.single or (single and SMALLEST_FLOAT32_SUM < trace / inner.matrix.size < np.inf):
+        if not inner.single or (float32 and SMALLEST_FLOAT32_SUM < trace / inner.matrix.size < np.inf):
             return replace(inner, matrix=np.multiply(inner.matrix, ratios[0] ** -2, dtype=np.float64), gain=gain)
-    inner = replace(inner, matrix=None, gain=gain, single=single and passes.allow_float32(scaling))
+    inner = replace(inner, matrix=None, gain=gain, single=float32 and use_float32(passes.matrix, scaling.gain))
     kernel = partial(ColumnSurvey, gain=gain, standardized=False, missing="mean", center=center)
-    return replace(inner, matrix=_over_columns(passes, inner, kernel, "scaled inner products").inner.astype(float))
+    return replace(inner, matrix=over_columns(passes, inner, kernel, "scaled inner products").inner.astype(float))
 
 
 def principal_axes(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> tuple[Array, Array]:
@@ -185,8 +193,8 @@ def combined_rows(passes: Passes, inner: InnerProducts, scaling: Scaling, left: 
     width = passes.shape[1]
     if inner.weights is not None:
         left = left * np.sqrt(inner.weights)
-    kernel = partial(ColumnProjection, left=left, mean=_widened(scaling.mean, scaling, width), gain=inner.gain)
-    found: ByFeature = _over_columns(passes, inner, kernel, "axes")
+    kernel = partial(ColumnProjection, left=left, mean=widened(scaling.mean, scaling, width), gain=inner.gain)
+    found: ByFeature = over_columns(passes, inner, kernel, "axes")
     axes = np.empty((len(left), len(scaling.columns)))
     replace(found, numbers=tuple(map(scaling.columns.searchsorted, found.numbers))).write_into(axes)
     return axes
@@ -194,12 +202,13 @@ def combined_rows(passes: Passes, inner: InnerProducts, scaling: Scaling, left: 
 
 def squares_outside(passes: Passes, inner: InnerProducts, scaling: Scaling, left: Array) -> float:
     """The sum of squares of the scaled rows outside the span of some `left` vectors, in one pass in float64."""
-    mean = _widened(scaling.mean, scaling, passes.shape[1])
+    mean = widened(scaling.mean, scaling, passes.shape[1])
     kernel = partial(ColumnResidual, left=left, mean=mean, gain=inner.gain)
-    return float(_over_columns(passes, replace(inner, single=False), kernel, "residual").terms[0])
+    return float(over_columns(passes, replace(inner, single=False), kernel, "residual").terms[0])
 
 
-def _widened(values: Array, scaling: Scaling, width: int) -> Array:
+def widened(values: Array, scaling: Scaling, width: int) -> Array:
+    """Values along the scaled columns, spread over all features with zero elsewhere."""
     wide = np.zeros(width)
     wide[scaling.columns] = values
     return wide

@@ -1,50 +1,27 @@
-"""A first pass by rows, and what the user asked to have done to the data in it."""
+"""A first pass by rows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from scalable_fa.algebra.moments.by_rows import Survey
+from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.moments.moments import Moments, Several
 from scalable_fa.algebra.moments.regression import Regressed, Regression, beside_design
+from scalable_fa.algebra.moments.scatter import Gram, Root
 from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.plan.costs import float32_products
-
-if TYPE_CHECKING:
-    from scalable_fa.solvers.passes import Passes
+from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.plan.precision import use_float32
 
 Kernel: TypeAlias = Callable[[AnyPanel], Any]
-
-
-@dataclass(frozen=True)
-class Treatment:
-    """What the user asked to have done to the features before a model sees them.
-
-    Attributes
-    ----------
-    weights : (D), which multiply them; 0 masks one
-    groups : (D), which numbers the features that share a scale, or None for no scaling
-    missing : the policy for gaps
-    design : what they are regressed on, if the model is of anomalies
-    lag : how many rows apart the samples lie that follow each other in time
-    sampling : whether the rows' weights have no scale, and are to sum to the effective number of rows
-    """
-
-    weights: Array
-    groups: Array | None = None
-    missing: str = "marginalize"
-    center: bool = True
-    design: Design | None = None
-    lag: int = 1
-    sampling: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,18 +37,20 @@ def survey(
 ) -> Any:
     """Make a first pass; or make it `again`, over the anomalies.
 
-    Returns a tuple: the `Moments` of the rows, or of each fold of them, and then the statistic of any `rider`. If the
-    treatment has a design, the first is `Regressed`.
+    Returns a tuple: the `Moments` of the rows, or of each fold of them, and then the statistic of any `rider`.
+    If the treatment has a design, the first is `Regressed`.
     """
     route = passes.route
     design = treatment.design
     masked = None if treatment.weights.all() else treatment.weights == 0
-    in_float32 = folds is None and design is None and float32_products(passes.matrix, route.form)
-    moments_of = Survey(route.form, treatment.missing, masked, probe_of(passes), in_float32)
+    scatter = route.form.scatter
+    float32 = folds is None and design is None and use_float32(passes.matrix, covariance=scatter is Gram)
+    probe = probe_of(passes)
+    moments_of = Survey(scatter, treatment.missing, masked, probe, float32)
     of_rows = moments_of if design is None else partial(_regress, moments_of, design)
     kernel = partial(_survey_panel, of_rows, rider, folds)
     label = "anomalies' moments" if again else "moments"
-    label += f" and {route.probes} products" if route.probes else ""
+    label += "" if probe is None else f" and {len(probe)} products"
     stage = f"{route.stage}-anomalies" if again else route.stage
     agree = None if again else lambda saved, fresh: same_rows(passes, saved.items, fresh.items)
     return passes.checkpoint.once(stage, lambda: passes.blocks.reduce(kernel, route.needs[0], label), agree).items
@@ -88,8 +67,7 @@ def same_rows(passes: Passes, saved: tuple[Any, ...], fresh: tuple[Any, ...]) ->
 
 def probe_of(passes: Passes) -> Array | None:
     """The random directions of the route's sketch, if it makes one."""
-    count = passes.route.probes
-    return passes.seeded(0).standard_normal((count, passes.shape[1]), np.float32) if count else None
+    return passes.route.form.probe(passes.shape[1], passes.seeded(0))
 
 
 def _survey_panel(of_rows: Kernel, rider: Kernel | None, folds: Folds | None, panel: AnyPanel) -> Several:
@@ -105,7 +83,7 @@ def _survey_panel(of_rows: Kernel, rider: Kernel | None, folds: Folds | None, pa
 
 def _regress(moments_of: Survey, design: Design, panel: AnyPanel) -> Regressed:
     regression = Regression.of(design, panel)
-    if moments_of.form not in ("gram", "root"):
+    if moments_of.scatter not in (Gram, Root):
         return Regressed(moments_of(panel), regression)
     masked = moments_of.masked
     joint = replace(moments_of, masked=None if masked is None else np.pad(masked, (0, design.size)))
@@ -114,7 +92,7 @@ def _regress(moments_of: Survey, design: Design, panel: AnyPanel) -> Regressed:
 
 def with_gaps_at_the_mean(passes: Passes, treatment: Treatment, moments: Moments) -> Moments:
     """The moments with gaps at their means. A root cannot be moved to new means, so it alone takes a second pass."""
-    if moments.form != "root":
+    if not isinstance(moments.scatter, Root):
         return moments.with_gaps_at_the_mean()
     kernel = partial(_survey_filled, np.where(moments.count > 0, moments.mean, np.nan), treatment.weights == 0)
     return passes.checkpoint.once(
@@ -124,4 +102,4 @@ def with_gaps_at_the_mean(passes: Passes, treatment: Treatment, moments: Moments
 
 def _survey_filled(mean: Array, masked: Array, panel: Panel) -> Moments:
     gaps = np.isnan(panel.values) | masked
-    return Survey("root")(replace(panel, values=np.where(gaps, mean, panel.values)).take(~np.all(gaps, axis=1)))
+    return Survey(Root)(replace(panel, values=np.where(gaps, mean, panel.values)).take(~np.all(gaps, axis=1)))

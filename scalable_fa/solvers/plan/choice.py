@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 from scalable_fa.engine.budget.allotment import Allotment, Demand, allot
 from scalable_fa.engine.budget.resources import Resources
-from scalable_fa.engine.budget.schedule import BudgetError, Schedule
+from scalable_fa.engine.budget.schedule import BudgetError, Needs, Schedule
 from scalable_fa.engine.matrix import Matrix
-from scalable_fa.engine.transpose import turned
-from scalable_fa.solvers.plan.costs import float32_products
-from scalable_fa.solvers.plan.routes import Route
+from scalable_fa.engine.transpose import transposed
+from scalable_fa.solvers.plan.precision import use_float32
+from scalable_fa.solvers.plan.route import Route
 
 CHECKPOINTED_BLOCKS = 16  # at least, so that part of a pass can be saved
 SPARSE_COST = 10  # of a stored entry in a product, in entries of a dense matrix
@@ -77,22 +78,22 @@ class SpectrumOutOfReachError(MemoryError, ValueError):
 
 
 def choose(routes: list[Route], setting: Setting) -> Strategy:
-    """The cheapest route that fits the budget; or else the `MemoryError` of the one that comes nearest."""
+    """The best route that fits the budget; or else the `MemoryError` of the one that comes nearest."""
     matrix = setting.matrix
     if matrix.edit is not None:  # an edit needs whole rows
-        routes = [route for route in routes if route.across is None]
+        routes = [route for route in routes if route.form.column_needs() is None]
     if not routes:
         raise ValueError('solver="gram" reads whole columns, in which entries cannot be hidden. Use solver="auto".')
     refusals = []
-    for route in sorted(routes, key=lambda route: _work(route, matrix)):
+    for route in _ranked(routes, matrix):
         try:
             strategy = follow(route, setting)
         except BudgetError as refusal:
             refusals.append(refusal)
             continue
-        if route.unkept and not matrix.in_memory and strategy.passes > route.unkept.passes / 2:
+        if route.uncached and not matrix.in_memory and strategy.passes > route.uncached.passes / 2:
             with suppress(BudgetError):
-                return min(strategy, follow(route.unkept, setting), key=lambda found: found.passes)
+                return min(strategy, follow(route.uncached, setting), key=lambda found: found.passes)
         return strategy
     nearest = min(refusals, key=lambda refusal: refusal.least)
     last = routes[-1]
@@ -108,8 +109,8 @@ def follow(route: Route, setting: Setting, before: Strategy | None = None, fixed
     resources = setting.resources
     least_blocks = CHECKPOINTED_BLOCKS if setting.checkpointing else 1
     columns = before.columns if before else None
-    if route.across:
-        columns = _by_columns(route, setting, least_blocks)
+    if column_needs := route.form.column_needs():
+        columns = _by_columns(column_needs, route.form.column_needs(float32=True), setting, least_blocks)
     if not route.needs:
         return Strategy(route, columns, None)
     repeats = route.passes > 2
@@ -129,22 +130,28 @@ def follow(route: Route, setting: Setting, before: Strategy | None = None, fixed
     return Strategy(route, columns, rows)
 
 
-def _by_columns(route: Route, setting: Setting, least_blocks: int) -> Allotment:
-    assert route.across is not None
-    matrices = turned(setting.matrix)
-    demand = Demand((route.across,), 2, not setting.matrix.in_memory, least_blocks=least_blocks, regroup_first=True)
+def _by_columns(float64: Needs, float32: Needs | None, setting: Setting, least_blocks: int) -> Allotment:
+    matrices = transposed(setting.matrix)
+    demand = Demand((float64,), 2, not setting.matrix.in_memory, least_blocks=least_blocks, regroup_first=True)
     columns = allot(matrices, demand, setting.resources)
-    if route.across_in_float32 and float32_products(setting.matrix, None) and not setting.resources.client:
+    if float32 and use_float32(setting.matrix) and not setting.resources.client:
         # Should float32 not do after all, half of the threads make the pass again.
-        in_float32 = allot(matrices, replace(demand, needs=(route.across_in_float32,)), setting.resources)
+        in_float32 = allot(matrices, replace(demand, needs=(float32,)), setting.resources)
         return in_float32 if in_float32.threads > columns.threads else columns
     return columns
 
 
-def _work(route: Route, matrix: Matrix) -> float:
-    """The arithmetic of a route, as far as it tells routes apart."""
+def _ranked(routes: list[Route], matrix: Matrix) -> list[Route]:
+    """The routes that need no comparison, as they are listed; and then the others, from the least arithmetic up."""
+    sweep_cost = _sweep_cost(matrix)
+    compared = [(route.work.dense + sweep_cost * route.work.sweeps, route) for route in routes if route.work]
+    compared.sort(key=itemgetter(0))
+    return [route for route in routes if not route.work] + [route for _, route in compared]
+
+
+def _sweep_cost(matrix: Matrix) -> float:
+    """The cost of an operation in a sweep by rows, in operations on dense matrices."""
     if matrix.fill is not None:
-        return route.work + route.swept * min(SPARSE_COST * matrix.fill, 1)
+        return min(SPARSE_COST * matrix.fill, 1)
     lengths = [math.prod(max(part.chunks[axis]) for axis in part.sample_axes) for part in matrix.parts if part.chunks]
-    tall_chunks = 4 * max(lengths, default=0) >= matrix.shape[0]
-    return route.work + route.swept * (TALL_CHUNK_COST if tall_chunks else 1)
+    return TALL_CHUNK_COST if 4 * max(lengths, default=0) >= matrix.shape[0] else 1

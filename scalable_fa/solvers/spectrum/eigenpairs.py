@@ -12,21 +12,16 @@ from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import EPSILON, GRAM_RESOLUTION, Spectrum, decompose, leading_eigenpairs
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.solvers.components import Components, integer_or_none, require_integer
 from scalable_fa.solvers.first_pass.by_columns import principal_axes, scaled_products, squares_outside
-from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
+from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.plan.costs import FLOAT
+from scalable_fa.solvers.plan.passes import Passes, require_passes
+from scalable_fa.solvers.plan.precision import FLOAT32_SPREAD, use_float32
 from scalable_fa.solvers.problem import Stopping
-from scalable_fa.solvers.rank import (
-    Components,
-    count_from_spectrum,
-    cut_to_rank,
-    dependence_notes,
-    integer_or_none,
-    require_integer,
-    serial_notes,
-)
-from scalable_fa.solvers.spectrum.krylov import SINGLE_SPREAD, Krylov
+from scalable_fa.solvers.spectrum.krylov import Krylov
 from scalable_fa.solvers.spectrum.products import streamed_product, variance_outside
+from scalable_fa.solvers.spectrum.rank import count_from_spectrum, cut_to_rank, dependence_notes, serial_notes
 
 # The total variance less the leading eigenvalues loses its digits below these shares of the total.
 LEAST_REST_FLOAT32 = 1e-3
@@ -86,14 +81,14 @@ def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted
     limit = min(first.free_rows, len(scaling.columns))
     asked = integer_or_none(wanted)
     weight = first.moments.weight
-    for single in (first.inner.single, False):
-        inner = scaled_products(passes, first.inner, scaling, variance, center, single)
+    for float32 in (first.inner.single, False):
+        inner = scaled_products(passes, first.inner, scaling, variance, center, float32)
         assert inner.matrix is not None
         values, left = leading_eigenpairs(inner.matrix, min(asked or limit, limit))
         values = values / weight
         total = float(inner.matrix.trace() / weight)
         # Rounding is in proportion to the entries, which are no larger than the first eigenvalue or the diagonal.
-        resolved = values[-1] > min(values[0] / SINGLE_SPREAD, inner.matrix.diagonal().max() / weight / 10)
+        resolved = values[-1] > min(values[0] / FLOAT32_SPREAD, inner.matrix.diagonal().max() / weight / 10)
         inner = replace(inner, matrix=None)
         if not inner.single or (resolved and total - values.sum() > LEAST_REST_FLOAT32 * total):
             break
@@ -122,7 +117,7 @@ def by_krylov(
     first: FirstPass, passes: Passes, scaling: Scaling, count: int, stopping: Stopping, power: bool = False
 ) -> Leading:
     """Search from the first pass's sketch, with one sweep for each step."""
-    in_float32 = passes.allow_float32(scaling)
+    in_float32 = use_float32(passes.matrix, scaling.gain)
     multiply = streamed_product(first, passes.blocks, scaling)
     krylov = Krylov(multiply, count, stopping.tolerance(1e-5 if in_float32 else 1e-6), power)
     search = krylov.run(lambda: _start(first, passes, scaling), in_float32, stopping.max_iter, passes.checkpoint)
@@ -138,7 +133,7 @@ def by_krylov(
     if hidden or values[rank - 1] < GRAM_RESOLUTION * values[0]:
         notes = (TOO_MANY_DECADES, *notes)
     rest = max(float(variance.sum() - values[:kept].sum()), 0.0)
-    least = LEAST_REST_FLOAT32 if passes.large_in_float32 else LEAST_REST_FLOAT64
+    least = LEAST_REST_FLOAT32 if use_float32(passes.matrix) else LEAST_REST_FLOAT64
     if rest < least * variance.sum() and kept < min(len(variance), first.free_rows):
         measure = partial(variance_outside, first, passes.blocks, scaling, vectors[:kept])
         rest = passes.checkpoint.once("residual", measure)

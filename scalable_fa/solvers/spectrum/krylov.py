@@ -15,11 +15,9 @@ import numpy as np
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.plan.costs import krylov_depth
+from scalable_fa.solvers.plan.precision import FLOAT32_SPREAD
 
-# float32 products leave a residual near 1e-8 of the largest eigenvalue. They are given up, and the search begun
-# again from its best vectors, if the wanted spectrum is wider than this. They never serve a finer tolerance than that.
-SINGLE_SPREAD = 1e3
-SINGLE_TOLERANCE = 1e-6
+FLOAT32_TOLERANCE = 1e-6  # the finest that float32 products serve
 TILE_ENTRIES = 2**18  # of the basis, which are taken to float64 at once
 
 
@@ -41,8 +39,8 @@ class Lanczos(Storable):
     converged: bool = False
 
     @classmethod
-    def starting(cls, block: Array, single: bool) -> Lanczos:
-        return cls(orthonormal(block), single, (), np.zeros((0, 0)), np.zeros((0, 0)), np.zeros(0))
+    def starting(cls, block: Array, float32: bool) -> Lanczos:
+        return cls(orthonormal(block), float32, (), np.zeros((0, 0)), np.zeros((0, 0)), np.zeros(0))
 
     def vectors(self, count: int) -> Array:
         """The leading Ritz vectors."""
@@ -86,14 +84,14 @@ class Krylov:
     def run(
         self,
         start: Callable[[], Array],
-        single: bool,
+        float32: bool,
         max_iter: int,
         checkpoint: Checkpoint | None = None,
     ) -> Lanczos:
-        """Search from the rows of `start()`; with `single`, in float32 products for as long as they serve."""
+        """Search from the rows of `start()`; with `float32`, in that type unless the spectrum proves too wide."""
         return (checkpoint or Checkpoint()).iterate(
             "krylov",
-            lambda: Lanczos.starting(start(), single and self.tol >= SINGLE_TOLERANCE),
+            lambda: Lanczos.starting(start(), float32 and self.tol >= FLOAT32_TOLERANCE),
             self._step,
             lambda search: search.converged or (search.iterations >= max_iter and len(search.values) >= self.count),
         )
@@ -126,7 +124,7 @@ class Krylov:
         converged = settled and len(wanted) == min(self.count, pending.shape[1])
         iterations = search.iterations + 1
         found = Lanczos(following, search.single, basis, projected, coordinates, values, self.power, iterations)
-        spread = (converged or iterations > 1) and values[0] > SINGLE_SPREAD * wanted[-1]
+        spread = (converged or iterations > 1) and values[0] > FLOAT32_SPREAD * wanted[-1]
         if search.single and spread:
             return replace(found, pending=found.vectors(len(pending)), single=False, fresh=True)
         if converged and len(following) and self._may_hide_repeats(wanted, len(pending)):

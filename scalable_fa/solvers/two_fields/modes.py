@@ -17,13 +17,16 @@ from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import EPSILON, Spectrum, decompose, leading_eigenpairs
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.solvers.components import Components, integer_or_none
 from scalable_fa.solvers.first_pass.by_columns import combined_rows, scaled_products
-from scalable_fa.solvers.passes import FirstPass, Passes
+from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.plan.costs import lanczos_width
+from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.problem import Stopping
-from scalable_fa.solvers.rank import Components, count_from_spectrum, integer_or_none
 from scalable_fa.solvers.spectrum.krylov import Krylov, Lanczos
 from scalable_fa.solvers.spectrum.products import streamed_product
+from scalable_fa.solvers.spectrum.rank import count_from_spectrum
 from scalable_fa.solvers.two_fields.strips import Strips
 
 Product: TypeAlias = Callable[[Array], Array]
@@ -244,8 +247,8 @@ def by_inner_products(pair: Pair, passes: Passes) -> Modes:
     first = pair.first
     assert first.inner is not None
     weight = first.moments.weight
-    for single in (first.inner.single, False):
-        products, in_float32 = zip(*(_inner_of(pair, passes, field, single) for field in FIELDS), strict=True)
+    for float32 in (first.inner.single, False):
+        products, in_float32 = zip(*(_inner_of(pair, passes, field, float32) for field in FIELDS), strict=True)
         largest = np.array([matrix.diagonal().max() for matrix in products])
         solve = _singular_of_rows if pair.n_pcs is None else _canonical_of_rows
         modes = solve(pair, passes, list(products), any(in_float32))
@@ -257,7 +260,8 @@ def by_inner_products(pair: Pair, passes: Passes) -> Modes:
             break
     gain = np.zeros(passes.shape[1])
     gain[pair.scaling.columns] = pair.scaling.gain
-    inner = replace(first.inner, matrix=None, gain=gain, single=any(in_float32) and passes.allow_float32(pair.scaling))
+    float32 = any(in_float32) and use_float32(passes.matrix, pair.scaling.gain)
+    inner = replace(first.inner, matrix=None, gain=gain, single=float32)
     left = np.concatenate([*combinations, *modes.covariances]) / np.sqrt(weight)
     patterns = passes.checkpoint.once("patterns", partial(combined_rows, passes, inner, pair.scaling, left))
     patterns = patterns.reshape(4, len(modes.values), -1)
@@ -270,7 +274,7 @@ def _squared_norms(modes: Modes, field: int) -> Array:
     return (np.split(modes.weights, 2, axis=1)[field] * modes.covariances[field]).sum(axis=1)
 
 
-def _inner_of(pair: Pair, passes: Passes, field: int, single: bool) -> tuple[Array, bool]:
+def _inner_of(pair: Pair, passes: Passes, field: int, float32: bool) -> tuple[Array, bool]:
     """A field's inner products over the weight of the rows, and whether they were summed in float32."""
     first = pair.first
     assert first.inner is not None
@@ -278,7 +282,7 @@ def _inner_of(pair: Pair, passes: Passes, field: int, single: bool) -> tuple[Arr
     of_second = np.arange(passes.shape[1]) >= pair.split
     matrix = None if first.inner.matrix is None else first.inner.matrix[field]
     inner = replace(first.inner, matrix=matrix, gain=first.inner.gain * (of_second == field))
-    inner = scaled_products(passes, inner, scaling, first.variance(scaling), True, single)
+    inner = scaled_products(passes, inner, scaling, first.variance(scaling), True, float32)
     assert inner.matrix is not None
     return np.divide(inner.matrix, first.moments.weight, out=inner.matrix), inner.single
 

@@ -9,16 +9,25 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from scalable_fa.algebra.notes import Note
-from scalable_fa.engine.budget.schedule import Needs
-from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
-from scalable_fa.solvers.plan.costs import FLOAT, lanczos_width, sketch_needs, survey_needs
-from scalable_fa.solvers.plan.routes import COVARIANCE_ALWAYS_TO, KEPT_SWEEPS, Route, Shape, spectral_route
+from scalable_fa.solvers.components import Components, integer_or_none
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import (
+    CACHED_SWEEPS,
+    COVARIANCE_ALWAYS_TO,
+    Covariance,
+    Marginals,
+    SnapshotMethod,
+)
+from scalable_fa.solvers.plan.costs import FLOAT, lanczos_width, product_needs
+from scalable_fa.solvers.plan.passes import Passes, require_passes
+from scalable_fa.solvers.plan.route import Form, Route, Shape, Work
 from scalable_fa.solvers.problem import Problem, Solution
-from scalable_fa.solvers.rank import Components, cut_to_rank, integer_or_none
+from scalable_fa.solvers.spectrum.rank import cut_to_rank
 from scalable_fa.solvers.two_fields.modes import Modes, Pair, by_covariance, by_inner_products, by_sweeps
 from scalable_fa.solvers.two_fields.strips import Strips
 
-SOLVERS = ("auto", "covariance", "gram", "krylov")
+METHODS = {"covariance": by_covariance, "gram": by_inner_products, "krylov": by_sweeps}
+SOLVERS = ("auto", *METHODS)
 
 
 @dataclass(frozen=True)
@@ -61,10 +70,10 @@ class CrossProblem(Problem):
             for wanted, width in zip(self.n_pcs, self.widths, strict=True)
         ]
 
-    def _whole_route(self, solver: str, form: str, shape: Shape) -> Route:
+    def _whole_route(self, form: type[Form], shape: Shape) -> Route:
         """A route to a whole matrix of features or of rows. Each mode has four patterns."""
         count = self.count or min(shape[0], *self.widths)
-        route = spectral_route(solver, form, shape, 4 * count)
+        route = form.route(shape, 4 * count)
         changes = ["an integer n_components" if self.n_pcs is None else "an integer n_pcs"] * (None in self._sought())
         changes += ['solver="auto"'] * (self.solver != "auto")
         remedy = f"Ask for {' and '.join(changes)}, which then builds no such matrix." if changes else ""
@@ -72,21 +81,20 @@ class CrossProblem(Problem):
 
     def _covariance_route(self, shape: Shape) -> Route:
         rows, width = shape
-        work = 0 if width <= COVARIANCE_ALWAYS_TO else width**2 * (rows + 4 * width)
-        return replace(self._whole_route("covariance", "gram", shape), work=work)
+        work = None if width <= COVARIANCE_ALWAYS_TO else Work(dense=width**2 * (rows + 4 * width))
+        return replace(self._whole_route(Covariance, shape), work=work)
 
     def _inner_route(self, shape: Shape) -> Route:
         rows = shape[0]
-        route = self._whole_route("gram", "inner", shape)
+        route = self._whole_route(SnapshotMethod, shape)
+        assert isinstance(route.form, SnapshotMethod)
         squares = (3 if 8 * route.count < rows else 8) * rows**2 * FLOAT  # the second field's, and the two roots
-
-        def widened(needs: Needs | None) -> Needs | None:
-            return needs and replace(needs, solver=needs.solver + squares, between=needs.between + squares // 2)
-
+        form = replace(route.form, first_field_parts=self.parts).enlarged(
+            lambda needs: replace(needs, solver=needs.solver + squares, between=needs.between + squares // 2)
+        )
         # For wide fields nothing else gives the total squared covariance as cheaply.
-        work = 0 if self.n_pcs is None and rows <= min(self.widths) else route.work
-        in_float32 = widened(route.across_in_float32)
-        return replace(route, across=widened(route.across), across_in_float32=in_float32, apart=self.parts, work=work)
+        unrivalled = self.n_pcs is None and rows <= min(self.widths)
+        return replace(route, form=form, work=None if unrivalled else route.work)
 
     def _sweeping_route(self, shape: Shape) -> Route:
         rows, width = shape
@@ -95,23 +103,22 @@ class CrossProblem(Problem):
             name = "n_components" if self.n_pcs is None else "n_pcs"
             raise ValueError(f'solver="krylov" finds only the leading modes, so it needs an integer {name}.')
         probes = max(lanczos_width(max(sought), width, kept=True), 2 * max(sought))
-        needs = [survey_needs(None, shape), sketch_needs(width, probes, max(sought))]
-        sweeps = 2 * KEPT_SWEEPS
-        work = 0.0
+        needs = [Marginals.needs(shape), product_needs(width, probes, max(sought))]
+        sweeps = 2 * CACHED_SWEEPS
+        dense = 0.0
         if self.n_pcs is None:
             strips = Strips.of(rows, self.widths)
             needs.append(strips.needs)
             sweeps = 1 if strips.is_whole else sweeps + strips.sweeps
-            work = strips.work
+            dense = strips.work
         swept = 6 * rows * width * probes * sweeps
-        return Route("krylov", None, tuple(needs), sweeps + 2, count=max(sought), work=work, swept=swept)
+        return Route("krylov", Marginals(), tuple(needs), sweeps + 2, max(sought), work=Work(dense, swept))
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Modes]:
         passes = require_passes(passes)
         pair = Pair.of(first, self.widths[0], self.count, self.n_pcs, self.stopping)
         self._refuse_perfect_fit(pair)
-        solve = {"gram": by_covariance, "inner": by_inner_products, None: by_sweeps}[passes.route.form]
-        modes = solve(pair, passes)
+        modes = METHODS[passes.route.solver](pair, passes)
         count = len(modes.values)
         notes = (*cut_to_rank(self.count or count, count, first)[1], *self._notes(pair, modes))
         scaling = pair.scaling

@@ -20,8 +20,8 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget import BASELINE, MIB
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.budget.schedule import Needs
-from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import FLOAT
+from scalable_fa.solvers.plan.passes import Passes
 
 LARGEST_STRIP = 128 * MIB
 
@@ -40,16 +40,18 @@ class Strips:
     def of(cls, rows: int, widths: tuple[int, int], of_samples: bool | None = None) -> Strips:
         """The longest strips that the budget allows; by default of the kind that takes less arithmetic."""
         width = sum(widths)
+        row = 3 * width * FLOAT
         spare = Resources.find().memory - BASELINE
         length = min(max(min(spare // 24, LARGEST_STRIP) // (max(widths) * FLOAT), 1), min(widths))
         if of_samples is None:
             of_samples = length < min(widths) and rows * width < math.prod(widths)
         if of_samples:
             length = min(max(min(spare // 8, LARGEST_STRIP) // (width * FLOAT), 1), rows)
-            needs = Needs(3 * width * FLOAT, 0, 2 * length * width * FLOAT, 32 * MIB, compact=True)
+            strip = length * width * FLOAT
+            needs = Needs(row=row, solver=2 * strip, panel=32 * MIB, compact=True)
             return cls(True, length, rows, needs, 2 * rows**2 * width)
         strip = length * max(widths) * FLOAT
-        needs = Needs(3 * width * FLOAT, strip, 5 * strip, 32 * MIB, between=4 * strip, compact=True)
+        needs = Needs(row=row, statistic=strip, solver=5 * strip, panel=32 * MIB, between=4 * strip, compact=True)
         return cls(False, length, min(widths), needs, 4 * rows * math.prod(widths))
 
     @property

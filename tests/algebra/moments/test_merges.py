@@ -13,7 +13,7 @@ from scalable_fa.algebra.latent import em
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.moments.by_rows import Survey
 from scalable_fa.algebra.moments.moments import Several
-from scalable_fa.algebra.moments.scatter import Gram, Root
+from scalable_fa.algebra.moments.scatter import Gram, Root, Sketch
 from scalable_fa.algebra.rows.panel import Panel, Rows
 
 ROWS = 60
@@ -83,23 +83,23 @@ def assert_dense_moments(moments, panel, drop_rows=False, probe=None):
 
 @either_weights
 @pytest.mark.parametrize("gaps", [None, "marginalize", "drop_rows"])
-@pytest.mark.parametrize("form", [None, "gram", "root", "sketch"])
+@pytest.mark.parametrize("form", [None, Gram, Root, Sketch])
 @given(generator=generators)
 def test_moments(form, gaps, weighted, generator):
     panel = random_panel(generator, weighted, gaps)
-    probe = generator.normal(size=(3, WIDTH)) if form == "sketch" else None
-    if form == "sketch" and gaps == "marginalize":
+    probe = generator.normal(size=(3, WIDTH)) if form is Sketch else None
+    if form is Sketch and gaps == "marginalize":
         probe[:, :2] = 0  # a sketch mixes its features, so it is exact only if it avoids those with holes
     moments = in_pieces(Survey(form, gaps or "marginalize", probe=probe), panel, generator)
-    assert type(moments.scatter).__name__.lower() == (form or "nonetype")
+    assert type(moments.scatter) is (form or type(None))
     assert_dense_moments(moments, panel, gaps == "drop_rows", probe)
 
 
 @given(generator=generators)
 def test_a_root_merged_with_a_gram_gives_a_gram(generator):
     panel = random_panel(generator, weighted=True)
-    first = Survey("root")(panel.take(slice(25)))
-    second = Survey("gram")(panel.take(slice(25, None)))
+    first = Survey(Root)(panel.take(slice(25)))
+    second = Survey(Gram)(panel.take(slice(25, None)))
     for moments in (first.merge(second), second.merge(first)):
         assert isinstance(moments.scatter, Gram)
         assert_dense_moments(moments, panel)
@@ -109,14 +109,14 @@ def test_a_root_merged_with_a_gram_gives_a_gram(generator):
 def test_merged_roots_stay_small_and_resolve_what_a_gram_cannot(generator):
     turn = np.linalg.qr(generator.normal(size=(WIDTH, WIDTH)))[0]
     values = generator.normal(size=(ROWS, WIDTH)) * np.logspace(0, -10, WIDTH) @ turn
-    root = in_pieces(Survey("root"), Panel(values, np.arange(ROWS)), generator).scatter
+    root = in_pieces(Survey(Root), Panel(values, np.arange(ROWS)), generator).scatter
     assert isinstance(root, Root)
     assert len(root.matrix) <= WIDTH
     expected = np.linalg.svd(values - values.mean(axis=0), compute_uv=False)
     assert_allclose(np.linalg.svd(root.matrix, compute_uv=False), expected, rtol=1e-3)
 
 
-@pytest.mark.parametrize("form", ["gram", "root"])
+@pytest.mark.parametrize("form", [Gram, Root])
 @given(generator=generators)
 def test_a_large_offset_does_not_swamp_the_scatter(form, generator):
     panel = random_panel(generator, weighted=False)
@@ -125,7 +125,7 @@ def test_a_large_offset_does_not_swamp_the_scatter(form, generator):
 
 
 def test_rows_that_each_lack_a_different_feature_all_drop():
-    survey = Survey("gram", "drop_rows")
+    survey = Survey(Gram, "drop_rows")
     first, second = (survey(Panel(np.array([row]), np.arange(1))) for row in ([1, np.nan], [np.nan, 2]))
     assert first.size == second.size == 1
     assert first.merge(second).size == 0
@@ -191,17 +191,17 @@ def test_panels_join_in_order(weighted, generator):
 @given(generator=generators)
 def test_several_merges_each_item_with_its_own_kind(generator):
     panel = random_panel(generator, weighted=True, gaps=True)
-    moments, rows = in_pieces(lambda some: Several((Survey("gram")(some), some)), panel, generator).items
+    moments, rows = in_pieces(lambda some: Several((Survey(Gram)(some), some)), panel, generator).items
     assert_dense_moments(moments, panel)
     assert_array_equal(rows.values[np.argsort(rows.index)], panel.values)
 
 
-@pytest.mark.parametrize("form", ["gram", "root", "sketch"])
+@pytest.mark.parametrize("form", [Gram, Root, Sketch])
 def test_a_merge_leaves_its_parts_alone(form):
     """Dask may run a merge again, and a checkpoint may still hold a part."""
     generator = np.random.default_rng(0)
     panel = random_panel(generator, weighted=True)
-    probe = generator.normal(size=(3, WIDTH)) if form == "sketch" else None
+    probe = generator.normal(size=(3, WIDTH)) if form is Sketch else None
     first, second = (Survey(form, probe=probe)(panel.take(part)) for part in (slice(25), slice(25, None)))
     first.merge(second)
     assert_dense_moments(first.merge(second), panel, probe=probe)

@@ -4,6 +4,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 from scalable_fa.algebra.moments.by_rows import Survey
+from scalable_fa.algebra.moments.scatter import Gram, Sketch
 from scalable_fa.algebra.rows.compact import Compact
 from scalable_fa.algebra.rows.operator import Thin
 from scalable_fa.algebra.rows.panel import Panel, Scaling, out_of_range_gap
@@ -62,9 +63,9 @@ def test_the_source_is_left_alone_and_values_out_of_range_stay():
 
 @every_kind
 @seeded
-@pytest.mark.parametrize("form", [None, "gram", "sketch"])
+@pytest.mark.parametrize("form", [None, Gram, Sketch])
 def test_a_survey_finds_the_same(kind, seed, form):
-    probe = np.random.default_rng(9).normal(size=(3, WIDTH)) if form == "sketch" else None
+    probe = np.random.default_rng(9).normal(size=(3, WIDTH)) if form is Sketch else None
     masked = np.arange(WIDTH) % 7 == 2 if seed % 3 else None
     found, expected = map(Survey(form, masked=masked, probe=probe), both_forms(kind, seed))
     for name in ("size", "weight", "seen", "holes", "count", "mean", "squares"):

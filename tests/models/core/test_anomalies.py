@@ -10,8 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import scalable_fa as sfa
-from scalable_fa.solvers import passes
-from scalable_fa.solvers.first_pass import by_rows
 
 
 def archive(steps=150, grid=(4, 5), frequency="MS", calendar="standard", gaps=0.0, start="1990-01-01", cycle=6):
@@ -111,8 +109,7 @@ def test_every_solver_with_weights_and_an_empty_row(solver, standardize, tmp_pat
 @pytest.mark.parametrize("solver", ["gram", "krylov"])
 @pytest.mark.parametrize("cycle", [6, 3000])
 def test_float32_products_keep_six_digits_in_one_read(solver, cycle, tmp_path, monkeypatch):
-    for module in (passes, by_rows):
-        monkeypatch.setattr(module, "float32_products", lambda matrix, form: True)
+    monkeypatch.setattr("scalable_fa.solvers.plan.precision._is_large_float32", lambda *_: True)
     data = archive(grid=(6, 50), cycle=cycle).astype("f4")
     data.chunk(time=40).to_zarr(tmp_path / "raw.zarr", consolidated=False)
     model = sfa.PCA(3, climatology="harmonic", detrend=True, solver=solver)

@@ -1,0 +1,193 @@
+"""The findings of a first pass, which every solver works from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from scalable_fa.algebra.moments.features import Features, Treatment
+from scalable_fa.algebra.moments.moments import ONE_ROW, Moments
+from scalable_fa.algebra.moments.scatter import Scatter
+from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.rows.baseline import Baseline
+from scalable_fa.algebra.rows.panel import Scaling
+from scalable_fa.algebra.spectrum import rounding_variance
+from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.first_pass import anomalies
+from scalable_fa.solvers.first_pass.anomalies import Removal
+from scalable_fa.solvers.first_pass.by_columns import InnerProducts, survey_columns
+from scalable_fa.solvers.first_pass.by_rows import Kernel, same_rows, survey, with_gaps_at_the_mean
+from scalable_fa.solvers.first_pass.forms import SnapshotMethod
+from scalable_fa.solvers.plan.passes import Passes
+
+WEIGHTS_REMEDY = 'Scale them to sum to the number of samples, or pass weighting="sampling".'
+
+
+class TooFewRowsError(ValueError):
+    """There is nothing to fit yet, though more rows could change that."""
+
+
+@dataclass(frozen=True)
+class FirstPass:
+    """The moments of the data and what they settle about each feature, from its rows or from a `Summary`.
+
+    Attributes
+    ----------
+    epsilon : the precision that the rows were stored at
+    ridden : the rows that an extra kernel picked during the pass, if any
+    growing : whether more rows may come, so that too few of them is no fault
+    unfilled : where gaps count as means, the moments of the observed entries, without their scatter
+    inner : the inner products of the rows, if the pass was by columns
+    removal : what was taken from the rows, if all of this is of their anomalies. It keeps the weights as they were.
+    weight_scale : what the rows' weights were multiplied by, if they are sampling weights
+    """
+
+    moments: Moments
+    features: Features
+    treatment: Treatment
+    epsilon: float
+    ridden: Any = None
+    growing: bool = False
+    unfilled: Moments | None = None
+    inner: InnerProducts | None = None
+    removal: Removal | None = None
+    weight_scale: float = 1.0
+
+    @classmethod
+    def of_rows(cls, passes: Passes, treatment: Treatment, rider: Kernel | None = None) -> FirstPass:
+        """Read the data once."""
+        inner = None
+        ridden = None
+        removal = None
+        by_columns = isinstance(passes.route.form, SnapshotMethod)
+        if treatment.design is not None:
+            passes.subtract(None)
+            if by_columns:
+                removal, moments, inner = anomalies.by_columns(passes, treatment)
+            else:
+                removal, moments, ridden = anomalies.by_rows(passes, treatment, rider)
+        elif by_columns:
+            read = partial(survey_columns, passes, treatment)
+            moments, inner = passes.checkpoint.once(passes.route.stage, read, partial(same_rows, passes))
+        elif rider is None:
+            (moments,) = survey(passes, treatment)
+        else:
+            moments, ridden = survey(passes, treatment, rider)
+        unfilled = None
+        if treatment.missing == "mean" and moments.holes[moments.count > 0].any():
+            unfilled = replace(moments, scatter=None)
+            moments = with_gaps_at_the_mean(passes, treatment, moments)
+        first = cls.of_moments(moments, treatment, passes.epsilon)
+        if (scale := first.weight_scale) != 1:
+            passes.reweight(scale)
+            unfilled = unfilled and unfilled.reweighted(scale)
+            inner = inner and inner.reweighted(scale)
+            ridden = ridden and replace(ridden, weights=ridden.weights * scale)
+        first = replace(first, unfilled=unfilled)
+        features = first.features
+        if moments.size == passes.shape[0] and not first.observed.holes[features.present].any():
+            features = replace(features, missing="none")  # so that later passes do not look for gaps
+        return replace(first, features=features, ridden=ridden, inner=inner, removal=removal)
+
+    @classmethod
+    def of_moments(cls, moments: Moments, treatment: Treatment, epsilon: float, growing: bool = False) -> FirstPass:
+        """Settle the features, or raise if there is nothing to fit."""
+        moments.check()
+        scale = moments.kish_scale if treatment.sampling else 1.0
+        moments = moments.reweighted(scale)
+        if moments.size < 2:
+            raise TooFewRowsError("A fit needs at least 2 samples, but the input has only 1 sample.")
+        if moments.weight <= ONE_ROW:
+            raise TooFewRowsError(
+                f"A fit needs at least 2 samples, but the input has weights that sum to {moments.weight:g}, "
+                f"and weights are frequencies. {WEIGHTS_REMEDY}"
+            )
+        features = Features.of(moments, treatment.weights, treatment.groups, treatment.missing, treatment.center)
+        if not len(features.present):
+            raise ValueError('No feature is left: each is masked, or has a gap and missing="drop_features" drops it.')
+        if not len(features.varying) and treatment.design is not None:
+            raise TooFewRowsError(
+                f"The climatology and trend, with {treatment.design.size} number(s) for each feature, leave no "
+                f"variance in these {moments.size} samples. Use a longer record, or larger groups."
+            )
+        if not len(features.varying):
+            raise TooFewRowsError("Every feature is constant, so there is no variance to explain.")
+        return cls(moments, features, treatment, epsilon, growing=growing, weight_scale=scale)
+
+    @property
+    def observed(self) -> Moments:
+        """The moments of the entries that were read."""
+        return self.unfilled or self.moments
+
+    @property
+    def baseline(self) -> Baseline | None:
+        """What was taken from the rows, if anything."""
+        return None if self.removal is None else self.removal.baseline
+
+    @property
+    def free_rows(self) -> int:
+        """The most directions that the rows can span, once their mean or their baseline is taken from them."""
+        size = self.moments.size
+        if self.removal is None or self.moments.dropped or self.observed.holes[self.features.present].any():
+            return size - 1 if self.treatment.center else size
+        return size - self.removal.coefficients.rank
+
+    @property
+    def notes(self) -> list[Note]:
+        """What the user should know about the data, whatever the model."""
+        removal = self.removal
+        notes = (removal.raw if removal else self.observed).notes(self.treatment.weights > 0, self.epsilon)
+        notes += removal.notes(self.features.present) if removal else []
+        return [*notes, *self._weight_notes(), *self._lone_notes(), *self._dropping_notes()]
+
+    def _dropping_notes(self) -> list[Note]:
+        moments = self.moments
+        kept, dropped, noun = moments.size, moments.dropped, "rows"
+        if self.treatment.missing == "drop_features":
+            kept = len(self.features.present)
+            dropped = int((moments.seen & (self.treatment.weights > 0)).sum()) - kept
+            noun = "features"
+        text = (
+            f'missing="drop_{noun}" leaves only {kept:,} of the {kept + dropped:,} {noun}, which may not be typical. '
+            'PPCA and FactorAnalysis use every observed entry with missing="marginalize".'
+        )
+        return [Note(text)] if dropped > kept else []
+
+    def _weight_notes(self) -> list[Note]:
+        weight = self.moments.weight
+        text = (
+            f"The sample weights sum to only {weight:.3g}, and weights are frequencies, so variances with ddof=1 are "
+            f"{weight / (weight - 1):.3g} times those with ddof=0. {WEIGHTS_REMEDY}"
+        )
+        return [Note(text)] if weight < 2 else []
+
+    def _lone_notes(self) -> list[Note]:
+        present = self.features.present
+        lone = present[self.observed.size - self.observed.holes[present] == 1]
+        text = (
+            f"{len(lone)} feature(s), such as {{feature}}, are observed only once and so pass "
+            "for constants. Mask them with a feature weight of 0."
+        )
+        return [Note.about(lone, text)] if len(lone) else []
+
+    def covariance(self, scaling: Scaling) -> Scatter:
+        """The covariance (ddof=0) of the scaled rows. Gaps would shrink it, so it refuses them."""
+        moments = self.moments
+        moments.refuse_gaps("A covariance from one pass", scaling.columns)
+        covariance = moments.exact_scatter.select(scaling.columns, scaling.gain / np.sqrt(moments.weight))
+        if self.treatment.center:
+            return covariance
+        return covariance.plus_row(moments.mean[scaling.columns] * scaling.gain)
+
+    def variance(self, scaling: Scaling) -> Array:
+        """The variance (ddof=0) of each scaled feature."""
+        return self.features.variance[scaling.columns] * scaling.gain**2
+
+    def rounding(self, scaling: Scaling) -> Array:
+        """The variance that rounding alone can give each scaled feature."""
+        raw = self.removal.raw if self.removal else self.moments
+        mean = raw.mean[scaling.columns] * scaling.gain
+        return rounding_variance(mean, self.variance(scaling), self.epsilon)
