@@ -10,43 +10,20 @@ import logging
 import sys
 from pathlib import Path
 
-import numpy as np
 import scipy.stats
 import xarray as xr
 import zarr
 
 import scalable_fa as sfa
-from scalable_fa.data.output.to_tables import as_plain_text
-from scalable_fa.data.table import open_table
-from scalable_fa.engine.system.files import replacing
+from scalable_fa.operations.update import list_alarms
 
-MOST_BLAMED = 3
 log = logging.getLogger("nightly")
-
-
-def to_blame(row: xr.Dataset) -> str:
-    """The features of one row that are farthest from what the others predict, with those distances in deviations."""
-    names = [name for name in row.data_vars if name.startswith("contributions")]
-    features = row[names].rename({name: name.removeprefix("contributions_") for name in names})
-    layout = open_table(features.expand_dims("one"), "one").layout
-    values = np.nan_to_num(np.concatenate([row[name].values.ravel() for name in names]), posinf=np.inf, neginf=-np.inf)
-    worst = np.argsort(-np.abs(values), kind="stable")[:MOST_BLAMED]
-    shown = [column for column in worst if column == worst[0] or abs(values[column]) > 3]
-    return "; ".join(f"{layout.name_of(at).removeprefix('contributions')} ({values[at]:+.1f})" for at in shown)
 
 
 def list_anomalies(scores: Path, alpha: float) -> None:
     """Write a CSV of the rows whose p-value is under `alpha`, the most unusual first."""
     found = xr.open_zarr(zarr.storage.LocalStore(scores, read_only=True))  # xarray would split a path at ::
-    dims = found["p_value"].dims
-    table = found[["p_value", "log_likelihood"]].to_dataframe(dims).reset_index()
-    table = table[table["p_value"] < alpha].sort_values(["p_value", "log_likelihood"])
-    places = (dict(zip(dims, np.unravel_index(at, found["p_value"].shape), strict=True)) for at in table.index)
-    table["features"] = [to_blame(found.isel(place, drop=True)) for place in places]
-    for name in table.select_dtypes(exclude=["number", "datetime"]):
-        table[name] = as_plain_text(table[name])
-    with replacing(scores.with_suffix(".csv")) as stream:
-        table.to_csv(stream, index=False, header=list(as_plain_text(table.columns)))
+    table = list_alarms(found, alpha, csv=scores.with_suffix(".csv"))
     log.info("%d of %d rows are anomalies: %s", len(table), found["p_value"].size, scores.with_suffix(".csv"))
 
 

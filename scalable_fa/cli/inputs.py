@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-import scalable_fa as sfa
 from scalable_fa.cli.run import Running, names, selection
+from scalable_fa.data.reading import Reading
 
 if TYPE_CHECKING:
     from scalable_fa.data.layout import Layout
@@ -30,7 +30,7 @@ def fields_of(model: Any) -> tuple[Any, ...]:
 
 def open_input(
     paths: Sequence[str],
-    reading: dict[str, Any],
+    reading: Reading | dict[str, Any],
     layout: Layout | None = None,
     weights: Any = None,
     output: str | None = None,
@@ -44,29 +44,30 @@ def open_input(
 
     from scalable_fa.data.align.selection import fitted_labels, select_labels
     from scalable_fa.data.cf.conventions import is_time
-    from scalable_fa.data.columns import wanted_by
-    from scalable_fa.data.files.opener import is_tabular
+    from scalable_fa.data.columns import model_columns
+    from scalable_fa.data.files.opener import is_tabular, open_files
     from scalable_fa.data.output.guard import check_apart
 
-    variables = reading["variables"]
-    if not variables and wanted_by(layout) and is_tabular(list(paths)):
-        variables = wanted_by(layout)
+    reading = Reading(**reading) if isinstance(reading, dict) else reading
+    variables = reading.variables
+    if not variables and model_columns(layout) and is_tabular(list(paths)):
+        variables = tuple(model_columns(layout))
     if variables and isinstance(weights, str):
-        variables = [*variables, weights]
-    data = sfa.open_data(as_path(paths), **reading | {"variables": variables})
+        variables = (*variables, weights)
+    data = open_files(as_path(paths), replace(reading, variables=variables))
     if output is not None:
         check_apart(output, data)
     if not isinstance(data, xr.Dataset):
         return data
     for dim, index in data.indexes.items():
-        if len(paths) > 1 and is_time(data, dim) and not reading["concat_dim"] and not index.is_monotonic_increasing:
+        if len(paths) > 1 and is_time(data, dim) and not reading.concat_dim and not index.is_monotonic_increasing:
             warnings.warn(
                 f"The files are joined in the order given, in which {dim!r} does not rise. To have them put in order, "
                 "give a glob in quotes.",
                 stacklevel=2,
             )
     implied = {} if layout is None else fitted_labels(layout, data)
-    implied = {name: label for name, label in implied.items() if name not in (reading["sel"] or {})}
+    implied = {name: label for name, label in implied.items() if name not in reading.sel}
     return select_labels(data, implied) if implied else data
 
 
@@ -110,31 +111,31 @@ class Second:
         from scalable_fa.data.cf.conventions import is_time
 
         paths = self.files or first
-        own = selection(self.with_sel, "--with-sel")
-        variables = names(self.with_var) or _held(paths, running.reading["variables"])
-        data = open_input(paths, running.reading | {"variables": variables, "sel": own}, layout, output=output)
+        reading = Reading(**running.reading)
+        own = selection(self.with_sel, "--with-sel") or {}
+        variables = names(self.with_var) or _present_in(paths, reading.variables)
+        data = open_input(paths, replace(reading, variables=tuple(variables), sel=own), layout, output=output)
         if not isinstance(data, xr.Dataset):
             return data
         samples = {dim for dim in data.dims if is_time(data, dim) or dim in np.atleast_1d(dims)}
         shared = {
             name: wanted
-            for name, wanted in (running.reading["sel"] or {}).items()
-            if name not in (own or {}) and (name in samples or (name in data.coords and samples & {*data[name].dims}))
+            for name, wanted in reading.sel.items()
+            if name not in own and (name in samples or (name in data.coords and samples & {*data[name].dims}))
         }
         return select_labels(data, shared) if shared else data
 
 
-def _held(paths: Sequence[str], variables: list[str] | None) -> list[str] | None:
-    """Some variables, if the files have all of them."""
+def _present_in(paths: Sequence[str], variables: Sequence[str]) -> Sequence[str]:
+    """Some variables if the files have all of them, and otherwise none."""
     from scalable_fa.data.files.opener import is_tabular, open_one
-    from scalable_fa.data.formats.decoding import Reading
     from scalable_fa.data.locations import find
 
     if not variables or is_tabular(list(paths)):
-        return None
+        return ()
     lacking = set(variables)
     for place in find(list(paths)):
         lacking -= set(getattr(open_one(place, Reading()), "data_vars", ()))
         if not lacking:
             return variables
-    return None
+    return ()

@@ -63,7 +63,7 @@ def cosines_of_latitude(layout: Layout, field: Field) -> Array:
             'On a map projection, use "area".'
         )
     _check_latitude(latitude)
-    if grids.projection_of(coords) or not _is_evenly_ruled(latitude):
+    if grids.projection_of(coords) or not _is_rectilinear(latitude):
         warnings.warn(
             f"The grid of {field.name or 'the input'} is a projection or is curvilinear, so the cosine of latitude is "
             'not the area of its cells. Use feature_weights="area".',
@@ -86,7 +86,7 @@ def _check_latitude(latitude: xr.DataArray) -> None:
         raise ValueError(f"The latitude {latitude.name!r} goes beyond 90 degrees. Correct it, or pass the weights.")
 
 
-def _is_evenly_ruled(latitude: xr.DataArray) -> bool:
+def _is_rectilinear(latitude: xr.DataArray) -> bool:
     """Whether a latitude is a list, or a list with even steps that was repeated along the other axes."""
     if latitude.ndim < 2:
         return True

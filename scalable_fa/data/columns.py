@@ -23,15 +23,15 @@ def is_table_array(data: Any) -> bool:
     return isinstance(data, xr.DataArray) and data.dims == DIMS and DIMS[1] in data.indexes
 
 
-def wanted_by(layout: Layout | None) -> list[str]:
+def model_columns(layout: Layout | None) -> list[str]:
     """The columns that a model reads of a table; none if its features do not all have names."""
     labels = None if layout is None else layout.column_labels()
     return list(labels) if labels is not None and labels.inferred_type == "string" else []
 
 
-def opened_for(data: Any, layout: Layout | None, also: Sequence[str] = ()) -> Any:
+def open_for_model(data: Any, layout: Layout | None, also: Sequence[str] = ()) -> Any:
     """An input, opened. Of a table that has them, only the features of a model's `layout` and those `also` are left."""
-    wanted = wanted_by(layout)
+    wanted = model_columns(layout)
     wanted += also if wanted else ()
     data = as_input(data, wanted)
     names = _names(data)
@@ -44,14 +44,14 @@ def opened_for(data: Any, layout: Layout | None, also: Sequence[str] = ()) -> An
 def parted_from_weights(data: Any, sample_weight: Any, layout: Layout | None = None) -> tuple[Any, Any]:
     """An input, opened, and its weights. If those are given as a column's name, it is taken out of the data."""
     if not isinstance(sample_weight, str):
-        return opened_for(data, layout), sample_weight
+        return open_for_model(data, layout), sample_weight
     name = sample_weight
-    data = opened_for(data, layout, [name])
+    data = open_for_model(data, layout, [name])
     if isinstance(data, xr.DataArray | xr.Dataset) and name in data.coords:
-        weights = data[name]
-        if weights.dtype == object:  # a column of labels keeps 1.50 and 1,5 as the text that they are
-            weights = weights.str.replace(",", ".", regex=False).astype(float)
-        return data, weights
+        labels = data[name]
+        if labels.dtype == object:  # a column of labels keeps 1.50 and 1,5 as the text that they are
+            labels = labels.str.replace(",", ".", regex=False).astype(float)
+        return data, labels
     if isinstance(data, xr.Dataset) and name in data:
         return data.drop_vars(name), data[name]
     names = _names(data)
@@ -60,9 +60,8 @@ def parted_from_weights(data: Any, sample_weight: Any, layout: Layout | None = N
         raise ValueError(f"sample_weight names the column {name!r}, but the data has: {listing(known)}.")
     column = _only(data, [name])
     source = as_part(column.data if is_table_array(data) else column, "sample_weight").source
-    return _only(data, list(names.drop(name))), ColumnSource(source) if isinstance(source, TableSource) else source[
-        :, 0
-    ]
+    weights = ColumnSource(source) if isinstance(source, TableSource) else source[:, 0]
+    return _only(data, list(names.drop(name))), weights
 
 
 def _names(data: Any) -> pd.Index | None:

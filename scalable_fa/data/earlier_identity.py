@@ -1,15 +1,22 @@
-"""What checkpoints of 0.1.0 and 0.2.0 put into their fingerprint about an input's files, so that they still resume."""
+"""What exists only to go on with the stored work of releases 0.1.0 and 0.2.0.
+
+That is what their checkpoints put into a fingerprint about an input's files, and what the scores of their updates lack.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import dask.array as da
+import xarray as xr
 import zarr
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.data.formats import internals
 from scalable_fa.data.formats.decoding import Decoded, undecoded
 from scalable_fa.data.formats.graphs import as_source, places_within, sources_within
@@ -18,12 +25,12 @@ from scalable_fa.data.formats.source import Source
 from scalable_fa.data.formats.tables.sources import ColumnSource, TableSource
 from scalable_fa.data.formats.windows import Window
 from scalable_fa.data.formats.zarr_arrays import ZarrSource
-from scalable_fa.data.identity import Evidence
 from scalable_fa.data.versions import checksum, local
 from scalable_fa.engine.matrix import Matrix
 
 CHECKSUMMED_TO = 2**28  # bytes
 SIZED_CHUNKS = 2000
+SCORES_OF_UPDATE = re.compile(r"\d{6}-\d{12}-\d{12}\.zarr$")
 
 
 def earlier_evidence(array: Any) -> list[Any]:
@@ -37,8 +44,8 @@ def earlier_evidence(array: Any) -> list[Any]:
     return [evidence for evidence in map(_of_source, sources) if evidence is not None]
 
 
-def was_compared_whole(matrix: Matrix, evidence: Evidence) -> bool:
-    """Whether the fingerprint held a checksum of every file that an input reads."""
+def was_compared_whole(matrix: Matrix, evidence: Any) -> bool:
+    """Whether the fingerprint held a checksum of every file that an input reads, whose `Evidence` is given."""
     stored = [part.source for part in matrix.parts_and_weights if places_within(part.source)]
     return evidence.contents is not None and all(map(earlier_evidence, stored))
 
@@ -96,3 +103,32 @@ def _of_zarr(source: ZarrSource) -> list[Any]:
         return await asyncio.gather(*map(size, keys[:: -(-len(keys) // SIZED_CHUNKS)]))
 
     return internals.wait_for(sizes())
+
+
+def scores_with_units(files: dict[str, xr.Dataset]) -> dict[str, xr.Dataset]:
+    """The stores of an update's scores, in which those of 0.1.0, which gave no units, get the units of later ones."""
+    described = {
+        name: item.attrs for dataset in files.values() for name, item in dataset.items() if "units" in item.attrs
+    }
+    return {
+        path: dataset.assign(
+            {
+                name: item.assign_attrs(described[name] | item.attrs)
+                for name, item in dataset.items()
+                if name in described
+            }
+        )
+        for path, dataset in files.items()
+    }
+
+
+def common_score_variables(files: dict[str, xr.Dataset]) -> list[str]:
+    """The variables that all the stores of an update's scores have, if the older ones lack those of monitoring."""
+    held = [set(map(str, dataset.data_vars)) for dataset in files.values()]
+    common = set.intersection(*held)
+    if common == set.union(*held):
+        return []
+    warnings.warn(
+        f"Not all these stores have {listing(sorted(set.union(*held) - common))}, which are left out.", stacklevel=2
+    )
+    return sorted(common)

@@ -16,9 +16,8 @@ import zarr
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 from scalable_fa.data.addresses import BUCKET_QUERY, URL, USER, WEB, Connector
-from scalable_fa.data.addresses import shown as shown
-from scalable_fa.data.network import fetch, retrying_async
-from scalable_fa.data.network import is_local as is_local
+from scalable_fa.data.addresses import shown as shown  # outside programs import it from here
+from scalable_fa.data.network import fetch, is_local, retrying_async
 
 ZARR_ROOTS = ("zarr.json", ".zgroup", ".zarray")
 METADATA = (*ZARR_ROOTS, ".zattrs", ".zmetadata")
@@ -93,13 +92,15 @@ def _without_private_parts(web: re.Match[str], options: dict[str, Any]) -> tuple
     signed = f"{scheme}://{web['user'] or ''}{web['host']}/{web['query']}"
     own["get_client"] = Connector(signed, own.get("encoded", False), own.get("get_client"))
     if web["query"]:
-        options = _cached_apart(options, hashlib.sha256(signed.encode()).hexdigest()[:16])
+        options = _with_own_cache(options, hashlib.sha256(signed.encode()).hexdigest()[:16])
     return f"{web['chain']}{scheme}://{web['host']}{web['path']}", options | {scheme: own}
 
 
-def _cached_apart(options: dict[str, Any], folder: str) -> dict[str, Any]:
+def _with_own_cache(options: dict[str, Any], folder: str) -> dict[str, Any]:
     """A chain's options with its caches in a `folder` of their own. They go by path, and a query may choose data."""
-    options = {name: _cached_apart(item, folder) if isinstance(item, dict) else item for name, item in options.items()}
+    options = {
+        name: _with_own_cache(item, folder) if isinstance(item, dict) else item for name, item in options.items()
+    }
     if (storage := options.get("cache_storage", "TMP")) != "TMP":
         options["cache_storage"] = [f"{item}/{folder}" for item in ([storage] if isinstance(storage, str) else storage)]
     return options
@@ -232,7 +233,7 @@ def is_path(value: Any) -> bool:
 def find(path: Any, storage_options: dict[str, Any] | None = None) -> list[Place]:
     """The places that a path, a glob or a list of them names, in order. It is an error if one names none."""
     if isinstance(path, list | tuple):
-        return _told_apart([place for item in path for place in find(item, storage_options)])
+        return _with_unique_names([place for item in path for place in find(item, storage_options)])
     files, target = filesystem(path, storage_options)
     if names := members(files, target):
         return [Place(files, name.rstrip("/")) for name in names]
@@ -243,7 +244,7 @@ def find(path: Any, storage_options: dict[str, Any] | None = None) -> list[Place
     raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")
 
 
-def _told_apart(places: list[Place]) -> list[Place]:
+def _with_unique_names(places: list[Place]) -> list[Place]:
     """The places, with a number for each that has an earlier one's name in another file system."""
     first = {str(place): place.files for place in reversed(places)}
     return [

@@ -23,7 +23,7 @@ class NetworkError(ConnectionError):
     """A request has failed every time."""
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether an error of a remote store is one that another attempt may not meet."""
     lasting = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, NetworkError)
     if isinstance(status := getattr(error, "status", None), int) and status >= 400:
@@ -39,7 +39,7 @@ def _pause(error: Exception, attempt: int, what: object) -> float:
     cause = f"status {status}" if status else getattr(error, "strerror", None) or type(error).__name__
     if status in DENIED:
         raise PermissionError(f"No access to {what} ({cause}). Check the address and the credentials.") from None
-    if not is_passing(error):
+    if not is_transient(error):
         raise error
     if attempt == len(PAUSES):
         raise NetworkError(

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.cf.conventions import dates_along, listing, plain_labels
+from scalable_fa.data.cf.conventions import dates_along, plain_labels
 from scalable_fa.data.formats.frames import FrameSource
 from scalable_fa.data.formats.objects import as_part, variable_part
 from scalable_fa.data.formats.tables.stored import ROW_NAME

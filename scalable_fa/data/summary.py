@@ -14,7 +14,8 @@ from scalable_fa.algebra.moments.scatter import Gram, Truncated
 from scalable_fa.algebra.spectrum import EPSILON
 from scalable_fa.algebra.statistics.adequacy import Adequacy, adequacy_of
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.align.match import match, positions
+from scalable_fa.data.align.coordinates import positions
+from scalable_fa.data.align.match import match
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.time.seasons import Scheme

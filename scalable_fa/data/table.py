@@ -14,14 +14,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.data.align.match import differing_scalars, match, named_columns
 from scalable_fa.data.align.regions import cut_to_model
 from scalable_fa.data.areas import extents_from_bounds
 from scalable_fa.data.cf import grids
-from scalable_fa.data.cf.conventions import choose_variables, listing, sample_dimensions
+from scalable_fa.data.cf.conventions import choose_variables, sample_dimensions
 from scalable_fa.data.cf.dates import with_date_labels
-from scalable_fa.data.cf.variables import doubts_about_choice, measurements, numeric_dates, with_fixed_grid
-from scalable_fa.data.columns import is_table_array, opened_for
+from scalable_fa.data.cf.variables import doubts_about_variables, measurements, numeric_dates, with_fixed_grid
+from scalable_fa.data.columns import is_table_array, open_for_model
 from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.files.watch import Watch
 from scalable_fa.data.formats.decoding import descriptive
@@ -152,7 +153,7 @@ def open_table(data: Any, dim: Dims = None) -> Table:
     dates = numeric_dates(dataset, names, dims)
     names = [name for name in names if name not in dates]
     table = _labelled(dataset.set_coords(dates), names, dims, isinstance(data, xr.Dataset))
-    return replace(table, doubts=(*table.doubts, *doubts_about_choice(dataset, names, dims, misshapen, dates)))
+    return replace(table, doubts=(*table.doubts, *doubts_about_variables(dataset, names, dims, misshapen, dates)))
 
 
 def _holds_numbers(variable: xr.Variable) -> bool:
@@ -163,7 +164,7 @@ def _holds_numbers(variable: xr.Variable) -> bool:
 
 def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Table:
     """An input to a fitted model, with its columns in the model's order. A larger region is cut to the model's."""
-    data = opened_for(data, expected)
+    data = open_for_model(data, expected)
     if expected.kind != "array" and (table := _by_column_name(data, expected)):
         return table
     if is_table_array(data) and expected.column_labels() is not None:
@@ -172,7 +173,7 @@ def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Tabl
         table = open_table(data, dim)
     else:
         dataset = _as_dataset(data)
-        names = _counterparts(dataset, expected, isinstance(data, xr.Dataset))
+        names = _matching_variables(dataset, expected, isinstance(data, xr.Dataset))
         for key, item in zip(names, expected.fields, strict=True):
             if absent := [name for name in item.dims if name not in dataset[key].dims]:
                 raise ValueError(
@@ -213,7 +214,7 @@ def _by_column_name(data: Any, expected: Layout) -> Table | None:
     return replace(table, matrix=replace(table.matrix, order=None if (np.diff(ranks) == 1).all() else ranks))
 
 
-def _counterparts(dataset: xr.Dataset, expected: Layout, named: bool) -> list[Hashable]:
+def _matching_variables(dataset: xr.Dataset, expected: Layout, named: bool) -> list[Hashable]:
     names = [item.name for item in expected.fields]
     if len(names) == len(dataset.data_vars) == 1 and not (named and expected.kind == "dataset"):
         return list(dataset.data_vars)

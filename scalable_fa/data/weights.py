@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.coordinates import matching_role, positions
 from scalable_fa.data.align.match import named_columns
 from scalable_fa.data.areas import cosines_of_latitude, relative_areas
-from scalable_fa.data.cf.conventions import listing, plain_labels
-from scalable_fa.data.formats.numbers import check_real
+from scalable_fa.data.cf.conventions import plain_labels
 from scalable_fa.data.formats.objects import as_part
+from scalable_fa.data.formats.source import check_real
 from scalable_fa.data.layout import Field, Layout, is_permutation
 from scalable_fa.data.table import Table
 from scalable_fa.engine.budget.sizes import bounded

@@ -44,7 +44,7 @@ def as_text(wanted: Any) -> str:
     return str(wanted.values[()] if isinstance(wanted, xr.DataArray) else wanted)
 
 
-def goes_round(coordinate: xr.DataArray) -> bool:
+def is_degrees_east(coordinate: xr.DataArray) -> bool:
     """Whether a coordinate is a longitude in degrees."""
     return matching_role(coordinate.name, coordinate) in grids.LONGITUDES
 
@@ -61,7 +61,7 @@ def axis_of(coordinate: xr.DataArray) -> Axis:
         warnings.warn(
             f"{coordinate.name!r} has no calendar dates, so it is selected by its numbers, in {units}.", stacklevel=2
         )
-    return _Longitudes(coordinate) if goes_round(coordinate) else _Numbers(coordinate)
+    return _Longitudes(coordinate) if is_degrees_east(coordinate) else _Numbers(coordinate)
 
 
 class Axis:
@@ -218,7 +218,7 @@ class _Longitudes(_Numbers):
 
     def distances(self, text: str) -> Array:
         plain = super().distances(text)
-        return plain if (plain <= self.slack).any() else np.abs(grids.the_short_way(self.values - self.parse(text)))
+        return plain if (plain <= self.slack).any() else np.abs(grids.wrapped_longitude(self.values - self.parse(text)))
 
     def between(self, low: str, high: str) -> Array:
         if not (low and high):

@@ -67,7 +67,7 @@ def close_to(role: grids.Role | None, coordinate: xr.Variable, ours: Array, thei
     values = np.asarray(coordinate.values, float)
     steps = [np.abs(np.diff(values, axis=axis)) for axis in range(values.ndim)]
     spacing = max((np.nanmedian(step) for step in steps if np.isfinite(step).any()), default=np.inf)
-    apart = grids.the_short_way(ours - theirs) if role in grids.LONGITUDES else ours - theirs
+    apart = grids.wrapped_longitude(ours - theirs) if role in grids.LONGITUDES else ours - theirs
     return close | (np.abs(apart) <= _rounding(role, spacing))
 
 

@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.coordinates import along, matching_role, positions, same_values
 from scalable_fa.data.cf import grids
-from scalable_fa.data.cf.conventions import is_time, labels_of, listing
+from scalable_fa.data.cf.conventions import is_time, labels_of
 from scalable_fa.data.cf.units import same_units
 from scalable_fa.data.layout import Field, Layout
 

@@ -27,7 +27,7 @@ def cut_to_model(dataset: xr.Dataset, names: list[Hashable], expected: Layout) -
         for dim, size in zip(field.dims, field.shape, strict=True):
             if dataset.sizes[dim] > size and (found := along(expected.coords, dataset, dim, complaint)):
                 key, places = found
-                if not _only_counts(key, expected, dataset):
+                if not _is_default_index(key, expected, dataset):
                     _refuse_finer(key, expected.coords, dataset, complaint)
                     cuts[dim] = np.unique(places)
         if cuts:
@@ -37,7 +37,7 @@ def cut_to_model(dataset: xr.Dataset, names: list[Hashable], expected: Layout) -
     return dataset
 
 
-def _only_counts(key: Hashable, expected: Layout, dataset: xr.Dataset) -> bool:
+def _is_default_index(key: Hashable, expected: Layout, dataset: xr.Dataset) -> bool:
     """Whether both sides just number their places from 0 or 1, which does not show that they are the same places."""
     ours = expected.coords[key]
     if ours.dtype.kind not in "iuf" or grids.role_of(key, ours) not in (None, "x", "y") or grids.is_vertical(key, ours):

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
-from scalable_fa.data.align.axes import as_text, axis_of, goes_round
+from scalable_fa.data.align.axes import as_text, axis_of, is_degrees_east
 from scalable_fa.data.align.match import is_occasion
 from scalable_fa.data.cf import grids
 from scalable_fa.data.cf.conventions import dates_along, holds_dates, is_time, labels_of
 from scalable_fa.data.formats.decoding import VALIDITY
 from scalable_fa.data.formats.windows import Places, take
 from scalable_fa.data.layout import Layout
-from scalable_fa.engine.budget.sizes import bounded
-
-Selection: TypeAlias = Mapping[str, Any]  # for each name a label, a slice, a list, or text such as "20:60" or "500,850"
+from scalable_fa.data.reading import Selection
 
 
 def select_labels(dataset: xr.Dataset, sel: Selection) -> xr.Dataset:
@@ -27,7 +25,7 @@ def select_labels(dataset: xr.Dataset, sel: Selection) -> xr.Dataset:
     places = locate(dataset, sel)
     chosen = take(dataset, places)
     for dim, item in places.items():
-        if np.ndim(item) and dim in chosen.indexes and goes_round(chosen[dim]) and _wraps(dataset[dim], item):
+        if np.ndim(item) and dim in chosen.indexes and is_degrees_east(chosen[dim]) and _wraps(dataset[dim], item):
             chosen = _unwrapped(chosen, dim)
     return chosen
 
@@ -69,13 +67,6 @@ def described(sel: Selection) -> tuple[str, ...]:
         return re.sub(r"(?<=\d)\.0*(?=$|[:,])", "", text.strip())
 
     return tuple(sorted(f"{name}={plain(as_text(wanted))}" for name, wanted in sel.items()))
-
-
-def checked(sel: Any) -> Selection:
-    """The argument `sel`, which may be None."""
-    if not isinstance(sel, Mapping | None):
-        raise TypeError(f'sel must be a dictionary, such as {{"level": 500, "lat": slice(20, 60)}}, not {sel!r}.')
-    return {name: bounded(wanted, f"the selection of {name!r}") for name, wanted in (sel or {}).items()}
 
 
 def _coordinate(dataset: xr.Dataset, name: str) -> xr.DataArray:

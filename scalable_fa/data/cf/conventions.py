@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
-from scalable_fa.data.locations import shown
+from scalable_fa.data.addresses import shown
 from scalable_fa.engine.system.quiet import ignoring
 
 LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "lat_rho"}

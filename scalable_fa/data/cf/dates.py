@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.cf.conventions import dates_along, holds_dates, is_named, time_dimensions, with_times
-from scalable_fa.data.locations import shown
 
 WRITTEN_DATE = re.compile(r"\d{4}-\d\d-\d\d[_T ]\d\d:\d\d:\d\d")  # WRF writes "2005-09-21_00:00:00"
 GREGORIAN = {"standard", "gregorian", "proleptic_gregorian"}

@@ -61,7 +61,7 @@ def degrees(coordinate: Any, values: Any = None) -> Array:
     return np.rad2deg(values) if in_radians(coordinate) else values
 
 
-def the_short_way(turn: Array) -> Array:
+def wrapped_longitude(turn: Array) -> Array:
     """Differences of longitude, between -180 and 180 degrees."""
     return (turn + 180) % 360 - 180
 

@@ -66,7 +66,7 @@ def numeric_dates(dataset: xr.Dataset, names: Sequence[Hashable], dims: Sequence
     return dates if len(dates) < len(names) else []
 
 
-def says_which(name: Hashable, variable: xr.Variable) -> bool:
+def is_scalar_label(name: Hashable, variable: xr.Variable) -> bool:
     """Whether a scalar says which place, level or member of an ensemble the data is of."""
     attrs = variable.attrs
     words = re.findall(r"[a-z]+", f"{name} {attrs.get('standard_name', '')}".lower())
@@ -114,7 +114,7 @@ def _as_fixed(variable: xr.Variable, dim: Hashable) -> xr.Variable | None:
     return first
 
 
-def doubts_about_choice(
+def doubts_about_variables(
     dataset: xr.Dataset,
     fitted: Sequence[Hashable],
     dims: Sequence[Hashable],

@@ -10,9 +10,9 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.cf.conventions import holds_dates, is_named, is_time, named_in
-from scalable_fa.data.cf.variables import BY_FILE, says_which
-from scalable_fa.data.locations import shown
+from scalable_fa.data.cf.variables import BY_FILE, is_scalar_label
 
 Files: TypeAlias = dict[str, xr.Dataset]  # by path
 
@@ -33,7 +33,7 @@ def refuse_other_places(files: Files) -> None:
     first_path, first = next(iter(files.items()))
     for name in first.coords:
         item = first.variables[name]
-        if item.ndim or not says_which(name, item):
+        if item.ndim or not is_scalar_label(name, item):
             continue
         for path, dataset in files.items():
             other = dataset.variables.get(name, item)
@@ -70,7 +70,7 @@ def concatenate(files: Files, dim: Hashable, stacked: bool = False) -> xr.Datase
             continue
         _check_dimensions(name, copies)
         if dim in item.dims:
-            joined[name] = _end_to_end(name, list(copies.values()), dim)
+            joined[name] = _concatenated(name, list(copies.values()), dim)
         elif "grid_mapping_name" in item.attrs:
             _check_projection(name, copies)
             joined[name] = item
@@ -83,7 +83,7 @@ def concatenate(files: Files, dim: Hashable, stacked: bool = False) -> xr.Datase
             joined[name] = item
         elif name in first.coords or is_named(item):
             steps = [copies[path].set_dims({dim: dataset.sizes[dim]}) for path, dataset in files.items()]
-            joined[name] = _end_to_end(name, steps, dim)
+            joined[name] = _concatenated(name, steps, dim)
             timing = holds_dates(item) or item.dtype.kind == "m" or is_time(first, name) or name in LEAD_TIMES
             joined[name].encoding[BY_FILE] = not (stacked or timing)
     for name, path in _differences(repeated).items():
@@ -128,7 +128,7 @@ def _check_projection(name: Hashable, copies: dict[str, xr.Variable]) -> None:
                 raise disagreement(f"the {key} of {name!r} differs in {shown(first_path)} and {shown(path)}", REGRID)
 
 
-def _end_to_end(name: Hashable, pieces: list[xr.Variable], dim: Any) -> xr.Variable:
+def _concatenated(name: Hashable, pieces: list[xr.Variable], dim: Any) -> xr.Variable:
     kinds = {"numbers" if piece.dtype.kind in "biufc" else "dates or text" for piece in pieces}
     if len(kinds) > 1:
         raise disagreement(f"{name!r} holds numbers in some of them, and dates or text in others")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import warnings
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,9 +11,11 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.cf.conventions import check_variables, choose_variables, is_position, is_time, time_dimensions
 from scalable_fa.data.cf.dates import with_common_dates, with_date_labels
-from scalable_fa.data.cf.variables import measurements, says_which
+from scalable_fa.data.cf.variables import is_scalar_label, measurements
+from scalable_fa.data.earlier_identity import SCORES_OF_UPDATE, common_score_variables, scores_with_units
 from scalable_fa.data.files.concatenation import (
     Files,
     concatenate,
@@ -27,9 +27,6 @@ from scalable_fa.data.files.concatenation import (
 from scalable_fa.data.formats.datasets import SAMPLES
 from scalable_fa.data.formats.npy import Stacked
 from scalable_fa.data.formats.source import Source, lazily
-from scalable_fa.data.locations import shown
-
-SCORES_OF_UPDATE = re.compile(r"\d{6}-\d{12}-\d{12}\.zarr$")
 
 
 def join_arrays(opened: dict[str, Any]) -> Source | da.Array:
@@ -55,8 +52,8 @@ def join_datasets(opened: Files, wanted: Sequence[str], concat_dim: str | None, 
     """
     check_variables(list(opened.values()), wanted)
     if all(map(SCORES_OF_UPDATE.search, opened)):
-        opened = _with_common_units(opened)
-        wanted = wanted or _common_scores(opened)
+        opened = scores_with_units(opened)
+        wanted = wanted or common_score_variables(opened)
     files = {}
     for path, dataset in _with_scalar_labels(opened, wanted, concat_dim).items():
         own = [name for name in wanted if name in dataset.data_vars]
@@ -70,35 +67,6 @@ def join_datasets(opened: Files, wanted: Sequence[str], concat_dim: str | None, 
     return merge({next(iter(group)): _join_alike(group, concat_dim, listed) for group in groups.values()})
 
 
-def _with_common_units(files: Files) -> Files:
-    """The stores of an update's scores, in which those of 0.1.0, which gave no units, get the units of later ones."""
-    described = {
-        name: item.attrs for dataset in files.values() for name, item in dataset.items() if "units" in item.attrs
-    }
-    return {
-        path: dataset.assign(
-            {
-                name: item.assign_attrs(described[name] | item.attrs)
-                for name, item in dataset.items()
-                if name in described
-            }
-        )
-        for path, dataset in files.items()
-    }
-
-
-def _common_scores(files: Files) -> list[str]:
-    """The variables that all the stores of an update's scores have, if the older ones lack those of monitoring."""
-    held = [set(map(str, dataset.data_vars)) for dataset in files.values()]
-    common = set.intersection(*held)
-    if common == set.union(*held):
-        return []
-    warnings.warn(
-        f"Not all these stores have {listing(sorted(set.union(*held) - common))}, which are left out.", stacklevel=2
-    )
-    return sorted(common)
-
-
 def _with_scalar_labels(files: Files, wanted: Sequence[str], concat_dim: str | None) -> Files:
     """Scalar variables that tell the files apart, such as a level or a time, become coordinates."""
     first = next(iter(files.values()))
@@ -107,7 +75,7 @@ def _with_scalar_labels(files: Files, wanted: Sequence[str], concat_dim: str | N
         for name in first.data_vars
         if not (item := first.variables[name]).ndim
         and name not in wanted
-        and (name == concat_dim or is_time(first, name) or says_which(name, item))
+        and (name == concat_dim or is_time(first, name) or is_scalar_label(name, item))
     ]
     labels = [
         name
@@ -212,7 +180,7 @@ def _join_by_labels(files: Files, listed: bool) -> xr.Dataset:
         labels = dataset.get_index(dim)
         slabs.setdefault((len(labels), *labels[:1], *labels[-1:]), {})[path] = dataset
     if len(slabs) == 1:
-        raise disagreement(f"they cover the same range of {dim!r}, with different labels", _by_force(dim))
+        raise disagreement(f"they cover the same range of {dim!r}, with different labels", _concat_dim_advice(dim))
     pieces = {next(iter(slab)): _join_by_labels(slab, listed) for slab in slabs.values()}
     order = _in_order({path: piece.get_index(dim) for path, piece in pieces.items()}, dim, listed, dim in times)
     return concatenate({path: pieces[path] for path in order}, dim)
@@ -243,21 +211,21 @@ def _in_order(labels: dict[str, pd.Index], dim: Hashable, listed: bool, along_ti
     if whole.has_duplicates:
         repeated = whole[whole.duplicated()][0]
         holders = listing(shown(path) for path, index in filled.items() if repeated in index)
-        raise disagreement(f"they overlap along {dim!r}, at {repeated}, in {holders}", _by_force(dim))
+        raise disagreement(f"they overlap along {dim!r}, at {repeated}, in {holders}", _concat_dim_advice(dim))
     if listed and along_time:
         return list(filled)
     try:
         rising = sorted(filled, key=lambda path: filled[path].min())
     except TypeError:
-        raise disagreement(f"their labels along {dim!r} are of different kinds", _by_force(dim)) from None
+        raise disagreement(f"their labels along {dim!r} are of different kinds", _concat_dim_advice(dim)) from None
     for before, after in pairwise(rising):
         if filled[before].max() > filled[after].min() and not isinstance(whole[0], str | bytes):
-            raise disagreement(f"{shown(before)} and {shown(after)} overlap along {dim!r}", _by_force(dim))
+            raise disagreement(f"{shown(before)} and {shown(after)} overlap along {dim!r}", _concat_dim_advice(dim))
     if listed:
         return list(filled)
     falling = any(index[0] > index[-1] for index in filled.values())
     return rising[::-1] if falling and all(index.is_monotonic_decreasing for index in filled.values()) else rising
 
 
-def _by_force(dim: Hashable) -> str:
+def _concat_dim_advice(dim: Hashable) -> str:
     return f"To join them as they are, pass concat_dim={dim!r}"

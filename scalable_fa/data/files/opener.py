@@ -9,17 +9,15 @@ from contextlib import suppress
 from typing import Any
 
 import dask.array as da
-import numpy as np
 import xarray as xr
 
-from scalable_fa.data.addresses import redacted
-from scalable_fa.data.align.selection import Selection, checked, select_labels
+from scalable_fa.data.addresses import redacted, shown
+from scalable_fa.data.align.selection import select_labels
 from scalable_fa.data.cf.conventions import is_time
 from scalable_fa.data.files.concatenation import Files, same_labels
 from scalable_fa.data.files.join import join_arrays, join_datasets
 from scalable_fa.data.formats import hdf5
 from scalable_fa.data.formats.datasets import numbered_dataset
-from scalable_fa.data.formats.decoding import Reading
 from scalable_fa.data.formats.netcdf import open_netcdf
 from scalable_fa.data.formats.npy import open_npy
 from scalable_fa.data.formats.objects import is_lazy_table, with_dimensions
@@ -27,23 +25,18 @@ from scalable_fa.data.formats.source import Source, check_regular, lazily
 from scalable_fa.data.formats.tables.sources import as_array, open_tables, table_files
 from scalable_fa.data.formats.tables.streams import LazyTable
 from scalable_fa.data.formats.zarr_groups import open_zarr, open_zipped
-from scalable_fa.data.locations import Place, can_list, find, is_path, is_zarr, shown
-from scalable_fa.engine.budget.sizes import bounded, listed
+from scalable_fa.data.locations import Place, can_list, find, is_path, is_zarr
+from scalable_fa.data.reading import OPTIONS, Reading, flag_of, with_reading_options
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
+@with_reading_options
 def open_data(
     path: Paths,
     variables: str | Sequence[str] | None = None,
     storage_options: dict[str, Any] | None = None,
-    *,
-    concat_dim: str | None = None,
-    missing_value: float | Sequence[float] | None = None,
-    valid_range: bool = True,
-    sel: Selection | None = None,
-    index: str | Sequence[str] | None = None,
-    header: int | None = None,
+    **options: Any,
 ) -> xr.Dataset | xr.DataArray | da.Array:
     """Open Zarr, NetCDF, HDF5, AnnData, `.npy`, CSV or Parquet data lazily, as something that any model can fit.
 
@@ -53,26 +46,9 @@ def open_data(
         It may go on into a file, as in "session.nwb/acquisition/lfp/data". A list is joined in the order given. The
         files of a glob are joined by their coordinates or, where they are bare arrays, by rows in the natural order
         of their names ("2.npy" comes before "10.npy"). So are tables, and the files in a folder of Parquet files.
-    variables : str or list of str, optional
-        The variables, columns or AnnData layers to keep. By default all; a fit leaves out flags that are not named.
     storage_options : dict, optional
         Settings for the fsspec file system of a URL, such as credentials. They are never saved or logged.
-    concat_dim : str, optional
-        Join the files along this dimension in the order of their names, whatever its coordinate says.
-    missing_value : number or list of numbers, optional
-        A stored code that means missing, such as -9999, beside any that the file declares.
-    valid_range : bool, default True
-        Whether values outside a variable's `valid_range`, `valid_min` or `valid_max` are gaps.
-    sel : dict, optional
-        The part to use, by label, such as `{"level": 500, "lat": slice(20, 60), "time": "1990:1999"}`. Only the chunks
-        that hold it are read. A key is a dimension, or any coordinate along one. A single label removes its dimension,
-        unless that is time. A range includes its ends, in whichever order the coordinate runs, and may be open. A list,
-        or text with commas, takes several. A partial date stands for all of its year, month or day. Longitudes go from
-        west to east in either convention, and are renumbered to rise where they cross the grid's seam.
-    index : str or list of str, optional
-        The columns of a table that label its rows, and are not fitted. R's and pandas' own row names always do.
-    header : int, optional
-        The line of a CSV file that names its columns, counted from 1; or 0 if none does. By default it is found.
+    **options
 
     Returns
     -------
@@ -99,24 +75,31 @@ def open_data(
     ...     sfa.open_data(f"{folder}/day*.npy").shape
     (150, 8)
     """
+    options["variables"] = variables
+    return open_files(path, Reading(**options), storage_options)
+
+
+def open_files(
+    path: Paths, reading: Reading, storage_options: dict[str, Any] | None = None
+) -> xr.Dataset | xr.DataArray | da.Array:
+    """What `open_data` does, with its options as one value."""
     if not is_path(path):
         raise TypeError(f"open_data needs a path, a glob, a URL or a list of them, not {redacted(repr(path))}.")
-    reading = reading_of(variables, missing_value, valid_range, index, header)
-    sel = checked(sel)
     places = find(path, storage_options)
     tables = table_files(places)
     if repeated := [name for name, count in Counter(map(str, tables or places)).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is among the files more than once. Give each once.")
     if tables:
-        return _table(tables, reading, concat_dim, sel)
-    if reading.index or header is not None:
-        raise ValueError(f"index (--index) and header are for CSV and Parquet tables, and {shown(path)} is not one.")
+        return _table(tables, reading)
+    for name in reading.given:
+        if OPTIONS[name].tables_only:
+            raise ValueError(f"{name} ({flag_of(name)}) is for CSV and Parquet tables, and {shown(path)} is not one.")
     opened: dict[str, Any] = {str(place): open_one(place, reading) for place in places}
     if all(isinstance(item, xr.Dataset) for item in opened.values()):
-        return _joined(opened, reading, concat_dim, sel, in_order=isinstance(path, list | tuple))
-    if sel:
+        return _joined(opened, reading, in_order=isinstance(path, list | tuple))
+    if reading.sel:
         raise ValueError(f"{shown(path)} is a bare array and has no labels to select by. Leave out sel (--sel).")
-    if reading.variables or concat_dim is not None:
+    if reading.variables or reading.concat_dim is not None:
         unwanted = "the variable names" if reading.variables else "concat_dim, as its files are joined by rows"
         raise ValueError(f"{shown(path)} is a bare array and has no variables or dimensions. Leave out {unwanted}.")
     joined = join_arrays(opened)
@@ -124,17 +107,18 @@ def open_data(
     return numbered_dataset({"values": array}) if array.ndim > 2 and _is_hdf5(places[0]) else array
 
 
-def _table(files: list[Place], reading: Reading, concat_dim: str | None, sel: Selection) -> xr.DataArray:
-    if concat_dim is not None:
+def _table(files: list[Place], reading: Reading) -> xr.DataArray:
+    if reading.concat_dim is not None:
         raise ValueError("Tables are joined by rows. Leave out concat_dim.")
-    if "row" in sel and "row" not in reading.index:
+    if "row" in reading.sel and "row" not in reading.index:
         raise ValueError("A table's rows are selected by a column of labels. Name it in both index and sel.")
     table = open_tables(files, reading)
-    return select_labels(table.to_dataset(name="values"), sel)["values"].rename(None) if sel else table
+    return select_labels(table.to_dataset(name="values"), reading.sel)["values"].rename(None) if reading.sel else table
 
 
-def _joined(files: Files, reading: Reading, concat_dim: str | None, sel: Selection, in_order: bool) -> xr.Dataset:
+def _joined(files: Files, reading: Reading, in_order: bool) -> xr.Dataset:
     """The selected part of some files. Where they share a grid, each is cut first, which reads less."""
+    sel, concat_dim = reading.sel, reading.concat_dim
     shared = {name: wanted for name, wanted in sel.items() if name != concat_dim and _same_in_all(files, name)}
     if shared:
         files = {path: select_labels(dataset, shared) for path, dataset in files.items()}
@@ -148,25 +132,6 @@ def _same_in_all(files: Files, dim: str) -> bool:
     first, *others = files.values()
     labelled = all(dim in dataset.indexes for dataset in files.values()) and not is_time(first, dim)
     return bool(others) and labelled and all(same_labels(first, dataset, dim) for dataset in others)
-
-
-def reading_of(
-    variables: str | Sequence[str] | None, missing_value: Any, valid_range: bool, index: Any, header: Any
-) -> Reading:
-    """Check the arguments that say how to read."""
-    if missing_value is not None and np.asarray(bounded(missing_value, "missing_value")).dtype.kind not in "iuf":
-        raise ValueError(f"missing_value must be a number or a list of numbers, not {missing_value!r}.")
-    if not isinstance(valid_range, bool | np.bool_):
-        raise ValueError(f"valid_range must be True or False, not {valid_range!r}. The range itself is the file's.")
-    if header is not None and not (isinstance(header, int | np.integer) and header >= 0):
-        raise ValueError(f"header must be the number of a line, from 1, or 0 for none; not {header!r}.")
-    return Reading(
-        _names(variables), missing_value, valid_range, _names(index), None if header is None else int(header)
-    )
-
-
-def _names(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else () if given is None else tuple(listed(given, "A list of names"))
 
 
 def open_one(place: Place, reading: Reading) -> xr.Dataset | Source:

@@ -11,9 +11,10 @@ import scipy.sparse
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
-from scalable_fa.data.formats.decoding import Reading, decoded
+from scalable_fa.data.addresses import shown
+from scalable_fa.data.formats.decoding import decoded
 from scalable_fa.data.formats.source import Source, check_loadable, lazily
-from scalable_fa.data.locations import shown
+from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.engine.budget.sizes import check_fits, check_lengths
 from scalable_fa.engine.matrix import Box

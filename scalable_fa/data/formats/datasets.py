@@ -10,8 +10,9 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.data.cf.conventions import with_times
-from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decoded, descriptive
+from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded, descriptive
 from scalable_fa.data.formats.source import Source, lazily
+from scalable_fa.data.reading import Reading
 
 SAMPLES = "sample"  # the first dimension of an array that names none
 

@@ -11,6 +11,7 @@ import numpy as np
 from scalable_fa.algebra.rows.panel import out_of_range_gap
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import Source
+from scalable_fa.data.reading import Reading
 from scalable_fa.data.versions import Version
 from scalable_fa.engine.chunks import is_sparse
 from scalable_fa.engine.matrix import Box
@@ -29,23 +30,6 @@ NETCDF_FILLS = {
     "f4": 9.969209968386869e36,
     "f8": 9.969209968386869e36,
 }
-
-
-@dataclass(frozen=True)
-class Reading:
-    """The user's say in how files are read: the arguments of `open_data`."""
-
-    variables: tuple[str, ...] = ()
-    missing_value: Any = None
-    valid_range: bool = True
-    index: tuple[str, ...] = ()
-    header: int | None = None
-
-    @property
-    def choices(self) -> tuple[Any, ...]:
-        """Those that change values, where they differ from the default."""
-        codes = tuple(map(float, _numbers(self.missing_value)))
-        return codes if self.valid_range else (*codes, "whole range")
 
 
 def netcdf_fill(dtype: np.dtype) -> Any:

@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.numbers import NonNumericError, check_real, from_objects
-from scalable_fa.data.formats.source import Source
+from scalable_fa.data.formats.source import NonNumericError, Source, check_real, from_objects
 from scalable_fa.data.formats.tables.stored import arrow
 from scalable_fa.engine.matrix import Box
 

@@ -12,13 +12,16 @@ import zarr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.anndata import open_anndata, stored_matrix
 from scalable_fa.data.formats.datasets import numbered_dataset
-from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decoded
+from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded
 from scalable_fa.data.formats.sliced import corrupt
 from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes, require
 from scalable_fa.data.formats.zarr_arrays import ZarrSource
-from scalable_fa.data.locations import Place, filesystem, is_local, shown
+from scalable_fa.data.locations import Place, filesystem
+from scalable_fa.data.network import is_local
+from scalable_fa.data.reading import Reading
 from scalable_fa.data.versions import local
 from scalable_fa.engine.matrix import Box
 from scalable_fa.engine.system.locks import check_not_held

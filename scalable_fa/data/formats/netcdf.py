@@ -16,14 +16,17 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.cf.conventions import choose_variables, refuse_groups
 from scalable_fa.data.formats.datasets import decode_dataset, is_label, read_labels
-from scalable_fa.data.formats.decoding import Decoding, Reading, decoded, netcdf_fill
+from scalable_fa.data.formats.decoding import Decoding, decoded, netcdf_fill
 from scalable_fa.data.formats.internals import NETCDF_LOCK
 from scalable_fa.data.formats.netcdf_classic import check_length
 from scalable_fa.data.formats.sliced import VariableSource, corrupt
 from scalable_fa.data.formats.source import Source, check_loadable, fused_chunks, overhang_bytes
-from scalable_fa.data.locations import Place, is_local, shown
+from scalable_fa.data.locations import Place
+from scalable_fa.data.network import is_local
+from scalable_fa.data.reading import Reading
 from scalable_fa.data.versions import local
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.engine.budget.sizes import check_lengths
@@ -134,7 +137,7 @@ def open_netcdf(place: Place, reading: Reading) -> xr.Dataset:
 def _open_local(place: Place, reading: Reading) -> xr.Dataset:
     check_not_held(place.path)
     check_length(place.path)
-    with NETCDF_LOCK, _apart_from_other_handles(place.path) as file:
+    with NETCDF_LOCK, _separate_handle(place.path) as file:
         try:
             node = file[place.inner] if place.inner else file
         except (IndexError, KeyError):
@@ -162,7 +165,7 @@ def _with_labels(store: Any, place: Place) -> xr.Dataset:
 
 
 @contextmanager
-def _apart_from_other_handles(path: str) -> Iterator[netCDF4.Dataset]:
+def _separate_handle(path: str) -> Iterator[netCDF4.Dataset]:
     """A file to read labels from.
 
     HDF5 shares its state between the handles of one file. If strings are read through one that is then closed, the

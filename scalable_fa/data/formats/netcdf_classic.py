@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import IO
 
-from scalable_fa.data.locations import shown
+from scalable_fa.data.addresses import shown
 
 TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 4, 6: 8, 7: 1, 8: 2, 9: 4, 10: 8, 11: 8}
 

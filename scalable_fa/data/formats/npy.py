@@ -12,9 +12,12 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.decoding import Reading, decoded
+from scalable_fa.data.addresses import shown
+from scalable_fa.data.formats.decoding import decoded
 from scalable_fa.data.formats.source import Source
-from scalable_fa.data.locations import Place, is_local, shown
+from scalable_fa.data.locations import Place
+from scalable_fa.data.network import is_local
+from scalable_fa.data.reading import Reading
 from scalable_fa.data.versions import local
 from scalable_fa.engine.chunks import assemble
 from scalable_fa.engine.matrix import Box

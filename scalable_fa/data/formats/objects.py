@@ -14,17 +14,17 @@ import xarray as xr
 import zarr
 
 from scalable_fa.data.formats.datasets import numbered_dataset
-from scalable_fa.data.formats.decoding import Decoded, Decoding, Reading, netcdf_fill
+from scalable_fa.data.formats.decoding import Decoded, Decoding, netcdf_fill
 from scalable_fa.data.formats.frames import ColumnsSource, FrameSource, partitions_as_array
 from scalable_fa.data.formats.graphs import simplified, sources_within
 from scalable_fa.data.formats.hdf5 import backed_matrix, hdf5_source
 from scalable_fa.data.formats.internals import is_loaded, wrapped_arrays
 from scalable_fa.data.formats.netcdf import netcdf_source
 from scalable_fa.data.formats.npy import MappedFile, covers_a_file
-from scalable_fa.data.formats.numbers import check_real, from_objects
 from scalable_fa.data.formats.sliced import SlicedSource, VariableSource, can_be_sliced
-from scalable_fa.data.formats.source import Source, fused_chunks
+from scalable_fa.data.formats.source import Source, check_real, from_objects, fused_chunks
 from scalable_fa.data.formats.zarr_arrays import zarr_source
+from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget.sizes import bounded, check_fits
 from scalable_fa.engine.chunks import is_sparse
 from scalable_fa.engine.matrix import INDEX_BYTES, Part
@@ -149,7 +149,7 @@ def variable_part(variable: xr.Variable, name: Hashable, sample_axes: tuple[int,
         chunks = fused_chunks(variable.shape, sizes, variable.dtype)
         source = VariableSource(variable, chunks, variable.encoding.get("source", what))
     check_real(source.dtype, what)
-    decoding = _left_to_decode(variable)
+    decoding = _remaining_decoding(variable)
     if decoding is None:
         return _part(source, sample_axes)
     if isinstance(source, da.Array):
@@ -165,7 +165,7 @@ def _part(source: Any, sample_axes: tuple[int, ...]) -> Part:
     return Part(source, sample_axes, in_memory, excess_bytes=excess, remote=remote)
 
 
-def _left_to_decode(variable: xr.Variable) -> Decoding | None:
+def _remaining_decoding(variable: xr.Variable) -> Decoding | None:
     """What the attributes still ask for, and what xarray leaves undone when it opens a file.
 
     A valid range counts only while the encoding shows that the values are the file's. Arithmetic drops the encoding

@@ -10,8 +10,9 @@ import xarray as xr
 from dask.utils import SerializableLock
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.source import Source, fused_chunks
-from scalable_fa.data.locations import Place, shown
+from scalable_fa.data.locations import Place
 from scalable_fa.data.versions import local
 from scalable_fa.engine.chunks import dense, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks

@@ -13,10 +13,12 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 from dask.array.core import normalize_chunks
 
-from scalable_fa.data.locations import Place, is_local
-from scalable_fa.data.network import retrying
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.locations import Place
+from scalable_fa.data.network import is_local, retrying
 from scalable_fa.data.versions import Version, version_of
 from scalable_fa.engine.budget.sizes import CHUNK_READ_BYTES, OBJECT_BYTES, check_fits, check_lengths, chunk_counts
 from scalable_fa.engine.chunks import dense, is_sparse
@@ -178,3 +180,28 @@ def require(module: str, extra: str, what: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise ImportError(f"{what} needs {module}. Install scalable-fa's {extra} extra.") from None
+
+
+class NonNumericError(TypeError, ValueError):
+    """Values that are not real numbers. scikit-learn expects one base class for some, and the other for others."""
+
+
+def check_real(dtype: Any, what: str) -> None:
+    """Refuse a type that does not hold real numbers."""
+    if dtype.kind == "c":
+        raise NonNumericError(
+            f"Complex data not supported: {what} is complex. Pass its real and imaginary parts as features."
+        )
+    if dtype.kind not in "biuf":
+        kind = "text" if dtype.kind in "OSUT" else "not real numbers"
+        raise NonNumericError(f"The values of {what} are {kind} ({dtype}). Convert them to numbers, or leave them out.")
+
+
+def from_objects(values: Array, what: str) -> Array:
+    """Python numbers as floats, with NaN for whatever pandas counts as missing."""
+    if any(isinstance(value, str | bytes) for value in values.flat):
+        check_real(values.dtype, what)
+    try:
+        return np.where(pd.isna(values) | np.ma.getmaskarray(values), np.nan, values).astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise NonNumericError(f"The values of {what} are not all real numbers: {error}.") from None

@@ -57,7 +57,7 @@ class Window(Source):
     def read(self, box: Box) -> Array:
         result = np.empty([side.stop - side.start for side in self._sides(box)], self.dtype)
         for within, places in self._reads(box):
-            values = read_dense(self.whole, _around(places))
+            values = read_dense(self.whole, _bounding_box(places))
             for axis, item in enumerate(places):
                 if (np.diff(item) != 1).any():
                     values = values.take(item - item.min(), axis)
@@ -73,7 +73,7 @@ class Window(Source):
     def _within_whole(self, boxes: Sequence[Box] | None) -> list[Box]:
         """The boxes of the whole that are read for some of the window's, or for all of it."""
         boxes = [tuple(slice(0, size) for size in self.shape)] if boxes is None else boxes
-        return [_around(places) for box in boxes for _, places in self._reads(box)]
+        return [_bounding_box(places) for box in boxes for _, places in self._reads(box)]
 
     def versions(self, boxes: Sequence[Box] | None = None) -> Iterator[Version]:
         return self.whole.versions(self._within_whole(boxes))
@@ -86,17 +86,17 @@ class Window(Source):
                 for item, side in zip(self.positions, chunk, strict=True)
             ]
             if all(map(len, inside)):
-                found.append(_around([inside[axis] for axis in self.axes]))
+                found.append(_bounding_box([inside[axis] for axis in self.axes]))
         return found
 
     def describe_absent(self, absent: Sequence[Box]) -> str:
-        return self.whole.describe_absent([_around(self._reads(box)[0][1]) for box in absent])
+        return self.whole.describe_absent([_bounding_box(self._reads(box)[0][1]) for box in absent])
 
     def doubts(self) -> list[str]:
         return self.whole.doubts()
 
 
-def _around(places: Sequence[Array]) -> Box:
+def _bounding_box(places: Sequence[Array]) -> Box:
     return tuple(slice(int(item.min()), int(item.max()) + 1) for item in places)
 
 

@@ -16,13 +16,15 @@ import zarr
 from dask.array.core import normalize_chunks
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Reading, decoded, undecoded
+from scalable_fa.data.addresses import shown
+from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded, undecoded
 from scalable_fa.data.formats.internals import has_dimension_names, wait_for
 from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes
 from scalable_fa.data.formats.zarr_checks import CheckedStore, ChunkCheck
 from scalable_fa.data.formats.zarr_files import chunk_versions, place_of
-from scalable_fa.data.locations import Place, RemoteStore, shown
+from scalable_fa.data.locations import Place, RemoteStore
 from scalable_fa.data.network import IN_FLIGHT, retrying_async
+from scalable_fa.data.reading import Reading
 from scalable_fa.data.versions import Version
 from scalable_fa.engine.budget.sizes import ABSENT_CHUNK_BYTES, MOST_CHUNKS, check_chunk_count, check_fits, chunk_counts
 from scalable_fa.engine.chunks import assemble, edges_of, overlapping
@@ -41,7 +43,7 @@ class ZarrSource(Source):
     """The stored values of a Zarr array, read about twice as fast as by Zarr, which copies each chunk on one thread."""
 
     def __init__(self, array: zarr.Array) -> None:
-        self.array = _anchored(array)
+        self.array = _with_absolute_path(array)
         self.shape = array.shape
         self.dtype = np.dtype(array.dtype)
         self.stored_shape = array.shards or array.chunks  # of what one key holds
@@ -272,7 +274,7 @@ def zarr_source(array: zarr.Array, reading: Reading) -> Source:
     return decoded(ZarrSource(array), attrs, reading)
 
 
-def _anchored(array: zarr.Array) -> zarr.Array:
+def _with_absolute_path(array: zarr.Array) -> zarr.Array:
     """The same array by an absolute path, since a worker may run in another folder."""
     store = array.store
     if type(store) is not zarr.storage.LocalStore or store.root.is_absolute():

@@ -14,7 +14,7 @@ from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.buffer import default_buffer_prototype
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.locations import shown
+from scalable_fa.data.addresses import shown
 
 BLOSC_HEADER = 16  # bytes, of which the last four give the whole length
 ABSENT = (

@@ -9,14 +9,17 @@ import fsspec
 import xarray as xr
 import zarr
 
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.cf.conventions import choose_variables, refuse_groups
 from scalable_fa.data.formats.anndata import is_anndata, open_anndata
 from scalable_fa.data.formats.datasets import decode_dataset, is_label, numbered_dataset
-from scalable_fa.data.formats.decoding import PACKING, Reading
+from scalable_fa.data.formats.decoding import PACKING
 from scalable_fa.data.formats.internals import has_dimension_names, named_arrays_only
 from scalable_fa.data.formats.source import Source, check_loadable
 from scalable_fa.data.formats.zarr_arrays import ZarrSource, fills_with_zero, zarr_source
-from scalable_fa.data.locations import ZARR_ROOTS, Place, is_local, is_zarr, shown, zarr_store
+from scalable_fa.data.locations import ZARR_ROOTS, Place, is_zarr, zarr_store
+from scalable_fa.data.network import is_local
+from scalable_fa.data.reading import Reading
 
 
 def open_zarr(place: Place, reading: Reading) -> xr.Dataset | Source:

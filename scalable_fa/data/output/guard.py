@@ -10,10 +10,11 @@ from typing import Any
 
 import xarray as xr
 
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.graphs import places_within
 from scalable_fa.data.formats.internals import lazy_values
 from scalable_fa.data.formats.tables.sources import table_files
-from scalable_fa.data.locations import Place, filesystem, find, is_path, is_zarr, shown
+from scalable_fa.data.locations import Place, filesystem, find, is_path, is_zarr
 from scalable_fa.data.network import is_local
 from scalable_fa.data.table import Table
 from scalable_fa.data.versions import outermost
@@ -37,9 +38,9 @@ def check_apart(
     files, path = filesystem(output, storage_options)
     targets = [target for name in names for target in outermost(Place(files, f"{path}/{name}".rstrip("/")))]
     for target in targets:
-        lineage = _lineage(target)
+        ancestors = _ancestors(target)
         for place in used.values():
-            if _harms(target, lineage, place):
+            if _would_overwrite(target, ancestors, place):
                 raise ValueError(
                     f"The output {shown(output)} would replace {place} or lie inside it, and that is being read. "
                     "Choose another path, and rename the result afterwards if the input is to go."
@@ -68,7 +69,7 @@ def _places_of(data: Any, storage_options: dict[str, Any] | None) -> Iterator[Pl
         yield from places_within(data)
 
 
-def _lineage(place: Place) -> list[Any]:
+def _ancestors(place: Place) -> list[Any]:
     """A place and each folder above it, as values that are equal however the same one is spelt or linked to."""
     if not is_local(place.files):
         protocol = place.files.protocol
@@ -86,19 +87,19 @@ def _inode(path: Path) -> tuple[int, int] | None:
     return (found.st_dev, found.st_ino) if found.st_ino else None
 
 
-def _harms(target: Place, lineage: list[Any], used: Place) -> bool:
-    """Whether the target, which has that `lineage`, is or holds a place that is used, or is part of its store."""
-    own = _lineage(used)
-    if lineage[0] in own:
+def _would_overwrite(target: Place, ancestors: list[Any], used: Place) -> bool:
+    """Whether the target, which has that `ancestors`, is or holds a place that is used, or is part of its store."""
+    own = _ancestors(used)
+    if ancestors[0] in own:
         return True
-    if own[0] in lineage:
+    if own[0] in ancestors:
         return is_zarr(used.files, used.path)
     # A variable is read with the coordinates beside it in its group.
     group = used.path.rpartition("/")[0]
-    if own[1] not in lineage or not is_zarr(used.files, group):
+    if own[1] not in ancestors or not is_zarr(used.files, group):
         return False
     path = Path(target.path).resolve() if is_local(target.files) else PurePosixPath(target.path)
-    return _is_array(used.files, f"{group}/{path.parts[-lineage.index(own[1])]}")
+    return _is_array(used.files, f"{group}/{path.parts[-ancestors.index(own[1])]}")
 
 
 def _is_array(files: Any, path: str) -> bool:

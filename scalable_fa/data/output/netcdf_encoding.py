@@ -11,7 +11,8 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from scalable_fa.data.cf.conventions import labels_of, listing
+from scalable_fa.algebra.notes import listing
+from scalable_fa.data.cf.conventions import labels_of
 from scalable_fa.data.output.attributes import names_in
 from scalable_fa.data.output.storable import plain, with_plain_labels
 from scalable_fa.data.output.stream import with_known_chunks

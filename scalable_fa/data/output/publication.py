@@ -21,8 +21,9 @@ import dask
 import numpy as np
 import zarr
 
-from scalable_fa.data.locations import ZARR_ROOTS, filesystem, is_local, is_zarr, shown, zarr_store
-from scalable_fa.data.network import each, fetch
+from scalable_fa.data.addresses import shown
+from scalable_fa.data.locations import ZARR_ROOTS, filesystem, is_zarr, zarr_store
+from scalable_fa.data.network import each, fetch, is_local
 from scalable_fa.data.output.suffixes import check_store_name
 from scalable_fa.engine.system.files import begin_draft, naming_failures, put_in_place
 from scalable_fa.engine.system.locks import check_owner, exclusive
@@ -44,7 +45,7 @@ class FileKind:
     recognizes: Callable[[Any, str], bool]
 
 
-def _workshop(target: str) -> str:
+def _staging_folder(target: str) -> str:
     parent, _, name = target.rpartition("/")
     return f"{parent}/.{name}.partial"
 
@@ -61,18 +62,18 @@ def check_output(
     """Raise now what publishing a store, or a file of some `kind`, at `path` would raise later."""
     files, target = _located(path, storage_options)
     _check_free(files, target, overwrite, path, kind)
-    probe = f"{_workshop(target)}-{os.urandom(4).hex()}"
+    probe = f"{_staging_folder(target)}-{os.urandom(4).hex()}"
     if is_local(files):
-        check_owner(Path(_workshop(target)), shown(path))
+        check_owner(Path(_staging_folder(target)), shown(path))
     with naming_failures(shown(path)):
         if is_local(files):
-            _rehearse(Path(probe), as_store=kind is None)
+            _dry_run(Path(probe), as_store=kind is None)
         else:
             files.pipe_file(probe, b"0")
             files.rm_file(probe)
 
 
-def _rehearse(folder: Path, as_store: bool) -> None:
+def _dry_run(folder: Path, as_store: bool) -> None:
     """Take every step of publishing, in a folder of no importance. A mount may refuse any of them."""
     try:
         folder.mkdir(parents=True)
@@ -91,10 +92,12 @@ def _check_free(files: Any, target: str, overwrite: bool, path: PathLike, kind: 
         raise ValueError(f"{shown(path)} is a web address, which can only be read. Write to a disk or a bucket.")
     if "/" not in target:  # the draft goes beside the target
         raise ValueError(f"{shown(path)} is a whole bucket. Add a name for the store, such as result.zarr.")
-    set_aside = is_local(files) and not files.exists(target) and is_zarr(files, f"{_workshop(target)}/old")
+    set_aside = is_local(files) and not files.exists(target) and is_zarr(files, f"{_staging_folder(target)}/old")
     is_ours = set_aside or is_zarr(files, target) or (kind and files.isfile(target) and kind.recognizes(files, target))
     if not is_ours and files.exists(target) and (files.isfile(target) or files.ls(target)):
-        interrupted = not is_local(files) and not files.isfile(target) and files.exists(f"{_workshop(target)}/ready")
+        interrupted = (
+            not is_local(files) and not files.isfile(target) and files.exists(f"{_staging_folder(target)}/ready")
+        )
         if not interrupted:
             raise OutputExistsError(
                 f"{shown(path)} exists and is not a {kind.name if kind else 'Zarr store'}, so it is never "
@@ -131,7 +134,7 @@ def publish_file(
 @contextmanager
 def _on_disk(target: str, check_free: Callable[[], None], path: PathLike, is_folder: bool) -> Iterator[str]:
     final = Path(target)
-    workshop = Path(_workshop(target))
+    workshop = Path(_staging_folder(target))
     draft = workshop / "new"
     old = workshop / "old"
     if not workshop.exists():  # or else after what an interrupted run left has been put back
@@ -166,7 +169,7 @@ def _clear(final: Path, draft: Path, old: Path) -> None:
 def _uploading(files: Any, target: str, check_free: Callable[[], None], path: PathLike) -> Iterator[str]:
     """A file is written on this machine, sent to a hidden name, and then moved within the bucket."""
     check_free()
-    workshop = _workshop(target)
+    workshop = _staging_folder(target)
     sent = f"{workshop}/{os.urandom(8).hex()}"
     with tempfile.TemporaryDirectory(dir=dask.config.get("temporary-directory", None)) as folder:
         draft = Path(folder, "draft")
@@ -196,10 +199,10 @@ def _in_bucket(files: Any, target: str, check_free: Callable[[], None]) -> Itera
     check_free()
     # A name of its own, so that a worker still writing for a run that failed cannot reach into this draft.
     name = os.urandom(8).hex()
-    draft, ready = f"{_workshop(target)}/{name}", f"{_workshop(target)}/ready"
+    draft, ready = f"{_staging_folder(target)}/{name}", f"{_staging_folder(target)}/ready"
     if (finished := _finished_draft(files, target)) and not is_zarr(files, target):
         _copy_store(files, finished, target)
-    _remove(files, _workshop(target), first=("ready",))
+    _remove(files, _staging_folder(target), first=("ready",))
     try:
         yield draft
     except BaseException:
@@ -207,13 +210,13 @@ def _in_bucket(files: Any, target: str, check_free: Callable[[], None]) -> Itera
         raise
     files.pipe_file(ready, name.encode())
     _copy_store(files, draft, target)
-    _remove(files, _workshop(target), first=("ready",))
+    _remove(files, _staging_folder(target), first=("ready",))
 
 
 def _finished_draft(files: Any, target: str) -> str | None:
     """The whole store that a run was copying to `target` when it died."""
     try:
-        return f"{_workshop(target)}/{fetch(files, f'{_workshop(target)}/ready').decode()}"
+        return f"{_staging_folder(target)}/{fetch(files, f'{_staging_folder(target)}/ready').decode()}"
     except (FileNotFoundError, PermissionError):
         return None
 
@@ -248,7 +251,7 @@ def readable(path: PathLike, storage_options: dict[str, Any] | None = None) -> t
     files, target = _located(path, storage_options)
     if is_zarr(files, target):
         return files, target
-    spare = f"{_workshop(target)}/old" if is_local(files) else _finished_draft(files, target)
+    spare = f"{_staging_folder(target)}/old" if is_local(files) else _finished_draft(files, target)
     if spare and is_zarr(files, spare):
         return files, spare
     if is_zarr(files, target):  # the run that was replacing it has finished

@@ -18,9 +18,9 @@ import numpy as np
 import xarray as xr
 from dask.array.core import normalize_chunks, slices_from_chunks
 
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.decoding import netcdf_fill
 from scalable_fa.data.formats.internals import NETCDF_LOCK
-from scalable_fa.data.locations import shown
 from scalable_fa.data.output.netcdf_encoding import encoded, named, stored_type
 from scalable_fa.data.output.publication import FileKind, PathLike, publish_file
 from scalable_fa.data.output.stream import store_here, store_text

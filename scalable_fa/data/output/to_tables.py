@@ -14,8 +14,8 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.tables.stored import arrow
-from scalable_fa.data.locations import shown
 from scalable_fa.data.output.publication import FileKind, PathLike, publish_file
 from scalable_fa.data.output.stream import in_order, with_known_chunks
 from scalable_fa.engine.system.files import naming_failures

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from scalable_fa.data.cf.conventions import listing
+from scalable_fa.algebra.notes import listing
 from scalable_fa.data.output import stream
 from scalable_fa.data.output.publication import PathLike, publish
 from scalable_fa.data.output.storable import storable

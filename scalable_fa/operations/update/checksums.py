@@ -16,9 +16,10 @@ import dask
 import numpy as np
 import pandas as pd
 
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.decoding import Decoded
 from scalable_fa.data.formats.source import nested
-from scalable_fa.data.locations import Place, shown
+from scalable_fa.data.locations import Place
 from scalable_fa.data.versions import checksum
 from scalable_fa.operations.update.source import Growth, Piece
 

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.columns import is_table_array
 from scalable_fa.data.formats.windows import whole_of
 from scalable_fa.data.formats.zarr_arrays import zarr_of
 from scalable_fa.data.integrity import absent_chunks_allowed
-from scalable_fa.data.locations import shown
 from scalable_fa.engine.system.files import TryLaterError
 from scalable_fa.operations.update.checksums import Seal
 from scalable_fa.operations.update.source import Growth, Piece, check_last_line

@@ -9,8 +9,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,12 +18,13 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.data.align.match import match
-from scalable_fa.data.align.selection import Selection, described
+from scalable_fa.data.align.selection import described
 from scalable_fa.data.files.opener import Paths
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.guard import check_apart
 from scalable_fa.data.output.publication import PathLike, check_output
 from scalable_fa.data.output.writer import write
+from scalable_fa.data.reading import Reading, with_reading_options
 from scalable_fa.data.weights import feature_weights
 from scalable_fa.engine.budget.limits import give_back_memory
 from scalable_fa.engine.checkpoint import Identity
@@ -68,28 +68,25 @@ class Outcome:
     scored: Record | None = None
 
 
+@with_reading_options
 def update(
     estimator: Any,
     source: Paths,
     state: PathLike,
     *,
-    variables: Sequence[str] | None = None,
     holdback: int = 0,
     frozen: bool = False,
     score: bool = False,
     rebuild: bool = False,
     storage_options: dict[str, Any] | None = None,
-    concat_dim: str | None = None,
-    missing_value: float | Sequence[float] | None = None,
-    valid_range: bool = True,
-    sel: Selection | None = None,
-    index: str | Sequence[str] | None = None,
-    header: int | None = None,
     keep_rank: int | None = None,
     half_life: float | None = None,
     start_from: Any = None,
+    **options: Any,
 ) -> Outcome:
     """Bring a saved model up to date with a growing input, reading only the new rows.
+
+    The options from `variables` on say how to read `source`, as for `open_data`. They must be the same in every run.
 
     Parameters
     ----------
@@ -99,8 +96,6 @@ def update(
         The input, which grows along time or else its first sample dimension. A folder of Parquet files grows by files.
     state : path
         A folder on a local or shared disk. The model is `latest.zarr` in it.
-    variables : list of str, optional
-        The variables to use. By default all.
     holdback : int, default 0
         How many of the newest rows to leave for later.
     frozen : bool, default False
@@ -112,8 +107,6 @@ def update(
         Start again from the first row. The old model stays until the new one is whole.
     storage_options : dict, optional
         Passed to fsspec for `source`.
-    concat_dim, missing_value, valid_range, sel, index, header
-        How to read `source`, as for `open_data`. They must be the same in every run.
     keep_rank : int, optional
         For PCA and PPCA: keep only so many directions of the covariance. Data that is too wide for all of it keeps 8
         for each component by default. Updates are then approximate, as their records say; a rebuild is exact.
@@ -121,6 +114,7 @@ def update(
         A row's weight halves with every so many newer rows.
     start_from : fitted model or its path, optional
         Where the state has no model yet, one to score with or to go on from. Rows that it has seen are passed over.
+    **options
 
     Returns
     -------
@@ -131,6 +125,7 @@ def update(
     TryLaterError
         If another run holds the state, or the input is still being written.
     """
+    reading = Reading(**options)
     _check_request(estimator, state, holdback, frozen, rebuild)
     _check_memory(estimator, keep_rank, half_life)
     folder = Path(state).expanduser()
@@ -139,15 +134,8 @@ def update(
         previous = _previous(folder, rebuild)
         if frozen and previous is None and start_from is None:
             raise ValueError(f"There is no model in {state} to keep frozen. Run once without it, or give --start-from.")
-        options: dict[str, Any] = {
-            "concat_dim": concat_dim,
-            "missing_value": missing_value,
-            "valid_range": valid_range,
-            "sel": sel,
-        }
-        options |= {"index": index, "header": header}
         known = () if rebuild or previous is None else previous.update_.get("tables", ())
-        growth = Growth.open(source, variables, estimator.dim, storage_options, known, **options)
+        growth = Growth.open(source, reading, estimator.dim, storage_options, known)
         folding = Folding(estimator, growth, keep_rank, half_life)
         run = _Run(folding, growth.pieces(), folder, previous, rebuild or previous is None)
         if start_from is not None and run.afresh:
@@ -272,7 +260,8 @@ class _Run:
     def _identity(self, layout: Layout) -> Identity:
         """What the state belongs to, if its model has this layout."""
         growth = self.growth
-        codes = growth.options["missing_value"]
+        reading = growth.reading
+        codes = reading.missing_value
         weights = self.estimator.feature_weights
         if not isinstance(weights, str | None):
             weights = hashlib.sha256(feature_weights(layout, weights).astype("<f8").tobytes()).hexdigest()[:16]
@@ -285,10 +274,11 @@ class _Run:
             # Each is None by default, which is what a state that lacks it is taken to have.
             keep_rank=self.folding.keep_rank,
             half_life=self.folding.half_life,
-            concat_dim=growth.options["concat_dim"],
-            missing_value=None if codes is None else tuple(sorted(map(float, np.ravel(codes)))),
-            valid_range=None if growth.options["valid_range"] else False,
-            sel=described(growth.options["sel"] or {}) or None,
+            concat_dim=reading.concat_dim,
+            missing_value=None if codes is None else tuple(sorted(map(float, codes))),
+            valid_range=None if reading.valid_range else False,
+            sel=described(reading.sel) or None,
+            **reading.identity,
         )
 
     def score(self, stop: int) -> Record | None:
@@ -345,7 +335,7 @@ class _Run:
 
     def _aligned(self, model: Any) -> tuple[Any, Record | None]:
         if self.previous is not None:
-            with suppress(*([ValueError] if self.afresh else [])):  # a rebuild may be of other features
+            with suppress(ValueError) if self.afresh else nullcontext():  # a rebuild may be of other features
                 aligned = model.align_to(self.previous)
                 same = match(self.previous.layout_, model.layout_, "the model") is None
                 return aligned, drift(self.previous, aligned) if same else None

@@ -15,18 +15,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.align.selection import locate
 from scalable_fa.data.cf.conventions import is_time
-from scalable_fa.data.columns import is_table_array, wanted_by
-from scalable_fa.data.files.opener import Paths, open_data, open_one
-from scalable_fa.data.formats.decoding import Reading
+from scalable_fa.data.columns import is_table_array, model_columns
+from scalable_fa.data.files.opener import Paths, open_files, open_one
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.formats.source import Source
 from scalable_fa.data.formats.tables.delimited import PLAIN_TEXT
 from scalable_fa.data.formats.tables.parquet import UnfinishedFileError
 from scalable_fa.data.formats.tables.sources import TableSource, table_files
 from scalable_fa.data.formats.zarr_arrays import zarr_of
-from scalable_fa.data.locations import Place, filesystem, find, is_local, is_zarr, shown
+from scalable_fa.data.locations import Place, filesystem, find, is_zarr
+from scalable_fa.data.network import is_local
+from scalable_fa.data.reading import Reading
 from scalable_fa.data.table import Dims, Table, open_table
 from scalable_fa.data.versions import Version, version_of
 from scalable_fa.engine.system.files import TryLaterError
@@ -74,27 +76,26 @@ class Growth:
     storage_options: dict[str, Any] | None
     data: Any
     table: Table
-    options: dict[str, Any]
+    reading: Reading
     table_names: list[str]
 
     @classmethod
     def open(
         cls,
         source: Paths,
-        variables: Sequence[str] | None,
+        reading: Reading,
         dim: Dims,
         storage_options: dict[str, Any] | None = None,
         known: Sequence[str] = (),
-        **options: Any,
     ) -> Growth:
-        """Open the input as `open_data` would with these `options`.
+        """Open the input as `open_data` would.
 
         The tables that an earlier run has `known` by name come first, as a new file's name may sort anywhere.
         """
         found = _tables_by_name(source, storage_options)
         names = list(dict.fromkeys([*(name for name in known if name in found), *found]))
         try:
-            data = open_data([found[name] for name in names] or source, variables, storage_options, **options)
+            data = open_files([found[name] for name in names] or source, reading, storage_options)
         except UnfinishedFileError as error:
             raise TryLaterError(f"{error} If it is still being written, try again later.") from None
         except ValueError as error:
@@ -106,7 +107,7 @@ class Growth:
             raise TryLaterError(
                 f"The arrays of {shown(source)} differ in length, so it seems to be half written ({error})."
             ) from None
-        return cls(source, storage_options, data, open_table(data, dim), options, names)
+        return cls(source, storage_options, data, open_table(data, dim), reading, names)
 
     @cached_property
     def dim(self) -> Hashable:
@@ -154,7 +155,7 @@ class Growth:
 
     def pieces(self) -> list[Piece]:
         """Every chunk or file as it is now, from a listing. Under a selection, only those that hold some of it."""
-        if self.options.get("sel"):
+        if self.reading.sel:
             return self._selected_pieces()
         self._places[0].files.invalidate_cache()
         return [piece for member in self._members for piece in self._pieces_of(*member)]
@@ -163,17 +164,15 @@ class Growth:
     def _whole(self) -> Growth:
         """The same input without the selection."""
         layout = self.table.layout
-        variables = wanted_by(layout) if is_table_array(self.data) else [str(item.name) for item in layout.fields]
-        options = self.options | {"sel": None}
-        return Growth.open(
-            self.source, variables, layout.sample_dims, self.storage_options, self.table_names, **options
-        )
+        variables = model_columns(layout) if is_table_array(self.data) else [str(item.name) for item in layout.fields]
+        reading = replace(self.reading, variables=tuple(variables), sel={})
+        return Growth.open(self.source, reading, layout.sample_dims, self.storage_options, self.table_names)
 
     def _selected_pieces(self) -> list[Piece]:
         """The whole input's pieces that the selection touches, with their rows counted from its first."""
         whole = self._whole
         places = locate(
-            whole.data.to_dataset(name="values") if is_table_array(whole.data) else whole.data, self.options["sel"]
+            whole.data.to_dataset(name="values") if is_table_array(whole.data) else whole.data, self.reading.sel
         )
         rows = np.atleast_1d(places.pop(self.dim, 0))
         if (np.diff(rows) != 1).any():

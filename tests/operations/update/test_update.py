@@ -10,6 +10,7 @@ from fsspec.implementations.local import LocalFileSystem
 from numpy.testing import assert_allclose
 
 import scalable_fa as sfa
+from scalable_fa.data.reading import Reading
 from scalable_fa.engine.system.locks import exclusive
 from scalable_fa.operations.update import checksums as seal
 from scalable_fa.operations.update import run as operation
@@ -208,7 +209,7 @@ def test_a_copied_store_is_no_false_alarm(array):
 
 def test_the_seal_does_not_grow_with_the_chunks():
     zarr.create_array("in.zarr", shape=(100_000, 2), chunks=(1, 2), dtype=float)
-    growth = operation.Growth.open("in.zarr", None, None)
+    growth = operation.Growth.open("in.zarr", Reading(), None)
     assert len(json.dumps(vars(seal.Seal().extended(growth, growth.pieces(), 100_000)))) < 12_000
 
 

@@ -19,7 +19,9 @@ from scalable_fa.data.formats.tables import stored, text_labels
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.streams import StreamedTable
 from scalable_fa.data.formats.tables.text_labels import GAPS
-from scalable_fa.data.locations import Place, is_local
+from scalable_fa.data.locations import Place
+from scalable_fa.data.network import is_local
+from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget import BASELINE, MIB
 from scalable_fa.engine.budget.resources import Resources
 
@@ -41,16 +43,16 @@ class NewGapError(ValueError):
 
 
 class CsvTable(StreamedTable):
-    """A file of delimited text. `header`, if it is given, is the line that names the columns, or 0 for none."""
+    """A file of delimited text."""
 
-    def __init__(self, place: Place, spool: Spool, header: int | None) -> None:
+    def __init__(self, place: Place, spool: Spool, reading: Reading) -> None:
         super().__init__(str(place), spool, [place])
         self.path = place.path
         self._files = place.files
         self._gaps = [""]
         self._label_kinds: dict[str, Any] = {}
         with self._connection() as connection:
-            self._dialect, kinds = self._sniff(connection, header)
+            self._dialect, kinds = self._sniff(connection, reading.header)
             self._fields = [f"c{number}" for number in range(len(kinds))]
             self._examples = self._first_values(connection)
             names = self._header(connection)
@@ -216,7 +218,9 @@ class CsvTable(StreamedTable):
         with self._connection() as connection:
             rows = stored.batch_rows(len(numbers))
             result = self._read(connection, query, map(str, types), **options)
-            yield from _gathered(result.to_arrow_reader(min(rows, PARSED_ROWS) if labels else rows), rows, len(numbers))
+            yield from _rebatched(
+                result.to_arrow_reader(min(rows, PARSED_ROWS) if labels else rows), rows, len(numbers)
+            )
 
     def _runs(self) -> Iterator[slice]:
         return starmap(slice, pairwise(np.cumsum([0, *self.lengths])))
@@ -261,7 +265,7 @@ class CsvTable(StreamedTable):
         return f"Cannot read {self.name}: {error.splitlines()[0]}"
 
 
-def _gathered(batches: Iterable[Any], rows: int, first_label: int) -> Iterator[Any]:
+def _rebatched(batches: Iterable[Any], rows: int, first_label: int) -> Iterator[Any]:
     """Batches joined into runs of so many `rows`, or of fewer where the labels are long."""
     held: list[Any] = []
     length = text_bytes = 0

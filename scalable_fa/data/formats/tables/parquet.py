@@ -15,8 +15,9 @@ from dask.system import CPU_COUNT
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.tables import stored
-from scalable_fa.data.formats.tables.spool import NoScratchError, Spool, for_keeping, joined
-from scalable_fa.data.locations import Place, is_local, natural_order
+from scalable_fa.data.formats.tables.spool import NoScratchError, Spool, compacted, joined
+from scalable_fa.data.locations import Place, natural_order
+from scalable_fa.data.network import is_local
 from scalable_fa.engine.budget import MIB
 from scalable_fa.engine.budget.schedule import fuse
 from scalable_fa.engine.budget.sizes import CHUNK_READ_BYTES, MOST_GROUP_ROWS, check_fits
@@ -210,7 +211,7 @@ class ParquetTable(stored.StoredTable):
         return values
 
     def _converted(self, columns: tuple[str, ...], convert: Any, group: int) -> Iterator[list[Array]]:
-        return ([for_keeping(convert(batch))] for batch in self._batches(columns, group))
+        return ([compacted(convert(batch))] for batch in self._batches(columns, group))
 
     def _batches(self, columns: Sequence[str], group: int) -> Iterator[list[Any]]:
         """Each run of a group, as a list of Arrow arrays."""

@@ -11,13 +11,13 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.decoding import Decoding, Reading
-from scalable_fa.data.formats.numbers import NonNumericError
-from scalable_fa.data.formats.source import Source, check_regular, lazily
+from scalable_fa.data.formats.decoding import Decoding
+from scalable_fa.data.formats.source import NonNumericError, Source, check_regular, lazily
 from scalable_fa.data.formats.tables import delimited, parquet
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.stored import ADVICE, OTHER_CATEGORIES, StoredTable
 from scalable_fa.data.locations import Place, can_list, is_zarr
+from scalable_fa.data.reading import Reading
 from scalable_fa.data.versions import Version
 from scalable_fa.engine.chunks import overlapping
 from scalable_fa.engine.matrix import Box
@@ -51,7 +51,7 @@ def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
     tables = [
         parquet.ParquetTable(place, cursors, groups)
         if place.path.lower().endswith(parquet.SUFFIXES)
-        else delimited.CsvTable(place, parsed, reading.header)
+        else delimited.CsvTable(place, parsed, reading)
         for place in files
     ]
     return as_array(tables, reading)

@@ -93,7 +93,7 @@ def _spool_here(most: int | None, token: str) -> Spool:
     return Spool(most, token)
 
 
-def for_keeping(values: Array) -> Array:
+def compacted(values: Array) -> Array:
     """Numbers in one block of memory, and in float32 if that loses nothing, as with the answers to a questionnaire."""
     with np.errstate(over="ignore"):
         if np.array_equal(values[:8].astype(np.float32), values[:8], equal_nan=True):

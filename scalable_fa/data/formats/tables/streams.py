@@ -9,7 +9,7 @@ import numpy as np
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.tables import stored
-from scalable_fa.data.formats.tables.spool import Pieces, Spool, for_keeping, joined
+from scalable_fa.data.formats.tables.spool import Pieces, Spool, compacted, joined
 from scalable_fa.data.locations import Place
 from scalable_fa.data.versions import Version, changed_meanwhile, local
 
@@ -49,7 +49,7 @@ class StreamedTable(stored.StoredTable):
         for batch in self.batches(self._numbers, self._labels):
             if len(batch):
                 values = stored.side_by_side(batch.columns[:width], np.dtype(np.float64))
-                yield [for_keeping(values), *batch.columns[width:]]
+                yield [compacted(values), *batch.columns[width:]]
 
     def numbers(self, columns: Sequence[str], rows: slice) -> Array:
         values = joined(self._spooled()[0].rows(rows))

@@ -1,0 +1,215 @@
+"""The options that say how an input is read.
+
+Each field of `Reading` becomes a keyword of `open_data` and `update`, an entry in their docstrings, and a flag of every
+command that reads data. The command line imports this module for its help, so NumPy is imported only where it is used.
+"""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from numbers import Integral
+from typing import Any, TypeAlias, TypeVar
+
+Selection: TypeAlias = Mapping[str, Any]  # for each name a label, a slice, a list, or text such as "20:60" or "500,850"
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Option:
+    """The description of one field of `Reading`.
+
+    Attributes
+    ----------
+    accepts : its type, as a docstring gives it
+    flag_type, metavar : the type of its flag, and the name of the flag's value in `--help`
+    help : what it does, for both docstrings and `--help`
+    details, flag_details : more text for only the first, or only the second
+    flag : the flag's name, if that is not the field's
+    check : a function that refuses a bad value, and returns a good one in its standard form
+    tables_only : whether inputs other than tables refuse it
+    """
+
+    accepts: str
+    flag_type: Any
+    metavar: str | None
+    help: str
+    details: str = ""
+    flag_details: str = ""
+    flag: str | None = None
+    default: Any = None
+    check: Callable[[Any], Any] = lambda value: value
+    tables_only: bool = False
+
+
+def option(*description: Any, **more: Any) -> Any:
+    """A field of `Reading`, from the arguments of `Option`."""
+    described = Option(*description, **more)
+    return field(default=described.default, metadata={"option": described})
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    from scalable_fa.engine.budget.sizes import listed
+
+    if given is None:
+        return ()
+    return (given,) if isinstance(given, str) else tuple(listed(given, "A list of names"))
+
+
+def _codes(given: Any) -> tuple[float, ...] | None:
+    import numpy as np
+
+    from scalable_fa.engine.budget.sizes import bounded
+
+    if given is None:
+        return None
+    codes = np.asarray(bounded(given, "missing_value"))
+    if codes.dtype.kind not in "iuf":
+        raise ValueError(f"missing_value must be a number or a list of numbers, not {given!r}.")
+    return tuple(codes.ravel())
+
+
+def _valid_range(given: Any) -> bool:
+    import numpy as np
+
+    if not isinstance(given, bool | np.bool_):
+        raise ValueError(f"valid_range must be True or False, not {given!r}. The range itself is the file's.")
+    return bool(given)
+
+
+def _selection(given: Any) -> Selection:
+    from scalable_fa.engine.budget.sizes import bounded
+
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f'sel must be a dictionary, such as {{"level": 500, "lat": slice(20, 60)}}, not {given!r}.')
+    return {name: bounded(wanted, f"the selection of {name!r}") for name, wanted in (given or {}).items()}
+
+
+def _header(given: Any) -> int | None:
+    if given is not None and not (isinstance(given, Integral) and int(given) >= 0):
+        raise ValueError(f"header must be the number of a line, from 1, or 0 for none; not {given!r}.")
+    return None if given is None else int(given)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read an input. It is checked when it is made, and passed whole from a call or a command to the format.
+
+    Credentials (`storage_options`) go with the path instead, so that a `Reading` is safe to print and to store.
+    """
+
+    variables: tuple[str, ...] = option(
+        "str or list of str",
+        list[str],
+        "NAMES",
+        "The variables, columns or AnnData layers to use. By default all.",
+        details="A fit leaves out flags that are not named.",
+        flag_details="Give several with commas, or repeat the flag.",
+        flag="var",
+        check=_names,
+    )
+    concat_dim: str | None = option(
+        "str", str, "NAME", "Join the files along this dimension in the order of their names, whatever its labels."
+    )
+    missing_value: tuple[float, ...] | None = option(
+        "number or list of numbers",
+        list[float],
+        "CODE",
+        "A stored code that means missing, such as -9999, beside any that the file declares.",
+        check=_codes,
+    )
+    valid_range: bool = option(
+        "bool",
+        bool,
+        None,
+        "Take values outside a variable's valid range for gaps.",
+        details="The range is its `valid_range`, or its `valid_min` and `valid_max`.",
+        default=True,
+        check=_valid_range,
+    )
+    sel: Selection = option(  # noqa: RUF009
+        "dict",
+        list[str],
+        "DIM=LABELS",
+        "The part to use, by label.",
+        details='An example is `{"level": 500, "lat": slice(20, 60), "time": "1990:1999"}`. Only the chunks that hold '
+        "it are read. A key is a dimension, or any coordinate along one. A single label removes its dimension, unless "
+        "that is time. A range includes its ends, in whichever order the coordinate runs, and may be open. A list, or "
+        "text with commas, takes several. A partial date stands for all of its year, month or day. Longitudes go from "
+        "west to east in either convention, and are renumbered to rise where they cross the grid's seam.",
+        flag_details="Such as level=500, lat=20:60, time=1990: or level=500,850; repeat for several.",
+        check=_selection,
+    )
+    index: tuple[str, ...] = option(
+        "str or list of str",
+        list[str],
+        "NAMES",
+        "The columns of a table that label its rows, and are not fitted.",
+        details="R's and pandas' own row names always do.",
+        check=_names,
+        tables_only=True,
+    )
+    header: int | None = option(
+        "int",
+        int,
+        "LINE",
+        "The line of a CSV file that names its columns, counted from 1; or 0 if none does. By default it is found.",
+        check=_header,
+        tables_only=True,
+    )
+
+    def __post_init__(self) -> None:
+        for name, described in OPTIONS.items():
+            object.__setattr__(self, name, described.check(getattr(self, name)))
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that are not at their defaults, as keywords for `open_data`."""
+        defaults = vars(Reading())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The options that checkpoints and update states record under their own names; None where at the default."""
+        return {name: self.given.get(name) for name in OPTIONS if name not in _RECORDED_OTHERWISE}
+
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        """What a checkpoint records of the options that change values. It is a stored format."""
+        found: list[Any] = [float(code) for code in self.missing_value or ()]
+        if not self.valid_range:
+            found.append("whole range")
+        return (*found, *(item for item in self.identity.items() if item[1] is not None))
+
+
+OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Reading)}
+# The options of release 0.3.0, each of which has its own place in the stored formats. Add none.
+_RECORDED_OTHERWISE = ("variables", "concat_dim", "missing_value", "valid_range", "sel", "index", "header")
+
+
+def flag_of(name: str) -> str:
+    """An option's flag, such as `--missing-value`."""
+    return f"--{OPTIONS[name].flag or name.replace('_', '-')}"
+
+
+def with_reading_options(function: Function) -> Function:
+    """Spell out a function's `**options` as the fields of `Reading`, in its signature and in its docstring."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=described.default)
+        for name, described in OPTIONS.items()
+        if name not in signature.parameters
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *keywords])
+    entries = "\n".join(_docstring_entry(name, described) for name, described in OPTIONS.items())
+    function.__doc__ = inspect.cleandoc(function.__doc__ or "").replace("**options", entries)
+    return function
+
+
+def _docstring_entry(name: str, described: Option) -> str:
+    default = "optional" if described.default is None else f"default {described.default!r}"
+    text = textwrap.fill(f"{described.help} {described.details}", 112)
+    return f"{name} : {described.accepts}, {default}\n{textwrap.indent(text, '    ')}"
