@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from scalable_fa.operations.plan import plan as plan
     from scalable_fa.operations.select import select as select
     from scalable_fa.operations.summarize import summarize as summarize
+    from scalable_fa.operations.update import list_alarms as list_alarms
     from scalable_fa.operations.update import update as update
     from scalable_fa.reporting import report as report
 
@@ -44,6 +45,7 @@ _HOMES = {
     "select": "scalable_fa.operations.select",
     "bootstrap": "scalable_fa.operations.bootstrap",
     "update": "scalable_fa.operations.update",
+    "list_alarms": "scalable_fa.operations.update",
     "report": "scalable_fa.reporting",
     "TryLaterError": "scalable_fa.engine.system.files",
     "ConvergenceWarning": "sklearn.exceptions",

@@ -15,7 +15,6 @@ import xarray as xr
 import zarr
 
 import scalable_fa as sfa
-from scalable_fa.operations.update import list_alarms
 
 log = logging.getLogger("nightly")
 
@@ -23,7 +22,7 @@ log = logging.getLogger("nightly")
 def list_anomalies(scores: Path, alpha: float) -> None:
     """Write a CSV of the rows whose p-value is under `alpha`, the most unusual first."""
     found = xr.open_zarr(zarr.storage.LocalStore(scores, read_only=True))  # xarray would split a path at ::
-    table = list_alarms(found, alpha, csv=scores.with_suffix(".csv"))
+    table = sfa.list_alarms(found, alpha, csv=scores.with_suffix(".csv"))
     log.info("%d of %d rows are anomalies: %s", len(table), found["p_value"].size, scores.with_suffix(".csv"))
 
 

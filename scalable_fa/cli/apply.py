@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +13,7 @@ import scalable_fa as sfa
 from scalable_fa.cli.fit import check_output
 from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, Saved, command
 from scalable_fa.cli.inputs import Second, open_input
-from scalable_fa.cli.run import Running
+from scalable_fa.cli.run import RunOptions
 from scalable_fa.models.registry import ESTIMATORS
 
 Dims = Annotated[
@@ -29,11 +30,11 @@ def opened(
     output: str | None,
     overwrite: bool,
     dim: list[str] | None,
-    running: Running,
+    running: RunOptions,
     *also_read: str | None,
 ) -> Iterator[tuple[Any, Any]]:
     """A saved model that has a `method`, and its input, which for a model of two fields is the first."""
-    from scalable_fa.data.locations import shown
+    from scalable_fa.data.addresses import shown
     from scalable_fa.models.core.estimator import fields_of
 
     model = sfa.load(saved)
@@ -75,7 +76,7 @@ def transform(
     output: Output,
     second: Second,
     modes: Modes,
-    running: Running,
+    running: RunOptions,
     method: Annotated[str | None, typer.Option(help="'bartlett' or 'ten_berge' for fa, 'map' for ica.")] = None,
     dim: Dims = None,
     overwrite: Overwrite = False,
@@ -102,7 +103,7 @@ def impute(
     saved: Saved,
     source: Input,
     output: Output,
-    running: Running,
+    running: RunOptions,
     std: Annotated[bool, typer.Option("--std", help="Also write the predictive deviation, as NAME_std.")] = False,
     dim: Dims = None,
     overwrite: Overwrite = False,
@@ -122,7 +123,7 @@ def impute(
 def score(
     saved: Saved,
     source: Input,
-    running: Running,
+    running: RunOptions,
     output: Annotated[
         str | None, typer.Option("--output", "-o", help="Write each row's, as the variable `log_likelihood`.")
     ] = None,
@@ -142,7 +143,7 @@ def monitor(
     saved: Saved,
     source: Input,
     output: Output,
-    running: Running,
+    running: RunOptions,
     reference: Annotated[
         str | None, typer.Option(metavar="INPUT", help="Healthy rows, by which the p-values are calibrated.")
     ] = None,
@@ -151,13 +152,13 @@ def monitor(
 ) -> None:
     """Write how unusual each row is, as `t2`, `spe` and `p_value`."""
     with opened("monitor", saved, source, output, overwrite, dim, running, reference) as (model, data):
-        healthy = reference and open_input([reference], running.reading | {"sel": None}, model.layout_, output=output)
+        healthy = reference and open_input([reference], replace(running.reading, sel={}), model.layout_, output=output)
         sfa.write(model.monitor(data, healthy), output, overwrite)
 
 
 @command
 def contributions(
-    saved: Saved, source: Input, output: Output, running: Running, dim: Dims = None, overwrite: Overwrite = False
+    saved: Saved, source: Input, output: Output, running: RunOptions, dim: Dims = None, overwrite: Overwrite = False
 ) -> None:
     """Write each entry's standardised residual, which tells the features that make a row unusual."""
     with opened("monitor", saved, source, output, overwrite, dim, running) as (model, data):
@@ -169,7 +170,7 @@ def predict(
     saved: Saved,
     source: Input,
     output: Output,
-    running: Running,
+    running: RunOptions,
     proba: Annotated[bool, typer.Option("--proba", help="Write each cluster's `probability` instead.")] = False,
     dim: Dims = None,
     overwrite: Overwrite = False,
@@ -192,7 +193,7 @@ def remove(
     exclude: Annotated[
         list[str], typer.Option(metavar="NUMBERS", help="Source numbers to remove, such as 0,3; may be repeated.")
     ],
-    running: Running,
+    running: RunOptions,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:

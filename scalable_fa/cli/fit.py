@@ -11,7 +11,7 @@ import typer
 import scalable_fa as sfa
 from scalable_fa.cli.flags import NAMED_WEIGHTS, Input, Output, Overwrite, SampleWeight, Settings, command, row_weights
 from scalable_fa.cli.inputs import Second, open_input
-from scalable_fa.cli.run import NOT_CONVERGED, Running
+from scalable_fa.cli.run import NOT_CONVERGED, RunOptions
 
 
 def check_output(output: str, overwrite: bool, *inputs: Any, is_model: bool = False) -> None:
@@ -28,7 +28,7 @@ def _fields(
     source: list[str],
     settings: Settings,
     second: Second,
-    running: Running,
+    running: RunOptions,
     weights: Any = None,
     output: str | None = None,
 ) -> list[Any]:
@@ -52,7 +52,7 @@ def fit(
     output: Output,
     settings: Settings,
     second: Second,
-    running: Running,
+    running: RunOptions,
     sample_weight: SampleWeight = None,
     checkpoint: Annotated[str | None, typer.Option(metavar="DIR", help="Keep progress here; a rerun resumes.")] = None,
     overwrite: Overwrite = False,
@@ -61,8 +61,8 @@ def fit(
     ] = False,
 ) -> None:
     """Fit a model and save it."""
-    from scalable_fa.data.locations import shown
-    from scalable_fa.models.results.sheets import overview_sheet
+    from scalable_fa.data.addresses import shown
+    from scalable_fa.models.results.tables import key_facts_table
 
     model = settings.estimator()
     weights = None if settings.feature_weights in NAMED_WEIGHTS else settings.feature_weights
@@ -74,7 +74,7 @@ def fit(
     with running.started():
         model.fit(*fields, sample_weight=of_rows, checkpoint=checkpoint)
     model.save(output, overwrite, keep_rows=keep_rows)
-    running.say(f"{overview_sheet(model).as_text(0)}\nSaved to {shown(output)}")
+    running.say(f"{key_facts_table(model).as_text()}\nSaved to {shown(output)}")
     if not model.converged_:
         raise typer.Exit(NOT_CONVERGED)
 
@@ -84,7 +84,7 @@ def plan(
     source: Input,
     settings: Settings,
     second: Second,
-    running: Running,
+    running: RunOptions,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Predict the solver, passes and peak memory of a fit, from metadata alone."""

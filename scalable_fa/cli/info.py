@@ -10,8 +10,8 @@ import typer
 import scalable_fa as sfa
 from scalable_fa.cli.fit import check_output
 from scalable_fa.cli.flags import Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights
-from scalable_fa.cli.inputs import fields_of, open_input
-from scalable_fa.cli.run import Running
+from scalable_fa.cli.inputs import open_input
+from scalable_fa.cli.run import RunOptions
 
 Training = Annotated[
     list[str] | None,
@@ -22,7 +22,7 @@ Training = Annotated[
 @command
 def info(
     saved: Saved,
-    running: Running,
+    running: RunOptions,
     source: Training = None,
     sample_weight: SampleWeight = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -61,7 +61,7 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a model's fitted quantities, or its patterns, with their coordinates."""
-    from scalable_fa.data.locations import shown
+    from scalable_fa.data.addresses import shown
 
     model = modes.of(sfa.load(saved))
     check_output(output, overwrite, saved)
@@ -73,6 +73,7 @@ def _patterns(model: Any, kind: str) -> Any:
     """A model's patterns as one Dataset. Those of an input that had no name are called `patterns`."""
     import xarray as xr
 
+    from scalable_fa.models.core.estimator import fields_of
     from scalable_fa.models.paired.results import as_one
 
     found = [field.patterns(kind) for field in fields_of(model)]
@@ -84,13 +85,14 @@ def _patterns(model: Any, kind: str) -> Any:
 def report(
     saved: Saved,
     output: Output,
-    running: Running,
+    running: RunOptions,
     source: Training = None,
     sample_weight: SampleWeight = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write one self-contained HTML page about a model."""
     from scalable_fa.data.output.guard import check_apart
+    from scalable_fa.models.core.estimator import fields_of
 
     model = sfa.load(saved)
     weights = row_weights(sample_weight)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from scalable_fa.cli.run import Running, names, selection
+from scalable_fa.cli.reading import names, selection
+from scalable_fa.cli.run import RunOptions
 from scalable_fa.data.reading import Reading
 
 if TYPE_CHECKING:
@@ -21,16 +22,9 @@ def as_path(paths: Sequence[str]) -> str | list[str]:
     return paths[0] if len(paths) == 1 else list(paths)
 
 
-def fields_of(model: Any) -> tuple[Any, ...]:
-    """The model of each field: the two of an MCA or a CCA, or else the model itself."""
-    from scalable_fa.models.paired.estimators import Paired
-
-    return model.fields_ if isinstance(model, Paired) else (model,)
-
-
 def open_input(
     paths: Sequence[str],
-    reading: Reading | dict[str, Any],
+    reading: Reading,
     layout: Layout | None = None,
     weights: Any = None,
     output: str | None = None,
@@ -48,7 +42,6 @@ def open_input(
     from scalable_fa.data.files.opener import is_tabular, open_files
     from scalable_fa.data.output.guard import check_apart
 
-    reading = Reading(**reading) if isinstance(reading, dict) else reading
     variables = reading.variables
     if not variables and model_columns(layout) and is_tabular(list(paths)):
         variables = tuple(model_columns(layout))
@@ -101,7 +94,7 @@ class Second:
             raise ValueError(f"{who} takes one field. --with, --with-var and --with-sel are for mca and cca.")
 
     def open(
-        self, first: Sequence[str], running: Running, dims: Any, output: str | None, layout: Layout | None = None
+        self, first: Sequence[str], running: RunOptions, dims: Any, output: str | None, layout: Layout | None = None
     ) -> Any:
         """The second field, read like the `first`. `dims` are the sample dimensions, if they were named."""
         import numpy as np
@@ -111,8 +104,8 @@ class Second:
         from scalable_fa.data.cf.conventions import is_time
 
         paths = self.files or first
-        reading = Reading(**running.reading)
-        own = selection(self.with_sel, "--with-sel") or {}
+        reading = running.reading
+        own = selection(self.with_sel, "--with-sel")
         variables = names(self.with_var) or _present_in(paths, reading.variables)
         data = open_input(paths, replace(reading, variables=tuple(variables), sel=own), layout, output=output)
         if not isinstance(data, xr.Dataset):

@@ -20,8 +20,8 @@ def as_json(model: Any) -> str:
 def _record(model: Any) -> dict[str, Any]:
     """A model's parameters, facts and small arrays. What it does not share with its fields is under `fields`."""
     fields = fields_of(model)
-    first = fields[0].fitted_attributes()
-    attributes = {name: value for name, value in model.fitted_attributes().items() if value is first.get(name)}
+    first = fields[0]._fitted_attributes()
+    attributes = {name: value for name, value in model._fitted_attributes().items() if value is first.get(name)}
     if len(fields) > 1:
         attributes["fields_"] = [_record(field) for field in fields]
     small = {name: values for name, (_, values) in arrays(attributes).items() if values.size <= JSON_VALUES}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import logging
 import signal
 import sys
@@ -14,42 +13,18 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from scalable_fa.cli.reading import ReadingFlags, reading_of
 from scalable_fa.data.addresses import redacted
+from scalable_fa.data.reading import Reading
 
 FAILED, BAD_INPUT, NOT_CONVERGED, TRY_LATER = 1, 2, 3, 75
 log = logging.getLogger("scalable_fa")
 
 
 @dataclass(frozen=True)
-class Running:
+class RunOptions(ReadingFlags):  # type: ignore[misc]
     """The flags of every command that reads data."""
 
-    var: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAMES", help="The variables or columns to use, with commas or repeated. Default: all."),
-    ] = None
-    index: Annotated[
-        list[str] | None, typer.Option(metavar="NAMES", help="The columns of a table that label its rows.")
-    ] = None
-    header: Annotated[
-        int | None, typer.Option(metavar="LINE", help="The line of a CSV file that names its columns; 0 for none.")
-    ] = None
-    sel: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="DIM=LABELS",
-            help="Use only a part, such as level=500, lat=20:60, time=1990: or level=500,850; repeat for several.",
-        ),
-    ] = None
-    missing_value: Annotated[
-        list[float] | None, typer.Option(metavar="CODE", help="A stored number that means missing, such as -9999.")
-    ] = None
-    valid_range: Annotated[
-        bool, typer.Option("--valid-range/--no-valid-range", help="Take values outside a valid range for gaps.")
-    ] = True
-    concat_dim: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Join the files along this dimension, in name order.")
-    ] = None
     memory: Annotated[str | None, typer.Option(help="The memory budget of each process, such as 4GiB.")] = None
     scratch: Annotated[
         str | None, typer.Option(help="The most disk that a fit may use, such as 50GiB or 0. Default: half the free.")
@@ -61,17 +36,9 @@ class Running:
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")] = False
 
     @property
-    def reading(self) -> dict[str, Any]:
-        """The arguments of `open_data` that these flags give."""
-        return {
-            "variables": names(self.var),
-            "index": names(self.index),
-            "header": self.header,
-            "missing_value": self.missing_value or None,
-            "valid_range": self.valid_range,
-            "concat_dim": self.concat_dim,
-            "sel": selection(self.sel, "--sel"),
-        }
+    def reading(self) -> Reading:
+        """How to read the input."""
+        return reading_of(self)
 
     def applied(self) -> AbstractContextManager[Any]:
         """Apply the flags that are named after a setting, where they were given, and `--quiet`."""
@@ -96,24 +63,6 @@ class Running:
     def say(self, text: str) -> None:
         if not self.quiet:
             typer.echo(text)
-
-
-def names(texts: list[str] | None) -> list[str] | None:
-    """The uses of a flag such as `--var`, each of which is a line of CSV: a name that has a comma goes in quotes."""
-    return [name for row in csv.reader(texts or (), skipinitialspace=True) for name in row if name] or None
-
-
-def selection(texts: list[str] | None, flag: str) -> dict[str, str] | None:
-    """The uses of a flag such as `--sel`, as the argument `sel` of `open_data`."""
-    chosen: dict[str, str] = {}
-    for text in texts or ():
-        name, _, labels = (piece.strip() for piece in text.partition("="))
-        if not (name and labels):
-            raise ValueError(f"{flag} takes DIM=VALUE or DIM=FROM:TO, such as level=500 or lat=20:60, not {text!r}.")
-        if name in chosen:
-            raise ValueError(f"{flag} names {name!r} twice. For several labels, write {name}={chosen[name]},{labels}.")
-        chosen[name] = labels
-    return chosen or None
 
 
 class Stopped(BaseException):

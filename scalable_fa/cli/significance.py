@@ -10,7 +10,7 @@ import scalable_fa as sfa
 from scalable_fa.cli.apply import Dims, opened
 from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, SampleWeight, Saved, command, read_values
 from scalable_fa.cli.inputs import Second
-from scalable_fa.cli.run import Running
+from scalable_fa.cli.run import RunOptions
 
 
 @command
@@ -20,7 +20,7 @@ def regress(
     output: Output,
     second: Second,
     modes: Modes,
-    running: Running,
+    running: RunOptions,
     anomalies: Annotated[
         bool, Option("--anomalies", help="Remove the second field's own climatology and trend, as the model did.")
     ] = False,
@@ -39,7 +39,7 @@ def bootstrap(
     saved: Saved,
     source: Input,
     output: Output,
-    running: Running,
+    running: RunOptions,
     n_resamples: Annotated[int, Option(help="How many times to resample.")] = 200,
     block: Annotated[int, Option(metavar="ROWS", help="The length of the runs of rows that are drawn.")] = 1,
     random_state: Annotated[int, Option(help="The seed.")] = 0,

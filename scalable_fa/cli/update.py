@@ -12,7 +12,7 @@ from typer import Option
 
 from scalable_fa.cli.flags import Input, Settings, command
 from scalable_fa.cli.inputs import as_path
-from scalable_fa.cli.run import NOT_CONVERGED, Running
+from scalable_fa.cli.run import NOT_CONVERGED, RunOptions
 
 if TYPE_CHECKING:
     from scalable_fa.operations.update import Outcome
@@ -23,7 +23,7 @@ def update(
     source: Input,
     state: Annotated[str, Option(metavar="DIR", help="Where the model is kept, as DIR/latest.zarr.")],
     settings: Settings,
-    running: Running,
+    running: RunOptions,
     holdback: Annotated[int, Option(metavar="ROWS", help="Leave this many of the newest rows for later.")] = 0,
     frozen: Annotated[bool, Option("--frozen", help="Keep the model, and only score the new rows.")] = False,
     score: Annotated[bool, Option("--score", help="Score the new rows before folding them in.")] = False,
@@ -56,7 +56,7 @@ def update(
             keep_rank=keep_rank,
             half_life=half_life,
             start_from=start_from,
-            **running.reading,
+            **running.reading.given,
         )
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(outcome), indent=2))

@@ -41,7 +41,7 @@ def open_for_model(data: Any, layout: Layout | None, also: Sequence[str] = ()) -
     return _only(data, list(kept)) if len(kept) == len(wanted) else data
 
 
-def parted_from_weights(data: Any, sample_weight: Any, layout: Layout | None = None) -> tuple[Any, Any]:
+def split_off_weights(data: Any, sample_weight: Any, layout: Layout | None = None) -> tuple[Any, Any]:
     """An input, opened, and its weights. If those are given as a column's name, it is taken out of the data."""
     if not isinstance(sample_weight, str):
         return open_for_model(data, layout), sample_weight

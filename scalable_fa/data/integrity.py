@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import dask
 import numpy as np
 
 from scalable_fa.data.formats.graphs import absent_within, sources_within
 from scalable_fa.data.table import Table
 from scalable_fa.engine.matrix import Part
-
-
-def absent_chunks_allowed() -> bool:
-    """Whether the user has said that the store is sparse on purpose."""
-    return bool(dask.config.get("scalable_fa.allow_absent_chunks", False))
+from scalable_fa.engine.system.settings import setting
 
 
 def doubts_about(table: Table) -> list[str]:
     """Warnings about how an input is stored: chunks that are absent, and metadata that can be read in two ways."""
     parts = table.matrix.parts_and_weights
     doubts = [doubt for part in parts for source in sources_within(part.source) for doubt in source.doubts()]
-    if not (table.judged_whole or absent_chunks_allowed()) and (absent := _absent_chunks(parts)):
+    if not (table.judged_whole or setting("allow_absent_chunks")) and (absent := _absent_chunks(parts)):
         doubts.append(
             f"{absent}. If the store is half written, this result is wrong. "
             "If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)."

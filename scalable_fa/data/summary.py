@@ -97,7 +97,7 @@ class Summary:
         """
         moments = self.regressed.moments if self.regressed else self.moments  # with a column for each fitted term
         rows = np.fmin(moments.size, moments.weight * moments.kish_scale)  # a few rows may have nearly all the weight
-        columns = np.count_nonzero(moments.squares) if moments.form == "gram" else len(moments.squares)
+        columns = np.count_nonzero(moments.squares) if isinstance(moments.scatter, Gram) else len(moments.squares)
         own = self.moments
         lone = (own.squares > 0) & np.isclose(own.squares, own.mean**2 * own.count * (own.count - 1), 1e-6, 0)
         return bool(round(rows) - 1 <= columns or lone.any())

@@ -10,30 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import dask
-from dask.utils import format_time, parse_timedelta
+from dask.utils import format_time
 
 from scalable_fa.engine.budget.limits import running_worker
+from scalable_fa.engine.system.settings import setting
 
-WAIT = 60.0  # seconds
 WAIT_IN_QUEUE = 3600.0  # while a cluster object has asked a batch system for workers
 GLANCE = 0.25  # seconds between updates of the progress bar
 HEADCOUNT = 1.0  # seconds between questions to the scheduler
 log = logging.getLogger("scalable_fa")
-
-
-def wait_timeout(default: float = WAIT) -> float:
-    """Seconds to wait for a scheduler, or with no worker at all."""
-    setting = dask.config.get("scalable_fa.wait_timeout", None)
-    if setting is None:
-        return default
-    try:
-        seconds = float(parse_timedelta(setting))
-    except (ValueError, TypeError, KeyError, IndexError):
-        seconds = 0
-    if not seconds > 0:
-        raise ValueError(f'scalable_fa.wait_timeout is {setting!r}. Give a duration such as "10 minutes".')
-    return seconds
 
 
 def gather(client: Any, futures: Sequence[Any], meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
@@ -98,7 +83,7 @@ class _Watch:
             return
         if failure := getattr(self.client.cluster, "failure", None):  # which a cluster of batch jobs may set
             raise RuntimeError(failure)
-        limit = wait_timeout(WAIT_IN_QUEUE if self._queued() else WAIT)
+        limit = setting("wait_timeout", default=WAIT_IN_QUEUE if self._queued() else None)
         if now - self.staffed > limit:
             raise TimeoutError(
                 f"The cluster at {self.address} has had no workers for {format_time(limit)}. Check that "

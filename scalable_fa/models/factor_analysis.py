@@ -13,19 +13,19 @@ from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.statistics.dimension import ledermann_bound
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
-from scalable_fa.models.core.checks import check_uniqueness, climbing_of
+from scalable_fa.models.core.checks import check_uniqueness, em_settings_of
 from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.linear import shares
 from scalable_fa.models.mixins.assess import Assessment, assessment_or_reason, errors_of
-from scalable_fa.models.results import sheets as describing
-from scalable_fa.models.results.description import Description
+from scalable_fa.models.results import tables
+from scalable_fa.models.results.text_table import SummaryText
+from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.factor import FactorProblem, chi_square_test
 from scalable_fa.solvers.problem import Solution, Stopping
-from scalable_fa.solvers.rank import Components
 
 HEYWOOD = 0.005  # a uniqueness at or below this is a Heywood case
 
@@ -126,8 +126,8 @@ class FactorAnalysis(FactorModel):
 
     def _problem(self, stopping: Stopping) -> FactorProblem:
         check_uniqueness(self.min_uniqueness)
-        climbing = climbing_of(self.bayesian, self.n_init)
-        return FactorProblem(self.n_components, stopping, self.solver, self.min_uniqueness, climbing=climbing)
+        em_settings = em_settings_of(self.bayesian, self.n_init)
+        return FactorProblem(self.n_components, stopping, self.solver, self.min_uniqueness, em_settings=em_settings)
 
     def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:
         features = solution.first.features
@@ -201,7 +201,7 @@ class FactorAnalysis(FactorModel):
 
     def summary(
         self, X: Any = None, sample_weight: Any = None, *, cutoff: float = 0.1, standard_errors: bool = False
-    ) -> Description:
+    ) -> SummaryText:
         """Describe the analysis as a paper would: sorted loadings, communalities, factor correlations and fit.
 
         Parameters
@@ -222,10 +222,10 @@ class FactorAnalysis(FactorModel):
         """
         self._require_fit()
         if X is not None and not isinstance(X, Summary):
-            X, sample_weight = parted_from_weights(X, sample_weight, self.layout_)
-        sheets = self._sheets(self.standard_errors(X, sample_weight) if standard_errors else None)
-        fit = describing.fit_sheet(assessment_or_reason(self, X, sample_weight))
-        return describing.described(self, [*sheets, fit], cutoff)
+            X, sample_weight = split_off_weights(X, sample_weight, self.layout_)
+        found = self._tables(self.standard_errors(X, sample_weight) if standard_errors else None)
+        fit = tables.fit_table(assessment_or_reason(self, X, sample_weight))
+        return tables.summary_text(self, [*found, fit], cutoff)
 
     def modelled_features(self) -> Array:
         return self.noise_variance_ > 0
@@ -241,6 +241,19 @@ class FactorAnalysis(FactorModel):
     def n_parameters_(self) -> int:
         """The number of free parameters."""
         return self._count_parameters(int(self.modelled_features().sum()))
+
+    def _key_facts(self) -> dict[str, str]:
+        lines = super()._key_facts()
+        if np.isfinite(self.chi_square_):
+            test = f"{self.chi_square_:.3f} on {self.dof_} degrees of freedom, p = {self.p_value_:.3g}"
+            lines["chi-square"] = f"{test}, with Bartlett's correction"
+        return lines
+
+    def _component_columns(self) -> dict[str, Array]:
+        return {"SS loadings": np.nansum(self._standardized_loadings() ** 2, axis=1)} | super()._component_columns()
+
+    def _feature_columns(self) -> dict[str, Array]:
+        return {"uniqueness": self.uniqueness_}
 
 
 def _diagnose(heywood: Array, width: int, count: int) -> list[Note]:

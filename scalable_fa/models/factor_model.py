@@ -18,7 +18,8 @@ from scalable_fa.models.core.fit import Fitted, likelihood_attributes
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins.likelihood import Generative
-from scalable_fa.solvers.problem import Climbing, Solution
+from scalable_fa.solvers.first_pass.forms import WholeScatter
+from scalable_fa.solvers.problem import EMSettings, Solution
 
 
 class FactorModel(Generative, Linear):
@@ -28,8 +29,8 @@ class FactorModel(Generative, Linear):
     bayesian: bool | str
 
     @property
-    def _summary_form(self) -> str | None:
-        return None if Climbing(self.bayesian).insists_on_bayes else super()._summary_form
+    def _summary_form(self) -> type[WholeScatter] | None:
+        return None if EMSettings(self.bayesian).insists_on_bayes else super()._summary_form
 
     def _factor_attributes(self, solution: Solution[Factors]) -> tuple[Fitted, Array]:
         """The attributes but for the noise; and the noise of each modelled feature, in the model's units."""
@@ -127,7 +128,7 @@ class FactorModel(Generative, Linear):
     def _factors(self) -> Factors:
         modelled = self.modelled_features()
         loadings = self.components_[:, modelled].T @ symmetric_power(self.prior_covariance_, 0.5)
-        return Factors.single(loadings, np.broadcast_to(self.noise_variance_, modelled.shape)[modelled])
+        return Factors.one_cluster(loadings, np.broadcast_to(self.noise_variance_, modelled.shape)[modelled])
 
     def _scores(self, method: str | None) -> RowFunction:
         check_choice("method", method, (None, "regression", "bartlett", "ten_berge"))

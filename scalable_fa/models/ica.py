@@ -15,6 +15,7 @@ from scalable_fa.algebra.latent.inference import Projection
 from scalable_fa.algebra.moments.by_rows import Survey
 from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.moments.moments import Moments
+from scalable_fa.algebra.moments.scatter import Gram
 from scalable_fa.algebra.notes import Note, listing
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.spectrum import canonical_signs
@@ -28,9 +29,9 @@ from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.components import Divisible
 from scalable_fa.models.results.quantities import rearranged
+from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.ica import ICAProblem, Unmixing
 from scalable_fa.solvers.problem import Solution, Stopping
-from scalable_fa.solvers.rank import Components
 
 STABLE_FROM = 0.9  # a source's mean correlation with its match in the other starts
 
@@ -291,4 +292,4 @@ class ICA(Divisible):
 
 
 def _beside(sources: RowFunction, signal: Array, panel: Panel) -> Moments:
-    return Survey("gram", "drop_rows")(Panel(np.c_[sources(panel), signal[panel.index]], panel.index))
+    return Survey(Gram, "drop_rows")(Panel(np.c_[sources(panel), signal[panel.index]], panel.index))

@@ -20,7 +20,7 @@ from scalable_fa.algebra.rotation.methods import Aim, find_rotation
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.statistics.dimension import loading_parameters
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import Summary, doubts_about_assumption, doubts_about_units
 from scalable_fa.data.table import match_table, open_table
@@ -32,14 +32,16 @@ from scalable_fa.models.core.fit import Fitted, Input, Outcome, as_warnings, nam
 from scalable_fa.models.mixins import rotation as rotating
 from scalable_fa.models.mixins.components import Decomposition
 from scalable_fa.models.mixins.monitor import Monitored
-from scalable_fa.models.results import sheets
-from scalable_fa.models.results.description import Sheet
+from scalable_fa.models.results import tables
+from scalable_fa.models.results.text_table import TextTable
 from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, withheld
 from scalable_fa.solvers.first_pass.anomalies import without_passes
-from scalable_fa.solvers.passes import FirstPass, TooFewRowsError
-from scalable_fa.solvers.plan.routes import Route, Shape, batch_route, for_anomalies
+from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
+from scalable_fa.solvers.first_pass.forms import TSQR, Covariance, WholeScatter
+from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
+from scalable_fa.solvers.routes import batch_route, for_anomalies
 
 
 class Linear(Monitored, Decomposition):
@@ -54,9 +56,9 @@ class Linear(Monitored, Decomposition):
     rotation_matrix_: Array
 
     @property
-    def _summary_form(self) -> str | None:
-        """The form of scatter, "gram" or "root", that the solver can work from; None if it must have rows."""
-        return {"em": None, "krylov": None, "gram": None, "tsqr": "root"}.get(self.solver, "gram")
+    def _summary_form(self) -> type[WholeScatter] | None:
+        """The form of first pass that the solver can work from; None if it must have rows."""
+        return {"em": None, "krylov": None, "gram": None, "tsqr": TSQR}.get(self.solver, Covariance)
 
     def _check_parameters(self) -> None:
         check_choice("rotation", self.rotation, (None, *WITHOUT_TARGET))
@@ -152,7 +154,7 @@ class Linear(Monitored, Decomposition):
 
         `route_for` gives the route for the rows' shape. By default it has room for the whole covariance.
         """
-        X, sample_weight = parted_from_weights(X, sample_weight, earlier.layout if earlier else None)
+        X, sample_weight = split_off_weights(X, sample_weight, earlier.layout if earlier else None)
         if earlier is None:
             table = open_table(X, self.dim)
         else:
@@ -163,7 +165,7 @@ class Linear(Monitored, Decomposition):
         if scheme is not None:
             scheme = earlier.scheme if earlier and earlier.scheme else scheme.begun_on(table)
         design = scheme.design(table, growing=True) if scheme else None
-        route = route_for(data.shape) if route_for else batch_route(str(self._summary_form), data.shape)
+        route = route_for(data.shape) if route_for else batch_route(self._summary_form, data.shape)
         with data.passes([for_anomalies(route, data.shape, design)], layout=layout) as passes:
             (summary,) = read_summaries(table, passes, replace(self._treatment(layout), design=design), layout)
         return summary, data.notes(), passes.count
@@ -284,9 +286,13 @@ class Linear(Monitored, Decomposition):
         spread = np.sqrt(covariance.diagonal())
         return {"factor_correlation_": covariance / np.outer(spread, spread)}
 
-    def _sheets(self, errors: xr.Dataset | None = None) -> list[Sheet]:
-        loadings = [] if sheets.is_grid(self.layout_) else [sheets.loadings_sheet(self, errors=errors)]
-        return [*loadings, *super()._sheets(), *sheets.correlations_sheets(self, errors)]
+    def _feature_columns(self) -> dict[str, Array]:
+        """The values that tables list for each feature, beside its loadings and communality."""
+        return {}
+
+    def _tables(self, errors: xr.Dataset | None = None) -> list[TextTable]:
+        loadings = [] if tables.is_grid(self.layout_) else [tables.loadings_table(self, errors=errors)]
+        return [*loadings, *super()._tables(), *tables.correlation_tables(self, errors)]
 
     def _as_principal(self, fitted: Fitted, chosen: Array, mixed: bool) -> Fitted:
         """Refuse to part components that are `mixed`. A summary stays only if a fit to it would give the `chosen`."""

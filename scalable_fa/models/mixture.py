@@ -23,7 +23,7 @@ from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.budget.sizes import MOST_FITS
 from scalable_fa.models.core import rowwise
-from scalable_fa.models.core.checks import check_choice, check_count, check_uniqueness, climbing_of
+from scalable_fa.models.core.checks import check_choice, check_count, check_uniqueness, em_settings_of
 from scalable_fa.models.core.fit import Fitted, likelihood_attributes
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.likelihood import Generative
@@ -132,7 +132,7 @@ class MixtureOfFactorAnalyzers(Generative):
     def _problem(self, stopping: Stopping) -> MixtureProblem:
         check_uniqueness(self.min_uniqueness)
         settings = (self.n_clusters, self.noise, self.n_init, self.min_uniqueness)
-        return MixtureProblem(self.n_components, stopping, *settings, climbing=climbing_of(self.bayesian))
+        return MixtureProblem(self.n_components, stopping, *settings, em_settings=em_settings_of(self.bayesian))
 
     def _with_start(self, problem: Any, table: Table, start_from: Any) -> Problem:
         if start_from is not None or self.init is None:
@@ -144,7 +144,7 @@ class MixtureOfFactorAnalyzers(Generative):
                 f"init must be a fitted mixture of {self.n_clusters} clusters with {self.n_components} "
                 "component(s) each."
             )
-        return super()._with_start(replace(problem, given_covers_all=True), table, self.init)
+        return super()._with_start(replace(problem, initial_covers_all=True), table, self.init)
 
     def _given_labels(self, table: Table) -> Array:
         labels, names = pd.factorize(np.ravel(np.asarray(row_values(table, self.init, "init"))), sort=True)
@@ -300,6 +300,9 @@ class MixtureOfFactorAnalyzers(Generative):
     def _unit_loadings(self) -> tuple[Array, Array]:
         deviation = np.sqrt((self.components_**2).sum(axis=1) + self.noise_variance_)
         return self.components_, safe_divide(self.components_, deviation[:, None])
+
+    def _key_facts(self) -> dict[str, str]:
+        return super()._key_facts() | {"cluster weights": ", ".join(f"{weight:.3f}" for weight in self.weights_)}
 
 
 def _decode(factors: Factors, decoder: Decoder, panel: Panel) -> Array:

@@ -9,20 +9,20 @@ import numpy as np
 
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.latent.inference import Inference, linear_scores
+from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.spectrum import Spectrum, canonical_signs
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Dims
-from scalable_fa.models.core.checks import check_choice, climbing_of
+from scalable_fa.models.core.checks import check_choice, em_settings_of
 from scalable_fa.models.core.fit import Fitted, gap_attributes
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.linear import Linear, shares
 from scalable_fa.models.mixins.components import Divisible
-from scalable_fa.solvers.passes import Treatment
+from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.pca import FORMS, Axes, PCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
-from scalable_fa.solvers.rank import Components
 
 
 class PCA(Divisible, Linear):
@@ -119,7 +119,7 @@ class PCA(Divisible, Linear):
     def _problem(self, stopping: Stopping) -> PCAProblem:
         if self.missing == "mean" and not self.center:
             raise ValueError("center=False keeps no means to fill gaps with. Fill them first, or use center=True.")
-        return PCAProblem(self.n_components, stopping, self.solver, climbing=climbing_of(self.bayesian))
+        return PCAProblem(self.n_components, stopping, self.solver, em_settings=em_settings_of(self.bayesian))
 
     def _attributes(self, solution: Solution[Axes]) -> tuple[Fitted, list[Note]]:
         spectrum = solution.parameters.spectrum
@@ -228,7 +228,7 @@ class PCA(Divisible, Linear):
         spectrum = Spectrum(deviations**2 / self._unbiased, axes, self.noise_variance_ * (axes.shape[1] - len(axes)))
         if not spectrum.rest and len(axes) > 1:  # nothing is left for the noise, so the last component is it
             spectrum = spectrum.leading(len(axes) - 1)
-        return Factors.single(*spectrum.isotropic())
+        return Factors.one_cluster(*spectrum.isotropic())
 
     def _generator(self) -> tuple[Array, Array | float]:
         rows = self._unit_loadings()[0] if self.whiten else self.components_
@@ -240,4 +240,4 @@ class PCA(Divisible, Linear):
         generator = self._generator()[0]
         lengths = np.linalg.norm(generator, axis=1)
         to_scores = np.linalg.inv((generator / lengths[:, None]) @ axes.T) / lengths
-        return linear_scores(Inference(self._scaling(), Factors.single(axes.T, 1.0), self.mean_), False, to_scores)
+        return linear_scores(Inference(self._scaling(), Factors.one_cluster(axes.T, 1.0), self.mean_), False, to_scores)

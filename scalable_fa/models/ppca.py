@@ -10,14 +10,14 @@ from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.notes import Note, listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Dims
-from scalable_fa.models.core.checks import climbing_of
+from scalable_fa.models.core.checks import em_settings_of
 from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.linear import shares
 from scalable_fa.models.mixins.components import Divisible
+from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.pca import PPCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
-from scalable_fa.solvers.rank import Components
 
 
 class PPCA(Divisible, FactorModel):
@@ -102,7 +102,9 @@ class PPCA(Divisible, FactorModel):
         self.random_state = random_state
 
     def _problem(self, stopping: Stopping) -> PPCAProblem:
-        return PPCAProblem(self.n_components, stopping, self.solver, climbing=climbing_of(self.bayesian, self.n_init))
+        return PPCAProblem(
+            self.n_components, stopping, self.solver, em_settings=em_settings_of(self.bayesian, self.n_init)
+        )
 
     def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:
         fitted, noise = self._factor_attributes(solution)

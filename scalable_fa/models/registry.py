@@ -72,13 +72,3 @@ def load(path: PathLike, storage_options: dict[str, Any] | None = None) -> Any:
     stored = stores.load(path, storage_options)
     entries = {entry.class_name: entry for entry in ESTIMATORS}
     return entries[stored.model].load_class()._from_stored(stored)
-
-
-# BEGIN old names, until their callers have moved
-def __getattr__(name: str) -> Any:
-    if name != "MODELS":
-        raise AttributeError(name)
-    return {entry.flag: entry.load_class() for entry in ESTIMATORS if entry.n_fields == 1}
-
-
-# END old names

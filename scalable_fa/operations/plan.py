@@ -123,11 +123,11 @@ def _posed(model: Model | Paired, X: Any, Y: Any) -> tuple[Problem, Matrix, list
     """What a fit would solve, of which matrix, and the routes that it could take."""
     if isinstance(model, Paired):
         _require_sizes(*(open_table(data) for data in (X, Y) if isinstance(data, da.Array)))
-        posed = model.pose(X, Y)
+        posed = model._pose(X, Y)
         return posed.problem, posed.data.table.matrix, posed.routes
     if Y is not None:
         raise TypeError(f"{type(model).__name__} is fitted to one input. Only MCA and CCA take a second.")
-    problem = model.problem()
+    problem = model._checked_problem()
     table = open_table(X, model.dim)
     _require_sizes(table)
     return problem, table.matrix, routes_for(problem, table.matrix.shape, model.missing, design_for(model, table))

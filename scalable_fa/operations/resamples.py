@@ -28,7 +28,7 @@ from scalable_fa.models.linear import Linear
 from scalable_fa.solvers.bootstrap import groups_route, inner_route, resampled_spectra
 from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
 from scalable_fa.solvers.first_pass.forms import SnapshotMethod
-from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route
 
@@ -52,7 +52,7 @@ class Resample:
     @classmethod
     def of(cls, fitted: Linear, columns: Array) -> Resample:
         """From an unrotated model. A feature that it has not seen has loadings of zero."""
-        loadings = np.nan_to_num(fitted.unit_loadings()[0][:, columns])
+        loadings = np.nan_to_num(fitted._unit_loadings()[0][:, columns])
         deviation = np.nan_to_num(np.sqrt(fitted.feature_variance_[columns]))
         return cls(loadings, deviation, float(fitted.explained_variance_ratio_.sum()))
 
@@ -80,7 +80,7 @@ def _obstacle(model: Linear) -> str:
     """Why no sums of the data would serve every resample; empty if some would."""
     if model.missing == "marginalize" and lacked_values(model):
         return "The data has gaps"
-    if model.fitted_attributes()["bayesian_"]:
+    if model._fitted_attributes()["bayesian_"]:
         return "The model has a prior"
     if not isinstance(model, FactorAnalysis) and _spread(model) > WIDEST_SPREAD:
         return "The variances span many decades"
@@ -89,7 +89,7 @@ def _obstacle(model: Linear) -> str:
 
 def _spread(model: Linear) -> float:
     """The variance in the model's strongest direction over that in its weakest."""
-    loadings = np.nan_to_num(model.unit_loadings()[0])
+    loadings = np.nan_to_num(model._unit_loadings()[0])
     variances = np.linalg.eigvalsh(loadings @ loadings.T)
     return float(variances[-1] / variances[0]) if variances[0] > 0 else math.inf
 
@@ -143,7 +143,7 @@ def _by_moments(model: Linear, passes: Passes, draws: Draws) -> Iterator[Resampl
 
 
 def _by_inner_products(model: Linear, passes: Passes, draws: Draws) -> Iterator[Resample]:
-    first = FirstPass.of_rows(passes, _draft(model).treatment(model.layout_))
+    first = FirstPass.of_rows(passes, _draft(model)._treatment(model.layout_))
     scaling = first.features.isotropic()
     if first.features.gaps or not np.array_equal(scaling.columns, np.flatnonzero(model.modelled_features())):
         raise ValueError("X has other gaps than the data of the model's fit. Pass the data that was fitted.")

@@ -17,11 +17,11 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import ParameterGrid
 
-from scalable_fa.algebra.moments.coverage import too_few
+from scalable_fa.algebra.moments.coverage import is_thin
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.rows.panel import fold_of_rows
 from scalable_fa.algebra.statistics.dimension import Likelihood
-from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
@@ -34,9 +34,10 @@ from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins.likelihood import Density, Generative
 from scalable_fa.operations.validation import select_by_imputing
+from scalable_fa.solvers.components import is_integer
 from scalable_fa.solvers.first_pass.by_rows import Folds
-from scalable_fa.solvers.plan.routes import folds_route, spectral_forms
-from scalable_fa.solvers.rank import is_integer
+from scalable_fa.solvers.first_pass.forms import Covariance
+from scalable_fa.solvers.routes import folds_route, spectral_forms
 
 # Parameters that leave the raw moments as they are, so that one pass serves every value.
 AFTER_THE_PASS = {
@@ -126,7 +127,7 @@ def select(
         raise ValueError(f"The grid has {count:,} candidates, and the limit is {MOST_FITS:,}. Give fewer values.")
     settings = list(ParameterGrid(values))
     candidates = [_candidate(model, setting) for setting in settings]
-    X, sample_weight = parted_from_weights(X, sample_weight)
+    X, sample_weight = split_off_weights(X, sample_weight)
     if criterion == "impute":
         return Selection(*select_by_imputing(candidates, settings, X, sample_weight, folds, checkpoint), criterion)
     if checkpoint is not None:
@@ -179,7 +180,7 @@ def _is_thin(model: Any) -> bool:
         return False
     counts = model.n_observed_[model.modelled_features()]
     parameters = model.components_[..., 0].size + model.components_[..., 0, 0].size
-    return bool(too_few(counts, model.n_samples_, parameters)[counts < model.n_samples_ * (1 - 1e-9)].any())
+    return bool(is_thin(counts, model.n_samples_, parameters).any())
 
 
 def _saturated(model: Any) -> bool:
@@ -248,7 +249,7 @@ def _cross_validated(held_out: list[Likelihood]) -> dict[str, float]:
 def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:
     """One summary for each fold, from one pass; None if the model, its anomalies, the budget or gaps rule that out."""
     form = model._summary_form if isinstance(model, Linear) else None
-    if form is None or scheme_for(model) or "gram" not in spectral_forms(data.shape, 1):
+    if form is None or scheme_for(model) or Covariance not in spectral_forms(data.shape, 1):
         return None
     layout = data.table.layout
     try:

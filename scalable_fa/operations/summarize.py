@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
 from scalable_fa.models.core.checks import POLICIES, WEIGHTINGS, check_choice
 from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
 from scalable_fa.solvers.em.saturated import UNSETTLED, as_complete, saturated
-from scalable_fa.solvers.first_pass.by_rows import Treatment
-from scalable_fa.solvers.passes import FirstPass
-from scalable_fa.solvers.plan.routes import summary_route
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.routes import summary_route
 
 
 def summarize(

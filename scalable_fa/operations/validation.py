@@ -25,8 +25,8 @@ from scalable_fa.engine.system.quiet import ignoring
 from scalable_fa.models.core.checks import generator_of
 from scalable_fa.models.core.fit import Input
 from scalable_fa.models.mixins.likelihood import Generative
-from scalable_fa.solvers.plan.routes import sampling_route
-from scalable_fa.solvers.rank import require_integer
+from scalable_fa.solvers.components import require_integer
+from scalable_fa.solvers.routes import sampling_route
 from scalable_fa.solvers.samples import choose_rows, in_order, pick
 
 MOST_PATTERNS = 512

@@ -10,7 +10,7 @@ import numpy as np
 from scalable_fa.algebra.notes import listing
 from scalable_fa.engine.budget.sizes import listed
 from scalable_fa.models.core.estimator import Estimator
-from scalable_fa.solvers.rank import is_integer
+from scalable_fa.solvers.components import is_integer
 
 
 def check_model(model: Any, plot: str, kind: type | UnionType = Estimator, applies_to: str = "") -> None:

@@ -15,7 +15,7 @@ from scalable_fa.models.mixins.assess import Assessment, assessment_or_reason
 from scalable_fa.models.mixins.components import Decomposition
 from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.models.paired.estimators import Paired
-from scalable_fa.models.results.overview import strongest_loadings
+from scalable_fa.models.results.tables import strongest_loadings
 from scalable_fa.plot.arguments import check_model, choose
 from scalable_fa.plot.canvas import INK, add_colorbar, diverging, named_ticks, one_axes, reach, whole_ticks
 from scalable_fa.plot.errors import independent_samples, north_errors

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from scalable_fa.data.cf.conventions import is_time, listing
+from scalable_fa.algebra.notes import listing
+from scalable_fa.data.cf.conventions import is_time
 from scalable_fa.data.files.opener import open_data
 from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.locations import is_path

@@ -12,7 +12,7 @@ import xarray as xr
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Field, Layout
 from scalable_fa.models.core.fit import lacked_values
-from scalable_fa.models.results.description import Sheet, formatted
+from scalable_fa.models.results.text_table import TextTable, formatted
 from scalable_fa.plot.text import shorten, value_text
 from scalable_fa.reporting.tables import LONGEST, feature_names, shortened
 
@@ -20,7 +20,7 @@ THINNEST = 5  # the least observed features that are named
 MASKED = "A masked feature was missing, dropped or given weight zero, and took no part in the fit."
 
 
-def data(layout: Layout, mean: Array) -> list[Sheet]:
+def data(layout: Layout, mean: Array) -> list[TextTable]:
     """One field's features: the columns of a table, or else variables with their coordinates and attributes."""
     if layout.kind == "array":
         return [_columns(layout, mean)]
@@ -28,22 +28,22 @@ def data(layout: Layout, mean: Array) -> list[Sheet]:
     return [table for table in tables if len(table.cells)]
 
 
-def _listing(title: str, header: list[str], rows: list[list[Any]], things: str) -> Sheet:
+def _listing(title: str, header: list[str], rows: list[list[Any]], things: str) -> TextTable:
     """Rows of the user's own text, each headed by its first cell."""
     cells = pd.DataFrame([[shorten(cell, LONGEST) for cell in row] for row in rows], columns=header)
     cells = cells.set_index(header[0]).rename_axis(columns=header[0])
-    return shortened(Sheet(title, cells, numeric=False), things)
+    return shortened(TextTable(title, cells, numeric=False), things)
 
 
-def _columns(layout: Layout, mean: Array) -> Sheet:
+def _columns(layout: Layout, mean: Array) -> TextTable:
     lines = {
         "features": feature_names(layout, np.arange(layout.width)),
         "masked": feature_names(layout, np.flatnonzero(np.isnan(mean))),
     }
-    return Sheet.of_lines(f"A table with a row for each sample. {MASKED}", lines)
+    return TextTable.of_lines(f"A table with a row for each sample. {MASKED}", lines)
 
 
-def _variables(layout: Layout, mean: Array) -> Sheet:
+def _variables(layout: Layout, mean: Array) -> TextTable:
     rows = [
         [
             _name(field),
@@ -66,7 +66,7 @@ def _grid(sizes: Mapping[Any, int]) -> str:
     return " \N{MULTIPLICATION SIGN} ".join(f"{dim} ({size:,})" for dim, size in sizes.items()) or "one value"
 
 
-def _coordinates(coords: xr.Dataset) -> Sheet:
+def _coordinates(coords: xr.Dataset) -> TextTable:
     rows = [
         [name, _grid(item.sizes), _extent(item.values.ravel()), item.attrs.get("units", "")]
         for name, item in coords.variables.items()
@@ -81,15 +81,15 @@ def _extent(values: Array) -> str:
     return ", ".join(shorten(value_text(value), 60) for value in some)
 
 
-def _attributes(fields: tuple[Field, ...]) -> Sheet:
+def _attributes(fields: tuple[Field, ...]) -> TextTable:
     listed = ("units", "long_name")
     rows = [[_name(field), key, value] for field in fields for key, value in field.attrs.items() if key not in listed]
     return _listing("Other attributes of the variables.", ["variable", "attribute", "value"], rows, "attributes")
 
 
-def coverage(model: Any) -> list[Sheet]:
+def coverage(model: Any) -> list[TextTable]:
     """How much of one field was observed. Nothing for complete data, or for a model that kept no counts."""
-    counts = model.fitted_attributes().get("n_observed_")
+    counts = model._fitted_attributes().get("n_observed_")
     if counts is None or not lacked_values(model):
         return []
     present = np.flatnonzero(~np.isnan(model.mean_))
@@ -102,12 +102,12 @@ def coverage(model: Any) -> list[Sheet]:
         "least observed": shorten(", ".join(map(model.layout_.name_of, thinnest)), LONGEST),
         "fitted by": "variational Bayes" if model.bayesian_ else "maximum likelihood",
     }
-    return [Sheet.of_lines("The coverage of the features that are not masked.", lines)]
+    return [TextTable.of_lines("The coverage of the features that are not masked.", lines)]
 
 
-def validation(model: Any) -> list[Sheet]:
+def validation(model: Any) -> list[TextTable]:
     """What `select` found by hiding entries, if it chose this model."""
-    trials = model.fitted_attributes().get("validation_")
+    trials = model._fitted_attributes().get("validation_")
     if not trials:
         return []
     settings = [name for name in trials[0] if name not in ("rmse", "coverage", "converged")]
@@ -126,11 +126,11 @@ def validation(model: Any) -> list[Sheet]:
     return [_listing(caption, [*settings, "error (RMS)", "within 95% intervals"], rows, "candidates")]
 
 
-def parameters(model: Any) -> Sheet:
+def parameters(model: Any) -> TextTable:
     defaults = type(model)().get_params(deep=False)
     lines = {name: _parameter(value) for name, value in model.get_params(deep=False).items()}
     changed = [name for name, text in lines.items() if text != _parameter(defaults[name])]
-    return Sheet.of_lines("Values in bold differ from the default.", lines, bold=changed)
+    return TextTable.of_lines("Values in bold differ from the default.", lines, bold=changed)
 
 
 def _parameter(value: Any) -> str:

@@ -7,11 +7,9 @@ from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
-from scalable_fa.data.locations import shown
-from scalable_fa.data.output.publication import OutputExistsError, PathLike
-from scalable_fa.data.output.suffixes import FILE_FORMATS, suffix_of
+from scalable_fa.data.addresses import shown
+from scalable_fa.data.output.publication import FILE_FORMATS, OutputExistsError, PathLike, suffix_of
 from scalable_fa.engine.system.files import naming_failures, replacing
-from scalable_fa.models.results.overview import overview
 from scalable_fa.plot.arguments import check_model
 from scalable_fa.plot.canvas import require
 from scalable_fa.plot.text import shorten
@@ -81,7 +79,7 @@ def _render(model: Any, X: Any, sample_weight: Any, title: str | None) -> str:
         title=title or NAMES.get(kind, kind),
         kind=kind,
         version=metadata.version("scalable-fa"),
-        overview={name: shorten(text, LONGEST) for name, text in overview(model).items()},
+        key_facts={name: shorten(text, LONGEST) for name, text in model._key_facts().items()},
         warnings=model.warnings_,
         sections={name: items for name, items in sections(model, X, sample_weight).items() if items},
     )

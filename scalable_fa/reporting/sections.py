@@ -7,7 +7,7 @@ from functools import partial, singledispatch
 from typing import Any
 
 from scalable_fa import plot
-from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.pairs import FIELD_NAMES
 from scalable_fa.models.core.estimator import fields_of
@@ -15,8 +15,8 @@ from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.mixins.assess import assessment_or_reason
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.paired.estimators import Paired
-from scalable_fa.models.results.description import Sheet
-from scalable_fa.models.results.sheets import fit_sheet
+from scalable_fa.models.results.tables import fit_table
+from scalable_fa.models.results.text_table import TextTable
 from scalable_fa.plot.errors import independent_samples
 from scalable_fa.reporting import figures, inputs, results
 
@@ -27,8 +27,8 @@ def sections(model: Any, X: Any, sample_weight: Any) -> Sections:
     """The results, which depend on the kind of model, and then the sections that every model has."""
     fields = fields_of(model)
     named = dict(zip(FIELD_NAMES if len(fields) > 1 else [""], fields, strict=True))
-    gaps: list[Sheet] = []
-    data: list[Sheet] = []
+    gaps: list[TextTable] = []
+    data: list[TextTable] = []
     for name, field in named.items():
         gaps += _of_field(name, [*inputs.coverage(field), *inputs.validation(field)])
         data += _of_field(name, inputs.data(field.layout_, field.mean_))
@@ -40,7 +40,7 @@ def sections(model: Any, X: Any, sample_weight: Any) -> Sections:
     }
 
 
-def _of_field(name: str, tables: list[Sheet]) -> list[Sheet]:
+def _of_field(name: str, tables: list[TextTable]) -> list[TextTable]:
     return [replace(table, title=f"{name}. {table.title}") for table in tables] if name else tables
 
 
@@ -53,7 +53,7 @@ def _has_maps(layout: Layout) -> bool:
 def _results(model: Any, X: Any, sample_weight: Any) -> Sections:
     """The results of a model with one list of components. Other kinds of model register their own below."""
     if X is not None:
-        X, sample_weight = parted_from_weights(X, sample_weight, model.layout_)
+        X, sample_weight = split_off_weights(X, sample_weight, model.layout_)
     assessment = None
     if isinstance(model, FactorAnalysis):  # whose summary, if it has one, spares a pass
         assessment = assessment_or_reason(model, X if model.summary_ is None else None, sample_weight)
@@ -62,7 +62,7 @@ def _results(model: Any, X: Any, sample_weight: Any) -> Sections:
     return {
         "Components": [figures.spectrum(model, n_effective, assessment), *results.components(model, n_effective)],
         "Patterns": [*figures.patterns(model), *listed],
-        "Fit": [] if assessment is None else [replace(fit_sheet(assessment), title="How well the factors fit.")],
+        "Fit": [] if assessment is None else [replace(fit_table(assessment), title="How well the factors fit.")],
         "Scores": figures.scores(model, X),
     }
 
@@ -70,7 +70,7 @@ def _results(model: Any, X: Any, sample_weight: Any) -> Sections:
 @_results.register(MixtureOfFactorAnalyzers)
 def _clusters(model: Any, X: Any, sample_weight: Any) -> Sections:
     if X is not None:
-        X, _ = parted_from_weights(X, sample_weight, model.layout_)
+        X, _ = split_off_weights(X, sample_weight, model.layout_)
     means = [] if _has_maps(model.layout_) else [results.cluster_means(model)]
     return {
         "Clusters": [results.clusters(model)],
@@ -81,7 +81,7 @@ def _clusters(model: Any, X: Any, sample_weight: Any) -> Sections:
 
 @_results.register(Paired)
 def _modes(model: Any, X: Any, sample_weight: Any) -> Sections:
-    spectrum = "canonical correlation" if model.is_whitened else "share of the squared covariance (SCF)"
+    spectrum = "canonical correlation" if model._is_whitened else "share of the squared covariance (SCF)"
     return {
         "Modes": [figures.picture(f"Each mode's {spectrum}.", partial(plot.scree, model)), results.modes(model)],
         "Patterns": figures.paired_patterns(model),

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
-from scalable_fa.models.results.description import Sheet
+from scalable_fa.models.results.text_table import TextTable
 from scalable_fa.plot.text import shorten
 
 MOST_ROWS = 60
@@ -14,7 +14,7 @@ MOST_COLUMNS = 10
 LONGEST = 300  # characters in a cell
 
 
-def shortened(table: Sheet, rows: str, columns: str = "components") -> Sheet:
+def shortened(table: TextTable, rows: str, columns: str = "components") -> TextTable:
     """A table's first rows and first numbered columns. Its title tells what was cut, as `rows` and `columns`."""
     numbered = [name for name in table.cells.columns if isinstance(name, int)]
     cells = table.cells.iloc[:MOST_ROWS].drop(columns=numbered[MOST_COLUMNS:])

@@ -26,8 +26,8 @@ from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.solvers.first_pass.by_columns import InnerProducts, over_columns, scaled_products, widened
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Covariance, SnapshotMethod
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import FLOAT, krylov_width
-from scalable_fa.solvers.plan.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.spectrum.krylov import Krylov

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.special
 
+from scalable_fa.algebra.latent.em import Climb
 from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.moments.scatter import Gram, well_conditioned
 from scalable_fa.algebra.notes import Note
@@ -14,12 +15,11 @@ from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.statistics.dimension import Likelihood, factor_dof, ledermann_bound, loading_parameters
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import require_integer
-from scalable_fa.solvers.em.driver import Climb
 from scalable_fa.solvers.em.fit import solution_of
 from scalable_fa.solvers.em.one_cluster import GaussianEM, bayesian_route
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Covariance, RandomSketch
-from scalable_fa.solvers.plan.passes import Passes, require_passes
+from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Solution, Stopping
 from scalable_fa.solvers.profile import fit_profile
@@ -43,7 +43,7 @@ class FactorProblem(SizedProblem):
         return False
 
     def routes(self, shape: Shape) -> list[Route]:
-        if self.climbing.insists_on_bayes:
+        if self.em_settings.insists_on_bayes:
             return [bayesian_route(self, self.solver, shape)]
         if self.solver == "em":
             count = require_integer(self.n_components, 'of solver="em"')
@@ -62,12 +62,12 @@ class FactorProblem(SizedProblem):
             first.moments.refuse_gaps('solver="profile"', first.features.present)
         scaling = first.features.correlation()
         routed_to_em = passes is not None and passes.route.solver == "em"
-        if first.features.gaps or routed_to_em or self.climbing.insists_on_bayes:
+        if first.features.gaps or routed_to_em or self.em_settings.insists_on_bayes:
             return self._by_em(first, require_passes(passes), scaling)
         return self._by_profile(first, scaling)
 
     def _by_em(self, first: FirstPass, passes: Passes, scaling: Scaling) -> Solution[Factors]:
-        em = GaussianEM(first, passes, scaling, "shared", self.floor, self.stopping, self.climbing)
+        em = GaussianEM(first, passes, scaling, "shared", self.floor, self.stopping, self.em_settings)
         if first.features.gaps or not first.moments.is_exact:
             return em.solve(self.n_components, min(first.moments.size - 2, ledermann_bound(len(scaling.columns))))
         if self.n_components in ("bic", "minka"):
@@ -99,7 +99,7 @@ class FactorProblem(SizedProblem):
 
     def _profile(self, correlation: Array, count: int) -> Climb:
         tol = self.stopping.tolerance(1e-9)
-        return fit_profile(correlation, count, self.floor, tol, self.stopping.max_iter, self.climbing.n_init)
+        return fit_profile(correlation, count, self.floor, tol, self.stopping.max_iter, self.em_settings.n_init)
 
     def _least_bic(self, correlation: Array, most: int, weight: float) -> Climb:
         climbs = []

@@ -16,9 +16,9 @@ from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.solvers.factor import FactorProblem
 from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.picard import Descent, Picard, best_of_starts
 from scalable_fa.solvers.plan.costs import projecting_needs, sweep_needs
-from scalable_fa.solvers.plan.passes import Passes, require_passes
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
@@ -146,7 +146,7 @@ class ICAProblem(Problem):
         """Read the input once. Gives the descent on its whitened rows, and a way to a sample of them."""
         rows, width = passes.shape
         count = len(white.whitening)
-        project = partial(_whitened, Projection(white.scaling, white.whitening, single=in_float32))
+        project = partial(_whitened, Projection(white.scaling, white.whitening, float32=in_float32))
         needs = projecting_needs(width, count)
         usable = first.moments.size / rows  # rows that are left out must not count against the sample
         chosen = choose_rows(rows, int(np.ceil((self.max_samples or WARM_ROWS) / usable)), passes.seeded(2))

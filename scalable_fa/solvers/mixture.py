@@ -19,13 +19,13 @@ from scalable_fa.engine.budget import BASELINE
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.solvers.em.driver import in_memory, streamed
 from scalable_fa.solvers.em.fit import EMFit
-from scalable_fa.solvers.em.mixture_starts import Starts
+from scalable_fa.solvers.em.mixture_starts import MixtureStarts
 from scalable_fa.solvers.em.starts import unlinked_note
 from scalable_fa.solvers.first_pass.by_rows import Kernel
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Marginals
+from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.plan.costs import em_needs
-from scalable_fa.solvers.plan.passes import Passes, require_passes
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import EM_SWEEPS
@@ -45,17 +45,17 @@ class MixtureProblem(Problem):
     n_init: int
     floor: float
     labels: Array | None = None
-    given_covers_all: bool = False  # whether it is an error if the given model lacks a feature
+    initial_covers_all: bool = False  # whether it is an error if the given model lacks a feature
 
     @property
     def depends_on_scale(self) -> bool:
         return NOISE_MODELS[self.noise_model].same_for_features
 
     def routes(self, shape: Shape) -> list[Route]:
-        return [self._route(shape, gaps=False, bayesian=self.climbing.insists_on_bayes)]
+        return [self._route(shape, gaps=False, bayesian=self.em_settings.insists_on_bayes)]
 
     def gap_routes(self, shape: Shape, missing: str) -> list[Route]:
-        return [self._route(shape, gaps=True, bayesian=bool(self.climbing.bayesian))]
+        return [self._route(shape, gaps=True, bayesian=bool(self.em_settings.bayesian))]
 
     def _route(self, shape: Shape, gaps: bool, bayesian: bool) -> Route:
         rows, width = shape
@@ -73,7 +73,7 @@ class MixtureProblem(Problem):
         room = (Resources.find(local=True).memory - BASELINE) // (3 * SAMPLE_COPIES * 8 * shape[1])
         return min(shape[0], max(min(max(4000, 60 * each), room), 5 * each))
 
-    def rider(self, passes: Passes, lag: int = 1) -> Kernel:
+    def extra_kernel(self, passes: Passes, lag: int = 1) -> Kernel:
         size = self.sample_size(passes.shape)
         if self.labels is None:
             return partial(pick, choose_rows(passes.shape[0], size, passes.seeded(2)))
@@ -84,10 +84,14 @@ class MixtureProblem(Problem):
         features = first.features
         scaling = features.isotropic(features.varying) if self.depends_on_scale else features.correlation()
         count, notes = cut_to_rank(self.n_components, len(scaling.columns), first)
-        fit = EMFit(first, passes, scaling, self.noise_model, self.floor, self.stopping, self.climbing)
+        fit = EMFit(first, passes, scaling, self.noise_model, self.floor, self.stopping, self.em_settings)
         parameters = self.clusters * (count + 1)
         bayesian, checkpoint, thin_notes = fit.choose_prior(parameters)
-        if self.given_covers_all and self.climbing.given and not self.climbing.given.covers(scaling.columns).all():
+        if (
+            self.initial_covers_all
+            and self.em_settings.initial
+            and not self.em_settings.initial.covers(scaling.columns).all()
+        ):
             raise ValueError(
                 "init was fitted without some of this data's features, which were masked or constant there."
             )
@@ -98,12 +102,12 @@ class MixtureProblem(Problem):
         whole = len(rows) == first.moments.size
         self._check_distinct(select_columns(sample.values[usable], scaling.columns), whole)
         threads = passes.blocks.schedule.threads
-        starts = Starts(rows, whole, self.clusters, count, self.noise_model, self.floor, threads, bayesian)
+        starts = MixtureStarts(rows, whole, self.clusters, count, self.noise_model, self.floor, threads, bayesian)
 
         def start() -> Factors:
             if self.labels is not None:
                 return starts.given(self.labels[sample.index[usable]], self.n_init, passes.seeded(3))
-            if (given := self.climbing.given) is not None:
+            if (given := self.em_settings.initial) is not None:
                 return given.rescaled(scaling, self.noise_model, self.floor).padded(count, passes.seeded(3))
             return starts.best(self.n_init, passes.seeded(3))
 
@@ -124,7 +128,7 @@ class MixtureProblem(Problem):
         rows = passes.shape[0]
         size = self.sample_size(passes.shape)
         if self.labels is not None or 2 * first.moments.size >= rows or size == rows:
-            return in_order(first.ridden)
+            return in_order(first.extra_statistic)
         return draw_usable(first, passes, scaling, size)
 
     def _check_distinct(self, rows: Array, whole: bool) -> None:

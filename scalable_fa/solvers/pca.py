@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from scalable_fa.algebra.latent.bayes import without_faded
+from scalable_fa.algebra.latent.bayes import prune_factors
 from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.moments.scatter import Gram
 from scalable_fa.algebra.notes import Note
@@ -20,7 +20,7 @@ from scalable_fa.solvers.components import Components, require_integer
 from scalable_fa.solvers.em.one_cluster import GaussianEM, bayesian_route
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import TSQR, Covariance, RandomSketch, SnapshotMethod
-from scalable_fa.solvers.plan.passes import Passes, require_passes
+from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.plan.route import Form, Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import em_route, for_anomalies, power_route, spectral_forms, spectral_route
@@ -74,7 +74,7 @@ class PCAProblem(SizedProblem):
             tsqr = for_anomalies(tsqr, passes.shape, first.treatment.design)
             if passes.fits(tsqr):
                 passes.reroute(tsqr)
-                first = replace(FirstPass.of_rows(passes, first.treatment), ridden=first.ridden)
+                first = replace(FirstPass.of_rows(passes, first.treatment), extra_statistic=first.extra_statistic)
                 found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
         of_summary = Covariance if isinstance(first.moments.scatter, Gram) else TSQR
         solver = of_summary.solver if passes is None else passes.route.solver
@@ -104,7 +104,7 @@ class PCAProblem(SizedProblem):
 
 def _faded_notes(model: Factors) -> tuple[Note, ...]:
     """A note if the prior has switched off some components, whose axes then mean nothing."""
-    kept = without_faded(model)[1]
+    kept = prune_factors(model)[1]
     count = model.loadings.shape[2]
     text = (
         f"The observed values support only {kept} of the {count} components. The others have the noise's "
@@ -123,7 +123,7 @@ class PPCAProblem(SizedProblem):
         return width - 1  # the noise needs a direction of its own
 
     def routes(self, shape: Shape) -> list[Route]:
-        if self.climbing.insists_on_bayes:
+        if self.em_settings.insists_on_bayes:
             return [bayesian_route(self, self.solver, shape)]
         if self.solver == "em":
             return [em_route(RandomSketch, shape, require_integer(self.n_components, 'of solver="em"'))]
@@ -139,14 +139,14 @@ class PPCAProblem(SizedProblem):
         scaling = first.features.isotropic()
         if self.solver == "closed_form":
             first.moments.refuse_gaps('solver="closed_form"', scaling.columns)
-        if self.solver == "em" or first.features.gaps or self.climbing.insists_on_bayes:
+        if self.solver == "em" or first.features.gaps or self.em_settings.insists_on_bayes:
             return _by_em(self, first, passes, scaling, self.n_components)
         found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
         spectrum = found.spectrum
         nothing_left = not spectrum.rest and self.count is None
         if nothing_left or len(spectrum.values) == len(scaling.columns):  # the last component must serve as the noise
             spectrum = spectrum.leading(max(1, len(spectrum.values) - 1))
-        model = Factors.single(*spectrum.isotropic())
+        model = Factors.one_cluster(*spectrum.isotropic())
         solver = "closed_form" if passes is None else self._name(type(passes.route.form))
         history = np.array([_greatest_likelihood(spectrum)])
         return Solution(model, scaling, first, solver, found.iterations, found.converged, found.notes, history)
@@ -168,7 +168,7 @@ def _by_em(
     variance = first.variance(scaling)
     floor = max(NOISE_FLOOR * float(np.median(variance[variance > 0])), 1e-15)
     most = min(first.moments.size - 2, len(scaling.columns) - 1)
-    em = GaussianEM(first, require_passes(passes), scaling, "isotropic", floor, problem.stopping, problem.climbing)
+    em = GaussianEM(first, require_passes(passes), scaling, "isotropic", floor, problem.stopping, problem.em_settings)
     solution = em.solve(wanted, most)
     model = solution.parameters
     if model.noise[0, 0] >= 2 * floor:

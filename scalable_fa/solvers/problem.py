@@ -17,8 +17,8 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import Components, integer_or_none
 from scalable_fa.solvers.first_pass.by_rows import Kernel
 from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import sample_rows
-from scalable_fa.solvers.plan.passes import Passes
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.routes import gap_routes
 from scalable_fa.solvers.samples import choose_runs, pick
@@ -39,7 +39,7 @@ class Stopping:
 
 
 @dataclass(frozen=True)
-class Given:
+class InitialModel:
     """A fitted model to start from, over all of the data's features.
 
     The means of `model` are in input units. Its loadings and noise are those of x * `weights` / `scale`.
@@ -67,12 +67,12 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Climbing:
+class EMSettings:
     """The user's say in EM: whether it is `bayesian`, how many starts it tries, and a model to start from."""
 
     bayesian: bool | str = "auto"
     n_init: int | None = None
-    given: Given | None = None
+    initial: InitialModel | None = None
 
     @property
     def insists_on_bayes(self) -> bool:
@@ -135,7 +135,7 @@ class Problem:
 
     n_components: Components
     stopping: Stopping
-    climbing: Climbing = field(default=Climbing(), kw_only=True)
+    em_settings: EMSettings = field(default=EMSettings(), kw_only=True)
 
     @property
     def count(self) -> int | None:
@@ -159,14 +159,14 @@ class Problem:
         """The routes that the fit may change to if the first pass finds gaps."""
         if not self.count or missing != "marginalize":
             return []
-        return gap_routes(shape, self.count, bayesian=bool(self.climbing.bayesian))
+        return gap_routes(shape, self.count, bayesian=bool(self.em_settings.bayesian))
 
     def solver_name(self, route: Route) -> str:
         """What `solver_` will be on a route."""
         return route.solver
 
-    def rider(self, passes: Passes, lag: int = 1) -> Kernel | None:
-        """A kernel that picks rows during the first pass, which arrive as `FirstPass.ridden`.
+    def extra_kernel(self, passes: Passes, lag: int = 1) -> Kernel | None:
+        """A kernel that picks rows during the first pass, which arrive as `FirstPass.extra_statistic`.
 
         A rule for the size gets runs of rows that are `lag` apart, to tell whether they are independent.
         """

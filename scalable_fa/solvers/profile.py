@@ -86,7 +86,7 @@ class _Profile:
     def model(self, noise: Array) -> Factors:
         """The model with this noise and the best loadings for it."""
         excess, vectors = self.pairs(noise)
-        return Factors.single(vectors.T * np.sqrt(excess) * np.sqrt(noise)[:, None], noise)
+        return Factors.one_cluster(vectors.T * np.sqrt(excess) * np.sqrt(noise)[:, None], noise)
 
 
 def fit_profile(

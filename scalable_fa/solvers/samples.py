@@ -11,7 +11,7 @@ from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Marginals
-from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.passes import Passes
 
 RUN_LENGTH = 16
 

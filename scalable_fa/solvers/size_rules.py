@@ -8,7 +8,7 @@ from typing import Any
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.solvers.em.saturated import MOST_FEATURES, UNSETTLED, as_complete, saturated
 from scalable_fa.solvers.first_pass.findings import FirstPass
-from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import saturated_route

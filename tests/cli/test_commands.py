@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import scalable_fa as sfa
 from scalable_fa.cli import app
 from scalable_fa.cli.flags import Settings
-from scalable_fa.models.registry import MODELS
+from scalable_fa.models.registry import BY_FLAG
 from tests.planted import hide, linear, stored
 
 X = linear()
@@ -31,11 +31,11 @@ def run(line, code=0):
     return result
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name, entry in BY_FLAG.items() if entry.n_fields == 1])
 def test_fit_transform_info_plan(name):
     run(f"fit x.zarr --model {name} -k 3 --standardize -o model.zarr")
     run("transform model.zarr x.zarr -o scores.zarr")
-    expected = MODELS[name](n_components=3, standardize=True).fit(X)
+    expected = BY_FLAG[name].load_class()(n_components=3, standardize=True).fit(X)
     assert_allclose(xr.open_zarr("scores.zarr").scores, expected.transform(X), atol=1e-6)
     assert "600 samples" in run("info model.zarr").stdout
     assert json.loads(run("info model.zarr --json").stdout)["n_components"] == 3
@@ -43,7 +43,9 @@ def test_fit_transform_info_plan(name):
 
 
 def test_every_parameter_has_a_flag():
-    assert {name for kind in MODELS.values() for name in kind().get_params()} <= set(Settings.__dataclass_fields__)
+    assert {name for entry in BY_FLAG.values() for name in entry.load_class()().get_params()} <= set(
+        Settings.__dataclass_fields__
+    )
 
 
 def test_impute_score_predict_remove():

@@ -166,7 +166,7 @@ def test_saving_and_datasets(kind, tmp_path):
     model.save(tmp_path / "model.zarr")
     loaded = sfa.load(tmp_path / "model.zarr")
     dataset = model.to_dataset()
-    assert type(loaded) is type(model) and loaded.fitted_attributes().keys() == model.fitted_attributes().keys()
+    assert type(loaded) is type(model) and loaded._fitted_attributes().keys() == model._fitted_attributes().keys()
     xr.testing.assert_identical(loaded.to_dataset(), dataset)
     xr.testing.assert_identical(pickle.loads(pickle.dumps(loaded)).transform(Y=AIR), model.transform(SEA, AIR)[1])
     assert_allclose(clone(loaded).fit(SEA, AIR).singular_values_, dataset.singular_values)

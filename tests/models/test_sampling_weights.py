@@ -52,7 +52,7 @@ def test_any_scale_gives_the_fit_of_the_effective_size(data, model, gaps):
     for scale in (1e-6, 1e4):
         found = clone(model).set_params(weighting="sampling").fit(X, sample_weight=scale * weights)
         assert_allclose(found.n_samples_, frequencies.sum())
-        assert_allclose(found.unit_loadings()[0], expected.unit_loadings()[0], atol=2e-4)
+        assert_allclose(found._unit_loadings()[0], expected._unit_loadings()[0], atol=2e-4)
         if hasattr(model, "bic"):
             assert_allclose(found.bic(X, scale * weights), expected.bic(X, frequencies), rtol=1e-5)
 

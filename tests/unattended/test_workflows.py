@@ -1,4 +1,5 @@
 import configparser
+import re
 import runpy
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 
+import scalable_fa as sfa
 from tests.unattended.helpers import ocean, planted, stored
 
 WORKFLOWS = Path(__file__).resolve().parents[2] / "workflows"
@@ -95,3 +97,13 @@ def test_artefact_removal_takes_out_the_blinks():
     xr.Dataset(recorded).to_zarr("in.zarr", consolidated=False)
     assert run("remove_artefacts.py", "in.zarr", "eeg", "eog", "cleaned.zarr") == 0
     assert (xr.open_zarr("cleaned.zarr").eeg.values - brain).std(axis=0).max() < 0.1 * brain.std()
+
+
+@pytest.mark.parametrize("script", sorted(WORKFLOWS.glob("*.py")), ids=lambda path: path.name)
+def test_workflows_use_only_documented_names(script):
+    text = script.read_text()
+    assert re.findall(r".*\bscalable_fa\b.*", text) == ["import scalable_fa as sfa"]
+    reference = (WORKFLOWS.parent / "docs" / "reference.md").read_text()
+    for name in re.findall(r"\bsfa\.(\w+)", text):
+        assert name in sfa.__all__
+        assert f"`{name}" in reference

@@ -61,7 +61,7 @@ def maximize(expectations: Expectations, model: Factors, noise_model: str, floor
     return changed
 
 
-def without_faded(model: Factors) -> tuple[Factors, int]:
+def prune_factors(model: Factors) -> tuple[Factors, int]:
     """One cluster's model with the directions that the prior has pruned at exactly zero, and the number of the others.
 
     What is left of them when the iteration stops would give Bartlett scores of any size.

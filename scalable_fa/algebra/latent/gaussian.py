@@ -77,7 +77,7 @@ class Factors(Storable):
     uncertainty: Uncertainty | None = None
 
     @classmethod
-    def single(cls, loadings: Array, noise: Array | float) -> Factors:
+    def one_cluster(cls, loadings: Array, noise: Array | float) -> Factors:
         """The model of one cluster with mean zero, from loadings (D, L) and one noise variance or D of them."""
         width = len(loadings)
         return cls(np.ones(1), np.zeros((1, width)), loadings[None], np.broadcast_to(noise, (1, width)).copy())

@@ -137,13 +137,13 @@ class Inference:
 class Projection:
     """A linear map from rows to scores: `matrix` (L, D) times each complete row, once centred and scaled.
 
-    Rows with gaps go to `otherwise`, or are NaN. With `single`, a float32 panel is multiplied in float32.
+    Rows with gaps go to `otherwise`, or are NaN. With `float32`, a float32 panel is multiplied in float32.
     """
 
     scaling: Scaling
     matrix: Array
     otherwise: Callable[[Panel], Array] | None = None
-    single: bool = False
+    float32: bool = False
 
     @cached_property
     def _thin(self) -> dict[np.dtype, Thin]:
@@ -152,7 +152,7 @@ class Projection:
     def __call__(self, panel: AnyPanel) -> Array:
         scaling = self.scaling
         stored = panel.dtype if isinstance(panel, Compact) else panel.values.dtype
-        dtype = stored if self.single else np.dtype(np.float64)
+        dtype = stored if self.float32 else np.dtype(np.float64)
         if dtype not in self._thin:
             self._thin[dtype] = Thin(scaling, np.ascontiguousarray((self.matrix * scaling.gain).T, dtype))
         thin = self._thin[dtype]

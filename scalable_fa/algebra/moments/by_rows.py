@@ -33,18 +33,11 @@ class Survey:
     `scatter` is the class of the scatter matrix, if any; a `Sketch` is against `probe`. `float32` allows such products.
     """
 
-    scatter: type[Gram | Root | Sketch] | str | None
+    scatter: type[Gram | Root | Sketch] | None
     missing: str = "marginalize"
     masked: Array | None = None
     probe: Array | None = None
     float32: bool = False
-
-    # BEGIN interim
-    def __post_init__(self) -> None:
-        if self.scatter == "gram":
-            object.__setattr__(self, "scatter", Gram)
-
-    # END interim
 
     def __call__(self, panel: AnyPanel) -> Moments:
         panel = panel.weighted()

@@ -13,7 +13,7 @@ LEAST_ROWS = 2
 FEATURES_COMPARED = 256
 
 
-def too_few(counts: Array, weight: float, parameters: int) -> Array:
+def _too_few(counts: Array, weight: float, parameters: int) -> Array:
     """Whether features with gaps, seen in `counts` of `weight` rows, have too few values for so many `parameters`.
 
     A small data set with the odd gap is small, and not thin.
@@ -23,13 +23,13 @@ def too_few(counts: Array, weight: float, parameters: int) -> Array:
 
 def is_thin(counts: Array, total: float, parameters: int) -> Array:
     """Whether features that are seen in `counts` of `total` rows have gaps, and too few values for their parameters."""
-    return (counts < total * (1 - 1e-9)) & too_few(counts, total, parameters)
+    return (counts < total * (1 - 1e-9)) & _too_few(counts, total, parameters)
 
 
 def thin_features(moments: Moments, columns: Array, parameters: int) -> Array:
     """Those of `columns` that gaps leave with too few values. Small weights do not make a row count for less."""
     by_rows = is_thin(moments.size - moments.holes[columns], moments.size, parameters)
-    return columns[by_rows & too_few(moments.count[columns], moments.weight, parameters)]
+    return columns[by_rows & _too_few(moments.count[columns], moments.weight, parameters)]
 
 
 def is_patchy(observed: Array) -> bool:

@@ -48,12 +48,6 @@ class Moments(Storable):
         zeros = np.zeros(len(seen))
         return cls(0, 0.0, seen, zeros, zeros, zeros, zeros, None, whole)
 
-    # BEGIN interim
-    @property
-    def form(self) -> str | None:
-        return "gram" if isinstance(self.scatter, Gram) else None
-
-    # END interim
     @property
     def is_exact(self) -> bool:
         """Whether the scatter holds the whole covariance."""

@@ -15,7 +15,6 @@ from scalable_fa.data.addresses import shown
 from scalable_fa.data.cf.conventions import check_variables, choose_variables, is_position, is_time, time_dimensions
 from scalable_fa.data.cf.dates import with_common_dates, with_date_labels
 from scalable_fa.data.cf.variables import is_scalar_label, measurements
-from scalable_fa.data.earlier_identity import SCORES_OF_UPDATE, common_score_variables, scores_with_units
 from scalable_fa.data.files.concatenation import (
     Files,
     concatenate,
@@ -27,6 +26,7 @@ from scalable_fa.data.files.concatenation import (
 from scalable_fa.data.formats.datasets import SAMPLES
 from scalable_fa.data.formats.npy import Stacked
 from scalable_fa.data.formats.source import Source, lazily
+from scalable_fa.data.migrations import SCORES_OF_UPDATE, common_score_variables, scores_with_units
 
 
 def join_arrays(opened: dict[str, Any]) -> Source | da.Array:

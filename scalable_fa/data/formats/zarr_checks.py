@@ -7,7 +7,6 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import dask
 import numpy as np
 import zarr
 from zarr.abc.store import RangeByteRequest, SuffixByteRequest
@@ -15,6 +14,7 @@ from zarr.buffer import default_buffer_prototype
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
+from scalable_fa.engine.system.settings import setting
 
 BLOSC_HEADER = 16  # bytes, of which the last four give the whole length
 ABSENT = (
@@ -87,7 +87,7 @@ class CheckedStore(zarr.storage.WrapperStore):
         found = await super().get(key, prototype, byte_range)
         if found is None:
             await self.check_visible()
-            if self.warns_of_absence and not dask.config.get("scalable_fa.allow_absent_chunks", False):
+            if self.warns_of_absence and not setting("allow_absent_chunks"):
                 warnings.warn(ABSENT.format(place=self.place), stacklevel=1)
         elif byte_range is None:
             self.check(found.as_numpy_array())

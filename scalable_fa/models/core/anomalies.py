@@ -13,8 +13,8 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Table
 from scalable_fa.data.time.seasons import HARMONIC, ONE_GROUP, Scheme
 from scalable_fa.data.time.times import Period, written_time
-from scalable_fa.solvers.passes import FirstPass
-from scalable_fa.solvers.rank import is_integer
+from scalable_fa.solvers.components import is_integer
+from scalable_fa.solvers.first_pass.findings import FirstPass
 
 MOST_DEGREE = 6  # beyond it, powers of time are too alike for their normal equations
 NOTHING_REMOVED = dict.fromkeys(("anomalies_", "climatology_", "trend_"))

@@ -13,8 +13,8 @@ import numpy as np
 from scalable_fa.algebra.rotation.methods import ROTATIONS
 from scalable_fa.algebra.statistics.dimension import RULES
 from scalable_fa.engine.budget.sizes import MOST_FITS
-from scalable_fa.solvers.problem import Climbing
-from scalable_fa.solvers.rank import is_integer
+from scalable_fa.solvers.components import is_integer
+from scalable_fa.solvers.problem import EMSettings
 
 POLICIES = ("marginalize", "drop_rows", "drop_features", "mean", "raise")
 WEIGHTINGS = ("frequency", "sampling")
@@ -84,9 +84,9 @@ def generator_of(random_state: Any) -> np.random.Generator:
     return np.random.default_rng(random_state)
 
 
-def climbing_of(bayesian: Any, n_init: Any = None) -> Climbing:
+def em_settings_of(bayesian: Any, n_init: Any = None) -> EMSettings:
     """Check the parameters that steer EM."""
     check_choice("bayesian", bayesian, ("auto", True, False))
     if n_init is not None:
         check_count("n_init", n_init, MOST_FITS)
-    return Climbing(bayesian, n_init)
+    return EMSettings(bayesian, n_init)

@@ -17,12 +17,12 @@ from scalable_fa.data.output.publication import PathLike
 from scalable_fa.models.core import anomalies, checks
 from scalable_fa.models.core.docstrings import with_shared_text
 from scalable_fa.models.core.fit import Fitted, Outcome, Posed, Saving, as_warnings
-from scalable_fa.models.results import quantities, sheets
-from scalable_fa.models.results.description import Description, Sheet
+from scalable_fa.models.results import quantities, tables
+from scalable_fa.models.results.text_table import SummaryText, TextTable
 from scalable_fa.models.storage import stores
 from scalable_fa.models.storage.identity import open_checkpoint
 from scalable_fa.models.storage.migrations import Stored
-from scalable_fa.solvers.rank import Components
+from scalable_fa.solvers.components import Components
 
 
 def fields_of(model: Estimator) -> tuple[Any, ...]:
@@ -125,7 +125,7 @@ class Estimator(TransformerMixin, BaseEstimator, ABC):
 
     # Results
 
-    def summary(self, *, cutoff: float = 0.1) -> Description:
+    def summary(self, *, cutoff: float = 0.1) -> SummaryText:
         """Describe the fitted model, as `scalable-fa info` does.
 
         Parameters
@@ -139,10 +139,14 @@ class Estimator(TransformerMixin, BaseEstimator, ABC):
             A notebook shows it as tables.
         """
         self._require_fit()
-        return sheets.described(self, self._sheets(), cutoff)
+        return tables.summary_text(self, self._tables(), cutoff)
 
-    def _sheets(self) -> list[Sheet]:
-        """The tables that follow the overview."""
+    @abstractmethod
+    def _key_facts(self) -> dict[str, str]:
+        """The named lines at the head of `summary` and of the report."""
+
+    def _tables(self) -> list[TextTable]:
+        """The tables that follow the key facts."""
         return []
 
     def _component_label(self, component: int) -> str:
@@ -203,38 +207,7 @@ class Estimator(TransformerMixin, BaseEstimator, ABC):
         return tags
 
     def _repr_html_inner(self) -> str:
-        return sheets.described(self, [], 0)._repr_html_() if self.is_fitted else super()._repr_html_inner()
+        return tables.summary_text(self, [], 0)._repr_html_() if self.is_fitted else super()._repr_html_inner()
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
-
-    # BEGIN old names, until their callers have moved
-    def __getattr__(self, name: str) -> Any:
-        new = "_checked_problem" if name == "problem" else f"_{name}"
-        return object.__getattribute__(self, new if name in OLD_NAMES else name)
-
-
-OLD_NAMES = {
-    "canonical_factors",
-    "component_noun",
-    "component_patterns",
-    "first_pass_of",
-    "fitted_attributes",
-    "is_whitened",
-    "match_input",
-    "match_weighted",
-    "reduce_imputed",
-    "require_fit",
-    "score_deviations",
-    "standardized_loadings",
-    "summarize_batch",
-    "summary_form",
-    "training_likelihood",
-    "unit_loadings",
-    "unit_powers",
-    "with_fields",
-    "problem",
-    "treatment",
-    "pose",
-}
-# END old names

@@ -12,10 +12,11 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.rows.panel import BadValueError
-from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import Summary
@@ -30,11 +31,12 @@ from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.models.core import anomalies
 from scalable_fa.models.core.checks import check_limit, generator_of
-from scalable_fa.solvers.first_pass.by_rows import Folds, Treatment, survey
+from scalable_fa.solvers.first_pass.by_rows import Folds, survey
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.choice import Setting, choose
-from scalable_fa.solvers.plan.routes import Route, Shape, for_anomalies, for_mean_filling
+from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
+from scalable_fa.solvers.routes import for_anomalies, for_mean_filling
 
 Fitted: TypeAlias = dict[str, Any]  # fitted attributes by name
 Saving: TypeAlias = AbstractContextManager[Checkpoint]  # a checkpoint that is not open yet
@@ -59,7 +61,7 @@ class Input:
     @classmethod
     def open(cls, data: Any, dim: Dims, sample_weight: Any) -> Input:
         """Open data to fit. `sample_weight` may name one of its columns."""
-        data, sample_weight = parted_from_weights(data, sample_weight)
+        data, sample_weight = split_off_weights(data, sample_weight)
         return cls.of(open_table(data, dim), sample_weight)
 
     @property

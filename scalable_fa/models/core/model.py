@@ -14,10 +14,11 @@ import xarray as xr
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 
 from scalable_fa.algebra.latent.inference import weighted_total
+from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publication import PathLike
@@ -30,14 +31,13 @@ from scalable_fa.models.core import anomalies, checks, fit, rowwise
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.core.fit import Fitted, Input, Outcome, Posed, Saving
 from scalable_fa.models.core.memo import remembered
-from scalable_fa.models.results import quantities
+from scalable_fa.models.results import quantities, tables
 from scalable_fa.models.storage import stores
 from scalable_fa.models.storage.migrations import Stored
-from scalable_fa.solvers.first_pass.by_rows import Treatment
-from scalable_fa.solvers.passes import FirstPass
+from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.plan.costs import map_needs
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
-from scalable_fa.solvers.rank import serial_notes
+from scalable_fa.solvers.spectrum.rank import serial_notes
 
 RowFunction = Callable[[Panel], Array]
 
@@ -111,7 +111,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         with data.passes(posed.routes, self.random_state, saving, gaps_possible=gaps_possible) as passes:
             store_notes = data.notes()
             problem = self._with_start(posed.problem, data.table, posed.start_from)
-            first = FirstPass.of_rows(passes, treatment, problem.rider(passes, treatment.lag))
+            first = FirstPass.of_rows(passes, treatment, problem.extra_kernel(passes, treatment.lag))
             fitted, notes = self._results(problem, problem.solve(first, passes), layout, posed.period)
         return Outcome(fitted, [*store_notes, *notes], layout, passes.count)
 
@@ -176,9 +176,9 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
 
     def _serial_notes(self, first: FirstPass) -> tuple[Note, ...]:
         """A note if a rule chose the size, and the rows that were picked to check on it are not independent."""
-        if not isinstance(self.n_components, str) or first.ridden is None:
+        if not isinstance(self.n_components, str) or first.extra_statistic is None:
             return ()
-        return serial_notes(self._scores(None)(first.ridden), first.ridden.index, first.treatment.lag)
+        return serial_notes(self._scores(None)(first.extra_statistic), first.extra_statistic.index, first.treatment.lag)
 
     # The fitted state
 
@@ -230,7 +230,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
     def _match_weighted(self, X: Any, sample_weight: Any) -> tuple[Table, Any]:
         """`_match_input`, and the weights, which may be one of the columns."""
         self._require_fit()
-        X, weights = parted_from_weights(X, sample_weight, self.layout_)
+        X, weights = split_off_weights(X, sample_weight, self.layout_)
         return self._match_input(X), weights
 
     def fit_transform(
@@ -254,7 +254,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         array or DataArray of shape (n_samples, n_components)
             Labelled if `X` is, and lazy if it is.
         """
-        X, sample_weight = parted_from_weights(X, sample_weight)
+        X, sample_weight = split_off_weights(X, sample_weight)
         return self.fit(X, sample_weight=sample_weight, checkpoint=checkpoint).transform(X)
 
     def transform(self, X: Any, method: str | None = None) -> Any:
@@ -450,3 +450,6 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
     @property
     def _n_features_out(self) -> int:
         return self.n_components_
+
+    def _key_facts(self) -> dict[str, str]:
+        return tables.common_facts(self)

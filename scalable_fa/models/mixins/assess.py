@@ -15,6 +15,7 @@ import xarray as xr
 
 from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.latent.saturated import Normal, Saturated
+from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.statistics import fit_indices
 from scalable_fa.algebra.statistics.adequacy import Adequacy, adequacy_of, correlation_of, require_invertible
@@ -29,16 +30,11 @@ from scalable_fa.models.core.fit import Input, as_warnings, lacked_values, namin
 from scalable_fa.models.mixins.rotation import aim_of
 from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, withheld
 from scalable_fa.solvers.em.saturated import UNSETTLED, saturated
-from scalable_fa.solvers.first_pass.by_rows import Treatment
-from scalable_fa.solvers.passes import FirstPass, Passes, require_passes
-from scalable_fa.solvers.plan.routes import (
-    Route,
-    Shape,
-    for_mean_filling,
-    information_route,
-    saturated_route,
-    spectral_route,
-)
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import Covariance
+from scalable_fa.solvers.passes import Passes, require_passes
+from scalable_fa.solvers.plan.route import Route, Shape
+from scalable_fa.solvers.routes import for_mean_filling, information_route, saturated_route, spectral_route
 
 UNASKED_TO = 2000  # features
 UNASKED_GAPS_TO = 300
@@ -179,7 +175,7 @@ def _information(factors: Factors, first: FirstPass, passes: Passes | None) -> A
 
 
 def _covariance_route(model: Any, shape: Shape) -> Route:
-    return saturated_route(shape) if had_gaps(model) else spectral_route("moments", "gram", shape, 1)
+    return saturated_route(shape) if had_gaps(model) else spectral_route(Covariance, shape, 1)
 
 
 @contextmanager

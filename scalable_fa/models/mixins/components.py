@@ -21,10 +21,10 @@ from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.core.model import Model, RowFunction
 from scalable_fa.models.mixins import regress
-from scalable_fa.models.results import sheets
-from scalable_fa.models.results.description import Sheet
-from scalable_fa.models.results.quantities import QUANTITIES, rearranged
-from scalable_fa.solvers.rank import is_integer
+from scalable_fa.models.results import tables
+from scalable_fa.models.results.quantities import QUANTITIES, listed_by_component, rearranged
+from scalable_fa.models.results.text_table import TextTable
+from scalable_fa.solvers.components import is_integer
 
 
 class Decomposition(Model):
@@ -159,8 +159,15 @@ class Decomposition(Model):
             )
         return numbers.astype(int)
 
-    def _sheets(self) -> list[Sheet]:
-        return [sheets.components_sheet(self)]
+    def _key_facts(self) -> dict[str, str]:
+        return super()._key_facts() | {"variance explained": f"{self.explained_variance_ratio_.sum():.1%}"}
+
+    def _component_columns(self) -> dict[str, Array]:
+        """The values that tables list for each component, beside its share of the variance."""
+        return listed_by_component(self._fitted_attributes())
+
+    def _tables(self) -> list[TextTable]:
+        return [tables.components_table(self)]
 
     def _component_label(self, component: int) -> str:
         return f"{super()._component_label(component)} ({self.explained_variance_ratio_[component]:.1%})"

@@ -30,7 +30,7 @@ from scalable_fa.models.core.fit import naming_features
 from scalable_fa.models.core.model import Model, RowFunction
 from scalable_fa.models.core.rowwise import map_rows, reduce_rows, restoring
 from scalable_fa.solvers.plan.costs import filling_needs
-from scalable_fa.solvers.problem import Given, Problem
+from scalable_fa.solvers.problem import InitialModel, Problem
 
 
 class Density(Model):
@@ -178,17 +178,17 @@ class Generative(Density):
     def _with_start(self, problem: Problem, table: Table, start_from: Any) -> Problem:
         if start_from is None:
             return problem
-        given = start_from._as_given(table.layout)
+        given = start_from._as_initial_model(table.layout)
         clusters = self.get_params(deep=False).get("n_clusters", 1)
         if len(given.model.weights) != clusters:
             raise ValueError(f"start_from has {len(given.model.weights)} cluster(s), and this model {clusters}.")
-        return replace(problem, climbing=replace(problem.climbing, given=given))
+        return replace(problem, em_settings=replace(problem.em_settings, initial=given))
 
     def _start_parameters(self) -> list[Any]:
         """What a checkpoint knows this model by, when a fit starts from it. The order is a stored format."""
         return [self.components_, self.noise_variance_, self.mean_, self.scale_]
 
-    def _as_given(self, layout: Layout) -> Given:
+    def _as_initial_model(self, layout: Layout) -> InitialModel:
         """The model as a start for data with this layout."""
         order = match(layout, self.layout_, "the data")
         order = np.arange(layout.width) if order is None else order
@@ -198,7 +198,7 @@ class Generative(Density):
         noise = factors.noise[:, place] * (scaling.columns[place] == order)  # zero marks a feature that it lacks
         means = factors.means / scaling.gain + scaling.mean
         model = Factors(factors.weights, means[:, place], factors.loadings[:, place], noise)
-        return Given(model, self.scale_[order], self.feature_weights_[order])
+        return InitialModel(model, self.scale_[order], self.feature_weights_[order])
 
     def _imputation(self) -> Inference:
         """Inference that allows for the uncertainty of the loadings, where the fit measured it."""
@@ -295,3 +295,6 @@ class Generative(Density):
             return values
         taken = {dim for field in self.layout_.fields for dim in field.dims}
         return self.layout_.label(values, ("draw" if "sample" in taken else "sample",))
+
+    def _key_facts(self) -> dict[str, str]:
+        return super()._key_facts() | {"log-likelihood": f"{self.log_likelihood_:.6g} a row"}

@@ -19,7 +19,7 @@ from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.fit import lacked_values
 from scalable_fa.models.mixins.likelihood import Density
 from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, Digest, withheld
-from scalable_fa.solvers.passes import FirstPass
+from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.plan.costs import filling_needs
 
 TITLES = {

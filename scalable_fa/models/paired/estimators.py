@@ -13,7 +13,7 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.columns import parted_from_weights
+from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publication import PathLike
@@ -27,12 +27,12 @@ from scalable_fa.models.core.fit import Fitted, Input, Outcome, Posed, Saving
 from scalable_fa.models.paired import fit as paired_fitting
 from scalable_fa.models.paired import results as paired_results
 from scalable_fa.models.paired.field import PairedField
-from scalable_fa.models.results.description import Sheet
+from scalable_fa.models.results.text_table import TextTable
 from scalable_fa.models.storage import stores
 from scalable_fa.models.storage.migrations import Stored
-from scalable_fa.solvers.passes import FirstPass
+from scalable_fa.solvers.components import Components, is_integer
+from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.problem import Solution, Stopping
-from scalable_fa.solvers.rank import Components, is_integer
 from scalable_fa.solvers.two_fields.modes import Modes
 from scalable_fa.solvers.two_fields.problem import SOLVERS, CrossProblem
 
@@ -163,7 +163,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
             raise TypeError(f"{type(self).__name__} needs two fields, X and Y.")
         self._check_parameters()
         n_pcs = self._checked_pcs()
-        X, sample_weight = parted_from_weights(X, sample_weight)
+        X, sample_weight = split_off_weights(X, sample_weight)
         inputs = (X, as_input(Y))
         fields = self._unfitted_fields(inputs[0], n_pcs)
         opened = [open_table(data, field.dim) for data, field in zip(inputs, fields, strict=True)]
@@ -236,7 +236,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         -------
         pair of arrays or DataArrays of shape (n_samples, n_components)
         """
-        X, sample_weight = parted_from_weights(X, sample_weight)
+        X, sample_weight = split_off_weights(X, sample_weight)
         return self.fit(X, Y, sample_weight, checkpoint=checkpoint).transform(X, Y)
 
     def inverse_transform(self, X: Any = None, Y: Any = None) -> Any:
@@ -345,8 +345,11 @@ class Paired(Estimator, auto_wrap_output_keys=None):
 
     # Results
 
-    def _sheets(self) -> list[Sheet]:
-        return [Sheet("Modes", paired_results.by_mode(self).rename_axis(columns="mode"))]
+    def _key_facts(self) -> dict[str, str]:
+        return paired_results.key_facts(self)
+
+    def _tables(self) -> list[TextTable]:
+        return [TextTable("Modes", paired_results.by_mode(self).rename_axis(columns="mode"))]
 
     def _component_label(self, component: int) -> str:
         share = "" if self._is_whitened else f"SCF {self.squared_covariance_fraction_[component]:.1%}, "

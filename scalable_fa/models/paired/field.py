@@ -14,7 +14,7 @@ from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.components import Divisible
 from scalable_fa.models.results.quantities import QUANTITIES, described, label_components
-from scalable_fa.solvers.rank import Components
+from scalable_fa.solvers.components import Components
 
 CORRELATION_KINDS = ("homogeneous", "heterogeneous")
 KINDS = ("component", "regression", "correlation", "mean", *CORRELATION_KINDS)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.moments.by_columns import ByFeature
-from scalable_fa.algebra.moments.features import safe_divide
+from scalable_fa.algebra.moments.features import Treatment, safe_divide
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.rows.panel import Panel
@@ -26,10 +26,10 @@ from scalable_fa.engine.transpose import row_weights
 from scalable_fa.models.core import anomalies, fit
 from scalable_fa.models.core.fit import Fitted, Input
 from scalable_fa.models.results.quantities import arrays
-from scalable_fa.solvers.first_pass.by_rows import Treatment
-from scalable_fa.solvers.passes import FirstPass
-from scalable_fa.solvers.plan.costs import FLOAT, survey_needs
-from scalable_fa.solvers.plan.routes import Route
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import Marginals
+from scalable_fa.solvers.plan.costs import FLOAT
+from scalable_fa.solvers.plan.route import Route
 from scalable_fa.solvers.problem import Solution
 from scalable_fa.solvers.two_fields.modes import Modes
 
@@ -100,7 +100,7 @@ def _same_numbers(saved: ByFeature, fresh: ByFeature) -> bool:
 
 def without_lone_rows(data: Input, treatment: Treatment, split: int, saving: Any) -> tuple[Input, int]:
     """The input with no weight on the rows that are empty in one field, and their number. It takes a pass."""
-    route = Route("census", None, (replace(survey_needs(None, data.shape), compact=False, thin=0),), 1)
+    route = Route("census", Marginals(), (replace(Marginals.needs(data.shape), compact=False, thin=0),), 1)
     kernel = partial(_lone_rows, treatment.weights > 0, split)
     with data.passes([route], saving=saving) as passes:
         count = partial(passes.blocks.reduce, kernel, route.needs[0], "empty rows")

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.pairs import FIELD_NAMES
-from scalable_fa.models.results.description import formatted
+from scalable_fa.models.results.tables import common_facts
+from scalable_fa.models.results.text_table import formatted
 
 SUFFIXES = ("x", "y")
 OF_BOTH = ["singular_values", "squared_covariance_fraction", "correlations"]
@@ -48,10 +50,22 @@ def as_one(first: xr.Dataset, second: xr.Dataset | None = None) -> xr.Dataset:
     return merged
 
 
+def key_facts(model: Any) -> dict[str, str]:
+    """The lines at the head of a summary. A field's scores may be correlated, so their shares have no total."""
+    widths = []
+    for name, field in zip(FIELD_NAMES, model.fields_, strict=True):
+        masked = int(np.isnan(field.mean_).sum())
+        widths.append(f"{field.n_features_in_:,} features of {name}" + (f" ({masked:,} masked)" if masked else ""))
+    lines = common_facts(model.fields_[0]) | {"data": f"{model.n_samples_:,} samples; {', '.join(widths)}"}
+    if not model._is_whitened:
+        return lines | {"squared covariance": f"{model.squared_covariance_fraction_.sum():.1%}"}
+    return lines | {"whitened": f"{model.n_pcs_[0]:,} principal components of X, {model.n_pcs_[1]:,} of Y"}
+
+
 def by_mode(model: Any) -> pd.DataFrame:
     """A table of text with a row for each mode. CCA's singular values are its correlations, so they are left out."""
     columns = {}
-    if not model.is_whitened:
+    if not model._is_whitened:
         columns["covariance"] = (model.singular_values_, ".5g")
         columns["squared covariance"] = (model.squared_covariance_fraction_, ".2%")
     columns["correlation"] = (model.correlations_, ".3f")

@@ -12,8 +12,8 @@ import xarray as xr
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf.units import raised, same_units
 from scalable_fa.data.layout import Field, Layout, description
-from scalable_fa.models.results.overview import preparation
 
+CYCLES = {"harmonic": "three annual harmonics", "dayofyear": "the mean of each day of the year"}
 FEATURE = ("feature",)
 COMPONENT = ("component",)
 COMPONENT_PAIRS = ("component", "other_component")
@@ -28,7 +28,7 @@ class Quantity:
     dims : its dimensions; a mixture's array may have "cluster" before them
     title : what to call it in a table
     signed : whether its values for a component change sign when that component does
-    style : for a value of each component, the format in which `info` and the report list it; None to leave it out
+    listed : whether tables of the components give it a column
     input_units : whether it is in the input's units
     power : or else the power of the scaled features' unit that it is in; None if it has none, or `_unit_powers` tells
     exported : whether `to_dataset` gives it
@@ -37,7 +37,7 @@ class Quantity:
     dims: tuple[str, ...]
     title: str
     signed: bool = False
-    style: str | None = None
+    listed: bool = False
     input_units: bool = False
     exported: bool = True
     power: int | None = None
@@ -64,7 +64,7 @@ QUANTITIES = {
     "loading_covariance_": Quantity(("pair", "feature"), "posterior covariance, packed", exported=False),
     "components_": Quantity(("component", "feature"), "component", signed=True),
     "mixing_": Quantity(("feature", "component"), "mixing", signed=True, power=1),
-    "explained_variance_": Quantity(COMPONENT, "variance", style=".5g", power=2),
+    "explained_variance_": Quantity(COMPONENT, "variance", listed=True, power=2),
     "explained_variance_ratio_": Quantity(COMPONENT, "share of the variance", power=0),
     "singular_values_": Quantity(COMPONENT, "singular value"),
     "squared_covariance_fraction_": Quantity(COMPONENT, "share of the squared covariance", power=0),
@@ -74,15 +74,15 @@ QUANTITIES = {
         ("component", "feature"), "correlation with the other field's scores", signed=True, power=0
     ),
     "eigenvalue_errors_": Quantity(COMPONENT, "North's error", power=2),
-    "kurtosis_": Quantity(COMPONENT, "excess kurtosis", style=".2f", power=0),
-    "stability_": Quantity(COMPONENT, "stability", style=".3f", power=0),
-    "congruence_": Quantity(COMPONENT, "congruence", style=".3f", power=0),
-    "priors_": Quantity(COMPONENT, "prior", style="s"),
+    "kurtosis_": Quantity(COMPONENT, "excess kurtosis", listed=True, power=0),
+    "stability_": Quantity(COMPONENT, "stability", listed=True, power=0),
+    "congruence_": Quantity(COMPONENT, "congruence", listed=True, power=0),
+    "priors_": Quantity(COMPONENT, "prior", listed=True),
     "prior_mean_": Quantity(COMPONENT, "prior mean", signed=True, power=0),
     "prior_covariance_": Quantity(COMPONENT_PAIRS, "prior covariance", signed=True, power=0),
     "posterior_covariance_": Quantity(COMPONENT_PAIRS, "posterior covariance", signed=True, power=0),
     "factor_correlation_": Quantity(COMPONENT_PAIRS, "correlation of the components", signed=True, power=0),
-    "determinacy_": Quantity(COMPONENT, "determinacy", style=".3f", power=0),
+    "determinacy_": Quantity(COMPONENT, "determinacy", listed=True, power=0),
     "rotation_target_": Quantity(("target_component", "feature"), "target of the rotation", power=0),
     "rotation_matrix_": Quantity(("unrotated_component", "component"), "rotation", signed=True, power=0),
     "weights_": Quantity(("cluster",), "cluster weight", power=0),
@@ -105,10 +105,11 @@ def facts(fitted: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fitted.items() if name not in skipped}
 
 
-def listed_by_component(fitted: dict[str, Any]) -> dict[Quantity, Array]:
-    """The arrays that get a column in a table of the components."""
+def listed_by_component(fitted: dict[str, Any]) -> dict[str, Array]:
+    """The arrays that get a column in a table of the components, by their headings."""
     found = arrays(fitted)
-    return {quantity: found[name][1] for name, quantity in QUANTITIES.items() if quantity.style and name in found}
+    listed = {name: quantity for name, quantity in QUANTITIES.items() if quantity.listed and name in found}
+    return {quantity.title.capitalize(): found[name][1] for name, quantity in listed.items()}
 
 
 def rearranged(fitted: dict[str, Any], order: Array, signs: Array) -> dict[str, Any]:
@@ -192,3 +193,19 @@ def _variables(layout: Layout, scale: Array, attribute: str, quantity: Quantity,
     if isinstance(labelled, xr.Dataset):
         return {f"{name}_{key}": item for key, item in labelled.items()}
     return {name: labelled}
+
+
+def preparation(fitted: dict[str, Any]) -> dict[str, str]:
+    """The "period" of the training rows and what was "removed" from them beyond the mean, where there is either."""
+    lines = {}
+    if period := fitted.get("period_"):
+        lines["period"] = " to ".join(time.replace("T", " ") for time in period)
+    if anomalies := fitted.get("anomalies_"):
+        lines["removed"] = " and ".join(_removed(anomalies["climatology"], anomalies["degree"]))
+    return lines
+
+
+def _removed(climatology: str | None, degree: int) -> list[str]:
+    cycle = CYCLES.get(str(climatology), f"the mean of each {climatology}")
+    trend = "a linear trend" if degree == 1 else f"a trend of degree {degree}"
+    return [text for text, removed in ((cycle, climatology), (trend, degree)) if removed]

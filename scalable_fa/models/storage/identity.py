@@ -16,8 +16,8 @@ from sklearn.base import BaseEstimator
 
 from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.earlier_identity import earlier_evidence, is_read_in_other_runs, was_compared_whole
 from scalable_fa.data.identity import Evidence, fingerprint
+from scalable_fa.data.migrations import earlier_evidence, is_read_in_other_runs, was_compared_whole
 from scalable_fa.data.output.guard import check_apart
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.output.storable import plain

@@ -16,10 +16,11 @@ import zarr
 from zarr.buffer import default_buffer_prototype
 from zarr.storage import StorePath
 
+from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.internals import wait_for
 from scalable_fa.data.formats.zarr_groups import check_all_loadable
 from scalable_fa.data.layout import Field, Layout, renamed
-from scalable_fa.data.locations import is_zarr, shown
+from scalable_fa.data.locations import is_zarr
 from scalable_fa.data.network import each, fetch, is_local
 from scalable_fa.data.output.publication import PathLike, publish, readable
 from scalable_fa.data.output.storable import plain, stacked_levels, storable

@@ -59,7 +59,10 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
     regressed = summary.regressed
     moments = regressed.moments if regressed else summary.moments
     variables: dict[str, Any] = {name: ("feature", getattr(moments, name)) for name in MOMENT_VECTORS}
-    variables["scatter" if moments.form == "gram" else "root"] = (("row", "feature"), moments.exact_scatter.matrix)
+    variables["scatter" if isinstance(moments.scatter, Gram) else "root"] = (
+        ("row", "feature"),
+        moments.exact_scatter.matrix,
+    )
     if isinstance(moments.scatter, Truncated):
         variables["lost"] = ("feature", moments.scatter.lost)
     if moments.fills is not None:

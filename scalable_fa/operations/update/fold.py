@@ -19,10 +19,10 @@ from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.models.core.fit import naming_features
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.operations.update.source import Growth
-from scalable_fa.solvers.passes import TooFewRowsError
+from scalable_fa.solvers.components import is_integer
+from scalable_fa.solvers.first_pass.findings import TooFewRowsError
 from scalable_fa.solvers.plan.choice import Setting, choose
-from scalable_fa.solvers.plan.routes import batch_route, slice_route
-from scalable_fa.solvers.rank import is_integer
+from scalable_fa.solvers.routes import batch_route, slice_route
 
 RANK_A_COMPONENT = 8
 SLICE_BYTES = 2**25
@@ -59,7 +59,7 @@ class Folding:
             model.fit(self.growth.judged(start, stop), sample_weight=self._weights(start, stop, stop))
             summary = self._truncated(None, start, stop, rank)
             with naming_features(summary.layout):
-                model.first_pass_of(summary, growing=True)  # for its refusal of gaps
+                model._first_pass_of(summary, growing=True)  # for its refusal of gaps
         except TooFewRowsError:
             return model, False
         model.summary_ = summary
@@ -88,7 +88,7 @@ class Folding:
     def _fits_whole(self, start: int, stop: int) -> bool:
         matrix = self.growth.judged(start, stop).matrix
         try:
-            choose([batch_route(self.estimator.summary_form, matrix.shape)], Setting(matrix, Resources.find()))
+            choose([batch_route(self.estimator._summary_form, matrix.shape)], Setting(matrix, Resources.find()))
         except MemoryError:
             return False
         return True
@@ -104,7 +104,9 @@ class Folding:
             last = min(first + step, stop)
             give_back_memory()
             rows = self.growth.judged(first, last)
-            batch, notes, _ = self.estimator.summarize_batch(rows, self._weights(first, last, stop), summary, route_for)
+            batch, notes, _ = self.estimator._summarize_batch(
+                rows, self._weights(first, last, stop), summary, route_for
+            )
             doubts.update(note.text for note in notes)
             summary = batch if summary is None else summary + batch
             del batch
@@ -121,7 +123,7 @@ class Folding:
         moments = summary.regressed.moments if summary.regressed else summary.moments
         if not moments.size:
             return summary
-        treatment = self.estimator.treatment(summary.layout)
+        treatment = self.estimator._treatment(summary.layout)
         features = Features.of(summary.moments, treatment.weights, treatment.groups, treatment.missing, center=True)
         gain = np.zeros(summary.layout.width)
         gain[features.present] = features.gain[features.present]

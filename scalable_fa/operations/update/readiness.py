@@ -11,8 +11,8 @@ from scalable_fa.data.addresses import shown
 from scalable_fa.data.columns import is_table_array
 from scalable_fa.data.formats.windows import whole_of
 from scalable_fa.data.formats.zarr_arrays import zarr_of
-from scalable_fa.data.integrity import absent_chunks_allowed
 from scalable_fa.engine.system.files import TryLaterError
+from scalable_fa.engine.system.settings import setting
 from scalable_fa.operations.update.checksums import Seal
 from scalable_fa.operations.update.source import Growth, Piece, check_last_line
 
@@ -22,7 +22,7 @@ def check_written(growth: Growth, pieces: list[Piece], seal: Seal, start: int, s
     _check_labels(growth, start, stop)
     if is_table_array(growth.data) and stop == growth.length:
         check_last_line(growth.source, growth.storage_options)
-    if absent_chunks_allowed() or is_table_array(growth.data):  # a table has no room set aside for rows
+    if setting("allow_absent_chunks") or is_table_array(growth.data):  # a table has no room set aside for rows
         return
     _check_chunks(growth, pieces, start, stop)
     # An array is resized before it is written. Until then the rest of its last chunk is the fill value.
@@ -115,7 +115,7 @@ def _check_labels(growth: Growth, start: int, stop: int) -> None:
     if growth.index is None:
         return
     labels = growth.index[:stop]
-    if labels[start:].isna().any() and not absent_chunks_allowed():
+    if labels[start:].isna().any() and not setting("allow_absent_chunks"):
         _wait(f"Some new rows have no value of {growth.dim!r}")
     if (repeated := labels.duplicated()[start:]).any():
         warnings.warn(

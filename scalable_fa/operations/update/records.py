@@ -16,7 +16,7 @@ Record = dict[str, Any]
 
 def drift(previous: Any, model: Any) -> Record:
     """How `model` differs from `previous`. Both have their components and columns in the same order."""
-    before, after = previous.unit_loadings()[0], model.unit_loadings()[0]
+    before, after = previous._unit_loadings()[0], model._unit_loadings()[0]
     shared = ~np.isnan(before[0] + after[0]) & (previous.feature_variance_ > 0)
     step = (model.mean_ - previous.mean_) * previous.feature_weights_ / previous.scale_
     angles = scipy.linalg.subspace_angles(before[:, shared].T, after[:, shared].T)

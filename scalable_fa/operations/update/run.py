@@ -42,7 +42,7 @@ from scalable_fa.operations.update.records import Record, drift, history, write_
 from scalable_fa.operations.update.scores import scores_of
 from scalable_fa.operations.update.source import Growth, Piece
 from scalable_fa.operations.update.start import check_can_go_on, opened_start, rows_held
-from scalable_fa.solvers.rank import is_integer
+from scalable_fa.solvers.components import is_integer
 
 FORMAT_VERSION = 1
 LATEST = "latest.zarr"
@@ -150,7 +150,7 @@ def update(
 def _check_request(estimator: Any, state: PathLike, holdback: int, frozen: bool, rebuild: bool) -> None:
     if not isinstance(estimator, Linear):
         raise ValueError("Only pca, ppca and fa can be updated, as only they need no more than a covariance.")
-    if estimator.summary_form is None:
+    if estimator._summary_form is None:
         raise ValueError(f"--solver {estimator.solver} reads all the rows, so it cannot update. Leave it out.")
     if "://" in str(state):
         raise ValueError("The state must be a folder on a local or shared disk, where it can be locked.")
@@ -194,7 +194,7 @@ def _previous(folder: Path, rebuild: bool) -> Any:
 
 
 def _check_state(model: Any, path: Path) -> None:
-    if "update_" not in model.fitted_attributes():
+    if "update_" not in model._fitted_attributes():
         raise ValueError(f"{path} is no state.")
     if model.update_["format_version"] > FORMAT_VERSION:
         raise ValueError(f"{path} was updated by a newer scalable-fa. Upgrade to go on from it.")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.data.align.match import match
 from scalable_fa.data.locations import is_path
 from scalable_fa.data.table import match_table
@@ -21,9 +22,8 @@ from scalable_fa.models.storage.stores import library_class
 from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, withheld
 from scalable_fa.operations.update.checksums import Seal
 from scalable_fa.operations.update.source import Growth, Piece
-from scalable_fa.solvers.first_pass.by_rows import Treatment, survey
-from scalable_fa.solvers.plan.costs import survey_needs
-from scalable_fa.solvers.plan.routes import Route
+from scalable_fa.solvers.first_pass.by_rows import survey
+from scalable_fa.solvers.first_pass.forms import Marginals
 
 SAME_MEAN = 0.01  # of a mean's standard error
 
@@ -44,7 +44,7 @@ def rows_held(model: Any, growth: Growth, pieces: list[Piece]) -> int:
     A model of an update of this input knows. Where both have times, it is the rows up to the model's last. Otherwise
     it is as many as the model was fitted to, if they have its mean, and else none.
     """
-    if "update_" in model.fitted_attributes():
+    if "update_" in model._fitted_attributes():
         seal = Seal(**model.update_["seal"])
         with suppress(ValueError):
             seal.check(growth, pieces)
@@ -109,7 +109,7 @@ def _rows_of(model: Any) -> int:
 def _has_its_mean(model: Any, growth: Growth, count: int) -> bool:
     """Whether the first rows have the model's mean, far more nearly than other rows from the same source would."""
     data = Input.of(match_table(growth.judged(0, count), model.layout_, "the model"), None)
-    route = Route("moments", None, (survey_needs(None, data.shape),), 1)
+    route = Marginals.route(data.shape)
     with data.passes([route]) as passes:
         (moments,) = survey(passes, Treatment(model.feature_weights_, missing=model.missing))
     varying = (moments.squares > 0) & ~np.isnan(model.mean_)

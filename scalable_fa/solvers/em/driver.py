@@ -15,7 +15,7 @@ from itertools import pairwise
 import numpy as np
 
 from scalable_fa.algebra.latent import bayes, em
-from scalable_fa.algebra.latent.em import Climb as Climb
+from scalable_fa.algebra.latent.em import Climb
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.operator import scaled_rows

@@ -11,8 +11,9 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.em.driver import EM
-from scalable_fa.solvers.passes import FirstPass, Passes
-from scalable_fa.solvers.problem import Climbing, Solution, Stopping
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.passes import Passes
+from scalable_fa.solvers.problem import EMSettings, Solution, Stopping
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,11 @@ class EMFit:
     noise_model: str
     floor: float
     stopping: Stopping
-    climbing: Climbing
+    em_settings: EMSettings
 
     def choose_prior(self, parameters: int) -> tuple[bool, Checkpoint, tuple[Note, ...]]:
         """Whether to fit under the prior, given the `parameters` of a feature; that fit's checkpoint; and any notes."""
-        bayesian, notes = self.climbing.decide(self.first, self.scaling.columns, parameters)
+        bayesian, notes = self.em_settings.decide(self.first, self.scaling.columns, parameters)
         checkpoint = self.passes.checkpoint
         return bayesian, checkpoint.scoped("bayes") if bayesian else checkpoint, notes
 

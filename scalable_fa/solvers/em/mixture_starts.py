@@ -34,7 +34,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Starts:
+class MixtureStarts:
     """Starting points for a mixture, tried on a sample of `rows`. `whole` says that the sample is all the data."""
 
     rows: Rows
@@ -155,28 +155,28 @@ def _approximate_ppca(rows: Rows, count: int) -> tuple[Array, Array, Array]:
     return mean, loadings, np.maximum(variance - (loadings**2).sum(axis=1), 0.01 * variance)
 
 
-def _kmeans(starts: Starts, seed: int, values: Array | None = None) -> Array:
+def _kmeans(starts: MixtureStarts, seed: int, values: Array | None = None) -> Array:
     with ignoring("Number of distinct clusters"):
         means = KMeans(starts.clusters, n_init=1, max_iter=20, random_state=seed)
         return means.fit_predict(starts.rows.values if values is None else values, sample_weight=starts.rows.weights)
 
 
-def _directions(starts: Starts, seed: int) -> Array:
+def _directions(starts: MixtureStarts, seed: int) -> Array:
     """k-means on the rows' directions from the centre, which a far outlier cannot capture."""
     centred = starts.rows.values - np.median(starts.rows.values[:1001], axis=0)
     return _kmeans(starts, seed, centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-300))
 
 
-def _random(starts: Starts, seed: int) -> Array:
+def _random(starts: MixtureStarts, seed: int) -> Array:
     """No geometry at all, for clusters that share a centre and differ in their planes."""
     return np.random.default_rng(seed).permutation(len(starts.rows)) % starts.clusters
 
 
-def _neighbourhoods(starts: Starts, seed: int) -> Array:
+def _neighbourhoods(starts: MixtureStarts, seed: int) -> Array:
     """The cells around spread-out rows."""
     values = starts.rows.values
     centres = kmeans_plusplus(values, starts.clusters, sample_weight=starts.rows.weights, random_state=seed)[0]
     return np.argmax(values @ centres.T - (centres**2).sum(axis=1) / 2, axis=1)
 
 
-PARTITIONS: list[Callable[[Starts, int], Array]] = [_kmeans, _random, _directions, _neighbourhoods]
+PARTITIONS: list[Callable[[MixtureStarts, int], Array]] = [_kmeans, _random, _directions, _neighbourhoods]

@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
-from scalable_fa.algebra.latent.bayes import without_faded
+from scalable_fa.algebra.latent.bayes import prune_factors
 from scalable_fa.algebra.latent.em import NOISE_MODELS, Expectations, expect_from_covariance
 from scalable_fa.algebra.latent.gaussian import EXPANDED_SIGNAL_TO, Factors
 from scalable_fa.algebra.moments.by_rows import Survey
@@ -27,8 +27,8 @@ from scalable_fa.solvers.em.fit import EMFit
 from scalable_fa.solvers.em.starts import Restarts, unlinked_note
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Covariance, Marginals, RandomSketch
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import FLOAT, krylov_width, sample_rows
-from scalable_fa.solvers.plan.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
@@ -81,7 +81,7 @@ class GaussianEM(EMFit):
 
     def solve_from(self, spectrum: Spectrum, notes: tuple[Note, ...]) -> Solution[Factors]:
         """Climb on complete data, from its leading eigenpairs."""
-        bayesian = self.climbing.insists_on_bayes
+        bayesian = self.em_settings.insists_on_bayes
         tol = self._tolerance(1e-10, len(spectrum.values), bayesian)
         return self.climb(self._em(bayesian), partial(self._start_from, spectrum), tol, self.passes.checkpoint, notes)
 
@@ -90,7 +90,7 @@ class GaussianEM(EMFit):
         return self.tolerance(each * max(self._width, 10), count + 1, coarse)
 
     def _pruned(self, solution: Solution[Factors]) -> Solution[Factors]:
-        model, supported = without_faded(solution.parameters)
+        model, supported = prune_factors(solution.parameters)
         notes = solution.notes if supported else (*solution.notes, Note(ALL_FADED))
         return replace(solution, parameters=model, notes=notes)
 
@@ -136,8 +136,8 @@ class GaussianEM(EMFit):
         return gap_routes(self.passes.shape, count, bayesian, self._width, item)
 
     def _first_start(self, count: int, bayesian: bool, checkpoint: Checkpoint) -> Factors:
-        if self.climbing.given is not None:
-            given = self.climbing.given.rescaled(self.scaling, self.noise_model, self.floor)
+        if self.em_settings.initial is not None:
+            given = self.em_settings.initial.rescaled(self.scaling, self.noise_model, self.floor)
             return given.padded(count, self.passes.seeded(1))
         roomy, lean = self._gap_routes(count, bayesian)
         surplus = min(surplus_factors(count), min(self._width, self.first.moments.size) - 2 - count)
@@ -158,7 +158,7 @@ class GaussianEM(EMFit):
 
     def _restart(self, start: Factors, bayesian: bool) -> tuple[Factors | None, tuple[Note, ...]]:
         """A better start than the first, if there is one, and what the sample says about the gaps."""
-        n_init = self.climbing.n_init
+        n_init = self.em_settings.n_init
         missing = 1 - self.first.features.coverage[self.scaling.columns].mean()
         if self._is_large and missing < FEW_GAPS and not n_init:
             return None, ()
@@ -181,9 +181,9 @@ class GaussianEM(EMFit):
         noise = max(spectrum.isotropic()[1], self.floor)
         loadings = spectrum.vectors.T * np.sqrt(np.maximum(spectrum.values - noise, 1e-3 * noise))
         if not self._diagonal:
-            return Factors.single(loadings, noise)
+            return Factors.one_cluster(loadings, noise)
         unexplained = self.first.variance(self.scaling) - (loadings**2).sum(axis=1)
-        return Factors.single(loadings, np.maximum(unexplained, max(0.1 * noise, self.floor)))
+        return Factors.one_cluster(loadings, np.maximum(unexplained, max(0.1 * noise, self.floor)))
 
     def _start_with_gaps(self, count: int) -> Factors:
         """From the covariance with gaps set to the mean, corrected for the shrinkage that this causes."""

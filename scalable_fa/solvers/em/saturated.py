@@ -14,7 +14,7 @@ from scalable_fa.algebra.moments.scatter import Gram, well_conditioned
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.solvers.first_pass.findings import FirstPass
-from scalable_fa.solvers.plan.passes import Passes, require_passes
+from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.routes import saturated_route
 
 MOST_FEATURES = 1000  # a row may cost their cube, in every sweep

@@ -19,7 +19,7 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.em.driver import EM
-from scalable_fa.solvers.plan.routes import surplus_factors
+from scalable_fa.solvers.routes import surplus_factors
 
 CHEAP_WORK = 1e9  # multiplications in one step of EM, summed over starts, that any fit may spend
 PATCHY_WORK = 3e10  # where the pattern of gaps makes poor optima likely
@@ -131,7 +131,7 @@ class Restarts:
         tied = NOISE_MODELS[self.noise_model].same_for_features
         noise = 0.5 if tied else self.generator.uniform(0.05, 0.95, width)
         loadings = self.generator.standard_normal((width, count)) * np.sqrt((1 - np.reshape(noise, (-1, 1))) / count)
-        return Factors.single(loadings, noise)
+        return Factors.one_cluster(loadings, noise)
 
     def _overfactored(self) -> Factors:
         """Fit too many factors, which lets groups of features that disagree realign, and keep the strongest."""

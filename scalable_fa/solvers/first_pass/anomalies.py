@@ -17,7 +17,7 @@ from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.first_pass.by_columns import InnerProducts, survey_column_anomalies
 from scalable_fa.solvers.first_pass.by_rows import Kernel, probe_of, same_rows, survey
-from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.passes import Passes
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ def without_passes(regressed: Regressed, design: Design) -> tuple[Removal, Momen
     return removal, flattened(moments, raw, LOST_SHARE if isinstance(raw.scatter, Gram) else 0.0)
 
 
-def by_rows(passes: Passes, treatment: Treatment, rider: Kernel | None) -> tuple[Removal, Moments, Any]:
-    """What is removed, the moments of the anomalies, and the anomalies of the rows that any `rider` picks.
+def by_rows(passes: Passes, treatment: Treatment, extra_kernel: Kernel | None) -> tuple[Removal, Moments, Any]:
+    """What is removed, the moments of the anomalies, and the anomalies of the rows that any `extra_kernel` picks.
 
     Complete data takes one sweep, unless its anomalies are so small that a difference of sums cannot resolve them.
     """
     design = treatment.design
     assert design is not None
-    regressed, *ridden = survey(passes, treatment, rider)
+    regressed, *extra_statistic = survey(passes, treatment, extra_kernel)
     raw = regressed.raw()
     raw.check()
     removal = Removal(design, regressed.coefficients(design), raw, regressed if raw.is_exact else None)
@@ -79,7 +79,7 @@ def by_rows(passes: Passes, treatment: Treatment, rider: Kernel | None) -> tuple
         moments = regressed.anomalies(design, removal.coefficients.values, probe_of(passes))
     if moments is None or (not isinstance(raw.scatter, Root) and _cancelled(moments, raw)):
         (moments,) = survey(passes, replace(treatment, design=None), again=True)
-    return removal, flattened(moments, raw), baseline.remove(ridden[0]) if ridden else None
+    return removal, flattened(moments, raw), baseline.remove(extra_statistic[0]) if extra_statistic else None
 
 
 def _cancelled(moments: Moments, raw: Moments) -> bool:

@@ -29,7 +29,7 @@ from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.reader import merge
 from scalable_fa.engine.transpose import row_weights
 from scalable_fa.solvers.first_pass.forms import SnapshotMethod
-from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 
 SMALLEST_FLOAT32_SUM = 1e-20  # of squares; below it, some of them may have vanished

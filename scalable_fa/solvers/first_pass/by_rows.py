@@ -18,7 +18,7 @@ from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 
 Kernel: TypeAlias = Callable[[AnyPanel], Any]
@@ -33,11 +33,15 @@ class Folds:
 
 
 def survey(
-    passes: Passes, treatment: Treatment, rider: Kernel | None = None, folds: Folds | None = None, again: bool = False
+    passes: Passes,
+    treatment: Treatment,
+    extra_kernel: Kernel | None = None,
+    folds: Folds | None = None,
+    again: bool = False,
 ) -> Any:
     """Make a first pass; or make it `again`, over the anomalies.
 
-    Returns a tuple: the `Moments` of the rows, or of each fold of them, and then the statistic of any `rider`.
+    Returns a tuple: the `Moments` of the rows, or of each fold of them, and then the statistic of any `extra_kernel`.
     If the treatment has a design, the first is `Regressed`.
     """
     route = passes.route
@@ -48,7 +52,7 @@ def survey(
     probe = probe_of(passes)
     moments_of = Survey(scatter, treatment.missing, masked, probe, float32)
     of_rows = moments_of if design is None else partial(_regress, moments_of, design)
-    kernel = partial(_survey_panel, of_rows, rider, folds)
+    kernel = partial(_survey_panel, of_rows, extra_kernel, folds)
     label = "anomalies' moments" if again else "moments"
     label += "" if probe is None else f" and {len(probe)} products"
     stage = f"{route.stage}-anomalies" if again else route.stage
@@ -70,14 +74,14 @@ def probe_of(passes: Passes) -> Array | None:
     return passes.route.form.probe(passes.shape[1], passes.seeded(0))
 
 
-def _survey_panel(of_rows: Kernel, rider: Kernel | None, folds: Folds | None, panel: AnyPanel) -> Several:
+def _survey_panel(of_rows: Kernel, extra_kernel: Kernel | None, folds: Folds | None, panel: AnyPanel) -> Several:
     if folds is None:
         statistics = [of_rows(panel)]
     else:
         labels = folds.fold_of(panel.index)
         statistics = [of_rows(panel.take(labels == fold)) for fold in range(folds.count)]
-    if rider is not None:
-        statistics.append(rider(panel))
+    if extra_kernel is not None:
+        statistics.append(extra_kernel(panel))
     return Several(tuple(statistics))
 
 

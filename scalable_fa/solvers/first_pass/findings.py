@@ -21,7 +21,7 @@ from scalable_fa.solvers.first_pass.anomalies import Removal
 from scalable_fa.solvers.first_pass.by_columns import InnerProducts, survey_columns
 from scalable_fa.solvers.first_pass.by_rows import Kernel, same_rows, survey, with_gaps_at_the_mean
 from scalable_fa.solvers.first_pass.forms import SnapshotMethod
-from scalable_fa.solvers.plan.passes import Passes
+from scalable_fa.solvers.passes import Passes
 
 WEIGHTS_REMEDY = 'Scale them to sum to the number of samples, or pass weighting="sampling".'
 
@@ -37,7 +37,7 @@ class FirstPass:
     Attributes
     ----------
     epsilon : the precision that the rows were stored at
-    ridden : the rows that an extra kernel picked during the pass, if any
+    extra_statistic : the rows that an extra kernel picked during the pass, if any
     growing : whether more rows may come, so that too few of them is no fault
     unfilled : where gaps count as means, the moments of the observed entries, without their scatter
     inner : the inner products of the rows, if the pass was by columns
@@ -49,7 +49,7 @@ class FirstPass:
     features: Features
     treatment: Treatment
     epsilon: float
-    ridden: Any = None
+    extra_statistic: Any = None
     growing: bool = False
     unfilled: Moments | None = None
     inner: InnerProducts | None = None
@@ -57,10 +57,10 @@ class FirstPass:
     weight_scale: float = 1.0
 
     @classmethod
-    def of_rows(cls, passes: Passes, treatment: Treatment, rider: Kernel | None = None) -> FirstPass:
+    def of_rows(cls, passes: Passes, treatment: Treatment, extra_kernel: Kernel | None = None) -> FirstPass:
         """Read the data once."""
         inner = None
-        ridden = None
+        extra_statistic = None
         removal = None
         by_columns = isinstance(passes.route.form, SnapshotMethod)
         if treatment.design is not None:
@@ -68,14 +68,14 @@ class FirstPass:
             if by_columns:
                 removal, moments, inner = anomalies.by_columns(passes, treatment)
             else:
-                removal, moments, ridden = anomalies.by_rows(passes, treatment, rider)
+                removal, moments, extra_statistic = anomalies.by_rows(passes, treatment, extra_kernel)
         elif by_columns:
             read = partial(survey_columns, passes, treatment)
             moments, inner = passes.checkpoint.once(passes.route.stage, read, partial(same_rows, passes))
-        elif rider is None:
+        elif extra_kernel is None:
             (moments,) = survey(passes, treatment)
         else:
-            moments, ridden = survey(passes, treatment, rider)
+            moments, extra_statistic = survey(passes, treatment, extra_kernel)
         unfilled = None
         if treatment.missing == "mean" and moments.holes[moments.count > 0].any():
             unfilled = replace(moments, scatter=None)
@@ -85,12 +85,12 @@ class FirstPass:
             passes.reweight(scale)
             unfilled = unfilled and unfilled.reweighted(scale)
             inner = inner and inner.reweighted(scale)
-            ridden = ridden and replace(ridden, weights=ridden.weights * scale)
+            extra_statistic = extra_statistic and replace(extra_statistic, weights=extra_statistic.weights * scale)
         first = replace(first, unfilled=unfilled)
         features = first.features
         if moments.size == passes.shape[0] and not first.observed.holes[features.present].any():
             features = replace(features, missing="none")  # so that later passes do not look for gaps
-        return replace(first, features=features, ridden=ridden, inner=inner, removal=removal)
+        return replace(first, features=features, extra_statistic=extra_statistic, inner=inner, removal=removal)
 
     @classmethod
     def of_moments(cls, moments: Moments, treatment: Treatment, epsilon: float, growing: bool = False) -> FirstPass:

@@ -116,12 +116,3 @@ def sweep_needs(count: int) -> Needs:
     """ICA's sweep over reduced data."""
     gradient = count * count * FLOAT
     return Needs(row=4 * count * FLOAT, statistic=gradient, solver=40 * gradient + 16 * MIB, panel=2 * MIB)
-
-
-# BEGIN interim
-def survey_needs(form: None, shape: tuple[int, int]) -> Needs:
-    moments = moments_bytes(shape[1])
-    return Needs(row=2 * shape[1] * FLOAT, statistic=moments, solver=3 * moments, compact=True, thin=8)
-
-
-# END interim

@@ -15,8 +15,8 @@ from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.solvers.components import Components, integer_or_none, require_integer
 from scalable_fa.solvers.first_pass.by_columns import principal_axes, scaled_products, squares_outside
 from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.plan.costs import FLOAT
-from scalable_fa.solvers.plan.passes import Passes, require_passes
 from scalable_fa.solvers.plan.precision import FLOAT32_SPREAD, use_float32
 from scalable_fa.solvers.problem import Stopping
 from scalable_fa.solvers.spectrum.krylov import Krylov

@@ -20,8 +20,8 @@ from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.components import Components, integer_or_none
 from scalable_fa.solvers.first_pass.by_columns import combined_rows, scaled_products
 from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import lanczos_width
-from scalable_fa.solvers.plan.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.problem import Stopping
 from scalable_fa.solvers.spectrum.krylov import Krylov, Lanczos

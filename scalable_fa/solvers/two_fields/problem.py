@@ -18,8 +18,8 @@ from scalable_fa.solvers.first_pass.forms import (
     Marginals,
     SnapshotMethod,
 )
+from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.plan.costs import FLOAT, lanczos_width, product_needs
-from scalable_fa.solvers.plan.passes import Passes, require_passes
 from scalable_fa.solvers.plan.route import Form, Route, Shape, Work
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.spectrum.rank import cut_to_rank

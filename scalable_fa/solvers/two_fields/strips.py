@@ -20,8 +20,8 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget import BASELINE, MIB
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.budget.schedule import Needs
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import FLOAT
-from scalable_fa.solvers.plan.passes import Passes
 
 LARGEST_STRIP = 128 * MIB
 

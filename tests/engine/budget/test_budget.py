@@ -146,9 +146,9 @@ def test_the_log_shows_every_pass_and_quick_sweeps_once_a_second(monkeypatch, ca
 
 MEASURE = """
 import json, re, sys, dask, scalable_fa as sfa
-from scalable_fa.models.registry import MODELS
+from scalable_fa.models.registry import BY_FLAG
 with dask.config.set({"scalable_fa.memory": sys.argv[3]}):
-    model = MODELS[sys.argv[1]](n_components=6)
+    model = BY_FLAG[sys.argv[1]].load_class()(n_components=6)
     planned = sfa.plan(model, sys.argv[2]).peak_bytes
     model.fit(sys.argv[2])
     peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])

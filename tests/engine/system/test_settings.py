@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from scalable_fa.cli.run import Running
+from scalable_fa.cli.run import RunOptions
 from scalable_fa.engine.system.settings import SETTINGS, SIZE, Setting, configured, setting
 from scalable_fa.operations.cluster.settings import read_cluster_file
 
@@ -53,5 +53,5 @@ def test_a_new_setting_is_one_row(tmp_path, monkeypatch):
 def test_only_the_flags_that_are_given_override_the_config(caplog):
     caplog.set_level("INFO", "scalable_fa")  # so that the level, which the flags set, is restored
     config = {"memory": "1GiB", "scratch": "1GiB", "allow_absent_chunks": True}
-    with configured(config), Running(scratch="0").applied():
+    with configured(config), RunOptions(scratch="0").applied():
         assert (setting("memory"), setting("scratch"), setting("allow_absent_chunks")) == (2**30, 0, True)

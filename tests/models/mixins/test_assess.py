@@ -166,7 +166,7 @@ def test_standard_errors_match_the_spread_of_repeated_samples(repeated_fits, rot
     first = models[0].flip(1)
     aligned = [model.align_to(first) for model in models]
     errors = first.standard_errors()
-    spread = np.std([model.standardized_loadings().T for model in aligned], axis=0)
+    spread = np.std([model._standardized_loadings().T for model in aligned], axis=0)
     assert_allclose(errors.loadings, spread, rtol=0.25)
     assert_allclose(errors.uniqueness, np.std([model.uniqueness_ for model in aligned], axis=0), rtol=0.25)
     spread = np.std([model.factor_correlation_ for model in aligned], axis=0)

@@ -53,7 +53,7 @@ def test_a_general_prior(kind):
 def test_align_to(model):
     model = clone(model).fit(X)
     reference = clone(model).fit(X)
-    vars(reference).update(rearranged(reference.fitted_attributes(), np.array([2, 0, 1]), np.array([-1.0, 1, -1])))
+    vars(reference).update(rearranged(reference._fitted_attributes(), np.array([2, 0, 1]), np.array([-1.0, 1, -1])))
     aligned = model.align_to(reference)
     assert_allclose(aligned.transform(X), model.transform(X)[:, [2, 0, 1]] * [-1, 1, -1], atol=1e-9)
     assert_allclose(aligned.reconstruct(X), model.reconstruct(X))

@@ -28,7 +28,7 @@ def solver(values, noise_model, weights=None, floor=1e-8):
 
 
 def start():
-    return Factors.single(np.random.default_rng(0).normal(size=(6, 2)), 1.0)
+    return Factors.one_cluster(np.random.default_rng(0).normal(size=(6, 2)), 1.0)
 
 
 def covariances(model):

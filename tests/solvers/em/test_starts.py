@@ -8,7 +8,7 @@ from sklearn.metrics import adjusted_rand_score
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.solvers.em import mixture_starts as module
 from scalable_fa.solvers.em.driver import EM, in_memory
-from scalable_fa.solvers.em.mixture_starts import PARTITIONS, Starts
+from scalable_fa.solvers.em.mixture_starts import PARTITIONS, MixtureStarts
 from tests.planted import clustered, hide
 
 X, LABELS = clustered(300, 8, 3, 1, spread=4)
@@ -18,7 +18,7 @@ def starts_on(values, clusters, noise_model="shared", whole=False, weights=None)
     observed = ~np.isnan(values)
     weights = np.ones(len(values)) if weights is None else weights
     rows = Rows(np.nan_to_num(values), None if observed.all() else observed, weights)
-    return Starts(rows, whole, clusters, 1, noise_model, 1e-6, 1)
+    return MixtureStarts(rows, whole, clusters, 1, noise_model, 1e-6, 1)
 
 
 def agreement(model, starts, labels):

@@ -11,22 +11,21 @@ import xarray as xr
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf import grids
 from scalable_fa.data.layout import Layout
-from scalable_fa.models.results.description import Description, Sheet, formatted
-from scalable_fa.models.results.overview import overview, strongest_loadings
-from scalable_fa.models.results.quantities import listed_by_component
+from scalable_fa.models.results.quantities import preparation
+from scalable_fa.models.results.text_table import SummaryText, TextTable, formatted
 
 TABLE_FEATURES = 100  # beyond this, only the features with the largest loadings are listed
 STRONGEST = 20
 
 
-def described(model: Any, sheets: list[Sheet], cutoff: float) -> Description:
+def summary_text(model: Any, tables: list[TextTable], cutoff: float) -> SummaryText:
     """A model's key facts, then some tables, and then its warnings."""
-    return Description.of([overview_sheet(model), *sheets], model.warnings_, cutoff)
+    return SummaryText.of([key_facts_table(model), *tables], model.warnings_, cutoff)
 
 
-def overview_sheet(model: Any) -> Sheet:
+def key_facts_table(model: Any) -> TextTable:
     """The few lines that say what a fit is."""
-    return Sheet.of_lines(type(model).__name__, overview(model))
+    return TextTable.of_lines(type(model).__name__, model._key_facts())
 
 
 def is_grid(layout: Layout) -> bool:
@@ -35,9 +34,9 @@ def is_grid(layout: Layout) -> bool:
     return any(len(field.dims) > 1 for field in layout.fields) or (along_map and layout.width > TABLE_FEATURES)
 
 
-def loadings_sheet(
+def loadings_table(
     model: Any, all_to: int = TABLE_FEATURES, otherwise: int = STRONGEST, errors: xr.Dataset | None = None
-) -> Sheet:
+) -> TextTable:
     """The standardised loadings, with any standard `errors`, and each feature's communality.
 
     Features are sorted by the component on which they load most, and then by that loading.
@@ -52,62 +51,54 @@ def loadings_sheet(
     order = np.lexsort((-np.abs(loadings).max(axis=1), np.abs(loadings).argmax(axis=1)))
     title = "Loadings (standardised" + ("" if errors is None else ", with standard errors")
     title += ")" if model.n_features_in_ <= all_to else f", of the {len(table)} strongest features)"
-    return Sheet(title, cells.iloc[order], loadings[order])
+    return TextTable(title, cells.iloc[order], loadings[order])
 
 
-def correlations_sheets(model: Any, errors: xr.Dataset | None = None) -> list[Sheet]:
+def correlation_tables(model: Any, errors: xr.Dataset | None = None) -> list[TextTable]:
     """The components' correlations if they have any, and their covariance if a new prior changed their variances."""
     found = []
     if not np.allclose(model.factor_correlation_, np.eye(model.n_components_)):
         cells = pd.DataFrame(model.factor_correlation_).map("{:z.3f}".format)
         if errors is not None:
             cells += pd.DataFrame(errors.factor_correlation.values).map(lambda size: f" ({size:.3f})" if size else "")
-        found.append(Sheet("Factor correlations", cells))
-    covariance = model.fitted_attributes().get("prior_covariance_", np.eye(1))
+        found.append(TextTable("Factor correlations", cells))
+    covariance = model._fitted_attributes().get("prior_covariance_", np.eye(1))
     if not np.allclose(covariance.diagonal(), 1):
-        found.append(Sheet("Factor covariance", pd.DataFrame(covariance).map("{:z.3f}".format)))
+        found.append(TextTable("Factor covariance", pd.DataFrame(covariance).map("{:z.3f}".format)))
     return found
 
 
-def components_sheet(model: Any) -> Sheet:
+def components_table(model: Any) -> TextTable:
     """What is known of each component. For named features it is laid out as in R, to stand under the loadings."""
     if is_grid(model.layout_):
-        return variance_sheet(model)
+        return variance_table(model)
     ratio = model.explained_variance_ratio_
-    columns = _by_component(model) | {"Proportion Var": ratio, "Cumulative Var": ratio.cumsum()}
+    columns = model._component_columns() | {"Proportion Var": ratio, "Cumulative Var": ratio.cumsum()}
     table = pd.DataFrame(columns).map(_short)
-    return Sheet("Components", table.T if len(table) <= 8 else table)
+    return TextTable("Components", table.T if len(table) <= 8 else table)
 
 
-def variance_sheet(model: Any) -> Sheet:
+def variance_table(model: Any) -> TextTable:
     """A row for each component, which ends with its share of the variance in per cent."""
     ratio = model.explained_variance_ratio_
-    columns = {title: formatted(values, ".6g") for title, values in _by_component(model).items()}
+    columns = {title: formatted(values, ".6g") for title, values in model._component_columns().items()}
     columns |= {"Share": formatted(ratio, ".2%"), "Cumulative": formatted(ratio.cumsum(), ".2%")}
-    return Sheet("Components", pd.DataFrame(columns).rename_axis(columns="Component"))
-
-
-def _by_component(model: Any) -> dict[str, Array]:
-    fitted = model.fitted_attributes()
-    columns = {}
-    if "uniqueness_" in fitted:
-        columns["SS loadings"] = np.nansum(model.standardized_loadings() ** 2, axis=1)
-    return columns | {quantity.title.capitalize(): values for quantity, values in listed_by_component(fitted).items()}
+    return TextTable("Components", pd.DataFrame(columns).rename_axis(columns="Component"))
 
 
 def _short(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:.3f}" if 1e-3 < abs(value) < 1e5 else f"{value:.3g}"
 
 
-def fit_sheet(assessment: Any) -> Sheet:
+def fit_table(assessment: Any) -> TextTable:
     """A factor analysis's indices of fit and the adequacy of its data, from its `Assessment`; or why there are none."""
     if isinstance(assessment, str):
-        return Sheet.of_lines("Fit", {"indices": f"none. {assessment}"})
+        return TextTable.of_lines("Fit", {"indices": f"none. {assessment}"})
     try:
         fit = assessment.indices()
         adequacy = assessment.adequacy()
     except ValueError as error:
-        return fit_sheet(str(error))
+        return fit_table(str(error))
     lines = {
         "chi-square": f"{_test(fit.chi_square, fit.dof, fit.p_value)}, without Bartlett's correction",
         "RMSEA": f"{fit.rmsea:.4f}, 90% interval {fit.rmsea_lower:.4f} to {fit.rmsea_upper:.4f}",
@@ -117,9 +108,48 @@ def fit_sheet(assessment: Any) -> Sheet:
         "KMO": f"{adequacy.kmo:.3f}, least for one feature {np.min(adequacy.kmo_per_feature):.3f}",
         "sphericity": _test(adequacy.chi_square, adequacy.dof, adequacy.p_value),
     }
-    return Sheet.of_lines("Fit", {name: text for name, text in lines.items() if not text.startswith("nan")})
+    return TextTable.of_lines("Fit", {name: text for name, text in lines.items() if not text.startswith("nan")})
 
 
 def _test(chi_square: float, dof: float, p_value: float) -> str:
     chance = "" if np.isnan(p_value) else ", p < 0.001" if p_value < 0.001 else f", p = {p_value:.3f}"
     return f"{chi_square:.3f} on {dof:.0f} degrees of freedom{chance}"
+
+
+def common_facts(model: Any) -> dict[str, str]:
+    """The lines that every model of one field has: its data, components and solver."""
+    fitted = model._fitted_attributes()
+    masked = int(np.isnan(model.mean_).sum())
+    passes = f"{model.n_passes_} {'pass' if model.n_passes_ == 1 else 'passes'}"
+    iterations = f"{model.n_iter_} {'iteration' if model.n_iter_ == 1 else 'iterations'}"
+    samples = "effective samples" if "weight_scale_" in fitted else "samples"
+    lines = {
+        "data": f"{round(model.n_samples_, 1):,} {samples}, {model.n_features_in_:,} features",
+        **preparation(fitted),
+        "components": f"{model.n_components_}",
+        "solver": f"{model.solver_}: {passes}, {iterations}, {'converged' if model.converged_ else 'NOT converged'}",
+    }
+    if "update_" in fitted and fitted["update_"]["record"].get("approximate"):
+        lines["solver"] = "approximate, from the leading directions that update keeps"
+    if masked:
+        lines["data"] += f" ({masked:,} masked)"
+    if model.is_rotated:
+        lines["components"] += f", {model.rotation_} rotation"
+        lines["components"] += "" if fitted.get("rotation_normalized_", True) else " without Kaiser's normalisation"
+    return lines
+
+
+def strongest_features(strength: Array, all_to: int, otherwise: int) -> Array:
+    """The columns of all unmasked features if there are at most `all_to`, or else of the `otherwise` strongest."""
+    columns = np.flatnonzero(~np.isnan(strength))
+    if len(strength) <= all_to:
+        return columns
+    return np.sort(columns[np.argsort(-strength[columns], kind="stable")[:otherwise]])
+
+
+def strongest_loadings(model: Any, all_to: int, otherwise: int) -> pd.DataFrame:
+    """The standardised loadings of the `strongest_features`, with any other values that the model lists for each."""
+    loadings = model._standardized_loadings().T
+    columns = strongest_features(np.abs(loadings).max(axis=1), all_to, otherwise)
+    table = pd.DataFrame(loadings[columns], model.layout_.feature_index(columns))
+    return table.assign(**{title: values[columns] for title, values in model._feature_columns().items()})

@@ -22,7 +22,7 @@ def formatted(values: Iterable[float | str], style: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class TextTable:
     """A titled table of strings.
 
     Attributes
@@ -40,7 +40,7 @@ class Sheet:
     bold: Collection[str] = ()
 
     @classmethod
-    def of_lines(cls, title: str, lines: dict[str, str], bold: Collection[str] = ()) -> Sheet:
+    def of_lines(cls, title: str, lines: dict[str, str], bold: Collection[str] = ()) -> TextTable:
         """A table of named lines, with no header over them."""
         return cls(title, pd.DataFrame({"": lines}), numeric=False, bold=bold)
 
@@ -83,19 +83,19 @@ def _heading(scope: str, text: object, style: str) -> str:
     return f'<th scope="{scope}" style="{style}">{html.escape(str(text))}</th>'
 
 
-class Description(str):
+class SummaryText(str):
     """What `summary` returns: text that a notebook shows as tables."""
 
-    sheets: Sequence[Sheet] = ()
+    tables: Sequence[TextTable] = ()
     warnings: Sequence[str] = ()
 
     @classmethod
-    def of(cls, sheets: Sequence[Sheet], warnings: Sequence[str], cutoff: float) -> Description:
+    def of(cls, tables: Sequence[TextTable], warnings: Sequence[str], cutoff: float) -> SummaryText:
         """Some tables and then some warnings. In the text, loadings under `cutoff` are blank."""
-        text = "\n\n".join([*(sheet.as_text(cutoff) for sheet in sheets), *(f"Warning: {text}" for text in warnings)])
+        text = "\n\n".join([*(table.as_text(cutoff) for table in tables), *(f"Warning: {text}" for text in warnings)])
         # A name is only text, and must not command a terminal.
         summary = cls("".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in text))
-        summary.sheets = sheets
+        summary.tables = tables
         summary.warnings = warnings
         return summary
 
@@ -104,4 +104,4 @@ class Description(str):
 
     def _repr_html_(self) -> str:
         paragraphs = (f"<p><b>Warning:</b> {html.escape(text)}</p>" for text in self.warnings)
-        return "".join([*(sheet.as_html() for sheet in self.sheets), *paragraphs])
+        return "".join([*(table.as_html() for table in self.tables), *paragraphs])
