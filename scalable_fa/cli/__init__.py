@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from scalable_fa import __version__
-from scalable_fa.cli import apply, fit, info, significance, update
-from scalable_fa.cli.spellings import Command
+from scalable_fa.cli import apply, fit, info, update
+from scalable_fa.cli.flags import Command
 
 
 class CommandWithRotations(Command):
@@ -42,8 +42,8 @@ for command in (
     apply.contributions,
     apply.predict,
     apply.remove,
-    significance.regress,
-    significance.bootstrap,
+    apply.regress,
+    apply.bootstrap,
     update.update,
     fit.plan,
     info.info,

@@ -1,7 +1,8 @@
-"""`info`, `export` and `report`."""
+"""`info`, `export` and `report`, and a fitted model as JSON."""
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,11 @@ from scalable_fa.cli.fit import check_output
 from scalable_fa.cli.flags import Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights
 from scalable_fa.cli.inputs import open_input
 from scalable_fa.cli.run import RunOptions
+from scalable_fa.data.output.storable import plain
+from scalable_fa.models.core.estimator import fields_of
+from scalable_fa.models.results.quantities import arrays, facts
 
+JSON_VALUES = 10_000
 Training = Annotated[
     list[str] | None,
     typer.Argument(metavar="[INPUT]...", help="The training data, for scores, and for the fit of an FA with gaps."),
@@ -30,7 +35,7 @@ def info(
     standard_errors: Annotated[bool, typer.Option("--standard-errors", help="fa: give them too.")] = False,
 ) -> None:
     """Describe a saved model."""
-    from scalable_fa.cli import record
+    from scalable_fa.cli import info as record
 
     model = sfa.load(saved)
     assessed = isinstance(model, sfa.FactorAnalysis) and not as_json
@@ -113,3 +118,27 @@ def _check_page(path: Path) -> None:
     named = path.resolve().suffix.lower() in (".html", ".htm")
     if start and not named and not start.lstrip().startswith((b"<!doctype html", b"<html")):
         raise ValueError(f"{path} exists and is not an HTML page, so it is never overwritten. Choose another path.")
+
+
+def as_json(model: Any) -> str:
+    without_nan = json.loads(json.dumps(plain(_record(model))), parse_constant=lambda _: None)
+    return json.dumps(without_nan, indent=2)
+
+
+def _record(model: Any) -> dict[str, Any]:
+    """A model's parameters, facts and small arrays. What it does not share with its fields is under `fields`."""
+    fields = fields_of(model)
+    first = fields[0]._fitted_attributes()
+    attributes = {name: value for name, value in model._fitted_attributes().items() if value is first.get(name)}
+    if len(fields) > 1:
+        attributes["fields_"] = [_record(field) for field in fields]
+    small = {name: values for name, (_, values) in arrays(attributes).items() if values.size <= JSON_VALUES}
+    parameters = {
+        name: value for name, value in model.get_params().items() if name != "feature_weights" or _is_name(value)
+    }
+    fitted = {name.rstrip("_"): value for name, value in (facts(attributes) | small).items()}
+    return {"model": type(model).__name__, "parameters": parameters, "n_features": model.n_features_in_, **fitted}
+
+
+def _is_name(weights: Any) -> bool:
+    return all(isinstance(item, str | None) for item in (weights if isinstance(weights, tuple) else [weights]))

@@ -18,9 +18,8 @@ from scalable_fa.data.formats.graphs import is_only_read, settings_within
 from scalable_fa.data.network import is_local
 from scalable_fa.data.table import Table
 from scalable_fa.data.versions import checksum, version_of
-from scalable_fa.engine.chunks import dense, is_sparse
+from scalable_fa.engine.chunks import as_csr, dense, is_sparse
 from scalable_fa.engine.matrix import Box, Matrix, Part
-from scalable_fa.engine.sparse import as_csr
 
 HASHED_AT_ONCE = 2**20  # entries
 CHECKSUMMED_TO = 2**28  # bytes on a local disk, which take a fraction of a second

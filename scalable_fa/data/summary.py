@@ -12,7 +12,7 @@ from scalable_fa.algebra.moments.moments import ONE_ROW, Moments
 from scalable_fa.algebra.moments.regression import Regressed
 from scalable_fa.algebra.moments.scatter import Gram, Truncated
 from scalable_fa.algebra.spectrum import EPSILON
-from scalable_fa.algebra.statistics.adequacy import Adequacy, adequacy_of
+from scalable_fa.algebra.statistics.fit_indices import Adequacy, adequacy_of
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.coordinates import positions
 from scalable_fa.data.align.match import match

@@ -19,9 +19,8 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget.resources import Room
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.cache.copy import Copy
-from scalable_fa.engine.chunks import dense, edges_of, is_sparse
+from scalable_fa.engine.chunks import as_csr, dense, edges_of, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
-from scalable_fa.engine.sparse import as_csr
 from scalable_fa.engine.system.blas import blas_threads
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from dask.utils import format_time
 
-from scalable_fa.engine.budget.limits import running_worker
+from scalable_fa.engine.budget.resources import running_worker
 from scalable_fa.engine.system.settings import setting
 
 WAIT_IN_QUEUE = 3600.0  # while a cluster object has asked a batch system for workers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +16,6 @@ from scalable_fa.algebra.statistics.dimension import ledermann_bound
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.summary import Summary
-from scalable_fa.data.table import Dims
 from scalable_fa.models.core.checks import check_uniqueness, em_settings_of
 from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.factor_model import FactorModel
@@ -30,6 +30,7 @@ from scalable_fa.solvers.problem import Solution, Stopping
 HEYWOOD = 0.005  # a uniqueness at or below this is a Heywood case
 
 
+@dataclass(eq=False, repr=False)
 class FactorAnalysis(FactorModel):
     """Factor analysis: x ~ N(mean, W W' + Psi) with Psi diagonal, by maximum likelihood, with gaps marginalised.
 
@@ -80,49 +81,19 @@ class FactorAnalysis(FactorModel):
     array([0.2, 0.2, 0.5, 0.5])
     """
 
+    n_components: Components = None
+    _: KW_ONLY
+    solver: str = "auto"
+    min_uniqueness: float = 1e-06
+    rotation: str | None = None
+    normalize_rotation: bool = True
+    bayesian: bool | str = "auto"
+    n_init: int | None = None
+
     _choices: ClassVar = {"solver": ("auto", "profile", "em")}
 
-    uniqueness_: Array
-    heywood_: Array
-
-    def __init__(
-        self,
-        n_components: Components = None,
-        *,
-        solver: str = "auto",
-        min_uniqueness: float = 1e-6,
-        rotation: str | None = None,
-        normalize_rotation: bool = True,
-        bayesian: bool | str = "auto",
-        n_init: int | None = None,
-        climatology: str | None = None,
-        detrend: bool | int = False,
-        standardize: bool | str = False,
-        dim: Dims = None,
-        feature_weights: Any = None,
-        missing: str = "marginalize",
-        weighting: str = "frequency",
-        tol: float | None = None,
-        max_iter: int = 1000,
-        random_state: Any = 0,
-    ) -> None:
-        self.n_components = n_components
-        self.solver = solver
-        self.min_uniqueness = min_uniqueness
-        self.rotation = rotation
-        self.normalize_rotation = normalize_rotation
-        self.bayesian = bayesian
-        self.n_init = n_init
-        self.climatology = climatology
-        self.detrend = detrend
-        self.standardize = standardize
-        self.dim = dim
-        self.feature_weights = feature_weights
-        self.missing = missing
-        self.weighting = weighting
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
+    uniqueness_: Array = field(init=False)
+    heywood_: Array = field(init=False)
 
     def _problem(self, stopping: Stopping) -> FactorProblem:
         check_uniqueness(self.min_uniqueness)

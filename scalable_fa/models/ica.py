@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -20,7 +20,6 @@ from scalable_fa.algebra.notes import Note, listing
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.table import Dims
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget.sizes import MOST_FITS
 from scalable_fa.models.core import rowwise
@@ -36,6 +35,7 @@ from scalable_fa.solvers.problem import Solution, Stopping
 STABLE_FROM = 0.9  # a source's mean correlation with its match in the other starts
 
 
+@dataclass(eq=False, repr=False)
 class ICA(Divisible):
     """Independent component analysis: x = mean + A s + noise, with independent sources s that are not Gaussian.
 
@@ -80,47 +80,20 @@ class ICA(Divisible):
     ['laplace', 'uniform']
     """
 
+    n_components: Components = None
+    _: KW_ONLY
+    prior: str = "auto"
+    reduction: str = "pca"
+    n_init: int = 1
+    max_samples: int | None = None
+    missing: str = "drop_rows"
+
     _component_noun: ClassVar[str] = "source"
     _choices: ClassVar = {"prior": ("auto", *SIGNS), "reduction": ("pca", "fa")}
 
-    mixing_: Array
-    priors_: Array
-    noise_variance_: Any
-
-    def __init__(
-        self,
-        n_components: Components = None,
-        *,
-        prior: str = "auto",
-        reduction: str = "pca",
-        n_init: int = 1,
-        max_samples: int | None = None,
-        climatology: str | None = None,
-        detrend: bool | int = False,
-        standardize: bool | str = False,
-        dim: Dims = None,
-        feature_weights: Any = None,
-        missing: str = "drop_rows",
-        weighting: str = "frequency",
-        tol: float | None = None,
-        max_iter: int = 1000,
-        random_state: Any = 0,
-    ) -> None:
-        self.n_components = n_components
-        self.prior = prior
-        self.reduction = reduction
-        self.n_init = n_init
-        self.max_samples = max_samples
-        self.climatology = climatology
-        self.detrend = detrend
-        self.standardize = standardize
-        self.dim = dim
-        self.feature_weights = feature_weights
-        self.missing = missing
-        self.weighting = weighting
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
+    mixing_: Array = field(init=False)
+    priors_: Array = field(init=False)
+    noise_variance_: Any = field(init=False)
 
     def _check_parameters(self) -> None:
         if str(self.prior).lower() in ("gaussian", "normal"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -18,7 +18,7 @@ from scalable_fa.algebra.notes import Note, listing
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.statistics.dimension import loading_parameters
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.table import Dims, Table
+from scalable_fa.data.table import Table
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.budget.sizes import MOST_FITS
@@ -32,6 +32,7 @@ from scalable_fa.solvers.plan.costs import map_needs
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 
+@dataclass(eq=False, repr=False)
 class MixtureOfFactorAnalyzers(Generative):
     """A mixture of factor analysers: each row comes from one of several planes, which can follow a curved manifold.
 
@@ -77,51 +78,20 @@ class MixtureOfFactorAnalyzers(Generative):
     array([0.75, 0.25])
     """
 
+    n_clusters: int = 2
+    n_components: int = 1
+    _: KW_ONLY
+    noise: str = "shared"
+    n_init: int = 6
+    init: Any = None
+    min_uniqueness: float = 1e-06
+    bayesian: bool | str = "auto"
+
     _choices: ClassVar = {"noise": NOISE_MODELS}
 
-    n_components: int
-    weights_: Array
-    means_: Array
-    noise_variance_: Array
-
-    def __init__(
-        self,
-        n_clusters: int = 2,
-        n_components: int = 1,
-        *,
-        noise: str = "shared",
-        n_init: int = 6,
-        init: Any = None,
-        min_uniqueness: float = 1e-6,
-        bayesian: bool | str = "auto",
-        climatology: str | None = None,
-        detrend: bool | int = False,
-        standardize: bool | str = False,
-        dim: Dims = None,
-        feature_weights: Any = None,
-        missing: str = "marginalize",
-        weighting: str = "frequency",
-        tol: float | None = None,
-        max_iter: int = 1000,
-        random_state: Any = 0,
-    ) -> None:
-        self.n_clusters = n_clusters
-        self.n_components = n_components
-        self.noise = noise
-        self.n_init = n_init
-        self.init = init
-        self.min_uniqueness = min_uniqueness
-        self.bayesian = bayesian
-        self.climatology = climatology
-        self.detrend = detrend
-        self.standardize = standardize
-        self.dim = dim
-        self.feature_weights = feature_weights
-        self.missing = missing
-        self.weighting = weighting
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
+    weights_: Array = field(init=False)
+    means_: Array = field(init=False)
+    noise_variance_: Array = field(init=False)
 
     def _check_parameters(self) -> None:
         check_count("n_clusters", self.n_clusters)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.spectrum import Spectrum, canonical_signs
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.table import Dims
 from scalable_fa.models.core.checks import check_choice, em_settings_of
 from scalable_fa.models.core.fit import Fitted, gap_attributes
 from scalable_fa.models.core.model import RowFunction
@@ -25,6 +24,7 @@ from scalable_fa.solvers.pca import FORMS, Axes, PCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
 
 
+@dataclass(eq=False, repr=False)
 class PCA(Divisible, Linear):
     """Principal component analysis: the orthonormal directions of least squared reconstruction error.
 
@@ -68,50 +68,20 @@ class PCA(Divisible, Linear):
     (500, 2)
     """
 
+    n_components: Components = None
+    _: KW_ONLY
+    solver: str = "auto"
+    center: bool = True
+    whiten: bool = False
+    rotation: str | None = None
+    normalize_rotation: bool = True
+    bayesian: bool | str = "auto"
+
     _choices: ClassVar = {"solver": ("auto", *FORMS), "center": (True, False), "whiten": (True, False)}
 
-    explained_variance_: Array
-    noise_variance_: float
-    total_variance_: float
-
-    def __init__(
-        self,
-        n_components: Components = None,
-        *,
-        solver: str = "auto",
-        center: bool = True,
-        whiten: bool = False,
-        rotation: str | None = None,
-        normalize_rotation: bool = True,
-        bayesian: bool | str = "auto",
-        climatology: str | None = None,
-        detrend: bool | int = False,
-        standardize: bool | str = False,
-        dim: Dims = None,
-        feature_weights: Any = None,
-        missing: str = "marginalize",
-        weighting: str = "frequency",
-        tol: float | None = None,
-        max_iter: int = 1000,
-        random_state: Any = 0,
-    ) -> None:
-        self.n_components = n_components
-        self.solver = solver
-        self.center = center
-        self.whiten = whiten
-        self.rotation = rotation
-        self.normalize_rotation = normalize_rotation
-        self.bayesian = bayesian
-        self.climatology = climatology
-        self.detrend = detrend
-        self.standardize = standardize
-        self.dim = dim
-        self.feature_weights = feature_weights
-        self.missing = missing
-        self.weighting = weighting
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
+    explained_variance_: Array = field(init=False)
+    noise_variance_: float = field(init=False)
+    total_variance_: float = field(init=False)
 
     def _treatment(self, layout: Layout) -> Treatment:
         return replace(super()._treatment(layout), center=bool(self.center))

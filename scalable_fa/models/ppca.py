@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.notes import Note, listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.table import Dims
 from scalable_fa.models.core.checks import em_settings_of
 from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.factor_model import FactorModel
@@ -20,6 +20,7 @@ from scalable_fa.solvers.pca import PPCAProblem
 from scalable_fa.solvers.problem import Solution, Stopping
 
 
+@dataclass(eq=False, repr=False)
 class PPCA(Divisible, FactorModel):
     """Probabilistic PCA: x ~ N(mean, W W' + noise I), by maximum likelihood, with gaps marginalised.
 
@@ -62,44 +63,15 @@ class PPCA(Divisible, FactorModel):
     False
     """
 
-    _choices: ClassVar = {"solver": ("auto", "closed_form", "gram", "em")}
+    n_components: Components = None
+    _: KW_ONLY
+    solver: str = "auto"
+    rotation: str | None = None
+    normalize_rotation: bool = True
+    bayesian: bool | str = "auto"
+    n_init: int | None = None
 
-    def __init__(
-        self,
-        n_components: Components = None,
-        *,
-        solver: str = "auto",
-        rotation: str | None = None,
-        normalize_rotation: bool = True,
-        bayesian: bool | str = "auto",
-        n_init: int | None = None,
-        climatology: str | None = None,
-        detrend: bool | int = False,
-        standardize: bool | str = False,
-        dim: Dims = None,
-        feature_weights: Any = None,
-        missing: str = "marginalize",
-        weighting: str = "frequency",
-        tol: float | None = None,
-        max_iter: int = 1000,
-        random_state: Any = 0,
-    ) -> None:
-        self.n_components = n_components
-        self.solver = solver
-        self.rotation = rotation
-        self.normalize_rotation = normalize_rotation
-        self.bayesian = bayesian
-        self.n_init = n_init
-        self.climatology = climatology
-        self.detrend = detrend
-        self.standardize = standardize
-        self.dim = dim
-        self.feature_weights = feature_weights
-        self.missing = missing
-        self.weighting = weighting
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
+    _choices: ClassVar = {"solver": ("auto", "closed_form", "gram", "em")}
 
     def _problem(self, stopping: Stopping) -> PPCAProblem:
         return PPCAProblem(

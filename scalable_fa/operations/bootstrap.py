@@ -13,8 +13,7 @@ import xarray as xr
 
 from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.rotation.methods import find_rotation
-from scalable_fa.algebra.statistics.bootstrap import Draws, count_runs
-from scalable_fa.algebra.statistics.intervals import QUANTILES, Tails, share_quantiles
+from scalable_fa.algebra.statistics.bootstrap import QUANTILES, Draws, Tails, count_runs, share_quantiles
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.time.times import time_axis

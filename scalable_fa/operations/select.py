@@ -17,7 +17,7 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import ParameterGrid
 
-from scalable_fa.algebra.moments.coverage import is_thin
+from scalable_fa.algebra.moments.features import is_thin
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.rows.panel import fold_of_rows
 from scalable_fa.algebra.statistics.dimension import Likelihood

@@ -5,8 +5,7 @@ as many `Axes` as there are panels, or an empty `Figure` to divide. By default i
 """
 
 from scalable_fa.plot.clouds import scatter
-from scalable_fa.plot.diagnostics import convergence, loadings, scree
-from scalable_fa.plot.paired import paired_scores
+from scalable_fa.plot.diagnostics import convergence, loadings, paired_scores, scree
 from scalable_fa.plot.panels import patterns
 from scalable_fa.plot.series import scores, sources
 

@@ -1,14 +1,25 @@
-"""Axes and colours. Matplotlib is optional, so nothing in this package imports it before it draws."""
+"""Axes, colours and text, and checks of the arguments that the plots share.
+
+Matplotlib is optional, so nothing in this package imports it before it draws.
+"""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from types import UnionType
 from typing import TYPE_CHECKING, Any
 
+import cftime
 import numpy as np
+import pandas as pd
+import xarray as xr
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
+from scalable_fa.engine.budget.sizes import listed
+from scalable_fa.models.core.estimator import Estimator
+from scalable_fa.solvers.components import is_integer
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -82,3 +93,55 @@ def named_ticks(axis: Axis, count: int, name: Callable[[int], str], most: int = 
     """Name the positions from 0 to `count` on demand, so that the names follow a zoom."""
     whole_ticks(axis, most)
     axis.set_major_formatter(lambda at, _: name(round(at)) if 0 <= round(at) < count else "")
+
+
+def check_model(model: Any, plot: str, kind: type | UnionType = Estimator, applies_to: str = "") -> None:
+    """Refuse anything but a fitted model of this kind."""
+    if not isinstance(model, Estimator):
+        raise TypeError(f"{plot} needs a fitted model, not {type(model).__name__}. sfa.load opens a saved one.")
+    model._require_fit()
+    if not isinstance(model, kind):
+        raise TypeError(f"{plot} does not apply to {type(model).__name__}, only to {applies_to}.")
+
+
+def choose(wanted: Any, count: int, default: int, name: str = "components") -> list[int]:
+    """One number or several, out of `count`; for None, the first `default`."""
+    if wanted is None:
+        return list(range(min(count, default)))
+    numbers = listed(wanted, name) if np.iterable(wanted) else [wanted]
+    if not numbers or not all(is_integer(number) and 0 <= number < count for number in numbers):
+        raise ValueError(f"{name} must be numbers from 0 to {count - 1}, not {listing(numbers)}.")
+    return [int(number) for number in numbers]
+
+
+def shorten(value: Any, most: int) -> str:
+    """One line, cut in the middle, as long names often differ only at their end."""
+    text = " ".join(str(value).split())
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+
+
+def literal(value: Any, most: int = 40) -> str:
+    """Text that Matplotlib shows as it is: between two dollar signs it would read a formula."""
+    text = shorten(value, most)
+    return text.replace("$", r"\$") if require("matplotlib").rcParams["text.parse_math"] else text
+
+
+def value_text(value: Any) -> str:
+    """One value of a coordinate."""
+    if isinstance(value, np.datetime64 | cftime.datetime):
+        date = pd.Timestamp(value) if isinstance(value, np.datetime64) else value
+        return str(date).removesuffix(":00").removesuffix(" 00:00")
+    if isinstance(value, np.timedelta64):
+        return str(pd.Timedelta(value)).removesuffix(" 00:00:00")
+    return f"{value:.6g}" if isinstance(value, float | np.floating) else str(value)
+
+
+def position_text(array: xr.DataArray, dim: Any, index: int) -> str:
+    """The label of one position along a dimension, or its number if it has none."""
+    return value_text(array[dim].values[index]) if dim in array.coords else f"{index:,}"
+
+
+def axis_label(array: xr.DataArray, name: Any) -> str:
+    """A dimension or coordinate, with its units."""
+    units = array[name].attrs.get("units") if name in array.coords else None
+    return f"{literal(name)} [{literal(units, 24)}]" if units else literal(name)

@@ -12,20 +12,29 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.models.core.checks import check_count
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.plot.arguments import choose
 from scalable_fa.plot.canvas import (
     INK,
     MASKED,
     add_colorbar,
+    choose,
     diverging,
+    literal,
     named_ticks,
     one_axes,
     reach,
     require,
+    value_text,
 )
-from scalable_fa.plot.score_input import columns, labelled_scores, score_label, share_read, sized
-from scalable_fa.plot.subsample import MAX_ROWS, at_random, read_rows
-from scalable_fa.plot.text import literal, value_text
+from scalable_fa.plot.model_scores import (
+    MAX_ROWS,
+    at_random,
+    columns,
+    labelled_scores,
+    read_rows,
+    score_label,
+    share_read,
+    sized,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,4 +1,4 @@
-"""Plots of a fit as a whole: its spectrum, its loadings and its climb."""
+"""Plots of a fit as a whole: its spectrum, its loadings, its convergence, and the paired scores of two fields."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xarray as xr
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.pairs import FIELD_NAMES, pair_samples
+from scalable_fa.data.table import open_table
 from scalable_fa.models.core.checks import check_count
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.linear import Linear
@@ -16,10 +19,21 @@ from scalable_fa.models.mixins.components import Decomposition
 from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.models.results.tables import strongest_loadings
-from scalable_fa.plot.arguments import check_model, choose
-from scalable_fa.plot.canvas import INK, add_colorbar, diverging, named_ticks, one_axes, reach, whole_ticks
-from scalable_fa.plot.errors import independent_samples, north_errors
-from scalable_fa.plot.text import literal
+from scalable_fa.plot.canvas import (
+    INK,
+    POSITIVE,
+    add_colorbar,
+    check_model,
+    choose,
+    diverging,
+    literal,
+    named_ticks,
+    one_axes,
+    reach,
+    whole_ticks,
+)
+from scalable_fa.plot.model_scores import MAX_ROWS, independent_samples, labelled_scores, north_errors
+from scalable_fa.plot.series import draw_series
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -159,3 +173,44 @@ def convergence(model: Any, *, ax: Any = None) -> Axes:
     ax.ticklabel_format(axis="y", useOffset=False)
     whole_ticks(ax.xaxis)
     return ax
+
+
+def paired_scores(
+    model: Any, X: Any, Y: Any, components: Any = None, *, max_rows: int = MAX_ROWS, ax: Any = None
+) -> Array:
+    """Both fields' scores on each mode as series, in deviations, over the samples that the fields share.
+
+    Parameters
+    ----------
+    model : fitted MCA or CCA
+    X, Y : array, DataFrame, xarray object or path
+        The fields to score.
+    components : int or list of int, optional
+        By default the first four modes.
+    max_rows : int
+        Of longer lazy fields, only this many rows are read, in eight stretches from their start to their end.
+    ax : Axes, array of Axes or Figure, optional
+        As many Axes as there are panels, or an empty Figure to divide. By default a new pyplot figure.
+
+    Returns
+    -------
+    array of Axes
+    """
+    check_model(model, "paired_scores", Paired, "MCA and CCA; use scores")
+    chosen = choose(components, model.n_components_, 4)
+    scores = [
+        labelled_scores(field, data) / field._score_deviations()
+        for field, data in zip(model.fields_, (X, Y), strict=True)
+    ]
+    axes = draw_series(model, _on_shared_samples(*scores), chosen, max_rows, ax, (INK, POSITIVE))
+    axes[0].legend(axes[0].lines[1:], FIELD_NAMES, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+    return axes
+
+
+def _on_shared_samples(*scores: xr.DataArray) -> list[xr.DataArray]:
+    """Two fields' scores, matched as in a fit, with the samples in the order of the first's."""
+    shared = []
+    for table in pair_samples(*(open_table(item.rename("scores"), item.dims[:-1]) for item in scores)):
+        assert table.labels is not None
+        shared.append(table.labels["scores"].transpose(*table.layout.sample_dims, ...))
+    return shared

@@ -12,11 +12,11 @@ import xarray as xr
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf import grids
 from scalable_fa.plot import canvas, layers
+from scalable_fa.plot.canvas import axis_label, literal, position_text
 from scalable_fa.plot.colours import Scale
 from scalable_fa.plot.geography import continuous, corners, find_coordinate, gathered, places, stretch_at
 from scalable_fa.plot.globe import draw_on_globe, has_projection
-from scalable_fa.plot.subsample import cells, extremes
-from scalable_fa.plot.text import axis_label, literal, position_text
+from scalable_fa.plot.model_scores import cells, extremes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -14,7 +14,7 @@ from scalable_fa.plot import layers
 from scalable_fa.plot.canvas import MASKED, require
 from scalable_fa.plot.colours import Scale
 from scalable_fa.plot.geography import corners, find_coordinate, gathered, places, to_degrees, to_vectors
-from scalable_fa.plot.subsample import cells
+from scalable_fa.plot.model_scores import cells
 
 METRES = {"m": 1, "meter": 1, "meters": 1, "metre": 1, "metres": 1, "km": 1000}
 

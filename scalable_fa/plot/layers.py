@@ -9,7 +9,7 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.plot.colours import Scale
-from scalable_fa.plot.subsample import at_random
+from scalable_fa.plot.model_scores import at_random
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

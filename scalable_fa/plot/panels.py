@@ -16,15 +16,13 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.plot.arguments import choose
-from scalable_fa.plot.canvas import grid_of_axes, may_resize
+from scalable_fa.plot.canvas import choose, grid_of_axes, literal, may_resize, position_text
 from scalable_fa.plot.colours import Colouring
 from scalable_fa.plot.fields import draw_field, panel_size
 from scalable_fa.plot.geography import EASTWARD, NORTHWARD, map_dimensions, spanned
 from scalable_fa.plot.globe import has_projection
 from scalable_fa.plot.layers import MARKED
 from scalable_fa.plot.selection import MOST_VIEWS, SUBJECTS, Maps, feature_dims, gather, selected
-from scalable_fa.plot.text import literal, position_text
 
 FLAT = 0.3  # the height over the width below which a map counts as flat
 Subject = dict[str, int]  # a position along "cluster", "component" or both

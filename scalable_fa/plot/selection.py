@@ -17,9 +17,8 @@ from scalable_fa.data.pairs import FIELD_NAMES
 from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.estimator import Estimator, fields_of
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.plot.arguments import check_model
+from scalable_fa.plot.canvas import check_model, literal, shorten
 from scalable_fa.plot.layers import MARKED
-from scalable_fa.plot.text import literal, shorten
 
 MOST_VIEWS = 4
 SUBJECTS = ("cluster", "component")

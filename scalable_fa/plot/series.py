@@ -10,11 +10,27 @@ import xarray as xr
 from scalable_fa.algebra.types import Array
 from scalable_fa.models.core.checks import check_count
 from scalable_fa.models.ica import ICA
-from scalable_fa.plot.arguments import check_model, choose
-from scalable_fa.plot.canvas import INK, MASKED, grid_of_axes, named_ticks, require
-from scalable_fa.plot.score_input import columns, labelled_scores, score_label, share_read
-from scalable_fa.plot.subsample import MAX_ROWS, extremes, read_rows
-from scalable_fa.plot.text import axis_label, literal, position_text
+from scalable_fa.plot.canvas import (
+    INK,
+    MASKED,
+    axis_label,
+    check_model,
+    choose,
+    grid_of_axes,
+    literal,
+    named_ticks,
+    position_text,
+    require,
+)
+from scalable_fa.plot.model_scores import (
+    MAX_ROWS,
+    columns,
+    extremes,
+    labelled_scores,
+    read_rows,
+    score_label,
+    share_read,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -21,7 +21,7 @@ from scalable_fa.models.mixins.assess import Assessment
 from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.plot.canvas import require
 from scalable_fa.plot.diagnostics import draw_eigenvalues
-from scalable_fa.plot.errors import has_eigenvalues
+from scalable_fa.plot.model_scores import has_eigenvalues
 from scalable_fa.plot.selection import MOST_VIEWS
 from scalable_fa.reporting.tables import first_of
 

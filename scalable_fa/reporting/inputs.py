@@ -13,7 +13,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Field, Layout
 from scalable_fa.models.core.fit import lacked_values
 from scalable_fa.models.results.text_table import TextTable, formatted
-from scalable_fa.plot.text import shorten, value_text
+from scalable_fa.plot.canvas import shorten, value_text
 from scalable_fa.reporting.tables import LONGEST, feature_names, shortened
 
 THINNEST = 5  # the least observed features that are named

@@ -10,9 +10,7 @@ from typing import Any
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.output.publication import FILE_FORMATS, OutputExistsError, PathLike, suffix_of
 from scalable_fa.engine.system.files import naming_failures, replacing
-from scalable_fa.plot.arguments import check_model
-from scalable_fa.plot.canvas import require
-from scalable_fa.plot.text import shorten
+from scalable_fa.plot.canvas import check_model, require, shorten
 from scalable_fa.reporting.sections import sections
 from scalable_fa.reporting.tables import LONGEST
 

@@ -16,7 +16,7 @@ from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.models.paired.results import by_mode
 from scalable_fa.models.results.tables import correlation_tables, loadings_table, strongest_features, variance_table
 from scalable_fa.models.results.text_table import SALIENT, TextTable, formatted
-from scalable_fa.plot.errors import north_errors
+from scalable_fa.plot.model_scores import north_errors
 from scalable_fa.reporting.tables import MOST_COLUMNS, MOST_ROWS, feature_names, shortened
 
 STRONGEST = 15  # features listed when there are too many to list all

@@ -17,7 +17,7 @@ from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.models.results.tables import fit_table
 from scalable_fa.models.results.text_table import TextTable
-from scalable_fa.plot.errors import independent_samples
+from scalable_fa.plot.model_scores import independent_samples
 from scalable_fa.reporting import figures, inputs, results
 
 Sections = dict[str, list[Any]]

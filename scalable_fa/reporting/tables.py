@@ -7,7 +7,7 @@ from dataclasses import replace
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.models.results.text_table import TextTable
-from scalable_fa.plot.text import shorten
+from scalable_fa.plot.canvas import shorten
 
 MOST_ROWS = 60
 MOST_COLUMNS = 10

@@ -24,8 +24,7 @@ from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 from scalable_fa.solvers.routes import diagonal_routes, spectral_forms, spectral_route
 from scalable_fa.solvers.samples import choose_rows, in_order, pick
-from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum
-from scalable_fa.solvers.spectrum.products import streamed_product
+from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum, streamed_product
 from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 WARM_ROWS = 2**15  # on which a rotation is found before all rows refine it

@@ -10,7 +10,7 @@ import numpy as np
 
 from scalable_fa.algebra.latent.em import NOISE_MODELS
 from scalable_fa.algebra.latent.gaussian import Factors
-from scalable_fa.algebra.moments.coverage import thin_features
+from scalable_fa.algebra.moments.features import thin_features
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.types import Array

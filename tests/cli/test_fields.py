@@ -37,7 +37,7 @@ def test_a_selection_from_fit_to_export():
     assert "would replace" in run("transform model.zarr a.nc b.nc -o b.nc --overwrite", 2).stderr
     text = run("info model.zarr").stdout
     assert "Loadings" not in text
-    assert f"{expected.explained_variance_[1]:.6g} {expected.explained_variance_ratio_[1]:.1%}" in " ".join(
+    assert f"{expected.explained_variance_[1]:.6g} {expected.explained_variance_ratio_[1]:.2%}" in " ".join(
         text.split()
     )
 

@@ -7,8 +7,7 @@ import xarray as xr
 from sklearn.base import clone
 
 import scalable_fa as sfa
-from scalable_fa.algebra.statistics.bootstrap import Draws
-from scalable_fa.algebra.statistics.intervals import Tails, share_quantiles
+from scalable_fa.algebra.statistics.bootstrap import Draws, Tails, share_quantiles
 from scalable_fa.operations import resamples
 from scalable_fa.operations.bootstrap import MOST_GROUPS, bootstrap
 from scalable_fa.solvers import bootstrap as resampling

@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 import scalable_fa as sfa
 from scalable_fa import plot
 from scalable_fa.plot.canvas import MASKED
-from scalable_fa.plot.subsample import read_rows
+from scalable_fa.plot.model_scores import read_rows
 
 
 def noise(*shape):

@@ -18,7 +18,7 @@ import pytest
 import xarray as xr
 
 import scalable_fa as sfa
-from scalable_fa.engine.budget.limits import cgroup_limits
+from scalable_fa.engine.budget.resources import cgroup_limits
 from scalable_fa.engine.system import blas, locks
 from scalable_fa.engine.system.quiet import ignoring
 from tests.unattended.helpers import cli, planted, stored

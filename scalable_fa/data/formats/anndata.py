@@ -17,8 +17,8 @@ from scalable_fa.data.formats.source import Source, check_loadable, lazily
 from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.engine.budget.sizes import check_fits, check_lengths
+from scalable_fa.engine.chunks import check_array_lengths, check_indices, check_pointers, damaged
 from scalable_fa.engine.matrix import Box
-from scalable_fa.engine.sparse import check_array_lengths, check_indices, check_pointers, damaged
 
 
 class CompressedRows(Source):

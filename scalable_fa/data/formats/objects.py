@@ -26,9 +26,8 @@ from scalable_fa.data.formats.source import Source, check_real, from_objects, fu
 from scalable_fa.data.formats.zarr_arrays import zarr_source
 from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget.sizes import bounded, check_fits
-from scalable_fa.engine.chunks import is_sparse
+from scalable_fa.engine.chunks import as_csr, check_structure, checked, is_sparse
 from scalable_fa.engine.matrix import INDEX_BYTES, Part
-from scalable_fa.engine.sparse import as_csr, check_structure, checked
 
 
 def _is_a(value: Any, library: str, *names: str) -> bool:

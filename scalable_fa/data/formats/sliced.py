@@ -14,9 +14,8 @@ from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.source import Source, fused_chunks
 from scalable_fa.data.locations import Place
 from scalable_fa.data.versions import local
-from scalable_fa.engine.chunks import dense, is_sparse
+from scalable_fa.engine.chunks import as_csr, dense, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks
-from scalable_fa.engine.sparse import as_csr
 
 
 def corrupt(path: str, box: Box, error: Exception) -> ValueError:

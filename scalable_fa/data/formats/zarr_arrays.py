@@ -20,8 +20,7 @@ from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded, undecoded
 from scalable_fa.data.formats.internals import has_dimension_names, wait_for
 from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes
-from scalable_fa.data.formats.zarr_checks import CheckedStore, ChunkCheck
-from scalable_fa.data.formats.zarr_files import chunk_versions, place_of
+from scalable_fa.data.formats.zarr_chunks import CheckedStore, ChunkCheck, chunk_versions, place_of
 from scalable_fa.data.locations import Place, RemoteStore
 from scalable_fa.data.network import IN_FLIGHT, retrying_async
 from scalable_fa.data.reading import Reading

@@ -13,8 +13,7 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.cf.conventions import labels_of
-from scalable_fa.data.output.attributes import names_in
-from scalable_fa.data.output.storable import plain, with_plain_labels
+from scalable_fa.data.output.storable import names_in, plain, with_plain_labels
 from scalable_fa.data.output.stream import with_known_chunks
 
 # Attributes that the library keeps for itself. They come with data that was read as HDF5.

@@ -12,9 +12,9 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.formats.tables.stored import check_distinct
-from scalable_fa.data.output.attributes import without_stale_attributes
 from scalable_fa.data.output.guard import check_apart
 from scalable_fa.data.output.publication import FileKind, PathLike, check_output, suffix_of
+from scalable_fa.data.output.storable import without_stale_attributes
 from scalable_fa.data.output.to_netcdf import NETCDF, write_netcdf
 from scalable_fa.data.output.to_tables import CSV, PARQUET, write_csv, write_parquet
 from scalable_fa.data.output.to_zarr import write_zarr

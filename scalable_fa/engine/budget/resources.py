@@ -1,20 +1,31 @@
-"""The memory, threads and scratch that there are to work with."""
+"""The memory, threads and scratch that there are to work with.
+
+The limit on memory is that of the machine, the control groups and the batch job. Importing distributed for its own
+answer would take 0.5 s.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import os
+import sys
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import dask
+import psutil
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 
 from scalable_fa.engine.budget import BASELINE, MIB
-from scalable_fa.engine.budget.limits import memory_limit, running_worker
 from scalable_fa.engine.system.files import free_space, scratch_folder
 from scalable_fa.engine.system.settings import setting
 
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
 SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
 
 
@@ -102,3 +113,49 @@ class Room:
     memory: float
     disk: float
     disk_first: bool = False
+
+
+def memory_limit() -> int:
+    """The least of the machine's, the container's and the Slurm job's memory."""
+    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
+    job = (int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu) * 2**20
+    return min(filter(None, [job, *_machine_limits()]))
+
+
+@cache
+def _machine_limits() -> list[int]:
+    membership = MEMBERSHIP.read_text() if MEMBERSHIP.exists() else ""
+    return [psutil.virtual_memory().total, *cgroup_limits(membership, CGROUPS)]
+
+
+def cgroup_limits(membership: str, root: Path) -> list[int]:
+    """The limits of a process's control groups and of all above them, as PBS, systemd and Docker set.
+
+    Beyond `memory.high` a process is not killed, but slowed until it is of no use.
+    """
+    files = [root / "memory/memory.limit_in_bytes"]
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        own = PurePosixPath(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            if not controllers:  # version 2
+                files += [root / folder / "memory.max", root / folder / "memory.high"]
+            elif "memory" in controllers.split(","):
+                files.append(root / controllers / folder / "memory.limit_in_bytes")
+    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return [int(text) for text in texts if text.isdecimal()]
+
+
+def give_back_memory() -> None:
+    """Return freed memory to the system. glibc keeps tens of megabytes for each thread, which no plan counts."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def running_worker() -> Any:
+    """The Dask worker whose task this thread is running, or None."""
+    distributed = sys.modules.get("distributed")
+    try:
+        return distributed and distributed.get_worker()
+    except ValueError:
+        return None

@@ -6,6 +6,7 @@ import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -30,7 +31,23 @@ def fields_of(model: Estimator) -> tuple[Any, ...]:
     return model._fields()
 
 
-class Estimator(TransformerMixin, BaseEstimator, ABC):
+@dataclass(eq=False, repr=False, kw_only=True)
+class SharedParameters:
+    """The parameters that every estimator has. Each estimator is a dataclass that adds its own."""
+
+    climatology: str | None = None
+    detrend: bool | int = False
+    standardize: Any = False
+    dim: Any = None
+    feature_weights: Any = None
+    missing: str = "marginalize"
+    weighting: str = "frequency"
+    tol: float | None = None
+    max_iter: int = 1000
+    random_state: Any = 0
+
+
+class Estimator(SharedParameters, TransformerMixin, BaseEstimator, ABC):
     """The base of every estimator. The attributes that end in an underscore are the whole of its fitted state.
 
     Members that begin with an underscore are for subclasses and for the rest of the package, and not for users.
@@ -40,14 +57,6 @@ class Estimator(TransformerMixin, BaseEstimator, ABC):
     _choices: ClassVar[dict[str, Collection[Any]]] = {}  # the valid values of parameters that have few
 
     n_components: Components
-    climatology: str | None
-    detrend: bool | int
-    feature_weights: Any
-    missing: str
-    weighting: str = "frequency"
-    tol: float | None
-    max_iter: int
-    random_state: Any
 
     n_components_: int
     n_samples_: float

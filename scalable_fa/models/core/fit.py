@@ -25,8 +25,7 @@ from scalable_fa.data.time.seasons import period_of
 from scalable_fa.data.time.times import Period
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.blocks import Tally
-from scalable_fa.engine.budget.limits import running_worker
-from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.budget.resources import Resources, running_worker
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.models.core import anomalies

@@ -23,7 +23,7 @@ from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.summary import Summary
-from scalable_fa.data.table import Dims, Table, match_table
+from scalable_fa.data.table import Table, match_table
 from scalable_fa.data.time.times import Period, find_times, time_lag
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget.schedule import Needs
@@ -44,9 +44,6 @@ RowFunction = Callable[[Panel], Array]
 
 class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
     """An estimator of one field. A subclass poses its `_problem`, and turns the solution into `_attributes`."""
-
-    standardize: bool | str
-    dim: Dims
 
     layout_: Layout
     mean_: Array

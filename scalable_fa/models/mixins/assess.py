@@ -18,8 +18,8 @@ from scalable_fa.algebra.latent.saturated import Normal, Saturated
 from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.statistics import fit_indices
-from scalable_fa.algebra.statistics.adequacy import Adequacy, adequacy_of, correlation_of, require_invertible
 from scalable_fa.algebra.statistics.dimension import factor_dof, ledermann_bound, parallel_threshold
+from scalable_fa.algebra.statistics.fit_indices import Adequacy, adequacy_of, correlation_of, require_invertible
 from scalable_fa.algebra.statistics.information import expected_information, observed_information, without_means
 from scalable_fa.algebra.statistics.standard_errors import standard_errors
 from scalable_fa.algebra.types import Array

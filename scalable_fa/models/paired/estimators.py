@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -57,46 +58,23 @@ class PosedPair(Posed):
 
 
 # scikit-learn would turn only the first of two results into a DataFrame, so `_on_each` has the fields do that.
+@dataclass(eq=False, repr=False)
 class Paired(Estimator, auto_wrap_output_keys=None):
     """An estimator of two fields. Its state is `fields_`, from which the other attributes are taken."""
+
+    n_components: int | None = None
+    _: KW_ONLY
+    solver: str = "auto"
+    missing: str = "drop_rows"
 
     _component_noun: ClassVar[str] = "mode"
     _choices: ClassVar = {"solver": SOLVERS, "missing": POLICIES}
 
-    fields_: tuple[PairedField, PairedField]
-    singular_values_: Array
-    squared_covariance_fraction_: Array
-    correlations_: Array
-    n_pcs_: tuple[Any, Any]
-
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        solver: str = "auto",
-        climatology: str | None = None,
-        detrend: bool | int = False,
-        standardize: Any = False,
-        dim: Any = None,
-        feature_weights: Any = None,
-        missing: str = "drop_rows",
-        weighting: str = "frequency",
-        tol: float | None = None,
-        max_iter: int = 1000,
-        random_state: Any = 0,
-    ) -> None:
-        self.n_components = n_components
-        self.solver = solver
-        self.climatology = climatology
-        self.detrend = detrend
-        self.standardize = standardize
-        self.dim = dim
-        self.feature_weights = feature_weights
-        self.missing = missing
-        self.weighting = weighting
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
+    fields_: tuple[PairedField, PairedField] = dataclasses.field(init=False)
+    singular_values_: Array = dataclasses.field(init=False)
+    squared_covariance_fraction_: Array = dataclasses.field(init=False)
+    correlations_: Array = dataclasses.field(init=False)
+    n_pcs_: tuple[Any, Any] = dataclasses.field(init=False)
 
     # Fitting
 
@@ -434,6 +412,7 @@ class MCA(Paired):
     """
 
 
+@dataclass(eq=False, repr=False)
 class CCA(Paired):
     """Canonical correlation analysis: pairs of scores, one of each field, that correlate the most.
 
@@ -470,38 +449,7 @@ class CCA(Paired):
     array([0.9])
     """
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        n_pcs: Any = None,
-        *,
-        solver: str = "auto",
-        climatology: str | None = None,
-        detrend: bool | int = False,
-        standardize: Any = False,
-        dim: Any = None,
-        feature_weights: Any = None,
-        missing: str = "drop_rows",
-        weighting: str = "frequency",
-        tol: float | None = None,
-        max_iter: int = 1000,
-        random_state: Any = 0,
-    ) -> None:
-        super().__init__(
-            n_components,
-            solver=solver,
-            climatology=climatology,
-            detrend=detrend,
-            standardize=standardize,
-            dim=dim,
-            feature_weights=feature_weights,
-            missing=missing,
-            weighting=weighting,
-            tol=tol,
-            max_iter=max_iter,
-            random_state=random_state,
-        )
-        self.n_pcs = n_pcs
+    n_pcs: Any = None
 
     def _checked_pcs(self) -> tuple[Components, Components]:
         pair = _for_each(self.n_pcs)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 from scalable_fa.algebra.latent.inference import Projection
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.table import Dims
 from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.core.model import RowFunction
@@ -20,6 +20,7 @@ CORRELATION_KINDS = ("homogeneous", "heterogeneous")
 KINDS = ("component", "regression", "correlation", "mean", *CORRELATION_KINDS)
 
 
+@dataclass(eq=False, repr=False)
 class PairedField(Divisible):
     """The modes of one of two fields. `MCA` and `CCA` make two of these, and keep them in `fields_`.
 
@@ -41,34 +42,16 @@ class PairedField(Divisible):
     {shared attributes}
     """
 
+    n_components: int | None = None
+    _: KW_ONLY
+    n_pcs: Components = None
+    missing: str = "drop_rows"
+
     _component_noun: ClassVar[str] = "mode"
 
-    homogeneous_: Array
-    heterogeneous_: Array
-    n_pcs_: int | None
-
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        n_pcs: Components = None,
-        climatology: str | None = None,
-        detrend: bool | int = False,
-        standardize: bool | str = False,
-        dim: Dims = None,
-        feature_weights: Any = None,
-        missing: str = "drop_rows",
-        weighting: str = "frequency",
-    ) -> None:
-        self.n_components = n_components
-        self.n_pcs = n_pcs
-        self.climatology = climatology
-        self.detrend = detrend
-        self.standardize = standardize
-        self.dim = dim
-        self.feature_weights = feature_weights
-        self.missing = missing
-        self.weighting = weighting
+    homogeneous_: Array = field(init=False)
+    heterogeneous_: Array = field(init=False)
+    n_pcs_: int | None = field(init=False)
 
     def _refuse_to_fit(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("One field of a pair cannot be fitted alone. Fit MCA or CCA to both.")

@@ -16,8 +16,7 @@ from dask.system import CPU_COUNT
 from dask.utils import format_time, parse_timedelta
 from distributed import Client, LocalCluster, Security
 
-from scalable_fa.engine.budget.limits import memory_limit
-from scalable_fa.engine.budget.resources import SHARE
+from scalable_fa.engine.budget.resources import SHARE, memory_limit
 from scalable_fa.engine.system.settings import SETTINGS, setting
 from scalable_fa.engine.workers import gather
 from scalable_fa.operations.cluster.jobs import job_cluster

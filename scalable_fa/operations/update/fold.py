@@ -14,8 +14,7 @@ from sklearn.base import clone
 from scalable_fa.algebra.moments.features import Features
 from scalable_fa.algebra.moments.scatter import Gram, Root, truncated
 from scalable_fa.data.summary import Summary
-from scalable_fa.engine.budget.limits import give_back_memory
-from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.budget.resources import Resources, give_back_memory
 from scalable_fa.models.core.fit import naming_features
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.operations.update.source import Growth

@@ -26,7 +26,7 @@ from scalable_fa.data.output.publication import PathLike, check_output
 from scalable_fa.data.output.writer import write
 from scalable_fa.data.reading import Reading, with_reading_options
 from scalable_fa.data.weights import feature_weights
-from scalable_fa.engine.budget.limits import give_back_memory
+from scalable_fa.engine.budget.resources import give_back_memory
 from scalable_fa.engine.checkpoint import Identity
 from scalable_fa.engine.system.files import TryLaterError
 from scalable_fa.engine.system.locks import exclusive

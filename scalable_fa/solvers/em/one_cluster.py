@@ -12,7 +12,7 @@ from scalable_fa.algebra.latent.bayes import prune_factors
 from scalable_fa.algebra.latent.em import NOISE_MODELS, Expectations, expect_from_covariance
 from scalable_fa.algebra.latent.gaussian import EXPANDED_SIGNAL_TO, Factors
 from scalable_fa.algebra.moments.by_rows import Survey
-from scalable_fa.algebra.moments.coverage import AMPLE_ROWS, is_patchy
+from scalable_fa.algebra.moments.features import AMPLE_ROWS, is_patchy
 from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.compact import AnyPanel
@@ -35,9 +35,8 @@ from scalable_fa.solvers.problem import Problem, Solution, Stopping
 from scalable_fa.solvers.profile import fit_profile
 from scalable_fa.solvers.routes import em_route, gap_routes, surplus_factors
 from scalable_fa.solvers.samples import draw_usable
-from scalable_fa.solvers.spectrum.eigenpairs import by_inner_products, by_krylov
+from scalable_fa.solvers.spectrum.eigenpairs import by_inner_products, by_krylov, streamed_product
 from scalable_fa.solvers.spectrum.krylov import Krylov
-from scalable_fa.solvers.spectrum.products import streamed_product
 from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local optima

@@ -14,7 +14,7 @@ import numpy as np
 from scalable_fa.algebra.latent.em import NOISE_MODELS, Climb
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.latent.packed import packed_length
-from scalable_fa.algebra.moments.coverage import is_patchy, unlinked_features
+from scalable_fa.algebra.moments.features import is_patchy, unlinked_features
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.algebra.types import Array

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.rows.compact import AnyPanel
+from scalable_fa.algebra.rows.operator import Thin, scaled_rows
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import EPSILON, GRAM_RESOLUTION, Spectrum, decompose, leading_eigenpairs
 from scalable_fa.algebra.types import Array
+from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.solvers.components import Components, integer_or_none, require_integer
 from scalable_fa.solvers.first_pass.by_columns import principal_axes, scaled_products, squares_outside
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes, require_passes
-from scalable_fa.solvers.plan.costs import FLOAT
+from scalable_fa.solvers.plan.costs import FLOAT, product_needs
 from scalable_fa.solvers.plan.precision import FLOAT32_SPREAD, use_float32
 from scalable_fa.solvers.problem import Stopping
 from scalable_fa.solvers.spectrum.krylov import Krylov
-from scalable_fa.solvers.spectrum.products import streamed_product, variance_outside
 from scalable_fa.solvers.spectrum.rank import count_from_spectrum, cut_to_rank, dependence_notes, serial_notes
 
 # The total variance less the leading eigenvalues loses its digits below these shares of the total.
@@ -147,3 +151,36 @@ def _start(first: FirstPass, passes: Passes, scaling: Scaling) -> Array:
     block /= np.maximum(np.linalg.norm(block, axis=1, keepdims=True), 1e-300)
     # A little noise restores any direction that the sketch, made before the scales were known, has lost.
     return block + passes.seeded(1).standard_normal(block.shape, np.float32) * (0.01 / np.sqrt(block.shape[1]))
+
+
+def streamed_product(first: FirstPass, blocks: Blocks, scaling: Scaling) -> Callable[[Array, bool], Array]:
+    """The product of some rows with the covariance, in one sweep, and if asked in float32. Gaps count as the mean."""
+    deviation = np.sqrt(first.features.variance[scaling.columns])
+
+    def multiply(block: Array, float32: bool) -> Array:
+        matrix = np.empty(block.shape[::-1], np.float32 if float32 else np.float64)
+        np.multiply(block.T, scaling.gain[:, None], out=matrix)
+        kernel = partial(_product, Thin(scaling, matrix, deviation))
+        needs = product_needs(blocks.matrix.shape[1], len(block))
+        (product,) = blocks.reduce(kernel, needs, "product with the covariance").terms
+        return product * (scaling.gain / first.moments.weight)
+
+    return multiply
+
+
+def _product(thin: Thin, panel: AnyPanel) -> Sums:
+    return Sums((thin.scatter_product(panel),))
+
+
+def variance_outside(first: FirstPass, blocks: Blocks, scaling: Scaling, vectors: Array) -> float:
+    """The variance of the scaled rows outside the span of orthonormal `vectors`, in one sweep in float64."""
+    needs = replace(product_needs(blocks.matrix.shape[1], len(vectors)), thin=0)
+    (squares,) = blocks.reduce(partial(_residual, scaling, vectors), needs, "residual").terms
+    return float(squares) / first.moments.weight
+
+
+def _residual(scaling: Scaling, vectors: Array, panel: AnyPanel) -> Sums:
+    rows = scaled_rows(scaling, panel)
+    residuals = (rows.values @ vectors.T) @ vectors
+    residuals -= rows.values
+    return Sums((np.asarray(rows.weights @ np.einsum("nd,nd->n", residuals, residuals)),))

@@ -24,8 +24,8 @@ from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import lanczos_width
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.problem import Stopping
+from scalable_fa.solvers.spectrum.eigenpairs import streamed_product
 from scalable_fa.solvers.spectrum.krylov import Krylov, Lanczos
-from scalable_fa.solvers.spectrum.products import streamed_product
 from scalable_fa.solvers.spectrum.rank import count_from_spectrum
 from scalable_fa.solvers.two_fields.strips import Strips
 

@@ -71,16 +71,16 @@ def test_a_stored_model_is_migrated_step_by_step(monkeypatch, tmp_path):
 
 
 NEW_MODEL = """
+from dataclasses import dataclass
 import numpy as np
 from scalable_fa.algebra.latent.inference import Projection
 from scalable_fa.models.mixins.components import Divisible
 from scalable_fa.solvers.pca import PCAProblem
 
 
+@dataclass(eq=False, repr=False)
 class Axes(Divisible):
-    def __init__(self, n_components=None, *, climatology=None, detrend=False, standardize=False, dim=None,
-                 feature_weights=None, missing="drop_rows", tol=None, max_iter=1000, random_state=0):
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+    n_components: int = 2
 
     def _problem(self, stopping):
         return PCAProblem(self.n_components, stopping, "auto")

@@ -15,10 +15,11 @@ import numpy as np
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import require
-from scalable_fa.data.formats.tables import stored, text_labels
+from scalable_fa.data.formats.tables import stored
+from scalable_fa.data.formats.tables import stored as text_labels
 from scalable_fa.data.formats.tables.spool import Spool, joined
+from scalable_fa.data.formats.tables.stored import GAPS
 from scalable_fa.data.formats.tables.streams import StreamedTable
-from scalable_fa.data.formats.tables.text_labels import GAPS
 from scalable_fa.data.locations import Place
 from scalable_fa.data.network import is_local
 from scalable_fa.data.reading import Reading

@@ -1,10 +1,13 @@
-"""Damage to a stored chunk that Zarr would not notice: it reads such a chunk as the fill value, or as garbage."""
+"""A Zarr array's stored chunks: where they lie, their versions, and damage that Zarr itself would not notice."""
 
 from __future__ import annotations
 
+import asyncio
 import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,10 @@ from zarr.buffer import default_buffer_prototype
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
+from scalable_fa.data.formats.internals import innermost_store, wait_for
+from scalable_fa.data.locations import Place
+from scalable_fa.data.network import IN_FLIGHT, is_local, retrying_async
+from scalable_fa.data.versions import Version, local, outermost, version_of
 from scalable_fa.engine.system.settings import setting
 
 BLOSC_HEADER = 16  # bytes, of which the last four give the whole length
@@ -22,6 +29,61 @@ ABSENT = (
     "wrong. If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)."
 )
 NO_CHUNK = 2**64 - 1  # in a shard's index
+
+
+def place_of(array: zarr.Array) -> list[Place]:
+    """An array's folder, or the ZIP file that holds it. Nothing, if its store is in memory or of an unknown kind."""
+    store = innermost_store(array.store)
+    if isinstance(store, zarr.storage.LocalStore):
+        return [local(store.root / array.path)]
+    if isinstance(store, zarr.storage.ZipStore):
+        return [local(store.path)]
+    if not isinstance(store, zarr.storage.FsspecStore):
+        return []
+    return outermost(Place(_files_of(store), f"{store.path}/{array.path}".rstrip("/")))
+
+
+def chunk_versions(array: zarr.Array, keys: Iterable[str]) -> Iterator[Version]:
+    """The present versions of some of an array's chunks, or that of the archive that holds them."""
+    store = innermost_store(array.store)
+    for folder in place_of(array):
+        chunks = (replace(folder, path=f"{folder.path}/{key}") for key in keys)
+        if isinstance(store, zarr.storage.ZipStore) or "zip" in getattr(_files_of(store), "protocol", ()):
+            yield version_of(folder)
+        elif is_local(folder.files):
+            yield from map(version_of, chunks)
+        elif array.store.supports_listing and "http" not in folder.files.protocol:
+            listed = _listing(store.fs, folder)
+            yield from (Version.of(chunk, listed.get(chunk.path)) for chunk in chunks)
+        else:
+            yield from _sampled(store.fs, list(chunks))
+
+
+def _files_of(store: Any) -> Any:
+    """A store's file system, without the wrapper that Zarr puts round one that is not asynchronous; or None."""
+    files = getattr(store, "fs", None)
+    return getattr(files, "sync_fs", files)
+
+
+def _listing(files: Any, folder: Place) -> dict[str, Any]:
+    files.invalidate_cache()
+    return wait_for(retrying_async(partial(files._find, folder.path, detail=True), folder))
+
+
+def _sampled(files: Any, chunks: list[Place]) -> list[Version]:
+    """Where each chunk would take a request of its own, a few stand for all. They tell of a store that is replaced."""
+
+    async def one(chunk: Place) -> Version:
+        try:
+            info = await retrying_async(partial(files._info, chunk.path), chunk)
+        except (FileNotFoundError, PermissionError):
+            info = None
+        return replace(Version.of(chunk, info), telling=False)
+
+    async def several() -> list[Version]:
+        return await asyncio.gather(*map(one, chunks[:: max(1, -(-len(chunks) // IN_FLIGHT))]))
+
+    return wait_for(several())
 
 
 @dataclass(frozen=True)
