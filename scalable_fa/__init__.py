@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from scalable_fa.data.files.opener import open_data as open_data
     from scalable_fa.data.output.writer import write as write
     from scalable_fa.data.summary import Summary as Summary
+    from scalable_fa.engine.system.doubts import DoubtError as DoubtError
     from scalable_fa.engine.system.files import TryLaterError as TryLaterError
     from scalable_fa.models.factor_analysis import FactorAnalysis as FactorAnalysis
     from scalable_fa.models.ica import ICA as ICA
@@ -47,6 +48,7 @@ _HOMES = {
     "update": "scalable_fa.operations.update",
     "list_alarms": "scalable_fa.operations.update",
     "report": "scalable_fa.reporting",
+    "DoubtError": "scalable_fa.engine.system.doubts",
     "TryLaterError": "scalable_fa.engine.system.files",
     "ConvergenceWarning": "sklearn.exceptions",
 }

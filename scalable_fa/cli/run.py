@@ -30,6 +30,10 @@ class RunOptions(ReadingFlags):  # type: ignore[misc]
         str | None, typer.Option(help="The most disk that a fit may use, such as 50GiB or 0. Default: half the free.")
     ] = None
     cluster: Annotated[str | None, typer.Option(help="'local', a scheduler's address, or a YAML file.")] = None
+    trust: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Go on in spite of a doubt; repeat for several."),
+    ] = None
     allow_absent_chunks: Annotated[
         bool, typer.Option("--allow-absent-chunks", help="The store is sparse on purpose.")
     ] = False
@@ -44,7 +48,7 @@ class RunOptions(ReadingFlags):  # type: ignore[misc]
         """Apply the flags that are named after a setting, where they were given, and `--quiet`."""
         from scalable_fa.engine.system.settings import SETTINGS, configured
 
-        given = {name: value for name, value in vars(self).items() if name in SETTINGS and value not in (None, False)}
+        given = {name: value for name, value in vars(self).items() if name in SETTINGS and value}
         if self.quiet:
             given["progress"] = False
         log.setLevel(logging.WARNING if self.quiet or sys.stderr.isatty() else logging.INFO)

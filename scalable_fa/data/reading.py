@@ -10,7 +10,7 @@ import inspect
 import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeAlias, TypeVar
 
 Selection: TypeAlias = Mapping[str, Any]  # for each name a label, a slice, a list, or text such as "20:60" or "500,850"
@@ -58,17 +58,32 @@ def _names(given: Any) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(listed(given, "A list of names"))
 
 
-def _codes(given: Any) -> tuple[float, ...] | None:
+def _codes(given: Any) -> tuple[float | str, ...] | None:
     import numpy as np
 
     from scalable_fa.engine.budget.sizes import bounded
 
     if given is None:
         return None
-    codes = np.asarray(bounded(given, "missing_value"))
-    if codes.dtype.kind not in "iuf":
-        raise ValueError(f"missing_value must be a number or a list of numbers, not {given!r}.")
-    return tuple(codes.ravel())
+    codes = bounded(given, "missing_value")
+    codes = codes if isinstance(codes, list | tuple) else list(np.ravel(codes))
+    if not all(isinstance(code, Real | str) and not isinstance(code, bool) for code in codes):
+        raise ValueError(f"missing_value must be a number, a text or a list of them, not {given!r}.")
+    return tuple(map(_as_number, codes))
+
+
+def _as_number(code: Any) -> float | str:
+    """A code that is a number written as text, as that number; any other as it is."""
+    try:
+        return float(code) if isinstance(code, str) else code
+    except ValueError:
+        return str(code)
+
+
+def _skipped(given: Any) -> int:
+    if not (isinstance(given, Integral | None) and int(given or 0) >= 0):
+        raise ValueError(f"skip_rows must be a number of lines, not {given!r}.")
+    return int(given or 0)
 
 
 def _valid_range(given: Any) -> bool:
@@ -113,11 +128,12 @@ class Reading:
     concat_dim: str | None = option(
         "str", str, "NAME", "Join the files along this dimension in the order of their names, whatever its labels."
     )
-    missing_value: tuple[float, ...] | None = option(
-        "number or list of numbers",
-        list[float],
+    missing_value: tuple[float | str, ...] | None = option(
+        "number, str or list of them",
+        list[str],
         "CODE",
-        "A stored code that means missing, such as -9999, beside any that the file declares.",
+        "A stored code that means missing, such as -9999 or n/a, beside any that the file declares.",
+        flag_details="Repeat the flag for several.",
         check=_codes,
     )
     valid_range: bool = option(
@@ -159,10 +175,32 @@ class Reading:
         check=_header,
         tables_only=True,
     )
+    skip_rows: int = option(
+        "int", int, "N", "How many lines of a table to pass over after its header.", check=_skipped, tables_only=True
+    )
+    delimiter: str | None = option(
+        "str", str, "CHAR", "What parts the columns of a text table. By default it is found.", tables_only=True
+    )
+    decimal: str | None = option(
+        "str", str, "CHAR", "The decimal mark of a text table. By default it is found.", tables_only=True
+    )
+    encoding: str | None = option(
+        "str", str, "NAME", "The encoding of a text table, such as cp1252. By default it is found.", tables_only=True
+    )
 
     def __post_init__(self) -> None:
         for name, described in OPTIONS.items():
             object.__setattr__(self, name, described.check(getattr(self, name)))
+
+    @property
+    def numeric_codes(self) -> tuple[float, ...]:
+        """The codes for gaps that are numbers."""
+        return tuple(code for code in self.missing_value or () if not isinstance(code, str))
+
+    @property
+    def text_codes(self) -> tuple[str, ...]:
+        """The codes for gaps that are text."""
+        return tuple(code for code in self.missing_value or () if isinstance(code, str))
 
     @property
     def given(self) -> dict[str, Any]:
@@ -178,7 +216,7 @@ class Reading:
     @property
     def choices(self) -> tuple[Any, ...]:
         """What a checkpoint records of the options that change values. It is a stored format."""
-        found: list[Any] = [float(code) for code in self.missing_value or ()]
+        found: list[Any] = [*map(float, self.numeric_codes), *self.text_codes]
         if not self.valid_range:
             found.append("whole range")
         return (*found, *(item for item in self.identity.items() if item[1] is not None))

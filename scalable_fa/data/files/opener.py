@@ -22,7 +22,8 @@ from scalable_fa.data.formats.netcdf import open_netcdf
 from scalable_fa.data.formats.npy import open_npy
 from scalable_fa.data.formats.objects import is_lazy_table, with_dimensions
 from scalable_fa.data.formats.source import Source, check_regular, lazily
-from scalable_fa.data.formats.tables.sources import as_array, open_tables, table_files
+from scalable_fa.data.formats.tables.folders import table_files
+from scalable_fa.data.formats.tables.sources import as_array, open_tables
 from scalable_fa.data.formats.tables.streams import LazyTable
 from scalable_fa.data.formats.zarr_groups import open_zarr, open_zipped
 from scalable_fa.data.locations import Place, can_list, find, is_path, is_zarr

@@ -60,7 +60,7 @@ class Decoding:
         sign = {"true": "u", "false": "i"}.get(_text(attrs.get("_Unsigned")).lower(), dtype.kind)
         stored = np.dtype(f"{sign}{dtype.itemsize}") if dtype.kind in "iu" else dtype.newbyteorder("=")
         declared = [*_numbers(attrs.get("_FillValue")), *_numbers(attrs.get("missing_value"))]
-        declared += _numbers(reading.missing_value)
+        declared += _numbers(reading.numeric_codes)
         implied = [] if "_FillValue" in attrs else _numbers(default_fill)
         fills = tuple(fill for value in (*declared, *implied) if (fill := _as_stored(value, stored)) is not None)
         scale = next(iter(_numbers(attrs.get("scale_factor"))), None)

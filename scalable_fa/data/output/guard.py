@@ -13,7 +13,7 @@ import xarray as xr
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.graphs import places_within
 from scalable_fa.data.formats.internals import lazy_values
-from scalable_fa.data.formats.tables.sources import table_files
+from scalable_fa.data.formats.tables.folders import table_files
 from scalable_fa.data.locations import Place, filesystem, find, is_path, is_zarr
 from scalable_fa.data.network import is_local
 from scalable_fa.data.table import Table

@@ -36,11 +36,17 @@ def _bytes(value: Any) -> int:
     return parse_bytes(value)
 
 
+def _names(value: Any) -> tuple[str, ...]:
+    texts = [value] if isinstance(value, str) else value
+    return tuple(name.strip() for text in texts for name in text.split(","))
+
+
 SIZE = Kind('a size such as "4GiB"', _bytes, lambda size: size > 0)
 SIZE_OR_ZERO = Kind('a size such as "4GiB" or 0', _bytes, lambda size: size >= 0)
 DURATION = Kind('a duration such as "10 minutes"', lambda text: float(parse_timedelta(text)), lambda time: time > 0)
 COUNT = Kind("a whole number above 0", lambda count: count, lambda count: type(count) is int and count > 0)
 SWITCH = Kind("true or false", bool)
+NAMES = Kind("a list of names", _names)
 
 
 class Setting(NamedTuple):
@@ -56,6 +62,7 @@ SETTINGS = {
     "scratch": Setting("scratch limit", SIZE_OR_ZERO),
     "progress": Setting("setting progress", SWITCH),
     "allow_absent_chunks": Setting("setting allow_absent_chunks", SWITCH, False),
+    "trust": Setting("setting trust", NAMES, ()),
     "wait_timeout": Setting("setting wait_timeout", DURATION, 60.0),
     "cluster.workers": Setting("number of workers", COUNT),
     "cluster.threads": Setting("number of threads", COUNT, 1),

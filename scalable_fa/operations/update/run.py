@@ -261,7 +261,7 @@ class _Run:
         """What the state belongs to, if its model has this layout."""
         growth = self.growth
         reading = growth.reading
-        codes = reading.missing_value
+        codes = (*sorted(map(float, reading.numeric_codes)), *sorted(reading.text_codes))
         weights = self.estimator.feature_weights
         if not isinstance(weights, str | None):
             weights = hashlib.sha256(feature_weights(layout, weights).astype("<f8").tobytes()).hexdigest()[:16]
@@ -275,7 +275,7 @@ class _Run:
             keep_rank=self.folding.keep_rank,
             half_life=self.folding.half_life,
             concat_dim=reading.concat_dim,
-            missing_value=None if codes is None else tuple(sorted(map(float, codes))),
+            missing_value=codes or None,
             valid_range=None if reading.valid_range else False,
             sel=described(reading.sel) or None,
             **reading.identity,

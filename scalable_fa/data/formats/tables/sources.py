@@ -12,35 +12,17 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.decoding import Decoding
-from scalable_fa.data.formats.source import NonNumericError, Source, check_regular, lazily
+from scalable_fa.data.formats.source import NonNumericError, Source, lazily
 from scalable_fa.data.formats.tables import delimited, parquet
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.stored import ADVICE, OTHER_CATEGORIES, StoredTable
-from scalable_fa.data.locations import Place, can_list, is_zarr
+from scalable_fa.data.locations import Place
 from scalable_fa.data.reading import Reading
 from scalable_fa.data.versions import Version
 from scalable_fa.engine.chunks import overlapping
 from scalable_fa.engine.matrix import Box
 
 DIMS = ("row", "feature")
-
-
-def table_files(places: Sequence[Place]) -> list[Place]:
-    """The CSV and Parquet files that some places are or hold; none if any place is of another kind."""
-    found = []
-    for place in places:
-        check_regular(place)
-        named = place.path.lower().endswith(delimited.SUFFIXES + parquet.SUFFIXES)
-        if is_zarr(place.files, place.path):
-            return []
-        is_folder = can_list(place.files, place.path) and place.files.isdir(place.path)
-        files = parquet.files_in(place) if is_folder else [place] * named
-        if not files:
-            return []
-        found += files
-    for place in found:
-        check_regular(place)
-    return found
 
 
 def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
