@@ -6,6 +6,7 @@ import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -15,6 +16,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
 from scalable_fa.data.output.publication import PathLike
+from scalable_fa.engine.system.doubts import trusted, trusting
 from scalable_fa.models.core import anomalies, checks
 from scalable_fa.models.core.docstrings import with_shared_text
 from scalable_fa.models.core.fit import Fitted, Outcome, Posed, Saving, as_warnings
@@ -63,6 +65,7 @@ class Estimator(SharedParameters, TransformerMixin, BaseEstimator, ABC):
     n_passes_: int
     converged_: bool
     warnings_: list[str]
+    trusted_: list[str]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -97,7 +100,7 @@ class Estimator(SharedParameters, TransformerMixin, BaseEstimator, ABC):
         record = {"n_passes_": outcome.passes, "warnings_": [str(warning) for warning in found]}
         model = self._holding(outcome.fitted | record)
         for field in fields_of(model):
-            vars(field).update(record)
+            vars(field).update(record, trusted_=sorted(trusted()))
         self.__dict__ = model.__dict__
         for warning in found:
             warnings.warn(warning, stacklevel=stacklevel)
@@ -115,6 +118,14 @@ class Estimator(SharedParameters, TransformerMixin, BaseEstimator, ABC):
             raise NotFittedError(
                 f"This {type(self).__name__} is not fitted yet. Call fit first, or load a saved model."
             )
+
+    def _trusting(self) -> AbstractContextManager[None]:
+        """A context in which the doubts that were settled for the fit are settled again.
+
+        A fit that ends within it remembers them too, which is how `partial_fit` hands them on.
+        """
+        fields = self._fields() if self.is_fitted else (self,)
+        return trusting(name for field in fields for name in vars(field).get("trusted_", ()))
 
     def _fields(self) -> tuple[Any, ...]:
         return (self,)

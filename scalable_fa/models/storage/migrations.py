@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+# The fitted attributes that version 4 added to every model, with the values that say what earlier versions did.
+ADDED_IN_4: dict[str, Any] = {"trusted_": []}
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,15 @@ def _before_anomalies(stored: Stored) -> Stored:
     return replace(stored, fitted=added | stored.fitted)
 
 
+def _before_doubts(stored: Stored) -> Stored:
+    """Version 3 lacks `ADDED_IN_4`. It kept no reading either, which a layout need not have."""
+    if stored.fields:
+        return replace(stored, fields=tuple(map(_before_doubts, stored.fields)))
+    return replace(stored, fitted=copy.deepcopy(ADDED_IN_4) | stored.fitted)
+
+
 # For each older format version, the step that brings a model to the next one.
-MIGRATIONS: dict[int, Callable[[Stored], Stored]] = {1: _before_priors, 2: _before_anomalies}
+MIGRATIONS: dict[int, Callable[[Stored], Stored]] = {1: _before_priors, 2: _before_anomalies, 3: _before_doubts}
 
 
 def migrated(stored: Stored, version: int) -> Stored:
