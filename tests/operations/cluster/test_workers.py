@@ -25,7 +25,7 @@ from scalable_fa.data.output import stream as streaming
 from scalable_fa.engine import blocks, graphs, reader
 from scalable_fa.engine import run as running
 from scalable_fa.engine.budget import BASELINE, MIB
-from scalable_fa.engine.cache import regroup
+from scalable_fa.engine.cache import scratch
 from tests.models.core.test_anomalies import archive
 from tests.operations.cluster.support import assert_same, planted, stored, until
 
@@ -192,8 +192,8 @@ def test_sparse_rows_are_kept_on_the_workers(on_workers):
 def test_columns_too_long_for_the_budget_are_regrouped(on_workers, tmp_path, monkeypatch):
     values, regrouped = planted(60_000, 32), []
     data = stored(tmp_path / "columns.zarr", values, (-1, 4))
-    real = regroup.regrouped
-    for module in (regroup, blocks):
+    real = scratch.regrouped
+    for module in (scratch, blocks):
         monkeypatch.setattr(module, "regrouped", lambda *args: regrouped.append(1) or real(*args))
     expected = sfa.PPCA(3, solver="em").fit(values)
     with on_workers(), dask.config.set({"scalable_fa.memory": BASELINE + 35 * MIB}):
