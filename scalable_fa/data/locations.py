@@ -6,6 +6,7 @@ import glob
 import hashlib
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,9 @@ import fsspec
 import zarr
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
-from scalable_fa.data.addresses import BUCKET_QUERY, URL, USER, WEB, Connector
+from scalable_fa.data.addresses import BUCKET_QUERY, URL, USER, WEB
 from scalable_fa.data.addresses import shown as shown  # outside programs import it from here
-from scalable_fa.data.network import fetch, is_local, retrying_async
+from scalable_fa.data.network import Connector, fetch, is_local, retrying, retrying_async
 
 ZARR_ROOTS = ("zarr.json", ".zgroup", ".zarray")
 METADATA = (*ZARR_ROOTS, ".zattrs", ".zmetadata")
@@ -241,6 +242,9 @@ def find(path: Any, storage_options: dict[str, Any] | None = None) -> list[Place
         places = [Place(files, name, within[2].strip("/")) for name in members(files, within[1]) if files.isfile(name)]
         if places:
             return places
+    if "http" in files.protocol and not glob.has_magic(target):  # fsspec takes an expired signature for an absent file
+        with suppress(FileNotFoundError):
+            retrying(partial(files.cat_file, within[1] if within else target, start=0, end=1), shown(path))
     raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")
 
 

@@ -14,6 +14,7 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.cf.conventions import check_variables, choose_variables, is_position, is_time, time_dimensions
 from scalable_fa.data.cf.dates import with_common_dates, with_date_labels
+from scalable_fa.data.cf.units import same_units
 from scalable_fa.data.cf.variables import is_scalar_label, measurements
 from scalable_fa.data.files.concatenation import (
     Files,
@@ -99,7 +100,7 @@ def _check_units(files: Files) -> None:
             if not variable.ndim and name not in dataset.coords:
                 continue
             expected, where = units.setdefault(name, (found, path))
-            if found != expected:
+            if not same_units(str(found), str(expected)):
                 raise disagreement(f"{name!r} has units {expected!r} in {shown(where)} and {found!r} in {shown(path)}")
 
 
