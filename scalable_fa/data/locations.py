@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,10 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 from scalable_fa.data.addresses import BUCKET_QUERY, URL, USER, WEB
 from scalable_fa.data.addresses import shown as shown  # outside programs import it from here
-from scalable_fa.data.network import Connector, fetch, is_local, retrying, retrying_async
+from scalable_fa.data.directories import ZARR_ROOTS, matching, split_glob
+from scalable_fa.data.network import Connector, fetch, is_local, retrying_async
 
-ZARR_ROOTS = ("zarr.json", ".zgroup", ".zarray")
+ARRAY_SUFFIXES = (".npy", ".nc", ".nc4", ".h5", ".h5ad", ".hdf", ".hdf5", ".nwb")
 METADATA = (*ZARR_ROOTS, ".zattrs", ".zmetadata")
 CONTAINER = re.compile(r"(.*?\.(?:h5|hdf5?|he5|nwb|nc4?|cdf|zip))/(.+)", re.IGNORECASE)
 BUCKETS = r"s3a?|gc?s|abfss?|az"
@@ -34,6 +35,7 @@ class Place:
     path: str
     inner: str = ""
     number: int = 0  # its place in a list, if only its query tells it from another
+    root: str | None = field(default=None, compare=False)  # the folder that was searched for it, if it was not named
 
     def __str__(self) -> str:
         name = shown("/".join(filter(None, [self.path, self.inner])))
@@ -207,22 +209,20 @@ def _exists(files: Any, path: str) -> bool:
         return False
 
 
-def members(files: Any, target: str) -> list[str]:
+def members(files: Any, target: str) -> list[Place]:
     """What is at a path, or matches a glob."""
     files.invalidate_cache()
     if (is_public(files) and not has_file_suffix(target) and is_zarr(files, target)) or files.exists(target):
-        return [target]
+        return [Place(files, target.rstrip("/"))]
     if not glob.has_magic(target):
         return []
-    if is_local(files):  # the name of a folder that exists is no pattern
-        folder = next(parent for parent in Path(target).parents if files.isdir(str(parent)))
-        target = str(glob.escape(str(folder)) / Path(target).relative_to(folder))
-    return sorted(files.glob(target), key=natural_order)
+    root, pattern = split_glob(files, target)
+    return [Place(files, path, root=root) for path in matching(files, root, pattern)]
 
 
 def has_file_suffix(path: str) -> bool:
     """Whether a name ends like that of a single file of data."""
-    return bool(re.search(r"\.(npy|nc4?|h5|h5ad|hdf5?|nwb|zip|csv|tsv|gz|parquet)$", path, re.IGNORECASE))
+    return path.lower().endswith((*ARRAY_SUFFIXES, ".zip", ".csv", ".tsv", ".gz", ".parquet"))
 
 
 def is_path(value: Any) -> bool:
@@ -236,15 +236,17 @@ def find(path: Any, storage_options: dict[str, Any] | None = None) -> list[Place
     if isinstance(path, list | tuple):
         return _with_unique_names([place for item in path for place in find(item, storage_options)])
     files, target = filesystem(path, storage_options)
-    if names := members(files, target):
-        return [Place(files, name.rstrip("/")) for name in names]
+    if places := members(files, target):
+        return places
     if within := CONTAINER.fullmatch(target):
-        places = [Place(files, name, within[2].strip("/")) for name in members(files, within[1]) if files.isfile(name)]
+        places = [
+            replace(file, inner=within[2].strip("/")) for file in members(files, within[1]) if files.isfile(file.path)
+        ]
         if places:
             return places
     if "http" in files.protocol and not glob.has_magic(target):  # fsspec takes an expired signature for an absent file
         with suppress(FileNotFoundError):
-            retrying(partial(files.cat_file, within[1] if within else target, start=0, end=1), shown(path))
+            fetch(files, within[1] if within else target, start=0, end=1)
     raise FileNotFoundError(f"Nothing was found at {shown(path)}. Check the path.")
 
 
@@ -255,8 +257,3 @@ def _with_unique_names(places: list[Place]) -> list[Place]:
         place if place.files == first[str(place)] else replace(place, number=number)
         for number, place in enumerate(places, 1)
     ]
-
-
-def natural_order(name: str) -> list[Any]:
-    """A sort key that puts 2 before 10."""
-    return [int(text) if index % 2 else text for index, text in enumerate(re.split(r"(\d+)", name))]

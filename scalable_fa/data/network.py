@@ -88,9 +88,9 @@ def is_local(files: Any) -> bool:
     return "local" in files.protocol
 
 
-def fetch(files: Any, path: str) -> bytes:
-    """The content of a small file."""
-    request = partial(files.cat_file, path)
+def fetch(files: Any, path: str, **span: int) -> bytes:
+    """The content of a small file, or the bytes of one from `start` to `end`."""
+    request = partial(files.cat_file, path, **span)
     return request() if is_local(files) else retrying(request, shown(path))
 
 

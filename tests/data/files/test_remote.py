@@ -169,6 +169,24 @@ def put(server, name, values=VALUES[:200]):
         sfa.write(values, path)
 
 
+@pytest.mark.parametrize(
+    ("name", "fault"), [("a.npy", "hang up"), ("a.parquet", "cut"), ("a.h5/v", 503), ("a.nc", "cut")]
+)
+def test_any_one_request_may_fail(server, name, fault):
+    put(server, name)
+    assert_allclose(np.asarray(sfa.PCA(1).fit(f"{server.url}/{name}").mean_), VALUES[:200].mean(axis=0))
+    for failing in range(1, max(server.asked.values()) + 1):
+        server.asked.clear()
+        server.fault = lambda _, count, failing=failing: fault if count == failing else None
+        assert_allclose(np.asarray(sfa.PCA(1).fit(f"{server.url}/{name}").mean_), VALUES[:200].mean(axis=0))
+
+
+def test_an_expired_signature_is_not_called_an_absent_file(server):
+    server.fault = lambda *_: 403
+    with pytest.raises(PermissionError, match="status 403"):
+        sfa.open_data(signed(server, "a.npy"))
+
+
 def signed(server, name):
     return f"{server.url.replace('://', f'://me:{SECRET}1@')}/{name}?{SECRET}2&sig={SECRET}3#{SECRET}4"
 

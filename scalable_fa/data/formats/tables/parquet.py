@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,16 +17,20 @@ import pandas as pd
 from dask.system import CPU_COUNT
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.tables import stored
+from scalable_fa.data.formats.tables import stored, vectors
 from scalable_fa.data.formats.tables.spool import NoScratchError, Spool, compacted, joined
-from scalable_fa.data.locations import Place, natural_order
-from scalable_fa.data.network import is_local
+from scalable_fa.data.locations import ARRAY_SUFFIXES, Place
+from scalable_fa.data.network import fetch, is_local
+from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget import MIB
 from scalable_fa.engine.budget.schedule import fuse
 from scalable_fa.engine.budget.sizes import CHUNK_READ_BYTES, MOST_GROUP_ROWS, check_fits
 from scalable_fa.engine.chunks import overlapping
 
 SUFFIXES = (".parquet", ".parq", ".pq")
+MAGIC = b"PAR1\x15"  # with the first byte of a page or a footer, which no text has
+ENTRY = re.compile(r"\[\d+\]$")  # ends the name of one entry of a column of vectors
+NAME_BYTES = 256  # that the name of an entry takes, in all the places that hold it
 PANDAS_INDEX = "__index_level_0__"
 PAGE_BYTES = MIB  # that a reader holds of each column
 SKIPPED_RUNS = 3  # that are decoded and thrown away to reach a later one; beyond them, the group is spooled
@@ -35,12 +42,49 @@ class UnfinishedFileError(ValueError):
     """A file lacks its footer, as it does while it is being written."""
 
 
-def files_in(folder: Place) -> list[Place]:
-    """The Parquet files in a folder and below it, in natural order. Names that begin with _ or . are not data."""
-    folder.files.invalidate_cache()
-    inner = {name: name.removeprefix(f"{folder.path}/").split("/") for name in folder.files.find(folder.path)}
-    shown = [name for name, parts in inner.items() if not any(part.startswith(("_", ".")) for part in parts)]
-    return [Place(folder.files, name) for name in sorted(shown, key=natural_order) if name.lower().endswith(SUFFIXES)]
+def is_parquet(place: Place) -> bool:
+    """Whether a file is named like Parquet or, as those of Hive and Trino have no suffix, begins like it."""
+    name = place.path.lower()
+    if name.endswith((*SUFFIXES, *ARRAY_SUFFIXES, ".csv", ".tsv", ".zip")):
+        return name.endswith(SUFFIXES)
+    if is_local(place.files) and not Path(place.path).is_file():  # a pipe would be waited on
+        return False
+    try:
+        return fetch(place.files, place.path, start=0, end=len(MAGIC)).startswith(MAGIC)
+    except (FileNotFoundError, IsADirectoryError):
+        return False
+
+
+def without_pandas_index(data: Any) -> Any:
+    """An Arrow table or dataset without the columns in which pandas stored its index; anything else as it is."""
+    if not type(data).__module__.startswith("pyarrow") or not hasattr(data, "schema"):
+        return data
+    index = (data.schema.pandas_metadata or {}).get("index_columns", ())
+    kept = [field for field in data.schema if field.name not in (*index, PANDAS_INDEX)]
+    if len(kept) == len(data.schema):
+        return data
+    if hasattr(data, "replace_schema"):
+        return data.replace_schema(stored.arrow().schema(kept))
+    return data.select([field.name for field in kept])
+
+
+def spread_vectors(tables: Sequence[stored.StoredTable], reading: Reading) -> Reading:
+    """Give each entry of the wanted columns of vectors a column, as `v[0]`, and name those in the reading."""
+    files = [table for table in tables if isinstance(table, ParquetTable)]
+    wanted = {ENTRY.sub("", name) for name in reading.variables}
+    names: dict[str, list[str]] = {}
+    for column in dict.fromkeys(column for file in files for column in file.vector_columns):
+        if column in reading.index or (wanted and column not in wanted):
+            continue
+        holders = [file for file in files if column in file.vector_columns]
+        width = next(filter(None, (file.vector_length(column) for file in holders)), 0)
+        check_fits(width * NAME_BYTES, f"Naming the {width:,} entries of {column!r}", "Store shorter vectors")
+        places = {f"{column}[{place}]": place for place in range(width)}
+        names[column] = list(places)
+        for file in holders if width else ():
+            file.spread(column, places)
+    variables = tuple(entry for name in reading.variables for entry in names.get(name) or [name])
+    return replace(reading, variables=variables) if names else reading
 
 
 class Cursors:
@@ -82,6 +126,7 @@ class ParquetTable(stored.StoredTable):
                 "copy it again."
             )
         self._places = {footer.schema.column(place).path: place for place in range(footer.num_columns)}
+        self._entries: dict[str, dict[str, int]] = {}  # the names and places of the entries of each column of vectors
         schema = footer.schema.to_arrow_schema()
         stored.check_distinct(schema.names, self.name)
         self._stored_names = {stored.ROW_NAME if name == PANDAS_INDEX else name: name for name in schema.names}
@@ -90,6 +135,12 @@ class ParquetTable(stored.StoredTable):
         of_pandas = schema.pandas_metadata or {}
         index = of_pandas.get("index_columns", ())
         self.own_labels = [column for column, name in self._stored_names.items() if name in (*index, stored.ROW_NAME)]
+        self.vector_columns = [column for column, kind in self._kinds.items() if vectors.is_vector(kind)]
+        self._unordered = {  # Arrow gives categories of numbers as plain numbers
+            item.get("field_name")
+            for item in of_pandas.get("columns", ())
+            if item.get("pandas_type") == "categorical" and not (item.get("metadata") or {}).get("ordered")
+        }
         self._ranges = _ranges(index, sum(self._groups))
         self.own_labels += self._ranges
         self.columns += self._ranges
@@ -100,14 +151,44 @@ class ParquetTable(stored.StoredTable):
             if types.get(name, "").startswith("period[")
         }
 
+    def vector_length(self, column: str) -> int:
+        """The length of the first vectors in a column, or 0 if it has none."""
+        with self.opened(metadata=_footer(self), buffer_size=2**16) as file:
+            batches = file.iter_batches(stored.batch_rows(2**16), columns=[column], use_threads=False)
+            longest = (int(vectors.lengths(batch.column(0)).max(initial=0)) for batch in batches)
+            return next(filter(None, longest), 0)
+
+    def spread(self, column: str, entries: dict[str, int]) -> None:
+        """Put the `entries` of a column of vectors in its place among the columns."""
+        self._entries[column] = entries
+        place = self.columns.index(column)
+        self.columns[place : place + 1] = entries
+
+    def _holder(self, column: str) -> str:
+        """The stored column that a column is, or is an entry of."""
+        return column if column in self._kinds or not self._entries else ENTRY.sub("", column)
+
+    def _kind(self, column: str) -> Any:
+        """The Arrow type of a column's values."""
+        holder = self._holder(column)
+        kind = self._kinds[holder]
+        return kind if holder == column else getattr(kind, "value_type", "double")
+
     def other_content(self, column: str) -> str | None:
+        if column in self._unordered:
+            return "categories without an order"
+        if self._holder(column) != column:
+            return None
         if column in self._ranges or column in self._periods:
             return "the rows' numbers" if column in self._ranges else "dates or times"
         return stored.other_content(self._kinds[column])
 
     def prepare(self, numbers: list[str], labels: list[str]) -> None:
+        if entries := [column for column in labels if self._holder(column) != column]:
+            raise ValueError(f"{entries[0]!r} is an entry of a vector, and cannot be a label. Leave it out of index.")
         self._label_types = {column: self._type_of_labels(column) for column in labels}
-        most = stored.batch_rows(len(numbers) * self.number_type(numbers).itemsize // 8)
+        decoded = sum(len(self._entries.get(holder, [holder])) for holder in set(map(self._holder, numbers)))
+        most = stored.batch_rows(decoded * self.number_type(numbers).itemsize // 8)
         texts = [column for column in labels if self._label_types[column].kind == "O"]
         self._run_lengths = [self._run_length(group, most, texts) for group in range(len(self._groups))]
         count = sum(math.ceil(length / run) for length, run in zip(self._groups, self._run_lengths, strict=True))
@@ -118,11 +199,25 @@ class ParquetTable(stored.StoredTable):
         self._edges = np.cumsum([0, *self.lengths])
         if any(len(group) > 1 for group in runs):
             self.restarts = np.cumsum([0, *self._groups[:-1]]).tolist()
-            self.excess_bytes = len(numbers) * min(PAGE_BYTES, 8 * max(self._groups) // 2)
+            readers = len(set(map(self._holder, numbers)))
+            self.excess_bytes = min(readers * PAGE_BYTES, decoded * 8 * max(self._groups) // 2)
         self._categories: dict[str, list[Any]] = {}
-        if self.lengths and (ranked := [column for column in numbers if stored.is_ranked(self._kinds[column])]):
+        ranked = [column for column in numbers if column in self._kinds and stored.is_ranked(self._kinds[column])]
+        if self.lengths and ranked:
+            self._check_dictionaries(ranked)
             first = next(self._batches(ranked, self._positions[0][0]))
             self._categories = {name: column.dictionary.to_pylist() for name, column in zip(ranked, first, strict=True)}
+
+    def _check_dictionaries(self, ranked: list[str]) -> None:
+        """Refuse ordered categories whose list is not stored. Arrow would rank them in the order in which they come."""
+        footer = _footer(self)
+        groups = [footer.row_group(group) for group, length in enumerate(self._groups) if length]
+        for column in ranked:
+            if not all(group.column(self._places[self._stored_names[column]]).has_dictionary_page for group in groups):
+                raise ValueError(
+                    f"{self.name} does not say in which order the categories of the column {column!r} are. Write it "
+                    "without use_dictionary=False, or with their ranks as numbers."
+                )
 
     def _run_length(self, group: int, most: int, texts: list[str]) -> int:
         """The length of a group's runs: about `most` rows, or fewer where the labels in `texts` are long."""
@@ -152,7 +247,7 @@ class ParquetTable(stored.StoredTable):
         return any(found is None or not found.has_null_count or found.null_count for found in counts)
 
     def number_type(self, columns: Sequence[str]) -> np.dtype:
-        narrow = all(str(self._kinds[column]) in ("float", "halffloat") for column in columns)
+        narrow = all(str(self._kind(column)) in ("float", "halffloat") for column in columns)
         return np.dtype(np.float32 if narrow else np.float64)
 
     def label_type(self, column: str) -> np.dtype:
@@ -162,40 +257,56 @@ class ParquetTable(stored.StoredTable):
         return self._categories.get(column)
 
     def numbers(self, columns: Sequence[str], rows: slice) -> Array:
-        return self._rows(tuple(columns), partial(self._as_numbers, columns), rows)
+        holders = tuple(dict.fromkeys(map(self._holder, columns)))
+        return self._rows(holders, tuple(columns), partial(self._as_numbers, holders, columns), rows)
 
     def labels(self, column: str, rows: slice) -> Array:
         if column in self._ranges:
             numbers = self._ranges[column][rows]
             return np.arange(numbers.start, numbers.stop, numbers.step)
-        return self._rows((column,), partial(self._as_labels, column), rows)
+        return self._rows((column,), (column,), partial(self._as_labels, column), rows)
 
     def _as_labels(self, name: str, columns: list[Any]) -> Array:
-        """One of pandas' periods becomes the time at which it starts."""
+        """One of pandas' periods becomes the time at which it starts, and a time with a zone is given in UTC."""
+        if getattr(columns[0].type, "tz", None):
+            columns = [columns[0].cast(stored.arrow().timestamp(columns[0].type.unit))]
         if name not in self._periods:
             return stored.as_labels(columns[0], self.label_type(name))
         ordinals = getattr(columns[0], "storage", columns[0]).fill_null(pd.NaT.value).to_numpy()
         return pd.PeriodIndex.from_ordinals(ordinals, freq=self._periods[name]).to_timestamp().to_numpy()
 
-    def _as_numbers(self, names: Sequence[str], columns: list[Any]) -> Array:
-        for name, column in zip(names, columns, strict=True) if self._categories else ():
+    def _as_numbers(self, holders: Sequence[str], names: Sequence[str], columns: list[Any]) -> Array:
+        for name, column in zip(holders, columns, strict=True) if self._categories else ():
             if name in self._categories and column.dictionary.to_pylist() != self._categories[name]:
                 raise ValueError(stored.OTHER_CATEGORIES.format(column=name, name=self.name))
-        return stored.side_by_side(columns, self.number_type(names))
+        dtype = self.number_type(names)
+        if self._entries.keys().isdisjoint(holders):
+            return stored.side_by_side(columns, dtype)
+        blocks = []
+        places: dict[str, int] = {}
+        for holder, column in zip(holders, columns, strict=True):
+            entries = self._entries.get(holder, {holder: 0})
+            places.update(zip(entries, range(len(places), len(places) + len(entries)), strict=True))
+            if holder in self._entries:
+                blocks.append(vectors.as_matrix(column, len(entries), dtype, f"the column {holder!r} of {self.name}"))
+            else:
+                blocks.append(stored.side_by_side([column], dtype))
+        return np.hstack(blocks).take([places[name] for name in names], axis=1)
 
-    def _rows(self, columns: tuple[str, ...], convert: Any, rows: slice) -> Array:
+    def _rows(self, columns: tuple[str, ...], names: tuple[str, ...], convert: Any, rows: slice) -> Array:
+        """Some rows of the columns `names`, which `convert` makes of the stored `columns`."""
         parts = []
         for (number,) in overlapping([self._edges], (rows,)):
             start = self._edges[number]
-            parts.append(self._one_run(columns, convert, number)[max(rows.start - start, 0) : rows.stop - start])
+            parts.append(self._one_run(columns, names, convert, number)[max(rows.start - start, 0) : rows.stop - start])
         return joined(parts)
 
-    def _one_run(self, columns: tuple[str, ...], convert: Any, number: int) -> Array:
+    def _one_run(self, columns: tuple[str, ...], names: tuple[str, ...], convert: Any, number: int) -> Array:
         """A run of rows: from a reader that has come to it, from a new one, or from the spool."""
         group, run = self._positions[number]
-        key = (self.path, columns, group)
+        key = (self.path, names, group)
         batches = self._cursors.take((*key, run))
-        if batches is None and run > SKIPPED_RUNS and len(columns) > 1:
+        if batches is None and run > SKIPPED_RUNS and len(names) > 1:
             with suppress(NoScratchError):
                 decode = partial(self._converted, columns, convert, group)
                 start = run * self._run_lengths[group]
