@@ -267,9 +267,7 @@ class ParquetTable(stored.StoredTable):
         return self._rows((column,), (column,), partial(self._as_labels, column), rows)
 
     def _as_labels(self, name: str, columns: list[Any]) -> Array:
-        """One of pandas' periods becomes the time at which it starts, and a time with a zone is given in UTC."""
-        if getattr(columns[0].type, "tz", None):
-            columns = [columns[0].cast(stored.arrow().timestamp(columns[0].type.unit))]
+        """One of pandas' periods becomes the time at which it starts."""
         if name not in self._periods:
             return stored.as_labels(columns[0], self.label_type(name))
         ordinals = getattr(columns[0], "storage", columns[0]).fill_null(pd.NaT.value).to_numpy()

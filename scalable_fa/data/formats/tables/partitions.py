@@ -58,26 +58,31 @@ class Partition:
     """A `StoredTable` with more columns of labels, each of one value. A column that the file has too is read there."""
 
     def __init__(self, table: StoredTable, keys: dict[str, Array]) -> None:
-        self._table = table
+        self.table = table
         self._keys = {name: value for name, value in keys.items() if name not in table.columns}
         self.columns = [*table.columns, *self._keys]
         self.own_labels = list(dict.fromkeys([*table.own_labels, *keys]))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # pickle asks before there is a table
+        if name == "table" or name.startswith("_"):  # pickle asks before there is a table
             raise AttributeError(name)
-        return getattr(self._table, name)
+        return getattr(self.table, name)
 
     def other_content(self, column: str) -> str | None:
-        return "the keys in the names of its folders" if column in self._keys else self._table.other_content(column)
+        return "the keys in the names of its folders" if column in self._keys else self.table.other_content(column)
 
     def prepare(self, numbers: list[str], labels: list[str]) -> None:
-        self._table.prepare(numbers, [column for column in labels if column not in self._keys])
+        self.table.prepare(numbers, [column for column in labels if column not in self._keys])
 
     def label_type(self, column: str) -> np.dtype:
-        return self._keys[column].dtype if column in self._keys else self._table.label_type(column)
+        return self._keys[column].dtype if column in self._keys else self.table.label_type(column)
 
     def labels(self, column: str, rows: slice) -> Array:
         if column in self._keys:
             return self._keys[column].repeat(rows.stop - rows.start)
-        return self._table.labels(column, rows)
+        return self.table.labels(column, rows)
+
+
+def bare(table: Any) -> StoredTable:
+    """A table without its partition keys."""
+    return table.table if isinstance(table, Partition) else table
