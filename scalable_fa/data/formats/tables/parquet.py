@@ -55,19 +55,6 @@ def is_parquet(place: Place) -> bool:
         return False
 
 
-def without_pandas_index(data: Any) -> Any:
-    """An Arrow table or dataset without the columns in which pandas stored its index; anything else as it is."""
-    if not type(data).__module__.startswith("pyarrow") or not hasattr(data, "schema"):
-        return data
-    index = (data.schema.pandas_metadata or {}).get("index_columns", ())
-    kept = [field for field in data.schema if field.name not in (*index, PANDAS_INDEX)]
-    if len(kept) == len(data.schema):
-        return data
-    if hasattr(data, "replace_schema"):
-        return data.replace_schema(stored.arrow().schema(kept))
-    return data.select([field.name for field in kept])
-
-
 def spread_vectors(tables: Sequence[stored.StoredTable], reading: Reading) -> Reading:
     """Give each entry of the wanted columns of vectors a column, as `v[0]`, and name those in the reading."""
     files = [table for table in tables if isinstance(table, ParquetTable)]
