@@ -1,304 +1,228 @@
-"""CSV files. DuckDB tells their dialect and parses them; what is here puts its findings and errors into words."""
+"""Tables of delimited text, such as CSV. Blocks of the text are parsed side by side, once, and spooled."""
 
 from __future__ import annotations
 
-import glob
 import logging
 import re
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import pairwise, starmap
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.source import require
 from scalable_fa.data.formats.tables import stored
-from scalable_fa.data.formats.tables import stored as text_labels
-from scalable_fa.data.formats.tables.spool import Spool, joined
-from scalable_fa.data.formats.tables.stored import GAPS
+from scalable_fa.data.formats.tables.fields import Parser, advice_on
+from scalable_fa.data.formats.tables.header import Header
+from scalable_fa.data.formats.tables.spool import Spool, compacted, joined
 from scalable_fa.data.formats.tables.streams import StreamedTable
-from scalable_fa.data.locations import Place
-from scalable_fa.data.network import is_local
+from scalable_fa.data.formats.tables.text import Text, UnendingRecordError, sniffed_delimiter, too_long
 from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget import BASELINE, MIB
 from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.chunks import overlapping
+from scalable_fa.engine.system.doubts import doubt
 
-PLAIN_TEXT = (".csv", ".tsv", ".tab", ".txt")
+PLAIN_TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat")
 SUFFIXES = (*PLAIN_TEXT, *(f"{suffix}.gz" for suffix in PLAIN_TEXT))
-THREAD_BYTES = 192 * MIB  # that each thread of the parser may take
+BLOCK_BYTES = 4 * MIB
+WIDE_BLOCK_BYTES = 16 * MIB  # the most for a wide table, each of whose columns costs time in every block
+COLUMN_BYTES = 512  # of a wide table's block, for each column
+PARSER_BYTES = 16  # that a thread takes for each byte of its block
 SPREADSHEET_ROWS = 2**20
-TITLE_LINES = 10  # that are skipped unasked; more may well be rows of another table
-SAMPLED_ROWS = 20_480  # as many as DuckDB looks at
-PARSED_ROWS = 512  # that are taken from the parser at once, where labels of any length may be among them
-# A line that begins with # is not skipped, as it may be a row that begins with #N/A.
-FIXED = {"quote": '"', "escape": '"', "comment": "", "nullstr": GAPS}
-NUMBERS = ("BIGINT", "DOUBLE")
 log = logging.getLogger("scalable_fa")
 
 
-class NewGapError(ValueError):
-    """A file spells a gap in a way that the parser was not told of. The argument is that spelling."""
-
-
 class CsvTable(StreamedTable):
-    """A file of delimited text."""
+    """A file of delimited text. `label_kinds` has the Arrow type of each column of labels, once it is prepared."""
 
-    def __init__(self, place: Place, spool: Spool, reading: Reading) -> None:
-        super().__init__(str(place), spool, [place])
-        self.path = place.path
-        self._files = place.files
-        self._gaps = [""]
-        self._label_kinds: dict[str, Any] = {}
-        with self._connection() as connection:
-            self._dialect, kinds = self._sniff(connection, reading.header)
-            self._fields = [f"c{number}" for number in range(len(kinds))]
-            self._examples = self._first_values(connection)
-            names = self._header(connection)
-        self._types = list(map(_number_type, kinds, self._examples))
-        self._places = self._named(names)
+    def __init__(self, text: Text, spool: Spool, reading: Reading) -> None:
+        super().__init__(str(text.place), spool, [text.place])
+        self.path = text.place.path
+        self._text = text
+        self._reading = reading
+        lines = text.first_lines((reading.header or 0) + reading.skip_rows)
+        self._delimiter = _character(reading.delimiter, "delimiter") or sniffed_delimiter(
+            lines[max((reading.header or 0) - 1, 0) :]
+        )
+        self._header = Header.of(lines, self._delimiter, reading, self.name)
+        self._places = self._named(self._header.names)
+        self._note_rows = 0
         self.columns = list(self._places)
         self.own_labels = [name for name in self.columns if name == stored.ROW_NAME]
 
-    @contextmanager
-    def _connection(self) -> Iterator[Any]:
-        """A database of its own, which fetches no extension and writes nothing."""
-        duckdb = _duckdb()
-        resources = Resources.find(local=True)
-        room = max(resources.memory - BASELINE, 128 * MIB)
-        settings = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "temp_directory": ""}
-        threads = max(1, min(resources.threads, room // THREAD_BYTES))
-        with duckdb.connect(config=settings | {"threads": threads}) as found:
-            found.execute("SET enable_progress_bar = false")
-            if not is_local(self._files):
-                found.register_filesystem(self._files)
-            try:
-                yield found
-            except (duckdb.Error, OSError) as error:
-                if isinstance(error, OSError) and "CSV Error" not in str(error):  # Arrow passes DuckDB's on as these
-                    raise
-                for text in GAPS:
-                    if text not in self._gaps and f'convert string "{text}" to' in str(error):
-                        raise NewGapError(text) from None
-                raise ValueError(self._complaint(str(error))) from None
-
-    def _call(self, connection: Any, query: str, **options: Any) -> Any:
-        """A query in which `{}` stands for the file and some options of the reader."""
-        path = str(self.path) if is_local(self._files) else self._files.unstrip_protocol(self.path)
-        arguments = [f"{name} = {_literal(value)}" for name, value in (FIXED | options).items()]
-        return connection.sql(query.format(", ".join([_literal(glob.escape(path)), *arguments])))
-
-    def _sniff(self, connection: Any, header: int | None) -> tuple[dict[str, Any], list[str]]:
-        """The reader's options, and each column's type. Between semicolons, a comma may be the decimal mark."""
-        given = {} if header is None else {"header": header > 0, "skip": max(header - 1, 0)}
-
-        def sniffed(**options: Any) -> tuple[dict[str, Any], list[str]]:
-            query = "SELECT Delimiter, SkipRows, HasHeader, Columns FROM sniff_csv({})"
-            delimiter, skip, named, columns = self._call(connection, query, **given, **options).fetchall()[0]
-            return {"delim": delimiter, "skip": skip, "header": named}, [column["type"] for column in columns]
-
-        dialect, kinds = sniffed()
-        if kinds == ["VARCHAR"]:  # no delimiter suits every line; with the likeliest, reading names the one at fault
-            dialect, kinds = sniffed(ignore_errors=True)
-        if dialect["delim"] == ";" or dialect["skip"] or not dialect["header"] or kinds[-1] not in NUMBERS:
-            with suppress(_duckdb().InvalidInputException):  # it is not such a file
-                with_commas, others = sniffed(delim=";", decimal_separator=",", ignore_errors=dialect["delim"] != ";")
-                better = np.isin(others, NUMBERS).mean() >= np.isin(kinds, NUMBERS).mean() or not dialect["header"]
-                if len(others) > 1 and better:
-                    dialect, kinds = with_commas | {"decimal_separator": ","}, others
-        if header is None and (dialect["skip"] > TITLE_LINES or not dialect["header"]):
-            self._refuse_headless(dialect["skip"])
-        return dialect, kinds
-
-    def _refuse_headless(self, skipped: int) -> None:
-        if not self._files.size(self.path):
-            raise ValueError(f"{self.name} is empty.")
-        if skipped > 1:
-            raise ValueError(
-                f"Line {skipped + 1} of {self.name} has more fields than those before it. Mend it; or, if those are "
-                f"only notes, give the header's line, as in header={skipped + 1} (--header {skipped + 1})."
-            )
-        if skipped:
-            raise ValueError(
-                f"The first line of {self.name} has fewer fields than the rest, so it is no header. Give every column "
-                "a name, or an empty one, as R's write.csv does for the row names."
-            )
-        raise ValueError(
-            f"The first line of {self.name} could be data or the columns' names. Say which: header=1 (--header 1) if "
-            "it is the names, or header=0 if the file has none."
-        )
-
-    def _read(self, connection: Any, query: str, types: Iterable[str] | None = None, **options: Any) -> Any:
-        """Run a query on the rows, by default as text."""
-        columns = dict(zip(self._fields, types or ["VARCHAR"] * len(self._fields), strict=True))
-        fixed = {"auto_detect": False, "hive_partitioning": False, "columns": columns}
-        return self._call(connection, query.replace("{}", "read_csv({})"), **self._dialect | fixed | options)
-
-    def _first_values(self, connection: Any) -> list[str | None]:
-        """From the first rows, a value of each column: if there is one, a value that is no number."""
-        number = "replace(COLUMNS(*), ',', '.')" if "decimal_separator" in self._dialect else "COLUMNS(*)"
-        query = (
-            f"SELECT arg_max(COLUMNS(*), try_cast({number} AS DOUBLE) IS NULL) FROM (FROM {{}} LIMIT {SAMPLED_ROWS})"
-        )
-        return list(self._read(connection, query).fetchall()[0])
-
-    def _header(self, connection: Any) -> list[str]:
-        """The names as they are written. DuckDB's own differ where one is empty or repeated."""
-        if not self._dialect["header"]:
-            return [f"x{number}" for number in range(len(self._fields))]
-        names = self._read(connection, "FROM {} LIMIT 1", header=False, nullstr=[""]).fetchall()[0]
-        return [(name or "").strip() for name in names]
-
     def _named(self, names: list[str]) -> dict[str, int]:
         """The place of each column. A nameless one is left out if it is empty, and labels the rows if first."""
-        nameless = [place for place, name in enumerate(names) if not name and self._examples[place] is not None]
+        nameless = [place for place, name in enumerate(names) if not name and self._header.values(place)]
         if nameless == [0]:
             names = [stored.ROW_NAME, *names[1:]]
         elif nameless:
+            fuller = (row.line for row in self._header.rows if all(row.fields[place] for place in nameless[1:]))
+            line = next(fuller, self._header.line + 1)
             raise ValueError(
-                f"Line {self._dialect['skip'] + 1} of {self.name} is taken for the header, but gives {len(nameless)} "
-                f"of the {len(names)} columns no name. If it is a title or an empty row above the header, delete it, "
-                "or give the header's line, as in header=3 (--header 3). Otherwise name those columns."
+                f"Line {self._header.line} of {self.name} is taken for the header, but gives {len(nameless)} of the "
+                f"{len(names)} columns no name. If it is a title or an empty row above the header, delete it, or give "
+                f"the header's line, as in header={line} (--header {line}). Otherwise name those columns."
             )
         stored.check_distinct([name for name in names if name], self.name)
         return {name: place for place, name in enumerate(names) if name}
 
+    def check_first_rows(self, numbers: list[str]) -> None:
+        self._note_rows = self._header.note_rows([self._places[column] for column in numbers])
+        if self._note_rows:
+            first, data = self._header.rows[0], self._header.rows[self._note_rows]
+            skipped = self._reading.skip_rows + data.line - self._header.first_line
+            doubt(
+                "header_rows",
+                f"Line {first.line} of {self.name}, which begins {', '.join(first.fields[:4])[:80]!r}, seems to hold "
+                f"units, codes or questions, and the data to begin on line {data.line}. If so, give "
+                f"skip_rows={skipped} (--skip-rows {skipped}).",
+            )
+
     def other_content(self, column: str) -> str | None:
-        place = self._places[column]
-        if self._types[place] is not None:
+        example = self._header.text_in(self._places[column], self._note_rows)
+        if example is None:
             return None
-        example = str(self._examples[place])[:40]
-        if re.fullmatch(r"\s*[-+]?\d[\d.,' \xa0]*", example) and "," in example:
-            rule = "a decimal comma needs semicolons between the fields, and thousands must have no separator"
-            return f"text such as {example!r}: {rule}"
-        return f"text such as {example!r}"
+        is_mark = len(set(self._header.values(self._places[column]))) <= 2 and len(example) < 5
+        advice = f". {advice_on(example)[:-1]}" if is_mark or re.fullmatch(r"[-+\d.,' \xa0]+[.,]\d+", example) else ""
+        return f"text such as {example[:40]!r}{advice}"
+
+    def _decimal(self, places: list[int]) -> str:
+        """The decimal mark. Only between semicolons is a comma before three digits sure to be one."""
+        if given := _character(self._reading.decimal, "decimal"):
+            return given
+        values = "\n".join(row.fields[place] for row in self._header.rows for place in places)
+        if self._delimiter == ";":
+            return "." if re.search(r"\d\.\d", values) and not re.search(r"\d,\d", values) else ","
+        return "," if self._delimiter != "," and re.search(r"\d,(?!\d{3}\b)\d", values) else "."
 
     def prepare(self, numbers: list[str], labels: list[str]) -> None:
         started = time.monotonic()
-        # Each spelling of a gap slows the parser and blanks such labels, so it is added when a number has it.
-        self._gaps = [""] if labels else ["", "NA"]
-        while True:
-            try:
-                super().prepare(numbers, labels)
-                break
-            except NewGapError as error:
-                self._gaps.append(error.args[0])
-        self._refuse_totals(numbers)
-        self._label_kinds = {column: text_labels.kind_of(self._all_labels(column)) for column in labels}
+        of_numbers, of_labels = ([self._places[column] for column in columns] for columns in (numbers, labels))
+        marks = (self._delimiter, self._decimal(of_numbers), self._reading.text_codes)
+        self._parser = Parser(self._header.names, of_numbers, of_labels, *marks)
+        super().prepare(numbers, labels)
+        self._edges = np.cumsum([0, *self.lengths])
+        self.lengths = self._run_lengths()
+        self._refuse_totals()
+        self.label_kinds = {column: stored.kinds_of(self.all_labels(column)) for column in labels}
         log.info("parsing %s took %.1f s", self.name, time.monotonic() - started)
 
-    def _refuse_totals(self, columns: list[str]) -> None:
+    def pieces(self) -> Iterator[list[Any]]:
+        """Each block, parsed. On the way it notes the blocks' byte ranges, and the sums of the columns."""
+        ranges = []
+        sums = np.zeros(len(self._numbers))
+        for span, piece, subtotal in self._parsed_blocks():
+            if len(piece[0]):
+                ranges.append(span)
+                sums += subtotal
+                yield piece
+        self._ranges = ranges
+        self._sums = sums
+
+    def _parsed_blocks(self) -> Iterator[tuple[tuple[int, int], list[Any], Array]]:
+        """What `_parsed` gives of each block, in order, from as many threads as the budget holds."""
+        size = min(max(BLOCK_BYTES, COLUMN_BYTES * len(self._places)), WIDE_BLOCK_BYTES)
+        resources = Resources.find(local=True)
+        threads = max(1, min(resources.threads, (resources.memory - BASELINE) // (2 * PARSER_BYTES * size)))
+        running: deque[Future[Any]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                for start, block in self._text.blocks(self._header.start, size, self._delimiter):
+                    running.append(pool.submit(self._parsed, start, block))
+                    if len(running) > threads:
+                        yield running.popleft().result()
+            except UnendingRecordError as error:
+                offset, is_long = error.args
+                fault = too_long() if is_long else "has a quotation mark that is not closed. Mend it."
+                raise ValueError(f"Line {self._text.line_at(offset)} of {self.name} {fault}") from None
+            yield from (future.result() for future in running)
+
+    def _parsed(self, start: int, block: bytes) -> tuple[tuple[int, int], list[Any], Array]:
+        """A block's range, its numbers and labels, and the sums of its columns."""
+        try:
+            values, *labels = self._parser(block)
+        except stored.arrow().ArrowInvalid:
+            offset, fault = self._parser.first_fault(block)
+            raise ValueError(f"Line {self._text.line_at(start + offset)} of {self.name} {fault}") from None
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums = values.sum(axis=0)
+            gappy = np.isnan(sums)
+            sums[gappy] = np.nansum(values[:, gappy], axis=0)
+        return (start, start + len(block)), [compacted(values), *labels], sums
+
+    def _run_lengths(self) -> tuple[int, ...]:
+        """Runs of a fixed number of rows, on which checkpoints rely; or of fewer where the labels are long."""
+        total = int(self._edges[-1])
+        edges = {*range(0, total, stored.batch_rows(len(self._numbers))), total}
+        held = 0
+        for start, *labels in zip(self._edges, *map(self.all_labels, self._labels), strict=False):
+            size = sum(column.nbytes for column in labels)
+            if held + size > stored.LABEL_BYTES:
+                edges.add(int(start))
+                held = 0
+            held += size
+        return tuple(stop - start for start, stop in pairwise(sorted(edges)))
+
+    def _refuse_totals(self) -> None:
         """A spreadsheet often ends in a row of sums, which would pass for a sample."""
-        if not 2 < sum(self.lengths) <= SPREADSHEET_ROWS:
+        if not 2 < self._edges[-1] <= SPREADSHEET_ROWS:
             return
-        sums = np.zeros(len(columns))
-        last = np.full(len(columns), np.nan)
-        for rows in self._runs():
-            values = self.numbers(columns, rows)
-            values = values[np.isfinite(values).any(axis=1)]
-            sums += values.sum(axis=0, dtype=float, where=np.isfinite(values))
-            last = values[-1] if len(values) else last
-        given = np.isfinite(last)
-        if np.count_nonzero(last[given]) > 2 and np.allclose(2 * last[given], sums[given], rtol=1e-4, atol=0):
-            raise ValueError(
-                f"The last row of {self.name} holds the totals of its columns, and is no sample. Delete it."
-            )
+        values = self.numbers(self._numbers, slice(*self._edges[-2:]))
+        for last in values[np.isfinite(values).any(axis=1)][-1:]:
+            given = np.isfinite(last)
+            if np.count_nonzero(last[given]) > 2 and np.allclose(2 * last[given], self._sums[given], 1e-4, 0):
+                raise ValueError(
+                    f"The last row of {self.name} holds the totals of its columns, and is no sample. Delete it."
+                )
 
-    def batches(self, numbers: list[str], labels: list[str]) -> Iterator[Any]:
-        """Labels come as text. Where there are labels, a row that has none and no numbers is left out."""
-        of_numbers = [self._fields[self._places[column]] for column in numbers]
-        of_labels = [self._fields[self._places[column]] for column in labels]
-        wanted = set(of_numbers)
-        types = [kind if field in wanted else "VARCHAR" for field, kind in zip(self._fields, self._types, strict=True)]
-        query = f"SELECT {', '.join(of_numbers + of_labels)} FROM {{}}"
-        options: dict[str, Any] = {"buffer_size": 8 * MIB, "nullstr": self._gaps}
-        if labels:
-            query += f" WHERE concat({', '.join(of_labels)}) != '' OR coalesce({', '.join(of_numbers)}) IS NOT NULL"
-        with self._connection() as connection:
-            rows = stored.batch_rows(len(numbers))
-            result = self._read(connection, query, map(str, types), **options)
-            yield from _rebatched(
-                result.to_arrow_reader(min(rows, PARSED_ROWS) if labels else rows), rows, len(numbers)
-            )
+    def parts(self, place: int, rows: slice) -> list[Any]:
+        """A worker, whose spool starts empty, parses only the blocks that it is asked for."""
+        if self.name in self._spool or not self._text.has_ranges:
+            return super().parts(place, rows)
+        found = []
+        for (number,) in overlapping([self._edges], (rows,)):
+            key = (self.name, number)
+            parsed = [] if key in self._spool else [self._parsed_again(number)]  # outside the spool's lock
+            pieces = self._spool.entry(key, self.name, 1 + len(self._labels), partial(iter, parsed))
+            start = self._edges[number]
+            found += pieces[place].rows(slice(max(rows.start - start, 0), min(rows.stop, self._edges[number + 1]) - start))
+        return found
 
-    def _runs(self) -> Iterator[slice]:
-        return starmap(slice, pairwise(np.cumsum([0, *self.lengths])))
+    def _parsed_again(self, number: int) -> list[Any]:
+        start, stop = self._ranges[number]
+        block = self._text.between(start, stop)
+        self.check_unchanged()
+        return self._parsed(start, block)[1]
 
-    def _all_labels(self, column: str) -> Iterator[Any]:
-        return (part for rows in self._runs() for part in self.label_parts(column, rows))
+    def all_labels(self, column: str) -> Iterator[Any]:
+        """A column of labels as text, block by block."""
+        return (part for edges in pairwise(self._edges) for part in self.label_parts(column, slice(*edges)))
 
     def label_type(self, column: str) -> np.dtype:
-        return stored.label_type(self._label_kinds[column], has_nulls=False)
+        return stored.label_type(self.label_kinds[column][0], has_nulls=False)
 
     def labels(self, column: str, rows: slice) -> Array:
-        parts = (text_labels.as_kind(part, self._label_kinds[column]) for part in self.label_parts(column, rows))
+        parts = (stored.as_kind(part, self.label_kinds[column][0]) for part in self.label_parts(column, rows))
         return joined([stored.as_labels(part, self.label_type(column)) for part in parts])
 
-    def _complaint(self, error: str) -> str:
-        """One of DuckDB's errors in the user's terms."""
-        line = re.search(r"CSV Error on Line: (\d+)", error)
-        where = f"Line {line[1]} of {self.name}" if line else self.name
-        if found := re.search(r'column "c(\d+)"\. Could not convert string "(.*)" to', error):
-            column = self.columns[list(self._places.values()).index(int(found[1]))]
-            finding = f"{where} has {found[2][:40]!r} in the column {column!r}, which is no number."
-            return f"{finding} Mend it, or write NA. {stored.ADVICE}"
-        if found := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", error):
-            count = "more" if int(found[2]) > int(found[1]) else found[2]
-            return (
-                f"{where} has {count} field(s), where the others have {found[1]}. If it is a note or a total, delete "
-                "it; if it was cut short, or has a delimiter within a value, mend it."
-            )
-        if "Maximum line size" in error:
-            return (
-                f"{self.name} has a line of over 2 MB, which is the limit. Shorten it, or store the table as Parquet."
-            )
-        if "Invalid unicode" in error:
-            return f'{where} is not in the encoding UTF-8. Save it again as UTF-8, which Excel calls "CSV UTF-8".'
-        if "unterminated quote" in error:
-            return f"{where} has a quotation mark that is not closed. Mend it."
-        if "sniffing" in error or "state machine" in error:
-            return (
-                f"{where} is no table that can be read: its lines differ in their fields or in their line endings, it "
-                "has a stray quotation mark, or it is not UTF-8 text. Save it again as a CSV file in UTF-8."
-            )
-        return f"Cannot read {self.name}: {error.splitlines()[0]}"
+
+def agree_on_labels(tables: Sequence[CsvTable], columns: Sequence[str]) -> None:
+    """Leave each column of labels only the types that hold it in all of some tables."""
+    for column in columns if tables else ():
+        own = [table.label_kinds[column] for table in tables]
+        common = [kind for kind in own[0] if all(kind in kinds for kinds in own)]
+        for table in tables:
+            table.label_kinds[column] = common
 
 
-def _rebatched(batches: Iterable[Any], rows: int, first_label: int) -> Iterator[Any]:
-    """Batches joined into runs of so many `rows`, or of fewer where the labels are long."""
-    held: list[Any] = []
-    length = text_bytes = 0
-    for batch in batches:
-        while len(batch):
-            held.append(batch[: rows - length])
-            batch = batch[len(held[-1]) :]
-            length += len(held[-1])
-            text_bytes += sum(column.nbytes for column in held[-1].columns[first_label:])
-            if length == rows or text_bytes > stored.LABEL_BYTES:
-                yield stored.arrow().concat_batches(held)
-                held.clear()
-                length = text_bytes = 0
-    if held:
-        yield stored.arrow().concat_batches(held)
-
-
-def _duckdb() -> Any:
-    return require("duckdb", "tables", "Reading CSV files")
-
-
-def _number_type(kind: str, example: str | None) -> str | None:
-    """The type in which to parse a column, or None if it is text. Whole numbers may be followed by decimals."""
-    if kind in NUMBERS or example is None:
-        return "DOUBLE"
-    return kind if kind == "BOOLEAN" and example.strip().lower() in ("true", "false") else None  # not "yes" or "F"
-
-
-def _literal(value: Any) -> str:
-    """A value in SQL. A query with parameters would be run whole, and not as a stream."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_literal, value)) + "]"
-    return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value)
+def _character(given: str | None, option: str) -> str | None:
+    """The value of an option that is one character. A tab may be spelt as it is typed in a shell."""
+    character = "\t" if given in (r"\t", "tab") else given
+    if character is not None and not (len(character) == 1 and character.isascii() and character not in '"\r\n'):
+        raise ValueError(f"{option} must be one character, such as ',' or ';', not {given!r}.")
+    return character

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,10 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.decoding import Decoding
 from scalable_fa.data.formats.source import NonNumericError, Source, lazily
-from scalable_fa.data.formats.tables import delimited, parquet
+from scalable_fa.data.formats.tables import delimited, packages, parquet
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.stored import ADVICE, OTHER_CATEGORIES, StoredTable
+from scalable_fa.data.formats.tables.text import Text
 from scalable_fa.data.locations import Place
 from scalable_fa.data.reading import Reading
 from scalable_fa.data.versions import Version
@@ -23,6 +26,7 @@ from scalable_fa.engine.chunks import overlapping
 from scalable_fa.engine.matrix import Box
 
 DIMS = ("row", "feature")
+SUFFIXES = (*delimited.SUFFIXES, *parquet.SUFFIXES, *packages.WORKBOOKS, *packages.STATISTICAL)
 
 
 def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
@@ -30,18 +34,24 @@ def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
     parsed = Spool()
     groups = Spool(parquet.SPOOLED_GROUPS)
     cursors = parquet.Cursors()
-    tables = [
-        parquet.ParquetTable(place, cursors, groups)
-        if place.path.lower().endswith(parquet.SUFFIXES)
-        else delimited.CsvTable(place, parsed, reading)
-        for place in files
-    ]
-    return as_array(tables, reading)
+
+    def opened(place: Place) -> StoredTable:
+        name = place.path.lower()
+        if name.endswith(delimited.SUFFIXES):
+            return delimited.CsvTable(Text(place, reading.encoding), parsed, reading)
+        if name.endswith(packages.WORKBOOKS):
+            return delimited.CsvTable(packages.Sheet(place), parsed, replace(reading, delimiter="\t"))
+        if name.endswith(packages.STATISTICAL):
+            return packages.StatisticalTable(place, parsed)
+        return parquet.ParquetTable(place, cursors, groups)
+
+    return as_array(list(map(opened, files)), reading)
 
 
 def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
     """The wanted columns of some tables. Those of `reading.index`, and any that mark themselves, label the rows."""
     first = tables[0]
+    reading = replace(reading, variables=_whole_names(reading.variables, first), index=_whole_names(reading.index, first))
     own = [name for name in first.own_labels if all(name in table.columns for table in tables)]
     labels = list(dict.fromkeys([*(name for name in own if name not in reading.variables), *reading.index]))
     numbers = list(dict.fromkeys(reading.variables or (name for name in first.columns if name not in first.own_labels)))
@@ -50,6 +60,7 @@ def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
         _check_columns(table, numbers, labels, named=bool(reading.variables))
     for table in tables:
         table.prepare(numbers, labels)
+    delimited.agree_on_labels([table for table in tables if isinstance(table, delimited.CsvTable)], labels)
     filled = [table for table in tables if table.lengths]
     if not filled:
         raise ValueError(f"{first.name} has no rows.")
@@ -63,6 +74,20 @@ def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
     return TableSource(filled, numbers, reading).labelled(coords)
 
 
+def _whole_names(names: tuple[str, ...], table: StoredTable) -> tuple[str, ...]:
+    """Some names, in which a column's that a flag such as `--var` has split at its commas is whole again."""
+    present = set(table.columns)
+    split = {column: tuple(re.split(", *", column)) for column in table.columns if "," in column}
+    split = {column: parts for column, parts in split.items() if not present.issuperset(parts)}
+    whole: list[str] = []
+    at = 0
+    while at < len(names):
+        matching = [column for column, parts in split.items() if names[at : at + len(parts)] == parts]
+        whole.append(max(matching, key=len, default=names[at]))
+        at += len(split[whole[-1]]) if matching else 1
+    return tuple(whole)
+
+
 def _check_columns(table: StoredTable, numbers: list[str], labels: list[str], named: bool) -> None:
     present = set(table.columns)
     if absent := [name for name in (*numbers, *labels) if name not in present]:
@@ -74,6 +99,7 @@ def _check_columns(table: StoredTable, numbers: list[str], labels: list[str], na
         )
     if not numbers:
         raise ValueError(f"No column of {table.name} is left to fit. It has {listing(table.columns)}.")
+    table.check_first_rows(numbers)
     if others := {name: content for name in numbers if (content := table.other_content(name))}:
         (name, content), *rest = others.items()
         also = f" Nor are these numbers: {listing(name for name, _ in rest)}." if rest else ""

@@ -58,6 +58,9 @@ class Spool:
     def __reduce__(self) -> tuple[Any, ...]:
         return _spool_here, (self._most, self._token)
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def entry(self, key: Hashable, name: str, width: int, decode: Callable[[], Iterable[Any]]) -> list[Pieces]:
         """What `decode` gives, which is called only the first time. Each of its batches has `width` things."""
         with self._lock:

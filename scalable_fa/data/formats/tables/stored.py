@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,12 @@ from scalable_fa.data.formats.source import require
 from scalable_fa.data.locations import Place
 from scalable_fa.data.versions import Version, version_of
 
-_GAPS = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", ".")
-GAPS = [*_GAPS, *(f" {text}" for text in _GAPS)]  # the spellings of a missing value
-CODE = r"^[+-]?(0\d|\d{16,}$)|\.\d+0$|[eE]\d"  # what a real number would not keep, as in 007, 1.10 and 1E3
+GAPS = [  # the spellings of a missing value
+    *("", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "None", r"\N", "."),
+    *("#N/A", "#NULL!", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?"),  # of spreadsheets, and of SPSS
+    *(f".{letter}" for letter in ascii_lowercase),  # of Stata
+]
+CODE = r"^[+-]?(0\d|\d{10,}$)|\.\d+0$|[eE]\d"  # what a real number would not keep, as in 007, 1.10 and 1E3
 ROW_NAME = "row_name"  # a column of labels that has no name of its own
 ADVICE = (
     "Name the columns that label the rows with --index, or the ones to fit with --var; in Python, with "
@@ -25,6 +29,9 @@ ADVICE = (
 OTHER_CATEGORIES = (
     "The ordered categories of the column {column!r} in {name} are not the same throughout the input, so their ranks "
     "do not compare. Write all rows with one list of categories, or as numbers."
+)
+OTHER_ENCODING = (
+    "has a character that the encoding in use lacks. Give the file's own, as in encoding='cp1252' (--encoding cp1252)."
 )
 BATCH_BYTES = 2**24
 LABEL_BYTES = 2**24  # of the text in a run of rows
@@ -60,6 +67,9 @@ class StoredTable:
     def versions(self) -> list[Version]:
         """The version of each file whose rows this table gives."""
         return [version_of(place) for place in self.places]
+
+    def check_first_rows(self, numbers: list[str]) -> None:
+        """Raise a doubt if the first rows of these columns seem to be no data."""
 
     def other_content(self, column: str) -> str | None:
         """What a column holds, such as "dates", if that is not numbers."""
@@ -148,9 +158,7 @@ def label_type(kind: Any, has_nulls: bool) -> np.dtype:
 
 
 def as_labels(column: Any, dtype: np.dtype) -> Array:
-    """An Arrow array as labels. Among objects, a null is None. A time with a zone is that zone's own."""
-    if getattr(column.type, "tz", None):
-        column = arrow("compute").local_timestamp(column)
+    """An Arrow array as labels. Among objects, a null is None. A time with a zone is that instant in UTC."""
     if dtype.kind != "O":
         return column.to_numpy(zero_copy_only=False).astype(dtype, copy=False)
     if arrow().types.is_dictionary(column.type):  # rows with the same label then share one object
@@ -165,15 +173,15 @@ def check_distinct(columns: Sequence[str], name: str) -> None:
         raise ValueError(f"{name} has more than one column named {listing(repeated)}. Give each its own name.")
 
 
-def kind_of(parts: Iterable[Any]) -> Any:
-    """The first Arrow type that holds all parts of a column and loses nothing. Only ISO dates are dates."""
+def kinds_of(parts: Iterable[Any]) -> list[Any]:
+    """The Arrow types that hold all parts of a column of text and lose nothing, best first. Dates must be ISO's."""
     pa = arrow()
-    kinds = [pa.int64(), pa.float64(), pa.timestamp("us")]
+    kinds = [pa.int64(), pa.float64(), pa.timestamp("us"), pa.timestamp("us", "UTC")]
     for part in parts:
         kinds = [kind for kind in kinds if _holds(kind, part)]
         if not kinds:
-            return pa.string()
-    return kinds[0]
+            break
+    return [*kinds, pa.string()]
 
 
 def as_kind(texts: Any, kind: Any) -> Any:
@@ -182,7 +190,7 @@ def as_kind(texts: Any, kind: Any) -> Any:
     if kind == pa.string():
         return texts
     compute = arrow("compute")
-    return compute.if_else(compute.is_in(texts, pa.array(GAPS)), None, texts).cast(kind)
+    return compute.if_else(compute.is_in(compute.ascii_trim_whitespace(texts), pa.array(GAPS)), None, texts).cast(kind)
 
 
 def _holds(kind: Any, texts: Any) -> bool:

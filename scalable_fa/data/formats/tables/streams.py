@@ -15,7 +15,7 @@ from scalable_fa.data.versions import Version, changed_meanwhile, local
 
 
 class StreamedTable(stored.StoredTable):
-    """A table that is read through once, by `prepare`. A subclass gives its `batches`."""
+    """A table that is read through once, by `prepare`. A subclass gives its `batches`, or its `pieces`."""
 
     def __init__(self, name: str, spool: Spool, places: Sequence[Place]) -> None:
         self.name = name
@@ -43,16 +43,29 @@ class StreamedTable(stored.StoredTable):
         return self._spool.entry(self.name, self.name, 1 + len(self._labels), self._decoded)
 
     def _decoded(self) -> Iterator[list[Any]]:
-        if hasattr(self, "lengths") and super().versions() != self._versions:  # on a worker, which reads it again
+        if hasattr(self, "lengths"):  # on a worker, which reads it again
+            self.check_unchanged()
+        return self.pieces()
+
+    def check_unchanged(self) -> None:
+        """Refuse files that were written after they were opened."""
+        if super().versions() != self._versions:
             raise changed_meanwhile([self.name])
+
+    def pieces(self) -> Iterator[list[Any]]:
+        """Each run of rows: its numbers as one array, and then each column of labels."""
         width = len(self._numbers)
         for batch in self.batches(self._numbers, self._labels):
             if len(batch):
                 values = stored.side_by_side(batch.columns[:width], np.dtype(np.float64))
                 yield [compacted(values), *batch.columns[width:]]
 
+    def parts(self, place: int, rows: slice) -> list[Any]:
+        """Some rows of what `pieces` has at a place, as a part of each run that has any of them."""
+        return self._spooled()[place].rows(rows)
+
     def numbers(self, columns: Sequence[str], rows: slice) -> Array:
-        values = joined(self._spooled()[0].rows(rows))
+        values = joined(self.parts(0, rows))
         if list(columns) == self._numbers:
             return values
         places = {column: place for place, column in enumerate(self._numbers)}
@@ -60,7 +73,7 @@ class StreamedTable(stored.StoredTable):
 
     def label_parts(self, column: str, rows: slice) -> list[Any]:
         """Some rows of a column of labels, as Arrow arrays."""
-        return self._spooled()[1 + self._labels.index(column)].rows(rows)
+        return self.parts(1 + self._labels.index(column), rows)
 
 
 class LazyTable(StreamedTable):
