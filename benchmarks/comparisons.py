@@ -103,8 +103,10 @@ TABLES = _rows(
     {
         "parquet": ("fa:table:1GiB", "pyarrow:table", 1.5),
         "parquet10": ("fa:table10:1GiB", "pyarrow:table10", 1.5),
-        "csv": ("fa:text-table:1GiB", "duckdb:text-table", 1.5),
-        "csv10": ("fa:text-table10:1GiB", "duckdb:text-table10", 1.5),
+        "csv": ("fa:text-table:1GiB", "read-csv:text-table", 1.3),
+        "csv10": ("fa:text-table10:1GiB", "read-csv:text-table10", 1.3),
+        "csv-wide": ("pca:wide-text:1GiB", "read-csv:wide-text", 4),
+        "csv-wide10": ("pca:wide-text10:1GiB", "read-csv:wide-text10", 4),
     },
 )
 UNATTENDED = _rows(

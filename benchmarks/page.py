@@ -14,7 +14,7 @@ from benchmarks.runner import Results
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 _BEGIN, _END = "<!-- begin generated: make bench -->", "<!-- end generated -->"
-_PACKAGES = "scalable-fa numpy scipy dask zarr xarray pyarrow duckdb scikit-learn dask-ml xeofs statsmodels"
+_PACKAGES = "scalable-fa numpy scipy dask zarr xarray pyarrow scikit-learn dask-ml xeofs statsmodels"
 
 
 def write(results: Results, repeats: int, page: Path = PAGE) -> None:

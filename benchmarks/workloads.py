@@ -149,7 +149,9 @@ WORKLOADS = {
     "embeddings": Realistic("embeddings", 256),
     "clouds": Realistic("clouds"),
     "table": Tabular(".parquet"),
-    "text-table": Tabular(".csv"),
+    "text-table": Tabular(".csv", (1_000_000, 64)),
+    "wide-text": Tabular(".csv", (50, 6_000)),
+    "wide-text10": Tabular(".csv", (50, 60_000)),
     "table10": RepeatedTable("table"),
     "text-table10": RepeatedTable("text-table"),
     # A tenth of the rows, or of the features

@@ -41,7 +41,7 @@ METHODS = {
     "gram": ("yardsticks:read_and_gram", "read + Gram"),
     "netcdf": ("yardsticks:read_netcdf", "read by netCDF4"),
     "pyarrow": ("tabular:read_parquet", "read by pyarrow"),
-    "duckdb": ("tabular:parse_csv", "parse by DuckDB"),
+    "read-csv": ("tabular:parse_csv", "pyarrow.csv.read_csv"),
     "row-gram": ("yardsticks:gram_of_rows", "N x N Gram in NumPy"),
     "svd-fill": ("yardsticks:svd_fill", "iterated SVD in NumPy"),
     "copy": ("yardsticks:copy", "Zarr copy"),

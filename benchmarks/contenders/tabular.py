@@ -1,6 +1,4 @@
-"""What it costs only to read a table: a stream of Arrow batches from the library that we use, on its own threads."""
-
-from pathlib import Path
+"""What it costs only to read a table: with the library that we use, on its own threads."""
 
 from benchmarks.trial import Trial
 
@@ -13,10 +11,6 @@ def read_parquet(trial: Trial) -> None:
 
 
 def parse_csv(trial: Trial) -> None:
-    import duckdb
+    import pyarrow.csv
 
-    def parse(path: Path) -> int:
-        with duckdb.connect() as connection:
-            return sum(len(batch) for batch in connection.read_csv(str(path)).to_arrow_reader(2**15))
-
-    trial.time(lambda: sum(map(parse, sorted(trial.store.iterdir()))))
+    trial.time(lambda: sum(len(pyarrow.csv.read_csv(path)) for path in sorted(trial.store.iterdir())))

@@ -47,7 +47,7 @@ def parquet_folder():
 
 
 def csv_file():
-    pytest.importorskip("duckdb")
+    pytest.importorskip("pyarrow")
     FRAME.to_csv("data/x.csv", index=False)
     return ["data/x.csv", "data/*.csv"], ["data/x.csv"]
 

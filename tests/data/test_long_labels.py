@@ -8,11 +8,10 @@ import pandas as pd
 import pytest
 
 import scalable_fa as sfa
-from scalable_fa.data.formats.tables import stored
+from scalable_fa.data.formats.tables import delimited, stored
 from scalable_fa.data.output import stream
 
 pytest.importorskip("pyarrow")
-pytest.importorskip("duckdb")
 
 
 def table(labels):
@@ -24,6 +23,7 @@ def table(labels):
 @pytest.mark.parametrize("target", ["z.csv", "z.parquet", "z.zarr", "z.nc"])
 def test_labels_stay_with_their_rows_however_they_are_cut(tmp_path, monkeypatch, source, target):
     monkeypatch.setattr(stored, "LABEL_BYTES", 20_000)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 8_000)
     monkeypatch.setattr(stream, "TEXT_BYTES", 15_000)
     labels = [f"é{row}" + "x" * (50_000 if row == 700 else row % 50) for row in range(1500)]
     frame = table(labels)
@@ -58,6 +58,6 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 
 def test_a_line_beyond_the_parsers_limit_is_named(tmp_path):
-    table(["x" * (3_000_000 if row == 20 else 1) for row in range(50)]).to_csv(tmp_path / "x.csv", index=False)
-    with pytest.raises(ValueError, match="over 2 MB"):
+    table(["x" * (13_000_000 if row == 20 else 1) for row in range(50)]).to_csv(tmp_path / "x.csv", index=False)
+    with pytest.raises(ValueError, match="Line 22 .* over 8 MB"):
         sfa.open_data(tmp_path / "x.csv", index="id")

@@ -70,7 +70,7 @@ def hdf5_virtual(values):
 
 
 def tables(values, suffix):
-    pytest.importorskip("duckdb")
+    pytest.importorskip("pyarrow")
     for number, rows in enumerate(PIECES if suffix == "parquet" else [slice(None)]):
         frame = pd.DataFrame(values[rows], columns=list("abcdef"))
         (frame.to_csv if suffix == "csv" else frame.to_parquet)(f"data/{number}.{suffix}", index=False)

@@ -68,7 +68,7 @@ class Parser:
         return csv.read_csv(
             pa.BufferReader(block),
             csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=fields),
-            csv.ParseOptions(self.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged_row),
+            csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=on_ragged_row),
             csv.ConvertOptions(
                 column_types=types,
                 include_columns=list(types),
