@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.tables import stored
+from scalable_fa.data.formats.tables import packages, stored
 from scalable_fa.data.formats.tables.fields import Parser, advice_on
 from scalable_fa.data.formats.tables.header import Header
 from scalable_fa.data.formats.tables.spool import Spool, compacted, joined
@@ -28,7 +28,8 @@ from scalable_fa.engine.chunks import overlapping
 from scalable_fa.engine.system.doubts import doubt
 
 PLAIN_TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat")
-SUFFIXES = (*PLAIN_TEXT, *(f"{suffix}.gz" for suffix in PLAIN_TEXT))
+ANY_TEXT = (*PLAIN_TEXT, *(f"{suffix}.gz" for suffix in PLAIN_TEXT))
+SUFFIXES = (*ANY_TEXT, *packages.WORKBOOKS, *packages.STATISTICAL)  # of every table but Parquet
 BLOCK_BYTES = 4 * MIB
 WIDE_BLOCK_BYTES = 16 * MIB  # the most for a wide table, each of whose columns costs time in every block
 COLUMN_BYTES = 512  # of a wide table's block, for each column
@@ -190,7 +191,9 @@ class CsvTable(StreamedTable):
             parsed = [] if key in self._spool else [self._parsed_again(number)]  # outside the spool's lock
             pieces = self._spool.entry(key, self.name, 1 + len(self._labels), partial(iter, parsed))
             start = self._edges[number]
-            found += pieces[place].rows(slice(max(rows.start - start, 0), min(rows.stop, self._edges[number + 1]) - start))
+            found += pieces[place].rows(
+                slice(max(rows.start - start, 0), min(rows.stop, self._edges[number + 1]) - start)
+            )
         return found
 
     def _parsed_again(self, number: int) -> list[Any]:

@@ -26,7 +26,6 @@ from scalable_fa.engine.chunks import overlapping
 from scalable_fa.engine.matrix import Box
 
 DIMS = ("row", "feature")
-SUFFIXES = (*delimited.SUFFIXES, *parquet.SUFFIXES, *packages.WORKBOOKS, *packages.STATISTICAL)
 
 
 def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
@@ -37,7 +36,7 @@ def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
 
     def opened(place: Place) -> StoredTable:
         name = place.path.lower()
-        if name.endswith(delimited.SUFFIXES):
+        if name.endswith(delimited.ANY_TEXT):
             return delimited.CsvTable(Text(place, reading.encoding), parsed, reading)
         if name.endswith(packages.WORKBOOKS):
             return delimited.CsvTable(packages.Sheet(place), parsed, replace(reading, delimiter="\t"))
@@ -51,7 +50,9 @@ def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
 def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
     """The wanted columns of some tables. Those of `reading.index`, and any that mark themselves, label the rows."""
     first = tables[0]
-    reading = replace(reading, variables=_whole_names(reading.variables, first), index=_whole_names(reading.index, first))
+    reading = replace(
+        reading, variables=_whole_names(reading.variables, first), index=_whole_names(reading.index, first)
+    )
     own = [name for name in first.own_labels if all(name in table.columns for table in tables)]
     labels = list(dict.fromkeys([*(name for name in own if name not in reading.variables), *reading.index]))
     numbers = list(dict.fromkeys(reading.variables or (name for name in first.columns if name not in first.own_labels)))

@@ -159,8 +159,12 @@ def sniffed_delimiter(lines: list[bytes]) -> str:
     text = re.sub(rb'"[^"]*"', b"x", b"".join(lines[:200]))
     filled = [line for line in text.splitlines() if line.strip()]
     chosen = filled[:: max(1, len(filled) // SNIFFED_LINES)]
-    shortened = (re.sub(rb"[A-Za-z\x80-\xff][A-Za-z\x80-\xff ]*[A-Za-z\x80-\xff]", b"x", line[:4000]) for line in chosen)
-    sample = [re.sub(rb" +", b" ", line.strip(b" "))[:SNIFFED_CHARACTERS].decode(errors="replace") for line in shortened]
+    shortened = (
+        re.sub(rb"[A-Za-z\x80-\xff][A-Za-z\x80-\xff ]*[A-Za-z\x80-\xff]", b"x", line[:4000]) for line in chosen
+    )
+    sample = [
+        re.sub(rb" +", b" ", line.strip(b" "))[:SNIFFED_CHARACTERS].decode(errors="replace") for line in shortened
+    ]
     # Blanks also stand within labels and after delimiters, so they compete only where most lines have no other.
     marked = sum(any(mark in line for mark in DELIMITERS) for line in sample)
     candidates = list(DELIMITERS) if 2 * marked > len(sample) else [*DELIMITERS, BLANKS]
