@@ -59,5 +59,5 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 def test_a_line_beyond_the_parsers_limit_is_named(tmp_path):
     table(["x" * (13_000_000 if row == 20 else 1) for row in range(50)]).to_csv(tmp_path / "x.csv", index=False)
-    with pytest.raises(ValueError, match="Line 22 .* over 8 MB"):
+    with pytest.raises(ValueError, match=r"Line 22 .* over 8 MB"):
         sfa.open_data(tmp_path / "x.csv", index="id")

@@ -210,7 +210,7 @@ def test_csv_options(frame, tmp_path):
     np.savetxt(tmp_path / "t.txt", frame, delimiter=",")
     assert_array_equal(sfa.open_data(tmp_path / "t.txt", header=0), frame)
     (tmp_path / "t.csv").write_bytes(text.encode("cp1252"))
-    with pytest.raises(ValueError, match="Line 1 .* encoding"):
+    with pytest.raises(ValueError, match=r"Line 1 .* encoding"):
         sfa.open_data(tmp_path / "t.csv", encoding="utf-8")
 
 

@@ -16,7 +16,7 @@ from scalable_fa.data.reading import Reading
 
 TITLE_LINES = 10  # that are skipped unasked; more may well be rows of another table
 NOTE_ROWS = 3  # of units, codes or questions, that may lie under a header
-SAMPLED_FIELDS = 20_000
+SAMPLED_FIELDS = 5_000
 SAMPLED_ROWS = 200
 NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf(inity)?)|true|false", re.IGNORECASE)
 

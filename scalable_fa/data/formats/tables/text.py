@@ -23,8 +23,8 @@ BLANKS = " "  # as a delimiter, any run of spaces and tabs
 SAMPLE_BYTES = MIB
 SAMPLE_LINES = 8  # at the least, however long they are
 LONGEST_LINE = 8 * MIB
-SNIFFED_LINES = 24
-SNIFFED_CHARACTERS = 240  # of each line
+SNIFFED_LINES = 12
+SNIFFED_CHARACTERS = 120  # of each line
 
 
 class UnendingRecordError(ValueError):
