@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable
 
 import numpy as np
@@ -12,6 +11,7 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf import grids
 from scalable_fa.data.layout import CELL_SIZE, Field, Layout
+from scalable_fa.engine.system.doubts import doubt
 
 CELLS_AT_ONCE = 2**15
 JUMP = 3  # a step this many times the one beside it is a hole in the grid, and not a wide cell
@@ -52,10 +52,16 @@ def relative_areas(layout: Layout, field: Field) -> Array:
 
 
 def cosines_of_latitude(layout: Layout, field: Field) -> Array:
-    """The cosine of each feature's latitude, which on a rotated grid is the grid's own."""
+    """The cosine of each feature's latitude, which on a rotated grid is the grid's own.
+
+    That stands for a cell's area. On a projection or a curvilinear grid it does not, and the areas are given instead.
+    """
     coords = layout.coords_of(field)
     roles = grids.by_role(coords)
     latitude = roles.get("rotated latitude", roles.get("latitude"))
+    on_map = grids.projection_of(coords) is not None and "x" in roles and "y" in roles
+    if on_map or (latitude is not None and "longitude" in roles and not _is_rectilinear(latitude)):
+        return relative_areas(layout, field)
     if latitude is None:
         raise ValueError(
             f'feature_weights="coslat" found no latitude among the coordinates ({listing(coords)}) of '
@@ -63,12 +69,6 @@ def cosines_of_latitude(layout: Layout, field: Field) -> Array:
             'On a map projection, use "area".'
         )
     _check_latitude(latitude)
-    if grids.projection_of(coords) or not _is_rectilinear(latitude):
-        warnings.warn(
-            f"The grid of {field.name or 'the input'} is a projection or is curvilinear, so the cosine of latitude is "
-            'not the area of its cells. Use feature_weights="area".',
-            stacklevel=2,
-        )
     angles = np.abs(grids.degrees(latitude, layout.spread(field, latitude)))
     return np.where(angles < 90 - 1e-5, np.cos(np.deg2rad(angles)), 0.0)
 
@@ -116,10 +116,10 @@ def _areas(layout: Layout, field: Field) -> xr.Variable:
             return xr.Variable(latitude.dims, _curvilinear(grids.degrees(latitude), grids.degrees(longitude)))
     if "x" in roles and "y" in roles and (areas := _along_axes(layout, roles, "y", "x")) is not None:
         if (projection := grids.projection_of(coords)) and "equal_area" not in projection:
-            warnings.warn(
+            doubt(
+                "map_areas",
                 f"{field.name or 'The input'} has no latitude and longitude, so its areas are those on the "
                 f"{projection} map and not on the ground. Add them as coordinates, or pass the weights.",
-                stacklevel=2,
             )
         return areas
     raise ValueError(

@@ -98,7 +98,7 @@ def fingerprint(table: Table, more: Callable[[Any], list[Any]] = lambda _: []) -
     if table.matrix.edit is not None:
         digest.update(repr(table.matrix.edit).encode())
     for part in table.matrix.parts_and_weights:
-        for box in _probes(part):
+        for box in probes(part):
             values = part.source[box]
             _hash(digest, values.compute() if part.is_graph else values)
         for evidence in more(part.source):
@@ -118,7 +118,8 @@ def _hash(digest: Any, values: Any) -> None:
             digest.update(dense(values[start : start + step], np.float64).tobytes())
 
 
-def _probes(part: Part) -> list[Box]:
+def probes(part: Part) -> list[Box]:
+    """Boxes that cover a part in memory; of any other, its first, middle and last chunks."""
     whole, lead = part.box(tuple(slice(0, size) for size in part.sample_shape)), part.sample_axes[0]
     length = part.source.shape[lead]
     step = max(1, 2**20 * length // int(np.prod(part.source.shape)))

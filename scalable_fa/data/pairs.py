@@ -13,6 +13,8 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.intervals import intervals_of
+from scalable_fa.data.cf.bounds import Intervals
 from scalable_fa.data.cf.conventions import dates_along, plain_labels
 from scalable_fa.data.formats.frames import FrameSource
 from scalable_fa.data.formats.objects import as_part, variable_part
@@ -29,8 +31,8 @@ FIELD_NAMES = ("X", "Y")
 def pair_samples(first: Table, second: Table) -> tuple[Table, Table]:
     """Cut two tables down to the samples that they share, in the order of the first. No rows are read.
 
-    Dimensions of the same name go together, and the others in their order. Dates match across calendars. Where either
-    table has no labels, the samples go by position.
+    Dimensions of the same name go together, and the others in their order. Dates match across calendars, and those
+    with bounds by their intervals. Where either table has no labels, the samples go by position.
 
     Returns
     -------
@@ -113,7 +115,9 @@ def _shared(first: Table, dim: Hashable, second: Table, partner: Hashable) -> tu
                 "index, or the same samples."
             )
         return EVERYTHING, EVERYTHING
-    our_keys, their_keys = _comparable(ours, theirs)
+    our_keys, their_keys = _comparable(
+        *_by_intervals(ours, _intervals(first, dim), theirs, _intervals(second, partner))
+    )
     if our_keys.equals(their_keys):
         return EVERYTHING, EVERYTHING
     for which, labels, keys in (("first", ours, our_keys), ("second", theirs, their_keys)):
@@ -130,6 +134,50 @@ def _shared(first: Table, dim: Hashable, second: Table, partner: Hashable) -> tu
             "months stamped on different days, give one the labels of the other."
         )
     return _as_run(np.flatnonzero(places >= 0), len(ours)), _as_run(places[places >= 0], len(theirs))
+
+
+def _intervals(table: Table, dim: Hashable) -> Intervals | None:
+    """The intervals that the dates along a sample dimension stand for, if they have bounds."""
+    if table.labels is None or not (dates := dates_along(table.labels, dim)):
+        return None
+    name = dim if dim in table.labels.indexes else dates[0]
+    return intervals_of(name, table.labels.variables[name])
+
+
+def _by_intervals(
+    ours: pd.Index, our_intervals: Intervals | None, theirs: pd.Index, their_intervals: Intervals | None
+) -> tuple[pd.Index, pd.Index]:
+    """Two lists of labels, in which those with bounds are replaced so that the same interval has the same date."""
+    if ours.nlevels > 1 or theirs.nlevels > 1:
+        return ours, theirs
+    if our_intervals and their_intervals:
+        # A month has another middle in each calendar, but the same start.
+        starts = pd.Index(our_intervals.starts), pd.Index(their_intervals.starts)
+        our_starts, their_starts = _comparable(*starts)
+        return starts if our_starts.isin(their_starts).any() else (ours, theirs)
+    if our_intervals:
+        return _dates_within(our_intervals, theirs), theirs
+    return ours, _dates_within(their_intervals, ours) if their_intervals else theirs
+
+
+def _dates_within(intervals: Intervals, others: pd.Index) -> pd.Index:
+    """For each interval, the one of some dates without bounds that lies in it, or else its middle.
+
+    The intervals' own labels stand if the others are the very same, or if any interval holds several of them.
+    """
+    others = plain_labels(others)
+    if not isinstance(others[0], cftime.datetime | pd.Timestamp):
+        return intervals.dates
+    starts, ends, middles, own, dates = (
+        _written_dates(pd.Index(values)) if object in (others.dtype, intervals.dates.dtype) else pd.Index(values)
+        for values in (intervals.starts, intervals.ends, intervals.middles, intervals.dates, others)
+    )
+    rising = dates.sort_values()
+    first = rising.searchsorted(starts)
+    counts = rising.searchsorted(ends) - first
+    if own.equals(dates) or counts.max() != 1:
+        return intervals.dates
+    return rising[first.clip(max=len(rising) - 1)].where(counts == 1, middles)
 
 
 def _comparable(ours: pd.Index, theirs: pd.Index) -> tuple[pd.Index, pd.Index]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +22,7 @@ from scalable_fa.data.layout import Field, Layout, is_permutation
 from scalable_fa.data.table import Table
 from scalable_fa.engine.budget.sizes import bounded
 from scalable_fa.engine.reader import checked_weights
+from scalable_fa.engine.system.doubts import doubt
 
 # For each named weighting, what gives the squares of a field's weights.
 NAMED_WEIGHTS = {"coslat": cosines_of_latitude, "area": relative_areas}
@@ -69,7 +69,7 @@ def _spans(series: pd.Series, dims: tuple[Any, ...]) -> bool:
 
 
 def _by_row_label(values: pd.Series, rows: pd.Index, what: str) -> pd.Series:
-    """A Series in the order of the rows, where it has all of their labels. Otherwise it goes by position."""
+    """A Series in the order of the rows, where it has all of their labels. Bare numbers go by position."""
     if rows.equals(values.index) or rows.nlevels != values.index.nlevels:
         return values
     numbered = any(index.equals(pd.RangeIndex(len(index))) for index in (rows, values.index))
@@ -79,11 +79,13 @@ def _by_row_label(values: pd.Series, rows: pd.Index, what: str) -> pd.Series:
         return values
     if given.is_unique and (found := given.get_indexer(rows)).min() >= 0:
         return values.iloc[found]
-    if rows.dtype.kind == given.dtype.kind and len(rows) == len(given):
-        warnings.warn(
-            f"The index of {what} does not match the labels of the rows, so it is taken by position. If that is "
-            "meant, pass its values as an array.",
-            stacklevel=2,
+    if len(rows) == len(given):
+        lacking = rows[~rows.isin(given)]
+        found_instead = f"it lacks {listing(lacking)}" if len(lacking) else "it repeats some, in another order"
+        doubt(
+            "weight_labels",
+            f"The index of {what} does not match the labels of the rows: {found_instead}. Give it the rows' labels, "
+            "or pass its values as an array, with to_numpy(), to have them taken by position.",
         )
     return values
 

@@ -20,12 +20,13 @@ def test_absent_chunks_that_read_as_numbers_are_counted():
     stored("in.zarr", ROWS, (50, 60), zarr_format=2)
     for row in (2, 5):
         Path(f"in.zarr/{row}.0").unlink()
-    with pytest.warns(UserWarning, match="2 of the 8 chunks are absent .* read as 0"):
-        assert "absent" in sfa.PCA(2).fit("in.zarr").warnings_[0]
-    with pytest.warns(UserWarning, match="2 of the 8 chunks"):
+    with pytest.raises(sfa.DoubtError, match=r"2 of the 8 chunks are absent .* read as 0"):
+        sfa.PCA(2).fit("in.zarr")
+    with pytest.raises(sfa.DoubtError, match="2 of the 8 chunks"):
         sfa.summarize("in.zarr")
-    assert "2 of the 8 chunks" in cli(*FIT, "-o", "model.zarr").stderr
-    assert "2 of the 8 chunks" in cli("transform", "model.zarr", "in.zarr", "-o", "out.zarr").stderr
+    assert "2 of the 8 chunks" in cli(*FIT, "-o", "model.zarr", code=2).stderr
+    sfa.PCA(2).fit(ROWS).save("model.zarr")
+    assert "2 of the 8 chunks" in cli("transform", "model.zarr", "in.zarr", "-o", "out.zarr", code=2).stderr
     assert "absent" not in cli(*FIT, "-o", "sparse.zarr", "--allow-absent-chunks").stderr
     with dask.config.set({"scalable_fa.allow_absent_chunks": True}):
         assert not sfa.PCA(2).fit("in.zarr").warnings_
@@ -34,7 +35,7 @@ def test_absent_chunks_that_read_as_numbers_are_counted():
 def test_an_absent_shard_is_counted():
     stored("in.zarr", ROWS, (50, 60), shards=(100, 60))
     Path("in.zarr/c/1/0").unlink()
-    with pytest.warns(UserWarning, match="1 of the 4 chunks"):
+    with pytest.raises(sfa.DoubtError, match="1 of the 4 shards"):
         sfa.PCA(2).fit("in.zarr")
 
 
@@ -47,7 +48,7 @@ def test_absent_chunks_in_a_glob_of_stores_are_counted(labelled):
         else:
             stored(f"in{number}.zarr", ROWS, (200, 60))
     Path("in1.zarr/sst/c/1/0/0" if labelled else "in1.zarr/c/1/0").unlink()
-    with pytest.warns(UserWarning, match="1 of the 2 chunks"):
+    with pytest.raises(sfa.DoubtError, match="1 of the 2 chunks"):
         sfa.PCA(2).fit("in*.zarr")
 
 

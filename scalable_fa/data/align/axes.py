@@ -14,6 +14,7 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.coordinates import FLOAT32_ROUNDING, matching_role
+from scalable_fa.data.align.intervals import intervals_of
 from scalable_fa.data.cf import grids
 from scalable_fa.data.cf.conventions import holds_dates, labels_of
 from scalable_fa.data.formats.windows import Places
@@ -255,14 +256,25 @@ class _Longitudes(_Numbers):
             )
 
 
+def _date_fields(dates: Array) -> list[Array]:
+    """The years, months and so on of some dates."""
+    index = xr.CFTimeIndex(dates) if dates.dtype == object else pd.DatetimeIndex(dates)
+    return [np.asarray(getattr(index, name), np.float64) for name in DATE_FIELDS]
+
+
 class _Dates(Axis):
-    """Dates of any calendar, compared field by field as far as they are written: 1999 is all of that year."""
+    """Dates of any calendar, compared field by field as far as they are written: 1999 is all of that year.
+
+    A time with bounds counts as their middle. A day that is in the middle of none may still be the label of one.
+    """
 
     def __init__(self, coordinate: xr.DataArray) -> None:
         super().__init__(coordinate)
         if self.labels.dtype == object:
             self.labels = xr.CFTimeIndex(self.labels)
-        self.fields = [np.asarray(getattr(self.labels, name), np.float64) for name in DATE_FIELDS]
+        self.intervals = intervals_of(self.name, coordinate.variable)
+        self.label_fields = _date_fields(self.labels.values)
+        self.fields = _date_fields(self.intervals.middles) if self.intervals else self.label_fields
 
     def split(self, text: str) -> list[str]:
         if re.fullmatch(DATE, text):
@@ -285,14 +297,23 @@ class _Dates(Axis):
         return fields
 
     def _after(self, text: str) -> Array:
-        """How far each label is after a date, in units of its last field, as if every month had 31 days."""
+        """How far each time is after a date."""
+        apart = self._apart(self.fields, text)
+        if self.intervals and len(self.parse(text)) > 2:  # a day that labels a longer interval
+            apart[(self._apart(self.label_fields, text) == 0) & ~self.intervals.dated_at_end] = 0
+        return apart
+
+    def _apart(self, fields: list[Array], text: str) -> Array:
+        """How far some dates are after another, in units of its last field, as if every month had 31 days."""
         apart = np.zeros(len(self.labels))
-        for ours, theirs, (low, high) in zip(self.fields, self.parse(text), DATE_FIELDS.values(), strict=False):
+        for ours, theirs, (low, high) in zip(fields, self.parse(text), DATE_FIELDS.values(), strict=False):
             apart = apart * (high - low + 1) + ours - theirs
         return apart
 
     def at(self, text: str) -> Array:
-        return np.flatnonzero(self._after(text) == 0)
+        found = np.flatnonzero(self._after(text) == 0)
+        by_label = not len(found) and len(self.parse(text)) > 2
+        return np.flatnonzero(self._apart(self.label_fields, text) == 0) if by_label else found
 
     def between(self, low: str, high: str) -> Array:
         if low and high and self.parse(low)[: len(self.parse(high))] > self.parse(high):

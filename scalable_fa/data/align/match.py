@@ -17,12 +17,15 @@ from scalable_fa.data.cf import grids
 from scalable_fa.data.cf.conventions import is_time, labels_of
 from scalable_fa.data.cf.units import same_units
 from scalable_fa.data.layout import Field, Layout
+from scalable_fa.engine.system.doubts import doubt
 
 # Scalar coordinates that tell when a sample was taken or which run it is from. New data is expected to differ in them.
 OCCASIONS = re.compile(
     r"(^|_)(time|date|year|month|season|day|dayofyear|hour|step|lead|leadtime|reftime|forecast|init"
     r"|member|ens|ensemble|realization|realisation|run|variant|expver|sample|trial|epoch)(_|$)"
 )
+# Those that tell what was measured. At another value of them, the model does not hold.
+LEVELS = re.compile(r"level|pressure|isobaric|depth|height|altitude|wavelength|(^|_)(lev|band|layer|variable)(_|$)")
 
 
 def match(expected: Layout, found: Layout, who: str) -> Array | None:
@@ -101,20 +104,25 @@ def is_occasion(layout: Layout, name: Hashable) -> bool:
 
 
 def differing_scalars(expected: Layout, dataset: xr.Dataset) -> tuple[str, ...]:
-    """A warning for each scalar coordinate, such as a pressure level, at which the data is not where the model was."""
-    doubts = []
+    """Raise a doubt if the data is of another level than the model, and warn of other scalar labels that differ."""
+    warnings = []
     for name, ours in expected.coords.variables.items():
         if ours.ndim or name not in dataset.coords or grids.is_grid_mapping(name, ours):
             continue
         theirs = dataset[name].variable
         if theirs.ndim > 1 or is_occasion(expected, name):
             continue
-        if not same_values(name, ours.set_dims(dict(theirs.sizes)), theirs):
-            doubts.append(
-                f"The model was fitted at {name}={listing(labels_of(ours))}, but the data is at "
-                f"{name}={listing(labels_of(theirs).unique())}. If that is meant, drop the coordinate {name!r}."
-            )
-    return tuple(doubts)
+        if same_values(name, ours.set_dims(dict(theirs.sizes)), theirs):
+            continue
+        text = (
+            f"The model was fitted at {name}={listing(labels_of(ours))}, but the data is at "
+            f"{name}={listing(labels_of(theirs).unique())}. If that is meant, drop the coordinate {name!r}."
+        )
+        if grids.is_vertical(name, ours) or LEVELS.search(f"{name}_{ours.attrs.get('standard_name')}".lower()):
+            doubt("levels", f"{text} If not, select the model's level, with sel (--sel).")
+        else:
+            warnings.append(text)
+    return tuple(warnings)
 
 
 def named_columns(expected: Layout, columns: pd.Index) -> Array | None:

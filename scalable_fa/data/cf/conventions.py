@@ -13,6 +13,7 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.addresses import shown
+from scalable_fa.data.cf.bounds import Intervals, are_instants, bounds_name, with_intervals
 from scalable_fa.engine.system.quiet import ignoring
 
 LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat", "tlat", "lat_rho"}
@@ -20,6 +21,7 @@ LATITUDE_UNITS = {"degrees_north", "degree_north", "degree_n", "degrees_n", "deg
 LONGITUDE_NAMES = {"lon", "long", "longitude", "lons", "nav_lon", "xlong", "tlong", "tlon", "lon_rho"}
 LONGITUDE_UNITS = {"degrees_east", "degree_east", "degree_e", "degrees_e", "degreee", "degreese"}
 TIME_NAMES = {"time", "t", "times", "date", "datetime", "valid_time", "time_counter"}
+TIME_ZONE = "time_zone"  # an attribute of dates that are held in UTC: the zone in which they were given
 NAMED = "named_by_user"  # in a variable's encoding, which survives selection and is not written to files
 
 
@@ -81,7 +83,8 @@ def check_variables(datasets: Sequence[xr.Dataset], wanted: Sequence[Hashable]) 
 def choose_variables(dataset: xr.Dataset, wanted: Sequence[Hashable]) -> xr.Dataset:
     """The wanted variables, or all that are data, with whatever describes their grid as coordinates.
 
-    That is their latitude and longitude, grid mapping and cell measures, and the bounds of all but time.
+    That is their latitude and longitude, grid mapping and cell measures, and the bounds of all but time, which
+    remembers its own as `Intervals`.
     """
     dataset = dataset.copy()
     for name in wanted:
@@ -89,7 +92,35 @@ def choose_variables(dataset: xr.Dataset, wanted: Sequence[Hashable]) -> xr.Data
     support = supporting(dataset)
     dataset = dataset.set_coords([name for name in dataset.data_vars if _is_grid(dataset, name)])
     chosen = dataset[list(dict.fromkeys(wanted))] if wanted else dataset.drop_vars(support - set(dataset.coords))
-    return chosen.assign_coords(_grid_descriptions(dataset, chosen))
+    return _with_time_bounds(dataset, chosen.assign_coords(_grid_descriptions(dataset, chosen)))
+
+
+def _with_time_bounds(dataset: xr.Dataset, chosen: xr.Dataset) -> xr.Dataset:
+    """The `chosen` part of a dataset, in which each time has the intervals that its bounds in `dataset` give."""
+    for name in list(chosen.coords):
+        time = chosen.variables[name]
+        bounds = dataset.variables.get(bounds_name(time) or f"{name}_bnds")
+        if bounds is None or bounds.size != 2 * time.size or not set(time.dims) < set(bounds.dims):
+            continue
+        if not (time.size and holds_dates(time) and bounds.dtype.kind == time.dtype.kind):
+            continue
+        dates = np.ravel(time.values)
+        timed = [item.variable for item in chosen.data_vars.values() if set(time.dims) <= set(item.dims)]
+        if are_instants(timed):
+            pairs = np.stack([dates, dates], axis=1)
+        else:
+            pairs = _read_dates(bounds.transpose(*time.dims, ...), dates)
+        chosen = with_intervals(chosen, name, Intervals.of(dates, pairs.reshape(-1, 2)))
+    return chosen
+
+
+def _read_dates(bounds: xr.Variable, dates: np.ndarray) -> np.ndarray:
+    """The values of some bounds; or the `dates` twice, if the bounds hold numbers that are no dates."""
+    try:
+        with ignoring("Ambiguous reference date|Unable to decode time axis into full"):
+            return bounds.compute(scheduler="sync").values
+    except (ValueError, OverflowError):
+        return np.stack([dates, dates], axis=1)
 
 
 def _grid_descriptions(dataset: xr.Dataset, chosen: xr.Dataset) -> dict[Hashable, xr.Variable]:

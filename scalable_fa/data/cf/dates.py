@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import cftime
@@ -13,6 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.addresses import shown
+from scalable_fa.data.cf.bounds import INTERVALS, Intervals, with_intervals
 from scalable_fa.data.cf.conventions import dates_along, holds_dates, is_named, time_dimensions, with_times
 
 WRITTEN_DATE = re.compile(r"\d{4}-\d\d-\d\d[_T ]\d\d:\d\d:\d\d")  # WRF writes "2005-09-21_00:00:00"
@@ -49,12 +51,28 @@ def with_common_dates(files: dict[str, xr.Dataset]) -> dict[str, xr.Dataset]:
     first = next(iter(files.values()))
     undated = [dim for dim in time_dimensions(first) if dim not in dates_along(first, dim)]
     if len(files) > 1:
-        files = _in_one_calendar(_with_dates_read(files))
+        files = _with_all_intervals(_in_one_calendar(_with_dates_read(files)))
     for dim in undated:
         names = dates_along(first, dim)
         shared = [name for name in names if all(name in item.coords for item in files.values())]
         if shared and dim in first.dims and not _counts_steps(files, dim):
             files = {path: _labelled_by(item, dim, shared[0]) for path, item in files.items()}
+    return files
+
+
+def _with_all_intervals(files: dict[str, xr.Dataset]) -> dict[str, xr.Dataset]:
+    """Files whose times each know the intervals of all, since a joined time keeps the encoding of only one."""
+    pieces: dict[Hashable, dict[str, Intervals]] = {}
+    for path, dataset in files.items():
+        for name in dataset.coords:
+            time = dataset.variables[name]
+            if (own := time.encoding.get(INTERVALS)) and len(own.dates) == time.size:
+                pieces.setdefault(name, {})[path] = replace(own, dates=pd.Index(np.ravel(time.values)))
+    for name, by_path in pieces.items():
+        joined = Intervals.joined(list(by_path.values()))
+        files = {
+            path: with_intervals(item, name, joined) if name in item.coords else item for path, item in files.items()
+        }
     return files
 
 

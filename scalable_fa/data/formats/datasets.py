@@ -39,7 +39,7 @@ def decode_dataset(
     raw: xr.Dataset,
     source_of: Callable[[Hashable, xr.Variable], Source],
     reading: Reading,
-    default_fill: Callable[[np.dtype], Any] = lambda _: None,
+    default_fill: Callable[[Hashable, np.dtype], Any] = lambda *_: None,
 ) -> xr.Dataset:
     """A lazy, decoded Dataset from an undecoded one. `source_of` gives the stored values of a numeric variable."""
     labels = {name for item in raw.variables.values() for name in str(item.attrs.get("coordinates", "")).split()}
@@ -54,7 +54,7 @@ def decode_dataset(
             stored = item.copy(deep=False)
             stored.attrs = {key: value for key, value in item.attrs.items() if not (is_coordinate and key in VALIDITY)}
             own_reading = Reading() if is_coordinate else reading
-            variables[name] = _measurements(stored, source_of(name, item), own_reading, default_fill(item.dtype))
+            variables[name] = _measurements(stored, source_of(name, item), own_reading, default_fill(name, item.dtype))
     data_vars = {name: variables.pop(name) for name in raw.data_vars}
     return with_times(partial(xr.decode_cf, xr.Dataset(data_vars, variables, raw.attrs)))
 

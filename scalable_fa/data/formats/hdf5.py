@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,12 @@ import zarr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
+from scalable_fa.data.formats.absence import touching
 from scalable_fa.data.formats.anndata import open_anndata, stored_matrix
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded
+from scalable_fa.data.formats.hdf5_storage import check_sources, describe_unwritten, own_fill, unwritten
+from scalable_fa.data.formats.nwb import in_stated_unit
 from scalable_fa.data.formats.sliced import corrupt
 from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes, require
 from scalable_fa.data.formats.zarr_arrays import ZarrSource
@@ -58,12 +62,17 @@ class HDF5Source(Source):
         self.held = dataset if place is None else None
         self.place = place or Place(*filesystem(Path(dataset.file.filename).absolute()))
         self.name = dataset.name
+        if self.name and dataset.file.get(self.name) != dataset:  # a soft link's name, in the file that it led from
+            self.name = dataset.file[dataset.ref].name
+        self.is_virtual = dataset.is_virtual
         self.shape = dataset.shape
         self.dtype = dataset.dtype
         self.chunks = fused_chunks(self.shape, dataset.chunks, self.dtype) if dataset.chunks else None
         self.excess_bytes = overhang_bytes(self.shape, dataset.chunks, self.dtype)
         self.on_disk = place is not None or dataset.file.driver not in ("core", "fileobj")
         self.linked = _linked_files(dataset) if self.on_disk and is_local(self.place.files) else []
+        # An external link leads to another file, and `name` is the data set's name there.
+        self.holder = local(self.linked[0]) if self.linked else self.place
 
     def places(self) -> list[Place]:
         return [self.place, *map(local, self.linked)] if self.on_disk else []
@@ -75,14 +84,33 @@ class HDF5Source(Source):
         return vars(self) | {"held": None}  # another process opens the file for itself
 
     def read(self, box: Box) -> Array:
-        if self.held is not None:
-            return self._from(self.held, box)
-        with _opened(self.place) as file:
-            return self._from(file[self.name], box)
+        with self._dataset() as dataset:
+            return self._from(dataset, box)
+
+    def absent(self, boxes: Sequence[Box] | None = None) -> list[Box]:
+        with self._dataset() as dataset:
+            return touching(unwritten(dataset), boxes)
+
+    def describe_absent(self, absent: Sequence[Box]) -> str:
+        return describe_unwritten(absent, self.name, shown(self.holder.path))
+
+    def doubts(self) -> list[str]:
+        if self.is_virtual:
+            with self._dataset() as dataset:
+                check_sources(dataset, shown(self.holder.path))
+        return []
+
+    @contextmanager
+    def _dataset(self) -> Iterator[Any]:
+        if self.held is None:
+            with _opened(self.holder) as file:
+                yield file[self.name]
+        elif self.held:
+            yield self.held
+        else:
+            raise ValueError(f"The file {shown(self.place.path)} was closed before it was read. Keep it open.")
 
     def _from(self, dataset: Any, box: Box) -> Array:
-        if not dataset:
-            raise ValueError(f"The file {shown(self.place.path)} was closed before it was read. Keep it open.")
         try:
             return dataset[box]
         except OSError as error:
@@ -102,31 +130,55 @@ def _linked_files(dataset: Any) -> list[str]:
     return [str(path) for path in dict.fromkeys(candidates) if path.is_file()]
 
 
-def hdf5_source(dataset: Any, reading: Reading, place: Place | None = None) -> Source:
-    """A data set, read as its attributes say. A fill value other than 0 marks what was never written."""
+def hdf5_source(dataset: Any, reading: Reading, place: Place | None = None, group: Any = None) -> Source:
+    """A data set, read as its attributes say. A fill value other than 0 marks what was never written.
+
+    `group` is the one through which it was found, if that may not be its parent, as with a link.
+    """
     attrs = {name: dataset.attrs[name] for name in (*PACKING, *VALIDITY) if name in dataset.attrs}
-    of_netcdf_bytes = dataset.dtype.itemsize == 1 and "_Netcdf4Coordinates" in dataset.attrs
-    fill = dataset.fillvalue if dataset.dtype.kind in "iuf" and not of_netcdf_bytes else None
-    return decoded(HDF5Source(dataset, place), attrs, reading, fill or None)
+    source = decoded(HDF5Source(dataset, place), attrs, reading, own_fill(dataset))
+    return in_stated_unit(source, dataset, dataset.parent if group is None else group) if dataset.name else source
 
 
 def open_hdf5(place: Place, reading: Reading) -> xr.Dataset | Source:
     """The data set at `place.inner`; of a group, the variables that are named, or else its `data`, as in NWB."""
     h5py = require("h5py", "hdf5", "Reading HDF5 and NWB files")
     with _opened(place) as file:
-        node = file.get(place.inner or "/")
-        if isinstance(node, h5py.Group) and reading.variables:
-            found = {name: node.get(name) for name in reading.variables}
-            if all(isinstance(item, h5py.Dataset) for item in found.values()):
-                return numbered_dataset({name: hdf5_source(item, reading, place) for name, item in found.items()})
-        elif isinstance(node, h5py.Group):
-            node = node.get("data")
-        if isinstance(node, h5py.Dataset):
-            return hdf5_source(node, reading, place)
+
+        def source_at(path: str) -> Source | None:
+            node = _followed(file, path, place)
+            if not isinstance(node, h5py.Dataset):
+                return None
+            return hdf5_source(node, reading, place, file[posixpath.dirname(path)])
+
+        path = f"/{place.inner.strip('/')}"
+        is_group = isinstance(_followed(file, path, place), h5py.Group)
+        if is_group and reading.variables:
+            found = {name: source_at(posixpath.join(path, name)) for name in reading.variables}
+            if None not in found.values():
+                return numbered_dataset(found)
+        elif (source := source_at(posixpath.join(path, "data") if is_group else path)) is not None:
+            return source
         raise ValueError(
             f"Add the name of a data set to the path {shown(place.path)}, after a slash. "
             f"Its largest are: {listing(_largest(file, h5py))}."
         )
+
+
+def _followed(file: Any, path: str, place: Place) -> Any:
+    """The group or data set at a path, or None. A link to another file is followed, or else refused."""
+    node = file
+    for name in filter(None, path.split("/")):
+        if not hasattr(node, "get"):
+            return None
+        target = getattr(node.get(name, getlink=True), "filename", None)
+        node = None if target and not is_local(place.files) else node.get(name)
+        if target and node is None:
+            raise ValueError(
+                f"{name!r} in {shown(place.path)} is a link into {shown(target)}, which cannot be opened from there. "
+                "Put both files in one local folder, or give the path of that one."
+            )
+    return node
 
 
 def _largest(file: Any, h5py: Any) -> list[str]:

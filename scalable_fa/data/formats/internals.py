@@ -50,22 +50,21 @@ def lazy_values(variable: xr.Variable) -> Any:
     return None if is_loaded(variable) else getattr(variable, "_data", None)
 
 
-class _NamedArrays(xr.backends.ZarrStore):
-    __slots__ = ()
-
-    def get_variables(self) -> dict[str, xr.Variable]:
-        named = (name for name, array in self.arrays() if not array.ndim or has_dimension_names(array))
-        return {name: self.open_store_variable(name) for name in named}
-
-
 def has_dimension_names(array: zarr.Array) -> bool:
     """Whether xarray can open an array."""
     return bool(getattr(array.metadata, "dimension_names", None) or "_ARRAY_DIMENSIONS" in array.attrs)
 
 
-def named_arrays_only(store: Any, consolidated: bool | None) -> xr.Dataset:
-    """An undecoded Zarr group, without the arrays that have no dimension names, on which xarray would fail."""
-    named = _NamedArrays.open_group(store, mode="r", consolidated=consolidated)
+def named_arrays_only(store: Any, arrays: dict[str, zarr.Array], consolidated: bool | None) -> xr.Dataset:
+    """Some arrays of a Zarr group, undecoded. Those without dimension names, on which xarray fails, are left out."""
+
+    class NamedArrays(xr.backends.ZarrStore):
+        __slots__ = ()
+
+        def _fetch_members(self) -> dict[str, Any]:
+            return {name: array for name, array in arrays.items() if not array.ndim or has_dimension_names(array)}
+
+    named = NamedArrays.open_group(store, mode="r", consolidated=consolidated)
     return xr.open_dataset(named, engine="store", chunks=None, cache=False, decode_cf=False)
 
 

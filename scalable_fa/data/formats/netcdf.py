@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import importlib.util
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,9 +18,12 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
+from scalable_fa.data.cf.bounds import Intervals
 from scalable_fa.data.cf.conventions import choose_variables, refuse_groups
+from scalable_fa.data.formats.absence import touching
 from scalable_fa.data.formats.datasets import decode_dataset, is_label, read_labels
 from scalable_fa.data.formats.decoding import Decoding, decoded, netcdf_fill
+from scalable_fa.data.formats.hdf5_storage import check_sources, describe_unwritten, own_fill, unwritten
 from scalable_fa.data.formats.internals import NETCDF_LOCK
 from scalable_fa.data.formats.netcdf_classic import check_length
 from scalable_fa.data.formats.sliced import VariableSource, corrupt
@@ -32,6 +36,7 @@ from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.engine.budget.sizes import check_lengths
 from scalable_fa.engine.matrix import Box
 from scalable_fa.engine.system.locks import check_not_held
+from scalable_fa.engine.system.quiet import ignoring
 
 READ_AHEAD = 2**18  # bytes, which each remote file keeps for as long as it is open
 
@@ -41,6 +46,8 @@ class NetCDFSource(Source):
 
     Memory then does not grow with the number of files, and a worker needs only the path.
     """
+
+    unfilled = False  # whether chunks that were never written would read as numbers, and not as gaps
 
     def __init__(self, path: str, name: str, shape: tuple[int, ...], dtype: np.dtype, chunks: Any) -> None:
         self.path = str(Path(path).absolute())
@@ -61,6 +68,22 @@ class NetCDFSource(Source):
 
     def settings(self) -> Any:
         return self.name.lstrip("/")
+
+    def absent(self, boxes: Sequence[Box] | None = None) -> list[Box]:
+        if not self.unfilled:
+            return []
+        with _as_hdf5(self.path, self.name) as dataset:
+            return [] if dataset is None else touching(unwritten(dataset), boxes)
+
+    def describe_absent(self, absent: Sequence[Box]) -> str:
+        return describe_unwritten(absent, self.name, shown(self.path))
+
+    def doubts(self) -> list[str]:
+        if self.unfilled:
+            with _as_hdf5(self.path, self.name) as dataset:
+                if dataset is not None:
+                    check_sources(dataset, shown(self.path))
+        return []
 
     @contextmanager
     def _variable(self) -> Iterator[Any]:
@@ -99,6 +122,55 @@ class _OpenVariable(NetCDFSource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NetCDFSource, (self.path, self.name, self.shape, self.dtype, self.chunks)
+
+
+@contextmanager
+def _as_hdf5(path: str, name: str) -> Iterator[Any]:
+    """A variable as h5py's data set, which tells what netCDF-C does not. None without h5py, or by another name."""
+    if importlib.util.find_spec("h5py") is None:
+        yield None
+        return
+    with NETCDF_LOCK, importlib.import_module("h5py").File(path, "r", locking=False) as file:
+        yield file.get(name)
+
+
+def _is_plain_hdf5(variable: netCDF4.Variable) -> bool:
+    """Whether netCDF-C had to make up a variable's dimensions, as it does in a file that it did not write."""
+    return any(dim.startswith("phony_dim_") for dim in variable.dimensions)
+
+
+def _is_unfilled(variable: netCDF4.Variable) -> bool:
+    """Whether a variable in an HDF5 file may have no fill value that marks a gap."""
+    if not variable.group().data_model.startswith("NETCDF4") or np.dtype(variable.dtype).kind not in "iuf":
+        return False
+    undeclared_bytes = variable.dtype.itemsize == 1 and "_FillValue" not in variable.ncattrs()
+    return _is_plain_hdf5(variable) or undeclared_bytes or variable.get_fill_value() is None
+
+
+def _default_fill(path: str, plain: dict[str, str], name: Any, dtype: np.dtype) -> Any:
+    """What marks a gap where no attribute does. `plain` has the full names of the data sets that are not NetCDF's."""
+    if name not in plain:
+        return netcdf_fill(dtype)
+    with _as_hdf5(path, plain[name]) as dataset:
+        fill = None if dataset is None else own_fill(dataset)
+    # NetCDF's own fills for short integers are ordinary readings of an instrument.
+    return netcdf_fill(dtype) if fill is None and dtype.itemsize > 2 else fill
+
+
+def stored_intervals(path: str, time: str, bounds: str, use_cftime: bool) -> Intervals | None:
+    """The intervals of a time in a local file, if that has it and its bounds."""
+    try:
+        with NETCDF_LOCK, _separate_handle(path) as file:
+            attrs = {key: file[time].getncattr(key) for key in ("units", "calendar") if key in file[time].ncattrs()}
+            numbers = [np.asarray(file[time][:]).ravel(), np.asarray(file[bounds][:]).reshape(-1, 2)]
+        coder = xr.coders.CFDatetimeCoder(use_cftime=use_cftime)
+        with ignoring("Ambiguous reference date"):
+            dates, pairs = (
+                coder.decode(xr.Variable(("time", "end")[: item.ndim], item, attrs)).values for item in numbers
+            )
+        return Intervals.of(dates, pairs)
+    except (OSError, IndexError, ValueError, OverflowError):
+        return None
 
 
 def _chunks(shape: tuple[int, ...], dtype: np.dtype, attrs: Any, stored: Any) -> Any:
@@ -146,11 +218,14 @@ def _open_local(place: Place, reading: Reading) -> xr.Dataset:
         if not set(group.variables) - set(group.dimensions):
             refuse_groups(place.path, list(group.groups), "Add one of them to the path")
         stored = _with_labels(xr.backends.NetCDF4DataStore(group, lock=False), place)
-        source_of = partial(_local_source, place.path, group.path.rstrip("/"))
+        folder = group.path.rstrip("/")
+        unfilled = {name for name, item in group.variables.items() if _is_unfilled(item)}
+        plain = {name: f"{folder}/{name}" for name, item in group.variables.items() if _is_plain_hdf5(item)}
+        source_of = partial(_local_source, place.path, folder, unfilled)
         name = None if node is group else node.name
     for variable in stored.variables.values():
         variable.encoding["source"] = place.path
-    dataset = decode_dataset(stored, source_of, reading, netcdf_fill)
+    dataset = decode_dataset(stored, source_of, reading, partial(_default_fill, place.path, plain))
     return dataset if name is None else choose_variables(dataset, [name])
 
 
@@ -177,9 +252,10 @@ def _separate_handle(path: str) -> Iterator[netCDF4.Dataset]:
         yield file
 
 
-def _local_source(path: str, group: str, name: Any, variable: xr.Variable) -> Source:
+def _local_source(path: str, group: str, unfilled: set[str], name: Any, variable: xr.Variable) -> Source:
     chunks = _chunks(variable.shape, variable.dtype, variable.attrs, variable.encoding.get("chunksizes"))
     source = NetCDFSource(path, f"{group}/{name}", variable.shape, variable.dtype, chunks)
+    source.unfilled = name in unfilled
     source.excess_bytes = overhang_bytes(variable.shape, variable.encoding.get("chunksizes"), variable.dtype)
     return source
 
@@ -201,7 +277,7 @@ def _open_remote(place: Place, reading: Reading) -> xr.Dataset:
         chunks = _chunks(variable.shape, variable.dtype, variable.attrs, variable.encoding.get("chunksizes"))
         return VariableSource(variable, chunks, place.path, place, f"{place.inner}/{name}")
 
-    return decode_dataset(raw, source_of, reading, netcdf_fill)
+    return decode_dataset(raw, source_of, reading, lambda _, dtype: netcdf_fill(dtype))
 
 
 @atexit.register

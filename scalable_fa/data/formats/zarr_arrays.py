@@ -14,13 +14,23 @@ import numcodecs
 import numpy as np
 import zarr
 from dask.array.core import normalize_chunks
+from zarr.abc.store import RangeByteRequest
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
+from scalable_fa.data.formats.absence import SPARSE_ON_PURPOSE, comes_down_to_zero, spread, touching
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded, undecoded
 from scalable_fa.data.formats.internals import has_dimension_names, wait_for
 from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes
-from scalable_fa.data.formats.zarr_chunks import CheckedStore, ChunkCheck, chunk_versions, place_of
+from scalable_fa.data.formats.zarr_chunks import (
+    NO_CHUNK,
+    SHARD_INDEX_BYTES,
+    CheckedStore,
+    ChunkCheck,
+    ShardIndex,
+    chunk_versions,
+    place_of,
+)
 from scalable_fa.data.locations import Place, RemoteStore
 from scalable_fa.data.network import IN_FLIGHT, retrying_async
 from scalable_fa.data.reading import Reading
@@ -28,13 +38,13 @@ from scalable_fa.data.versions import Version
 from scalable_fa.engine.budget.sizes import ABSENT_CHUNK_BYTES, MOST_CHUNKS, check_chunk_count, check_fits, chunk_counts
 from scalable_fa.engine.chunks import assemble, edges_of, overlapping
 from scalable_fa.engine.matrix import Box
+from scalable_fa.engine.system.doubts import doubt
 
 DIRECT_FROM = 2**18  # bytes a chunk; Zarr's own reader is better at fetching many small ones at once
 HUGE_FROM = 2**23  # NumPy reads such a chunk into huge pages, where `bytes` takes a fault every 4 kB
 WHOLE_SHARDS_TO = 2**26
 AHEAD_BYTES = 2**26  # of chunks that are asked for at once
 NEARBY = (zarr.storage.LocalStore, zarr.storage.MemoryStore, zarr.storage.ZipStore)
-SHARD_INDEX_BYTES = 16  # for each chunk
 _UNWRITTEN = np.frombuffer(b"\xa5\x17\xc3\x5e\xff\x9b\x7f\xd2" * 2, np.uint8)
 
 
@@ -63,7 +73,6 @@ class ZarrSource(Source):
             self.remote = str(store)
         metadata = self.array.store_path / (".zarray" if array.metadata.zarr_format == 2 else "zarr.json")
         self.store = CheckedStore(store, self.check, metadata.path)
-        self.store.warns_of_absence = not store.supports_listing and not np.isnan(array.fill_value or 0)
         checked: Any = zarr.AsyncArray(array.metadata, zarr.storage.StorePath(self.store, array.path))
         self.checked = zarr.Array(checked)
 
@@ -165,8 +174,8 @@ class ZarrSource(Source):
             return np.fromfile(file, np.uint8) if file.is_file() else None
         return wait_for(self._request(position))
 
-    async def _request(self, position: tuple[int, ...]) -> Array | None:
-        found = await self.store.unchecked((self.array.store_path / self.key(position)).path)
+    async def _request(self, position: tuple[int, ...], byte_range: Any = None) -> Array | None:
+        found = await self.store.unchecked((self.array.store_path / self.key(position)).path, byte_range)
         return None if found is None else found.as_numpy_array()
 
     def _through_zarr(self, position: tuple[int, ...]) -> Array:
@@ -198,39 +207,90 @@ class ZarrSource(Source):
         return sorted({position for box in boxes for position in overlapping(edges, box)})
 
     def absent(self, boxes: Sequence[Box] | None = None) -> list[Box]:
+        # Gaps do no harm, so they are not worth a request for each chunk or shard.
+        are_gaps = self.dtype.kind == "f" and np.isnan(self.array.fill_value or 0)
+        if self.array.store.supports_listing:
+            present = self._listed()
+        elif are_gaps:
+            return []
+        else:
+            asked = list(self._positions_of(boxes))
+            answers = zip(asked, self._ranges(asked, RangeByteRequest(0, 1)), strict=True)
+            present = {self.key(position) for position, found in answers if found is not None}
+        if boxes is None:
+            count = self._key_count() - len(present)
+            check_fits(
+                ABSENT_CHUNK_BYTES * count, f"Listing the chunks that are absent from {self.name}", SPARSE_ON_PURPOSE
+            )
+        absent = [self._box(position) for position in self._positions_of(boxes) if self.key(position) not in present]
+        return absent if are_gaps else absent + self.absent_within_shards(boxes)
+
+    def absent_within_shards(self, boxes: Sequence[Box] | None = None) -> list[Box]:
+        """The chunks that the stored shards lack: all of them, or those that touch `boxes`. It reads their indexes."""
+        if (index := ShardIndex.of(self.array)) is None:
+            return []
+        absent: list[Box] = []
+        positions = list(self._positions_of(boxes))
+        for position, stored in zip(positions, self._ranges(positions, index.request), strict=True):
+            if stored is None or len(stored) < index.size:  # reading it will tell of the damage
+                continue
+            places = np.argwhere(index.entries(stored)[..., 0] == NO_CHUNK) + np.multiply(position, index.counts)
+            corners = places * self.array.chunks
+            corners = corners[(corners < self.shape).all(axis=1)]
+            size = ABSENT_CHUNK_BYTES * (len(absent) + len(corners))
+            check_fits(size, f"Listing the chunks that are absent from {self.name}", SPARSE_ON_PURPOSE)
+            absent += [tuple(map(slice, corner.tolist(), (corner + self.array.chunks).tolist())) for corner in corners]
+        return touching(absent, boxes)
+
+    def _listed(self) -> set[str]:
+        """The keys that the array's folder holds."""
+
         async def listed() -> set[str]:
             prefix = f"{self.array.path}/" if self.array.path else ""
             return {key.lstrip("/").removeprefix(prefix) async for key in self.array.store.list_prefix(prefix)}
-
-        if not self.array.store.supports_listing:
-            return []
 
         async def visible_and_listed() -> set[str]:
             listing = retrying_async(listed, self.remote) if self.remote else listed()
             return (await asyncio.gather(self.store.check_visible(), listing))[1]
 
-        present = wait_for(visible_and_listed())
-        if boxes is None:
-            count = self._key_count() - len(present)
-            remedy = "If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)"
-            check_fits(ABSENT_CHUNK_BYTES * count, f"Listing the chunks that are absent from {self.name}", remedy)
-        return [self._box(position) for position in self._positions_of(boxes) if self.key(position) not in present]
+        return wait_for(visible_and_listed())
+
+    def _ranges(self, positions: list[tuple[int, ...]], byte_range: Any) -> Iterator[Array | None]:
+        """The same few bytes of several chunks or shards, or None for each that is absent."""
+
+        async def several(wanted: list[tuple[int, ...]]) -> list[Array | None]:
+            return await asyncio.gather(*(self._request(position, byte_range) for position in wanted))
+
+        for start in range(0, len(positions), IN_FLIGHT):
+            yield from wait_for(several(positions[start : start + IN_FLIGHT]))
 
     def describe_absent(self, absent: Sequence[Box]) -> str:
-        first = self.key(tuple(side.start // step for side, step in zip(absent[0], self.stored_shape, strict=True)))
-        total = self._key_count()
+        keys = [tuple(side.start // step for side, step in zip(box, self.stored_shape, strict=True)) for box in absent]
         where = f" of {self.array.basename!r}" if self.array.path else ""
-        return f"{len(absent)} of the {total} chunks{where} are absent from the store (such as {first})"
+        total = self._key_count()
+        if self.array.shards:
+            return f"Chunks are absent from {len(set(keys))} of the {total} shards{where} (such as {self.key(keys[0])})"
+        return f"{len(absent)} of the {total} chunks{where} are absent from the store (such as {self.key(keys[0])})"
 
     def doubts(self) -> list[str]:
         attrs = self.array.attrs
         packed = "scale_factor" in attrs or "add_offset" in attrs
-        if not (packed and fills_with_zero(self.array)) or "_FillValue" in attrs or "missing_value" in attrs:
-            return []
-        return [
-            f"{self.array.basename or 'The input'!r} is packed, and its Zarr 2 fill value is 0. That is the default, "
-            "so zeros were read as data. If they mean missing, open it with missing_value=0 (--missing-value 0)."
-        ]
+        declared = "_FillValue" in attrs or "missing_value" in attrs
+        if packed and fills_with_zero(self.array) and not declared and self._holds_odd_zeros():
+            doubt(
+                "masked_zeros",
+                f"{self.array.basename or 'The input'!r} is packed, and holds its Zarr 2 fill value, 0. That is the "
+                "default, so it may be data. If it means missing, open it with missing_value=0 (--missing-value 0).",
+            )
+        return []
+
+    def _holds_odd_zeros(self) -> bool:
+        """Whether a few chunks hold far more zeros than ones, and are not amounts such as rainfall."""
+        corners = ([side.start for side in self._box(position)] for position in spread(list(self.positions())))
+        values = np.concatenate([self[tuple(map(slice, at, np.add(at, self.unit)))].ravel() for at in corners])
+        others = values[(values != 0) & np.isfinite(values)].astype(np.float64)
+        crowded = (values == 0).sum() > 2 * (np.abs(others) == 1).sum()
+        return bool(crowded and others.size and not comes_down_to_zero(others))
 
     def places(self) -> list[Place]:
         return place_of(self.array)

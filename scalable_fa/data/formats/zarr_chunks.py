@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,13 +20,9 @@ from scalable_fa.data.formats.internals import innermost_store, wait_for
 from scalable_fa.data.locations import Place
 from scalable_fa.data.network import IN_FLIGHT, is_local, retrying_async
 from scalable_fa.data.versions import Version, local, outermost, version_of
-from scalable_fa.engine.system.settings import setting
 
 BLOSC_HEADER = 16  # bytes, of which the last four give the whole length
-ABSENT = (
-    "Some chunks are absent from the store {place}, and read as its fill value. If it is half written, this result is "
-    "wrong. If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)."
-)
+SHARD_INDEX_BYTES = 16  # for each chunk
 NO_CHUNK = 2**64 - 1  # in a shard's index
 
 
@@ -87,26 +82,62 @@ def _sampled(files: Any, chunks: list[Place]) -> list[Version]:
 
 
 @dataclass(frozen=True)
+class ShardIndex:
+    """Where a shard lists its chunks. There are `counts` of them along each axis."""
+
+    counts: tuple[int, ...]
+    leading: bool
+    dtype: str
+    checksums: int
+
+    @classmethod
+    def of(cls, array: zarr.Array) -> ShardIndex | None:
+        """None for an array without shards, or whose shards are encoded further."""
+        if not array.shards:
+            return None
+        metadata: Any = array.metadata
+        last = metadata.codecs[-1].to_dict()
+        if last["name"] != "sharding_indexed":
+            return None
+        first, *checksums = last["configuration"]["index_codecs"]
+        dtype = ">u8" if first.get("configuration", {}).get("endian") == "big" else "<u8"
+        counts = tuple(shard // chunk for shard, chunk in zip(array.shards, array.chunks, strict=True))
+        return cls(counts, last["configuration"].get("index_location") == "start", dtype, len(checksums))
+
+    @property
+    def size(self) -> int:
+        """The bytes of its entries."""
+        return SHARD_INDEX_BYTES * math.prod(self.counts)
+
+    @property
+    def request(self) -> RangeByteRequest | SuffixByteRequest:
+        """The range of a shard that begins with the index."""
+        return RangeByteRequest(0, self.size) if self.leading else SuffixByteRequest(self.size + 4 * self.checksums)
+
+    def entries(self, stored: Array) -> Array:
+        """Each chunk's offset and length, from bytes that begin with the index."""
+        return np.frombuffer(stored[: self.size].tobytes(), self.dtype).reshape(*self.counts, 2)
+
+
+@dataclass(frozen=True)
 class ChunkCheck:
     """What can be told from the length of an array's stored chunks.
 
-    `blosc` says that Blosc is the last codec. `leading_index` is the number of entries in a shard's index, if that
+    `blosc` says that Blosc is the last codec. `leading_index` is a shard's index, if that
     comes first; one that comes last is lost with the shard's end, which Zarr does notice.
     """
 
     blosc: bool
-    leading_index: int
+    leading_index: ShardIndex | None
 
     @classmethod
     def of(cls, array: zarr.Array) -> ChunkCheck:
         """The check for an array's codecs."""
         metadata: Any = array.metadata
         if metadata.zarr_format == 2:
-            return cls(metadata.compressor is not None and metadata.compressor.codec_id == "blosc", 0)
-        last = metadata.codecs[-1].to_dict()
-        leading = array.shards and last.get("configuration", {}).get("index_location") == "start"
-        entries = math.prod(array.shards or ()) // math.prod(array.chunks) if leading else 0
-        return cls(last["name"].endswith("blosc"), entries)
+            return cls(metadata.compressor is not None and metadata.compressor.codec_id == "blosc", None)
+        index = ShardIndex.of(array)
+        return cls(metadata.codecs[-1].to_dict()["name"].endswith("blosc"), index if index and index.leading else None)
 
     def __call__(self, stored: Array) -> None:
         """Raise if the bytes of a whole chunk or shard are too few."""
@@ -118,10 +149,12 @@ class ChunkCheck:
     def _length(self, stored: Array) -> int:
         if self.blosc:
             return max(BLOSC_HEADER, int.from_bytes(stored[12:BLOSC_HEADER].tobytes(), "little"))
-        if len(stored) < 16 * self.leading_index:
-            return 16 * self.leading_index
-        index = np.frombuffer(stored[: 16 * self.leading_index].tobytes(), "<u8").reshape(-1, 2)
-        return int(index[index[:, 0] != NO_CHUNK].sum(axis=1).max(initial=0))
+        if self.leading_index is None:
+            return 0
+        if len(stored) < self.leading_index.size:
+            return self.leading_index.size
+        index = self.leading_index.entries(stored)
+        return int(index[index[..., 0] != NO_CHUNK].sum(axis=1).max(initial=0))
 
 
 class CheckedStore(zarr.storage.WrapperStore):
@@ -132,11 +165,10 @@ class CheckedStore(zarr.storage.WrapperStore):
         self.place = shown(store).removeprefix("file://")
         self.check = check
         self.metadata_key = metadata_key
-        self.warns_of_absence = False  # for a store in which absent chunks cannot be found beforehand
 
-    async def unchecked(self, key: str) -> Any:
+    async def unchecked(self, key: str, byte_range: Any = None) -> Any:
         """A key's content, if it has any, for a caller that checks it."""
-        return await super().get(key, default_buffer_prototype())
+        return await super().get(key, default_buffer_prototype(), byte_range)
 
     async def check_visible(self) -> None:
         """Zarr would read every chunk of a store that is not there as the fill value."""
@@ -149,8 +181,6 @@ class CheckedStore(zarr.storage.WrapperStore):
         found = await super().get(key, prototype, byte_range)
         if found is None:
             await self.check_visible()
-            if self.warns_of_absence and not setting("allow_absent_chunks"):
-                warnings.warn(ABSENT.format(place=self.place), stacklevel=1)
         elif byte_range is None:
             self.check(found.as_numpy_array())
         elif len(found) < _bytes_in(byte_range):

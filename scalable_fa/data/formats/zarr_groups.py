@@ -14,7 +14,7 @@ from scalable_fa.data.cf.conventions import choose_variables, refuse_groups
 from scalable_fa.data.formats.anndata import is_anndata, open_anndata
 from scalable_fa.data.formats.datasets import decode_dataset, is_label, numbered_dataset
 from scalable_fa.data.formats.decoding import PACKING
-from scalable_fa.data.formats.internals import has_dimension_names, named_arrays_only
+from scalable_fa.data.formats.internals import has_dimension_names, named_arrays_only, wait_for
 from scalable_fa.data.formats.source import Source, check_loadable
 from scalable_fa.data.formats.zarr_arrays import ZarrSource, fills_with_zero, zarr_source
 from scalable_fa.data.locations import ZARR_ROOTS, Place, is_zarr, zarr_store
@@ -50,15 +50,16 @@ def open_zipped(place: Place, reading: Reading) -> xr.Dataset | Source:
 
 def _open_node(store: Any, path: str, reading: Reading) -> xr.Dataset | zarr.Array:
     try:
-        node = zarr.open(store, mode="r")
+        # Consolidated metadata goes stale when a store grows, so it is only for stores that cannot be listed.
+        node = zarr.open(store, mode="r", use_consolidated=False if store.supports_listing else None)
         if isinstance(node, zarr.Array):
             return node
-        # Consolidated metadata goes stale when a store grows, so it is only for stores that cannot be listed.
-        listed = (
-            dict(zarr.open_group(store, mode="r", use_consolidated=False).arrays()) if store.supports_listing else {}
-        )
+        listed = _arrays(node, reading) if store.supports_listing and not is_anndata(node) else {}
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"The metadata of the Zarr store {shown(path)} is damaged ({error}).") from None
+        raise ValueError(
+            f"The metadata of the Zarr store {shown(path)} is damaged, or has a type that Zarr does not know "
+            f"({error}). If that part is not needed, name the variables (--var)."
+        ) from None
     if not store.supports_listing and node.metadata.consolidated_metadata is None:
         raise ValueError(
             f"The group {shown(path)} cannot be listed and has no consolidated metadata, so its arrays cannot be "
@@ -73,13 +74,41 @@ def _open_node(store: Any, path: str, reading: Reading) -> xr.Dataset | zarr.Arr
     if unnamed and not (reading.variables and set(reading.variables) <= set(arrays) - set(unnamed)):
         return _unlabelled(arrays, unnamed, path, reading)
     _check_labels({name: array for name, array in arrays.items() if name not in unnamed}, path)
-    raw = named_arrays_only(store, consolidated=False if listed else None)
+    raw = named_arrays_only(store, arrays, consolidated=False if listed else None)
     for name, variable in raw.variables.items():
-        if fills_with_zero(arrays[str(name)]):
+        array = arrays[str(name)]
+        if fills_with_zero(array):
             variable.attrs.pop("_FillValue", None)
+        # In Zarr 2, xarray puts the array's fill value in place of a declared one.
+        if array.metadata.zarr_format == 2 and isinstance(declared := array.attrs.get("_FillValue"), int | float):
+            variable.attrs["_FillValue" if declared else "missing_value"] = declared
     # Zarr lists arrays as their metadata arrives, which would order the features anew at every opening.
     raw = xr.Dataset({name: raw[name].variable for name in sorted(raw.data_vars, key=str)}, raw.coords, raw.attrs)
     return decode_dataset(raw, lambda name, _: ZarrSource(arrays[str(name)]), reading)
+
+
+def _arrays(group: zarr.Group, reading: Reading) -> dict[str, zarr.Array]:
+    """A group's arrays. If variables are named, others of a type that Zarr does not know are passed over."""
+    try:
+        return dict(group.arrays())
+    except (ValueError, TypeError):
+        if not reading.variables:
+            raise
+
+    async def names() -> list[str]:
+        return [name async for name in group.store.list_dir(group.path)]
+
+    arrays = {}
+    for name in wait_for(names()):
+        try:
+            node = group.get(name)
+        except (ValueError, TypeError):
+            if name in reading.variables:
+                raise
+        else:
+            if isinstance(node, zarr.Array):
+                arrays[name] = node
+    return arrays
 
 
 def _check_labels(arrays: dict[str, zarr.Array], path: str) -> None:

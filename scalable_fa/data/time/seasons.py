@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,14 @@ from scalable_fa.data.table import Table
 from scalable_fa.data.time.times import (
     Labels,
     Period,
+    at_middles,
     find_times,
     label_names,
     sample_labels,
     unspanned_lead,
     year_length,
 )
+from scalable_fa.engine.system.doubts import doubt
 
 HARMONIC = "harmonic"
 HARMONICS = 3
@@ -40,6 +43,8 @@ class Scheme:
     groups : the label of each group
     unit, calendar : those of the times, as in `Labels`
     origin, span : the trend is in powers of (time - origin) / span
+    by_bounds : whether a time with bounds counts as their middle. Earlier releases took its label.
+    zone : the time zone in which months, days and hours are counted, if the times had one
     """
 
     climatology: str | None
@@ -49,6 +54,8 @@ class Scheme:
     calendar: str = ""
     origin: float = 0.0
     span: float = 1.0
+    by_bounds: bool = field(default=False, compare=False)
+    zone: str = field(default="", compare=False)
 
     @property
     def harmonics(self) -> int:
@@ -63,17 +70,19 @@ class Scheme:
 
     def begun_on(self, table: Table) -> Scheme:
         """The scheme with the clock of a table, and an origin amid its times."""
-        times = self._times(table)
+        scheme = replace(self, by_bounds=True)
+        times = scheme._times(table)
         if times is None:
-            return self
+            return scheme
         period = times.period()
         assert period is not None
         span = (period.end - period.start) / 2 or 1.0
-        return replace(self, unit=times.unit, calendar=times.calendar, origin=period.middle, span=span)
+        zone = _zone_name(times.values)
+        return replace(scheme, unit=times.unit, calendar=times.calendar, origin=period.middle, span=span, zone=zone)
 
     def design(self, table: Table, growing: bool = False) -> Design:
         """The design of a table's rows. If the scheme is `growing`, new groups go after those that it has."""
-        times = self._times(table)
+        times = (self if growing else replace(self, by_bounds=True))._times(table)
         if times is not None:
             self._check_clock(times)
         codes, labels = self._groups(table, times)
@@ -118,7 +127,24 @@ class Scheme:
             )
         if not np.isfinite(times.numbers).all():
             raise ValueError(f"{asked} needs the time of each sample, but some of {times.name!r} are missing.")
+        if self.zone and getattr(times.values, "tz", None):
+            return replace(times, values=pd.DatetimeIndex(times.values).tz_convert(self.zone))
+        middles = at_middles(table, times)
+        if self.by_bounds:
+            return middles
+        if by_dates and middles is not times and self._groups_differ(table, times, middles):
+            doubt(
+                "time_bounds",
+                f"The climatology was fitted by an earlier release, which took each {times.name!r} as it is labelled. "
+                f"By their bounds, these samples belong to another {self.climatology}. Fit the model again; for an "
+                "update, pass rebuild=True (--rebuild).",
+            )
         return times
+
+    def _groups_differ(self, table: Table, one: Labels, other: Labels) -> bool:
+        """Whether two versions of the samples' times put any sample in different groups."""
+        groups = (self._groups(table, times) for times in (one, other))
+        return not np.array_equal(*(np.array(labels)[codes] for codes, labels in groups))
 
     def _check_clock(self, times: Labels) -> None:
         if self.degree and (bool(times.calendar), times.unit) != (bool(self.calendar), self.unit):
@@ -157,6 +183,12 @@ class Scheme:
         labels = plain_labels(values)
         codes, found = pd.factorize(labels if labels.dtype.kind in "biuf" else labels.astype(str), sort=True)
         return codes.reshape(source.shape), found.tolist()
+
+
+def _zone_name(times: pd.Index) -> str:
+    """The name of a time zone, such as "Europe/Berlin" or "UTC+01:00"; or "" for none, or one without such a name."""
+    name = str(getattr(times, "tz", None) or "")
+    return name if re.fullmatch(r"[\w/+:-]+", name) else ""
 
 
 def _clock(calendar: str, unit: str) -> str:

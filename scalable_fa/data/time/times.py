@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,8 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.cf.conventions import TIME_NAMES, dates_along, is_time, time_dimensions
+from scalable_fa.data.align.intervals import intervals_of
+from scalable_fa.data.cf.conventions import TIME_NAMES, TIME_ZONE, dates_along, is_time, plain_labels, time_dimensions
 from scalable_fa.data.table import Table
 
 EPOCH = "2000-01-01"
@@ -129,7 +130,11 @@ def sample_labels(table: Table, name: Hashable) -> Labels:
     variable = table.labels.variables[name].to_base_variable()
     dims = table.layout.sample_dims
     values = variable.set_dims({dim: variable.sizes.get(dim, 1) for dim in dims}).transpose(*dims).values
-    return Labels(name, _as_dates(pd.Index(values.ravel(), tupleize_cols=False)), values.shape, variable.attrs)
+    labels = _as_dates(pd.Index(values.ravel(), tupleize_cols=False))
+    zone = getattr(table.labels.variables[name].dtype, "tz", None) or variable.attrs.get(TIME_ZONE)
+    if zone and isinstance(labels, pd.DatetimeIndex):
+        labels = pd.DatetimeIndex(plain_labels(labels)).tz_localize("UTC").tz_convert(zone)
+    return Labels(name, labels, values.shape, variable.attrs)
 
 
 def _as_dates(values: pd.Index) -> pd.Index:
@@ -154,6 +159,16 @@ def find_times(table: Table) -> Labels | None:
         numbers = []  # a lead time, which is no time by itself
     lone = [labels for labels in candidates if labels.values.dtype.kind in "iufm"]
     return next(iter([*spanning, *numbers, *dates, *lone]), None)
+
+
+def at_middles(table: Table, times: Labels) -> Labels:
+    """Times that have bounds, moved to the middle of them. Others stay as they are."""
+    if table.labels is None or not times.are_dates:
+        return times
+    variable = table.labels.variables[times.name]
+    in_order = xr.Variable("sample", times.values.values, variable.attrs, variable.encoding)
+    intervals = intervals_of(times.name, in_order)
+    return times if intervals is None else replace(times, values=_as_dates(pd.Index(intervals.middles)))
 
 
 def _may_be_time(table: Table, name: Hashable) -> bool:

@@ -139,7 +139,7 @@ def test_absent_chunks_count_only_within_the_selection(tmp_path):
     whole.to_zarr(path, encoding={"z": {"chunks": (12, 1, 6, 12)}}, consolidated=False)
     Path(path / "z/c/1/0/0/0").unlink()
     assert not sfa.PCA(2).fit(sfa.open_data(path, sel={"level": 500})).warnings_
-    with pytest.warns(UserWarning, match="1 of the 4 chunks of 'z' are absent .*c/1/0/0/0"):
+    with pytest.raises(sfa.DoubtError, match=r"1 of the 4 chunks of 'z' are absent .*c/1/0/0/0"):
         sfa.PCA(2).fit(sfa.open_data(path, sel={"level": 850}))
 
 

@@ -62,8 +62,7 @@ def test_areas_from_corners_centres_and_a_rotated_latitude():
     assert_allclose(squares(misplaced), areas, rtol=1e-3)
     rotated = data.t.assign_coords(j=("j", north, {"standard_name": "grid_latitude"}))
     assert_allclose(squares(rotated, "coslat"), np.repeat(np.cos(np.deg2rad(north)), 9))
-    with pytest.warns(UserWarning, match='"area"'):
-        squares(data, "coslat")
+    assert_allclose(squares(data, "coslat"), areas, rtol=2e-3)
 
 
 def test_areas_of_a_region_across_the_seam_and_at_a_pole(globe):
@@ -149,11 +148,11 @@ def test_spellings_of_units():
     assert [(a, b) for i, a in spelt for j, b in spelt if same_units(a, b) != (i == j)] == []
 
 
-def test_another_level_warns_but_another_member_or_time_does_not(globe):
+def test_another_level_stops_but_another_member_or_time_does_not(globe):
     model = globe.assign_coords(level=500, number=0, issued=np.datetime64("2000-01-01"), crs=0).fa.pca(2)
     model.transform(globe.assign_coords(level=500.0, number=3, issued=np.datetime64("2001-01-01"), crs=1))
     for other in (globe.assign_coords(level=850), globe.expand_dims(level=[850, 500])):
-        with pytest.warns(UserWarning, match="level=500.*level=850"):
+        with pytest.raises(sfa.DoubtError, match=r"level=500.*level=850"):
             model.transform(other)
 
 
@@ -169,7 +168,7 @@ def test_weights_in_a_series_go_by_label(globe):
     for data in (frame[:20], globe[:20, 0]):
         wanted = np.average(data, 0, rows[:20])
         assert_allclose(sfa.PCA(2).fit(data, sample_weight=rows[::-1]).mean_, wanted)
-    with pytest.warns(UserWarning, match="by position"):
+    with pytest.raises(sfa.DoubtError, match="by position"):
         sfa.PCA(2).fit(frame, sample_weight=rows.shift(1, "D"))
 
 

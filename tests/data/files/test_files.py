@@ -43,7 +43,7 @@ def test_zeros_of_zarr_2_are_data():
     group = zarr.open_group("c.zarr", zarr_format=2)
     group.create_array("v", data=counts, fill_value=0, attributes={"_ARRAY_DIMENSIONS": ["time", "x"]})
     assert_allclose(sfa.PCA(1).fit("c.zarr").mean_, counts.mean(0), rtol=1e-6)
-    with pytest.warns(UserWarning, match="every 0 of 'v'"):
+    with pytest.raises(sfa.DoubtError, match="every 0 of 'v'"):
         sfa.PPCA(1).fit(xr.open_zarr("c.zarr", consolidated=False))
 
 

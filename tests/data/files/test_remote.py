@@ -97,10 +97,10 @@ def test_a_server_that_cannot_list(server, version):
         sfa.open_data(f"{server.url}/none.zarr")
 
 
-def test_an_absent_chunk_is_warned_of_though_it_cannot_be_found_beforehand(server):
+def test_an_absent_chunk_is_found_though_the_store_cannot_be_listed(server):
     zarr.create_array(server.root / "a.zarr", data=VALUES, chunks=(1024, 8))
     (server.root / "a.zarr/c/2/0").unlink()
-    with pytest.warns(UserWarning, match="absent"):
+    with pytest.raises(sfa.DoubtError, match="absent"):
         sfa.PCA(2).fit(f"{server.url}/a.zarr")
 
 

@@ -68,7 +68,7 @@ VIEWS = {
 
 @pytest.fixture(params=VIEWS)
 def view(request):
-    xr.Dataset({"a": (("time", "x"), X.astype("i4"))}).chunk(time=1000).to_zarr("a.zarr", consolidated=False)
+    xr.Dataset({"a": (("time", "x"), X.astype("i4") + 99)}).chunk(time=1000).to_zarr("a.zarr", consolidated=False)
     return VIEWS[request.param]()
 
 
@@ -77,7 +77,7 @@ def test_an_absent_chunk_is_found_behind_slices_and_casts(view):
     model = sfa.PCA(2).fit(some)
     shutil.rmtree("a.zarr/a/c/2")
     for use in (sfa.PCA(2).fit, model.transform, model.score, sfa.summarize):
-        with pytest.warns(UserWarning, match="1 of the 4 chunks .*c/2/0"):
+        with pytest.raises(sfa.DoubtError, match=r"1 of the 4 chunks .*c/2/0"):
             use(some)
     with warnings.catch_warnings(action="error"):
         sfa.PCA(2).fit(some.isel(time=slice(2000)))

@@ -178,8 +178,8 @@ def test_zeros_of_a_packed_zarr_2_array_are_in_doubt():
     stored = np.round(X * 100).astype("i2")
     stored[::9] = 0
     zarr.create_array("a.zarr", data=stored, zarr_format=2, fill_value=0, attributes={"scale_factor": 0.01})
-    with pytest.warns(UserWarning, match="missing_value=0"):
-        assert sfa.PCA(2).fit("a.zarr").n_samples_ == 90
+    with pytest.raises(sfa.DoubtError, match="missing_value=0"):
+        sfa.PCA(2).fit("a.zarr")
     model = sfa.PPCA(2).fit(sfa.open_data("a.zarr", missing_value=0))
     assert (model.n_samples_, model.warnings_) == (80, [])
 
