@@ -38,6 +38,29 @@ def _fields(
     return [first, second.open(source, running, settings.dim, output)] if settings.paired else [first]
 
 
+def _published_matrix(fields: list[Any], n_samples: float) -> Any:
+    """The summary of an input that is a covariance or correlation matrix."""
+    import pandas as pd
+
+    from scalable_fa.data.table import open_table
+    from scalable_fa.engine.budget.resources import require_memory
+    from scalable_fa.models.core.rowwise import reduce_rows
+    from scalable_fa.solvers.plan.costs import FLOAT, map_needs
+
+    if len(fields) > 1:
+        raise ValueError("--n-samples is for pca, ppca and fa, which can be fitted to a covariance matrix.")
+    table = open_table(fields[0]).with_sizes()
+    size, width = table.matrix.shape
+    if size != width:
+        raise ValueError(
+            f"--n-samples takes a square matrix, and this input has {size} rows and {width} columns. Name any column "
+            "of labels with --index."
+        )
+    require_memory(6 * width * width * FLOAT, "A covariance matrix", "Fit the rows themselves")
+    rows = reduce_rows(table, lambda panel: panel, map_needs(width, 1), "reading")
+    return sfa.Summary.from_covariance(pd.DataFrame(rows.values, columns=table.layout.column_labels()), n_samples)
+
+
 @command
 def demo(rows: Annotated[int, typer.Option(min=1000, help="Rows of planted data.")] = 655_360) -> None:
     """Fit four models to a planted store and one to real data, and show what to try next."""
@@ -55,6 +78,9 @@ def fit(
     running: RunOptions,
     sample_weight: SampleWeight = None,
     checkpoint: Annotated[str | None, typer.Option(metavar="DIR", help="Keep progress here; a rerun resumes.")] = None,
+    n_samples: Annotated[
+        float | None, typer.Option(metavar="N", help="INPUT is a covariance or correlation matrix of N samples.")
+    ] = None,
     overwrite: Overwrite = False,
     keep_rows: Annotated[
         bool, typer.Option("--keep-rows", help="Also save a summary from which the rows could be recovered.")
@@ -72,6 +98,8 @@ def fit(
     of_rows = row_weights(sample_weight)
     fields = _fields(source, settings, second, running, of_rows, output)
     with running.started():
+        if n_samples is not None:
+            fields = [_published_matrix(fields, n_samples)]
         model.fit(*fields, sample_weight=of_rows, checkpoint=checkpoint)
     model.save(output, overwrite, keep_rows=keep_rows)
     running.say(f"{key_facts_table(model).as_text()}\nSaved to {shown(output)}")

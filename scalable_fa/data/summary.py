@@ -22,6 +22,7 @@ from scalable_fa.data.time.seasons import Scheme
 from scalable_fa.data.time.times import Period
 from scalable_fa.engine.budget.sizes import bounded
 from scalable_fa.engine.chunks import dense
+from scalable_fa.engine.system.doubts import doubt
 
 # What a published matrix may take for granted of the rows, and what to tell a user who brings rows to it.
 ASSUMPTIONS = {
@@ -208,7 +209,7 @@ class Summary:
             The number of rows that it came from.
         mean : array or Series of shape (n_features,), optional
             By default zero. Without it, or with a correlation matrix and a mean that is not zero, a fitted model
-            warns when it is given rows, since it cannot put them on the matrix's scale.
+            refuses raw rows, since it cannot put them on the matrix's scale.
 
         Returns
         -------
@@ -253,14 +254,10 @@ def assumption_of(moments: Moments, mean_given: bool) -> str:
     return "" if mean_given else "centred"
 
 
-def doubts_about_units(fitted: Summary | None, new: Summary | None = None) -> list[str]:
-    """What to say when a model that was fitted to one summary is given rows, or a `new` summary."""
-    return doubts_about_assumption(fitted.assumes if fitted else "", new)
-
-
-def doubts_about_assumption(assumes: str, new: Summary | None = None) -> list[str]:
-    """The same, given only what the model's summary `assumes`."""
-    return [ASSUMPTIONS[assumes]] if assumes and (new is None or new.assumes != assumes) else []
+def check_same_scale(assumes: str, new: Summary) -> None:
+    """Stop if a model whose own summary `assumes` something of the rows is given a `new` one that does not."""
+    if assumes and new.assumes != assumes:
+        doubt("raw_rows", ASSUMPTIONS[assumes])
 
 
 def _checked_covariance(matrix: Any) -> Array:

@@ -119,6 +119,7 @@ class Matrix:
     plain: bool = False  # whether compact blocks are just as they were read, with no look at their columns
     baseline: Baseline | None = None  # taken from each row, so that kernels see anomalies
     weight_scale: float = 1  # multiplies each row's weight
+    check: Callable[[Any], None] | None = None  # sees each raw panel, dense or compact, and may refuse it
 
     @property
     def parts_and_weights(self) -> list[Part]:

@@ -53,6 +53,7 @@ class Reader:
     compacting: bool = False
     baseline: Baseline | None = None
     weight_scale: float = 1
+    check: Callable[[Any], None] | None = None
 
     @classmethod
     def of(cls, matrix: Matrix, chunks: Chunks, compacting: bool = False) -> Reader:
@@ -60,7 +61,7 @@ class Reader:
         axes = tuple((part.sample_axes, part.feature_axes) for part in matrix.parts_and_weights)
         weighted = matrix.weights is not None
         treatment = (matrix.order, matrix.dtype, matrix.edit, matrix.plain, compacting, matrix.baseline)
-        return cls(edges_of(chunks), axes, weighted, *treatment, matrix.weight_scale)
+        return cls(edges_of(chunks), axes, weighted, *treatment, matrix.weight_scale, matrix.check)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -119,6 +120,8 @@ class Reader:
 
     def _finished(self, panel: Panel) -> Panel:
         """A panel as kernels see it."""
+        if self.check is not None:
+            self.check(panel)
         panel = panel if self.baseline is None else self.baseline.remove(panel)
         return panel if self.edit is None else self.edit(panel)
 
@@ -142,6 +145,8 @@ class Reader:
             as_it_is = False
         for rows in _runs(size, most):
             some = block.take(rows)
+            if as_it_is and self.check is not None:
+                self.check(some)
             yield replace(some, baseline=self.baseline) if as_it_is else self._finished(some.whole())
 
 

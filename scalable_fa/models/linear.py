@@ -22,9 +22,10 @@ from scalable_fa.algebra.statistics.dimension import loading_parameters
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.summary import Summary, doubts_about_assumption, doubts_about_units
+from scalable_fa.data.summary import Summary, check_same_scale
 from scalable_fa.data.table import match_table, open_table
 from scalable_fa.data.time.times import Period
+from scalable_fa.models.core import doubts
 from scalable_fa.models.core.anomalies import scheme_for
 from scalable_fa.models.core.checks import WITHOUT_TARGET, check_choice, check_limit
 from scalable_fa.models.core.docstrings import with_shared_text
@@ -93,6 +94,10 @@ class Linear(Monitored, Decomposition):
         -------
         self
         """
+        with self._trusting():
+            return self._publish(self._with_more_rows(X, sample_weight))
+
+    def _with_more_rows(self, X: Any, sample_weight: Any) -> Outcome:
         problem = self._checked_problem()
         before = self._fitted_attributes()
         earlier = before.get("summary_")
@@ -116,21 +121,24 @@ class Linear(Monitored, Decomposition):
             batch, store_notes, passes = X, list[Note](), 0
         else:
             batch, store_notes, passes = self._summarize_batch(X, sample_weight, earlier)
+        check_same_scale(earlier.assumes if earlier else "", batch)
         total = batch if earlier is None else earlier + batch
         self._check_removal(total)
         fitted: Fitted = {}
-        notes = total.moments.notes(self._treatment(total.layout).weights > 0, total.epsilon)  # if there is no fit yet
+        self._check_summary(problem, total)
+        notes = total.moments.notes()  # if there is no fit yet
         if total.moments.size:
             with suppress(TooFewRowsError):
                 fitted, notes = self._solve_summary(problem, total, growing=True)
         if self.is_rotated and fitted and "rotation_" not in fitted:  # it was rotated after its fit
             fitted = self._holding(fitted)._rotated(rotating.aim_of(before))[0]._fitted_attributes()
-        notes += [Note(text) for text in doubts_about_units(earlier, batch)]
         passes += before.get("n_passes_", 0)
-        return self._publish(Outcome(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes))
+        return Outcome(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes)
 
-    def _doubts_about_new_data(self) -> list[str]:
-        return doubts_about_assumption(self._assumes())
+    def _check_summary(self, problem: Problem, summary: Summary) -> None:
+        """Raise the doubts that a fit to the summary's rows would."""
+        doubts.check_units(self, summary.layout, problem)
+        doubts.check_values(summary.moments, self._treatment(summary.layout).weights > 0, summary.layout)
 
     def _assumes(self) -> str:
         held = self.summary_ or withheld(self)
@@ -160,6 +168,7 @@ class Linear(Monitored, Decomposition):
         else:
             table = match_table(X, earlier.layout, type(self).__name__, self.dim)
         layout = table.layout if earlier is None else earlier.layout
+        doubts.check_units(self, layout, self._checked_problem())
         data = Input.of(table, sample_weight)
         scheme = scheme_for(self)
         if scheme is not None:
@@ -168,6 +177,8 @@ class Linear(Monitored, Decomposition):
         route = route_for(data.shape) if route_for else batch_route(self._summary_form, data.shape)
         with data.passes([for_anomalies(route, data.shape, design)], layout=layout) as passes:
             (summary,) = read_summaries(table, passes, replace(self._treatment(layout), design=design), layout)
+        if earlier is None:
+            doubts.check_not_a_matrix(data.table, summary.moments)
         return summary, data.notes(), passes.count
 
     def _check_removal(self, summary: Summary) -> None:
@@ -189,6 +200,7 @@ class Linear(Monitored, Decomposition):
                 f'solver="{self.solver}" makes passes over the data, and a Summary has no rows. Use solver="auto".'
             )
         self._check_removal(summary)
+        self._check_summary(problem, summary)
         fitted, notes = self._solve_summary(problem, summary, growing=False)
         return fitted | {"summary_": summary}, notes
 

@@ -20,7 +20,9 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget import MIB
 from scalable_fa.engine.matrix import Part
+from scalable_fa.engine.system.doubts import trusting
 from scalable_fa.engine.system.quiet import ignoring
+from scalable_fa.models.core.doubts import OF_VALUES
 from scalable_fa.models.core.fit import Input, lacked_values
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
@@ -169,7 +171,9 @@ def _by_refitting(model: Linear, data: Input, draws: Draws) -> Iterator[Resample
     for number in range(len(draws.counts)):
         weights = _row_weights(draws, number, matrix.weights, matrix.in_memory)
         table = replace(data.table, matrix=replace(matrix, weights=weights), layout=layout)
-        yield _fitted(draft, columns, table, **start)
+        with model._trusting(), trusting(OF_VALUES):  # the model's own fit has seen these rows
+            resample = _fitted(draft, columns, table, **start)
+        yield resample
 
 
 def _row_weights(draws: Draws, resample: int, given: Part | None, in_memory: bool) -> Part:

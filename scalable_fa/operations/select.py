@@ -28,6 +28,7 @@ from scalable_fa.data.table import open_table
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget.sizes import MOST_FITS, listed
 from scalable_fa.engine.system.quiet import ignoring
+from scalable_fa.models.core import doubts
 from scalable_fa.models.core.anomalies import scheme_for
 from scalable_fa.models.core.checks import check_choice, generator_of
 from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
@@ -257,6 +258,8 @@ def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:
             parts = read_summaries(data.table, passes, model._treatment(layout), layout, folds)
             total = reduce(Moments.merge, (part.moments for part in parts))
             total.check()
+        doubts.check_not_a_matrix(data.table, total)
+        doubts.check_values(total, model._treatment(layout).weights > 0, layout)
     except MemoryError:
         return None
     gaps = model.missing != "drop_features" and total.holes[total.count > 0].any()

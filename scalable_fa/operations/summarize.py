@@ -11,6 +11,7 @@ import numpy as np
 from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
+from scalable_fa.models.core import doubts
 from scalable_fa.models.core.checks import POLICIES, WEIGHTINGS, check_choice
 from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
 from scalable_fa.solvers.em.saturated import UNSETTLED, as_complete, saturated
@@ -55,7 +56,9 @@ def summarize(
         (summary,) = read_summaries(data.table, passes, treatment, layout)
         moments = summary.moments
         moments.check()
-        notes = moments.notes(np.ones(layout.width, bool), passes.epsilon)
+        doubts.check_not_a_matrix(data.table, moments)
+        doubts.check_values(moments, np.ones(layout.width, bool), layout)
+        notes = moments.notes()
         holes = moments.holes[moments.count > 0]
         if missing == "marginalize" and holes.any():
             missing_share = float(holes.mean() / moments.size)

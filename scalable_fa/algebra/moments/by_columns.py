@@ -49,6 +49,7 @@ class Snapshots(Storable):
     observed : (N), the observed entries of each row
     inner : (N, N), the inner products of the centred rows, times the gains and the roots of the weights. It is None if
         there are gaps to marginalise.
+    fills, extremes : as in `Moments`
     """
 
     features: ByFeature
@@ -56,6 +57,7 @@ class Snapshots(Storable):
     inner: Array | None
     out_of_range: int = 0
     fills: Fills | None = None
+    extremes: ByFeature = ByFeature()
 
     def merge(self, other: Snapshots) -> Snapshots:
         return Snapshots(
@@ -64,6 +66,7 @@ class Snapshots(Storable):
             None if self.inner is None or other.inner is None else self.inner + other.inner,
             self.out_of_range + other.out_of_range,
             self.fills.merge(other.fills) if self.fills and other.fills else self.fills or other.fills,
+            self.extremes.merge(other.extremes),
         )
 
     def table(self, width: int) -> Array:
@@ -80,7 +83,9 @@ class Snapshots(Storable):
         weight = size if weights is None else float(weights.sum())
         count = np.where(rows == size, weight, count)
         moments = Moments(size, weight, rows > 0, size - rows, count, mean, squares, None, False, self.out_of_range)
-        return replace(moments, fills=self.fills, square_weight=square_weight(weights, size))
+        extremes = np.full((2, width), np.nan)
+        self.extremes.write_into(extremes)
+        return replace(moments, fills=self.fills, extremes=extremes, square_weight=square_weight(weights, size))
 
 
 def side_by_side(first: Any, second: Any) -> Any:
@@ -184,11 +189,10 @@ class ColumnSurvey:
             if (gain != 1).any():
                 centred *= gain.astype(centred.dtype)
             inner = centred @ centred.T if products and not (scattered and self.missing == "marginalize") else None
-        fills = find_fills(panel, mean, squares)
+        fills, extremes = find_fills(panel)
+        fills = fills and replace(fills, columns=numbers[fills.columns])
         features = ByFeature((numbers,), (np.stack([rows, count, mean, squares, gain]),))
-        return Snapshots(
-            features, observed, inner, out_of_range, fills and replace(fills, columns=numbers[fills.columns])
-        )
+        return Snapshots(features, observed, inner, out_of_range, fills, ByFeature((numbers,), (extremes,)))
 
 
 def survey_anomalies(survey: ColumnSurvey, design: Design, block: AnyPanel) -> Several:

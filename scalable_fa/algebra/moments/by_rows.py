@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from scalable_fa.algebra.moments.fills import find_compact_fills, find_fills
+from scalable_fa.algebra.moments.fills import find_fills
 from scalable_fa.algebra.moments.moments import Moments, square_weight
 from scalable_fa.algebra.moments.scatter import (
     CHOLESKY_FLOOR,
@@ -96,9 +96,9 @@ class Survey:
             scatter = Gram(gram)
         holes = np.where(seen, 0.0, size)
         count = np.where(seen, float(weight), 0.0)
-        fills = find_compact_fills(rows, seen, mean, squares)
+        fills, extremes = find_fills(rows)
         moments = Moments(size, weight, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows")
-        return replace(moments, fills=fills, square_weight=square_weight(rows.weights, size))
+        return replace(moments, fills=fills, extremes=extremes, square_weight=square_weight(rows.weights, size))
 
     def _plain(self, panel: Panel) -> Moments | None:
         """The quick way for complete, unweighted rows. None if it does not apply."""
@@ -120,9 +120,9 @@ class Survey:
         holes = np.zeros(width)
         count = np.full(width, float(size))
         squares = gram.diagonal().copy()
-        fills = find_fills(panel, mean, squares)
+        fills, extremes = find_fills(panel)
         moments = Moments(size, size, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows")
-        return replace(moments, fills=fills, square_weight=float(size))
+        return replace(moments, fills=fills, extremes=extremes, square_weight=float(size))
 
     def _general(self, panel: Panel) -> Moments:
         whole = self.missing == "drop_rows"
@@ -154,9 +154,9 @@ class Survey:
             if self.missing == "mean" and gaps is not None and isinstance(scatter, Gram):
                 mask = ~gaps * np.sqrt(1.0 if panel.weights is None else panel.weights[:, None])
                 scatter = FilledGram(scatter.matrix, centred.T @ mask, mask.T @ mask)
-        fills = find_fills(panel, mean, squares)
+        fills, extremes = find_fills(panel)
         moments = Moments(size, weight, seen, holes, count, mean, squares, scatter, whole, out_of_range, fills, dropped)
-        return replace(moments, square_weight=square_weight(panel.weights, size))
+        return replace(moments, extremes=extremes, square_weight=square_weight(panel.weights, size))
 
     def _scatter(self, centred: Array, mean: Array) -> Gram | Root | Sketch | None:
         if self.probe is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scalable_fa.algebra.moments.fills import Fills
+from scalable_fa.algebra.moments.fills import Fills, merge_extremes
 from scalable_fa.algebra.moments.scatter import FilledGram, Gram, Root, Scatter, Sketch
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.rows.panel import KEEP_OUT_OF_RANGE
@@ -25,8 +25,9 @@ class Moments(Storable):
     `count`, `mean` and `squares` cover each feature's observed entries. `scatter` is exact among the features
     that have no `holes`. With `whole`, only rows that have every feature `seen` are included.
     `out_of_range` counts the gaps that stand for values outside a valid range, in rows that were left out too.
-    `fills` holds the values that may be undeclared fills, if there are any. `dropped` counts the rows that
-    `whole` has left out. `square_weight` is the sum of the squares of the rows' weights, or NaN if that is not known.
+    `fills` holds the values that may be undeclared codes for gaps, if there are any, and `extremes` (2, D) the least
+    and greatest of each feature's other values, if they are known. `dropped` counts the rows that `whole` has left
+    out. `square_weight` is the sum of the squares of the rows' weights, or NaN if that is not known.
     """
 
     size: int
@@ -42,6 +43,7 @@ class Moments(Storable):
     fills: Fills | None = None
     dropped: int = 0
     square_weight: float = np.nan
+    extremes: Array | None = None
 
     @classmethod
     def empty(cls, seen: Array, whole: bool) -> Moments:
@@ -110,33 +112,12 @@ class Moments(Storable):
 
     def _explained(self, complaint: str) -> str:
         """A complaint about gaps, with their cause if it lies in a valid range."""
-        return " ".join([complaint, *(note.text for note in self._range_notes())])
+        return " ".join([complaint, *(note.text for note in self.notes())])
 
-    def notes(self, used: Array, epsilon: float) -> list[Note]:
-        """What is amiss with the values. `used` masks the features that matter, and `epsilon` is their precision."""
-        return [*self._range_notes(), *self._fill_notes(used, epsilon)]
-
-    def _range_notes(self) -> list[Note]:
+    def notes(self) -> list[Note]:
+        """A note if values were outside a valid range."""
         text = f"{self.out_of_range} value(s) were outside the valid range of their variable, and were taken as gaps."
         return [Note(f"{text} {KEEP_OUT_OF_RANGE}")] if self.out_of_range else []
-
-    def _fill_notes(self, used: Array, epsilon: float) -> list[Note]:
-        fills = self.fills
-        if fills is None:
-            return []
-        plain = fills.plain(self.size - self.holes, self.count, self.mean, self.squares) & used[fills.columns]
-        notes = []
-        for value in np.unique(fills.values[plain]):
-            columns = np.sort(fills.columns[plain & (fills.values == value)])
-            float32 = epsilon >= np.finfo(np.float32).eps and abs(value) > 2**32
-            shown = str(np.float32(value) if float32 else value).removesuffix(".0")
-            text = (
-                f"The value {shown} looks like a fill value, but nothing declares it, so it counts as data in "
-                f"{len(columns)} feature(s): {{features}}. If it marks gaps, use "
-                f"open_data(..., missing_value={shown}) (--missing-value), or replace it with NaN."
-            )
-            notes.append(Note.about(columns, text))
-        return notes
 
     def merge(self, other: Moments) -> Moments:
         """The moments of both sets of rows."""
@@ -153,6 +134,8 @@ class Moments(Storable):
         share = other.count / np.where(count > 0, count, 1)
         step = other.mean - self.mean
         bridge = step * np.sqrt(self.count * share)
+        extremes = merge_extremes(self.extremes, other.extremes)
+        fills = self.fills.merge(other.fills) if self.fills and other.fills else self.fills or other.fills
         return Moments(
             self.size + other.size,
             self.weight + other.weight,
@@ -164,9 +147,10 @@ class Moments(Storable):
             self._merge_scatter(other, bridge, share * step),
             self.whole,
             out_of_range,
-            self.fills.merge(other.fills) if self.fills and other.fills else self.fills or other.fills,
+            fills and fills.beyond(extremes),
             dropped,
             self.square_weight + other.square_weight,
+            extremes,
         )
 
     @property
@@ -213,7 +197,9 @@ class Moments(Storable):
     def reorder(self, order: Array) -> Moments:
         scatter = self.exact_scatter.select(order, np.ones(len(order))) if self.is_exact else None
         vectors = {name: getattr(self, name)[order] for name in ("seen", "holes", "count", "mean", "squares")}
-        return replace(self, scatter=scatter, fills=self.fills and self.fills.reorder(order), **vectors)
+        extremes = None if self.extremes is None else self.extremes[:, order]
+        fills = self.fills and self.fills.reorder(order)
+        return replace(self, scatter=scatter, fills=fills, extremes=extremes, **vectors)
 
 
 @dataclass(frozen=True)

@@ -244,6 +244,8 @@ class Regressed(Storable):
         last = {name: getattr(moments, name) for name in ("seen", "holes", "count")}
         vectors: dict[str, Any] = {name: np.pad(vector, (0, more), "edge") for name, vector in last.items()}
         vectors |= {name: np.pad(getattr(moments, name), (0, more)) for name in ("mean", "squares")}
+        if moments.extremes is not None:
+            vectors["extremes"] = np.pad(moments.extremes, ((0, 0), (0, more)))
         scatter = moments.scatter
         if isinstance(scatter, Gram):
             scatter = Gram(np.pad(scatter.matrix, (0, more)))

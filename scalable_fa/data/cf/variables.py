@@ -10,6 +10,7 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.cf.conventions import is_named, is_position, is_time, named_in, time_dimensions
+from scalable_fa.engine.system.doubts import doubt
 
 BY_FILE = "differs_by_file"  # in the encoding of a coordinate that was a scalar in each of several files
 DRIFT = "drift"  # in the encoding of a latitude or longitude that was taken as fixed: the most that it moved
@@ -121,7 +122,10 @@ def doubts_about_variables(
     misshapen: Sequence[Hashable],
     dates: Sequence[Hashable],
 ) -> list[str]:
-    """Warnings about variables that are not `fitted`, and about features that are not the same in all samples."""
+    """Warnings about variables that are not `fitted`, and about features that are not the same in all samples.
+
+    Files of different levels or places raise a doubt.
+    """
     doubts = []
     variables = dataset.variables
     if lost := [name for name in misshapen if variables[name].ndim or is_named(variables[name])]:
@@ -148,9 +152,13 @@ def doubts_about_variables(
             f"The coordinates {listing(drifting)} change with time by up to {max(drifts.values()):.2g} degrees. That "
             "is under a tenth of a cell, so those of the first time are used throughout."
         )
-    if mixed := [name for name in used.coords if variables[name].encoding.get(BY_FILE)]:
-        doubts.append(
-            f"The files differ in the scalar coordinates {listing(mixed)}, and are fitted as one series. If they "
-            "hold different things, open them separately; if not, drop those coordinates."
-        )
+    mixed = [name for name in used.coords if variables[name].encoding.get(BY_FILE)]
+    text = (
+        f"The files differ in the scalar coordinates {listing(mixed)}, and are read as one series. If they hold "
+        "different things, open them separately; if not, drop those coordinates."
+    )
+    if any(is_scalar_label(name, variables[name]) for name in mixed):
+        doubt("levels", text)
+    elif mixed:
+        doubts.append(text)
     return doubts

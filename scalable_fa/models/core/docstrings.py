@@ -27,6 +27,7 @@ detrend : bool or int, default False
     squares, for each feature, over its observed entries.
 standardize : bool or str, default False
     True divides each feature by its deviation. "variable", or a coordinate's name, uses one scale for each group.
+    Variables in different units need it to be given, even if as False.
 dim : str or list of str, optional
     The sample dimensions of labelled data. By default time, or else the first of two.
 feature_weights : array, Series, DataArray, Dataset, "coslat" or "area", optional

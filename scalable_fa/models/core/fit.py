@@ -54,7 +54,8 @@ class Input:
 
     @classmethod
     def of(cls, table: Table, sample_weight: Any) -> Input:
-        """Count a table's rows and attach their weights."""
+        """Count a table's rows and attach their weights. A first pass has its own checks of the values."""
+        table = replace(table, matrix=replace(table.matrix, check=None))
         return cls(with_sample_weight(table.with_sizes(), sample_weight), 0 if table.sized else 1)
 
     @classmethod
@@ -181,18 +182,6 @@ def as_warnings(notes: Iterable[Note], layout: Layout) -> list[Warning]:
     return [category(text) for text, category in categories.items()]
 
 
-def mixed_units(layout: Layout, problem: Problem, treatment: Treatment, weights_given: bool) -> list[Note]:
-    """A note if variables in different units compete in a fit, and the user has done nothing to balance them."""
-    units = layout.units()
-    if len(units) < 2 or treatment.groups is not None or weights_given or not problem.depends_on_scale:
-        return []
-    text = (
-        f"The variables have different units ({', '.join(sorted(units))}), and the largest numbers will dominate "
-        'this fit. Pass standardize="variable" or standardize=True.'
-    )
-    return [Note(text)]
-
-
 def dominant_variable(layout: Layout, problem: Problem, solution: Solution[Any], weights_given: bool) -> list[Note]:
     """A note if one of three or more variables, or named columns, holds nearly all the variance by its scale alone."""
     if solution.first.treatment.groups is not None or weights_given or not problem.depends_on_scale:
@@ -219,7 +208,7 @@ def dominant_variable(layout: Layout, problem: Problem, solution: Solution[Any],
         return []
     text = (
         f"The variable {names[largest]!r} holds {share:.1%} of the variance, so the leading components describe "
-        "little else. If it is a date, a count or a code, leave it out; otherwise pass standardize=True."
+        "little else. To give each the same say, pass standardize=True."
     )
     return [Note(text)]
 

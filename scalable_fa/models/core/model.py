@@ -27,7 +27,8 @@ from scalable_fa.data.table import Table, match_table
 from scalable_fa.data.time.times import Period, find_times, time_lag
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget.schedule import Needs
-from scalable_fa.models.core import anomalies, checks, fit, rowwise
+from scalable_fa.engine.system.doubts import trusting
+from scalable_fa.models.core import anomalies, checks, doubts, fit, rowwise
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.core.fit import Fitted, Input, Outcome, Posed, Saving
 from scalable_fa.models.core.memo import remembered
@@ -42,7 +43,7 @@ from scalable_fa.solvers.spectrum.rank import serial_notes
 RowFunction = Callable[[Panel], Array]
 
 
-class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
+class Model(ClassNamePrefixFeaturesOutMixin, doubts.UnstatedScale, Estimator):
     """An estimator of one field. A subclass poses its `_problem`, and turns the solution into `_attributes`."""
 
     layout_: Layout
@@ -93,6 +94,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         if start_from is not None:
             self._check_start(start_from)
         data = Input.open(X, self.dim, sample_weight)
+        doubts.check_units(self, data.table.layout, problem)
         design = anomalies.design_for(self, data.table)
         routes = fit.routes_for(problem, data.shape, self.missing, design)
         times = find_times(data.table)
@@ -109,6 +111,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             store_notes = data.notes()
             problem = self._with_start(posed.problem, data.table, posed.start_from)
             first = FirstPass.of_rows(passes, treatment, problem.extra_kernel(passes, treatment.lag))
+            doubts.check_not_a_matrix(data.table, first.raw)
+            doubts.check_values(first.raw, treatment.weights > 0, layout)
             fitted, notes = self._results(problem, problem.solve(first, passes), layout, posed.period)
         return Outcome(fitted, [*store_notes, *notes], layout, passes.count)
 
@@ -160,11 +164,9 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         fitted = common | own
         fitted |= self._holding(fitted)._derived()
         weights_given = not isinstance(self.feature_weights, str | None)
-        units = fit.mixed_units(layout, problem, solution.first.treatment, weights_given)
         dominant = fit.dominant_variable(layout, problem, solution, weights_given)
         common_notes = fit.common_notes(solution, type(self).__name__)
         return fitted, [
-            *units,
             *dominant,
             *common_notes,
             *own_notes,
@@ -215,19 +217,23 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
     def _match_input(self, X: Any) -> Table:
         """Open new data with its columns in the model's order, and as anomalies if the model is of those."""
         self._require_fit()
-        table = match_table(X, self.layout_, type(self).__name__, self.dim)
-        for text in (*table.doubts, *doubts_about(table), *self._doubts_about_new_data()):
-            warnings.warn(text, stacklevel=3)
+        with self._trusting():
+            table = match_table(X, self.layout_, type(self).__name__, self.dim)
+            for text in (*table.doubts, *doubts_about(table)):
+                warnings.warn(text, stacklevel=3)
+            doubts.check_scale_of_rows(self, table)
+            table = replace(table, matrix=replace(table.matrix, check=doubts.fill_check(self, table)))
         return anomalies.as_anomalies(self, table)
 
-    def _doubts_about_new_data(self) -> list[str]:
-        """What the model assumes of any data that it is given."""
-        return []
+    def _assumes(self) -> str:
+        """The key of `ASSUMPTIONS` for what the model takes for granted of any rows, or "" for nothing."""
+        return ""
 
     def _match_weighted(self, X: Any, sample_weight: Any) -> tuple[Table, Any]:
         """`_match_input`, and the weights, which may be one of the columns."""
         self._require_fit()
-        X, weights = split_off_weights(X, sample_weight, self.layout_)
+        with self._trusting():
+            X, weights = split_off_weights(X, sample_weight, self.layout_)
         return self._match_input(X), weights
 
     def fit_transform(
@@ -252,7 +258,9 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             Labelled if `X` is, and lazy if it is.
         """
         X, sample_weight = split_off_weights(X, sample_weight)
-        return self.fit(X, sample_weight=sample_weight, checkpoint=checkpoint).transform(X)
+        self.fit(X, sample_weight=sample_weight, checkpoint=checkpoint)
+        with trusting(doubts.OF_VALUES):  # the fit has seen these rows
+            return self.transform(X)
 
     def transform(self, X: Any, method: str | None = None) -> Any:
         """Give each row's scores on the components.

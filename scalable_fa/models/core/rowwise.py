@@ -34,6 +34,7 @@ def map_rows(
     """A result for each row: a Dask array if the table is lazy, and otherwise computed here and now."""
     matrix = table.matrix
     if not table.sized:
+        function = function if matrix.check is None else partial(_checked, matrix.check, function)
         mapper = RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs)
         rows = matrix.parts[0].source
         rows = (rows if matrix.order is None else rows[:, matrix.order]).rechunk({1: -1})
@@ -51,6 +52,11 @@ def map_rows(
     needs = replace(needs, output=3 * int(np.prod(tail)) * matrix.dtype.itemsize)
     blocks = Blocks(matrix, schedule(matrix, [needs], resources), resources)
     return (blocks.map if table.lazy else blocks.collect)(function, tail, needs, dtype)
+
+
+def _checked(check: Callable[[Panel], None], function: Callable[[Panel], Array], panel: Panel) -> Array:
+    check(panel)
+    return function(panel)
 
 
 def restoring(

@@ -20,12 +20,13 @@ from scalable_fa.algebra.statistics.dimension import Likelihood
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.match import match
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.summary import Summary, doubts_about_assumption
+from scalable_fa.data.summary import Summary, check_same_scale
 from scalable_fa.data.table import Table
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.budget.sizes import MOST_LENGTH, chunk_counts
 from scalable_fa.models.core.anomalies import as_anomalies
 from scalable_fa.models.core.checks import check_count, generator_of
+from scalable_fa.models.core.doubts import check_values
 from scalable_fa.models.core.fit import naming_features
 from scalable_fa.models.core.model import Model, RowFunction
 from scalable_fa.models.core.rowwise import map_rows, reduce_rows, restoring
@@ -44,10 +45,6 @@ class Density(Model):
     @abstractmethod
     def n_parameters_(self) -> int:
         """The number of free parameters."""
-
-    def _assumes(self) -> str:
-        """What the fit assumed of its data, if it was given a matrix in place of rows: see `Summary.assumes`."""
-        return ""
 
     def _inference(self) -> Inference:
         return Inference(self._scaling(), self._factors(), self.mean_)
@@ -154,8 +151,9 @@ class Density(Model):
             )
         with naming_features(self.layout_):
             moments.refuse_gaps("Scoring a Summary", scaling.columns)
-        for text in doubts_about_assumption(self._assumes(), summary):
-            warnings.warn(text, stacklevel=4)
+        with self._trusting():
+            check_same_scale(self._assumes(), summary)
+            check_values(moments, self.modelled_features(), self.layout_)
         offset = (moments.mean[scaling.columns] - scaling.mean) * scaling.gain
         covariance = moments.exact_scatter.select(scaling.columns, scaling.gain).gram / moments.weight
         mean = factors.expected_log_likelihood(offset, covariance)

@@ -22,7 +22,7 @@ from scalable_fa.data.pairs import side_by_side
 from scalable_fa.data.table import open_table
 from scalable_fa.data.time.seasons import period_of
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.models.core import checks, fit
+from scalable_fa.models.core import checks, doubts, fit
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.core.fit import Fitted, Input, Outcome, Posed, Saving
 from scalable_fa.models.paired import fit as paired_fitting
@@ -59,7 +59,7 @@ class PosedPair(Posed):
 
 # scikit-learn would turn only the first of two results into a DataFrame, so `_on_each` has the fields do that.
 @dataclass(eq=False, repr=False)
-class Paired(Estimator, auto_wrap_output_keys=None):
+class Paired(doubts.UnstatedScale, Estimator, auto_wrap_output_keys=None):
     """An estimator of two fields. Its state is `fields_`, from which the other attributes are taken."""
 
     n_components: int | None = None
@@ -109,9 +109,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         layout = posed.data.table.layout
         attributes = paired_fitting.field_attributes(solution, layout, posed.layouts, posed.period)
         fields = []
-        for field, fitted, own in zip(posed.fields, attributes, posed.layouts, strict=True):
-            weights_given = not isinstance(field.feature_weights, str | None)
-            notes += fit.mixed_units(own, posed.problem, field._treatment(own), weights_given)
+        for field, fitted in zip(posed.fields, attributes, strict=True):
             fields.append(field._holding(fitted | field._holding(fitted)._derived()))
         return Outcome(_attributes_of(fields), notes, layout, passes)
 
@@ -125,6 +123,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         if self.missing != "drop_features":
             with data.passes(posed.routes, self.random_state, nullcontext(progress)) as passes:
                 first = FirstPass.of_rows(passes, posed.treatment)
+                paired_fitting.check_values(first, posed.layouts)
                 if not paired_fitting.may_have_lone_rows(first, split):
                     return posed.problem.solve(first, passes), paired_fitting.gap_notes(first, 0), passes.count
             data = Input(data.table, passes.count)
@@ -133,6 +132,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         data, lone = paired_fitting.without_lone_rows(data, posed.treatment, split, nullcontext(progress))
         with data.passes(posed.routes, self.random_state, nullcontext(progress)) as passes:
             first = FirstPass.of_rows(passes, posed.treatment)
+            paired_fitting.check_values(first, posed.layouts)
             return posed.problem.solve(first, passes), paired_fitting.gap_notes(first, lone), passes.count
 
     def _pose(self, X: Any, Y: Any, sample_weight: Any = None) -> PosedPair:
@@ -153,6 +153,8 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         widths = (first.layout.width, second.layout.width)
         stopping = Stopping(self.tol, self.max_iter)
         problem = CrossProblem(self.n_components, stopping, self.solver, widths, len(first.matrix.parts), n_pcs)
+        for field, layout in zip(fields, layouts, strict=True):
+            doubts.check_units(field, layout, problem)
         routes = fit.routes_for(problem, data.shape, self.missing, treatment.design)
         return PosedPair(data, problem, routes, treatment, period_of(data.table), None, fields, layouts)
 

@@ -23,7 +23,7 @@ from scalable_fa.data.time.times import Period
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.engine.transpose import row_weights
-from scalable_fa.models.core import anomalies, fit
+from scalable_fa.models.core import anomalies, doubts, fit
 from scalable_fa.models.core.fit import Fitted, Input
 from scalable_fa.models.results.quantities import arrays
 from scalable_fa.solvers.first_pass.findings import FirstPass
@@ -78,6 +78,14 @@ def shared_design(model: Any, *tables: Table) -> Design | None:
             "Use xarray's convert_calendar, or give Y the time coordinate of X."
         )
     return ours
+
+
+def check_values(first: FirstPass, layouts: tuple[Layout, Layout]) -> None:
+    """Stop if the first pass shows ids, dates or a code for gaps in either field."""
+    moments = replace(first.raw, scatter=None)
+    columns = np.split(np.arange(len(moments.mean)), [layouts[0].width])
+    for own, layout in zip(columns, layouts, strict=True):
+        doubts.check_values(moments.reorder(own), first.treatment.weights[own] > 0, layout)
 
 
 def may_have_lone_rows(first: FirstPass, split: int) -> bool:

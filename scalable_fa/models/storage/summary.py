@@ -13,6 +13,7 @@ from scalable_fa.algebra.moments.fills import Fills
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.moments.regression import Regressed, Regression
 from scalable_fa.algebra.moments.scatter import Gram, Root, Truncated
+from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import Summary, assumption_of
 from scalable_fa.data.time.seasons import Scheme
@@ -65,6 +66,8 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
     )
     if isinstance(moments.scatter, Truncated):
         variables["lost"] = ("feature", moments.scatter.lost)
+    if moments.extremes is not None:
+        variables["bounds"] = (("end", "feature"), _rounded_outwards(moments.extremes))
     if moments.fills is not None:
         variables |= {f"fill_{name}": ("fill", vector) for name, vector in vars(moments.fills).items()}
     attrs = {
@@ -89,6 +92,13 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
     return xr.Dataset(variables, attrs=attrs)
 
 
+def _rounded_outwards(extremes: Array) -> Array:
+    """Bounds on each feature, to the leading digit of its range. The extremes themselves are entries of some rows."""
+    low, high = extremes
+    place = 10 ** np.floor(np.log10(np.where(high > low, high - low, 1)))
+    return np.stack([np.floor(low / place), np.ceil(high / place)]) * place
+
+
 def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
     """The summary that `summary_to_dataset` stored, in this or an earlier release."""
     scatter = Gram(dataset["scatter"].values) if "scatter" in dataset else Root(dataset["root"].values)
@@ -105,6 +115,7 @@ def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
         fills=Fills(**fills) if fills else None,
         dropped=attrs.get("dropped", 0),
         square_weight=attrs.get("square_weight", np.nan),
+        extremes=dataset["bounds"].values if "bounds" in dataset else None,
         **vectors,
     )
     # Where the assumption was not stored, a mean of exactly zero tells a published matrix from the moments of rows.

@@ -123,6 +123,11 @@ class FirstPass:
         return self.unfilled or self.moments
 
     @property
+    def raw(self) -> Moments:
+        """The same, before any baseline was taken from them."""
+        return self.removal.raw if self.removal else self.observed
+
+    @property
     def baseline(self) -> Baseline | None:
         """What was taken from the rows, if anything."""
         return None if self.removal is None else self.removal.baseline
@@ -139,7 +144,7 @@ class FirstPass:
     def notes(self) -> list[Note]:
         """What the user should know about the data, whatever the model."""
         removal = self.removal
-        notes = (removal.raw if removal else self.observed).notes(self.treatment.weights > 0, self.epsilon)
+        notes = self.raw.notes()
         notes += removal.notes(self.features.present) if removal else []
         return [*notes, *self._weight_notes(), *self._lone_notes(), *self._dropping_notes()]
 

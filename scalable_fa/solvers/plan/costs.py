@@ -15,7 +15,7 @@ FLOAT = 8
 
 def moments_bytes(width: int) -> int:
     """The vectors of one `Moments`."""
-    return 6 * width * FLOAT
+    return 8 * width * FLOAT
 
 
 def krylov_width(count: int, features: int) -> int:

@@ -1,11 +1,12 @@
-"""The first pass warns of values outside a valid range, and of fills that nothing declares."""
+"""The first pass warns of values outside a valid range, and stops at fills that nothing declares."""
 
-import re
-
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
+import xarray as xr
 
 import scalable_fa as sfa
 from scalable_fa.algebra.rows.panel import is_out_of_range, out_of_range_gap
@@ -32,10 +33,6 @@ def with_marks(dtype):
     return x
 
 
-def fill_warnings(x, **options):
-    return [text for text in sfa.PCA(1, **options).fit(x).warnings_ if "fill value" in text]
-
-
 @pytest.mark.parametrize("missing", ["drop_rows", "drop_features"])
 @pytest.mark.parametrize("way", WAYS)
 def test_values_out_of_range_are_counted(way, missing):
@@ -57,52 +54,109 @@ def test_a_refusal_of_gaps_names_the_valid_range(missing):
         sfa.PCA(1, missing=missing).partial_fit(with_marks("f4"))
 
 
+def stop(call, *arguments):
+    with pytest.raises(sfa.DoubtError) as raised:
+        call(*arguments)
+    assert raised.value.name == "fill_values"
+    return str(raised.value)
+
+
+def dated(x):
+    return xr.DataArray(x, {"time": pd.date_range("2000", periods=len(x))}, ("time", "x"))
+
+
+def answers(rows=600, width=8):
+    rng = np.random.default_rng(0)
+    return np.clip(np.round(3 + rng.normal(size=(rows, 1)) + 0.6 * rng.normal(size=(rows, width))), 1, 5)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("fill", [9.96921e36, 1e20, -1e30, -9999, -999, 32767, -32768])
+@pytest.mark.parametrize("fill", [9.96921e36, 1e20, -1e30, -9999, -999.9, 32767, -32768])
 @pytest.mark.parametrize("rows", [slice(7, 8), slice(None, None, 3), slice(None)], ids=["one", "some", "all"])
 def test_undeclared_fills_are_named(rows, fill, dtype):
     x = measurements(dtype=dtype)
     x[rows, 2] = fill
-    (text,) = fill_warnings(pd.DataFrame(x, columns=list("abcdef")))
+    text = stop(sfa.PCA(1).fit, pd.DataFrame(x, columns=list("abcdef")))
     assert "1 feature(s): 'c'." in text
     assert f"missing_value={fill:g})" in text
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_every_way_in_warns_of_fills(way):
+@pytest.mark.parametrize("chunk", [3, 600])
+@pytest.mark.parametrize("codes", [[99], [-9], [9], [8, 9], [77, 88, 99], [-9, 999], [-99.9], [-127], [255], [-200]])
+def test_codes_of_surveys_and_instruments(codes, chunk):
+    x = answers(150)
+    x[:120:10, 2] = np.resize(codes, 12)
+    assert str(codes[-1]) in stop(sfa.FactorAnalysis(1).fit, da.from_array(x, chunks=(chunk, 8)))
+
+
+MORE_WAYS = {
+    "gram": lambda x, missing: sfa.PCA(2, solver="gram", missing=missing).fit(x),
+    "tsqr": lambda x, missing: sfa.PCA(2, solver="tsqr", missing=missing).fit(x),
+    "gaps": lambda x, missing: sfa.FactorAnalysis(2).fit(x),
+    "mean": lambda x, missing: sfa.PCA(2, missing="mean").fit(x),
+    "trend": lambda x, missing: sfa.PCA(2, detrend=True, missing=missing).fit(dated(x)),
+    "weights": lambda x, missing: sfa.PCA(2, missing=missing).fit(x, sample_weight=np.linspace(1, 3, len(x))),
+    "mixture": lambda x, missing: sfa.MixtureOfFactorAnalyzers(n_components=1, n_clusters=2).fit(x),
+    "ica": lambda x, missing: sfa.ICA(2, missing=missing).fit(x),
+    "two fields": lambda x, missing: sfa.MCA(1).fit(x[:, 3:], x[:, :3]),
+}
+
+
+@pytest.mark.parametrize("rows", [slice(100), slice(7, 8)], ids=["run", "one"])
+@pytest.mark.parametrize("way", WAYS | MORE_WAYS)
+def test_every_way_in_stops_at_fills(way, rows):
     x = measurements()
-    x[:100, 2] = -9999
+    x[rows, 2] = -99.9
     x[150, 0] = np.nan
-    with pytest.warns(UserWarning, match="-9999 looks like a fill"):
-        WAYS[way](da.from_array(x, chunks=(50, 6)), "drop_rows")
+    assert "-99.9 looks like a fill" in stop((WAYS | MORE_WAYS)[way], da.from_array(x, chunks=(50, 6)), "drop_rows")
 
 
-@pytest.mark.parametrize("rows", [slice(7, 8), slice(1, None, 2), slice(None)], ids=["one", "some", "all"])
+@pytest.mark.parametrize("rows", [slice(7, 8), slice(1, None, 2), slice(-1, None)], ids=["one", "some", "last"])
 def test_fills_in_long_data(rows):
-    x = measurements(40_000)
-    x[rows, 2] = -9999
-    assert len(fill_warnings(x)) == 1
-    assert not fill_warnings(x, feature_weights=[1, 1, 0, 1, 1, 1])
+    x = answers(100_003)
+    x[rows, 2] = 99
+    stop(sfa.PCA(1).fit, x)
+    assert np.isnan(sfa.PCA(1, feature_weights=[1, 1, 0, 1, 1, 1, 1, 1]).fit(x).mean_[2])
 
 
-def test_what_was_found_survives_saving_and_reordering(tmp_path):
-    frame = pd.DataFrame(with_marks("f8"), columns=list("abcdef"))
+def test_what_was_trusted_is_remembered_and_not_warned_of(tmp_path):
+    frame = pd.DataFrame(measurements(), columns=list("abcdef"))
     frame.loc[50, "c"] = -9999
-    sfa.PCA(2, missing="drop_rows").fit(frame).save(tmp_path / "model")
-    model = sfa.load(tmp_path / "model").partial_fit(sfa.summarize(frame.iloc[:, ::-1], missing="drop_rows"))
-    assert re.search(r"814 value.*1 feature\(s\): 'c'", " ".join(model.warnings_))
+    with dask.config.set({"scalable_fa.trust": ["fill_values"]}):
+        summary = sfa.summarize(frame.iloc[:, ::-1])
+        sfa.PCA(2).fit(frame).save(tmp_path / "model")
+    model = sfa.load(tmp_path / "model").partial_fit(summary)
+    assert not model.warnings_
+    assert model.mean_ == pytest.approx(frame.mean().to_numpy())
+    assert np.isfinite(model.transform(frame)).all()
+    clean = sfa.PCA(2).fit(frame[100:])
+    assert "1 feature(s): 'c'" in stop(clean.partial_fit, summary)
+    assert clean.n_samples_ == 300
 
 
-@pytest.mark.parametrize("shape", [(20_000, 10), (500, 300), (12, 20_000)])
-def test_no_false_alarms(shape):
-    rng = np.random.default_rng(0)
-    for x in (
-        (500 * rng.normal(size=shape)).round(),
-        (1e4 * rng.normal(size=shape)).round().clip(-32768, 32767),
-        rng.normal(-999, 3, shape).round(),
-        rng.lognormal(3, 2, shape).round(),
-        rng.poisson(9999, shape),
-        100 * rng.standard_cauchy(shape),
-        1e20 * rng.lognormal(0, 5, shape),
-    ):
-        assert not fill_warnings(x)
+@pytest.mark.parametrize("use", ["transform", "score", "impute", "monitor", "reconstruct", "contributions"])
+@pytest.mark.parametrize("code", [99, -9, -9999, 1e20])
+def test_new_rows_with_a_code_stop(code, use):
+    x = answers()
+    model = sfa.FactorAnalysis(1).fit(x)
+    x[7, 3] = code
+    for rows in (x, x[7:8], da.from_array(x, chunks=(200, 8)), scipy.sparse.csr_array(x)):
+        assert "'x3'" in stop(lambda rows: dask.compute(getattr(model, use)(rows)), rows)
+
+
+def test_rows_of_unknown_number_and_of_a_model_of_anomalies_are_checked():
+    x = measurements()
+    model = sfa.PCA(1, detrend=True).fit(dated(x))
+    plain = sfa.PCA(1).fit(x)
+    x[7, 3] = -999
+    lazy = da.from_array(x, chunks=(200, 6))
+    stop(model.transform, dated(x))
+    stop(plain.transform(lazy[lazy[:, 0] > 0]).compute)
+
+
+@pytest.mark.parametrize("wild", [1000, 1e6, -123.456, 0])
+def test_monitor_is_shown_wild_values(wild):
+    x = measurements()
+    model = sfa.PPCA(2).fit(x)
+    x[5:15, 3] = wild
+    assert (model.monitor(x).p_value[5:15] < 1e-6).all()
