@@ -41,8 +41,8 @@ FALSE_ALARMS = 1e-3  # the chance, in an input with no code, that is allowed for
 UNMISTAKABLE_ODDS = 1e3  # how much likelier such a value is to be a code than another customary one
 
 MOST_CODES = 4  # at each end of a feature, in one panel
-SAMPLED_ROWS = 32
-RUN_ENTRIES = 2**16  # whose least and greatest are both found while they are in the cache
+SAMPLED_ROWS = 256
+LONG_TAIL = 4  # the range of such a sample, over that of its middle four fifths
 FOLDED_WIDTH = 2048  # short rows are laid end to end to this length, along which NumPy compares many at once
 
 
@@ -237,15 +237,11 @@ def _extremes(values: Array) -> Array:
     if not values.size:
         return np.full((2, width), np.nan)
     fold = FOLDED_WIDTH // width
-    if fold < 2 or size < 8 * fold or not values.flags.c_contiguous:
-        return np.array([np.fmin.reduce(values), np.fmax.reduce(values)], float)
-    folded = values[: size - size % fold].reshape(-1, fold * width)
-    step = RUN_ENTRIES // FOLDED_WIDTH
-    runs = (folded[start : start + step] for start in range(0, len(folded), step))
-    ends = np.array([(np.fmin.reduce(run), np.fmax.reduce(run)) for run in runs])
-    low = np.r_[np.fmin.reduce(ends[:, 0]).reshape(fold, width), values[-fold:]]
-    high = np.r_[np.fmax.reduce(ends[:, 1]).reshape(fold, width), values[-fold:]]
-    return np.array([np.fmin.reduce(low), np.fmax.reduce(high)], float)
+    if fold > 1 and size > 8 * fold and values.flags.c_contiguous:
+        folded = values[: size - size % fold].reshape(-1, fold * width)
+        ends = [np.fmin.reduce(folded), np.fmax.reduce(folded), values[-fold:].ravel()]
+        values = np.concatenate(ends).reshape(-1, width)
+    return np.array([np.fmin.reduce(values), np.fmax.reduce(values)], float)
 
 
 def _find_in_dense(values: Array, weights: Array | None, shift: Array | int) -> tuple[Fills | None, Array]:
@@ -253,6 +249,12 @@ def _find_in_dense(values: Array, weights: Array | None, shift: Array | int) -> 
     shift = np.broadcast_to(shift, values.shape[1])
     extremes = _extremes(values) + shift
     columns = np.flatnonzero(_could_be_code(extremes).any(axis=0))
+    if len(columns):  # four rows clear most columns
+        ends = extremes[:, columns]
+        few = values[:: len(values) // 4 + 1, columns] + shift[columns]
+        low, high = _extremes(np.where((few == ends[0]) | (few == ends[1]), np.nan, few))
+        spread_out = (OTHER_GAP * (high - low) > ends[1] - ends[0]) & ~((ends[0] < 0) & (low >= 0))
+        columns = columns[~spread_out | is_customary(ends).any(axis=0)]
     if not len(columns):
         return None, extremes
     stride = max(len(values) // SAMPLED_ROWS, min(len(values) // 4, 16), 1)
@@ -289,7 +291,13 @@ def _stand_apart(extremes: Array, sample: Array) -> Array:
     others[:, coded] = np.where(is_customary(others[:, coded]), np.nan, others[:, coded])
     low, high = _extremes(others)
     near = np.maximum(low - extremes, extremes - high) <= np.where(customary, CUSTOMARY_GAP, OTHER_GAP) * (high - low)
-    return possible & (~near | ((extremes < 0) & (low >= 0)))
+    across_zero = (extremes < 0) & (low >= 0)
+    apart = possible & (~near | across_zero)
+    if len(sample) >= SAMPLED_ROWS and (apart & ~customary).any():  # only customary codes are told from a long tail
+        lower, upper = np.sort(np.where(np.isnan(others), low, others), axis=0)[[len(sample) // 10, -len(sample) // 10]]
+        long_tailed = (upper > lower) & (high - low > LONG_TAIL * (upper - lower))
+        apart &= customary | across_zero | ~long_tailed
+    return apart
 
 
 def _find_in_compact(rows: Compact) -> tuple[Fills | None, Array]:

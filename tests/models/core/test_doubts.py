@@ -1,5 +1,8 @@
 """Ids, dates, published matrices and mixed units stop a fit, and the advice leads to the right one."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -94,3 +97,11 @@ def test_different_units_need_a_word_on_standardize():
     assert as_they_are.components_ == pytest.approx(sfa.PCA(1).fit(values).components_)
     assert sfa.PCA(1, standardize="variable").fit(data).n_features_in_ == sfa.FactorAnalysis(1).fit(data).n_features_in_
     assert sfa.PCA().get_params() == sfa.PCA(standardize=False).get_params()
+
+
+def test_the_manual_lists_every_doubt():
+    package = Path(sfa.__file__).parent
+    source = "".join(path.read_text("utf-8") for path in package.rglob("*.py"))
+    manual = (Path(__file__).parents[3] / "docs/reading.md").read_text("utf-8")
+    raised = set(re.findall(r'\b(?:doubt|DoubtError)\(\s*"(\w+)"', source))
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", manual)) == raised
