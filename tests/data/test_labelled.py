@@ -129,7 +129,7 @@ def test_weights_and_scales(ds):
     curved = curved.assign_coords(nav_lat=(("x", "y"), np.tile(ds.lat, (5, 1))))
     assert_allclose(curved.fa.pca(2, feature_weights="coslat").components_, model.components_)
     mixed = ds.assign(air=(ds.air * 100).assign_attrs(units="Pa"))
-    with pytest.warns(UserWarning, match=r"different units \(K, Pa\)"):
+    with pytest.raises(sfa.DoubtError, match=r"different units \(K, Pa\)"):
         mixed.fa.pca(2)
     scale = mixed.fa.pca(2, standardize="variable").to_dataset()
     assert_allclose(scale.scale_air, mixed.air.var("time", ddof=1).mean() ** 0.5)

@@ -118,7 +118,7 @@ def test_rows_given_to_a_model_of_a_correlation_matrix(kind, tmp_path):
         kind(2).fit(sfa.Summary.from_covariance(np.corrcoef(x.T), 300, np.zeros(12))).score(x)
         kind(2).fit((x - x.mean(0)) / x.std(0, ddof=1)).score(x)
     for use in (model.score, model.transform, lambda x: model.score(sfa.summarize(x)), model.partial_fit):
-        with pytest.warns(UserWarning, match="correlation matrix"):
+        with pytest.raises(sfa.DoubtError, match="correlation matrix"):
             use(x)
-    with pytest.warns(UserWarning, match="no mean"):
+    with pytest.raises(sfa.DoubtError, match="no mean"):
         kind(2).fit(sfa.Summary.from_covariance(np.cov(x.T), 300)).transform(x)

@@ -81,5 +81,5 @@ def test_repeated_entries_gaps_and_fills_are_seen():
     values[::50, 0] = np.nan
     expected = sfa.PPCA(2).fit(values).components_
     assert_allclose(sfa.PPCA(2).fit(scipy.sparse.csr_array(values)).components_, expected, atol=1e-6)
-    with pytest.warns(UserWarning, match="-9999 looks like a fill"):
+    with pytest.raises(sfa.DoubtError, match="-9999 looks like a fill"):
         sfa.PCA(2).fit(scipy.sparse.csr_array(np.nan_to_num(values, nan=-9999)))

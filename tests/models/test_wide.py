@@ -105,10 +105,10 @@ def test_gram_names_a_bad_value(value, options, words, small_blocks):
         sfa.PCA(2, solver="gram", **options).fit(da.from_array(values, (50, 40)))
 
 
-def test_gram_warns_of_fills_low_rank_and_lost_digits():
+def test_gram_tells_of_fills_low_rank_and_lost_digits():
     values = X.copy()
     values[:6, 222] = -9999
-    with pytest.warns(UserWarning, match=r"-9999 looks like a fill.*222"):
+    with pytest.raises(sfa.DoubtError, match=r"-9999 looks like a fill.*222"):
         sfa.PCA(2, solver="gram").fit(values)
     with pytest.warns(UserWarning, match="only 6 are kept"):
         sfa.PCA(9, solver="gram").fit(linear(50, 300, 6, noise=0))

@@ -84,11 +84,11 @@ def test_what_needs_the_summary_says_how_to_keep_it(reloaded):
         reloaded(sfa.FactorAnalysis(2).fit(WIDE)).fit_indices()
 
 
-def test_a_matrix_with_no_mean_is_still_warned_of(reloaded):
+def test_a_matrix_with_no_mean_still_refuses_raw_rows(reloaded):
     loaded = reloaded(sfa.PCA(2).fit(sfa.Summary.from_covariance(np.cov(WIDE.T), 60)))
     assert loaded.summary_ is None
     for given in (WIDE, sfa.summarize(WIDE)):
-        with pytest.warns(UserWarning, match="no mean"):
+        with pytest.raises(sfa.DoubtError, match="no mean"):
             loaded.score(given)
 
 
