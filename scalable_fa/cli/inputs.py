@@ -31,23 +31,17 @@ def open_input(
 ) -> Any:
     """The data at some paths, with any column that `weights` names.
 
-    With a model's `layout`, it is taken at any single level or place of that model's, or in its columns. The
+    With a model's `layout`, it is read as that model's input was, and at any single level or place of its. The
     command's `output` must be none of the files that the data turns out to be read from.
     """
     import xarray as xr
 
     from scalable_fa.data.align.selection import fitted_labels, select_labels
     from scalable_fa.data.cf.conventions import is_time
-    from scalable_fa.data.columns import model_columns
-    from scalable_fa.data.files.opener import is_tabular, open_files
+    from scalable_fa.data.files.alike import open_alike
     from scalable_fa.data.output.guard import check_apart
 
-    variables = reading.variables
-    if not variables and model_columns(layout) and is_tabular(list(paths)):
-        variables = tuple(model_columns(layout))
-    if variables and isinstance(weights, str):
-        variables = (*variables, weights)
-    data = open_files(as_path(paths), replace(reading, variables=variables))
+    data = open_alike(as_path(paths), reading, layout, (weights,) if isinstance(weights, str) else ())
     if output is not None:
         check_apart(output, data)
     if not isinstance(data, xr.Dataset):

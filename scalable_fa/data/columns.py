@@ -1,8 +1,10 @@
-"""Choosing among the named columns of any kind of table: a model's features, or a column of weights."""
+"""New input as a model reads it, and the choice among a table's columns: its features, or a column of weights."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -11,11 +13,17 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.types import Array
+from scalable_fa.data.files.alike import model_columns, open_alike
 from scalable_fa.data.files.opener import as_input
-from scalable_fa.data.formats.objects import as_part, column_names, is_dask_frame
+from scalable_fa.data.formats import frames
+from scalable_fa.data.formats.objects import as_part, column_names, is_anndata_object
+from scalable_fa.data.formats.opened import Opened, layer_of, mark_of, marked, with_declared_gaps, with_gaps
 from scalable_fa.data.formats.source import lazily, source_of
 from scalable_fa.data.formats.tables.sources import DIMS, ColumnSource, TableSource
 from scalable_fa.data.layout import Layout
+from scalable_fa.data.locations import is_path
+from scalable_fa.data.reading import KeptReading, Reading
 
 
 def is_table_array(data: Any) -> bool:
@@ -23,22 +31,72 @@ def is_table_array(data: Any) -> bool:
     return isinstance(data, xr.DataArray) and data.dims == DIMS and DIMS[1] in data.indexes
 
 
-def model_columns(layout: Layout | None) -> list[str]:
-    """The columns that a model reads of a table; none if its features do not all have names."""
-    labels = None if layout is None else layout.column_labels()
-    return list(labels) if labels is not None and labels.inferred_type == "string" else []
-
-
 def open_for_model(data: Any, layout: Layout | None, also: Sequence[str] = ()) -> Any:
-    """An input, opened. Of a table that has them, only the features of a model's `layout` and those `also` are left."""
+    """An input, opened and read as that of the model with this `layout` was.
+
+    Of a table that has them, only the model's features and those `also` are left. Doing it again changes nothing.
+    """
     wanted = model_columns(layout)
     wanted += also if wanted else ()
-    data = as_input(data, wanted)
+    data = open_alike(data, Reading(), layout, tuple(also)) if is_path(data) else as_input(data, wanted)
+    if layout is not None and layout.reading is not None:
+        data = _read_alike(data, layout.reading)
     names = _names(data)
     if not wanted or names is None or not names.is_unique or len(names) == len(wanted):
         return data
     kept = names[names.isin(wanted)]
     return _only(data, list(kept)) if len(kept) == len(wanted) else data
+
+
+def _read_alike(data: Any, kept: KeptReading) -> Any:
+    """An open input, with whatever of a model's reading it was not opened with a word of its own on."""
+    own = mark_of(data) or KeptReading()
+    codes = kept.missing_value if own.missing_value is None else None
+    if isinstance(data, xr.DataArray | xr.Dataset):
+        if codes or not kept.valid_range:
+            data = with_declared_gaps(data, Reading(missing_value=codes, valid_range=kept.valid_range), kept.packed)
+            own = replace(own, missing_value=own.missing_value if codes is None else codes)
+        if is_table_array(data):
+            data = _with_text_labels(_with_ranks(data, own.categories, kept.categories), kept.text_labels)
+        return marked(data, replace(own, categories=kept.categories))
+    if isinstance(data, da.Array) and not codes:
+        return data
+    data = data.data if isinstance(data, Opened) else data
+    if codes and not kept.packed:
+        own = replace(own, missing_value=codes)
+    if is_anndata_object(data) and kept.kind == "anndata" and not own.variables:
+        return Opened(layer_of(data, kept.variables), replace(own, variables=kept.variables))
+    if isinstance(data, pd.DataFrame) and not own.index:
+        data = frames.with_index(data, [name for name in kept.index if name in data.columns])
+    data = frames.without_texts(data, own.text_codes)
+    data = frames.with_categories(data, kept.categories) if kept.categories else data
+    return Opened(data, replace(own, categories=kept.categories))
+
+
+def _with_ranks(table: xr.DataArray, own: Mapping[str, list[str]], known: Mapping[str, list[str]]) -> xr.DataArray:
+    """A stored table that counts its `own` categories, with the ranks that they have among the `known` ones."""
+    ranks = {
+        at: frames.ranks_among(known[name], own[name], name)
+        for at, name in enumerate(table.indexes[DIMS[1]] if own else ())
+        if name in own and name in known and own[name] != known[name]
+    }
+    if not ranks:
+        return table
+    values = da.asarray(table.data).rechunk({1: -1})
+    return table.copy(data=values.map_blocks(partial(_ranked_again, ranks), meta=values._meta))
+
+
+def _ranked_again(ranks: dict[int, Array], values: Array) -> Array:
+    values = values.copy()
+    for column, new in ranks.items():
+        values[:, column] = np.r_[new, np.nan][np.nan_to_num(values[:, column], nan=-1).astype(int)]
+    return values
+
+
+def _with_text_labels(table: xr.DataArray, names: Sequence[str]) -> xr.DataArray:
+    """A table in which labels that were text for the model are so too, though here all of them are whole numbers."""
+    numbers = [name for name in names if name in table.coords and table[name].dtype.kind in "iu"]
+    return table.assign_coords({name: table[name].variable.astype(str).astype(object) for name in numbers})
 
 
 def split_off_weights(data: Any, sample_weight: Any, layout: Layout | None = None) -> tuple[Any, Any]:
@@ -59,12 +117,15 @@ def split_off_weights(data: Any, sample_weight: Any, layout: Layout | None = Non
         known = names if names is not None else getattr(data, "variables", getattr(data, "coords", ()))
         raise ValueError(f"sample_weight names the column {name!r}, but the data has: {listing(known)}.")
     column = _only(data, [name])
-    source = as_part(column.data if is_table_array(data) else column, "sample_weight").source
+    part = as_part(column.data if isinstance(column, xr.DataArray | Opened) else column, "sample_weight")
+    source = (with_gaps(part, column.reading, None) if isinstance(column, Opened) else part).source
     weights = ColumnSource(source) if isinstance(source, TableSource) else source[:, 0]
     return _only(data, list(names.drop(name))), weights
 
 
 def _names(data: Any) -> pd.Index | None:
+    if isinstance(data, Opened):
+        return _names(data.data)
     if is_table_array(data):
         return data.indexes[DIMS[1]]
     return None if hasattr(data, "var_names") else column_names(data)
@@ -72,8 +133,10 @@ def _names(data: Any) -> pd.Index | None:
 
 def _only(data: Any, names: list[Any]) -> Any:
     """A table with only some of its columns."""
+    if isinstance(data, Opened):
+        return replace(data, data=_only(data.data, names))
     if not is_table_array(data):
-        return data[names] if isinstance(data, pd.DataFrame) or is_dask_frame(data) else data.select(names)
+        return frames.with_columns(data, names)
     chosen = data.sel({DIMS[1]: np.array(names, object)})
     source = source_of(data.data) if isinstance(data.data, da.Array) else None
     if isinstance(source, TableSource) and source.columns == list(data.indexes[DIMS[1]]):

@@ -16,6 +16,7 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf.units import same_units
+from scalable_fa.data.reading import KeptReading
 
 CELL_SIZE = "cell_size_from_bounds"  # an attribute of a coordinate
 GRID_REFERENCES = ("grid_mapping", "cell_measures")  # attributes that are as true of a result as of its input
@@ -66,6 +67,7 @@ class Layout:
     coords: xr.Dataset
     sample_dims: tuple[Hashable, ...]
     numbered: bool = False  # a DataFrame with pandas' default columns
+    reading: KeptReading | None = None  # how the input was read, if there is anything to tell
 
     @classmethod
     def plain(cls, width: int, columns: pd.Index | None = None) -> Layout:
@@ -126,6 +128,9 @@ class Layout:
         field, span = next((field, span) for field, span in self.spans() if column < span.stop)
         position = dict(zip(field.dims, np.unravel_index(column - span.start, field.shape), strict=True))
         variables = self.coords.variables
+        texts = [item for item in variables.values() if item.dims == ("row",) and item.dtype == object]
+        if field.dims == ("row",) and texts and len(self.fields) == 1:  # a table whose rows are the features
+            return str(texts[0].values[column])
         where = ", ".join(
             f"{dim}={variables[dim].values[at] if dim in variables else at!s}" for dim, at in position.items()
         )

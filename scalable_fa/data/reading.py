@@ -206,7 +206,12 @@ class Reading:
     def given(self) -> dict[str, Any]:
         """The options that are not at their defaults, as keywords for `open_data`."""
         defaults = vars(Reading())
-        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+        return {name: vars(self)[name] for name in OPTIONS if vars(self)[name] != defaults[name]}
+
+    def allow_only(self, what: str, *names: str) -> None:
+        """Refuse any other options, which mean nothing for `what` is being opened."""
+        for name in self.given.keys() - set(names):
+            raise ValueError(f"{name} does not apply to {what}, which takes only {', '.join(names)}. Leave it out.")
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -225,6 +230,54 @@ class Reading:
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Reading)}
 # The options of release 0.3.0, each of which has its own place in the stored formats. Add none.
 _RECORDED_OTHERWISE = ("variables", "concat_dim", "missing_value", "valid_range", "sel", "index", "header")
+TEXT_OPTIONS = ("header", "skip_rows", "delimiter", "decimal", "encoding")
+
+
+@dataclass(frozen=True, repr=False)
+class KeptReading(Reading):
+    """How an input was read: the options, and what else it takes to read another alike. A model has it as `reading_`.
+
+    Attributes
+    ----------
+    kind : "table", "anndata", or "" for any other input
+    categories : for each column of ordered categories, their names in order
+    text_labels : the columns of labels that held text, even where it looks like numbers
+    packed : whether the codes for gaps were among packed values, and so mean nothing in unpacked ones
+    suffix, head : of the first file, if there are `TEXT_OPTIONS`: its suffix, and a checksum of its first lines
+    """
+
+    kind: str = ""
+    categories: Mapping[str, list[str]] = field(default_factory=dict)
+    text_labels: tuple[str, ...] = ()
+    packed: bool = False
+    suffix: str = ""
+    head: int = 0
+
+    def __repr__(self) -> str:
+        shown = self.given | ({"categories": self.categories} if self.categories else {})
+        return f"Reading({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+    def as_json(self) -> dict[str, Any]:
+        """The fields that are not at their defaults. It is a stored format."""
+        defaults = vars(KeptReading())
+        found = {name: value for name, value in vars(self).items() if value != defaults[name]}
+        if self.missing_value:  # as text, since JSON has no infinity
+            found["missing_value"] = [*(repr(float(code)) for code in self.numeric_codes), *self.text_codes]
+        if self.sel:
+            found["sel"] = {
+                name: {"from": wanted.start, "to": wanted.stop} if isinstance(wanted, slice) else wanted
+                for name, wanted in self.sel.items()
+            }
+        return found
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> KeptReading:
+        """The reverse of `as_json`."""
+        sel = {
+            name: slice(wanted["from"], wanted["to"]) if isinstance(wanted, dict) else wanted
+            for name, wanted in stored.get("sel", {}).items()
+        }
+        return cls(**{**stored, "sel": sel, "text_labels": tuple(stored.get("text_labels", ()))})
 
 
 def flag_of(name: str) -> str:

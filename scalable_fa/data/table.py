@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Number
@@ -15,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
-from scalable_fa.data.align.match import differing_scalars, match, named_columns
+from scalable_fa.data.align.match import differing_scalars, is_occasion, match, named_columns
 from scalable_fa.data.align.regions import cut_to_model
 from scalable_fa.data.areas import extents_from_bounds
 from scalable_fa.data.cf import grids
@@ -26,11 +25,15 @@ from scalable_fa.data.columns import is_table_array, open_for_model
 from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.files.watch import Watch
 from scalable_fa.data.formats.decoding import descriptive
+from scalable_fa.data.formats.frames import categories_in
 from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.formats.objects import as_part, column_names, gives_lazy_results, variable_part
+from scalable_fa.data.formats.opened import Opened, mark_of, with_gaps
 from scalable_fa.data.layout import Field, Layout, description, renamed, renaming
+from scalable_fa.data.reading import KeptReading
 from scalable_fa.engine.budget.sizes import check_chunk_count, check_fits, check_lengths, check_width
 from scalable_fa.engine.matrix import Matrix, Part
+from scalable_fa.engine.system.doubts import doubt
 
 Dims = Hashable | Sequence[Hashable] | None
 ONE_SAMPLE = "__sample__"  # the dimension lent to an input that is a single map
@@ -135,6 +138,37 @@ def open_table(data: Any, dim: Dims = None) -> Table:
     if isinstance(data, Table):
         return data
     data = as_input(data)
+    table = _open(data, dim)
+    reading = _reading_to_keep(data, table)
+    return table if reading is None else replace(table, layout=replace(table.layout, reading=reading))
+
+
+def _reading_to_keep(data: Any, table: Table) -> KeptReading | None:
+    """What of the way in which an input was read holds for new input too; or None if there is nothing."""
+    mark = mark_of(data)
+    categories = categories_in(data.data if isinstance(data, Opened) else data)
+    if mark is None:
+        return KeptReading(kind="table", categories=categories) if categories else None
+    layout = table.layout
+    coords = layout.coords.variables
+    # A selection of samples, or of one run, is of this input alone.
+    sel = {
+        name: wanted if isinstance(wanted, slice) else np.asarray(wanted).tolist()
+        for name, wanted in mark.sel.items()
+        if name in coords
+        and coords[name].dtype.kind in "iufUO"
+        and (coords[name].ndim or not is_occasion(layout, name))
+    }
+    fitted = {item.name for item in layout.fields}
+    variables = tuple(name for name in mark.variables if name in fitted or None in fitted)
+    labels = table.labels
+    texts = [str(name) for name in table.label_names() if labels is not None and labels[name].dtype == object]
+    categories = categories or dict(mark.categories)
+    kept = replace(mark, sel=sel, variables=variables, categories=categories, text_labels=tuple(texts))
+    return kept if kept.given or categories or texts else None
+
+
+def _open(data: Any, dim: Dims) -> Table:
     if not isinstance(data, xr.DataArray | xr.Dataset):
         return _unlabelled(data)
     if is_table_array(data) and dim in (None, "row", ["row"]):
@@ -198,6 +232,8 @@ def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Tabl
 
 def _by_column_name(data: Any, expected: Layout) -> Table | None:
     """A table whose columns name the features of a Dataset or a grid, without its other columns; or else None."""
+    reading = mark_of(data) if isinstance(data, Opened) else None
+    data = data.data if reading else data
     columns = column_names(data)
     if columns is None or (order := named_columns(expected, columns)) is None:
         return None
@@ -209,7 +245,7 @@ def _by_column_name(data: Any, expected: Layout) -> Table | None:
         if not isinstance(data, pd.DataFrame):
             return None
         data = data.iloc[:, np.sort(order)]
-    table = _unlabelled(data)
+    table = _unlabelled(Opened(data, reading) if reading else data)
     ranks = np.argsort(np.argsort(order))
     return replace(table, matrix=replace(table.matrix, order=None if (np.diff(ranks) == 1).all() else ranks))
 
@@ -237,6 +273,10 @@ def _as_dataset(data: xr.DataArray | xr.Dataset) -> xr.Dataset:
 
 
 def _unlabelled(data: Any) -> Table:
+    if isinstance(data, Opened):
+        table = _unlabelled(data.data)
+        reading = replace(data.reading, categories=categories_in(data.data) or data.reading.categories)
+        return replace(table, matrix=Matrix((with_gaps(table.matrix.parts[0], reading, column_names(data.data)),)))
     if isinstance(data, da.Array) and data.ndim == 2 and math.isnan(data.shape[1]):
         data = data.copy().compute_chunk_sizes()
     part = as_part(data)
@@ -262,10 +302,10 @@ def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, 
         variable = dataset[name].variable
         shown = None if name == "__values__" else name
         if _zeros_are_masked(variable.encoding):
-            warnings.warn(
+            doubt(
+                "masked_zeros",
                 f"xarray reads every 0 of {shown or 'the input'!r} as missing, because 0 is its Zarr 2 fill value. "
                 "If the zeros are data, open the store with sfa.open_data.",
-                stacklevel=2,
             )
         parts.append(variable_part(variable, shown, variable.get_axis_num(dims)))
     matrix = Matrix(tuple(parts))

@@ -6,44 +6,53 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
 import xarray as xr
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.data.addresses import redacted, shown
 from scalable_fa.data.align.selection import select_labels
-from scalable_fa.data.cf.conventions import is_time
+from scalable_fa.data.cf.conventions import choose_variables, is_time
 from scalable_fa.data.files.concatenation import Files, same_labels
+from scalable_fa.data.files.heads import Head
 from scalable_fa.data.files.join import join_arrays, join_datasets
 from scalable_fa.data.formats import hdf5
 from scalable_fa.data.formats.datasets import numbered_dataset
+from scalable_fa.data.formats.decoding import Decoded
+from scalable_fa.data.formats.frames import with_columns
+from scalable_fa.data.formats.graphs import sources_within
 from scalable_fa.data.formats.netcdf import open_netcdf
 from scalable_fa.data.formats.npy import open_npy
-from scalable_fa.data.formats.objects import is_lazy_table, with_dimensions
-from scalable_fa.data.formats.source import Source, check_regular, lazily
+from scalable_fa.data.formats.objects import is_lazy_table, pandas_index_in, with_dimensions
+from scalable_fa.data.formats.opened import Opened, data_variables, mark_of, marked, open_object, with_gaps_masked
+from scalable_fa.data.formats.source import Source, check_regular, lazily, nested, source_of
 from scalable_fa.data.formats.tables.folders import table_files
 from scalable_fa.data.formats.tables.sources import as_array, open_tables
 from scalable_fa.data.formats.tables.streams import LazyTable
 from scalable_fa.data.formats.zarr_groups import open_zarr, open_zipped
 from scalable_fa.data.locations import Place, can_list, find, is_path, is_zarr
-from scalable_fa.data.reading import OPTIONS, Reading, flag_of, with_reading_options
+from scalable_fa.data.reading import OPTIONS, TEXT_OPTIONS, KeptReading, Reading, flag_of, with_reading_options
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @with_reading_options
 def open_data(
-    path: Paths,
+    path: Any,
     variables: str | Sequence[str] | None = None,
     storage_options: dict[str, Any] | None = None,
     **options: Any,
-) -> xr.Dataset | xr.DataArray | da.Array:
-    """Open Zarr, NetCDF, HDF5, AnnData, `.npy`, CSV or Parquet data lazily, as something that any model can fit.
+) -> Any:
+    """Open Zarr, NetCDF, HDF5, AnnData, `.npy`, tables or objects in memory, as something that any model can fit.
+
+    A model that is fitted to the result keeps the options as `reading_`, and reads new input alike.
 
     Parameters
     ----------
-    path : path, glob or fsspec URL, or a list of them
+    path : path, glob or fsspec URL, or a list of them; or an array, table, xarray object or AnnData
         It may go on into a file, as in "session.nwb/acquisition/lfp/data". A list is joined in the order given. The
         files of a glob are joined by their coordinates or, where they are bare arrays, by rows in the natural order
         of their names ("2.npy" comes before "10.npy"). So are tables, and the files in a folder of Parquet files.
@@ -56,7 +65,8 @@ def open_data(
     xarray.Dataset, xarray.DataArray or dask.array.Array
         A decoded Dataset, with NaN for gaps; for a table, a DataArray along `row` and `feature`; or a Dask array for
         bare arrays of up to two dimensions. Values are read only when something is computed, except that a CSV file
-        is parsed now, once, into scratch.
+        is parsed now, once, into scratch. An xarray object stays one. Any other object in memory is wrapped, with no
+        copy, and gives the same kinds of results as it would itself.
 
     Raises
     ------
@@ -77,13 +87,14 @@ def open_data(
     (150, 8)
     """
     options["variables"] = variables
-    return open_files(path, Reading(**options), storage_options)
+    reading = Reading(**options)
+    return open_files(path, reading, storage_options) if is_path(path) else _open_in_memory(path, reading)
 
 
 def open_files(
     path: Paths, reading: Reading, storage_options: dict[str, Any] | None = None
 ) -> xr.Dataset | xr.DataArray | da.Array:
-    """What `open_data` does, with its options as one value."""
+    """What `open_data` does with a path, with its options as one value."""
     if not is_path(path):
         raise TypeError(f"open_data needs a path, a glob, a URL or a list of them, not {redacted(repr(path))}.")
     places = find(path, storage_options)
@@ -92,9 +103,31 @@ def open_files(
         raise ValueError(f"{repeated[0]} is among the files more than once. Give each once.")
     if tables:
         return _table(tables, reading)
+    data = _arrays(path, places, reading)
+    kind = "anndata" if isinstance(data, xr.Dataset) and set(data.dims) == {"obs", "var"} else ""
+    packed = bool(reading.numeric_codes) and _is_packed(data)
+    return marked(data, KeptReading(**reading.given, kind=kind, packed=packed))
+
+
+def _is_packed(data: Any) -> bool:
+    """Whether all of an input's values are stored with a scale or an offset."""
+    arrays = [variable.data for variable in data_variables(data) if variable.chunks] or [data]
+    return all(
+        any(
+            isinstance(inner, Decoded) and inner.decoding.packed
+            for top in sources_within(array)
+            for inner in nested(top)
+        )
+        for array in arrays
+    )
+
+
+def _arrays(path: Paths, places: list[Place], reading: Reading) -> xr.Dataset | da.Array:
     for name in reading.given:
         if OPTIONS[name].tables_only:
-            raise ValueError(f"{name} ({flag_of(name)}) is for CSV and Parquet tables, and {shown(path)} is not one.")
+            raise ValueError(
+                f"{name} ({flag_of(name)}) is for tables, such as CSV and Parquet, and {shown(path)} is not one."
+            )
     opened: dict[str, Any] = {str(place): open_one(place, reading) for place in places}
     if all(isinstance(item, xr.Dataset) for item in opened.values()):
         return _joined(opened, reading, in_order=isinstance(path, list | tuple))
@@ -114,7 +147,20 @@ def _table(files: list[Place], reading: Reading) -> xr.DataArray:
     if "row" in reading.sel and "row" not in reading.index:
         raise ValueError("A table's rows are selected by a column of labels. Name it in both index and sel.")
     table = open_tables(files, reading)
-    return select_labels(table.to_dataset(name="values"), reading.sel)["values"].rename(None) if reading.sel else table
+    kept = KeptReading(**reading.given, kind="table", categories=_categories(table))
+    if reading.given.keys() & set(TEXT_OPTIONS):
+        head = Head.of(files[0])
+        kept = replace(kept, suffix=head.suffix, head=head.checksum)
+    if reading.sel:
+        table = select_labels(table.to_dataset(name="values"), reading.sel)["values"].rename(None)
+    return marked(table, kept)
+
+
+def _categories(table: xr.DataArray) -> dict[str, list[str]]:
+    """The ordered categories that the columns of a stored table count."""
+    source: Any = source_of(table.data)
+    found = {name: source.tables[0].categories(name) for name in source.columns}
+    return {name: list(map(str, categories)) for name, categories in found.items() if categories}
 
 
 def _joined(files: Files, reading: Reading, in_order: bool) -> xr.Dataset:
@@ -181,10 +227,48 @@ def is_tabular(path: Paths) -> bool:
 def as_input(data: Any, columns: Sequence[str] = ()) -> Any:
     """Whatever a user passed as data: opened if it is a path, and with named dimensions if it needs them.
 
-    Of a table that is not yet in memory only some `columns` are read, if any are given.
+    Of a table that comes as a stream only some `columns` are read, if any are given.
     """
+    if is_path(data):
+        return open_files(data, Reading())
     if is_lazy_table(data):
-        return as_array([LazyTable(data)], Reading(tuple(columns)))
-    if not is_path(data):
-        return with_dimensions(data)
-    return open_data(data, columns if columns and is_tabular(data) else None)
+        return _open_stream(data, Reading(tuple(columns)))
+    if index := pandas_index_in(data):
+        return with_columns(data, [name for name in data.column_names if name not in index or name in columns])
+    return with_dimensions(data)
+
+
+def _open_stream(table: Any, reading: Reading) -> xr.DataArray:
+    """A Polars LazyFrame or a pyarrow Dataset. It gives no labels, so those columns are only left out."""
+    reading.allow_only("a lazy table", "variables", "index", "missing_value")
+    stream = LazyTable(table)
+    labels = {*reading.index, *pandas_index_in(table)}
+    features = reading.variables or [name for name in stream.columns if name not in labels]
+    opened = as_array([stream], replace(reading, variables=tuple(features), index=()))
+    return marked(opened, KeptReading(**reading.given, kind="table"))
+
+
+def _open_in_memory(data: Any, reading: Reading) -> Any:
+    """What `open_data` does with anything but a path."""
+    if is_lazy_table(data):
+        return _open_stream(data, reading)
+    data = as_input(data, (*reading.variables, *reading.index))
+    earlier = mark_of(data) or KeptReading()
+    kept = replace(earlier, **reading.given)
+    if earlier.missing_value and reading.missing_value:
+        kept = replace(kept, missing_value=(*earlier.missing_value, *reading.missing_value))
+    if isinstance(data, Opened):
+        return Opened(open_object(data.data, reading).data, kept)
+    if isinstance(data, xr.DataArray):
+        reading.allow_only("a DataArray", "missing_value", "valid_range", "sel")
+        if reading.sel:
+            data = select_labels(data.to_dataset(name="__values__"), reading.sel)["__values__"].rename(data.name)
+    elif isinstance(data, xr.Dataset):
+        reading.allow_only("a Dataset", "variables", "missing_value", "valid_range", "sel")
+        if absent := [name for name in reading.variables if name not in data.data_vars]:
+            raise ValueError(f"The Dataset lacks the variables {listing(absent)}. It has {listing(data.data_vars)}.")
+        data = choose_variables(data, reading.variables)
+        data = select_labels(data, reading.sel) if reading.sel else data
+    else:
+        return open_object(data, reading)
+    return marked(with_gaps_masked(data, reading), kept)

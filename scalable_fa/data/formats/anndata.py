@@ -89,7 +89,10 @@ class CompressedColumns(Source):
 
 def is_anndata(group: Any) -> bool:
     """Whether a group of a store is an AnnData."""
-    return group.attrs.get("encoding-type") == "anndata"
+    if "encoding-type" in group.attrs or not hasattr(group, "keys"):
+        return group.attrs.get("encoding-type") == "anndata"
+    # Version 0.7 marks only its tables.
+    return all(name in group and group[name].attrs.get("encoding-type") == "dataframe" for name in ("obs", "var"))
 
 
 def open_anndata(group: Any, path: str, reading: Reading, source_of: Callable[[Any], Source]) -> xr.Dataset:
@@ -130,6 +133,13 @@ def _names(frame: Any, path: str) -> np.ndarray:
             f"{shown(path)} is in AnnData's format from before 0.7. Read it with anndata and write it again."
         )
     index = frame[frame.attrs["_index"]]
-    values = index["values"] if str(index.attrs.get("encoding-type")).startswith("nullable") else index
+    if index.attrs.get("encoding-type") == "categorical":
+        check_loadable(index["codes"].shape, index["codes"].chunks, str, f"the names in {shown(path)}")
+        return np.append(_texts(index["categories"], path), "")[index["codes"][:]]
+    return _texts(index, path)
+
+
+def _texts(node: Any, path: str) -> np.ndarray:
+    values = node["values"] if str(node.attrs.get("encoding-type")).startswith("nullable") else node
     check_loadable(values.shape, values.chunks, str, f"the names in {shown(path)}")
     return np.array([name.decode() if isinstance(name, bytes) else str(name) for name in values[:]], object)

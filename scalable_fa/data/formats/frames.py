@@ -5,18 +5,21 @@ An ordered category that is not itself a number counts as its rank, from 0.
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import pandas as pd
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import NonNumericError, Source, check_real, from_objects
 from scalable_fa.data.formats.tables.stored import arrow
 from scalable_fa.engine.matrix import Box
 
-ADVICE = "Make it the index, or select the columns to fit, as --index and --var do for a file."
+ADVICE = "Make it the index, or select the columns to fit, as open_data(table, index=..., variables=...) does."
 
 
 class FrameSource(Source):
@@ -72,6 +75,108 @@ class ColumnsSource(Source):
         rows, columns = box
         pairs = zip(self.names[columns], self.columns[columns], strict=True)
         return np.stack([_numbers(column[rows], name) for name, column in pairs], axis=1, dtype=self.dtype)
+
+
+def _library(table: Any) -> str:
+    return "pandas" if isinstance(table, pd.DataFrame) else type(table).__module__.split(".")[0]
+
+
+def with_columns(table: Any, names: Sequence[Any]) -> Any:
+    """A table of any library with only some of its columns."""
+    if _library(table) == "pyarrow":
+        return table.select(list(names)).replace_schema_metadata()
+    return table.select(list(names)) if _library(table) == "polars" else table[list(names)]
+
+
+def with_index(table: Any, names: Sequence[Any]) -> Any:
+    """A DataFrame of pandas with some columns added to its index. Other tables have no index, and stay as they are."""
+    if not names or not isinstance(table, pd.DataFrame):
+        return table
+    return table.set_index(list(names), append=any(table.index.names))
+
+
+def without_texts(table: Any, codes: Sequence[str]) -> Any:
+    """A table with gaps for some codes in its columns of text, and with numbers where nothing else is left."""
+    if not codes:
+        return table
+    for name, column in _other_than_numbers(table).items():
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            column = column.cat.remove_categories(column.cat.categories.intersection(codes))
+        else:
+            with suppress(ValueError, TypeError):  # the column is refused when it is read
+                column = pd.to_numeric(column.astype(object).mask(column.isin(codes)))
+        table = _with_column(table, name, column)
+    return table
+
+
+def categories_in(table: Any) -> dict[str, list[str]]:
+    """The names of the categories, in order, of each column that counts as their ranks."""
+    if _library(table) == "dask":
+        table = getattr(table, "_meta", None)
+    return {
+        str(name): list(map(str, column.cat.categories))
+        for name, column in _other_than_numbers(table, only_categories=True).items()
+        if column.cat.ordered and column.cat.categories.dtype.kind not in "biuf"
+    }
+
+
+def with_categories(table: Any, categories: Mapping[str, list[str]]) -> Any:
+    """A table whose columns have the ranks of a model's `categories`. Columns of numbers are taken to be ranks."""
+    if _library(table) == "dask" and hasattr(table, "map_partitions"):
+        return table.map_partitions(with_categories, categories, meta=with_categories(table._meta, categories))
+    for name, column in _other_than_numbers(table).items():
+        if (known := categories.get(str(name))) is not None:
+            given = column.astype("category").cat.remove_unused_categories().cat
+            ranks = ranks_among(known, list(map(str, given.categories)), name)
+            table = _with_column(table, name, pd.Series(np.r_[ranks, np.nan][given.codes], column.index))
+    return table
+
+
+def ranks_among(known: list[str], given: list[str], column: Any) -> Array:
+    """The rank of each `given` category among those that a model knows."""
+    if unknown := [category for category in given if category not in known]:
+        raise ValueError(
+            f"The column {column!r} has the categories {listing(unknown)}, which the model does not know. It has "
+            f"{listing(known)}. Rename them, or make them gaps with open_data(..., missing_value=...)."
+        )
+    return np.array([known.index(category) for category in given], float)
+
+
+def _other_than_numbers(table: Any, only_categories: bool = False) -> dict[Any, pd.Series]:
+    """The columns of categories, and maybe those of text, of a table in memory. Anything else has none."""
+    kinds = ("categor", "enum", "dictionary", *(() if only_categories else ("str", "object", "large_str")))
+    library = _library(table)
+    if library == "pandas":
+        types = table.dtypes.items()
+    elif library == "polars" and hasattr(table, "get_columns"):
+        types = table.schema.items()
+    elif library == "pyarrow" and hasattr(table, "column_names"):
+        types = zip(table.schema.names, table.schema.types, strict=True)
+    else:
+        return {}
+    names = [name for name, kind in types if getattr(kind, "kind", "O") in "OU" and str(kind).lower().startswith(kinds)]
+    columns = {name: table[name] if library == "pandas" else _as_series(table[name]) for name in names}
+    return {name: column for name, column in columns.items() if not only_categories or hasattr(column, "cat")}
+
+
+def _as_series(column: Any) -> pd.Series:
+    if _library(column) == "pyarrow":
+        return column.to_pandas()
+    if type(column.dtype).__name__ != "Enum":
+        return pd.Series(column.to_numpy())
+    codes = column.to_physical().cast(int).fill_null(-1).to_numpy()
+    return pd.Series(pd.Categorical.from_codes(codes, list(column.dtype.categories), ordered=True))
+
+
+def _with_column(table: Any, name: Any, column: pd.Series) -> Any:
+    if _library(table) == "pyarrow":
+        return table.set_column(table.column_names.index(name), name, arrow().array(column))
+    if _library(table) == "polars":
+        values = column.to_numpy() if column.dtype.kind in "biuf" else arrow().array(column)
+        return table.with_columns(type(table[name])(name, values))
+    table = table.copy(deep=False)
+    table[name] = column
+    return table
 
 
 def _known_value(column: Any) -> Array:

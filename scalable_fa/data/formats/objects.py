@@ -45,6 +45,19 @@ def is_lazy_table(data: Any) -> bool:
     return _is_a(data, "polars", "LazyFrame") or _is_a(data, "pyarrow", "Dataset")
 
 
+def is_anndata_object(data: Any) -> bool:
+    """Whether a value is an AnnData."""
+    return _is_a(data, "anndata", "AnnData")
+
+
+def pandas_index_in(data: Any) -> list[str]:
+    """The columns in which pandas stored its index, if a value is a table of Arrow's that has any."""
+    if not _is_a(data, "pyarrow", "Table", "RecordBatch", "Dataset"):
+        return []
+    stored = (data.schema.pandas_metadata or {}).get("index_columns", ())
+    return [name for name in stored if name in data.schema.names]
+
+
 def column_names(data: Any) -> pd.Index | None:
     """The names of a table's columns, or None for a bare matrix."""
     if isinstance(data, pd.DataFrame) or is_dask_frame(data):
@@ -53,7 +66,7 @@ def column_names(data: Any) -> pd.Index | None:
         return pd.Index(data.columns)
     if _is_a(data, "pyarrow", "Table", "RecordBatch"):
         return pd.Index(data.column_names)
-    return data.var_names if _is_a(data, "anndata", "AnnData") else None
+    return data.var_names if is_anndata_object(data) else None
 
 
 def gives_lazy_results(data: Any) -> bool:
@@ -91,9 +104,9 @@ def _readable(array: Any, what: str) -> Any:
         return netcdf_source(array)
     if _is_a(array, "h5py", "Dataset"):
         return hdf5_source(array, Reading())
-    if _is_a(array, "anndata", "AnnData"):
+    if is_anndata_object(array):
         if array.X is None:
-            raise ValueError("The AnnData has no X. Pass one of its layers.")
+            raise ValueError("The AnnData has no X. Name one of its layers with open_data(..., variables=...).")
         return _readable(array.X, what)
     if _is_a(array, "anndata", "BaseCompressedSparseDataset"):
         return backed_matrix(array)

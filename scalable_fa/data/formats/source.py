@@ -40,6 +40,7 @@ class Source:
     excess_bytes : the most that a read decodes at once and then discards
     restarts : the rows from which reading is cheap, if other chunks are cheap only straight after the one before
     remote : what to call it, if it is read over a network. Many reads are then kept in flight, and failed ones retried.
+    opened_with : the `KeptReading` of a bare array that `open_data` gave
     """
 
     shape: tuple[int, ...]
@@ -50,6 +51,7 @@ class Source:
     excess_bytes: int = 0
     restarts: np.ndarray | None = None
     remote: str | None = None
+    opened_with: Any = None
 
     def read(self, box: Box) -> Any:
         """The values in a box that is not empty: an array with NaN for gaps, or a SciPy sparse one."""

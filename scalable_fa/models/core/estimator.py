@@ -113,6 +113,12 @@ class Estimator(SharedParameters, TransformerMixin, BaseEstimator, ABC):
         """Whether the model has components."""
         return "components_" in vars(self)
 
+    @property
+    def reading_(self) -> Any:
+        """How the training input was read, and so how new input is; or None. A model of two fields gives a pair."""
+        readings = tuple(field.layout_.reading for field in self._fields())
+        return readings if len(readings) > 1 else readings[0]
+
     def _require_fit(self) -> None:
         if not self.is_fitted:
             raise NotFittedError(

@@ -25,6 +25,7 @@ from scalable_fa.data.network import each, fetch, is_local
 from scalable_fa.data.output.publication import PathLike, publish, readable
 from scalable_fa.data.output.storable import plain, stacked_levels, storable
 from scalable_fa.data.output.to_zarr import consolidating
+from scalable_fa.data.reading import KeptReading
 from scalable_fa.models.results.quantities import arrays, facts
 from scalable_fa.models.storage import migrations
 from scalable_fa.models.storage.migrations import Stored
@@ -80,6 +81,7 @@ def _encoded(stored: Stored) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
     ]
     coords, notes = _coordinates_to_store(layout.coords)
     notes |= {"numbered": True} if layout.numbered else {}
+    notes |= {"reading": layout.reading.as_json()} if layout.reading else {}
     description = named | {
         "fitted": {name: "NaN" if value != value else value for name, value in facts(fitted).items()},
         "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims, **notes},
@@ -226,6 +228,7 @@ def _read(store: Any, content: dict[str, Any], group: str | None = None) -> Stor
         _stored_coordinates(store, described, f"{group}/coordinates" if group else "coordinates"),
         tuple(described["sample_dims"]),
         described.get("numbered", False),
+        KeptReading.from_json(described["reading"]) if "reading" in described else None,
     )
     fitted = {name: np.nan if value == "NaN" else value for name, value in content["fitted"].items()}
     for name, item in _group(store, group).data_vars.items():

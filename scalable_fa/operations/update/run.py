@@ -86,7 +86,8 @@ def update(
 ) -> Outcome:
     """Bring a saved model up to date with a growing input, reading only the new rows.
 
-    The options from `variables` on say how to read `source`, as for `open_data`. They must be the same in every run.
+    The options from `variables` on say how to read `source`, as for `open_data`. They must not change. Any
+    that the state's model or `start_from` keeps in its `reading_` may be left out.
 
     Parameters
     ----------
@@ -135,11 +136,15 @@ def update(
         if frozen and previous is None and start_from is None:
             raise ValueError(f"There is no model in {state} to keep frozen. Run once without it, or give --start-from.")
         known = () if rebuild or previous is None else previous.update_.get("tables", ())
-        growth = Growth.open(source, reading, estimator.dim, storage_options, known)
+        afresh = rebuild or previous is None
+        start = opened_start(start_from, estimator) if start_from is not None and afresh else None
+        model = start if afresh else previous
+        layout = model.layout_ if model is not None and model.reading_ else None
+        growth = Growth.open(source, reading, estimator.dim, storage_options, known, layout)
         folding = Folding(estimator, growth, keep_rank, half_life)
-        run = _Run(folding, growth.pieces(), folder, previous, rebuild or previous is None)
-        if start_from is not None and run.afresh:
-            run = run.begun_with(opened_start(start_from, estimator, growth), frozen)
+        run = _Run(folding, growth.pieces(), folder, previous, afresh)
+        if start is not None:
+            run = run.begun_with(start, frozen)
         stop = max(growth.length - holdback, 0)
         run.check_continues()
         scored = run.score(stop) if (score or frozen) and not run.afresh else None
@@ -229,6 +234,7 @@ class _Run:
 
     def begun_with(self, model: Any, frozen: bool) -> _Run:
         """Publish a model from elsewhere as the first of this state, and give the run that goes on from it."""
+        match(model.layout_, self.growth.table.layout, "the model of start_from")
         held = rows_held(model, self.growth, self.pieces)
         if not frozen:
             check_can_go_on(model, self.growth, held)

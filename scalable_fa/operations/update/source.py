@@ -18,15 +18,18 @@ import xarray as xr
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.align.selection import locate
 from scalable_fa.data.cf.conventions import is_time
-from scalable_fa.data.columns import is_table_array, model_columns
-from scalable_fa.data.files.opener import Paths, open_files, open_one
+from scalable_fa.data.columns import is_table_array, open_for_model
+from scalable_fa.data.files.alike import model_columns, open_alike
+from scalable_fa.data.files.opener import Paths, open_one
 from scalable_fa.data.formats.objects import as_part
+from scalable_fa.data.formats.opened import mark_of
 from scalable_fa.data.formats.source import Source
 from scalable_fa.data.formats.tables.delimited import PLAIN_TEXT
 from scalable_fa.data.formats.tables.folders import table_files
 from scalable_fa.data.formats.tables.parquet import UnfinishedFileError
 from scalable_fa.data.formats.tables.sources import TableSource
 from scalable_fa.data.formats.zarr_arrays import zarr_of
+from scalable_fa.data.layout import Layout
 from scalable_fa.data.locations import Place, filesystem, find, is_zarr
 from scalable_fa.data.network import is_local
 from scalable_fa.data.reading import Reading
@@ -88,15 +91,16 @@ class Growth:
         dim: Dims,
         storage_options: dict[str, Any] | None = None,
         known: Sequence[str] = (),
+        layout: Layout | None = None,
     ) -> Growth:
-        """Open the input as `open_data` would.
+        """Open the input as `open_data` would, and like that of any model that has this `layout`.
 
         The tables that an earlier run has `known` by name come first, as a new file's name may sort anywhere.
         """
         found = _tables_by_name(source, storage_options)
         names = list(dict.fromkeys([*(name for name in known if name in found), *found]))
         try:
-            data = open_files([found[name] for name in names] or source, reading, storage_options)
+            data = open_alike([found[name] for name in names] or source, reading, layout, (), storage_options)
         except UnfinishedFileError as error:
             raise TryLaterError(f"{error} If it is still being written, try again later.") from None
         except ValueError as error:
@@ -108,6 +112,8 @@ class Growth:
             raise TryLaterError(
                 f"The arrays of {shown(source)} differ in length, so it seems to be half written ({error})."
             ) from None
+        data = open_for_model(data, layout)
+        reading = mark_of(data) or reading
         return cls(source, storage_options, data, open_table(data, dim), reading, names)
 
     @cached_property

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.moments.features import Treatment
-from scalable_fa.data.align.match import match
 from scalable_fa.data.locations import is_path
 from scalable_fa.data.table import match_table
 from scalable_fa.data.time.times import find_times
@@ -28,13 +27,12 @@ from scalable_fa.solvers.first_pass.forms import Marginals
 SAME_MEAN = 0.01  # of a mean's standard error
 
 
-def opened_start(start_from: Any, estimator: Any, growth: Growth) -> Any:
+def opened_start(start_from: Any, estimator: Any) -> Any:
     """A copy of the model that `start_from` is or names, if it suits the update."""
     model = load(start_from) if is_path(start_from) else copy.deepcopy(start_from)
     kind: Any = library_class(estimator)
     if not isinstance(model, kind) or not model.is_fitted:
         raise ValueError(f"start_from must be a fitted {kind.__name__}, as this update is of one, not {model!r}.")
-    match(model.layout_, growth.table.layout, "the model of start_from")
     return model
 
 

@@ -1,0 +1,93 @@
+"""Opening new files as a model's training files were opened."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from scalable_fa.data.files.heads import Head
+from scalable_fa.data.files.opener import Paths, open_files
+from scalable_fa.data.formats.opened import mark_of
+from scalable_fa.data.formats.tables.folders import table_files
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.locations import Place, find
+from scalable_fa.data.output.to_tables import as_plain_text
+from scalable_fa.data.reading import TEXT_OPTIONS, KeptReading, Reading
+from scalable_fa.engine.system.doubts import DoubtError
+
+
+def model_columns(layout: Layout | None) -> list[str]:
+    """The columns that a model reads of a table; none if its features do not all have names."""
+    labels = None if layout is None else layout.column_labels()
+    return list(labels) if labels is not None and labels.inferred_type == "string" else []
+
+
+def open_alike(
+    path: Paths,
+    said: Reading,
+    layout: Layout | None,
+    also: tuple[str, ...] = (),
+    storage_options: dict[str, Any] | None = None,
+) -> Any:
+    """Open files for the model that has this `layout`. Each option that the call has `said` replaces the model's.
+
+    Where only some columns of a table are read, those in `also` are among them.
+    """
+    if layout is None:
+        return open_files(path, replace(said, variables=said.variables and (*said.variables, *also)), storage_options)
+    kept = layout.reading or KeptReading()
+    places = find(path, storage_options)
+    if tables := table_files(places):
+        return _open_table(path, tables[0], said, layout, also, storage_options)
+    needed = {"missing_value": kept.missing_value, "valid_range": kept.valid_range}
+    if kept.kind == "anndata":
+        with suppress(ValueError):  # a file that is an AnnData must have the layer, or its X would be taken for it
+            if (mark := mark_of(open_files(path, Reading(), storage_options))) and mark.kind == "anndata":
+                needed["variables"] = kept.variables
+    wanted: dict[str, Any] = {"concat_dim": kept.concat_dim if len(places) > 1 else None}
+    wanted["variables"] = () if kept.kind == "table" else kept.variables and (*kept.variables, *also)
+    chosen = needed | said.given
+    if said.variables:
+        chosen["variables"] = (*said.variables, *also)
+    readings = [wanted | chosen | {"sel": {**kept.sel, **said.sel}}, wanted | chosen, chosen]
+    return _first_that_opens(path, [Reading(**options) for options in readings], storage_options)
+
+
+def _open_table(
+    path: Paths, first: Place, said: Reading, layout: Layout, also: tuple[str, ...], storage_options: Any
+) -> xr.DataArray:
+    kept = layout.reading or KeptReading()
+    columns = list(said.variables or model_columns(layout) or (kept.variables if kept.kind == "table" else ()))
+    columns += also if columns else ()
+    options: dict[str, Any] = {"missing_value": kept.missing_value}
+    dialect = {name: value for name, value in kept.given.items() if name in TEXT_OPTIONS}
+    written = list(as_plain_text(columns))
+    head = Head.of(first) if dialect or written != columns else None
+    ours = head is not None and head.names_as_written(written) and head.checksum != kept.head
+    if head is not None and head.suffix == kept.suffix and not ours:
+        options |= dialect
+    options |= said.given | {"variables": written if ours else columns}
+    labels = [name for name in kept.index if name not in columns]
+    table = _first_that_opens(path, [Reading(**{"index": labels} | options), Reading(**options)], storage_options)
+    if not ours:
+        return table
+    names = dict(zip(written, columns, strict=True))
+    return table.assign_coords(feature=np.array([names[name] for name in table["feature"].values], object))
+
+
+def _first_that_opens(path: Paths, readings: list[Reading], storage_options: dict[str, Any] | None) -> Any:
+    """New files need not have the labels or the levels that the model's had, so later `readings` ask for less."""
+    for reading in readings:
+        if reading == readings[-1]:
+            break
+        try:
+            return open_files(path, reading, storage_options)
+        except DoubtError:
+            raise
+        except ValueError:
+            continue
+    return open_files(path, readings[-1], storage_options)
