@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which do not run `__getattr_
     from scalable_fa.models.ppca import PPCA as PPCA
     from scalable_fa.models.registry import load as load
     from scalable_fa.operations.bootstrap import bootstrap as bootstrap
+    from scalable_fa.operations.inspect import inspect as inspect
     from scalable_fa.operations.plan import plan as plan
     from scalable_fa.operations.select import select as select
     from scalable_fa.operations.summarize import summarize as summarize
@@ -40,6 +41,7 @@ _HOMES = {
     "Summary": "scalable_fa.data.summary",
     "summarize": "scalable_fa.operations.summarize",
     "open_data": "scalable_fa.data.files.opener",
+    "inspect": "scalable_fa.operations.inspect",
     "write": "scalable_fa.data.output.writer",
     "load": "scalable_fa.models.registry",
     "plan": "scalable_fa.operations.plan",

@@ -34,6 +34,7 @@ app = typer.Typer(
 )
 for command in (
     fit.demo,
+    info.inspect,
     fit.fit,
     apply.transform,
     apply.impute,

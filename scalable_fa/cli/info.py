@@ -10,8 +10,8 @@ import typer
 
 import scalable_fa as sfa
 from scalable_fa.cli.fit import check_output
-from scalable_fa.cli.flags import Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights
-from scalable_fa.cli.inputs import open_input
+from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights
+from scalable_fa.cli.inputs import as_path, open_input
 from scalable_fa.cli.run import RunOptions
 from scalable_fa.data.output.storable import plain
 from scalable_fa.models.core.estimator import fields_of
@@ -22,6 +22,22 @@ Training = Annotated[
     list[str] | None,
     typer.Argument(metavar="[INPUT]...", help="The training data, for scores, and for the fit of an FA with gaps."),
 ]
+
+
+@command
+def inspect(
+    source: Input,
+    running: RunOptions,
+    dim: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A sample dimension; may be repeated.")] = None,
+    sample_weight: SampleWeight = None,
+) -> None:
+    """Show how an input will be read, and every doubt about it."""
+    options = running.reading.given
+    weights = row_weights(sample_weight)
+    if isinstance(weights, str) and "variables" in options:
+        options["variables"] += (weights,)
+    with running.started():
+        typer.echo(sfa.inspect(as_path(source), dim=dim or None, sample_weight=weights, **options))
 
 
 @command

@@ -13,9 +13,9 @@ from scalable_fa.data.files.heads import Head
 from scalable_fa.data.files.opener import Paths, open_files
 from scalable_fa.data.formats.opened import mark_of
 from scalable_fa.data.formats.tables.folders import table_files
+from scalable_fa.data.formats.tables.formulas import as_plain_text
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.locations import Place, find
-from scalable_fa.data.output.to_tables import as_plain_text
 from scalable_fa.data.reading import TEXT_OPTIONS, KeptReading, Reading
 from scalable_fa.engine.system.doubts import DoubtError
 

@@ -15,25 +15,17 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
+from scalable_fa.data.formats.tables.formulas import as_plain_text
 from scalable_fa.data.formats.tables.stored import arrow
 from scalable_fa.data.output.publication import FileKind, PathLike, publish_file
 from scalable_fa.data.output.stream import in_order, with_known_chunks
 from scalable_fa.engine.system.files import naming_failures
 
 ACROSS = ("component", "cluster", "feature")  # the first of these that a variable has runs across the columns
-FORMULA = r"\s*[=+\-@]|[\t\r]"  # what makes a spreadsheet compute a cell
-NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 GROUP_ENTRIES = 2**21
 
 CSV = FileKind("CSV file", lambda files, path: b"\0" not in files.cat_file(path, start=0, end=1024))
 PARQUET = FileKind("Parquet file", lambda files, path: files.cat_file(path, start=0, end=4) == b"PAR1")
-
-
-def as_plain_text(labels: Any) -> Array:
-    """Labels as text. One that a spreadsheet would take for a formula, such as =1+1, gets an apostrophe in front."""
-    texts = pd.Series(np.asarray(labels, object)).map(str, na_action="ignore").astype(object)
-    risky = texts.str.match(FORMULA, na=False) & ~texts.str.fullmatch(NUMBER, na=False)
-    return texts.mask(risky, "'" + texts[risky]).to_numpy()
 
 
 def write_csv(result: Any, path: PathLike, overwrite: bool, storage_options: dict[str, Any] | None) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.data.formats.tables.formulas import as_plain_text
 from scalable_fa.data.output.publication import PathLike
-from scalable_fa.data.output.to_tables import as_plain_text
 from scalable_fa.data.table import open_table
 from scalable_fa.engine.system.files import replacing
 from scalable_fa.operations.update.source import Growth
