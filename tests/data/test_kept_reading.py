@@ -101,7 +101,7 @@ def test_text_options_suit_only_files_like_the_first(tmp_path, scores):
     table.drop(columns="site").to_parquet(tmp_path / "x.parquet")
     model = pca().fit(sfa.open_data(tmp_path / "x.csv", header=2, index="site", missing_value=-200))
     assert list(model.transform(tmp_path / "x.csv")["site"].values) == list(table.site)
-    sfa.write(model.impute(tmp_path / "x.csv"), tmp_path / "filled.csv")
+    sfa.write(model.reconstruct(tmp_path / "x.csv"), tmp_path / "filled.csv")
     assert model.transform(tmp_path / "filled.csv").shape == (60, 2)
     for new in (tmp_path / "x.csv", tmp_path / "x.parquet", table):
         assert_allclose(model.transform(new), scores, atol=1e-9)
@@ -111,7 +111,8 @@ def test_text_options_suit_only_files_like_the_first(tmp_path, scores):
 def test_ordered_categories_keep_their_ranks(kind, tmp_path):
     ranks = np.random.default_rng(0).integers(0, 4, (80, 4))
     answers = frame(ranks).apply(lambda column: pd.Categorical.from_codes(column, LEVELS, ordered=True))
-    model = pca().fit(sfa.open_data(answers, missing_value=3))  # a code is no rank
+    model = pca().fit(answers)
+    assert_allclose(pca().fit(sfa.open_data(answers, missing_value=3)).mean_, ranks.mean(0))  # a code is no rank
 
     def given(table):
         if kind in ("pandas", "text"):
