@@ -47,9 +47,10 @@ def opened(
             item.set_params(dim=dim)
     if output is not None:
         check_output(output, overwrite, *source, saved, *also_read)
-    data = open_input(source, running.reading, fields_of(model)[0].layout_, output=output)
-    with running.started():
-        yield model, data
+    with model._trusting():
+        data = open_input(source, running.reading, fields_of(model)[0].layout_, output=output)
+        with running.started():
+            yield model, data
     if output is not None:
         running.say(f"Wrote {shown(output)}")
 

@@ -61,7 +61,8 @@ def info(
         typer.echo(record.as_json(model) if as_json else model.summary(cutoff=cutoff))
         return
     weights = row_weights(sample_weight)
-    data = open_input(source, running.reading, model.layout_, weights) if source else None
+    with model._trusting():
+        data = open_input(source, running.reading, model.layout_, weights) if source else None
     with running.started():
         typer.echo(model.summary(data, weights, cutoff=cutoff, standard_errors=standard_errors))
 
@@ -117,7 +118,8 @@ def report(
 
     model = sfa.load(saved)
     weights = row_weights(sample_weight)
-    data = open_input(source, running.reading, fields_of(model)[0].layout_, weights) if source else None
+    with model._trusting():
+        data = open_input(source, running.reading, fields_of(model)[0].layout_, weights) if source else None
     if "://" not in output:  # which `report` itself refuses
         check_apart(output, saved, source, sample_weight, data)
         _check_page(Path(output).expanduser())

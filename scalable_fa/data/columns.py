@@ -59,7 +59,8 @@ def _read_alike(data: Any, kept: KeptReading) -> Any:
         if is_table_array(data):
             data = _with_text_labels(_with_ranks(data, own.categories, kept.categories), kept.text_labels)
         return marked(data, replace(own, categories=kept.categories))
-    if isinstance(data, da.Array) and not codes:
+    is_array = hasattr(data, "shape") or isinstance(data, list | tuple)  # and not a `Table` or a `Summary`
+    if not is_array or (isinstance(data, da.Array) and not codes):
         return data
     data = data.data if isinstance(data, Opened) else data
     if codes and not kept.packed:

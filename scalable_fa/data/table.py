@@ -198,7 +198,7 @@ def _holds_numbers(variable: xr.Variable) -> bool:
 
 def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Table:
     """An input to a fitted model, with its columns in the model's order. A larger region is cut to the model's."""
-    data = data if isinstance(data, Table) else open_for_model(data, expected)
+    data = open_for_model(data, expected)
     if expected.kind != "array" and (table := _by_column_name(data, expected)):
         return table
     if is_table_array(data) and expected.column_labels() is not None:

@@ -43,7 +43,7 @@ def open_alike(
     places = find(path, storage_options)
     if tables := table_files(places):
         return _open_table(path, tables[0], said, layout, also, storage_options)
-    needed = {"missing_value": kept.missing_value, "valid_range": kept.valid_range}
+    needed: dict[str, Any] = {"missing_value": kept.missing_value, "valid_range": kept.valid_range}
     if kept.kind == "anndata":
         with suppress(ValueError):  # a file that is an AnnData must have the layer, or its X would be taken for it
             if (mark := mark_of(open_files(path, Reading(), storage_options))) and mark.kind == "anndata":
@@ -71,8 +71,9 @@ def _open_table(
     if head is not None and head.suffix == kept.suffix and not ours:
         options |= dialect
     options |= said.given | {"variables": written if ours else columns}
-    labels = [name for name in kept.index if name not in columns]
-    table = _first_that_opens(path, [Reading(**{"index": labels} | options), Reading(**options)], storage_options)
+    labels = tuple(name for name in kept.index if name not in columns)
+    readings = [replace(Reading(**options), index=said.index or labels), Reading(**options)]
+    table = _first_that_opens(path, readings, storage_options)
     if not ours:
         return table
     names = dict(zip(written, columns, strict=True))

@@ -19,7 +19,7 @@ from scalable_fa.data.formats.source import NonNumericError, Source, check_real,
 from scalable_fa.data.formats.tables.stored import arrow
 from scalable_fa.engine.matrix import Box
 
-ADVICE = "Make it the index, or select the columns to fit, as open_data(table, index=..., variables=...) does."
+ADVICE = "Make it a label, or select the columns to fit: open_data(table, index=..., variables=...) (--index, --var)."
 
 
 class FrameSource(Source):

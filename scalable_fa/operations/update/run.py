@@ -9,7 +9,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -131,7 +131,7 @@ def update(
     _check_memory(estimator, keep_rank, half_life)
     folder = Path(state).expanduser()
     check_apart(folder, source, names=WRITTEN, source_options=storage_options)
-    with exclusive(folder, f"the state {state}"):
+    with exclusive(folder, f"the state {state}"), ExitStack() as stack:
         previous = _previous(folder, rebuild)
         if frozen and previous is None and start_from is None:
             raise ValueError(f"There is no model in {state} to keep frozen. Run once without it, or give --start-from.")
@@ -139,6 +139,8 @@ def update(
         afresh = rebuild or previous is None
         start = opened_start(start_from, estimator) if start_from is not None and afresh else None
         model = start if afresh else previous
+        if model is not None:
+            stack.enter_context(model._trusting())
         layout = model.layout_ if model is not None and model.reading_ else None
         growth = Growth.open(source, reading, estimator.dim, storage_options, known, layout)
         folding = Folding(estimator, growth, keep_rank, half_life)
