@@ -33,7 +33,6 @@ from scalable_fa.data.layout import Field, Layout, description, renamed, renamin
 from scalable_fa.data.reading import KeptReading
 from scalable_fa.engine.budget.sizes import check_chunk_count, check_fits, check_lengths, check_width
 from scalable_fa.engine.matrix import Matrix, Part
-from scalable_fa.engine.system.doubts import doubt
 
 Dims = Hashable | Sequence[Hashable] | None
 ONE_SAMPLE = "__sample__"  # the dimension lent to an input that is a single map
@@ -301,12 +300,6 @@ def _labelled(dataset: xr.Dataset, names: list[Hashable], dims: tuple[Hashable, 
     for name in names:
         variable = dataset[name].variable
         shown = None if name == "__values__" else name
-        if _zeros_are_masked(variable.encoding):
-            doubt(
-                "masked_zeros",
-                f"xarray reads every 0 of {shown or 'the input'!r} as missing, because 0 is its Zarr 2 fill value. "
-                "If the zeros are data, open the store with sfa.open_data.",
-            )
         parts.append(variable_part(variable, shown, variable.get_axis_num(dims)))
     matrix = Matrix(tuple(parts))
     _check_shape((matrix.shape[0], min(part.width for part in parts)))
@@ -351,11 +344,6 @@ def _grid_references(variable: xr.Variable, coords: xr.Dataset) -> dict[Hashable
     if (area := grids.measures(grids.reference(variable, "cell_measures")).get("area")) in coords.coords:
         references["cell_measures"] = f"area: {area}"
     return references
-
-
-def _zeros_are_masked(encoding: dict[Any, Any]) -> bool:
-    from_zarr_2 = "compressors" in encoding and "serializer" not in encoding
-    return from_zarr_2 and encoding.get("_FillValue") == 0
 
 
 def _check_size(matrix: Matrix) -> None:

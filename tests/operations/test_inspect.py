@@ -47,3 +47,12 @@ def test_an_input_that_cannot_be_fitted_is_still_described():
     assert "constant" in sfa.inspect(np.ones((9, 3))).error
     with pytest.raises(FileNotFoundError):
         sfa.inspect("nowhere.nc")
+
+
+def test_it_lists_every_doubt_that_would_stop_a_fit():
+    table = pd.DataFrame(linear(200, 3, 1), columns=["a", "b", "c"]).assign(subject_id=np.arange(200))
+    table.loc[::20, "b"] = -9999
+    found = sfa.inspect(table)
+    assert {doubt.name for doubt in found.doubts} == {"fill_values", "id_columns"}
+    assert "--trust fill_values" in str(found)
+    assert sfa.inspect(table, index="subject_id", missing_value=-9999).doubts == []
