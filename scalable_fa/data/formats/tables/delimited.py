@@ -17,7 +17,7 @@ import numpy as np
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.tables import packages, stored
 from scalable_fa.data.formats.tables.fields import Parser, advice_on
-from scalable_fa.data.formats.tables.header import Header
+from scalable_fa.data.formats.tables.header import Header, lines_above
 from scalable_fa.data.formats.tables.spool import Spool, compacted, joined
 from scalable_fa.data.formats.tables.streams import StreamedTable
 from scalable_fa.data.formats.tables.text import Text, UnendingRecordError, sniffed_delimiter, too_long
@@ -47,9 +47,7 @@ class CsvTable(StreamedTable):
         self._text = text
         self._reading = reading
         lines = text.first_lines((reading.header or 0) + reading.skip_rows)
-        self._delimiter = _character(reading.delimiter, "delimiter") or sniffed_delimiter(
-            lines[max((reading.header or 0) - 1, 0) :]
-        )
+        self._delimiter = _character(reading.delimiter, "delimiter") or sniffed_delimiter(lines[lines_above(reading) :])
         self._header = Header.of(lines, self._delimiter, reading, self.name)
         self._places = self._named(self._header.names)
         self._note_rows = 0

@@ -82,7 +82,7 @@ class Parser:
         pa = stored.arrow()
         compute = stored.arrow("compute")
         texts = pa.chunked_array([chunk for column in columns for chunk in column.chunks], pa.string())
-        texts = compute.utf8_trim(texts, PADDING)
+        texts = compute.replace_substring(compute.utf8_trim(texts, PADDING), "\N{MINUS SIGN}", "-")
         texts = compute.if_else(compute.is_in(texts, pa.array([*stored.GAPS, *self.codes])), None, texts)
         for word, digit in (("true", "1"), ("false", "0")):
             texts = compute.if_else(compute.equal(compute.ascii_lower(texts), word), digit, texts)
@@ -122,4 +122,6 @@ def advice_on(value: str) -> str:
             f"If {marks[-1]!r} is the decimal mark, give decimal={marks[-1]!r} (--decimal {marks[-1]}); thousands must "
             "have no separator."
         )
+    if re.search(r"\d", value):
+        return "Write it as a plain number, with no unit or other sign."
     return f"If it marks a gap, give missing_value={value[:40]!r} (--missing-value={value[:40]!r})."

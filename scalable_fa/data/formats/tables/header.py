@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from scalable_fa.data.formats.tables import stored
@@ -18,7 +18,8 @@ TITLE_LINES = 10  # that are skipped unasked; more may well be rows of another t
 NOTE_ROWS = 3  # of units, codes or questions, that may lie under a header
 SAMPLED_FIELDS = 5_000
 SAMPLED_ROWS = 200
-NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf(inity)?)|true|false", re.IGNORECASE)
+COMMENT = re.compile(r"#[# ]|#$|sep=.?$")  # the last tells Excel the delimiter
+NUMBER = re.compile(r"[-+\u2212]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|inf(inity)?)|true|false", re.IGNORECASE)
 
 
 class Record(NamedTuple):
@@ -87,7 +88,7 @@ class Header:
     def of(cls, lines: list[bytes], delimiter: str, reading: Reading, name: str) -> Header:
         """Find the header among the first lines of the table `name`, unless `reading` gives it."""
         gaps = frozenset([*stored.GAPS, *reading.text_codes])
-        sample = _sampled(records(lines, delimiter, max((reading.header or 0) - 1, 0)))
+        sample = _sampled(records(lines, delimiter, lines_above(reading)))
         if not sample:
             cause = f"has nothing from line {reading.header} on" if reading.header else "is empty"
             raise ValueError(f"{name} {cause}, or has a quotation mark that is not closed.")
@@ -154,6 +155,11 @@ class Header:
         return row.fields[0][:1].isalpha() and bool(values) and all(map(_is_whole, values))
 
 
+def lines_above(reading: Reading) -> int:
+    """How many lines are known to come before a table."""
+    return reading.skip_rows if reading.header == 0 else (reading.header or 1) - 1
+
+
 def _is_whole(text: str) -> bool:
     return text.lstrip("+-").isdigit()
 
@@ -178,6 +184,9 @@ def _usual_width(sample: list[Record]) -> int:
 
 def _without_titles(sample: list[Record], gaps: frozenset[str], name: str) -> list[Record]:
     """The records from the header on. That is the first with the usual number of fields, or the one above it."""
+    uncommented = list(dropwhile(lambda record: COMMENT.match(record.fields[0]), sample))
+    if uncommented and not any(map(NUMBER.fullmatch, uncommented[0].fields)):
+        sample = uncommented
     width = _usual_width(sample)
     first = next(number for number, record in enumerate(sample) if len(record.fields) == width)
     words = [field for field in sample[first].fields if field not in gaps and not NUMBER.fullmatch(field)]
@@ -204,12 +213,15 @@ def _names(top: Record, below: list[Record], name: str) -> list[str]:
     rows = [record.fields for record in below if len(record.fields) == width]
     if width == len(names) - 1 and not names[-1]:
         return names[:-1]
+    if names[0] == "#" and width == len(names) - 1:  # as numpy.savetxt writes
+        return names[1:]
     if width != len(names) + 1:
         return names
     if not any(row[-1] for row in rows):
         return [*names, ""]
     labels = [row[0] for row in rows]
-    if len(set(labels)) == len(labels) and all(_is_whole(label) or not NUMBER.fullmatch(label) for label in labels):
+    are_words = len(set(labels)) == len(labels) and not any(map(NUMBER.fullmatch, labels))
+    if are_words or labels == list(map(str, range(1, len(labels) + 1))):
         return ["", *names]
     raise ValueError(
         f"Line {top.line} of {name} has fewer fields than the rest, so it is no header. Give every column a name, or "

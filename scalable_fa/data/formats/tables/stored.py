@@ -190,7 +190,9 @@ def as_kind(texts: Any, kind: Any) -> Any:
     if kind == pa.string():
         return texts
     compute = arrow("compute")
-    return compute.if_else(compute.is_in(compute.ascii_trim_whitespace(texts), pa.array(GAPS)), None, texts).cast(kind)
+    trimmed = compute.ascii_trim_whitespace(texts)
+    values = trimmed if pa.types.is_timestamp(kind) else texts
+    return compute.if_else(compute.is_in(trimmed, pa.array(GAPS)), None, values).cast(kind)
 
 
 def _holds(kind: Any, texts: Any) -> bool:

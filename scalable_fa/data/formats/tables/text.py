@@ -156,8 +156,8 @@ def sniffed_delimiter(lines: list[bytes]) -> str:
     """The delimiter that gives some lines the most regular fields. A single column gets the comma."""
     clevercsv = require("clevercsv", "tables", "Reading CSV files")
     # What is quoted, and the length of a word or of a run of blanks, say nothing of the delimiter and cost time.
-    text = re.sub(rb'"[^"]*"', b"x", b"".join(lines[:200]))
-    filled = [line for line in text.splitlines() if line.strip()]
+    text = re.sub(rb'"[^"]*"|\x00', b"x", b"".join(lines[:200]))
+    filled = [line for line in text.splitlines() if line.strip() and not line.startswith(b"# ")]
     chosen = filled[:: max(1, len(filled) // SNIFFED_LINES)]
     shortened = (
         re.sub(rb"[A-Za-z\x80-\xff][A-Za-z\x80-\xff ]*[A-Za-z\x80-\xff]", b"x", line[:4000]) for line in chosen
