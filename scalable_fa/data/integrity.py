@@ -87,7 +87,7 @@ def _check_range(variable: xr.Variable, part: Part, what: str) -> None:
     inside = outside = alike = 0
     example = np.nan
     for values in _sampled(part):
-        inside += np.count_nonzero((values >= low) & (values <= high))
+        inside += int(((values >= low) & (values <= high)).sum())
         strays, counts = np.unique(values[(values < low) | (values > high)], return_counts=True)
         if len(strays):
             outside += counts.sum()

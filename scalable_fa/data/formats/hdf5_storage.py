@@ -78,12 +78,13 @@ def _sources(dataset: Any) -> Iterator[tuple[Any, Any]]:
     """Each mapping of a virtual data set that names one file, with its open data set or None."""
     folder = Path(dataset.file.filename).absolute().parent
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(folder)).split(os.pathsep)
+    starts = [*filter(None, prefixes), str(folder), ""]
     for item in dataset.virtual_sources():
         if "%b" in item.file_name + item.dset_name:
             continue
         name = Path(item.file_name)
         # HDF5 looks in these places, and for an absolute path that is gone, by the file's name alone.
-        paths = [Path(start) / end for end in (name, name.name) for start in (*filter(None, prefixes), folder, "")]
+        paths = [Path(start, end) for end in (name, Path(name.name)) for start in starts]
         found = next((path for path in paths if path.is_file()), None)
         with ExitStack() as stack:
             if item.file_name == "." or (found and found.samefile(dataset.file.filename)):
@@ -106,7 +107,7 @@ def _bounds(space: Any, dataset: Any) -> Box:
 def _unmapped(dataset: Any) -> list[Box]:
     """What no source is mapped to, and the unwritten chunks of the sources that are mapped box to box."""
     cover = Cover(dataset.shape, [_bounds(item.vspace, dataset) for item in dataset.virtual_sources()])
-    absent = [cover.box(cell) for cell in np.argwhere(~cover.covered)]
+    absent = [cover.box(cell.tolist()) for cell in np.argwhere(~cover.covered)]
     for item, source in _sources(dataset):
         if source is None or source.is_virtual:
             continue

@@ -144,7 +144,8 @@ class Scheme:
     def _groups_differ(self, table: Table, one: Labels, other: Labels) -> bool:
         """Whether two versions of the samples' times put any sample in different groups."""
         groups = (self._groups(table, times) for times in (one, other))
-        return not np.array_equal(*(np.array(labels)[codes] for codes, labels in groups))
+        first, second = (np.array(labels)[codes] for codes, labels in groups)
+        return not np.array_equal(first, second)
 
     def _check_clock(self, times: Labels) -> None:
         if self.degree and (bool(times.calendar), times.unit) != (bool(self.calendar), self.unit):
