@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import cftime
@@ -21,7 +21,7 @@ LATITUDE_UNITS = {"degrees_north", "degree_north", "degree_n", "degrees_n", "deg
 LONGITUDE_NAMES = {"lon", "long", "longitude", "lons", "nav_lon", "xlong", "tlong", "tlon", "lon_rho"}
 LONGITUDE_UNITS = {"degrees_east", "degree_east", "degree_e", "degrees_e", "degreee", "degreese"}
 TIME_NAMES = {"time", "t", "times", "date", "datetime", "valid_time", "time_counter"}
-TIME_ZONE = "time_zone"  # an attribute of dates that are held in UTC: the zone in which they were given
+TIME_ZONE = "time_zone"  # an attribute of dates that are held without their zone, as its clocks show them
 NAMED = "named_by_user"  # in a variable's encoding, which survives selection and is not written to files
 
 
@@ -39,6 +39,13 @@ def plain_labels(labels: pd.Index) -> pd.Index:
         return labels if isinstance(labels.dtype, np.dtype) else pd.Index(labels.to_numpy())
     texts = (label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label) for label in labels)
     return pd.Index(list(texts), dtype=object).where(~labels.isna(), "")
+
+
+def with_zone(labels: pd.Index, attrs: Mapping[Any, Any]) -> pd.Index:
+    """Dates as instants, if their attributes name a zone. Of an hour that comes twice, the first is summer time."""
+    if TIME_ZONE not in attrs or not isinstance(labels, pd.DatetimeIndex) or labels.tz:
+        return labels
+    return labels.tz_localize(attrs[TIME_ZONE], ambiguous=~labels.duplicated(), nonexistent="shift_forward")
 
 
 def labels_of(variable: xr.Variable) -> pd.Index:

@@ -223,14 +223,20 @@ class ZarrSource(Source):
                 ABSENT_CHUNK_BYTES * count, f"Listing the chunks that are absent from {self.name}", SPARSE_ON_PURPOSE
             )
         absent = [self._box(position) for position in self._positions_of(boxes) if self.key(position) not in present]
-        return absent if are_gaps else absent + self.absent_within_shards(boxes)
+        if are_gaps or not self.array.shards:
+            return absent
+        shards = [position for position in self._positions_of(boxes) if self.key(position) in present]
+        return absent + touching(self._absent_within(shards), boxes)
 
-    def absent_within_shards(self, boxes: Sequence[Box] | None = None) -> list[Box]:
-        """The chunks that the stored shards lack: all of them, or those that touch `boxes`. It reads their indexes."""
+    def absent_within_shard(self, position: tuple[int, ...]) -> list[Box]:
+        """The chunks that one stored shard lacks; none if the array has no shards."""
+        return self._absent_within([position])
+
+    def _absent_within(self, positions: list[tuple[int, ...]]) -> list[Box]:
+        """The chunks that some stored shards lack, by their indexes."""
         if (index := ShardIndex.of(self.array)) is None:
             return []
         absent: list[Box] = []
-        positions = list(self._positions_of(boxes))
         for position, stored in zip(positions, self._ranges(positions, index.request), strict=True):
             if stored is None or len(stored) < index.size:  # reading it will tell of the damage
                 continue
@@ -240,7 +246,7 @@ class ZarrSource(Source):
             size = ABSENT_CHUNK_BYTES * (len(absent) + len(corners))
             check_fits(size, f"Listing the chunks that are absent from {self.name}", SPARSE_ON_PURPOSE)
             absent += [tuple(map(slice, corner.tolist(), (corner + self.array.chunks).tolist())) for corner in corners]
-        return touching(absent, boxes)
+        return absent
 
     def _listed(self) -> set[str]:
         """The keys that the array's folder holds."""

@@ -15,7 +15,7 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.intervals import intervals_of
-from scalable_fa.data.cf.conventions import TIME_NAMES, TIME_ZONE, dates_along, is_time, plain_labels, time_dimensions
+from scalable_fa.data.cf.conventions import TIME_NAMES, dates_along, is_time, time_dimensions, with_zone
 from scalable_fa.data.table import Table
 
 EPOCH = "2000-01-01"
@@ -131,10 +131,7 @@ def sample_labels(table: Table, name: Hashable) -> Labels:
     dims = table.layout.sample_dims
     values = variable.set_dims({dim: variable.sizes.get(dim, 1) for dim in dims}).transpose(*dims).values
     labels = _as_dates(pd.Index(values.ravel(), tupleize_cols=False))
-    zone = getattr(table.labels.variables[name].dtype, "tz", None) or variable.attrs.get(TIME_ZONE)
-    if zone and isinstance(labels, pd.DatetimeIndex):
-        labels = pd.DatetimeIndex(plain_labels(labels)).tz_localize("UTC").tz_convert(zone)
-    return Labels(name, labels, values.shape, variable.attrs)
+    return Labels(name, with_zone(labels, variable.attrs), values.shape, variable.attrs)
 
 
 def _as_dates(values: pd.Index) -> pd.Index:
