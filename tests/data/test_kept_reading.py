@@ -1,5 +1,7 @@
 """A model reads new input as its training input was read, and `open_data` takes objects in memory."""
 
+import json
+
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import scalable_fa as sfa
+from scalable_fa.data.reading import KeptReading
 from tests.planted import linear
 
 LEVELS = ["never", "seldom", "often", "always"]
@@ -166,3 +169,17 @@ def test_an_update_reads_as_the_model_that_it_starts_from(tmp_path):
     np.save(tmp_path / "2.npy", CODED[40:])
     sfa.update(estimator, f"{tmp_path}/*.npy", tmp_path / "state")
     assert_allclose(sfa.load(tmp_path / "state/latest.zarr").mean_, frame(CLEAN).dropna().mean())
+
+
+def test_the_stored_form_of_a_reading_keeps_its_meaning():
+    stored = {
+        "index": ["site"],
+        "missing_value": ["-200.0", "inf", "n/a"],
+        "sel": {"level": 500, "lat": {"from": 20, "to": None}},
+        "kind": "table",
+        "categories": {"a": LEVELS},
+        "text_labels": ["site"],
+    }
+    reading = KeptReading.from_json(stored)
+    assert (reading.numeric_codes, reading.sel["lat"]) == ((-200, np.inf), slice(20, None))
+    assert json.loads(json.dumps(reading.as_json())) == stored

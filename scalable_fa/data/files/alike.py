@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from scalable_fa.data.files.heads import Head
@@ -64,20 +63,15 @@ def _open_table(
     columns = list(said.variables or model_columns(layout) or (kept.variables if kept.kind == "table" else ()))
     columns += also if columns else ()
     options: dict[str, Any] = {"missing_value": kept.missing_value}
-    dialect = {name: value for name, value in kept.given.items() if name in TEXT_OPTIONS}
-    written = list(as_plain_text(columns))
-    head = Head.of(first) if dialect or written != columns else None
-    ours = head is not None and head.names_as_written(written) and head.checksum != kept.head
-    if head is not None and head.suffix == kept.suffix and not ours:
-        options |= dialect
-    options |= said.given | {"variables": written if ours else columns}
-    labels = tuple(name for name in kept.index if name not in columns)
-    readings = [replace(Reading(**options), index=said.index or labels), Reading(**options)]
-    table = _first_that_opens(path, readings, storage_options)
-    if not ours:
-        return table
-    names = dict(zip(written, columns, strict=True))
-    return table.assign_coords(feature=np.array([names[name] for name in table["feature"].values], object))
+    if dialect := {name: value for name, value in kept.given.items() if name in TEXT_OPTIONS}:
+        head = Head.of(first)
+        is_result = head.names_as_written(list(as_plain_text(columns))) and head.checksum != kept.head
+        if head.suffix == kept.suffix and not is_result:
+            options |= dialect
+    options |= said.given | {"variables": columns}
+    reading = Reading(**options)
+    labels = said.index or tuple(name for name in kept.index if name not in columns)
+    return _first_that_opens(path, [replace(reading, index=labels), reading], storage_options)
 
 
 def _first_that_opens(path: Paths, readings: list[Reading], storage_options: dict[str, Any] | None) -> Any:
