@@ -34,7 +34,7 @@ HUGE_DIGITS = np.array([1, 1.70141, 2.56, 3.4, 3.402823, 9, 9.9, 9.96921, 9.97, 
 # How far a code lies from a feature's other values at the least, in widths of their range.
 CUSTOMARY_GAP = 0.5
 OTHER_GAP = 12
-LEAST_DEVIATIONS = 4  # from their mean; five times as many if they are fewer than FEW_ROWS
+LEAST_DEVIATIONS = 4  # from their mean; more for a value that is not repeated, or beside few rows
 FEW_ROWS = 20
 FEWEST_REPEATS = 3  # of a code that is not customary
 FALSE_ALARMS = 1e-3  # the chance, in an input with no code, that is allowed for each value
@@ -130,6 +130,7 @@ class Fills(Storable):
         """Which entries are plainly codes, if so many features were searched."""
         values = self.values
         sure = is_unmistakable(values)
+        customary = is_customary(values)
         with np.errstate(all="ignore"):  # where there are no other rows, or they are constant
             distance = np.abs(values - others.mean)
             clearance = np.fmin(self.clearances, distance)
@@ -137,8 +138,9 @@ class Fills(Storable):
             width = np.fmax(others.high - others.low, reach)
             across_zero = (values < 0) & (others.low >= 0)
             apart = (clearance > CUSTOMARY_GAP * width) | across_zero
-            deviations = np.where(others.rows < FEW_ROWS, 5, 1) * LEAST_DEVIATIONS
-            far = (distance > deviations * others.deviation) | (across_zero & sure)
+            repeated = self.rows >= FEWEST_REPEATS
+            deviations = np.select([others.rows < FEW_ROWS, ~repeated], [20, 6], LEAST_DEVIATIONS)
+            far = (distance > deviations * others.deviation) | (across_zero & (sure | (repeated & customary)))
 
             # The tail is taken to fall as a power, with half the exponent that the other values show.
             log_rows = np.log(np.maximum(others.rows, 1))
@@ -147,9 +149,8 @@ class Fills(Storable):
             step = np.fmin.reduce(_last_place(np.stack([values, others.low, others.high])))
             so_far = np.minimum(np.maximum(reach, step) / distance, 1) ** exponent
             just_there = np.minimum(step / clearance, 1)
-            customary = is_customary(values)
             chance = so_far * just_there ** np.where(customary, self.rows, self.rows - 1)  # any other may fall anywhere
-            sure_and_clear = sure & (clearance > 10 * step)
+            sure_and_clear = sure & (clearance > 10 * step) & ((clearance > 4 * width) | across_zero)
             odds = np.where(sure_and_clear | (across_zero & customary), UNMISTAKABLE_ODDS, 1)
             unlikely = chance * trials < FALSE_ALARMS * odds
 
@@ -157,7 +158,7 @@ class Fills(Storable):
             bursty = (values > 0) & (others.mean - others.low < 0.6 * others.deviation)
             light_tailed = reach < (2 + np.sqrt(2 * log_rows)) * others.deviation
             remote = (clearance > OTHER_GAP * width) | across_zero
-            any_code = (self.rows >= FEWEST_REPEATS) & (others.rows >= FEW_ROWS) & remote & light_tailed & ~bursty
+            any_code = repeated & (others.rows >= FEW_ROWS) & remote & light_tailed & ~bursty
             usual_code = customary & (values != 8) & ~(bursty & (values < 50))  # 8 is a code only beside 9
             possible = sure_and_clear | ((others.deviation > 0) & (usual_code | any_code))
         return np.where(others.rows > 0, possible & apart & far & unlikely, sure & (self.total(~sure) == 0))
@@ -228,7 +229,8 @@ def _last_place(values: Array) -> Array:
 def _could_be_code(values: Array) -> Array:
     """Which values someone might have typed as a code: not small, and with at most three decimals."""
     size = np.abs(values)
-    return (size >= LEAST_CODE) & ((np.abs(np.rint(size * 1000) - size * 1000) <= 2e-4 * size) | (size >= HUGE))
+    short = np.abs(np.rint(size * 1000) - size * 1000) <= 2e-4 * size
+    return (size >= LEAST_CODE) & (size < np.inf) & (short | (size >= HUGE))
 
 
 def _extremes(values: Array) -> Array:

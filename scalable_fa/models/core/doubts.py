@@ -65,7 +65,7 @@ def check_values(moments: Moments, used: Array, layout: Layout) -> None:
     if fills is None:
         return
     others = fills.others(moments.size - moments.holes, moments.count, moments.mean, moments.squares, extremes)
-    plain = fills.plain(others, np.count_nonzero(used & (moments.count > 0))) & used[fills.columns]
+    plain = fills.plain(others, int(np.count_nonzero(used & (moments.count > 0)))) & used[fills.columns]
     if plain.any():
         doubt("fill_values", _about_fills(fills, plain, layout))
 
