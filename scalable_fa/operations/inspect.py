@@ -170,7 +170,7 @@ class _FirstPassOnly(PCA):
 
     moments_: Moments
 
-    def _problem(self, stopping: Stopping) -> Problem:
+    def _problem(self, stopping: Stopping) -> Any:
         return _MomentsOnly(1, stopping)
 
     def _results(
@@ -239,6 +239,7 @@ def _features(table: Table, moments: Moments | None) -> pd.DataFrame:
     if moments is None:
         return pd.DataFrame()
     layout = table.layout
+    groups: list[tuple[str, str | None, slice]]
     if layout.kind == "array":
         groups = [(layout.name_of(at), None, slice(at, at + 1)) for at in range(min(layout.width, MOST_SHOWN))]
     else:
