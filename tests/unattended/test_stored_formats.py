@@ -9,6 +9,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 import xarray as xr
@@ -20,6 +21,13 @@ from tests.fixtures.unattended.make import ARCHIVE, CHUNKS, INTERRUPTIONS, chunk
 from tests.unattended.helpers import assert_same_fit, update
 
 VERSIONS = sorted((Path(__file__).resolve().parents[1] / "fixtures" / "unattended").glob("v*"))
+
+
+@pytest.fixture(autouse=True)
+def fills_as_data(request):
+    """One stored fit has a fill among its data, which its release only warned of."""
+    with dask.config.set({"scalable_fa.trust": ["fill_values"]} if "fill-values" in request.node.name else {}):
+        yield
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)

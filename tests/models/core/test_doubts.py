@@ -104,4 +104,4 @@ def test_the_manual_lists_every_doubt():
     source = "".join(path.read_text("utf-8") for path in package.rglob("*.py"))
     manual = (Path(__file__).parents[3] / "docs/reading.md").read_text("utf-8")
     raised = set(re.findall(r'\b(?:doubt|DoubtError)\(\s*"(\w+)"', source))
-    assert set(re.findall(r"(?m)^\| `(\w+)` \|", manual)) >= raised
+    assert set(re.findall(r"(?m)^\| `(\w+)` \|", manual)) == raised

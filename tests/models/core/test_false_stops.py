@@ -102,7 +102,7 @@ REAL_FIELDS = [
 @pytest.mark.parametrize("name", REAL_TABLES)
 def test_real_tables(shared, name):
     frame = pd.read_csv(shared / name).select_dtypes("number")
-    assert not doubts_of(frame.drop(columns=["rownames", "time_s"], errors="ignore"))
+    assert not doubts_of(frame.drop(columns=["rownames", "Unnamed: 0", "time_s"], errors="ignore"))
 
 
 @pytest.mark.parametrize("name", REAL_FIELDS)
