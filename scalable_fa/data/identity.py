@@ -14,12 +14,12 @@ import numpy as np
 import pandas as pd
 
 from scalable_fa.data.files.watch import versions_of
-from scalable_fa.data.formats.graphs import is_only_read, settings_within
+from scalable_fa.data.formats.graphs import is_only_read, probes, settings_within
 from scalable_fa.data.network import is_local
 from scalable_fa.data.table import Table
 from scalable_fa.data.versions import checksum, version_of
 from scalable_fa.engine.chunks import as_csr, dense, is_sparse
-from scalable_fa.engine.matrix import Box, Matrix, Part
+from scalable_fa.engine.matrix import Matrix
 
 HASHED_AT_ONCE = 2**20  # entries
 CHECKSUMMED_TO = 2**28  # bytes on a local disk, which take a fraction of a second
@@ -116,29 +116,3 @@ def _hash(digest: Any, values: Any) -> None:
             _hash(digest, values[start])
         else:
             digest.update(dense(values[start : start + step], np.float64).tobytes())
-
-
-def probes(part: Part) -> list[Box]:
-    """Boxes that cover a part in memory; of any other, its first, middle and last chunks."""
-    whole, lead = part.box(tuple(slice(0, size) for size in part.sample_shape)), part.sample_axes[0]
-    length = part.source.shape[lead]
-    step = max(1, 2**20 * length // int(np.prod(part.source.shape)))
-    if part.in_memory:
-        return [
-            (*whole[:lead], slice(start, min(start + step, length)), *whole[lead + 1 :])
-            for start in range(0, length, step)
-        ]
-    boxes = []
-    for fraction in (0, 0.5, 1):
-        sides = []
-        for axis, size in enumerate(part.source.shape):
-            edges = (
-                np.cumsum((0, *part.chunks[axis]))
-                if part.chunks
-                else np.r_[0 : size : step if axis == lead else size, size]
-            )
-            edges = np.unique(edges)
-            at = int(fraction * (len(edges) - 2))
-            sides.append(slice(int(edges[at]), int(edges[at + 1])))
-        boxes.append(tuple(sides))
-    return [box for index, box in enumerate(boxes) if box not in boxes[:index]]

@@ -11,8 +11,7 @@ import xarray as xr
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.absence import is_ordinary
 from scalable_fa.data.formats.decoding import VALIDITY, Decoding
-from scalable_fa.data.formats.graphs import absent_within, sources_within
-from scalable_fa.data.identity import probes
+from scalable_fa.data.formats.graphs import absent_within, probes, sources_within
 from scalable_fa.data.reading import Reading
 from scalable_fa.data.table import Table
 from scalable_fa.engine.chunks import dense

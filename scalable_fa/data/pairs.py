@@ -15,7 +15,7 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.intervals import intervals_of
 from scalable_fa.data.cf.bounds import Intervals
-from scalable_fa.data.cf.conventions import dates_along, plain_labels, with_zone
+from scalable_fa.data.cf.conventions import dates_along, plain_labels
 from scalable_fa.data.formats.frames import FrameSource
 from scalable_fa.data.formats.objects import as_part, variable_part
 from scalable_fa.data.formats.tables.stored import ROW_NAME
@@ -104,7 +104,8 @@ def _shared(first: Table, dim: Hashable, second: Table, partner: Hashable) -> tu
     common = [name for name in first.label_names() if name in second.label_names()]
     if common and not (first.labels is None and second.labels is None):
         common = [name for name in common if name != ROW_NAME] or common  # which may only count the rows
-        ours, theirs = _row_labels(first, second, common)
+        ours = first.row_labels(common)
+        theirs = second.row_labels(common)
     bare = [table.labels is None for table in (first, second)]
     if ours is None or theirs is None or (any(bare) and not _are_labels(ours, theirs)):
         if _size(first, dim) != _size(second, partner):
@@ -133,18 +134,6 @@ def _shared(first: Table, dim: Hashable, second: Table, partner: Hashable) -> tu
             "months stamped on different days, give one the labels of the other."
         )
     return _as_run(np.flatnonzero(places >= 0), len(ours)), _as_run(places[places >= 0], len(theirs))
-
-
-def _row_labels(first: Table, second: Table, names: list[Hashable]) -> tuple[pd.Index, pd.Index]:
-    """Some columns of labels of both tables, as two indexes. Times are instants where both have a zone."""
-    levels = []
-    for name in names:
-        plain = [table.row_labels([name]) for table in (first, second)]
-        attrs = [{} if table.labels is None else table.labels[name].attrs for table in (first, second)]
-        zoned = list(map(with_zone, plain, attrs))
-        levels.append(zoned if all(getattr(labels, "tz", None) for labels in zoned) else plain)
-    ours, theirs = (pd.MultiIndex.from_arrays(own) if len(own) > 1 else own[0] for own in zip(*levels, strict=True))
-    return ours, theirs
 
 
 def _intervals(table: Table, dim: Hashable) -> Intervals | None:

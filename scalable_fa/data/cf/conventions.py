@@ -21,7 +21,7 @@ LATITUDE_UNITS = {"degrees_north", "degree_north", "degree_n", "degrees_n", "deg
 LONGITUDE_NAMES = {"lon", "long", "longitude", "lons", "nav_lon", "xlong", "tlong", "tlon", "lon_rho"}
 LONGITUDE_UNITS = {"degrees_east", "degree_east", "degree_e", "degrees_e", "degreee", "degreese"}
 TIME_NAMES = {"time", "t", "times", "date", "datetime", "valid_time", "time_counter"}
-TIME_ZONE = "time_zone"  # an attribute of dates that are held without their zone, as its clocks show them
+TIME_ZONE = "time_zone"  # an attribute of dates that are held in UTC: the zone in which they were given
 NAMED = "named_by_user"  # in a variable's encoding, which survives selection and is not written to files
 
 
@@ -42,10 +42,10 @@ def plain_labels(labels: pd.Index) -> pd.Index:
 
 
 def with_zone(labels: pd.Index, attrs: Mapping[Any, Any]) -> pd.Index:
-    """Dates as instants, if their attributes name a zone. Of an hour that comes twice, the first is summer time."""
+    """Dates in the zone that their attributes name, if any, in which their months and hours are counted."""
     if TIME_ZONE not in attrs or not isinstance(labels, pd.DatetimeIndex) or labels.tz:
         return labels
-    return labels.tz_localize(attrs[TIME_ZONE], ambiguous=~labels.duplicated(), nonexistent="shift_forward")
+    return labels.tz_localize("UTC").tz_convert(attrs[TIME_ZONE])
 
 
 def labels_of(variable: xr.Variable) -> pd.Index:

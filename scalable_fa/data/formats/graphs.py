@@ -19,7 +19,7 @@ from scalable_fa.data.formats.zarr_arrays import ZarrSource
 from scalable_fa.data.locations import Place
 from scalable_fa.data.versions import Version, local
 from scalable_fa.engine.graphs import sources_mapped
-from scalable_fa.engine.matrix import Box
+from scalable_fa.engine.matrix import Box, Part
 
 
 class _DecodedByXarray(Decoded):
@@ -148,3 +148,29 @@ def is_only_read(array: Any, labelled: bool) -> bool:
     if by_xarray or not isinstance(array, Source):
         return False
     return all(source.inner() or source.places() for source in nested(array))
+
+
+def probes(part: Part) -> list[Box]:
+    """Boxes that cover a part in memory; of any other, its first, middle and last chunks."""
+    whole, lead = part.box(tuple(slice(0, size) for size in part.sample_shape)), part.sample_axes[0]
+    length = part.source.shape[lead]
+    step = max(1, 2**20 * length // int(np.prod(part.source.shape)))
+    if part.in_memory:
+        return [
+            (*whole[:lead], slice(start, min(start + step, length)), *whole[lead + 1 :])
+            for start in range(0, length, step)
+        ]
+    boxes = []
+    for fraction in (0, 0.5, 1):
+        sides = []
+        for axis, size in enumerate(part.source.shape):
+            edges = (
+                np.cumsum((0, *part.chunks[axis]))
+                if part.chunks
+                else np.r_[0 : size : step if axis == lead else size, size]
+            )
+            edges = np.unique(edges)
+            at = int(fraction * (len(edges) - 2))
+            sides.append(slice(int(edges[at]), int(edges[at + 1])))
+        boxes.append(tuple(sides))
+    return [box for index, box in enumerate(boxes) if box not in boxes[:index]]
