@@ -127,7 +127,8 @@ def test_chosen_variable_and_several_sample_dimensions():
     assert (outcome["published"]["rows"], outcome["published"]["n_samples"]) == (40, 160)
     assert xr.open_zarr(outcome["scored"]["path"]).log_likelihood.shape == (4, 25)
     assert_same_fit(latest(), sfa.PCA(2, dim=["lon", "time"]).fit(data[["sst"]]))
-    assert_refused("variables=['sst']", *flags)
+    assert update("in.zarr", *flags)["rows"] == 40  # the model keeps its variable
+    assert_refused("variables=['sst']", "--var", ",".join(data.data_vars), *flags)
 
 
 def write_part(suffix, number, rows):
