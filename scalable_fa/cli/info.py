@@ -13,9 +13,6 @@ from scalable_fa.cli.fit import check_output
 from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights
 from scalable_fa.cli.inputs import as_path, open_input
 from scalable_fa.cli.run import RunOptions
-from scalable_fa.data.output.storable import plain
-from scalable_fa.models.core.estimator import fields_of
-from scalable_fa.models.results.quantities import arrays, facts
 
 JSON_VALUES = 10_000
 Training = Annotated[
@@ -51,14 +48,12 @@ def info(
     standard_errors: Annotated[bool, typer.Option("--standard-errors", help="fa: give them too.")] = False,
 ) -> None:
     """Describe a saved model."""
-    from scalable_fa.cli import info as record
-
     model = sfa.load(saved)
     assessed = isinstance(model, sfa.FactorAnalysis) and not as_json
     if not assessed and (source or standard_errors):
         raise ValueError("INPUT and --standard-errors are for the text about a factor analysis. Leave them out.")
     if not assessed:
-        typer.echo(record.as_json(model) if as_json else model.summary(cutoff=cutoff))
+        typer.echo(_as_json(model) if as_json else model.summary(cutoff=cutoff))
         return
     weights = row_weights(sample_weight)
     with model._trusting():
@@ -138,13 +133,18 @@ def _check_page(path: Path) -> None:
         raise ValueError(f"{path} exists and is not an HTML page, so it is never overwritten. Choose another path.")
 
 
-def as_json(model: Any) -> str:
+def _as_json(model: Any) -> str:
+    from scalable_fa.data.output.storable import plain
+
     without_nan = json.loads(json.dumps(plain(_record(model))), parse_constant=lambda _: None)
     return json.dumps(without_nan, indent=2)
 
 
 def _record(model: Any) -> dict[str, Any]:
     """A model's parameters, facts and small arrays. What it does not share with its fields is under `fields`."""
+    from scalable_fa.models.core.estimator import fields_of
+    from scalable_fa.models.results.quantities import arrays, facts
+
     fields = fields_of(model)
     first = fields[0]._fitted_attributes()
     attributes = {name: value for name, value in model._fitted_attributes().items() if value is first.get(name)}
