@@ -95,7 +95,7 @@ class Settings:
     noise: Annotated[str | None, Option(help="mfa: shared, per_cluster or isotropic.")] = None
     init: Annotated[str | None, Option(help="mfa: a saved mixture, or a file of labels, to start from.")] = None
     n_init: Annotated[int | None, Option(help="ppca, fa, mfa, ica: the number of starts.")] = None
-    prior: Annotated[str | None, Option(help="ica: auto, laplace or uniform.")] = None
+    prior: Annotated[str | None, Option(help="ica: auto, laplace, uniform or skewed.")] = None
     reduction: Annotated[str | None, Option(help="ica: pca or fa.")] = None
     max_samples: Annotated[int | None, Option(help="ica: find the rotation on this many rows.")] = None
     n_pcs: Annotated[

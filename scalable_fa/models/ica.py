@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from scalable_fa.algebra.ica.contrast import SIGNS
-from scalable_fa.algebra.ica.mode import posterior_mode
+from scalable_fa.algebra.ica.contrast import PRIORS
+from scalable_fa.algebra.ica.gaps import ThroughGaps
+from scalable_fa.algebra.ica.mode import skewed_posterior_mode
 from scalable_fa.algebra.latent.inference import Projection
 from scalable_fa.algebra.moments.by_rows import Survey
 from scalable_fa.algebra.moments.features import safe_divide
@@ -47,7 +48,7 @@ class ICA(Divisible):
     n_components : int, float, str or None, default None
         A number; a fraction of the variance, between 0 and 1; or a rule: "minka", "scree", "parallel" or "bic".
         None keeps the numerical rank, judged on the correlation scale.
-    prior : "auto", "laplace" or "uniform"
+    prior : "auto", "laplace", "uniform" or "skewed"
         The shape of the sources. "auto" chooses for each.
     reduction : "pca" or "fa"
         "fa" allows each feature its own noise.
@@ -62,7 +63,7 @@ class ICA(Divisible):
     components_ : array of shape (n_components, n_features)
         The unmixing matrix.
     mixing_ : array of shape (n_features, n_components)
-    priors_, kurtosis_, stability_, explained_variance_ratio_ : arrays of shape (n_components,)
+    priors_, skewness_, kurtosis_, stability_, explained_variance_ratio_ : arrays of shape (n_components,)
         The kurtosis is the excess over a Gaussian's. `stability_` is None after one start.
     noise_variance_ : float, or with reduction="fa" an array of shape (n_features,)
     {shared attributes}
@@ -89,17 +90,18 @@ class ICA(Divisible):
     missing: str = "drop_rows"
 
     _component_noun: ClassVar[str] = "source"
-    _choices: ClassVar = {"prior": ("auto", *SIGNS), "reduction": ("pca", "fa")}
+    _choices: ClassVar = {"prior": ("auto", *PRIORS), "reduction": ("pca", "fa")}
 
     mixing_: Array = field(init=False)
     priors_: Array = field(init=False)
+    skewness_: Array | None = field(init=False)
     noise_variance_: Any = field(init=False)
 
     def _check_parameters(self) -> None:
         if str(self.prior).lower() in ("gaussian", "normal"):
             raise ValueError(
                 "A Gaussian prior cannot identify sources: every rotation of independent Gaussians is independent too. "
-                'Use prior="auto", "laplace" or "uniform"; or FactorAnalysis, which is that model.'
+                'Use prior="auto", "laplace", "uniform" or "skewed"; or FactorAnalysis, which is that model.'
             )
         super()._check_parameters()
 
@@ -127,7 +129,8 @@ class ICA(Divisible):
             "mixing_": widen(mixing).T,
             "noise_variance_": widen(noise) if self.reduction == "fa" else float(noise.mean()),
             "explained_variance_ratio_": ratio,
-            "priors_": np.where(descent.signs > 0, "laplace", "uniform").astype(object),
+            "priors_": descent.priors.names,
+            "skewness_": descent.contrast.skewness * np.ones(len(mixing)),
             "kurtosis_": descent.contrast.kurtosis,
             "stability_": solution.parameters.stability if self.n_init > 1 else None,
         }
@@ -136,9 +139,10 @@ class ICA(Divisible):
 
     def _diagnose(self, found: Unmixing, order: Array) -> list[Note]:
         contrast = found.descent.contrast
-        gaussian = contrast.gaussian(min(self.n_samples_, self.max_samples or np.inf))[order]
+        size = min(self.n_samples_, self.max_samples or np.inf)
+        gaussian = contrast.gaussian(size)[order]
         unstable = (found.stability[order] < STABLE_FROM) & ~gaussian
-        wrong = ((found.descent.signs * contrast.peakedness)[order] < 0) & ~gaussian
+        wrong = contrast.contradicts(found.descent.priors, size)[order] & ~gaussian
         texts = []
         if gaussian.sum() > 1:
             texts.append(
@@ -177,25 +181,35 @@ class ICA(Divisible):
     def _scores(self, method: str | None) -> RowFunction:
         check_choice("method", method, (None, "map"))
         modelled = self.modelled_features()
-        unmix = Projection(self._scaling(), self.components_[:, modelled])
         mixing = self.mixing_[modelled]
         noise = np.broadcast_to(self.noise_variance_, modelled.shape)[modelled]
         if method is None or not noise.all():  # with no noise the posterior is a point
-            return unmix
+            return self._projection(self.components_[:, modelled])
         if vars(self).get("lacks_sources_"):
             raise ValueError(
                 'method="map" needs every source. Use the model from before keep, and select from its scores.'
             )
         weighted = mixing.T / noise
         gram = weighted @ mixing
-        laplace = self.priors_ == "laplace"
         if np.linalg.cond(gram) > 1e10:
             raise ValueError(
                 "The sources differ too much in size for one noise level to describe them all, as when channels have "
                 'different units. For method="map", fit with standardize=True or reduction="fa".'
             )
-        best_fit = replace(unmix, matrix=np.linalg.solve(gram, weighted))
-        return lambda panel: posterior_mode(gram, best_fit(panel), laplace)
+        best_fit = self._projection(np.linalg.solve(gram, weighted))
+        laplace = self.priors_ != "uniform"
+        skewness = np.where(self.priors_ == "skewed", 0.0 if self.skewness_ is None else self.skewness_, 0.0)
+        return lambda panel: skewed_posterior_mode(gram, best_fit(panel), laplace, skewness)
+
+    def _projection(self, unmixing: Array) -> Projection:
+        """The map from rows to sources by `unmixing` (L, D), which places a row with gaps by its observed entries."""
+        modelled = self.modelled_features()
+        mixing = self.mixing_[modelled].T
+        noise = self.feature_variance_[modelled] - (mixing**2).sum(axis=0)
+        if self.reduction == "fa":  # whose sources hold some of the noise
+            noise = np.maximum(noise, np.broadcast_to(self.noise_variance_, modelled.shape)[modelled])
+        scaling = self._scaling()
+        return Projection(scaling, unmixing, ThroughGaps(scaling, unmixing, mixing, noise))
 
     def remove(self, X: Any, exclude: Any) -> Any:
         """Take some sources out of the data, and change nothing else.
@@ -210,7 +224,7 @@ class ICA(Divisible):
         Returns
         -------
         array, DataArray or Dataset
-            Shaped and labelled like `X`, and lazy if it is. A row with a gap becomes NaN.
+            Shaped and labelled like `X`, and lazy if it is. Gaps stay gaps, and the rest of their rows is cleaned.
         """
         table = self._match_input(X)
         chosen = np.unique(self._numbers(exclude, "exclude"))

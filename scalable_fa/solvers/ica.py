@@ -95,8 +95,8 @@ class ICAProblem(Problem):
         picard, draw_sample = self._project(first, passes, white, in_float32)
 
         def warm_up() -> tuple[Descent, Array]:
-            on_sample = Picard.on_sample(draw_sample(), self.prior)
-            return best_of_starts(on_sample, self.n_init, max(tol, 1e-4), self.stopping.max_iter, passes.seeded(3))
+            limits = (max(tol, 1e-4), self.stopping.max_iter)
+            return best_of_starts(draw_sample(), self.prior, self.n_init, *limits, passes.seeded(3))
 
         warm, stability = passes.checkpoint.once("warm-up", warm_up)
         start = partial(picard.begin, warm.rotation, warm)

@@ -16,7 +16,7 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
-from scalable_fa.algebra.ica.contrast import SIGNS, Contrast, sweep
+from scalable_fa.algebra.ica.contrast import PRIORS, Contrast, Priors, sweep
 from scalable_fa.algebra.lbfgs import Secant, lbfgs_direction
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array, Storable
@@ -28,15 +28,17 @@ from scalable_fa.solvers.plan.costs import sweep_needs
 MEMORY = 7
 HALVINGS = 8
 MOST_SWITCHES = 30  # a source close to Gaussian could change its prior for ever
-GAUSSIAN_LOG_COSH = 0.374567  # the mean of log cosh s for a standard Gaussian s
+TRIAL_STEPS = 30  # of a search among the sources that are left mixed
+MOST_RETRIES = 4
+LEAST_GAIN = 0.1  # in the loss, times sqrt(N), that is worth a new search. Chance gives a source about 0.08
 
 
 @dataclass(frozen=True)
 class Descent(Storable):
     """The state of a Picard-O search, from which it can resume.
 
-    `contrast` is the objective at `rotation`, and `signs` gives each source's prior. `memory` holds recent pairs of a
-    step and the change of gradient that it made. `switches` counts the steps that changed a prior. `stalled` says
+    `contrast` is the objective at `rotation`, and `signs` and `skewed` give the `Priors`. `memory` holds recent pairs
+    of a step and the change of gradient that it made. `switches` counts the steps that changed a prior. `stalled` says
     that no step could lower the loss.
     """
 
@@ -47,10 +49,19 @@ class Descent(Storable):
     iterations: int = 0
     switches: int = 0
     stalled: bool = False
+    skewed: Array | bool = False
+
+    @property
+    def priors(self) -> Priors:
+        return Priors(self.signs, np.broadcast_to(self.skewed, self.signs.shape))
+
+    @property
+    def loss(self) -> float:
+        return float(self.contrast.losses(self.priors).sum())
 
     @property
     def gradient(self) -> Array:
-        return self.contrast.gradient(self.signs)
+        return self.contrast.gradient(self.priors)
 
     def within(self, tol: float) -> bool:
         """Whether the search has converged: no entry of the gradient reaches `tol`."""
@@ -61,7 +72,7 @@ class Descent(Storable):
 class Picard:
     """A search for the rotation that makes the whitened rows in `blocks` independent.
 
-    `prior` is "laplace", "uniform", or "auto" to choose for each source.
+    `prior` is one of `PRIORS`, or "auto" to choose for each source.
     """
 
     blocks: Blocks
@@ -76,9 +87,9 @@ class Picard:
 
     def begin(self, rotation: Array, warm: Descent | None = None) -> Descent:
         """The state at `rotation`, with the memory of an earlier search `warm` if their priors agree."""
-        contrast = self._contrast(rotation)
-        signs = self._signs(contrast)
-        return Descent(rotation, contrast, signs, warm.memory if warm and (warm.signs == signs).all() else ())
+        skewed = warm.priors.skewed if warm else np.ones(len(rotation), bool)
+        state = self._with_priors_chosen(rotation, self._contrast(rotation, skewed), skewed)
+        return replace(state, memory=warm.memory) if warm and warm.priors.same_as(state.priors) else state
 
     def run(
         self, start: Callable[[], Descent], tol: float, max_iter: int, checkpoint: Checkpoint | None = None
@@ -91,54 +102,105 @@ class Picard:
             lambda state: state.within(tol) or state.stalled or state.iterations >= max_iter,
         )
 
-    def _contrast(self, rotation: Array) -> Contrast:
+    def _contrast(self, rotation: Array, skewed: Array) -> Contrast:
         """The objective at `rotation`, from one sweep over the rows."""
-        return Contrast.of(self.blocks.reduce(partial(sweep, rotation), sweep_needs(len(rotation)), "unmixing"))
+        kernel = partial(sweep, rotation, skewed)
+        return Contrast.of(self.blocks.reduce(kernel, sweep_needs(len(rotation)), "unmixing"))
 
-    def _signs(self, contrast: Contrast) -> Array:
-        """Each source's prior: 1 for Laplace and -1 for uniform."""
-        if self.prior == "auto":
-            return np.where(contrast.peakedness < 0, -1.0, 1.0)
-        return np.full(len(contrast.slope), SIGNS[self.prior])
+    def _with_priors_chosen(self, rotation: Array, contrast: Contrast, skewed: Array) -> Descent:
+        """A new state from a `contrast` that was summed for `skewed`. Any other skewed source costs a sweep."""
+        priors = contrast.priors(self.prior)
+        if (priors.skewed & ~skewed).any():
+            contrast = self._contrast(rotation, priors.skewed)
+        return Descent(rotation, contrast, priors.signs, skewed=priors.skewed)
 
     def _step(self, state: Descent) -> Descent:
         """The state after one step, which is halved until it pays. Failure, or a new prior, clears the memory."""
         gradient = state.gradient
-        loss = state.contrast.loss(state.signs)
+        priors = state.priors
+        # Sources that may soon take the skewed prior have its gradient summed too, which spares a sweep.
+        nearly_skewed = 2 * np.abs(state.contrast.asymmetry) > np.abs(state.contrast.peakedness)
+        skewed = priors.skewed | (nearly_skewed & (self.prior == "auto"))
         # The rounding error of the loss, below which only the gradient tells.
         rounding = np.finfo(self.blocks.matrix.dtype).eps * len(gradient)
-        curvature = state.contrast.curvature(state.signs)
+        curvature = state.contrast.curvature(priors)
         history = [Secant.of(*pair) for pair in state.memory]
         step = lbfgs_direction(gradient, history, lambda direction: direction / curvature)
         step /= max(1, np.abs(step).max())
         for _ in range(HALVINGS):
             rotation = scipy.linalg.expm(step) @ state.rotation
-            contrast = self._contrast(rotation)
-            rise = contrast.loss(state.signs) - loss
-            after = contrast.gradient(state.signs)
+            contrast = self._contrast(rotation, skewed)
+            rise = contrast.losses(priors).sum() - state.loss
+            after = contrast.gradient(priors)
             if rise < 0 or (rise < rounding and np.linalg.norm(after) < np.linalg.norm(gradient)):
                 break
             step = step / 2
         else:
             return replace(state, memory=(), iterations=state.iterations + 1, stalled=not state.memory)
-        signs = self._signs(contrast) if state.switches < MOST_SWITCHES else state.signs
-        if (signs != state.signs).any():
-            return Descent(rotation, contrast, signs, (), state.iterations + 1, state.switches + 1)
+        if state.switches < MOST_SWITCHES and not contrast.priors(self.prior).same_as(priors):
+            switched = self._with_priors_chosen(rotation, contrast, skewed)
+            return replace(switched, iterations=state.iterations + 1, switches=state.switches + 1)
         memory = state.memory
         change = after - gradient
         if np.vdot(step, change) > 0:
             memory = (*memory, (step, change))
-        return Descent(rotation, contrast, signs, memory[-MEMORY:], state.iterations + 1, state.switches)
+        return replace(
+            state, rotation=rotation, contrast=contrast, memory=memory[-MEMORY:], iterations=state.iterations + 1
+        )
+
+
+def search(sample: Panel, prior: str, rotation: Array, tol: float, max_iter: int) -> Descent:
+    """The descent from `rotation`, on a sample in memory.
+
+    A mixture of sources is nearly Gaussian, so "auto" gives it a prior by chance, and a wrong prior keeps it mixed.
+    So each prior is then tried on the sources that look Gaussian, for as long as that brings out new ones.
+    """
+    picard = Picard.on_sample(sample, prior)
+    state = picard.run(partial(picard.begin, rotation), tol, max_iter)
+    for _ in range(MOST_RETRIES if prior == "auto" else 0):
+        turned = _turn_of_gaussian_sources(sample, state, tol, min(max_iter, TRIAL_STEPS))
+        if turned is None:
+            break
+        again = picard.run(partial(picard.begin, turned), tol, max_iter)
+        if again.loss >= state.loss:
+            break
+        state = again
+    return state
+
+
+def _turn_of_gaussian_sources(sample: Panel, state: Descent, tol: float, steps: int) -> Array | None:
+    """A better rotation, found by giving one prior to all the sources that look Gaussian; or None."""
+    size = len(sample.values)
+    doubtful = state.contrast.gaussian(size / 2)  # a wider margin, to take in those that are partly separated
+    if doubtful.sum() < 2:
+        return None
+    axes = state.rotation[doubtful]
+    among = replace(sample, values=sample.values @ axes.T.astype(sample.values.dtype))
+    trials = []
+    for prior in PRIORS:
+        picard = Picard.on_sample(among, prior)
+        trials.append(picard.run(partial(picard.begin, np.eye(len(axes))), 10 * tol, steps))
+    best = min(trials, key=lambda trial: _least_losses(trial.contrast).sum())
+    gain = _least_losses(state.contrast)[doubtful].sum() - _least_losses(best.contrast).sum()
+    if gain < LEAST_GAIN / np.sqrt(size) or best.contrast.gaussian(size).all():
+        return None
+    rotation = state.rotation.copy()
+    rotation[doubtful] = best.rotation @ axes
+    return rotation
+
+
+def _least_losses(contrast: Contrast) -> Array:
+    return contrast.losses(contrast.priors("auto"))
 
 
 def best_of_starts(
-    picard: Picard, starts: int, tol: float, max_iter: int, generator: np.random.Generator
+    sample: Panel, prior: str, starts: int, tol: float, max_iter: int, generator: np.random.Generator
 ) -> tuple[Descent, Array]:
     """The run whose sources are least Gaussian, and each one's mean correlation with its match in the other runs."""
-    count = picard.blocks.matrix.shape[1]
+    count = sample.values.shape[1]
     rotations = [np.linalg.qr(generator.standard_normal((count, count)))[0] for _ in range(starts)]
-    runs = [picard.run(partial(picard.begin, rotation), tol, max_iter) for rotation in rotations]
-    best = min(runs, key=lambda run: run.contrast.loss(run.signs) - run.signs.sum() * GAUSSIAN_LOG_COSH)
+    runs = [search(sample, prior, rotation, tol, max_iter) for rotation in rotations]
+    best = min(runs, key=lambda run: run.loss)
     agreement = [_matched(np.abs(best.rotation @ run.rotation.T)) for run in runs if run is not best]
     return best, np.mean(agreement, axis=0) if agreement else np.ones(count)
 

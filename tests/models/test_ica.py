@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.optimize
+import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 import scalable_fa as sfa
@@ -18,6 +19,7 @@ def mixed(kinds, rows=30_000, width=None, noise=0.0, seed=0):
     draw = {
         "l": lambda: rng.laplace(0, 0.5**0.5, rows),
         "u": lambda: rng.uniform(-(3**0.5), 3**0.5, rows),
+        "s": lambda: rng.choice([-1, 1]) * (rng.gamma(4, 0.5, rows) - 2),
         "g": lambda: rng.normal(size=rows),
     }
     sources = np.column_stack([draw[kind]() for kind in kinds])
@@ -52,6 +54,54 @@ def test_planted_sources(kinds, prior):
     assert ica.explained_variance_ratio_.sum() == pytest.approx(1)
 
 
+@pytest.mark.parametrize(("kinds", "prior"), [("ssssss", "skewed"), ("ssssss", "auto"), ("slusul", "auto")])
+def test_skewed_sources(kinds, prior):
+    X, mixing, _ = mixed(kinds, 10_000)
+    ica = sfa.ICA(prior=prior).fit(X).flip(0)
+    assert amari_distance(ica.components_, mixing) < 0.02
+    assert [name[0] for name in ica.priors_[np.abs(ica.components_ @ mixing).argmax(0)]] == list(kinds)
+    assert_allclose(ica.skewness_, scipy.stats.skew(ica.transform(X)), atol=1e-8)
+
+
+def test_a_prior_that_chance_chose_leaves_no_sources_mixed():
+    rng = np.random.default_rng(0)
+    sources = rng.standard_t(np.linspace(4, 9, 40), (6000, 40))
+    ica = sfa.ICA().fit(X := sources @ rng.normal(size=(40, 40)))
+    assert np.abs(np.corrcoef(sources.T, ica.transform(X).T)[:40, 40:]).max(axis=1).min() > 0.9
+
+
+def test_map_under_the_skewed_prior_is_the_mode_under_an_asymmetric_laplace_density():
+    X = mixed("sss", 5000, 8, 0.7)[0]
+    ica = sfa.ICA(3, prior="skewed").fit(X)
+    family = scipy.stats.laplace_asymmetric
+    shapes = np.array(
+        [scipy.optimize.brentq(lambda k, s=s: family.stats(k, moments="s") - s, 0.1, 10) for s in ica.skewness_]
+    )
+    scale = 1 / family.std(shapes)
+    for row, found in zip(X[:5], ica.transform(X[:5], method="map"), strict=True):
+
+        def cost(sources, row=row):
+            misfit = row - ica.mean_ - ica.mixing_ @ sources
+            prior = family.logpdf(sources, shapes, -scale * family.mean(shapes), scale).sum()
+            return misfit @ misfit / (2 * ica.noise_variance_) - prior
+
+        assert min(cost(found + step) for step in 1e-4 * np.r_[np.eye(3), -np.eye(3)]) > cost(found)
+
+
+@pytest.mark.parametrize(("count", "reduction", "noise"), [(4, "pca", 0.05), (4, "fa", 0.05), (None, "pca", 0)])
+def test_a_row_with_gaps_is_placed_by_its_observed_entries(count, reduction, noise):
+    X = mixed("llus", 4000, 32, noise)[0]
+    ica = sfa.ICA(count, reduction=reduction).fit(X)
+    gaps = np.random.default_rng(0).random(X.shape) < 0.4
+    gaps[0] = True
+    gappy = np.where(gaps, np.nan, X)
+    for method in (None, "map") if noise else (None,):
+        found = ica.transform(gappy, method)
+        assert np.isnan(found[0]).all()
+        assert_allclose(found[1:], ica.transform(X, method)[1:], atol=0.1)
+    assert_allclose(ica.remove(gappy, [0]), np.where(gaps, np.nan, ica.remove(X, [0])), atol=0.2)
+
+
 def test_chunking_seeds_and_samples_agree():
     X = mixed("llul", 50_000, 10, 0.05)[0]
     expected = sfa.ICA(4).fit(X)
@@ -80,6 +130,8 @@ def test_warnings_and_refusals():
     sfa.ICA().fit(mixed("llg")[0])
     with pytest.warns(UserWarning, match="contradicts the data"):
         sfa.ICA(prior="laplace").fit(mixed("uuu")[0])
+    with pytest.warns(UserWarning, match="contradicts the data"):
+        sfa.ICA(prior="skewed").fit(mixed("uuu")[0])
     with pytest.raises(ValueError, match="every rotation of independent Gaussians"):
         sfa.ICA(prior="gaussian").fit(np.eye(3))
     with pytest.raises(ValueError, match="cannot marginalize"):

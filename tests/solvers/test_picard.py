@@ -3,9 +3,11 @@ from functools import partial
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 
+from scalable_fa.algebra.ica.contrast import Contrast, Priors, sweep
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.picard import Picard, best_of_starts
@@ -54,7 +56,18 @@ def test_two_sources_reach_the_least_loss_over_all_angles():
     rough = min(np.linspace(0, np.pi / 2, 50), key=loss)
     least = scipy.optimize.minimize_scalar(loss, (rough - 0.05, rough, rough + 0.05)).fun
     descent = descend(picard_on(values, "laplace"), 2)
-    assert descent.contrast.loss(descent.signs) == pytest.approx(least, abs=1e-12)
+    assert descent.contrast.log_cosh.sum() == pytest.approx(least, abs=1e-12)
+
+
+def test_the_gradient_is_the_slope_of_the_loss_under_every_prior():
+    rng = np.random.default_rng(0)
+    panel = Panel(rng.exponential(size=(200, 4)) - 0.9, np.arange(200), rng.random(200))
+    priors = Priors(np.array([1.0, -1, 1, -1]), np.array([False, False, True, True]))
+    step = 1e-6 * rng.normal(size=(4, 4))
+    step -= step.T
+    back, here, on = (Contrast.of(sweep(scipy.linalg.expm(size * step), priors.skewed, panel)) for size in (-1, 0, 1))
+    change = (on.losses(priors) - back.losses(priors)).sum() / 2
+    assert_allclose(np.vdot(here.gradient(priors), step), change, rtol=1e-6)
 
 
 def test_the_loss_never_rises_and_memory_saves_steps_where_sources_are_nearly_gaussian():
@@ -63,7 +76,7 @@ def test_the_loss_never_rises_and_memory_saves_steps_where_sources_are_nearly_ga
     while not states[-1].within(1e-7) and len(states) < 60:
         states.append(picard.run(lambda: states[-1], 0, len(states)))
     assert states[-1].within(1e-7)
-    assert np.diff([state.contrast.loss(state.signs) for state in states]).max() < 1e-14
+    assert np.diff([state.loss for state in states]).max() < 1e-14
     forgetful = states[0]
     for steps in range(1, len(states)):
         forgetful = picard.run(partial(replace, forgetful, memory=()), 0, steps)
@@ -88,7 +101,7 @@ def test_a_descent_cut_short_goes_on_from_its_checkpoint(tmp_path):
 
 def test_starts_agree_on_real_sources_and_not_on_gaussian_ones():
     values, truth = mixed(1, 1, gaussian=6, rows=2000)
-    best, stability = best_of_starts(picard_on(values), 4, 1e-5, 100, np.random.default_rng(0))
+    best, stability = best_of_starts(Panel(values, np.arange(2000)), "auto", 4, 1e-5, 100, np.random.default_rng(0))
     real = np.abs(best.rotation @ truth[:2].T).argmax(axis=0)
     assert stability[real].min() > 0.99
     assert np.delete(stability, real).min() < 0.95
@@ -98,7 +111,7 @@ def test_the_best_start_is_the_least_gaussian():
     values, _ = mixed(3, 0)
 
     def loss(starts):
-        best, _ = best_of_starts(picard_on(values, "laplace"), starts, 1e-5, 0, np.random.default_rng(0))
+        best, _ = best_of_starts(Panel(values, np.arange(3000)), "laplace", starts, 1e-5, 0, np.random.default_rng(0))
         return np.log(np.cosh(values @ best.rotation.T)).mean()
 
     losses = [loss(starts) for starts in (1, 4, 16)]  # with no steps, each is the best of its random rotations

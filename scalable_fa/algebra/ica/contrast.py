@@ -1,7 +1,8 @@
 """ICA's objective over rotations of whitened data.
 
 The smooth stand-in for the Laplace prior is exp(-log cosh s). That for the uniform prior is the flat-topped
-exp(-s²/2) cosh s. A rotation leaves the sum of s² alone, so the two losses differ only in sign.
+exp(-s²/2) cosh s. A rotation leaves the sum of s² alone, so the two losses differ only in sign. That for the skewed
+prior is a Gaussian tilted by an odd function, exp(-s²/2 ± (tanh s - c s) / 2), whose sign says which tail is long.
 
 References
 ----------
@@ -12,6 +13,7 @@ Lee, T.-W., Girolami, M. and Sejnowski, T. J. (1999). Independent component anal
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,23 +21,53 @@ from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array, Storable
 
-SIGNS = {"laplace": 1.0, "uniform": -1.0}
+PRIORS = ("laplace", "uniform", "skewed")
+GAUSSIAN_LOG_COSH = 0.374567  # the mean of log cosh s for a standard Gaussian s
+GAUSSIAN_SLOPE = 0.605706  # and that of 1 - tanh² s, which is the c of the skewed prior
+CHANCE = 0.33  # the deviation of a Gaussian sample's peakedness, and about that of its asymmetry, times sqrt(N)
 
 
-def sweep(rotation: Array, panel: Panel) -> Sums:
-    """The sums behind `Contrast`, over a panel of whitened rows. A row of NaN is one that was left out."""
+class Priors(NamedTuple):
+    """Each source's prior: Laplace for the sign 1 and uniform for -1; or if `skewed`, with its long tail that way."""
+
+    signs: Array
+    skewed: Array
+
+    @property
+    def names(self) -> Array:
+        return np.where(self.skewed, "skewed", np.where(self.signs > 0, "laplace", "uniform")).astype(object)
+
+    def same_as(self, other: Priors) -> bool:
+        return np.array_equal(self.signs, other.signs) and np.array_equal(self.skewed, other.skewed)
+
+
+def sweep(rotation: Array, skewed: Array, panel: Panel) -> Sums:
+    """The sums behind `Contrast`, over a panel of whitened rows. A row of NaN is one that was left out.
+
+    The gradient under the skewed prior is summed only for the sources that are `skewed`.
+    """
     panel = panel.take(~np.isnan(panel.values[:, 0]))
     dtype = panel.values.dtype
     sources = rotation.astype(dtype) @ panel.values.T
     weights = np.ones(len(panel.values), dtype) if panel.weights is None else panel.weights.astype(dtype)
+    weighted = sources if panel.weights is None else sources * weights
     score = np.tanh(sources)
-    relative = (score if panel.weights is None else score * weights) @ sources.T
+    relative = score @ weighted.T
     scratch = np.square(score)
     steepness = scratch @ weights
+    total = sources @ weights
+    total_score = score @ weights
+    tilt = (total_score - GAUSSIAN_SLOPE * total) / 2
+    tilt_relative = np.zeros_like(relative)
+    tilt_relative[skewed] = ((1 - GAUSSIAN_SLOPE) * total - scratch[skewed] @ weighted.T) / 2
+    tilt_slope = np.vecdot(scratch, score if panel.weights is None else score * weights) - total_score
+    asymmetry = tilt_slope - ((1 - GAUSSIAN_SLOPE) * total - np.vecdot(scratch, weighted)) / 2
     np.log1p(np.abs(score, out=score), out=score)
-    loss = np.subtract(np.abs(sources, out=scratch), score, out=score) @ weights  # log cosh, with no overflow
-    fourth = np.square(np.square(sources, out=scratch), out=scratch) @ weights
-    terms = (weights.sum(dtype=np.float64), loss, relative, steepness, fourth)
+    loss = np.abs(sources, out=scratch) @ weights - score @ weights  # log cosh, with no overflow
+    squares = np.square(sources, out=scratch)
+    third = np.vecdot(squares, weighted)
+    fourth = np.vecdot(squares, squares if panel.weights is None else squares * weights)
+    terms = (weights.sum(dtype=np.float64), loss, relative, steepness, fourth, tilt, tilt_relative, asymmetry, third)
     return Sums(tuple(np.asarray(term, np.float64) for term in terms))
 
 
@@ -44,43 +76,71 @@ class Contrast(Storable):
     """ICA's objective at one rotation, as means over rows from which its derivatives follow.
 
     For the sources s, `log_cosh` is the mean of log cosh s, `relative` (L, L) that of tanh(s) s', and `slope` that of
-    1 - tanh² s. `kurtosis` is the excess kurtosis. The methods take each source's prior as one of `SIGNS`.
+    1 - tanh² s. `kurtosis` is the excess kurtosis. `tilt`, `tilt_relative` and `asymmetry` are to the skewed prior what
+    `log_cosh`, `relative` and `peakedness` are to Laplace's. Asymmetry is positive where the right tail is long.
     """
 
     log_cosh: Array
     relative: Array
     slope: Array
     kurtosis: Array
+    tilt: Array | float = 0.0
+    tilt_relative: Array | float = 0.0
+    asymmetry: Array | float = 0.0
+    skewness: Array | float = 0.0
 
     @classmethod
     def of(cls, sums: Sums) -> Contrast:
         """The means of the sums that `sweep` gathered."""
-        weight, loss, relative, steepness, fourth = sums.terms
-        return cls(loss / weight, relative / weight, 1 - steepness / weight, fourth / weight - 3)
+        loss, relative, steepness, fourth, *odd = (term / sums.terms[0] for term in sums.terms[1:])
+        return cls(loss, relative, 1 - steepness, fourth - 3, *odd)
 
     @property
     def peakedness(self) -> Array:
         """Positive for a source more peaked than a Gaussian, negative for a flatter one."""
         return self.slope - self.relative.diagonal()
 
-    def loss(self, signs: Array) -> float:
-        """The negative log-likelihood of a row, up to a constant."""
-        return float(signs @ self.log_cosh)
+    def priors(self, prior: str) -> Priors:
+        """`prior` for every source; or for "auto", the one under which each is furthest from a Gaussian."""
+        count = len(self.slope)
+        if prior in ("laplace", "uniform"):
+            return Priors(np.full(count, 1.0 if prior == "laplace" else -1.0), np.zeros(count, bool))
+        skewed = (np.abs(self.asymmetry) > np.abs(self.peakedness)) | (prior == "skewed")
+        return Priors(np.where(np.where(skewed, self.asymmetry, self.peakedness) < 0, -1.0, 1.0), skewed)
 
-    def gradient(self, signs: Array) -> Array:
-        """The skew-symmetric gradient (L, L) of `loss`, for the rotation of each pair of sources."""
-        signed = signs[:, None] * self.relative
+    def losses(self, priors: Priors) -> Array:
+        """Each source's negative log-likelihood in an average row, less that of a Gaussian source."""
+        return priors.signs * np.where(priors.skewed, self.tilt, self.log_cosh - GAUSSIAN_LOG_COSH)
+
+    def gradient(self, priors: Priors) -> Array:
+        """The skew-symmetric gradient (L, L) of the summed `losses`, for the rotation of each pair of sources."""
+        signed = priors.signs[:, None] * np.where(priors.skewed[:, None], self.tilt_relative, self.relative)
         return (signed - signed.T) / 2
 
-    def curvature(self, signs: Array) -> Array:
+    def support(self, priors: Priors) -> Array:
+        """How far each source departs from a Gaussian in the way that its prior says. Negative for the other way."""
+        return priors.signs * np.where(priors.skewed, self.asymmetry, self.peakedness)
+
+    def curvature(self, priors: Priors) -> Array:
         """The Hessian for each pair's rotation if the sources were independent, kept positive."""
-        each = signs * self.peakedness
+        each = self.support(priors)
         return np.maximum((each[:, None] + each) / 2, 0.01)
+
+    def contradicts(self, priors: Priors, n_samples: float) -> Array:
+        """Which sources have the opposite of their prior's shape, or lack it and clearly have another."""
+        chance = CHANCE * self._margin(n_samples)
+        support = self.support(priors)
+        return (support < 0) | ((support < chance) & (self.support(self.priors("auto")) > 2 * support))
+
+    def _margin(self, n_samples: float) -> float:
+        """How many deviations a Gaussian sample may stray in the direction that a fit seeks out, over sqrt(N)."""
+        return float((3 + np.sqrt(len(self.slope))) / np.sqrt(n_samples))
 
     def gaussian(self, n_samples: float) -> Array:
         """Which sources a Gaussian sample could imitate, given that the fit seeks out chance departures."""
-        margin = (3 + np.sqrt(len(self.slope))) / np.sqrt(n_samples)
-        return (np.abs(self.peakedness) < 0.33 * margin) & (np.abs(self.kurtosis) < np.sqrt(24) * margin)
+        margin = self._margin(n_samples)
+        symmetric = (np.abs(self.asymmetry) < CHANCE * margin) & (np.abs(self.skewness) < np.sqrt(6) * margin)
+        return symmetric & (np.abs(self.peakedness) < CHANCE * margin) & (np.abs(self.kurtosis) < np.sqrt(24) * margin)
 
 
 def amari_distance(unmixing: Array, mixing: Array) -> float:

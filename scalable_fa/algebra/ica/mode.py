@@ -18,6 +18,7 @@ from scalable_fa.algebra.types import Array
 
 LAPLACE_RATE = np.sqrt(2.0)
 UNIFORM_BOUND = np.sqrt(3.0)
+MOST_SKEWNESS = 1.98  # at 2 an asymmetric Laplace prior is exponential, and has no short tail
 
 _SCRATCH_ENTRIES = 2**20  # of the stacked linear systems
 _BOLD_STEPS = 20
@@ -72,6 +73,23 @@ def posterior_mode(gram: Array, unmixed: Array, laplace: Array) -> Array:
         rows = finite[start : start + batch]
         mode[rows] = _shifted(unmixed[rows], _best_shift(gram, unmixed[rows], laplace), laplace)
     return mode
+
+
+def skewed_posterior_mode(gram: Array, unmixed: Array, laplace: Array, skewness: Array) -> Array:
+    """`posterior_mode`, where each Laplace prior is made asymmetric so as to have this `skewness` (L).
+
+    Such a source is its mode, plus an exponential variable of mean `right`, less one of mean `left`. Its log prior is
+    a symmetric one about the mode and a linear term, so a change of variables gives the symmetric problem.
+    """
+    # With right² + left² = 1, the skewness is 3 d - d³ for d = right - left. This is that cubic's root.
+    difference = 2 * np.sin(np.arcsin(np.clip(skewness, -MOST_SKEWNESS, MOST_SKEWNESS) / 2) / 3)
+    right = (np.sqrt(2 - difference**2) + difference) / 2
+    left = right - difference
+    stretch = (1 / right + 1 / left) / (2 * LAPLACE_RATE)
+    pulled = unmixed - np.linalg.solve(gram, (1 / right - 1 / left) / 2)
+    stretch = np.where(difference == 0, 1.0, stretch)  # exactly, so that a uniform source's bounds stay exact
+    mode = posterior_mode(gram / np.outer(stretch, stretch), (pulled + difference) * stretch, laplace)
+    return mode / stretch - difference
 
 
 def _shifted(unmixed: Array, shift: Array, laplace: Array) -> Array:

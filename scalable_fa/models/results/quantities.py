@@ -74,6 +74,7 @@ QUANTITIES = {
         ("component", "feature"), "correlation with the other field's scores", signed=True, power=0
     ),
     "eigenvalue_errors_": Quantity(COMPONENT, "North's error", power=2),
+    "skewness_": Quantity(COMPONENT, "skewness", signed=True, listed=True, power=0),
     "kurtosis_": Quantity(COMPONENT, "excess kurtosis", listed=True, power=0),
     "stability_": Quantity(COMPONENT, "stability", listed=True, power=0),
     "congruence_": Quantity(COMPONENT, "congruence", listed=True, power=0),

@@ -44,7 +44,8 @@ def _before_doubts(stored: Stored) -> Stored:
     """Version 3 lacks `ADDED_IN_4`. It kept no reading either, which a layout need not have."""
     if stored.fields:
         return replace(stored, fields=tuple(map(_before_doubts, stored.fields)))
-    return replace(stored, fitted=copy.deepcopy(ADDED_IN_4) | stored.fitted)
+    own = {"skewness_": None} if stored.model == "ICA" else {}
+    return replace(stored, fitted=copy.deepcopy(ADDED_IN_4) | own | stored.fitted)
 
 
 # For each older format version, the step that brings a model to the next one.
