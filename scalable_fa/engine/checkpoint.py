@@ -99,6 +99,11 @@ class Checkpoint:
         """Whether a stage has been saved."""
         return self.folder is not None and (self.folder / f"{self.prefix}{stage}.npz").exists()
 
+    def stopped_in(self, label: str) -> bool:
+        """Whether part of a pass with this label has been saved. In a tag, two numbers follow the label."""
+        found = self._load("pass")
+        return found is not None and found[0].split(" ")[1:-2] == label.split(" ")
+
     def once(self, stage: str, compute: Callable[[], T], agree: Callable[[T, T], bool] | None = None) -> T:
         """The saved result of a stage, or else compute and save it.
 

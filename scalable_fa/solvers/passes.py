@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.moments.memory import RowOrder
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.engine.blocks import Blocks, Tally
 from scalable_fa.engine.budget.allotment import Allotment
@@ -26,8 +27,15 @@ class Passes:
     """
 
     def __init__(
-        self, setting: Setting, strategy: Strategy, checkpoint: Checkpoint, tally: Tally, generator: np.random.Generator
+        self,
+        setting: Setting,
+        strategy: Strategy,
+        checkpoint: Checkpoint,
+        tally: Tally,
+        generator: np.random.Generator,
+        order: RowOrder | None = None,
     ) -> None:
+        self.order = order or RowOrder(setting.matrix.shape[0])
         self.matrix = setting.matrix
         self.strategy = strategy
         self.checkpoint = checkpoint

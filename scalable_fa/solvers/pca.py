@@ -74,7 +74,7 @@ class PCAProblem(SizedProblem):
             tsqr = for_anomalies(tsqr, passes.shape, first.treatment.design)
             if passes.fits(tsqr):
                 passes.reroute(tsqr)
-                first = replace(FirstPass.of_rows(passes, first.treatment), extra_statistic=first.extra_statistic)
+                first = replace(FirstPass.of_rows(passes, first.treatment), extras=first.extras)
                 found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
         of_summary = Covariance if isinstance(first.moments.scatter, Gram) else TSQR
         solver = of_summary.solver if passes is None else passes.route.solver

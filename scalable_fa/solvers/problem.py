@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -15,13 +14,11 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import Components, integer_or_none
-from scalable_fa.solvers.first_pass.by_rows import Kernel
+from scalable_fa.solvers.first_pass.by_rows import SAMPLE, Kernel
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes
-from scalable_fa.solvers.plan.costs import sample_rows
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.routes import gap_routes
-from scalable_fa.solvers.samples import choose_runs, pick
 
 P = TypeVar("P")
 
@@ -165,15 +162,14 @@ class Problem:
         """What `solver_` will be on a route."""
         return route.solver
 
-    def extra_kernel(self, passes: Passes, lag: int = 1) -> Kernel | None:
-        """A kernel that picks rows during the first pass, which arrive as `FirstPass.extra_statistic`.
+    def extra_kernel(self, passes: Passes) -> Kernel | None:
+        """A kernel that picks rows for the solver during the first pass. They arrive as `FirstPass.extra_statistic`."""
+        return None
 
-        A rule for the size gets runs of rows that are `lag` apart, to tell whether they are independent.
-        """
-        if not isinstance(self.n_components, str):
-            return None
-        rows, width = passes.shape
-        return partial(pick, choose_runs(rows, sample_rows(width), lag, passes.seeded(4)))
+    def extra_kernels(self, passes: Passes) -> dict[str, Kernel]:
+        """The kernels that share a first pass by rows, by name. Their statistics arrive as `FirstPass.extras`."""
+        kernel = self.extra_kernel(passes)
+        return {} if kernel is None else {SAMPLE: kernel}
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Any]:
         """Find the parameters. Without `passes` there are no rows, only the moments in `first`."""

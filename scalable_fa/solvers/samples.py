@@ -13,20 +13,9 @@ from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Marginals
 from scalable_fa.solvers.passes import Passes
 
-RUN_LENGTH = 16
-
 
 def choose_rows(total: int, size: int, generator: np.random.Generator) -> Array:
     return np.arange(total) if total <= size else np.sort(generator.choice(total, size, replace=False, shuffle=False))
-
-
-def choose_runs(total: int, size: int, lag: int, generator: np.random.Generator) -> Array:
-    """At most `size` rows, in runs whose rows are `lag` apart."""
-    if total <= size:
-        return np.arange(total)
-    starts = choose_rows(total, max(1, size // RUN_LENGTH), generator)
-    chosen = np.unique(starts[:, None] + lag * np.arange(RUN_LENGTH))
-    return chosen[chosen < total]
 
 
 def pick(chosen: Array, panel: AnyPanel) -> Panel:

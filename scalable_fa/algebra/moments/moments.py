@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.moments.fills import Fills, merge_extremes
+from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.scatter import FilledGram, Gram, Root, Scatter, Sketch
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.rows.panel import KEEP_OUT_OF_RANGE
@@ -28,6 +29,7 @@ class Moments(Storable):
     `fills` holds the values that may be undeclared codes for gaps, if there are any, and `extremes` (2, D) the least
     and greatest of each feature's other values, if they are known. `dropped` counts the rows that `whole` has left
     out. `square_weight` is the sum of the squares of the rows' weights, or NaN if that is not known.
+    `memory` is that of the rows, once a whole pass has shown it.
     """
 
     size: int
@@ -44,6 +46,7 @@ class Moments(Storable):
     dropped: int = 0
     square_weight: float = np.nan
     extremes: Array | None = None
+    memory: Memory | None = None
 
     @classmethod
     def empty(cls, seen: Array, whole: bool) -> Moments:
@@ -151,7 +154,25 @@ class Moments(Storable):
             dropped,
             self.square_weight + other.square_weight,
             extremes,
+            self._merge_memory(other),
         )
+
+    def _merge_memory(self, other: Moments) -> Memory | None:
+        if self.memory is None or other.memory is None:
+            return other.memory if self.memory is None else self.memory
+        return self.memory.merge(other.memory, other.weight / (self.weight + other.weight))
+
+    @property
+    def counted_rows(self) -> float:
+        """The rows that a test may count: the sum of the weights, or Kish's number if they are not whole numbers."""
+        fractional = self.memory is not None and self.memory.fractional
+        return self.weight * self.kish_scale if fractional else self.weight
+
+    def effective_rows(self, curve: str = "features") -> float:
+        """The independent rows that these are worth, by one of the curves of their `Memory`."""
+        if not self.memory:
+            return self.counted_rows
+        return max(self.counted_rows / self.memory.inflation(curve), min(self.counted_rows, 2))
 
     @property
     def kish_scale(self) -> float:
@@ -204,12 +225,27 @@ class Moments(Storable):
 
 @dataclass(frozen=True)
 class Several(Storable):
-    """Statistics that share a pass."""
+    """Statistics that share a pass. The last few may have `names`."""
 
     items: tuple[Any, ...]
+    names: tuple[str, ...] = ()
+
+    @property
+    def unnamed(self) -> tuple[Any, ...]:
+        """The statistics that have no name."""
+        return self.items[: len(self.items) - len(self.names)]
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """The others."""
+        return dict(zip(self.names, self.items[len(self.unnamed) :], strict=True))
 
     def merge(self, other: Several) -> Several:
-        return Several(tuple(first.merge(second) for first, second in zip(self.items, other.items, strict=True)))
+        """A statistic that one side lacks, as part of a pass from an earlier release may, is left out."""
+        ours, theirs = self.named, other.named
+        names = tuple(name for name in ours if name in theirs)
+        pairs = [*zip(self.unnamed, other.unnamed, strict=False), *((ours[name], theirs[name]) for name in names)]
+        return Several(tuple(first.merge(second) for first, second in pairs), names)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.moments.memory import RowOrder
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.intervals import intervals_of
 from scalable_fa.data.cf.conventions import TIME_NAMES, dates_along, is_time, time_dimensions, with_zone
@@ -201,10 +202,16 @@ def unspanned_lead(table: Table, times: Labels) -> Hashable | None:
     return next(leads, None)
 
 
-def time_lag(table: Table, times: Labels | None) -> int:
-    """How many rows apart two samples lie that follow each other in time."""
-    axes = [] if times is None else [axis for axis, size in enumerate(times.shape) if size > 1]
-    return math.prod(table.matrix.sample_shape[axes[-1] + 1 :]) if axes else 1
+def row_order(table: Table, times: Labels | None) -> RowOrder:
+    """How the rows make up series: along the longest sample axis that the times span, or else along the last."""
+    shape = table.matrix.sample_shape
+    spans = () if times is None or len(times.shape) != len(shape) else times.shape
+    if times is None or max(spans, default=1) == 1:
+        axis = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
+        return RowOrder(shape[axis])
+    axis = int(np.argmax(spans))
+    in_order = times.values.is_monotonic_increasing or times.values.is_monotonic_decreasing
+    return RowOrder(shape[axis], math.prod(shape[axis + 1 :]), dated=in_order or len(shape) > 1)
 
 
 def time_axis(table: Table) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,16 +13,18 @@ from sklearn.exceptions import ConvergenceWarning
 
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.moments.features import Treatment
+from scalable_fa.algebra.moments.memory import Memory, SeriesSample
 from scalable_fa.algebra.notes import FeatureError, Note
-from scalable_fa.algebra.rows.baseline import Design
-from scalable_fa.algebra.rows.panel import BadValueError
+from scalable_fa.algebra.rows.baseline import Baseline, Design
+from scalable_fa.algebra.rows.panel import BadValueError, Panel
+from scalable_fa.algebra.statistics.memory import component_inflations, estimate_memory
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.integrity import doubts_about
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims, Table, open_table
 from scalable_fa.data.time.seasons import period_of
-from scalable_fa.data.time.times import Period
+from scalable_fa.data.time.times import Labels, Period, find_times, row_order
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.blocks import Tally
 from scalable_fa.engine.budget.resources import Resources, running_worker
@@ -30,7 +32,8 @@ from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.models.core import anomalies
 from scalable_fa.models.core.checks import check_limit, generator_of
-from scalable_fa.solvers.first_pass.by_rows import Folds, survey
+from scalable_fa.solvers.first_pass.by_rows import SERIES, Folds, as_series, series_sample, survey_with
+from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.choice import Setting, choose
 from scalable_fa.solvers.plan.route import Route, Shape
@@ -69,6 +72,11 @@ class Input:
         """Its rows and features."""
         return self.table.matrix.shape
 
+    @cached_property
+    def times(self) -> Labels | None:
+        """The samples' times, if they have any."""
+        return find_times(self.table)
+
     def notes(self) -> list[Note]:
         """What may be wrong with it, as far as its metadata tells."""
         return [Note(text) for text in (*self.table.doubts, *doubts_about(self.table))]
@@ -102,7 +110,7 @@ class Input:
             if begun and not checkpoint.has(strategy.route.stage):  # another budget or release chose another route
                 with suppress(MemoryError):
                     strategy = choose(begun, setting)
-            passes = Passes(setting, strategy, checkpoint, tally, generator)
+            passes = Passes(setting, strategy, checkpoint, tally, generator, row_order(self.table, self.times))
             try:
                 yield passes
             finally:
@@ -143,9 +151,14 @@ def read_summaries(
     """Make one pass to the summary of a table's rows, or to one for each fold. `layout` labels their features."""
     period = period_of(table)
     design = treatment.design
+    sample = series_sample(passes, treatment)
+    parts, extras = survey_with(passes, treatment, {SERIES: sample}, folds)
+    memory = _memory_of(sample, extras.get(SERIES), design, parts[0])
     summaries = []
-    for found in survey(passes, treatment, folds=folds):
-        moments = found if design is None else found.raw()
+    for found in parts:
+        if design is not None:
+            found = replace(found, moments=replace(found.moments, memory=memory))
+        moments = replace(found if design is None else found.raw(), memory=memory)
         summary = Summary(moments, layout, passes.epsilon, period=period, sampling=treatment.sampling)
         summaries.append(summary if design is None else replace(summary, scheme=design.scheme, regressed=found))
     return summaries
@@ -158,6 +171,17 @@ def routes_for(problem: Problem, shape: Shape, missing: str, design: Design | No
     check_limit(problem.n_components, min(shape[0], problem.most_components(shape[1])), shape)
     routes = [for_anomalies(route, shape, design) for route in problem.routes(shape)]
     return [for_mean_filling(route) if missing == "mean" else route for route in routes]
+
+
+def _memory_of(sample: SeriesSample, picked: Panel | None, design: Design | None, found: Any) -> Memory | None:
+    """The memory of a batch of rows, or of its anomalies from a baseline of its own. None if it is too short."""
+    baseline = None
+    if design is not None:
+        if found.moments.size < 3 * design.size:
+            return None
+        baseline = Baseline(design, np.nan_to_num(found.coefficients(design).values, posinf=0, neginf=0))
+    series = as_series(sample, picked, baseline)
+    return series and estimate_memory(series)
 
 
 @contextmanager
@@ -217,7 +241,7 @@ def common_attributes(solution: Solution[Any], layout: Layout, period: Period | 
     """The fitted attributes that every model has. `period` is that of the rows, if they have times."""
     features = solution.first.features
     present = features.present
-    weight = solution.first.moments.weight
+    moments = solution.first.moments
     return {
         "layout_": layout,
         "period_": period and [period.first, period.last],
@@ -227,12 +251,31 @@ def common_attributes(solution: Solution[Any], layout: Layout, period: Period | 
         "mean_": features.widen(features.mean[present], present),
         "scale_": features.widen(features.scale[present], present),
         "feature_variance_": features.widen((features.variance * features.gain**2)[present], present),
-        "n_samples_": int(weight) if float(weight).is_integer() else float(weight),
+        "n_samples_": _as_count(moments.weight),
+        "n_effective_": _as_count(moments.effective_rows()),
+        "memory_": None if moments.memory in (None, Memory()) else _as_json(moments.memory),
         **({"weight_scale_": float(solution.first.weight_scale)} if solution.first.treatment.sampling else {}),
         "solver_": solution.solver,
         "n_iter_": max(1, int(solution.iterations)),
         "converged_": bool(solution.converged),
     }
+
+
+def _as_count(rows: float) -> float:
+    return int(rows) if float(rows).is_integer() else float(rows)
+
+
+def _as_json(memory: Any) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(memory).items()}
+
+
+def component_memory(fitted: Fitted, first: FirstPass) -> Fitted:
+    """The independent rows behind each component's variance, if the rows show memory and are at hand."""
+    memory = first.moments.memory
+    if not memory or first.series is None or fitted["components_"].ndim != 2:
+        return {}
+    inflations = component_inflations(first.series, fitted["components_"] * first.features.gain, memory)
+    return {"component_n_effective_": first.moments.counted_rows / inflations}
 
 
 def common_notes(solution: Solution[Any], model_name: str) -> list[Note]:

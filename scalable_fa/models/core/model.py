@@ -15,6 +15,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin
 
 from scalable_fa.algebra.latent.inference import weighted_total
 from scalable_fa.algebra.moments.features import Treatment
+from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
@@ -24,7 +25,7 @@ from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Table, match_table
-from scalable_fa.data.time.times import Period, find_times, time_lag
+from scalable_fa.data.time.times import Period
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.system.doubts import trusting
@@ -38,7 +39,6 @@ from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.plan.costs import map_needs
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
-from scalable_fa.solvers.spectrum.rank import serial_notes
 
 RowFunction = Callable[[Panel], Array]
 
@@ -57,6 +57,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, doubts.UnstatedScale, Estimator):
     feature_variance_: Array
     components_: Array
     n_features_in_: int
+    n_effective_: float
+    memory_: dict[str, Any] | None
 
     # Fitting
 
@@ -97,9 +99,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, doubts.UnstatedScale, Estimator):
         doubts.check_units(self, data.table.layout, problem)
         design = anomalies.design_for(self, data.table)
         routes = fit.routes_for(problem, data.shape, self.missing, design)
-        times = find_times(data.table)
-        treatment = replace(self._treatment(data.table.layout), design=design, lag=time_lag(data.table, times))
-        period = times.period() if times else None
+        treatment = replace(self._treatment(data.table.layout), design=design)
+        period = data.times.period() if data.times else None
         return self._fit(Posed(data, problem, routes, treatment, period, start_from), checkpoint)
 
     def _solve(self, posed: Posed, saving: Saving | None) -> Outcome:
@@ -110,7 +111,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, doubts.UnstatedScale, Estimator):
         with data.passes(posed.routes, self.random_state, saving, gaps_possible=gaps_possible) as passes:
             store_notes = data.notes()
             problem = self._with_start(posed.problem, data.table, posed.start_from)
-            first = FirstPass.of_rows(passes, treatment, problem.extra_kernel(passes, treatment.lag))
+            first = FirstPass.of_rows(passes, treatment, problem.extra_kernels(passes))
             doubts.check_not_a_matrix(data.table, first.raw)
             doubts.check_values(first.raw, treatment.weights > 0, layout)
             fitted, notes = self._results(problem, problem.solve(first, passes), layout, posed.period)
@@ -162,22 +163,12 @@ class Model(ClassNamePrefixFeaturesOutMixin, doubts.UnstatedScale, Estimator):
         common = fit.common_attributes(solution, layout, period)
         own, own_notes = self._holding(common)._attributes(solution)
         fitted = common | own
+        fitted |= fit.component_memory(fitted, solution.first)
         fitted |= self._holding(fitted)._derived()
         weights_given = not isinstance(self.feature_weights, str | None)
         dominant = fit.dominant_variable(layout, problem, solution, weights_given)
         common_notes = fit.common_notes(solution, type(self).__name__)
-        return fitted, [
-            *dominant,
-            *common_notes,
-            *own_notes,
-            *self._holding(fitted)._serial_notes(solution.first),
-        ]
-
-    def _serial_notes(self, first: FirstPass) -> tuple[Note, ...]:
-        """A note if a rule chose the size, and the rows that were picked to check on it are not independent."""
-        if not isinstance(self.n_components, str) or first.extra_statistic is None:
-            return ()
-        return serial_notes(self._scores(None)(first.extra_statistic), first.extra_statistic.index, first.treatment.lag)
+        return fitted, [*dominant, *common_notes, *own_notes]
 
     # The fitted state
 
@@ -185,6 +176,16 @@ class Model(ClassNamePrefixFeaturesOutMixin, doubts.UnstatedScale, Estimator):
     def is_rotated(self) -> bool:
         """Whether the components have been rotated to simple structure."""
         return "rotation_" in vars(self)
+
+    @property
+    def autocorrelation_(self) -> Array:
+        """The features' mean autocorrelation in the training rows, from lag 0 to the last lag that matters."""
+        return Memory.from_fields(self.memory_).autocorrelation()
+
+    def _memory(self) -> Memory:
+        """What the fit found of the rows' memory. It is false if they show none."""
+        self._require_fit()
+        return Memory.from_fields(self.memory_)
 
     def modelled_features(self) -> Array:
         """Tell which features the model describes.

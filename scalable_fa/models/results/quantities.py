@@ -75,6 +75,7 @@ QUANTITIES = {
     ),
     "eigenvalue_errors_": Quantity(COMPONENT, "North's error", power=2),
     "skewness_": Quantity(COMPONENT, "skewness", signed=True, listed=True, power=0),
+    "component_n_effective_": Quantity(COMPONENT, "independent samples", exported=False),
     "kurtosis_": Quantity(COMPONENT, "excess kurtosis", listed=True, power=0),
     "stability_": Quantity(COMPONENT, "stability", listed=True, power=0),
     "congruence_": Quantity(COMPONENT, "congruence", listed=True, power=0),
@@ -170,7 +171,7 @@ def to_dataset(fitted: dict[str, Any], model_name: str, powers: dict[str, int]) 
         variables |= _variables(layout, fitted["scale_"], name, quantity_of(name, powers), values)
     attrs: dict[str, Any] = {"model": model_name}
     for name, value in facts(fitted).items():
-        if isinstance(value, float) and name != "n_samples_":
+        if isinstance(value, float) and name not in ("n_samples_", "n_effective_"):
             units = model_units(fitted["scale_"], layout.fields, 2 if name.endswith("variance_") else None)
             variables[name.rstrip("_")] = ((), value, description(name.replace("_", " ").strip(), units))
         elif isinstance(value, str | int | float):

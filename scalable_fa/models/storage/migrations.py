@@ -11,7 +11,7 @@ import numpy as np
 
 FORMAT_VERSION = 4
 # The fitted attributes that version 4 added to every model, with the values that say what earlier versions did.
-ADDED_IN_4: dict[str, Any] = {"trusted_": []}
+ADDED_IN_4: dict[str, Any] = {"trusted_": [], "memory_": None}
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ def _before_doubts(stored: Stored) -> Stored:
     if stored.fields:
         return replace(stored, fields=tuple(map(_before_doubts, stored.fields)))
     own = {"skewness_": None} if stored.model == "ICA" else {}
-    return replace(stored, fitted=copy.deepcopy(ADDED_IN_4) | own | stored.fitted)
+    counted = {"n_effective_": stored.fitted["n_samples_"]} if "n_samples_" in stored.fitted else {}
+    return replace(stored, fitted=copy.deepcopy(ADDED_IN_4) | own | counted | stored.fitted)
 
 
 # For each older format version, the step that brings a model to the next one.

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.moments.fills import Fills
+from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.moments.regression import Regressed, Regression
 from scalable_fa.algebra.moments.scatter import Gram, Root, Truncated
@@ -83,6 +84,8 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
     }
     if not np.isnan(moments.square_weight):
         attrs["square_weight"] = moments.square_weight
+    if moments.memory is not None:
+        attrs["memory"] = json.dumps(asdict(moments.memory))
     if summary.period is not None:
         attrs["period"] = json.dumps(asdict(summary.period))
     if regressed is not None and summary.scheme is not None:
@@ -116,6 +119,7 @@ def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
         dropped=attrs.get("dropped", 0),
         square_weight=attrs.get("square_weight", np.nan),
         extremes=dataset["bounds"].values if "bounds" in dataset else None,
+        memory=Memory.from_fields(json.loads(attrs["memory"])) if "memory" in attrs else None,
         **vectors,
     )
     # Where the assumption was not stored, a mean of exactly zero tells a published matrix from the moments of rows.

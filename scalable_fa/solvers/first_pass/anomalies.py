@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.moments.features import Treatment
+from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.moments.regression import LOST_SHARE, RESOLVED_SHARE, Coefficients, Regressed, flattened
 from scalable_fa.algebra.moments.scatter import Gram, Root
@@ -16,7 +17,7 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.first_pass.by_columns import InnerProducts, survey_column_anomalies
-from scalable_fa.solvers.first_pass.by_rows import Kernel, probe_of, same_rows, survey
+from scalable_fa.solvers.first_pass.by_rows import Kernel, probe_of, same_rows, survey, survey_with
 from scalable_fa.solvers.passes import Passes
 
 
@@ -45,6 +46,11 @@ class Removal:
         """Which groups had a row that counts."""
         return ~np.all(np.isnan(self.coefficients.values[self.design.n_terms :]), axis=1)
 
+    def remembering(self, memory: Memory | None) -> Removal:
+        """The same with the memory of the anomalies, which a summary of the raw rows hands on."""
+        regressed = self.regressed and replace(self.regressed, moments=replace(self.regressed.moments, memory=memory))
+        return replace(self, raw=replace(self.raw, memory=memory), regressed=regressed)
+
     def notes(self, used: Array) -> list[Note]:
         """What the user should know of the features that are `used`."""
         kept = np.r_[np.ones(self.design.n_terms, bool), self.seen_groups]
@@ -57,29 +63,31 @@ def without_passes(regressed: Regressed, design: Design) -> tuple[Removal, Momen
     raw.check()
     removal = Removal(design, regressed.coefficients(design), raw, regressed)
     moments = regressed.anomalies(design, removal.coefficients.values)
+    moments = replace(moments, memory=regressed.moments.memory)
     return removal, flattened(moments, raw, LOST_SHARE if isinstance(raw.scatter, Gram) else 0.0)
 
 
-def by_rows(passes: Passes, treatment: Treatment, extra_kernel: Kernel | None) -> tuple[Removal, Moments, Any]:
-    """What is removed, the moments of the anomalies, and the anomalies of the rows that any `extra_kernel` picks.
+def by_rows(
+    passes: Passes, treatment: Treatment, kernels: dict[str, Kernel]
+) -> tuple[Removal, Moments, dict[str, Any]]:
+    """What is removed, the moments of the anomalies, and the statistics of extra `kernels`, which see raw rows.
 
     Complete data takes one sweep, unless its anomalies are so small that a difference of sums cannot resolve them.
     """
     design = treatment.design
     assert design is not None
-    regressed, *extra_statistic = survey(passes, treatment, extra_kernel)
+    (regressed,), extras = survey_with(passes, treatment, kernels)
     raw = regressed.raw()
     raw.check()
     removal = Removal(design, regressed.coefficients(design), raw, regressed if raw.is_exact else None)
-    baseline = removal.baseline
-    passes.subtract(baseline)
+    passes.subtract(removal.baseline)
     gaps = treatment.missing != "drop_features" and raw.holes[raw.count > 0].any()
     moments = None
     if not gaps and (raw.is_exact or not raw.dropped):
         moments = regressed.anomalies(design, removal.coefficients.values, probe_of(passes))
     if moments is None or (not isinstance(raw.scatter, Root) and _cancelled(moments, raw)):
         (moments,) = survey(passes, replace(treatment, design=None), again=True)
-    return removal, flattened(moments, raw), baseline.remove(extra_statistic[0]) if extra_statistic else None
+    return removal, flattened(moments, raw), extras
 
 
 def _cancelled(moments: Moments, raw: Moments) -> bool:

@@ -21,17 +21,22 @@ from scalable_fa.algebra.moments.by_columns import (
     survey_anomalies,
 )
 from scalable_fa.algebra.moments.features import Treatment
-from scalable_fa.algebra.moments.moments import Moments
+from scalable_fa.algebra.moments.memory import SeriesSample
+from scalable_fa.algebra.moments.moments import Moments, Several
 from scalable_fa.algebra.moments.regression import Coefficients
 from scalable_fa.algebra.rows.baseline import Baseline
-from scalable_fa.algebra.rows.panel import Scaling
+from scalable_fa.algebra.rows.compact import AnyPanel
+from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.reader import merge
 from scalable_fa.engine.transpose import row_weights
+from scalable_fa.solvers.first_pass.by_rows import series_sample
 from scalable_fa.solvers.first_pass.forms import SnapshotMethod
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 
+LABEL = "moments and inner products"
+PLAIN_LABEL = "inner products"
 SMALLEST_FLOAT32_SUM = 1e-20  # of squares; below it, some of them may have vanished
 
 
@@ -40,7 +45,7 @@ class InnerProducts(Storable):
     """The inner products of the rows that count, which have the numbers `rows` and any `weights`.
 
     `matrix` (N, N) was summed with each feature times `gain` (D), in float32 if `single`. It is None if it was not.
-    On a route that keeps two fields apart, it is (2, N, N).
+    On a route that keeps two fields apart, it is (2, N, N). `picked` has the raw values that a `SeriesSample` asks for.
     """
 
     matrix: Array | None
@@ -48,6 +53,7 @@ class InnerProducts(Storable):
     rows: Array
     weights: Array | None
     single: bool
+    picked: Panel | None = None
 
     def reweighted(self, scale: float) -> InnerProducts:
         """The same with every row's weight multiplied by `scale`."""
@@ -57,8 +63,8 @@ class InnerProducts(Storable):
 
 def survey_columns(passes: Passes, treatment: Treatment) -> tuple[Moments, InnerProducts]:
     """Make a first pass by columns. Only its end tells which rows have gaps, so dropping those takes a second."""
-    inner = _counted_rows(passes)
-    return _without_dropped_rows(passes, treatment, _survey(passes, inner, _kernel(passes, treatment)), inner)
+    found, inner = _first_survey(passes, treatment, _kernel(passes, treatment))
+    return _without_dropped_rows(passes, treatment, found, inner)
 
 
 def survey_column_anomalies(
@@ -68,13 +74,13 @@ def survey_column_anomalies(
     design = treatment.design
     assert design is not None
     width = passes.shape[1]
-    inner = _counted_rows(passes)
     survey_of = _kernel(passes, treatment)
 
     def kernel_of(transposed: Transposed) -> Any:
         return partial(survey_anomalies, survey_of(transposed), design)
 
-    raw, found, by_feature = _survey(passes, inner, kernel_of).items
+    statistics, inner = _first_survey(passes, treatment, kernel_of)
+    raw, found, by_feature = statistics.items
     table = np.full((design.size + 2, width), np.nan)
     by_feature.write_into(table)
     coefficients = Coefficients(table[:-2], int(np.nanmax(table[-2], initial=0)), table[-1] == 1)
@@ -118,8 +124,40 @@ def _without_dropped_rows(
     return replace(kept, out_of_range=moments.out_of_range, dropped=dropped), inner
 
 
-def _survey(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Transposed], Any]) -> Any:
-    return over_columns(passes, inner, kernel_of, "inner products", _form(passes).first_field_parts)
+def _first_survey(
+    passes: Passes, treatment: Treatment, kernel_of: Callable[[Transposed], Any]
+) -> tuple[Any, InnerProducts]:
+    """A kernel's statistic over the rows that have weight; and those rows, with the values that show their memory."""
+    inner = _counted_rows(passes)
+    if passes.checkpoint.stopped_in(PLAIN_LABEL):  # earlier releases picked no series
+        return _survey(passes, inner, kernel_of, PLAIN_LABEL), inner
+    sample = series_sample(passes, treatment)
+    places = sample.places_in(inner.rows)
+
+    def both(transposed: Transposed) -> Any:
+        return partial(_with_series, kernel_of(transposed), transposed, sample, inner.rows[places])
+
+    found, series = _survey(passes, inner, both).items
+    values = np.full((len(places), len(sample.columns)), np.nan)
+    series.write_into(values)
+    weights = None if inner.weights is None else inner.weights[places]
+    return found, replace(inner, picked=Panel(values, inner.rows[places], weights))
+
+
+def _with_series(kernel: Any, transposed: Transposed, sample: SeriesSample, rows: Array, block: AnyPanel) -> Several:
+    """A kernel's statistic of a block of features, and the values in some `rows` of those that the sample has."""
+    numbers = transposed.first + block.index
+    numbers = numbers if transposed.features is None else transposed.features[numbers]
+    chosen = np.flatnonzero(np.isin(numbers, sample.columns, kind="table"))
+    series = ByFeature()
+    if len(chosen):
+        values = block.take(chosen).whole().values[:, rows].T
+        series = ByFeature((sample.columns.searchsorted(numbers[chosen]),), (values,))
+    return Several((kernel(block), series))
+
+
+def _survey(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Transposed], Any], label: str = LABEL) -> Any:
+    return over_columns(passes, inner, kernel_of, label, _form(passes).first_field_parts)
 
 
 def _results(found: Snapshots, inner: InnerProducts) -> tuple[Moments, InnerProducts]:

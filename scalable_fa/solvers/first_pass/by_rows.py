@@ -11,10 +11,11 @@ import numpy as np
 
 from scalable_fa.algebra.moments.by_rows import Survey
 from scalable_fa.algebra.moments.features import Treatment
+from scalable_fa.algebra.moments.memory import Series, SeriesSample
 from scalable_fa.algebra.moments.moments import Moments, Several
 from scalable_fa.algebra.moments.regression import Regressed, Regression, beside_design
 from scalable_fa.algebra.moments.scatter import Gram, Root
-from scalable_fa.algebra.rows.baseline import Design
+from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
@@ -22,6 +23,8 @@ from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 
 Kernel: TypeAlias = Callable[[AnyPanel], Any]
+SAMPLE = "sample"  # the name of the kernel that picks whole rows for a solver
+SERIES = "series"  # and of the one that picks those which show the rows' memory
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,21 @@ class Folds:
     fold_of: Callable[[Array], Array]
 
 
-def survey(
-    passes: Passes,
-    treatment: Treatment,
-    extra_kernel: Kernel | None = None,
-    folds: Folds | None = None,
-    again: bool = False,
-) -> Any:
+def survey(passes: Passes, treatment: Treatment, folds: Folds | None = None, again: bool = False) -> Any:
     """Make a first pass; or make it `again`, over the anomalies.
 
-    Returns a tuple: the `Moments` of the rows, or of each fold of them, and then the statistic of any `extra_kernel`.
-    If the treatment has a design, the first is `Regressed`.
+    Returns a tuple of the `Moments` of the rows, or of each fold of them. If the treatment has a design, they are
+    `Regressed`.
+    """
+    return survey_with(passes, treatment, {}, folds, again)[0]
+
+
+def survey_with(
+    passes: Passes, treatment: Treatment, kernels: dict[str, Kernel], folds: Folds | None = None, again: bool = False
+) -> tuple[Any, dict[str, Any]]:
+    """What `survey` gives, and by name the statistics of some extra `kernels`, which see the same panels.
+
+    A pass that is resumed from the checkpoint of an earlier release has none but `SAMPLE`'s.
     """
     route = passes.route
     design = treatment.design
@@ -52,12 +59,26 @@ def survey(
     probe = probe_of(passes)
     moments_of = Survey(scatter, treatment.missing, masked, probe, float32)
     of_rows = moments_of if design is None else partial(_regress, moments_of, design)
-    kernel = partial(_survey_panel, of_rows, extra_kernel, folds)
+    kernel = partial(_survey_panel, of_rows, kernels, folds)
     label = "anomalies' moments" if again else "moments"
     label += "" if probe is None else f" and {len(probe)} products"
     stage = f"{route.stage}-anomalies" if again else route.stage
-    agree = None if again else lambda saved, fresh: same_rows(passes, saved.items, fresh.items)
-    return passes.checkpoint.once(stage, lambda: passes.blocks.reduce(kernel, route.needs[0], label), agree).items
+    count = 1 if folds is None else folds.count
+    agree = None if again else lambda saved, fresh: same_rows(passes, saved.items[:count], fresh.items[:count])
+    found = passes.checkpoint.once(stage, lambda: passes.blocks.reduce(kernel, route.needs[0], label), agree)
+    return found.items[:count], dict(zip([SAMPLE], found.unnamed[count:], strict=False)) | found.named
+
+
+def series_sample(passes: Passes, treatment: Treatment) -> SeriesSample:
+    """The kernel that picks the values which show the rows' memory."""
+    return SeriesSample.of(passes.order, passes.shape[0], np.flatnonzero(treatment.weights))
+
+
+def as_series(sample: SeriesSample, picked: Panel | None, baseline: Baseline | None) -> Series | None:
+    """The values that were picked, as series of anomalies if there is a baseline."""
+    if picked is None:
+        return None
+    return sample.arranged(picked if baseline is None else baseline.remove(picked, sample.columns, float))
 
 
 def same_rows(passes: Passes, saved: tuple[Any, ...], fresh: tuple[Any, ...]) -> bool:
@@ -74,15 +95,16 @@ def probe_of(passes: Passes) -> Array | None:
     return passes.route.form.probe(passes.shape[1], passes.seeded(0))
 
 
-def _survey_panel(of_rows: Kernel, extra_kernel: Kernel | None, folds: Folds | None, panel: AnyPanel) -> Several:
+def _survey_panel(of_rows: Kernel, kernels: dict[str, Kernel], folds: Folds | None, panel: AnyPanel) -> Several:
     if folds is None:
         statistics = [of_rows(panel)]
     else:
         labels = folds.fold_of(panel.index)
         statistics = [of_rows(panel.take(labels == fold)) for fold in range(folds.count)]
-    if extra_kernel is not None:
-        statistics.append(extra_kernel(panel))
-    return Several(tuple(statistics))
+    if SAMPLE in kernels:  # checkpoints hold it without a name
+        statistics.append(kernels[SAMPLE](panel))
+    names = tuple(name for name in kernels if name != SAMPLE)
+    return Several((*statistics, *(kernels[name](panel) for name in names)), names)
 
 
 def _regress(moments_of: Survey, design: Design, panel: AnyPanel) -> Regressed:

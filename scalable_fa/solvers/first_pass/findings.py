@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from scalable_fa.algebra.moments.features import Features, Treatment
+from scalable_fa.algebra.moments.memory import Series
 from scalable_fa.algebra.moments.moments import ONE_ROW, Moments
 from scalable_fa.algebra.moments.scatter import Scatter
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.baseline import Baseline
-from scalable_fa.algebra.rows.panel import Scaling
+from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.spectrum import rounding_variance
+from scalable_fa.algebra.statistics.memory import estimate_memory
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.first_pass import anomalies
 from scalable_fa.solvers.first_pass.anomalies import Removal
 from scalable_fa.solvers.first_pass.by_columns import InnerProducts, survey_columns
-from scalable_fa.solvers.first_pass.by_rows import Kernel, same_rows, survey, with_gaps_at_the_mean
+from scalable_fa.solvers.first_pass.by_rows import (
+    SAMPLE,
+    SERIES,
+    Kernel,
+    as_series,
+    same_rows,
+    series_sample,
+    survey_with,
+    with_gaps_at_the_mean,
+)
 from scalable_fa.solvers.first_pass.forms import SnapshotMethod
 from scalable_fa.solvers.passes import Passes
 
@@ -37,7 +48,9 @@ class FirstPass:
     Attributes
     ----------
     epsilon : the precision that the rows were stored at
-    extra_statistic : the rows that an extra kernel picked during the pass, if any
+    extras : the statistics of the extra kernels of a pass by rows, by name. One that is a `Panel` of whole rows is of
+        their anomalies, and has their final weights. Any other is of the raw rows.
+    series : the values that the rows' memory was estimated from
     growing : whether more rows may come, so that too few of them is no fault
     unfilled : where gaps count as means, the moments of the observed entries, without their scatter
     inner : the inner products of the rows, if the pass was by columns
@@ -49,7 +62,8 @@ class FirstPass:
     features: Features
     treatment: Treatment
     epsilon: float
-    extra_statistic: Any = None
+    extras: dict[str, Any] = field(default_factory=dict)
+    series: Series | None = None
     growing: bool = False
     unfilled: Moments | None = None
     inner: InnerProducts | None = None
@@ -57,10 +71,12 @@ class FirstPass:
     weight_scale: float = 1.0
 
     @classmethod
-    def of_rows(cls, passes: Passes, treatment: Treatment, extra_kernel: Kernel | None = None) -> FirstPass:
+    def of_rows(cls, passes: Passes, treatment: Treatment, kernels: dict[str, Kernel] | None = None) -> FirstPass:
         """Read the data once."""
         inner = None
-        extra_statistic = None
+        extras: dict[str, Any] = {}
+        sample = series_sample(passes, treatment)
+        kernels = {**(kernels or {}), SERIES: sample}
         removal = None
         by_columns = isinstance(passes.route.form, SnapshotMethod)
         if treatment.design is not None:
@@ -68,29 +84,31 @@ class FirstPass:
             if by_columns:
                 removal, moments, inner = anomalies.by_columns(passes, treatment)
             else:
-                removal, moments, extra_statistic = anomalies.by_rows(passes, treatment, extra_kernel)
+                removal, moments, extras = anomalies.by_rows(passes, treatment, kernels)
         elif by_columns:
             read = partial(survey_columns, passes, treatment)
             moments, inner = passes.checkpoint.once(passes.route.stage, read, partial(same_rows, passes))
-        elif extra_kernel is None:
-            (moments,) = survey(passes, treatment)
         else:
-            moments, extra_statistic = survey(passes, treatment, extra_kernel)
+            (moments,), extras = survey_with(passes, treatment, kernels)
         unfilled = None
         if treatment.missing == "mean" and moments.holes[moments.count > 0].any():
             unfilled = replace(moments, scatter=None)
             moments = with_gaps_at_the_mean(passes, treatment, moments)
-        first = cls.of_moments(moments, treatment, passes.epsilon)
+        baseline = removal.baseline if removal else None
+        series = as_series(sample, inner.picked if inner else extras.pop(SERIES, None), baseline)
+        memory = estimate_memory(series) if series else None
+        first = cls.of_moments(replace(moments, memory=memory), treatment, passes.epsilon)
+        removal = removal and removal.remembering(memory)
         if (scale := first.weight_scale) != 1:
             passes.reweight(scale)
             unfilled = unfilled and unfilled.reweighted(scale)
             inner = inner and inner.reweighted(scale)
-            extra_statistic = extra_statistic and replace(extra_statistic, weights=extra_statistic.weights * scale)
+        extras = {name: _as_fitted(statistic, baseline, scale) for name, statistic in extras.items()}
         first = replace(first, unfilled=unfilled)
         features = first.features
         if moments.size == passes.shape[0] and not first.observed.holes[features.present].any():
             features = replace(features, missing="none")  # so that later passes do not look for gaps
-        return replace(first, features=features, extra_statistic=extra_statistic, inner=inner, removal=removal)
+        return replace(first, features=features, extras=extras, series=series, inner=inner, removal=removal)
 
     @classmethod
     def of_moments(cls, moments: Moments, treatment: Treatment, epsilon: float, growing: bool = False) -> FirstPass:
@@ -116,6 +134,11 @@ class FirstPass:
         if not len(features.varying):
             raise TooFewRowsError("Every feature is constant, so there is no variance to explain.")
         return cls(moments, features, treatment, epsilon, growing=growing, weight_scale=scale)
+
+    @property
+    def extra_statistic(self) -> Any:
+        """The rows that the problem's `extra_kernel` picked, if any."""
+        return self.extras.get(SAMPLE)
 
     @property
     def observed(self) -> Moments:
@@ -196,3 +219,11 @@ class FirstPass:
         raw = self.removal.raw if self.removal else self.moments
         mean = raw.mean[scaling.columns] * scaling.gain
         return rounding_variance(mean, self.variance(scaling), self.epsilon)
+
+
+def _as_fitted(statistic: Any, baseline: Baseline | None, scale: float) -> Any:
+    """Picked rows as later sweeps see them: less any baseline, and with their weights times `scale`."""
+    if not isinstance(statistic, Panel):
+        return statistic
+    rows = statistic if baseline is None else baseline.remove(statistic)
+    return rows if rows.weights is None else replace(rows, weights=rows.weights * scale)
