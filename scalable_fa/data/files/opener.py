@@ -192,7 +192,7 @@ def _opener(place: Place) -> Callable[[Place, Reading], xr.Dataset | Source]:
         return open_zarr
     if can_list(place.files, place.path) and place.files.isdir(place.path):
         raise ValueError(
-            f"The folder {place} is not a Zarr store, or not a finished one, and holds no Parquet files. For other "
+            f"The folder {place} is not a Zarr store, or not a finished one, and holds no tables. For other "
             "files in it, use a glob."
         )
     if table_files([place]):

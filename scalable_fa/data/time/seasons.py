@@ -82,7 +82,7 @@ class Scheme:
 
     def design(self, table: Table, growing: bool = False) -> Design:
         """The design of a table's rows. If the scheme is `growing`, new groups go after those that it has."""
-        times = (self if growing else replace(self, by_bounds=True))._times(table)
+        times = self._times(table)
         if times is not None:
             self._check_clock(times)
         codes, labels = self._groups(table, times)

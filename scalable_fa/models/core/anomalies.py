@@ -62,6 +62,8 @@ def attributes(first: FirstPass, period: Period | None = None) -> dict[str, Any]
         "origin_number": origin if scheme.degree else 0.0,
         "unit": scheme.unit,
         "calendar": scheme.calendar,
+        "by_bounds": scheme.by_bounds,
+        "zone": scheme.zone,
     }
     return {
         "anomalies_": description,
@@ -88,7 +90,8 @@ def as_anomalies(model: Any, table: Table) -> Table:
     climatology = described["climatology"]
     groups = ONE_GROUP if climatology in (None, HARMONIC) else tuple(described["groups"])
     clock = (described["unit"], described["calendar"], described["origin_number"])
-    design = Scheme(climatology, described["degree"], groups, *clock).design(table)
+    scheme = Scheme(climatology, described["degree"], groups, *clock)
+    design = replace(scheme, by_bounds=described.get("by_bounds", False), zone=described.get("zone", "")).design(table)
     trend = np.zeros((1, model.n_features_in_)) if model.trend_ is None else model.trend_
     levels, waves = np.split(trend[:1] if model.climatology_ is None else model.climatology_, [len(groups)])
     baseline = Baseline(design, np.vstack([waves, trend[1:], levels]))

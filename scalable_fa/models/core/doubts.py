@@ -19,26 +19,16 @@ from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import ASSUMPTIONS
 from scalable_fa.data.table import Table
 from scalable_fa.engine.system.doubts import DoubtError, doubt, trusted
-from scalable_fa.models.core.estimator import SharedParameters
+from scalable_fa.models.core.estimator import UNSTATED
 from scalable_fa.models.core.identifiers import check_identifiers
 from scalable_fa.models.core.rowwise import reduce_rows
 from scalable_fa.solvers.first_pass.forms import Marginals
 from scalable_fa.solvers.plan.costs import map_needs
 from scalable_fa.solvers.problem import Problem
 
-# The default of `standardize`. It equals False and is stored as False, but is not the False that a user gives.
-UNSTATED = np.False_
-
 OF_VALUES = ("fill_values", "id_columns", "matrix_as_rows")  # the doubts that a first pass can raise
 LARGEST_MATRIX = 5000  # features; a larger square input is not read again to see if it is symmetric
 FEWEST_ROWS = 30  # that tell a feature's range, or whether it is standardized
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class UnstatedScale(SharedParameters):
-    """The shared parameters, with a default of `standardize` that tells that the user gave none."""
-
-    standardize: Any = UNSTATED
 
 
 def check_units(model: Any, layout: Layout, problem: Problem) -> None:

@@ -27,6 +27,9 @@ from scalable_fa.models.storage.identity import open_checkpoint
 from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.solvers.components import Components
 
+# The default of `standardize`. It equals False and is stored as False, but is not the False that a user gives.
+UNSTATED = np.False_
+
 
 def fields_of(model: Estimator) -> tuple[Any, ...]:
     """Return the model of each field: `model` itself, or the two `fields_` of MCA and CCA."""
@@ -39,7 +42,7 @@ class SharedParameters:
 
     climatology: str | None = None
     detrend: bool | int = False
-    standardize: Any = False
+    standardize: Any = UNSTATED
     dim: Any = None
     feature_weights: Any = None
     missing: str = "marginalize"

@@ -43,7 +43,7 @@ from scalable_fa.solvers.problem import Problem, Solution, Stopping
 RowFunction = Callable[[Panel], Array]
 
 
-class Model(ClassNamePrefixFeaturesOutMixin, doubts.UnstatedScale, Estimator):
+class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
     """An estimator of one field. A subclass poses its `_problem`, and turns the solution into `_attributes`."""
 
     layout_: Layout

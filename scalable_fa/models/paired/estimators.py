@@ -59,7 +59,7 @@ class PosedPair(Posed):
 
 # scikit-learn would turn only the first of two results into a DataFrame, so `_on_each` has the fields do that.
 @dataclass(eq=False, repr=False)
-class Paired(doubts.UnstatedScale, Estimator, auto_wrap_output_keys=None):
+class Paired(Estimator, auto_wrap_output_keys=None):
     """An estimator of two fields. Its state is `fields_`, from which the other attributes are taken."""
 
     n_components: int | None = None

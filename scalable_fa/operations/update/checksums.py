@@ -18,6 +18,8 @@ import pandas as pd
 
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.decoding import Decoded
+from scalable_fa.data.formats.graphs import sources_within
+from scalable_fa.data.formats.nwb import Converted
 from scalable_fa.data.formats.source import nested
 from scalable_fa.data.locations import Place
 from scalable_fa.data.versions import checksum
@@ -36,6 +38,7 @@ class Seal:
     The edge is the chunks or files that hold sealed rows and may still grow, so their bytes prove nothing:
     the values from `edge_start` on are compared instead. `edge_contents` saves reading a file again if it
     never does grow. `decoding` marks how the sealed Zarr arrays are unpacked; before 0.3.0 it was not kept.
+    `converted` says that NWB's conversions were applied, as earlier releases did not.
     """
 
     rows: int = 0
@@ -48,6 +51,7 @@ class Seal:
     edge_values: str = ""
     edge_contents: dict[str, str] = field(default_factory=dict)
     decoding: str | None = None
+    converted: bool = False
 
     def check(self, growth: Growth, pieces: list[Piece]) -> None:
         """Refuse an input whose sealed rows are not what they were."""
@@ -59,6 +63,8 @@ class Seal:
             _refuse(growth, f"was rewritten: the first {self.rows} values of {growth.dim!r} have changed")
         if self.decoding not in (None, _decoding(pieces, self.rows)):
             _refuse(growth, "is decoded in another way now: its scale, offset, fill value or valid range has changed")
+        if not self.converted and _is_converted(growth):
+            _refuse(growth, "is now read in the unit that it states, and an earlier release folded its stored numbers")
         for number, stretch in enumerate(self._stretches(pieces)):
             touched = _total(map(_version, stretch)) != self.versions[number]
             if touched and _total(_contents(stretch)) != self.contents[number]:
@@ -78,7 +84,7 @@ class Seal:
 
     def extended(self, growth: Growth, pieces: list[Piece], rows: int) -> Seal:
         """The seal of more rows of an input that has passed `check`."""
-        seal = Seal(rows, growth.length, _labels(growth.index, rows), decoding=_decoding(pieces, rows))
+        seal = Seal(rows, growth.length, _labels(growth.index, rows), decoding=_decoding(pieces, rows), converted=True)
         stretches, edge = seal._stretches(pieces), seal.edge(pieces)
         contents: list[list[str]] = [[] for _ in stretches]
         for number, mark in enumerate(self.contents):
@@ -158,6 +164,11 @@ def _decoding(pieces: list[Piece], rows: int) -> str:
         for source in nested(variable.source)
         if isinstance(source, Decoded)
     )
+
+
+def _is_converted(growth: Growth) -> bool:
+    sources = (source for part in growth.table.matrix.parts for source in sources_within(part.source))
+    return any(isinstance(inner, Converted) for source in sources for inner in nested(source))
 
 
 def _contents(pieces: list[Piece], known: dict[str, str] | None = None) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,6 +26,7 @@ def check_written(growth: Growth, pieces: list[Piece], seal: Seal, start: int, s
     if setting("allow_absent_chunks") or is_table_array(growth.data):  # a table has no room set aside for rows
         return
     _check_chunks(growth, pieces, start, stop)
+    _check_shards(pieces, start, stop)
     # An array is resized before it is written. Until then the rest of its last chunk is the fill value.
     _check_filled(growth, stop - 1)
     room = start == seal.rows == seal.length and any(piece.stop > start for piece in seal.edge(pieces))
@@ -65,6 +67,28 @@ def _check_chunks(growth: Growth, pieces: list[Piece], start: int, stop: int) ->
             "They are taken for a fixed mask, such as land.",
             stacklevel=2,
         )
+
+
+def _check_shards(pieces: list[Piece], start: int, stop: int) -> None:
+    """Wait for new rows' chunks that a stored shard lacks, but not for those that are NaN all along it, as land is."""
+    for piece in pieces:
+        variable = piece.variable
+        if variable is None or piece.version is None or piece.first >= stop or piece.stop <= start:
+            continue
+        stored: Any = zarr_of(variable.source)
+        axis = variable.axis
+        absent = stored.absent_within_shard(piece.position)
+        step = stored.stored_shape[axis]
+        begin = piece.position[axis] * step
+        shift = piece.stop - step - begin  # from the array's rows to the input's
+        count = -(-min(step, stored.shape[axis] - begin) // stored.array.chunks[axis])
+        columns = [tuple(side.start for side in (*box[:axis], *box[axis + 1 :])) for box in absent]
+        lacking = Counter(columns)
+        for box, column in zip(absent, columns, strict=True):
+            is_new = box[axis].start + shift < stop and box[axis].stop + shift > start
+            corner = tuple(slice(side.start, side.start + 1) for side in box)
+            if is_new and not (lacking[column] == count and np.isnan(variable.source[corner]).all()):
+                _wait(f"Chunks with new rows are absent from the shard {shown(piece.path)}")
 
 
 def _column(piece: Piece) -> tuple[str, tuple[int, ...]]:

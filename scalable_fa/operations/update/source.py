@@ -51,6 +51,7 @@ class Piece:
     version: str | None
     variable: Variable | None = None
     column: tuple[int, ...] = ()
+    position: tuple[int, ...] = ()  # along every axis
 
     @property
     def path(self) -> str:
@@ -259,13 +260,13 @@ class Growth:
             key, start = f"{folder}/{stored.key(position)}", first + position[axis] * step
             chunk = Place(files, key)
             version = Version.of(chunk, listed[key]).stamp if key in listed else None
-            yield Piece(chunk, start, start + step, version, variable, position[:axis] + position[axis + 1 :])
+            yield Piece(chunk, start, start + step, version, variable, position[:axis] + position[axis + 1 :], position)
 
 
 def check_last_line(source: Paths, storage_options: dict[str, Any] | None) -> None:
     """Raise `TryLaterError` if a CSV file ends within a line, whose last number may then lack some digits."""
     for place in table_files(find(source, storage_options)):
-        if place.path.lower().endswith(PLAIN_TEXT) and place.files.cat_file(place.path, start=-1) not in b"\r\n":
+        if place.path.lower().endswith(PLAIN_TEXT) and not _ends_a_line(place):
             raise TryLaterError(
                 f"{place} ends within a line, so it seems to be half written. Try again later. If it is whole, end its "
                 "last line, or pass --holdback 1."
@@ -295,3 +296,8 @@ def _touches(chosen: dict[Hashable, pd.Index], variable: Variable | None, column
         labels is None or dim not in chosen or labels[at * step : (at + 1) * step].isin(chosen[dim]).any()
         for ((dim, labels), step), at in zip(axes, column, strict=True)
     )
+
+
+def _ends_a_line(place: Place) -> bool:
+    """Whether a text file is empty or ends with a line break, also in UTF-16."""
+    return place.files.cat_file(place.path, start=-2).rstrip(b"\0")[-1:] in b"\r\n"

@@ -240,6 +240,9 @@ class ParquetTable(stored.StoredTable):
     def label_type(self, column: str) -> np.dtype:
         return self._label_types[column]
 
+    def zone(self, column: str) -> str | None:
+        return getattr(self._kind(column), "tz", None) if column in self._label_types else None
+
     def categories(self, column: str) -> list[Any] | None:
         return self._categories.get(column)
 

@@ -13,9 +13,11 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.cf.conventions import TIME_ZONE
 from scalable_fa.data.formats.decoding import Decoding
 from scalable_fa.data.formats.source import NonNumericError, Source, lazily
 from scalable_fa.data.formats.tables import delimited, packages, parquet
+from scalable_fa.data.formats.tables.partitions import bare, with_partition_keys
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.stored import ADVICE, OTHER_CATEGORIES, StoredTable
 from scalable_fa.data.formats.tables.text import Text
@@ -44,7 +46,9 @@ def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
             return packages.StatisticalTable(place, parsed)
         return parquet.ParquetTable(place, cursors, groups)
 
-    return as_array(list(map(opened, files)), reading)
+    tables = list(map(opened, files))
+    reading = parquet.spread_vectors(tables, reading)
+    return as_array(with_partition_keys(tables, files), reading)
 
 
 def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
@@ -61,7 +65,9 @@ def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
         _check_columns(table, numbers, labels, named=bool(reading.variables))
     for table in tables:
         table.prepare(numbers, labels)
-    delimited.agree_on_labels([table for table in tables if isinstance(table, delimited.CsvTable)], labels)
+    texts = [table for table in map(bare, tables) if isinstance(table, delimited.CsvTable)]
+    for name in labels:
+        delimited.agree_on_labels([table for table in texts if name in table.columns], [name])
     filled = [table for table in tables if table.lengths]
     if not filled:
         raise ValueError(f"{first.name} has no rows.")
@@ -70,9 +76,20 @@ def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
             if table.categories(name) != filled[0].categories(name):
                 raise ValueError(OTHER_CATEGORIES.format(column=name, name=table.name))
     coords = {
-        f"input_{name}" if name == "feature" else name: (DIMS[0], lazily(LabelSource(filled, name))) for name in labels
+        f"input_{name}" if name == "feature" else name: (
+            DIMS[0],
+            lazily(LabelSource(filled, name)),
+            _zone(filled, name),
+        )
+        for name in labels
     }
     return TableSource(filled, numbers, reading).labelled(coords)
+
+
+def _zone(tables: Sequence[StoredTable], column: str) -> dict[str, str]:
+    """The attribute that names the time zone of a column of labels, if it has the same in every file."""
+    zone, *others = {table.zone(column) for table in tables}
+    return {TIME_ZONE: zone} if zone and not others else {}
 
 
 def _whole_names(names: tuple[str, ...], table: StoredTable) -> tuple[str, ...]:

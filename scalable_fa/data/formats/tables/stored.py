@@ -87,6 +87,10 @@ class StoredTable:
         """The type of a column of labels."""
         raise NotImplementedError
 
+    def zone(self, column: str) -> str | None:
+        """The time zone of a column of labels, if it has one."""
+        return None
+
     def categories(self, column: str) -> list[Any] | None:
         """The ordered categories that a column's numbers count, if they do."""
         return None
