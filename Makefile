@@ -6,7 +6,7 @@ NEWEST := $(VENV)-newest
 KILLS ?= 10
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-floors test-newest lint bench kill-test wheel-test
+.PHONY: demo test test-slow test-floors test-newest lint bench calibration kill-test wheel-test
 
 demo: $(VENV)/base.stamp
 	$(BIN)/scalable-fa demo
@@ -47,6 +47,9 @@ lint: $(VENV)/dev.stamp
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks --write-docs
+
+calibration: $(VENV)/dev.stamp
+	$(BIN)/python -m benchmarks.calibration --write-docs
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
