@@ -228,7 +228,7 @@ class Reading:
 
 
 OPTIONS: dict[str, Option] = {item.name: item.metadata["option"] for item in fields(Reading)}
-# The options of release 0.3.0, each of which has its own place in the stored formats. Add none.
+# The options of release 0.2.0, each of which has its own place in the stored formats. Add none.
 _RECORDED_OTHERWISE = ("variables", "concat_dim", "missing_value", "valid_range", "sel", "index", "header")
 TEXT_OPTIONS = ("header", "skip_rows", "delimiter", "decimal", "encoding")
 

@@ -197,7 +197,7 @@ def _opener(place: Place) -> Callable[[Place, Reading], xr.Dataset | Source]:
         )
     if table_files([place]):
         raise ValueError(f"{place} is a table, and cannot be joined to files of other kinds.")
-    if place.path.lower().endswith((".xlsx", ".xls", ".ods", ".sav", ".dta")):
+    if place.path.lower().endswith((".xls", ".ods")):
         raise ValueError(f"{place} is in another program's own format. Export it as CSV or Parquet.")
     if _is_hdf5(place):
         return _open_hdf5_or_netcdf

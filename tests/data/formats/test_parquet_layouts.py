@@ -112,3 +112,11 @@ def test_partitions_of_text_agree_on_their_labels(tmp_path):
     table = sfa.open_data(tmp_path, index="id")
     assert list(table.id.values) == ["1", "2", "007", "2"]
     assert list(table.site.values) == ["a", "a", "b", "b"]
+
+
+def test_a_code_for_gaps_is_not_sought_among_ranks(tmp_path):
+    ranks = np.arange(40) % 5
+    frame = pd.DataFrame({"answer": pd.Categorical.from_codes(ranks, list("abcde"), ordered=True), "count": ranks})
+    frame.to_parquet(tmp_path / "a.parquet")
+    expected = np.c_[ranks, np.where(ranks == 3, np.nan, ranks)]
+    assert_array_equal(sfa.open_data(tmp_path / "a.parquet", missing_value=3), expected)

@@ -197,8 +197,16 @@ class TableSource(_Rows):
         return xr.DataArray(lazily(self), {**coords, DIMS[1]: np.array(self.columns, object)}, DIMS).rename(None)
 
     def read(self, box: Box) -> Array:
-        values = self._gather(box[0], lambda table, rows: table.numbers(self.columns[box[1]], rows))
-        return Decoding.of(self.dtype, {}, self.reading)(values)
+        columns = self.columns[box[1]]
+        values = self._gather(box[0], lambda table, rows: table.numbers(columns, rows))
+        if not self.reading.numeric_codes:
+            return Decoding.of(self.dtype, {}, self.reading)(values)
+        ordered = [at for at, name in enumerate(columns) if self.tables[0].categories(name)]
+        ranks = values[:, ordered]  # which are ours, and so are never a code
+        values = Decoding.of(self.dtype, {}, self.reading)(values)
+        if ordered:
+            values[:, ordered] = ranks
+        return values
 
     def settings(self) -> Any:
         return [self.columns, self.reading.header, *self.reading.choices]
