@@ -21,8 +21,18 @@ IDS = re.compile(
 )
 COUNTERS = re.compile(r"index|idx|key|row|no|nr|number|case|obs|record|sample|patient|serial")  # if no two are equal
 DATES = re.compile(r"(.* )?(date|datetime|timestamp|yyyymm|yyyymmdd|yyyymmddhh)|date .*|time|epoch")
-YEARS = re.compile(r"year|yr|yyyy")
 TIMES = re.compile(r"t|time( .*)?|timestamp")  # if they are evenly spaced
+
+# Names of parts of a date, and of days since some epoch, with the range that their values must then lie in.
+CALENDAR = {
+    "year|yr|yyyy": (1001, 2499),
+    "month|mon|mnth": (1, 12),
+    "day|dd|day of month": (1, 31),
+    "doy|day of year|julian day|yday": (1, 366),
+    "weekday|day of week": (0, 7),
+    "hour|hour of day": (0, 24),
+    "day|mjd|jd|bjd|hjd|julian date|julian day": (1e4, 3e6),
+}
 
 FIRST_YEAR = 1850
 LAST_YEAR = 2040
@@ -61,18 +71,23 @@ def check_identifiers(moments: Moments, used: Array, layout: Layout) -> None:
     if labels is not None and named:
         # Along a time axis, a variable that is called a date is left out unless the user has asked for it.
         asked_for = DATE_NAMES if layout.kind == "dataset" and "time" in layout.sample_dims else ()
-        for at in np.flatnonzero(whole | even):
+        for at in np.flatnonzero(whole | even | (low > 1e4)):
             name = _words(labels[columns[at]])
             found[at] |= (
                 (whole[at] and span[at] > 1 and bool(IDS.fullmatch(name)))
                 or (distinct[at] and bool(COUNTERS.fullmatch(name)))
                 or (low[at] > (1e8 if name in ("time", "epoch") else 1e4) and bool(DATES.fullmatch(name)))
-                or (low[at] > 1000 and high[at] < 2500 and bool(YEARS.fullmatch(name)))
+                or _is_calendar(name, low[at], high[at])
                 or (even[at] and rows[at] >= FEWEST_ROWS and bool(TIMES.fullmatch(name)))
             )
             found[at] &= name not in asked_for
     if found.any():
         doubt("id_columns", _advice([layout.name_of(int(column)) for column in columns[found]], named))
+
+
+def _is_calendar(name: str, low: float, high: float) -> bool:
+    """Whether a column has the name of a part of a date, and values in that part's range."""
+    return any(least <= low and high <= most and re.fullmatch(names, name) for names, (least, most) in CALENDAR.items())
 
 
 def _seldom(found: Array, width: int) -> Array:

@@ -216,3 +216,13 @@ def test_several_sheets_are_a_doubt_and_an_absent_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
     with pytest.raises(ImportError, match="spreadsheets extra"):
         sfa.open_data("t.xlsx")
+
+
+def test_units_may_be_numbers_and_a_second_header_is_named(tmp_path):
+    rows = "".join(f"{a:.2f},{b:.2f},{c:.2f}\n" for a, b, c in np.random.default_rng(0).normal(size=(20, 3)))
+    (tmp_path / "units.csv").write_text(f"a,b,c\nm,1,K\n{rows}")
+    with pytest.raises(sfa.DoubtError, match="skip_rows=1"):
+        sfa.open_data(tmp_path / "units.csv")
+    (tmp_path / "joined.csv").write_text(f"a,b,c\n{rows}" * 2)
+    with pytest.raises(ValueError, match=r"Line 22 .* repeats the header"):
+        sfa.open_data(tmp_path / "joined.csv")

@@ -26,6 +26,7 @@ BY_VALUES = {
     "milliseconds": 1_600_000_000_000 + 60_000 * SHUFFLED,
 }
 BY_NAME = {"SubjectID": SHUFFLED % 20, "id": 7 * SHUFFLED**2, "Date": 42_000 + 7 * SHUFFLED, "time": SHUFFLED / 250}
+BY_NAME |= {"Month": 5 + SHUFFLED % 5, "day": 43_000 + SHUFFLED**1.5 // 1, "JD": 2_451_545.5 + SHUFFLED**1.5}
 
 
 def items():

@@ -97,6 +97,8 @@ class Parser:
         for record in records(block.splitlines(keepends=True), self.delimiter):
             if len(record.fields) != len(self.names):
                 return record.start, self._ragged(len(record.fields))
+            if record.fields == list(self.names):
+                return record.start, "repeats the header, as where files were joined. Delete it, or give the files."
             if any("\ufffd" in record.fields[place] for place in (*self.numbers, *self.labels)):
                 return record.start, stored.OTHER_ENCODING
             for place in self.numbers:
