@@ -73,9 +73,9 @@ def test_variables_that_are_left_out_are_named():
 
 def test_a_variable_with_nearly_all_the_variance():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 6)), columns=list("abcdef"))
-    counted = frame.assign(serial=np.arange(200.0))
+    counted = frame.assign(income=100 * frame.a + 60 * np.sin(np.arange(200)))
     for data in (counted, counted.to_xarray()):
-        with pytest.warns(UserWarning, match="'serial' holds 99"):
+        with pytest.warns(UserWarning, match="'income' holds (99|100)"):
             sfa.PCA(2).fit(data)
     wide = frame[["a", "b"]].to_xarray().assign(map=(("index", "x"), np.random.default_rng(1).normal(size=(200, 99))))
     for model in (sfa.PCA(2).fit(frame), sfa.PCA(2).fit(wide), sfa.PCA(2, standardize=True).fit(counted)):
@@ -136,7 +136,8 @@ def test_levels_are_not_one_series(saved, later, assign):
     path = saved(assign(field(), level=500), assign(field(later), level=850))
     with pytest.raises(ValueError, match=r"'level' is 500 .* 850"):
         sfa.open_data(path, "a")
-    assert "'level'" in open_table(sfa.open_data(path, "a", concat_dim="time")).doubts[0]
+    with pytest.raises(sfa.DoubtError, match="'level'"):
+        sfa.PCA(1).fit(sfa.open_data(path, "a", concat_dim="time"))
     if not later:
         assert_array_equal(sfa.open_data(path, "a", concat_dim="level").level, [500, 850])
 

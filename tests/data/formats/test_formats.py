@@ -4,6 +4,7 @@ import pickle
 import shutil
 import warnings
 
+import dask
 import dask.array as da
 import netCDF4
 import numpy as np
@@ -147,9 +148,10 @@ def test_the_user_has_the_last_word_on_gaps():
     stored = np.float32([[1, -9999], [50, 2]])
     write_netcdf("a.nc", stored, {"valid_max": np.float32(10)})
     assert_array_equal(sfa.open_data("a.nc", missing_value=-9999).v, [[1, np.nan], [np.nan, 2]])
-    assert_array_equal(sfa.PCA(1).fit(sfa.open_data("a.nc", valid_range=False)).mean_, stored.mean(axis=0))
+    with dask.config.set({"scalable_fa.trust": ["fill_values"]}):
+        assert_array_equal(sfa.PCA(1).fit(sfa.open_data("a.nc", valid_range=False)).mean_, stored.mean(axis=0))
     with pytest.raises(ValueError, match="must be a number"):
-        sfa.open_data("a.nc", missing_value="NA")
+        sfa.open_data("a.nc", missing_value=[None])
     calls = np.random.default_rng(0).integers(-1, 3, (200, 4), "i1")
     np.save("calls.npy", calls)
     cli("fit", "calls.npy", "--model", "pca", "-k", 1, "--missing", "drop_rows", "--missing-value=-1", "-o", "m")
@@ -219,7 +221,12 @@ def test_any_other_type_is_named(data):
 )
 def test_tables_of_other_libraries(library, maker):
     make = getattr(pytest.importorskip(library), maker)
-    columns = {"a": [None, *range(89)], "b": [True, None, False] * 30, "c": X[:, 0], "d": X[:, 1]}
+    columns = {
+        "a": [None, *(number % 7 for number in range(89))],
+        "b": [True, None, False] * 30,
+        "c": X[:, 0],
+        "d": X[:, 1],
+    }
     frame = pd.DataFrame(columns).astype(float)
     model = sfa.PPCA(1).fit(make(columns))
     assert list(model.feature_names_in_) == list(columns)

@@ -58,8 +58,7 @@ def test_each_result_scales_with_the_data_as_its_units_say(model, air):
 
 def test_scores_of_mixed_variables_have_no_units_and_their_patterns_their_own(air):
     both = xr.Dataset({"air": air, "wind": (air[:, 0] ** 2 / 20).assign_attrs(units="m s-1")})
-    with pytest.warns(UserWarning, match="units"):
-        model = both.fa.pca(2)
+    model = both.fa.pca(2, standardize=False)
     assert "units" not in model.transform(both).attrs
     assert model.to_dataset().feature_variance_wind.units == "(m s-1)^2"
     assert model.patterns("regression").air.long_name == "change in air {temperature} for one deviation of the score"
