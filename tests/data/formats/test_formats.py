@@ -222,7 +222,7 @@ def test_any_other_type_is_named(data):
 def test_tables_of_other_libraries(library, maker):
     make = getattr(pytest.importorskip(library), maker)
     columns = {
-        "a": [None, *(number % 7 for number in range(89))],
+        "a": [None, *[0, 3, 1, 7] * 22, 2],
         "b": [True, None, False] * 30,
         "c": X[:, 0],
         "d": X[:, 1],
