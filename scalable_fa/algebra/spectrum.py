@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.linalg
@@ -86,7 +86,12 @@ def decompose(covariance: Scatter, wanted: int, rounding: Array) -> tuple[Spectr
     floor = max(floor, rounding.max())
     if values[-1] > floor and (rest > floor or wanted == len(rounding)):
         return Spectrum(values, vectors, float(rest) if rest > floor else 0.0), len(values) + 1
-    return _to_numerical_rank(covariance, rounding)
+    spectrum, accurate = _to_numerical_rank(covariance, rounding)
+    # `rounding` is only a bound, which one wild row lifts above all the others' noise. So it may settle the rank, but
+    # what is measured outside the wanted pairs stands.
+    lost = float(rest - spectrum.values[wanted:].sum())
+    error = 1e3 * EPSILON * (values[0] if isinstance(covariance, Gram) else np.sqrt(rest * values[0]))
+    return replace(spectrum, rest=lost if wanted <= len(spectrum.values) and lost > error else 0.0), accurate
 
 
 def _of_truncated(covariance: Truncated, wanted: int) -> Spectrum:

@@ -43,6 +43,7 @@ class FactorAnalysis(FactorModel):
         "profile" takes one pass and memory for n_features squared; "em" takes a pass for each iteration.
     min_uniqueness : float, default 1e-6
         The floor on each feature's noise, as a share of its variance. R's `factanal` uses 0.005.
+        A nearly constant feature, such as a neuron that fired k times, has a floor of its own, of about 1 / k.
     {shared rotation}
     {shared bayesian}
     n_init : int, optional

@@ -50,7 +50,8 @@ class MixtureOfFactorAnalyzers(Generative):
     init : a label for each row, or a fitted mixture, optional
         Start from this partition, or from this model, instead.
     min_uniqueness : float, default 1e-6
-        The floor on the noise, as a share of each feature's overall variance.
+        The floor on the noise, as a share of each feature's variance, far clusters and outliers aside. A feature
+        that takes few values, or mostly one, is also held above the error of rounding to its steps.
     {shared bayesian}
     {shared parameters}
 

@@ -8,7 +8,8 @@ from typing import ClassVar
 import numpy as np
 
 from scalable_fa.algebra.latent.gaussian import Factors
-from scalable_fa.algebra.latent.inference import Inference, linear_scores
+from scalable_fa.algebra.latent.inference import Affine, Projection
+from scalable_fa.algebra.latent.placement import Placement
 from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.spectrum import Spectrum, canonical_signs
@@ -28,7 +29,8 @@ from scalable_fa.solvers.problem import Solution, Stopping
 class PCA(Divisible, Linear):
     """Principal component analysis: the orthonormal directions of least squared reconstruction error.
 
-    Data with scattered gaps is fitted through PPCA, whose likelihood `score` also uses.
+    Data with scattered gaps is fitted through PPCA, whose likelihood `score` also uses. `transform` places a row
+    with gaps by least squares on its observed entries; with `method="mean"`, a gap counts as the mean.
 
     Parameters
     ----------
@@ -205,9 +207,17 @@ class PCA(Divisible, Linear):
         return rows[:, self.modelled_features()], 0.0
 
     def _scores(self, method: str | None) -> RowFunction:
-        check_choice("method", method, (None,))
-        axes = self._axes()[1]
+        check_choice("method", method, (None, "mean"))
+        if method == "mean" and not self.center:
+            raise ValueError('center=False keeps no means to fill gaps with. Leave out method="mean".')
+        deviations, axes = self._axes()
         generator = self._generator()[0]
         lengths = np.linalg.norm(generator, axis=1)
         to_scores = np.linalg.inv((generator / lengths[:, None]) @ axes.T) / lengths
-        return linear_scores(Inference(self._scaling(), Factors.one_cluster(axes.T, 1.0), self.mean_), False, to_scores)
+        scaling = self._scaling()
+        if method == "mean":
+            return Projection(replace(scaling, missing="mean"), to_scores.T @ axes)
+        if scaling.missing == "mean":
+            scaling = replace(scaling, missing="marginalize")
+        placement = Placement(scaling, axes.T, deviations**2, self.noise_variance_)
+        return Projection(scaling, to_scores.T @ axes, Affine(placement, to_scores))

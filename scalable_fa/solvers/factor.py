@@ -8,6 +8,7 @@ import numpy as np
 import scipy.special
 
 from scalable_fa.algebra.latent.em import Climb
+from scalable_fa.algebra.latent.floors import nearly_constant_floor
 from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.moments.scatter import Gram, well_conditioned
 from scalable_fa.algebra.notes import Note
@@ -67,7 +68,7 @@ class FactorProblem(SizedProblem):
         return self._by_profile(first, scaling)
 
     def _by_em(self, first: FirstPass, passes: Passes, scaling: Scaling) -> Solution[Factors]:
-        em = GaussianEM(first, passes, scaling, "shared", self.floor, self.stopping, self.em_settings)
+        em = GaussianEM(first, passes, scaling, "shared", self._floors(first, scaling), self.stopping, self.em_settings)
         if first.features.gaps or not first.moments.is_exact:
             return em.solve(self.n_components, min(first.moments.size - 2, ledermann_bound(len(scaling.columns))))
         if self.n_components in ("bic", "minka"):
@@ -85,10 +86,10 @@ class FactorProblem(SizedProblem):
         count = self._size(len(found.spectrum.values), len(scaling.columns))
         correlation = first.covariance(scaling).gram
         if self.n_components == "bic":
-            climb = self._least_bic(correlation, count, first.moments.weight)
+            climb = self._least_bic(correlation, count, self._floors(first, scaling), first.moments.weight)
             notes = dependence_notes(found.spectrum, climb.model.loadings.shape[2], scaling, first)
         else:
-            climb = self._profile(correlation, count)
+            climb = self._profile(correlation, count, self._floors(first, scaling))
         return solution_of(climb, scaling, first, "profile", (*notes, *found.notes))
 
     def _size(self, found: int, width: int) -> int:
@@ -97,15 +98,19 @@ class FactorProblem(SizedProblem):
             return max(1, min(found - 1, ledermann_bound(width)))
         return found
 
-    def _profile(self, correlation: Array, count: int) -> Climb:
-        tol = self.stopping.tolerance(1e-9)
-        return fit_profile(correlation, count, self.floor, tol, self.stopping.max_iter, self.em_settings.n_init)
+    def _floors(self, first: FirstPass, scaling: Scaling) -> Array:
+        """The least noise of each scaled feature."""
+        return np.clip(nearly_constant_floor(first.raw)[scaling.columns] * scaling.gain**2, self.floor, 1)
 
-    def _least_bic(self, correlation: Array, most: int, weight: float) -> Climb:
+    def _profile(self, correlation: Array, count: int, floors: Array) -> Climb:
+        tol = self.stopping.tolerance(1e-9)
+        return fit_profile(correlation, count, floors, tol, self.stopping.max_iter, self.em_settings.n_init)
+
+    def _least_bic(self, correlation: Array, most: int, floors: Array, weight: float) -> Climb:
         climbs = []
         criteria = []
         for size in range(1, most + 1):
-            climbs.append(self._profile(correlation, size))
+            climbs.append(self._profile(correlation, size, floors))
             total = weight * climbs[-1].history[-1]
             criteria.append(Likelihood(total, weight, loading_parameters(len(correlation), size)).bic)
             if size - np.argmin(criteria) > PATIENCE:

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from scalable_fa.algebra.latent.em import NOISE_MODELS
+from scalable_fa.algebra.latent.floors import mixture_floor, nearly_constant_floor
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Panel, Scaling, select_columns
@@ -84,7 +85,12 @@ class MixtureProblem(Problem):
         features = first.features
         scaling = features.isotropic(features.varying) if self.depends_on_scale else features.correlation()
         count, notes = cut_to_rank(self.n_components, len(scaling.columns), first)
-        fit = EMFit(first, passes, scaling, self.noise_model, self.floor, self.stopping, self.em_settings)
+        sample = self._sample(first, passes, scaling)
+        rows, usable = scaling.rows(sample)
+        values = select_columns(sample.values[usable], scaling.columns)
+        discrete, least = self._floors(first, scaling, values, rows.weights)
+        floor = np.maximum(discrete, least)
+        fit = EMFit(first, passes, scaling, self.noise_model, floor, self.stopping, self.em_settings)
         parameters = self.clusters * (count + 1)
         bayesian, checkpoint, thin_notes = fit.choose_prior(parameters)
         if (
@@ -97,25 +103,37 @@ class MixtureProblem(Problem):
             )
         if features.gaps:
             passes.reroute(self._route(passes.shape, gaps=True, bayesian=bayesian))
-        sample = self._sample(first, passes, scaling)
-        rows, usable = scaling.rows(sample)
         whole = len(rows) == first.moments.size
-        self._check_distinct(select_columns(sample.values[usable], scaling.columns), whole)
+        self._check_distinct(values, whole)
         threads = passes.blocks.schedule.threads
-        starts = MixtureStarts(rows, whole, self.clusters, count, self.noise_model, self.floor, threads, bayesian)
+        starts = MixtureStarts(rows, whole, self.clusters, count, self.noise_model, floor, threads, bayesian)
 
         def start() -> Factors:
             if self.labels is not None:
                 return starts.given(self.labels[sample.index[usable]], self.n_init, passes.seeded(3))
             if (given := self.em_settings.initial) is not None:
-                return given.rescaled(scaling, self.noise_model, self.floor).padded(count, passes.seeded(3))
+                return given.rescaled(scaling, self.noise_model, floor).padded(count, passes.seeded(3))
             return starts.best(self.n_init, passes.seeded(3))
 
         expect = in_memory(rows) if whole else streamed(passes.blocks, scaling, features.gaps)
         tol = fit.tolerance(self._default_tolerance(whole, len(scaling.columns)), parameters, coarse=bayesian)
         notes = (*notes, *thin_notes, *unlinked_note(rows, scaling.columns, whole))
         solution = fit.climb(fit.driver(expect, bayesian), start, tol, checkpoint, notes)
-        return replace(solution, notes=(*notes, *self._floored(solution.parameters, scaling)))
+        collapsed = np.any(solution.parameters.noise < 1.01 * least, axis=0) & (least > discrete)
+        return replace(solution, notes=(*notes, *_heywood_notes(scaling.columns[collapsed])))
+
+    def _floors(self, first: FirstPass, scaling: Scaling, sample: Array, weights: Array) -> tuple[Array, Array]:
+        """Two floors on the scaled features' noise: for those that take few values, and the user's, for all."""
+        variance = first.features.variance[scaling.columns]
+        discrete = nearly_constant_floor(first.raw)[scaling.columns]
+        least = self.floor * variance
+        if self.clusters > 1:
+            repeating, least = mixture_floor(sample, weights, variance, self.floor)
+            discrete = np.maximum(discrete, repeating)
+        floors = np.stack([discrete, least]) * scaling.gain**2
+        if self.depends_on_scale:  # the features share one noise
+            floors[:] = floors.mean(axis=1, keepdims=True)
+        return floors[0], floors[1]
 
     def _default_tolerance(self, in_memory: bool, width: int) -> float:
         """Steps in memory are cheap. Passes are not, and stop well within the parameters' sampling error."""
@@ -139,11 +157,10 @@ class MixtureProblem(Problem):
                 f"n_clusters={self.clusters} is more than the input's {distinct} distinct rows{where}. Ask for fewer."
             )
 
-    def _floored(self, model: Factors, scaling: Scaling) -> list[Note]:
-        floored = scaling.columns[np.any(model.noise < 1.01 * self.floor, axis=0)]
-        text = (
-            "The noise is held up by min_uniqueness in {features}. "
-            "That is harmless for a feature that is constant within a cluster. If clusters lie far apart or "
-            "there are far outliers, lower min_uniqueness."
-        )
-        return [Note.about(floored, text)] if len(floored) else []
+
+def _heywood_notes(features: Array) -> list[Note]:
+    text = (
+        "Heywood case: a cluster's factors leave no noise above min_uniqueness in {features}. Try fewer clusters or "
+        "factors, or drop features that nearly repeat others."
+    )
+    return [Note.about(features, text)] if len(features) else []

@@ -98,8 +98,7 @@ class PCAProblem(SizedProblem):
         singular, vectors = np.linalg.svd(loadings.T, full_matrices=False)[1:]
         spectrum = Spectrum(singular**2 + noise, vectors, noise * (width - len(singular)))
         axes = Axes(spectrum, unit, ppca.parameters.means[0], ppca.parameters.uncertainty is not None)
-        note = Note("The data has missing values, so PCA is fitted through PPCA, which marginalises them.")
-        return Solution(axes, scaling, first, "em", ppca.iterations, ppca.converged, (note, *ppca.notes, *faded))
+        return Solution(axes, scaling, first, "em", ppca.iterations, ppca.converged, (*ppca.notes, *faded))
 
 
 def _faded_notes(model: Factors) -> tuple[Note, ...]:

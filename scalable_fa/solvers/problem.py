@@ -50,7 +50,7 @@ class InitialModel:
         """Which of some features it describes."""
         return self.model.noise[0, columns] > 0
 
-    def rescaled(self, scaling: Scaling, noise_model: str, floor: float) -> Factors:
+    def rescaled(self, scaling: Scaling, noise_model: str, floor: Array | float) -> Factors:
         """It as a model of the scaled rows, with its noise tied anew. A feature that it lacks is all noise."""
         model = self.model
         columns = scaling.columns

@@ -90,7 +90,12 @@ class _Profile:
 
 
 def fit_profile(
-    correlation: Array, count: int, floor: float, tol: float = 1e-9, max_iter: int = 1000, n_init: int | None = None
+    correlation: Array,
+    count: int,
+    floor: Array | float,
+    tol: float = 1e-9,
+    max_iter: int = 1000,
+    n_init: int | None = None,
 ) -> Climb:
     """The likeliest model of `count` factors for a correlation matrix, with no noise variance below `floor`.
 
@@ -106,7 +111,7 @@ def fit_profile(
 
     climbs = climb_from(n_init or (FEW_STARTS if cheap else 1))
     likelihoods = [climb.history[-1] for climb in climbs]
-    suspect = np.ptp(likelihoods) > SAME_LIKELIHOOD or climbs[0].model.noise.min() < max(0.01, 2 * floor)
+    suspect = np.ptp(likelihoods) > SAME_LIKELIHOOD or (climbs[0].model.noise < np.maximum(0.01, 2 * floor)).any()
     if n_init is None and cheap and suspect:
         climbs += climb_from(MANY_STARTS - FEW_STARTS)
     best = climbs[0]
@@ -128,7 +133,7 @@ def _starts(correlation: Array, count: int) -> Iterator[Array]:
         yield noise
 
 
-def _climb(correlation: Array, count: int, start: Array, floor: float, tol: float, max_iter: int) -> Climb:
+def _climb(correlation: Array, count: int, start: Array, floor: Array | float, tol: float, max_iter: int) -> Climb:
     """The fit from one starting noise.
 
     L-BFGS-B is finished by Newton's method where the Hessian is cheap, as Heywood cases (a noise variance that goes
@@ -157,13 +162,13 @@ def _rounding_error(noise: Array) -> float:
     return EPSILON * float((1 / noise).sum())
 
 
-def _free(noise: Array, gradient: Array, floor: float) -> Array:
+def _free(noise: Array, gradient: Array, floor: Array | float) -> Array:
     """Which noise variances can move: those above the floor, and those that the gradient lifts from it."""
     return (noise > floor * (1 + 1e-6)) | (gradient < 0)
 
 
 def _quasi_newton(
-    profile: _Profile, start: Array, floor: float, tol: float, max_iter: int, history: list[float]
+    profile: _Profile, start: Array, floor: Array | float, tol: float, max_iter: int, history: list[float]
 ) -> Array:
     """The noise that L-BFGS-B reaches from `start`. Each iteration's deviance is appended to `history`.
 
@@ -193,7 +198,9 @@ def _quasi_newton(
     return np.maximum(np.exp(found.x) - offset, floor)
 
 
-def _newton(profile: _Profile, noise: Array, floor: float, tol: float, max_iter: int, history: list[float]) -> Array:
+def _newton(
+    profile: _Profile, noise: Array, floor: Array | float, tol: float, max_iter: int, history: list[float]
+) -> Array:
     """The noise that damped Newton steps in log(noise) reach. Each step's deviance is appended to `history`."""
     value, gradient, hessian = profile.expansion(noise)
     while len(history) < max_iter:

@@ -49,8 +49,7 @@ def test_intervals_cover_hidden_values(shape):
 
 def test_pca_goes_through_ppca_and_scores_by_least_squares():
     X = linear(gaps=0.2)
-    with pytest.warns(UserWarning, match="through PPCA"):
-        pca = sfa.PCA(3).fit(X)
+    pca = sfa.PCA(3).fit(X)
     assert_allclose(pca.components_ @ pca.components_.T, np.eye(3), atol=1e-12)
     assert pca.score(X) == pytest.approx(sfa.PPCA(3).fit(X).score(X))
     for row, scores in zip(X[:20], pca.transform(X), strict=False):

@@ -176,10 +176,10 @@ def test_bad_starts():
         Mixture(2, init=Mixture(2).fit(np.r_[X, X + 1000])).fit(X)
 
 
-def test_a_binding_noise_floor_is_warned_of_and_clones_keep_their_start():
+def test_far_clusters_keep_their_noise_a_collapse_is_warned_of_and_clones_keep_their_start():
     X = np.r_[linear(200, 6, 1), linear(200, 6, 1, seed=1) + 1e4]
-    with pytest.warns(UserWarning, match="lower min_uniqueness"):
-        Mixture(2).fit(X)
-    model = Mixture(2, min_uniqueness=1e-12).fit(X)
+    with pytest.warns(UserWarning, match="Heywood"):
+        Mixture(2).fit(np.c_[X[:200], X[:200, 0]])
+    model = Mixture(2).fit(X)
     assert model.noise_variance_.max() < 0.6
     assert clone(Mixture(2, init=model)).init is model

@@ -163,3 +163,27 @@ def test_krylov_says_when_it_cannot_keep_six_digits(factor):
     with pytest.warns(UserWarning) as caught:
         sfa.PCA(3, solver="krylov").fit(linear(300, 40) * np.r_[factor, np.ones(39)])
     assert "too many decades" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("missing", ["mean", "marginalize"])
+def test_rows_with_gaps_are_placed_by_their_entries_and_never_thrown_far(missing):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 4)) @ rng.normal(size=(4, 200)) + rng.normal(size=(400, 200))
+    model = sfa.PCA(4, missing=missing).fit(X)
+    gappy = np.where(rng.random(X.shape) < np.linspace(0, 0.9, 400)[:, None], np.nan, X)
+    for row, scores in zip(gappy - model.mean_, model.transform(gappy), strict=True):
+        seen = ~np.isnan(row)
+        assert_allclose(scores, np.linalg.lstsq(model.components_.T[seen], row[seen])[0], atol=1e-9)
+    assert_allclose(model.transform(gappy, method="mean"), np.nan_to_num(gappy - model.mean_) @ model.components_.T)
+    four_entries = np.where(rng.random(X.shape).argsort(axis=1) < 4, X, np.nan)
+    assert np.abs(model.transform(four_entries)).max() < 4 * np.abs(model.transform(X)).max()
+
+
+@pytest.mark.parametrize("solver", ["gram", "tsqr", "krylov"])
+@pytest.mark.parametrize("size", [1e6, 1e10])
+def test_one_wild_float32_row_leaves_the_noise(solver, size):
+    X = np.random.default_rng(0).normal(size=(60, 150)).astype("float32")
+    X[30] *= size
+    singular = np.linalg.svd(X - X.mean(axis=0, dtype=float), compute_uv=False)
+    expected = (singular[1:] ** 2).sum() / 60 / 149
+    assert sfa.PCA(1, solver=solver).fit(X).noise_variance_ == pytest.approx(expected, rel=1e-4)

@@ -51,7 +51,7 @@ def test_too_many_components_do_no_harm():
 
 
 def test_pca_says_which_axes_the_prior_left_arbitrary():
-    with pytest.warns(UserWarning, match="through PPCA"), pytest.warns(UserWarning, match="only 3 of the 6 components"):
+    with pytest.warns(UserWarning, match="only 3 of the 6 components"):
         sfa.PCA(6).fit(CLOUDY[:20])
 
 
@@ -139,7 +139,7 @@ def test_gaps_at_the_mean(solver, chunks):
     model = sfa.PCA(3, missing="mean", solver=solver).fit(da.from_array(X, chunks))
     variances, axes = dense_pca(filled, 3)
     assert_allclose(model.explained_variance_, variances)
-    assert_allclose(model.transform(X), (filled - filled.mean(axis=0)) @ axes.T, atol=1e-5)
+    assert_allclose(model.transform(X, method="mean"), (filled - filled.mean(axis=0)) @ axes.T, atol=1e-5)
     assert solver != "covariance" or model.n_passes_ == 1
     with pytest.raises(ValueError, match="not 'mean'"):
         sfa.summarize(X, missing="mean")

@@ -47,7 +47,7 @@ def penalty(model: Factors, noise_model: str) -> float:
     return float(divergence + NOISE_ROWS / 2 * spread / copies)
 
 
-def maximize(expectations: Expectations, model: Factors, noise_model: str, floor: float) -> Factors:
+def maximize(expectations: Expectations, model: Factors, noise_model: str, floor: Array | float) -> Factors:
     """Update the coefficients' posterior, the noise and the cluster weights; then change the factors' basis."""
     coefficients, uncertainty, residual = _regress(expectations, model)
     kind = NOISE_MODELS[noise_model]

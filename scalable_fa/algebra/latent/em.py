@@ -163,7 +163,7 @@ def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Arr
     return second
 
 
-def maximize(expectations: Expectations, model: Factors, noise_model: str, floor: float) -> Factors:
+def maximize(expectations: Expectations, model: Factors, noise_model: str, floor: Array | float) -> Factors:
     """The M-step, with parameter expansion: the factors' own mean and covariance are fitted, then folded into W."""
     coefficients, residual = _regress(expectations, model)
     noise = pooled_noise(residual + RIDGE * model.noise, expectations.counts + RIDGE, noise_model, floor)
@@ -180,7 +180,7 @@ def maximize(expectations: Expectations, model: Factors, noise_model: str, floor
     )
 
 
-def pooled_noise(squares: Array, counts: Array, noise_model: str, floor: float) -> Array:
+def pooled_noise(squares: Array, counts: Array, noise_model: str, floor: Array | float) -> Array:
     """Variances (K, D) from sums of squares and their counts, tied as the noise model says."""
     tied = NOISE_MODELS[noise_model].tied_axes
     noise = squares.sum(tied, keepdims=True) / counts.sum(tied, keepdims=True)
@@ -227,18 +227,18 @@ def flatten(model: Factors) -> Array:
     )
 
 
-def unflatten(vector: Array, like: Factors, floor: float) -> Factors:
+def unflatten(vector: Array, like: Factors, floor: Array | float) -> Factors:
     """The model that a vector stands for. Any uncertainty is that of `like`."""
     weights, means, loadings, noise = np.split(
         vector, np.cumsum([like.weights.size, like.means.size, like.loadings.size])
     )
     weights = np.exp(np.maximum(weights - weights.max(), -100))
-    noise = np.maximum(np.exp(np.minimum(noise, 100)), floor)
     shape = like.means.shape
+    noise = np.maximum(np.exp(np.minimum(noise, 100)).reshape(shape), floor)
     return Factors(
         weights / weights.sum(),
         means.reshape(shape),
         loadings.reshape(like.loadings.shape),
-        noise.reshape(shape),
+        noise,
         like.uncertainty,
     )

@@ -41,11 +41,11 @@ class EM:
     expect: Callable[[Factors], em.Expectations]
     weight: float
     noise_model: str
-    floor: float
+    floor: Array | float
     bayesian: bool = False
 
     @classmethod
-    def on_sample(cls, rows: Rows, noise_model: str, floor: float, bayesian: bool) -> EM:
+    def on_sample(cls, rows: Rows, noise_model: str, floor: Array | float, bayesian: bool) -> EM:
         """EM on rows that are in memory."""
         return cls(in_memory(rows), float(rows.weights.sum()), noise_model, floor, bayesian)
 

@@ -9,6 +9,7 @@ from scalable_fa.algebra.latent.em import Climb, Expectations
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
+from scalable_fa.algebra.types import Array
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.em.driver import EM
 from scalable_fa.solvers.first_pass.findings import FirstPass
@@ -18,13 +19,13 @@ from scalable_fa.solvers.problem import EMSettings, Solution, Stopping
 
 @dataclass(frozen=True)
 class EMFit:
-    """A fit to the scaled rows. `noise_model` is a key of `NOISE_MODELS`, and `floor` is the least noise variance."""
+    """A fit to the scaled rows. `noise_model` is a key of `NOISE_MODELS`, and `floor` the least noise of features."""
 
     first: FirstPass
     passes: Passes
     scaling: Scaling
     noise_model: str
-    floor: float
+    floor: Array | float
     stopping: Stopping
     em_settings: EMSettings
 

@@ -42,7 +42,7 @@ class MixtureStarts:
     clusters: int
     count: int
     noise_model: str
-    floor: float
+    floor: Array | float
     threads: int
     bayesian: bool = False
 
@@ -108,7 +108,7 @@ class MixtureStarts:
         sizes = np.array([max(weights[some].sum(), 1e-3 * weights.mean()) for some in members])
         counts = np.broadcast_to(sizes[:, None], residual.shape)
         residual = np.maximum(residual, 0.1 * sizes @ residual / sizes.sum())
-        noise = pooled_noise(counts * residual, counts, self.noise_model, max(self.floor, 1e-8))
+        noise = pooled_noise(counts * residual, counts, self.noise_model, np.maximum(self.floor, 1e-8))
         return Factors(sizes / sizes.sum(), means, loadings, noise)
 
     def _split_merge_moves(self, model: Factors, generator: np.random.Generator) -> list[Array]:

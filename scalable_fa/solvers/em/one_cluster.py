@@ -177,12 +177,12 @@ class GaussianEM(EMFit):
 
     def _start_from(self, spectrum: Spectrum) -> Factors:
         """PPCA's solution, kept away from zero loadings and zero noise, which EM could never leave."""
-        noise = max(spectrum.isotropic()[1], self.floor)
+        noise = max(spectrum.isotropic()[1], float(np.min(self.floor)))
         loadings = spectrum.vectors.T * np.sqrt(np.maximum(spectrum.values - noise, 1e-3 * noise))
         if not self._diagonal:
             return Factors.one_cluster(loadings, noise)
         unexplained = self.first.variance(self.scaling) - (loadings**2).sum(axis=1)
-        return Factors.one_cluster(loadings, np.maximum(unexplained, max(0.1 * noise, self.floor)))
+        return Factors.one_cluster(loadings, np.maximum(unexplained, np.maximum(0.1 * noise, self.floor)))
 
     def _start_with_gaps(self, count: int) -> Factors:
         """From the covariance with gaps set to the mean, corrected for the shrinkage that this causes."""
@@ -199,7 +199,7 @@ class GaussianEM(EMFit):
         start = self._start_from_pairs(*leading_eigenpairs(covariance, count))
         if not self._diagonal or np.linalg.eigvalsh(covariance)[0] <= 0:
             return start
-        model = fit_profile(covariance, count, max(self.floor, 0.01 * start.noise.min()), 1e-7).model
+        model = fit_profile(covariance, count, np.maximum(self.floor, 0.01 * start.noise.min()), 1e-7).model
         return model if np.linalg.norm(model.loadings[0], axis=0).all() else start
 
     def _rough_pairs(self, boosted: Scaling, excess: Array, count: int) -> tuple[Array, Array]:
@@ -212,7 +212,7 @@ class GaussianEM(EMFit):
     def _start_from_pairs(self, values: Array, vectors: Array) -> Factors:
         variance = self.first.variance(self.scaling)
         rest = max(variance.sum() - values.sum(), 0.01 * np.median(variance) * (self._width - len(values)))
-        return self._start_from(Spectrum(np.maximum(values, self.floor), vectors, rest))
+        return self._start_from(Spectrum(np.maximum(values, np.min(self.floor)), vectors, rest))
 
 
 def _filled_gram(scaling: Scaling, panel: AnyPanel) -> Sums:

@@ -48,7 +48,7 @@ class Restarts:
     rows: Rows
     count: int
     noise_model: str
-    floor: float
+    floor: Array | float
     bayesian: bool
     generator: np.random.Generator
 

@@ -111,8 +111,10 @@ def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted
     rest = float(variance.sum() - (singular**2).sum() / weight) if kept < limit else 0.0
     if rest < GRAM_RESOLUTION * total and kept < limit:
         rest = passes.checkpoint.once("outside", partial(squares_outside, passes, inner, scaling, left[:kept])) / weight
-        rest = rest if rest > rounding.sum() else 0.0
-    hidden = rest > 0 and rank < (limit if wanted is None else count)
+        # `rounding` is only a bound, which one wild row lifts above all the others' noise. So it may settle the rank,
+        # but what is measured outside a given number of components stands.
+        rest = rest if asked or rest > rounding.sum() else 0.0
+    hidden = rest > rounding.sum() and rank < (limit if wanted is None else count)
     blur = (TOO_MANY_DECADES,) if hidden or values[kept - 1] < GRAM_RESOLUTION * values[0] else ()
     return Leading(Spectrum(singular**2 / weight, vectors, rest), notes=(*blur, *notes), blurred=bool(blur))
 
