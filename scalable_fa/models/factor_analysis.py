@@ -59,7 +59,8 @@ class FactorAnalysis(FactorModel):
     explained_variance_ratio_ : array of shape (n_components,)
         Shares of the variance of the standardised features.
     chi_square_, dof_, p_value_ : numbers
-        The test against an unrestricted covariance, with Bartlett's correction; NaN where there is none.
+        The test against an unrestricted covariance, with Bartlett's correction; NaN where there is none. It counts
+        independent rows, and gives no p-value where the noise has much memory.
     prior_mean_, prior_covariance_, posterior_covariance_ : arrays
         Of the factors; the last given a complete row.
     factor_correlation_ : array of shape (n_components, n_components)
@@ -217,7 +218,9 @@ class FactorAnalysis(FactorModel):
     def _key_facts(self) -> dict[str, str]:
         lines = super()._key_facts()
         if np.isfinite(self.chi_square_):
-            test = f"{self.chi_square_:.3f} on {self.dof_} degrees of freedom, p = {self.p_value_:.3g}"
+            test = f"{self.chi_square_:.3f} on {self.dof_} degrees of freedom"
+            if np.isfinite(self.p_value_):
+                test += f", p = {self.p_value_:.3g}"
             lines["chi-square"] = f"{test}, with Bartlett's correction"
         return lines
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial, reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from operator import add
 from typing import Any
 
@@ -18,13 +18,14 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import ParameterGrid
 
 from scalable_fa.algebra.moments.features import is_thin
+from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.moments import Moments
-from scalable_fa.algebra.rows.panel import fold_of_rows
-from scalable_fa.algebra.statistics.dimension import Likelihood
+from scalable_fa.algebra.statistics.dimension import Likelihood, rows_for_size
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
+from scalable_fa.data.time.times import row_order
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget.sizes import MOST_FITS, listed
 from scalable_fa.engine.system.quiet import ignoring
@@ -34,6 +35,7 @@ from scalable_fa.models.core.checks import check_choice, generator_of
 from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins.likelihood import Density, Generative
+from scalable_fa.operations.folds import contiguous_folds, is_splitter, labelled_folds, random_folds, split_masks
 from scalable_fa.operations.validation import select_by_imputing
 from scalable_fa.solvers.components import is_integer
 from scalable_fa.solvers.first_pass.by_rows import Folds
@@ -63,8 +65,9 @@ class Selection:
     best : model
         The chosen candidate, fitted to all the data.
     table : DataFrame
-        A row for each candidate. "bic" and "aic" are best when lowest. "cv" is the mean held-out log-likelihood of a
-        row, best when highest, and "cv_error" its standard error. "rmse" is the error of filled values in input units,
+        A row for each candidate. "bic" and "aic" count independent rows, and are best when lowest.
+        "cv" is the mean held-out log-likelihood of a row,
+        best when highest, and "cv_error" its standard error. "rmse" is the error of filled values in input units,
         and "coverage" the share of hidden values within the 95% intervals, before calibration.
     criterion : str
     """
@@ -79,15 +82,16 @@ def select(
     X: Any,
     criterion: str = "bic",
     *,
-    folds: int = 5,
+    folds: Any = 5,
     sample_weight: Any = None,
     checkpoint: PathLike | None = None,
     **grid: Iterable[Any],
 ) -> Selection:
     """Fit a model at every combination of some parameters' values, and choose the best.
 
-    For PCA, PPCA and FA on complete tall data the whole grid, with all its folds, costs one pass. On wide data, BIC and
-    AIC pass over models with half as many components as rows, or more.
+    For PCA, PPCA and FA on complete tall data the whole grid, with all its folds, costs one pass, or two if the rows
+    turn out to need contiguous folds. On wide data, BIC and AIC
+    pass over models with half as many components as rows, or more.
 
     Parameters
     ----------
@@ -97,9 +101,11 @@ def select(
     criterion : "bic", "aic", "cv" or "impute"
         "cv" is the held-out log-likelihood. "impute" is the error in filling entries that are hidden in the shapes of
         the data's own gaps. It suits PPCA, FactorAnalysis and mixtures, and also calibrates the best one's deviations.
-    folds : int, default 5
-        For "cv" and "impute", which on large data uses only the first. Rows go to folds at random, by the model's
-        `random_state`.
+    folds : int, splitter, labels or str, default 5
+        For "cv", rows go to so many folds at random, by the model's `random_state`; or, where they have memory, in
+        contiguous stretches. It may also be a scikit-learn splitter, a label for each row, or the name of a coordinate
+        such as "member" or "time.year": each label is held out in turn. "impute" takes only a number, and on large
+        data uses only the first fold.
     sample_weight : array with one value for each sample, optional
     checkpoint : path, optional
         For "impute": a folder in which the progress of every fit is kept.
@@ -116,7 +122,8 @@ def select(
         raise TypeError(
             f"{type(model).__name__} has no likelihood to select by. Use PCA, PPCA, FactorAnalysis or a mixture."
         )
-    if not is_integer(folds) or not 2 <= folds <= MOST_FITS:
+    described = criterion == "cv" and (is_splitter(folds) or np.iterable(folds))
+    if not described and not (is_integer(folds) and 2 <= folds <= MOST_FITS):
         raise ValueError(f"folds must be an integer of at least 2 and at most {MOST_FITS:,}, not {folds!r}.")
     values = {
         name: listed(given, name) if np.iterable(given) and not isinstance(given, str) else [given]
@@ -143,9 +150,9 @@ def _by_likelihood(
     X: Any,
     sample_weight: Any,
     criterion: str,
-    folds: int,
+    folds: Any,
 ) -> Selection:
-    splits = _Splits.of(model, X, sample_weight, folds if criterion == "cv" else 0, set(settings[0]) <= AFTER_THE_PASS)
+    splits = _Splits(model, X, sample_weight, folds if criterion == "cv" else None, set(settings[0]) <= AFTER_THE_PASS)
     rows = []
     best = None
     used = set()
@@ -197,46 +204,96 @@ def _candidate(model: Any, setting: dict[str, Any]) -> Any:
     return candidate
 
 
-@dataclass(frozen=True)
 class _Splits:
-    """The whole data, and for each fold its training and held-out parts: each as (X, sample_weight)."""
+    """The whole data, and for each fold its training and held-out parts: each as (X, sample_weight).
 
-    whole: tuple[Any, Any]
-    folds: list[tuple[tuple[Any, Any], tuple[Any, Any]]]
-    passes: int = 0
+    The first candidate that is assessed tells the rows' memory, and so the folds and the worth of a row, for all.
+    """
 
-    @classmethod
-    def of(cls, model: Any, X: Any, sample_weight: Any, folds: int, shareable: bool) -> _Splits:
+    def __init__(self, model: Any, X: Any, sample_weight: Any, folds: Any, shareable: bool) -> None:
+        self.model = model
+        self.source = self.whole = (X, sample_weight)
+        self.asked = folds
+        self.passes = 0
+        self.memory = Memory()
+        self.worth: float | None = None  # of a row, in independent ones
+        self.parts: list[Summary] | None = None
         if isinstance(X, Summary):
-            if folds:
+            if folds is not None:
                 raise ValueError('A Summary has no rows to hold out. Use criterion="bic", or pass the data.')
-            return cls((X, sample_weight), [])
-        data = Input.of(open_table(X, model.dim), sample_weight)
-        if folds > data.shape[0]:
-            raise ValueError(f"folds={folds} is more than the {data.shape[0]} rows of the input. Ask for fewer.")
-        table = data.table
-        fold_of = partial(fold_of_rows, int(generator_of(model.random_state).integers(2**63)), max(folds, 1))
-        if shareable and (parts := _summaries(model, data, Folds(max(folds, 1), fold_of))):
-            others = [reduce(add, parts[:fold] + parts[fold + 1 :]) for fold in range(folds)]
-            pairs = [((rest, None), (part, None)) for rest, part in zip(others, parts, strict=False)]
-            return cls((reduce(add, parts), None), pairs, passes=1)
-        shape = table.matrix.sample_shape
-        labels = da.arange(table.matrix.shape[0], chunks=2**22).map_blocks(fold_of, dtype=int).reshape(shape)
-        weights = 1.0 if sample_weight is None else row_values(table, sample_weight, "sample_weight")
+            return
+        self.data = Input.of(open_table(X, model.dim), sample_weight)
+        rows = self.data.shape[0]
+        if is_integer(folds) and folds > rows:
+            raise ValueError(f"folds={folds} is more than the {rows} rows of the input. Ask for fewer.")
+        if folds is None or is_splitter(folds) or is_integer(folds):
+            seed = int(generator_of(model.random_state).integers(2**63))
+            self.division = random_folds(folds if is_integer(folds) else 1, seed)
+        else:
+            self.division = labelled_folds(self.data.table, folds)
+        if shareable and self._summarize():
+            assert self.parts is not None
+            self.whole = (reduce(add, self.parts), None)
+
+    def _summarize(self) -> bool:
+        """Try to sum each fold of the division in one pass, and tell whether that worked."""
+        self.parts = _summaries(self.model, self.data, self.division)
+        self.passes += self.parts is not None
+        return self.parts is not None
+
+    @cached_property
+    def folds(self) -> list[tuple[tuple[Any, Any], tuple[Any, Any]]]:
+        """Each fold's training and held-out part."""
+        if self.asked is None:
+            return []
+        table = self.data.table
+        rows = self.data.shape[0]
+        if is_splitter(self.asked):
+            return [(self._only(train), self._only(test)) for train, test in split_masks(self.asked, rows)]
+        if is_integer(self.asked) and self.memory:
+            self.division = contiguous_folds(self.asked, row_order(table, self.data.times), rows)
+            if self.parts is not None:
+                with ignoring():  # the first pass has said it all
+                    self._summarize()
+        if parts := self.parts:
+            others = [reduce(add, parts[:fold] + parts[fold + 1 :]) for fold in range(len(parts))]
+            return [((rest, None), (part, None)) for rest, part in zip(others, parts, strict=True)]
+        labels = da.arange(rows, chunks=2**22).map_blocks(self.division.fold_of, dtype=int)
         labels = labels.compute() if table.matrix.in_memory else labels
-        return cls(
-            (X, sample_weight),
-            [((X, (labels != fold) * weights), (X, (labels == fold) * weights)) for fold in range(folds)],
-        )
+        return [(self._only(labels != fold), self._only(labels == fold)) for fold in range(self.division.count)]
+
+    def _only(self, chosen: Any) -> tuple[Any, Any]:
+        """The data, with no weight on the rows that are not chosen."""
+        X, sample_weight = self.source
+        table = self.data.table
+        weights = 1.0 if sample_weight is None else row_values(table, sample_weight, "sample_weight")
+        return X, chosen.reshape(table.matrix.sample_shape) * weights
 
     def assess(self, candidate: Any) -> dict[str, Any]:
         """A candidate's row of the table. It leaves the candidate fitted to the whole data."""
-        held_out = [candidate.fit(train[0], sample_weight=train[1]).likelihood(*test) for train, test in self.folds]
+        trainee = clone(candidate)
         candidate.fit(self.whole[0], sample_weight=self.whole[1])
+        if self.worth is None:
+            self.memory = candidate._memory()
+            counted = candidate.n_effective_ * self.memory.inflation()
+            width = int(candidate.modelled_features().sum())
+            self.worth = rows_for_size(counted, width, self.memory) / candidate.n_samples_
+        held_out = [_held_out(trainee.fit(train[0], sample_weight=train[1]), *test) for train, test in self.folds]
         known = isinstance(candidate, Generative)
         found = candidate._training_likelihood() if known else candidate.likelihood(*self.whole)
-        row = {"log_likelihood": found.mean, "n_parameters": found.n_parameters, "aic": found.aic, "bic": found.bic}
-        return row | _cross_validated(held_out) | {"converged": candidate.converged_}
+        counts = replace(found, total=found.total * self.worth, n_samples=found.n_samples * self.worth)
+        row = {"log_likelihood": found.mean, "n_parameters": found.n_parameters, "aic": counts.aic, "bic": counts.bic}
+        return row | _cross_validated([fold for fold in held_out if fold]) | {"converged": candidate.converged_}
+
+
+def _held_out(model: Any, X: Any, sample_weight: Any) -> Likelihood | None:
+    """The likelihood of a fold; None if it has no row that counts, as in a long outage."""
+    try:
+        return model.likelihood(X, sample_weight)
+    except ValueError as error:
+        if "nothing to score" not in str(error):
+            raise
+        return None
 
 
 def _cross_validated(held_out: list[Likelihood]) -> dict[str, float]:

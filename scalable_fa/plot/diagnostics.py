@@ -51,10 +51,10 @@ def scree(model: Any, X: Any = None, *, n_effective: Any = None, sample_weight: 
     ----------
     model : fitted PCA, PPCA, FactorAnalysis, ICA, MCA or CCA
     X : anything that `transform` takes, optional
-        The training data. With it, each bar allows for the lag-1 autocorrelation of its component's scores.
+        The training data. The bars allow for the rows' memory without it, if the fit saw the rows.
         A factor analysis of data with gaps needs it for the eigenvalues.
     n_effective : float, or one for each component, optional
-        In place of `X`, the number of independent samples behind the bars. With neither, all count as independent.
+        In place of `X`, the number of independent samples behind the bars. By default the fit's own estimate.
     sample_weight : optional
         That of a factor analysis's fit, with `X`.
     ax : Axes or Figure, optional

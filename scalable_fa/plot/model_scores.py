@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
-from scalable_fa.algebra.statistics.autocorrelation import effective_size, lag_correlation
+from scalable_fa.algebra.statistics.autocorrelation import autocorrelation, inflation
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf.conventions import is_time
 from scalable_fa.data.files.opener import open_data
@@ -105,25 +105,27 @@ def north_errors(model: Any, n_effective: Any = None) -> Array | None:
         if n_effective is not None:
             raise ValueError("n_effective sets North's errors, which only an unrotated PCA has.")
         return None
-    sizes = np.asarray(model.n_samples_ if n_effective is None else n_effective, float)
+    sizes = np.asarray(model._effective_sizes() if n_effective is None else n_effective, float)
     if sizes.shape not in ((), (model.n_components_,)) or not (sizes > 0).all():
         raise ValueError(f"n_effective must be positive, and one number or one for each component: {n_effective!r}.")
     return model.eigenvalue_errors(1) / np.sqrt(sizes) / model.total_variance_
 
 
 def independent_samples(model: Any, X: Any) -> Array | None:
-    """How many independent rows the training rows are worth to each eigenvalue, by the memory of the scores of `X`.
+    """How many independent rows the training rows are worth to each eigenvalue; None if it has no North's errors.
 
-    None without `X`, or for a model that has no North's errors.
+    That is what the fit found. If it found no memory, as from a covariance it cannot, the scores of any `X` tell.
     """
-    if X is None or not has_eigenvalues(model):
+    if not has_eigenvalues(model):
         return None
+    if X is None or model._memory():
+        return model._effective_sizes()
     scores = labelled_scores(model, X)
-    rows, (values,) = read_rows([scores.data], scores.shape[:-1], MOST_SCORES // model.n_components_)
-    starts_series = rows[1:] % scores.shape[-2] == 0
-    follows = (np.diff(rows) == 1) & ~starts_series
-    memory = lag_correlation(values[:-1][follows], values[1:][follows])
-    return effective_size(model.n_samples_, memory, memory)
+    shape = scores.shape[:-1]
+    _, (values,) = read_rows([scores.data], shape, MOST_SCORES // model.n_components_)
+    length = shape[-1] if len(values) == np.prod(shape) else len(values)
+    correlations = autocorrelation(values.reshape(-1, length, model.n_components_))
+    return model.n_effective_ / inflation(correlations, correlations)
 
 
 def read_rows(arrays: list[Any], shape: tuple[int, ...], max_rows: int) -> tuple[Array, list[Array]]:

@@ -30,11 +30,6 @@ MOST_PATTERNS = 6
 MOST_MODES = 4
 CORRELATION = "The correlation of each feature with the component."
 REGRESSION = "The change in each feature, in its own units, for one deviation of the component."
-AUTOCORRELATED = "The bars allow for the lag-1 autocorrelation of each component's scores."
-INDEPENDENT = (
-    "The bars assume independent samples, so they are too short for autocorrelated ones. "
-    "A report that is given the data allows for that."
-)
 
 
 @dataclass(frozen=True)
@@ -56,14 +51,14 @@ def picture(caption: str, draw: Callable[..., Any]) -> Picture:
 
 
 def spectrum(model: Any, n_effective: Array | None = None, assessment: Any = None) -> Picture:
-    """The scree plot. `n_effective` is the number of independent samples behind each error bar, if that is known."""
+    """The scree plot. `n_effective` is the number of independent samples behind each error bar."""
     if isinstance(assessment, Assessment):
         caption = "All eigenvalues of the correlation matrix. Parallel analysis counts those above the line."
         return picture(caption, partial(draw_eigenvalues, assessment))
     caption = "The share of the variance that each component explains."
     if has_eigenvalues(model):
         caption += " Components whose bars overlap may be mixtures of one another. "
-        caption += INDEPENDENT if n_effective is None else AUTOCORRELATED
+        caption += "The bars allow for any autocorrelation that the rows were found to have."
     return picture(caption, partial(plot.scree, model, n_effective=n_effective))
 
 

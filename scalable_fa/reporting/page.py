@@ -44,8 +44,8 @@ def report(
     overwrite : bool, default False
         Whether to replace a file that is there.
     X : anything that `transform` takes, optional
-        The training data. A model keeps no rows, so only with it does the page show scores, and error bars that
-        allow for their autocorrelation, and the fit of a factor analysis with gaps. For MCA and CCA, the tuple
+        The training data. A model keeps no rows, so only with it does the page show scores, and
+        the fit of a factor analysis with gaps. For MCA and CCA, the tuple
         `(X, Y)` draws both fields' scores.
     title : str, optional
         The heading, in place of the model's name.

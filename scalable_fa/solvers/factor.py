@@ -13,7 +13,13 @@ from scalable_fa.algebra.latent.gaussian import LOG_TWO_PI, Factors
 from scalable_fa.algebra.moments.scatter import Gram, well_conditioned
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
-from scalable_fa.algebra.statistics.dimension import Likelihood, factor_dof, ledermann_bound, loading_parameters
+from scalable_fa.algebra.statistics.dimension import (
+    Likelihood,
+    factor_dof,
+    ledermann_bound,
+    loading_parameters,
+    rows_for_size,
+)
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import require_integer
 from scalable_fa.solvers.em.fit import solution_of
@@ -30,6 +36,7 @@ from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum
 from scalable_fa.solvers.spectrum.rank import dependence_notes
 
 PATIENCE = 3  # sizes past the best so far that BIC tries
+MOST_SHIFT = 1.5  # deviations of the chi-square that an allowance for memory may move it, if it is to give a p-value
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,8 @@ class FactorProblem(SizedProblem):
         count = self._size(len(found.spectrum.values), len(scaling.columns))
         correlation = first.covariance(scaling).gram
         if self.n_components == "bic":
-            climb = self._least_bic(correlation, count, self._floors(first, scaling), first.moments.weight)
+            rows = rows_for_size(first.moments.counted_rows, len(correlation), first.moments.memory)
+            climb = self._least_bic(correlation, count, self._floors(first, scaling), rows)
             notes = dependence_notes(found.spectrum, climb.model.loadings.shape[2], scaling, first)
         else:
             climb = self._profile(correlation, count, self._floors(first, scaling))
@@ -129,10 +137,12 @@ def chi_square_test(solution: Solution[Factors]) -> tuple[float, int, float]:
     """The statistic, degrees of freedom and p-value against an unrestricted covariance; NaN where there is no test.
 
     The correction is that of Bartlett (1950), Tests of significance in factor analysis, Br. J. Psychol. Stat. Sect. 3.
+    Rows count as the independent ones that their noise is worth. That is an estimate, so where much rests on it
+    there is no p-value.
     """
     first = solution.first
     _, width, count = solution.parameters.loadings.shape
-    weight = first.moments.weight
+    weight = first.moments.effective_rows("noise")
     dof = factor_dof(width, count)
     if dof < 0 or weight <= width or first.features.gaps or not isinstance(first.moments.scatter, Gram):
         return np.nan, dof, np.nan
@@ -142,4 +152,5 @@ def chi_square_test(solution: Solution[Factors]) -> tuple[float, int, float]:
     assert solution.history is not None
     discrepancy = -2 * float(solution.history[-1]) - width * (LOG_TWO_PI + 1) - np.linalg.slogdet(correlation)[1]
     statistic = float(max(discrepancy, 0) * (weight - 1 - (2 * width + 5) / 6 - 2 * count / 3))
-    return statistic, dof, float(scipy.special.chdtrc(dof, statistic)) if dof else np.nan
+    shift = (1 - weight / first.moments.counted_rows) * np.sqrt(dof / 2)
+    return statistic, dof, float(scipy.special.chdtrc(dof, statistic)) if dof and shift < MOST_SHIFT else np.nan

@@ -50,6 +50,8 @@ class SizedProblem(Problem):
             raise FeatureError(replace(error.args[0], text=f"{preface} {error.args[0].text} {REMEDY}")) from None
         except ValueError as error:
             raise ValueError(f"{preface} {error} {REMEDY}") from None
-        moments = as_complete(first, found).reweighted(found.pair_weight / first.moments.weight)
+        share = found.pair_weight / first.moments.weight
+        moments = as_complete(first, found).reweighted(share)
+        moments = replace(moments, memory=first.moments.memory, square_weight=first.moments.square_weight * share)
         complete = FirstPass.of_moments(moments, replace(first.treatment, sampling=False), first.epsilon)
         return self.solve_directly(complete, None).parameters.count, () if found.converged else (UNSETTLED,)

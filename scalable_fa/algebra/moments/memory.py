@@ -65,6 +65,13 @@ class Memory:
         values = np.array(getattr(self, curve))
         return float(1 + 2 * LAG_WIDTHS[: len(values)] @ values**2)
 
+    def spectrum(self, curve: str, count: int) -> Array:
+        """The power at `count` frequencies from 0 to the highest, with a mean of 1: the eigenvalues along time."""
+        correlations = self.autocorrelation(curve)
+        power = 2 * np.fft.rfft(correlations, 2 * max(count, len(correlations))).real - 1
+        power = np.maximum(power, 0)
+        return power / power.mean()
+
     def merge(self, other: Memory, share: float) -> Memory:
         """The memory of two sets of rows, of which the `other` has this `share`."""
         curves: dict[str, Any] = {}
@@ -92,6 +99,10 @@ class RowOrder:
     def steps(self, index: Array) -> Array:
         """The place of some rows within their series."""
         return index // self.stride % self.length
+
+    def series(self, index: Array) -> Array:
+        """The series that some rows belong to."""
+        return index // (self.stride * self.length) * self.stride + index % self.stride
 
     def rows(self, series: Array, steps: Array) -> Array:
         """The numbers of the rows at some steps of some series. The arguments broadcast."""

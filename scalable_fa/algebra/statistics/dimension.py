@@ -17,7 +17,10 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import gammaln
 
+from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.types import Array
+
+PEAK_MARGIN = 0.3  # for the error of an estimated spectrum, as a share of its peak
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,31 @@ def parallel_threshold(n_samples: float, variances: Array) -> float:
     """The largest eigenvalue that so many rows of independent features, with these variances, would give."""
     largest = float(np.max(variances))
     return largest * _noise_edge(np.asarray(variances, dtype=np.float64) / largest, n_samples)
+
+
+def rows_for_size(n_samples: float, n_features: int, memory: Memory | None) -> float:
+    """The independent rows that rows with this memory are worth to a choice of size.
+
+    So many rows of white noise reach the same largest eigenvalue as all the rows of noise with this spectrum.
+    """
+    if not memory or not memory.noise:
+        return n_samples
+    power = memory.spectrum("noise", 256)
+    peak = float(power.max())
+    # Transposed, the frequencies are features with these variances. Only the ratio of the two sides matters.
+    edge = peak * _noise_edge(power / peak, len(power) * n_features / n_samples) * n_features / n_samples
+    edge *= 1 + PEAK_MARGIN * (1 - 1 / peak)
+    return float(np.clip(n_features / (math.sqrt(edge) - 1) ** 2, min(2, n_samples), n_samples))
+
+
+def count_above_noise(eigenvalues: Array, n_samples: float, n_features: int) -> int:
+    """How many eigenvalues, in turn, exceed the largest that equal noise with the variance of the rest would give."""
+    taken = np.arange(len(eigenvalues))
+    left = n_features - taken
+    # Each component that is taken out takes one row's worth of the noise with it.
+    noise = np.cumsum(eigenvalues[::-1])[::-1] / left / np.maximum(1 - taken / n_samples, 1e-9)
+    above = eigenvalues > noise * (1 + np.sqrt(left / n_samples)) ** 2
+    return max(1, int(np.argmin(np.r_[above, False])))
 
 
 RULES: dict[str, Callable[[Array, float, Array], int]] = {

@@ -21,7 +21,7 @@ from scalable_fa.algebra.types import Array
 MOST_FEATURES = 48
 LEADING = 3  # principal components, of which the slowest is kept
 SIGNIFICANT = 3.75  # standard errors; independent rows pass for a series in about one fit of a thousand
-LEAST_INFLATION = 1.03  # below which memory changes no answer
+LEAST_INFLATION = 1.01  # below which memory changes no answer
 NEAR_LAGS = 64  # beyond which runs tell less than rows that are spaced along the whole series
 MOST_COMPONENTS = 64  # that get an effective size of their own
 
@@ -62,6 +62,8 @@ def component_inflations(series: Series, weights: Array, memory: Memory) -> Arra
     scores[~observed.any(axis=2)] = np.nan
     correlations = autocorrelation(scores)
     own = inflation(correlations, correlations)
+    # A series that happens to vary little also seems to forget fast, so one standard error is added.
+    own += (own - 1) * 2 * np.sqrt(own / max(np.count_nonzero(observed.any(axis=2)), 1))
     if len(memory.autocorrelation("leading")) > runs.shape[1] // 4 and series.spaced.size:  # it outlasts the runs
         own = np.maximum(own, memory.inflation("leading"))
     factors[:MOST_COMPONENTS] = own

@@ -26,8 +26,8 @@ def is_merely_sorted(runs: Array) -> bool:
     steps = np.diff(rows, axis=0)
     is_key = np.all(steps >= 0, axis=0) | np.all(steps <= 0, axis=0)  # the column that the table is sorted by
     rows = rows[:, ~is_key]
-    if not rows.size:
-        return True
+    if not rows.size:  # several columns that all rise are running totals
+        return len(is_key) == 1
     variances, vectors = np.linalg.eigh(rows.T @ rows)
     leading = np.flatnonzero(variances > 1e-9 * variances[-1])[-COMPONENTS:]
     scores = rows @ vectors[:, leading] / np.sqrt(variances[leading] / len(rows))

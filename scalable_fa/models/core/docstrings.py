@@ -68,6 +68,10 @@ feature_variance_ : array of shape (n_features,)
     The variance of u.
 n_components_, n_features_in_, n_samples_ : numbers
     The last is the sum of the rows' weights, or under sampling weights their effective number.
+n_effective_ : number
+    The independent rows that they are worth, by their memory. Weights that are not whole count as Kish's number.
+autocorrelation_ : array
+    The features' mean autocorrelation, from lag 0 to the last lag that matters.
 solver_, n_iter_, n_passes_, converged_, warnings_
     How the fit went. A pass is one read of the source.""",
     "shared pair_parameters": """\

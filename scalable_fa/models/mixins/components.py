@@ -69,6 +69,11 @@ class Decomposition(Model):
     def _generator(self) -> tuple[Array, Array | float]:
         """The matrix (L, D) and offset (D) that map scores to the modelled features, in the model's units."""
 
+    def _effective_sizes(self) -> Array:
+        """The independent rows behind each component's variance: by the memory of its own scores, if that is known."""
+        common = np.full(self.n_components_, float(self.n_effective_))
+        return np.maximum(vars(self).get("component_n_effective_", common), 1.0)
+
     def _mean_scores(self) -> Array:
         """The scores of the mean row."""
         return np.zeros(self.n_components_)

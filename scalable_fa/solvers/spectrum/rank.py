@@ -8,7 +8,7 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import Spectrum
 from scalable_fa.algebra.statistics.autocorrelation import lag_correlation
-from scalable_fa.algebra.statistics.dimension import RULES
+from scalable_fa.algebra.statistics.dimension import RULES, count_above_noise, rows_for_size
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.first_pass.findings import FirstPass
@@ -25,7 +25,13 @@ def count_from_spectrum(wanted: Components, spectrum: Spectrum, variances: Array
         moments = first.moments
         variances = variances[variances > 0]
         wide = moments.size <= len(variances)  # repeating a row adds nothing to the rank
-        return RULES[wanted](spectrum.values, moments.size if wide else moments.weight, variances)
+        rows = moments.size if wide else moments.counted_rows
+        independent = rows_for_size(rows, len(variances), moments.memory)
+        count = RULES[wanted](spectrum.values, independent, variances)
+        if independent == rows or (2 * rank < min(len(variances), first.free_rows) and count == rank):
+            return count
+        # Noise with memory has a sloping spectrum, which every rule could take for components.
+        return min(count, count_above_noise(spectrum.values, independent, len(variances)))
     return min(int(np.searchsorted(np.cumsum(spectrum.values), (wanted - 1e-12) * spectrum.total)) + 1, rank)
 
 
