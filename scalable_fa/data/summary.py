@@ -125,10 +125,13 @@ class Summary:
         Adequacy
             `kmo`; `kmo_per_feature`, a Series with NaN for masked and constant features; and Bartlett's test that all
             correlations are zero: `chi_square`, `dof` and `p_value`. With gaps the test counts every row, as is usual.
+            It has no p-value if the rows have memory.
         """
         covariance = self.covariance
         varying = np.flatnonzero(covariance.diagonal() > 0)
-        found = adequacy_of(covariance[np.ix_(varying, varying)], self.count)
+        moments = self.moments.reweighted(self.moments.kish_scale if self.sampling else 1)
+        found = adequacy_of(covariance[np.ix_(varying, varying)], moments.effective_rows())
+        found = replace(found, p_value=np.nan) if moments.memory else found
         per_feature = pd.Series(np.nan, self.layout.feature_index(), name="kmo")
         per_feature.iloc[varying] = found.kmo_per_feature
         return replace(found, kmo_per_feature=per_feature)

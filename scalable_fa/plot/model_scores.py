@@ -12,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
-from scalable_fa.algebra.statistics.autocorrelation import autocorrelation, inflation
+from scalable_fa.algebra.statistics.autocorrelation import variance_inflation
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf.conventions import is_time
 from scalable_fa.data.files.opener import open_data
@@ -124,8 +124,7 @@ def independent_samples(model: Any, X: Any) -> Array | None:
     shape = scores.shape[:-1]
     _, (values,) = read_rows([scores.data], shape, MOST_SCORES // model.n_components_)
     length = shape[-1] if len(values) == np.prod(shape) else len(values)
-    correlations = autocorrelation(values.reshape(-1, length, model.n_components_))
-    return model.n_effective_ / inflation(correlations, correlations)
+    return model.n_effective_ / variance_inflation(values.reshape(-1, length, model.n_components_))
 
 
 def read_rows(arrays: list[Any], shape: tuple[int, ...], max_rows: int) -> tuple[Array, list[Array]]:

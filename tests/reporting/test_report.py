@@ -185,8 +185,8 @@ def test_the_command_gives_the_period_what_was_removed_and_honest_error_bars(val
     page = Page(tmp_path / "page.html")
     assert page.after("period") == "1990-01-01 to 2006-08-01"
     assert page.after("removed") == "the mean of each month and a linear trend"
-    scores = model.transform(field).values[:, 0]
-    memory = np.corrcoef(scores[1:], scores[:-1])[0, 1] ** 2
-    error = model.explained_variance_ratio_[0] * np.sqrt(2 / 200 * (1 + memory) / (1 - memory))
+    (independent,) = model.component_n_effective_
+    assert independent < 20  # of 200 steps of a random walk
+    error = model.explained_variance_ratio_[0] * np.sqrt(2 / independent)
     assert f"{error:.2%}" in page.texts
     assert any("bars allow for" in text for text in page.texts)

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from scalable_fa.algebra.types import Array
 
 LEAST_VALUES = 12  # of a series whose memory can be told
+MOST_MARGIN = 0.3  # that is added to an estimated inflation, as a share of it
 CONSTANT_BELOW = 1e-13  # a deviation, as a share of the largest value
 
 
@@ -81,6 +82,31 @@ def inflation(first: Array, second: Array | None = None) -> Array:
         lags = min(len(first), len(second))
         first = first[:lags] * second[:lags]
     return np.maximum(1 + 2 * first[1:].sum(axis=0), 1.0)
+
+
+def variance_inflation(series: ArrayLike) -> Array:
+    """How many values are worth one (C), for an error bar on the variance of each column of `series`.
+
+    A column that a first-order autoregression describes gets that model's, which is the steadier estimate. A series
+    that happens to vary little also seems to forget fast, so one standard error is added.
+    """
+    counts = np.maximum(np.isfinite(_as_runs(series)).sum(axis=(0, 1)), 1)
+    curves = autocorrelation(series)
+    factors = inflation(curves, curves)
+    for column in np.flatnonzero(factors > 1):
+        curve = np.trim_zeros(curves[:, column], "b")
+        if _is_first_order(curve, counts[column]):
+            factors[column] = (1 + curve[1] ** 2) / (1 - curve[1] ** 2)
+    return factors + (factors - 1) * np.minimum(2 * np.sqrt(factors / counts), MOST_MARGIN)
+
+
+def _is_first_order(curve: Array, n: float) -> bool:
+    """Whether the series is white once each value has lost what the one before predicts, at short lags and in sum."""
+    lag_1 = curve[1]
+    if len(curve) < 4 or abs(lag_1) >= 1:
+        return False
+    left = ((1 + lag_1**2) * curve[1:-1] - lag_1 * (curve[:-2] + curve[2:])) / (1 - lag_1**2)
+    return bool(np.abs(left.cumsum() / np.sqrt(np.arange(1, len(left) + 1) / n)).max() < 2.5)
 
 
 def effective_length(first: ArrayLike, second: ArrayLike | None = None) -> Array:

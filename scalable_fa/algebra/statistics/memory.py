@@ -9,11 +9,10 @@ import numpy as np
 from scalable_fa.algebra.moments.memory import CURVES, LAGS, Memory, Series
 from scalable_fa.algebra.statistics.autocorrelation import (
     LEAST_VALUES,
-    autocorrelation,
-    inflation,
     lagged_correlations,
     standardized,
     truncated,
+    variance_inflation,
 )
 from scalable_fa.algebra.statistics.sorted_rows import is_merely_sorted
 from scalable_fa.algebra.types import Array
@@ -60,10 +59,7 @@ def component_inflations(series: Series, weights: Array, memory: Memory) -> Arra
     mean = np.nansum(runs, axis=(0, 1)) / np.maximum(observed.sum(axis=(0, 1)), 1)
     scores = np.nan_to_num(runs - mean) @ np.nan_to_num(weights[:MOST_COMPONENTS, series.sample.columns]).T
     scores[~observed.any(axis=2)] = np.nan
-    correlations = autocorrelation(scores)
-    own = inflation(correlations, correlations)
-    # A series that happens to vary little also seems to forget fast, so one standard error is added.
-    own += (own - 1) * 2 * np.sqrt(own / max(np.count_nonzero(observed.any(axis=2)), 1))
+    own = variance_inflation(scores)
     if len(memory.autocorrelation("leading")) > runs.shape[1] // 4 and series.spaced.size:  # it outlasts the runs
         own = np.maximum(own, memory.inflation("leading"))
     factors[:MOST_COMPONENTS] = own

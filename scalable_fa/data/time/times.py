@@ -203,12 +203,13 @@ def unspanned_lead(table: Table, times: Labels) -> Hashable | None:
 
 
 def row_order(table: Table, times: Labels | None) -> RowOrder:
-    """How the rows make up series: along the longest sample axis that the times span, or else along the last."""
+    """How the rows make up series: along the longest sample axis that the times span, or else `time_axis`."""
     shape = table.matrix.sample_shape
     spans = () if times is None or len(times.shape) != len(shape) else times.shape
     if times is None or max(spans, default=1) == 1:
-        axis = max((axis for axis, size in enumerate(shape) if size > 1), default=0)
-        return RowOrder(shape[axis])
+        axis = time_axis(table)
+        axis = axis if shape[axis] > 1 else int(np.argmax(shape))
+        return RowOrder(shape[axis], math.prod(shape[axis + 1 :]))
     axis = int(np.argmax(spans))
     in_order = times.values.is_monotonic_increasing or times.values.is_monotonic_decreasing
     return RowOrder(shape[axis], math.prod(shape[axis + 1 :]), dated=in_order or len(shape) > 1)

@@ -1,5 +1,7 @@
 """Components one at a time: keep, flip, part of a field, the order of rotated modes, and rules on red noise."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -112,15 +114,14 @@ def test_rotated_heights_and_their_lack_of_errors(shared):
     ],
     ids=repr,
 )
-def test_rules_warn_of_red_noise_only(model, shape):
+def test_rules_keep_no_modes_of_red_noise(model, shape):
     white = np.random.default_rng(0).normal(size=shape)
-    assert not any("autocorrelated" in text for text in clone(model).fit(white).warnings_)
-    with pytest.warns(UserWarning, match="autocorrelated"):
-        clone(model).fit(scipy.signal.lfilter([1], [1, -0.8], white, axis=0))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # one factor of no signal may be a Heywood case
+        assert clone(model).fit(scipy.signal.lfilter([1], [1, -0.8], white, axis=0)).n_components_ == 1
 
 
 def test_rows_follow_each_other_along_time_whatever_the_other_dimensions():
     red = scipy.signal.lfilter([1], [1, -0.8], np.random.default_rng(0).normal(size=(100, 3, 40)), axis=0)
     data = xr.DataArray(red, {"time": pd.date_range("2000", periods=100)}, ("time", "member", "site"))
-    with pytest.warns(UserWarning, match="autocorrelated"):
-        sfa.PCA("minka", dim=["time", "member"]).fit(data)
+    assert sfa.PCA("minka", dim=["time", "member"]).fit(data).n_components_ == 1
