@@ -11,15 +11,17 @@ import numpy as np
 import scipy.optimize
 import xarray as xr
 
-from scalable_fa.algebra.moments.features import safe_divide
+from scalable_fa.algebra.moments.features import Treatment, safe_divide
+from scalable_fa.algebra.moments.memory import CURVES, Memory
 from scalable_fa.algebra.rotation.methods import find_rotation
-from scalable_fa.algebra.statistics.bootstrap import QUANTILES, Draws, Tails, count_runs, share_quantiles
+from scalable_fa.algebra.statistics.autocorrelation import block_length
+from scalable_fa.algebra.statistics.bootstrap import QUANTILES, Draws, Tails, count_runs, seam_factor, share_quantiles
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.time.times import time_axis
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.engine.budget.sizes import MOST_RESAMPLES, check_fits
-from scalable_fa.models.core.checks import check_count, generator_of
+from scalable_fa.models.core.checks import check_choice, check_count, generator_of
 from scalable_fa.models.core.fit import Input
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
@@ -27,6 +29,9 @@ from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins.rotation import aim_of
 from scalable_fa.models.results.quantities import described, quantity_of
 from scalable_fa.operations.resamples import Resample, resamples_of
+from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import Marginals
+from scalable_fa.solvers.plan.route import Route
 
 MOST_GROUPS = 200  # that are drawn from tall data
 FEWEST_RUNS = 4
@@ -35,7 +40,13 @@ SAME_SHARE = 0.01  # the relative difference beyond which its share of the varia
 
 
 def bootstrap(
-    model: Any, X: Any, n_resamples: int = 200, block: int = 1, *, sample_weight: Any = None, random_state: Any = 0
+    model: Any,
+    X: Any,
+    n_resamples: int = 200,
+    block: int | str = "auto",
+    *,
+    sample_weight: Any = None,
+    random_state: Any = 0,
 ) -> xr.Dataset:
     """Give 95% intervals for a model's components and their shares of the variance, by resampling its data.
 
@@ -52,9 +63,9 @@ def bootstrap(
     X : array, DataFrame, xarray object or path
         The data that it was fitted to.
     n_resamples : int, default 200
-    block : int, default 1
-        The length of the runs of rows, along time, that are drawn. 1 takes the rows to be independent. For a series
-        with memory, give several times the steps in which its autocorrelation fades.
+    block : int or "auto", default "auto"
+        The length of the runs of rows, along time, that are drawn. "auto" takes it from the memory that the fit found
+        in the rows, and is 1 where they show none. The result's attribute `block` gives it.
     sample_weight : array with one value for each sample, optional
         That of the fit.
     random_state : int, NumPy generator or None, default 0
@@ -80,19 +91,29 @@ def bootstrap(
     data = replace(data, table=replace(data.table, matrix=matrix))
     held = 8 * (Tails.depth(n_resamples) + 12) * model.components_.size
     require_memory(held, f"Keeping the extremes of {n_resamples} resamples", "Ask for fewer, or keep fewer components")
-    draws = _draws(data, n_resamples, block, random_state)
+    length, widening = _chosen_block(model, data) if isinstance(block, str) else (int(block), 1.0)
+    draws = _draws(data, n_resamples, length, random_state)
     aligner = _Aligner.of(model)
     ratios = np.empty((n_resamples, model.n_components_))
+    extremes = np.empty((n_resamples, 2))
     with closing(resamples_of(model, data, draws, held)) as resamples:
-        components, ratio = aligner.checked(next(resamples))
+        estimate = next(resamples)
+        components, ratio = aligner.checked(estimate)
         tails = Tails(components, n_resamples)
         for number, resample in enumerate(resamples):
             aligned, ratios[number] = aligner(resample)
+            extremes[number] = _extreme_shares(model, resample)
             tails.add(aligned)
     quantiles = np.tile(model.components_.astype(float), (len(QUANTILES), 1, 1))
-    quantiles[..., model.modelled_features()] = tails.quantiles(draws.n_groups)
-    result = _labelled(model, share_quantiles(ratio, ratios, draws.n_groups), quantiles)
-    return result.assign_attrs(model=type(model).__name__, n_resamples=int(n_resamples), block=int(block))
+    quantiles[..., model.modelled_features()] = tails.quantiles(draws.n_groups, widening)
+    shares = share_quantiles(ratio, ratios, draws.n_groups, widening)
+    if model.is_rotated:
+        # A rotation shares out the variance, so no mode has less than the last principal axis or more than the first.
+        bounds = share_quantiles(_extreme_shares(model, estimate), extremes, draws.n_groups, widening)
+        seen = np.vstack([ratio, ratios])
+        shares = shares.clip(np.minimum(bounds[0, 0], seen.min(axis=0)), np.maximum(bounds[2, 1], seen.max(axis=0)))
+    result = _labelled(model, shares, quantiles)
+    return result.assign_attrs(model=type(model).__name__, n_resamples=int(n_resamples), block=length)
 
 
 def _check(model: Any, X: Any, n_resamples: Any, block: Any) -> None:
@@ -102,9 +123,35 @@ def _check(model: Any, X: Any, n_resamples: Any, block: Any) -> None:
     if isinstance(X, Summary):
         raise TypeError("A Summary has no rows to resample. Pass the data itself.")
     check_count("n_resamples", n_resamples, MOST_RESAMPLES)
-    check_count("block", block)
+    if isinstance(block, str):
+        check_choice("block", block, ("auto",))
+    else:
+        check_count("block", block)
     if n_resamples < 2:
         raise ValueError("n_resamples must be at least 2, and a 95% interval needs 39 or more.")
+
+
+def _chosen_block(model: Linear, data: Input) -> tuple[int, float]:
+    """The length of the runs that the rows' memory calls for, and the factor for what runs of that length miss."""
+    memory = _memory_in(model, data) if model.memory_ == {} else model._memory()
+    curves = [memory.autocorrelation(curve) for curve in CURVES]
+    steps = data.table.matrix.sample_shape[time_axis(data.table)]
+    length = min(max(block_length(curve, data.shape[0]) for curve in curves), steps)
+    return length, 1.0 if length == steps else max(seam_factor(curve, length) for curve in curves)
+
+
+def _memory_in(model: Linear, data: Input) -> Memory:
+    """The rows' memory from a pass of its own, for a model of a release that did not estimate it."""
+    route = Route("memory", Marginals(), (Marginals.needs(data.shape),), 1)
+    with data.passes([route]) as passes:
+        return FirstPass.of_rows(passes, Treatment(model.feature_weights_)).moments.memory or Memory()
+
+
+def _extreme_shares(model: Linear, resample: Resample) -> Array:
+    """The shares of the variance along the last and the first principal axis of a resample's components."""
+    loadings = _comparable(model, resample.loadings, resample.deviation)
+    variances = np.linalg.eigvalsh(loadings @ loadings.T)
+    return safe_divide(variances[[0, -1]] * resample.explained, np.asarray(variances.sum()))
 
 
 def _draws(data: Input, n_resamples: int, block: int, random_state: Any) -> Draws:

@@ -154,8 +154,9 @@ def test_cca_of_too_many_features():
     X, Y = two_fields(30, (50, 20))
     with pytest.raises(ValueError, match=r"X has 50 features and only 30 samples.*n_pcs=5"):
         sfa.CCA(2).fit(X, Y)
-    with pytest.warns(UserWarning, match="first 11 canonical correlation"):
-        assert_allclose(sfa.CCA(11).fit(X[:, :20], Y).correlations_, 1)
+    with pytest.raises(ValueError, match=r"first 11 canonical correlation.*n_pcs=5"):
+        sfa.CCA(11).fit(X[:, :20], Y)
+    assert sfa.CCA(1, 5).fit(X[:, :20], Y).correlations_[0] < 0.9999
     assert sfa.CCA(2, 0.9).fit(X, Y).n_pcs_ == tuple(sfa.PCA(0.9).fit(field).n_components_ for field in (X, Y))
 
 

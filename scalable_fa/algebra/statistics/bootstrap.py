@@ -164,7 +164,14 @@ def small_sample_factor(n_groups: int) -> float:
     return float(student * np.sqrt(n_groups / (n_groups - 1)))
 
 
-def share_quantiles(estimate: Array, resamples: Array, n_groups: int) -> Array:
+def seam_factor(correlations: Array, block: int) -> float:
+    """The factor by which resamples vary too little as runs of `block` rows cut through this autocorrelation."""
+    squares = correlations[1:] ** 2
+    within = np.maximum(1 - np.arange(1, len(correlations)) / block, 0)
+    return float(np.sqrt((1 + 2 * squares.sum()) / (1 + 2 * within @ squares)))
+
+
+def share_quantiles(estimate: Array, resamples: Array, n_groups: int, widening: float = 1.0) -> Array:
     """The `QUANTILES` (3, L) of shares of the variance, from their `estimate` (L) and `resamples` (R, L).
 
     The median resample's distance from the estimate is the bias. The percentiles are moved to lie about the estimate
@@ -172,7 +179,8 @@ def share_quantiles(estimate: Array, resamples: Array, n_groups: int) -> Array:
     """
     percentiles = np.quantile(resamples, QUANTILES, axis=0, method="weibull")
     median = percentiles[1]
-    low, middle, high = np.clip(2 * estimate - median + small_sample_factor(n_groups) * (percentiles - median), 0, 1)
+    factor = small_sample_factor(n_groups) * widening
+    low, middle, high = np.clip(2 * estimate - median + factor * (percentiles - median), 0, 1)
     return np.stack([np.minimum(low, estimate), middle, np.maximum(high, estimate)])
 
 
@@ -207,10 +215,11 @@ class Tails:
             least[entries] = kept
             thresholds[entries] = kept[:, -1]
 
-    def quantiles(self, n_groups: int) -> Array:
+    def quantiles(self, n_groups: int, widening: float = 1.0) -> Array:
         """The `QUANTILES`, along a new first axis. They lie about the estimate as the resamples do about their mean."""
         below, fraction = divmod(self._rank, 1)
         ends = (1 - fraction) * self._least[..., int(below)] + fraction * self._least[..., int(below) + 1]
         mean = self._total / self._n_resamples
         down, up = np.maximum([mean - ends[0], -ends[1] - mean], 0).reshape(2, *self._estimate.shape)
-        return self._estimate + small_sample_factor(n_groups) * self._unit * np.stack([-down, np.zeros_like(up), up])
+        factor = small_sample_factor(n_groups) * widening
+        return self._estimate + factor * self._unit * np.stack([-down, np.zeros_like(up), up])

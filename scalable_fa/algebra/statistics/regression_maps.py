@@ -13,6 +13,7 @@ import numpy as np
 import scipy.special
 
 from scalable_fa.algebra.rows.panel import Panel, zero_gaps
+from scalable_fa.algebra.statistics.time_scales import TimeScales
 from scalable_fa.algebra.types import Array
 
 CONSTANT_BELOW = 1e-12  # of a series' raw squares; centred squares this small are only rounding
@@ -71,6 +72,7 @@ class CrossSums:
     powers : (1 + 2 L, D), the sums of 1, of each z, and of each z squared
     products : (1 + L, D), the sums of y, and of y times each z
     squares : (D), the sums of y squared
+    steps, scales : the memory of y at lag 1; and over all lags, if the series show memory
     """
 
     shift: Array
@@ -78,10 +80,14 @@ class CrossSums:
     products: Array
     squares: Array
     steps: Steps
+    scales: TimeScales | None
 
     @classmethod
-    def of(cls, panel: Panel, series: Array, length: int) -> CrossSums:
-        """The sums of a panel, beside the same rows of `series` (n, L). A row where those are NaN is left out."""
+    def of(cls, panel: Panel, series: Array, length: int, spectrum: Array | None) -> CrossSums:
+        """The sums of a panel, beside the same rows of `series` (n, L). A row where those are NaN is left out.
+
+        `spectrum` is the `slow_spectrum` of the whole series.
+        """
         absent = np.isnan(series).any(axis=1, keepdims=True)
         if absent.any():
             panel = Panel(np.where(absent, np.nan, panel.values), panel.index)
@@ -98,7 +104,8 @@ class CrossSums:
             powers *= holes == 0
             powers[:, patchy] = terms @ ~np.take(gaps, patchy, axis=1)
         products = terms[: 1 + series.shape[1]] @ values
-        return cls(shift, powers, products, np.einsum("nd,nd->d", values, values), Steps.of(panel, length))
+        scales = None if spectrum is None else TimeScales.of(panel, spectrum)
+        return cls(shift, powers, products, np.einsum("nd,nd->d", values, values), Steps.of(panel, length), scales)
 
     @property
     def count(self) -> Array:
@@ -122,7 +129,8 @@ class CrossSums:
         products += other.products
         products += self.products
         squares = self.squares + other.squares + step * (2 * other.products[0] + step * other.count)
-        return CrossSums(shift, self.powers + other.powers, products, squares, self.steps.merge(other.steps))
+        scales = self.scales and other.scales and self.scales.merge(other.scales)
+        return CrossSums(shift, self.powers + other.powers, products, squares, self.steps.merge(other.steps), scales)
 
     def with_constants(self, constant: Array) -> CrossSums:
         """The sums with no variation in some features, which had only that of rounding."""
@@ -156,6 +164,10 @@ class CrossSums:
         together = np.maximum(self.steps.count, 1) / np.maximum(count - 1, 1)
         whole = np.maximum(count / together, 3)
         size = count / (1 + together * (whole / size_for_correlation(whole, series_memory[:, None], self.memory()) - 1))
+        if self.scales is not None:
+            slower = 1 + (count - 1) / np.maximum(1 + together * (self.scales.inflation(squares) - 1), 1)
+            beyond_chance = slower * (1 + 2 / np.sqrt(np.maximum(size, 1))) < size
+            size = np.where(beyond_chance, slower, size)
         freedom = np.maximum(size * (1 - (removed - 1) / count) - 2, 1)
         return cross / spread, correlation, scipy.special.betainc(freedom / 2, 0.5, 1 - correlation**2)
 

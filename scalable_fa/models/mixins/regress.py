@@ -18,6 +18,7 @@ from scalable_fa.algebra.moments.regression import Regression, is_flat
 from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.statistics.regression_maps import CrossSums
+from scalable_fa.algebra.statistics.time_scales import slow_spectrum
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.layout import Layout
@@ -45,9 +46,18 @@ TITLES = {
 
 
 def regress(
-    model: Model, table: Table, scores_of: RowFunction, needs: Needs, other: Any, anomalies: bool
+    model: Model,
+    table: Table,
+    scores_of: RowFunction,
+    needs: Needs,
+    other: Any,
+    anomalies: bool,
+    least_p_values: Callable[[Array], Array] | None = None,
 ) -> xr.Dataset:
-    """What `Decomposition.regress` gives, for a table whose panels' scores take `needs` to find."""
+    """What `Decomposition.regress` gives, for a table whose panels' scores take `needs` to find.
+
+    `least_p_values` gives a floor (L) for each component's p-values, from the correlations (L, D).
+    """
     check_choice("anomalies", anomalies, (True, False))
     if anomalies and model.anomalies_ is None:
         raise ValueError(
@@ -70,11 +80,15 @@ def regress(
     if own.count[0] < FEWEST_SAMPLES:
         raise ValueError(f"A regression needs {FEWEST_SAMPLES} samples, and only {own.count[0]:.0f} of X have scores.")
     deviation = np.sqrt(own.centred_squares / (own.count - 1))
-    kernel = partial(_cross_sums, scores, own.mean, deviation, length)
+    scores = safe_divide(scores - own.mean, deviation)
+    kernel = partial(_cross_sums, scores, slow_spectrum(scores, length), length)
     paired = _with_time_last(paired, axis)
     with naming_features(paired.layout):
         sums, removed = _sums_of_field(paired, kernel, _needs(paired.matrix, count, 2 * scores.nbytes), design)
-    return _labelled(paired.layout, dict(zip(TITLES, sums.regression(own.memory(), removed), strict=True)))
+    maps = dict(zip(TITLES, sums.regression(own.memory(), removed), strict=True))
+    if least_p_values is not None:
+        maps["p_value"] = np.maximum(maps["p_value"], least_p_values(maps["correlation"])[:, None])
+    return _labelled(paired.layout, maps)
 
 
 def _open_beside(other: Any, table: Table) -> Table:
@@ -92,7 +106,7 @@ def _open_beside(other: Any, table: Table) -> Table:
 def _scores(table: Table, scores_of: RowFunction, count: int, needs: Needs, field: Table) -> Array:
     """The scores of the samples that the field has too, in memory, with the sample axes first."""
     matrix = table.matrix
-    size = 3 * matrix.shape[0] * count * matrix.dtype.itemsize
+    size = matrix.shape[0] * count * (3 * matrix.dtype.itemsize + 4 * FLOAT)
     require_memory(size, f"Holding the scores of {matrix.shape[0]:,} samples", "Keep fewer components or samples")
     needs = replace(needs, solver=needs.solver + size)
     resources = Resources.find(local=matrix.in_memory)
@@ -107,7 +121,7 @@ def _sums_of_scores(scores: Array, length: int) -> CrossSums:
     """The sums that give the mean, variance and autocorrelation of the scores themselves."""
     matrix = Matrix((Part(scores, in_memory=True),))
     needs = _needs(matrix, 0, 0)
-    kernel = partial(_cross_sums, scores[:, :0], np.zeros(0), np.zeros(0), length)
+    kernel = partial(_cross_sums, scores[:, :0], None, length)
     return Blocks.local(matrix, needs).reduce(kernel, needs, "autocorrelation")
 
 
@@ -127,8 +141,8 @@ def _sums_of_field(
     return sums.with_constants(is_flat(sums.centred_squares, sums.centred_squares, raw_squares)), found.rank
 
 
-def _cross_sums(scores: Array, mean: Array, deviation: Array, length: int, panel: Panel) -> CrossSums:
-    return CrossSums.of(panel, safe_divide(scores[panel.index] - mean, deviation), length)
+def _cross_sums(scores: Array, spectrum: Array | None, length: int, panel: Panel) -> CrossSums:
+    return CrossSums.of(panel, scores[panel.index], length, spectrum)
 
 
 def _with_time_last(table: Table, axis: int) -> Table:
@@ -143,15 +157,16 @@ def _with_time_last(table: Table, axis: int) -> Table:
 
 
 def _needs(matrix: Matrix, count: int, held: int) -> Needs:
-    """The pass to `CrossSums` on `count` series, beside `held` bytes. Each series in a chunk has two loose ends."""
+    """The pass to `CrossSums` on `count` series, beside `held` bytes. Each series in a chunk has some loose ends."""
     width = matrix.shape[1]
     series = max(
         math.prod(max(part.chunks[axis]) for axis in part.sample_axes[:-1]) if part.chunks else 1
         for part in matrix.parts
     )
-    statistic = ((3 * count + 6) * FLOAT + 2 * (series + 1) * matrix.dtype.itemsize) * width
+    spans = min(series * matrix.sample_shape[-1].bit_length(), matrix.shape[0]) if count else 0
+    statistic = ((4 * count + 6 + 2 * spans) * FLOAT + 2 * (series + 1) * matrix.dtype.itemsize) * width
     results = 12 * count * width * FLOAT
-    return Needs((3 * width + 4 * count) * FLOAT, statistic, held + statistic + results, 16 * MIB, between=results)
+    return Needs((6 * width + 4 * count) * FLOAT, statistic, held + statistic + results, 16 * MIB, between=results)
 
 
 def _labelled(layout: Layout, results: dict[str, Array]) -> xr.Dataset:

@@ -10,51 +10,47 @@ from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import xarray as xr
 
-from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.files.opener import as_input
-from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.pairs import side_by_side
 from scalable_fa.data.table import open_table
 from scalable_fa.data.time.seasons import period_of
+from scalable_fa.engine.budget.sizes import MOST_RESAMPLES
 from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.engine.system.doubts import trusted
 from scalable_fa.models.core import checks, doubts, fit
 from scalable_fa.models.core.estimator import Estimator
-from scalable_fa.models.core.fit import Fitted, Input, Outcome, Posed, Saving
+from scalable_fa.models.core.fit import Fitted, Input, Outcome, Saving
 from scalable_fa.models.paired import fit as paired_fitting
 from scalable_fa.models.paired import results as paired_results
+from scalable_fa.models.paired import significance
 from scalable_fa.models.paired.field import PairedField
+from scalable_fa.models.paired.fit import PosedPair
 from scalable_fa.models.results.text_table import TextTable
 from scalable_fa.models.storage import stores
+from scalable_fa.models.storage.identity import open_checkpoint
 from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.solvers.components import Components, is_integer
-from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.problem import Solution, Stopping
-from scalable_fa.solvers.two_fields.modes import Modes
 from scalable_fa.solvers.two_fields.problem import SOLVERS, CrossProblem
+from scalable_fa.solvers.two_fields.significance import ModeTests
 
-POLICIES = ("drop_rows", "drop_features", "mean", "raise")
+POLICIES = ("auto", "drop_rows", "drop_features", "mean", "raise")
+RESAMPLES_FOR_MAPS = 200
 # The attributes that both fields have alike, and those of which the model gives a pair.
 SHARED = (
     *("singular_values_", "squared_covariance_fraction_", "correlations_", "n_components_", "n_samples_"),
-    *("solver_", "n_iter_", "n_passes_", "converged_", "warnings_", "period_"),
+    *("solver_", "n_iter_", "n_passes_", "converged_", "warnings_", "period_", "trusted_", "n_effective_"),
 )
 PAIRED = (
     *("components_", "explained_variance_ratio_", "mean_", "scale_", "feature_weights_", "climatology_", "trend_"),
     *("n_features_in_", "n_pcs_"),
 )
-
-
-@dataclass(frozen=True)
-class PosedPair(Posed):
-    """A fit to two fields side by side, with the unfitted model and the layout of each."""
-
-    fields: tuple[PairedField, PairedField]
-    layouts: tuple[Layout, Layout]
 
 
 # scikit-learn would turn only the first of two results into a DataFrame, so `_on_each` has the fields do that.
@@ -65,7 +61,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
     n_components: int | None = None
     _: KW_ONLY
     solver: str = "auto"
-    missing: str = "drop_rows"
+    missing: str = "auto"
 
     _component_noun: ClassVar[str] = "mode"
     _choices: ClassVar = {"solver": SOLVERS, "missing": POLICIES}
@@ -74,6 +70,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
     singular_values_: Array = dataclasses.field(init=False)
     squared_covariance_fraction_: Array = dataclasses.field(init=False)
     correlations_: Array = dataclasses.field(init=False)
+    n_effective_: float = dataclasses.field(init=False)
     n_pcs_: tuple[Any, Any] = dataclasses.field(init=False)
 
     # Fitting
@@ -102,38 +99,28 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         super()._check_parameters()
         self._checked_pcs()
 
+    def _fit(self, posed: PosedPair, checkpoint: PathLike | None) -> Self:  # type: ignore[override]
+        """The policy "auto" begins as "drop_rows" does, so the two share their checkpoints."""
+        saving = None
+        if checkpoint is not None:
+            begun_as = copy.copy(self).set_params(missing=posed.treatment.missing)
+            treatment = posed.treatment
+            saving = open_checkpoint(checkpoint, begun_as, posed.data.table, treatment.weights, treatment.design, [])
+        return self._publish(self._solve(posed, saving), stacklevel=4)
+
     def _solve(self, posed: PosedPair, saving: Saving | None) -> Outcome:
+        find = paired_fitting.solved_with_best_policy if self.missing == "auto" else paired_fitting.solved
         with saving or nullcontext(Checkpoint()) as progress:
-            solution, notes, passes = self._find_modes(posed, progress)
+            solution, notes, passes = find(posed, progress, self.random_state)
         notes = [*posed.data.notes(), *fit.common_notes(solution, type(self).__name__), *notes]
         layout = posed.data.table.layout
         attributes = paired_fitting.field_attributes(solution, layout, posed.layouts, posed.period)
         fields = []
         for field, fitted in zip(posed.fields, attributes, strict=True):
+            field.set_params(missing=solution.first.treatment.missing)
+            fitted["trusted_"] = sorted(trusted())
             fields.append(field._holding(fitted | field._holding(fitted)._derived()))
         return Outcome(_attributes_of(fields), notes, layout, passes)
-
-    def _find_modes(self, posed: PosedPair, progress: Checkpoint) -> tuple[Solution[Modes], list[Note], int]:
-        """The solution, notes on the rows that were left out, and the passes that it took.
-
-        "drop_rows" leaves out a row that is empty in one field by itself. The other policies need a pass to find them.
-        """
-        data = posed.data
-        split = posed.layouts[0].width
-        if self.missing != "drop_features":
-            with data.passes(posed.routes, self.random_state, nullcontext(progress)) as passes:
-                first = FirstPass.of_rows(passes, posed.treatment)
-                paired_fitting.check_values(first, posed.layouts)
-                if not paired_fitting.may_have_lone_rows(first, split):
-                    return posed.problem.solve(first, passes), paired_fitting.gap_notes(first, 0), passes.count
-            data = Input(data.table, passes.count)
-            del first
-        progress = progress.scoped("shared")
-        data, lone = paired_fitting.without_lone_rows(data, posed.treatment, split, nullcontext(progress))
-        with data.passes(posed.routes, self.random_state, nullcontext(progress)) as passes:
-            first = FirstPass.of_rows(passes, posed.treatment)
-            paired_fitting.check_values(first, posed.layouts)
-            return posed.problem.solve(first, passes), paired_fitting.gap_notes(first, lone), passes.count
 
     def _pose(self, X: Any, Y: Any, sample_weight: Any = None) -> PosedPair:
         """Check the parameters, open both fields and match their samples. No rows are read."""
@@ -155,7 +142,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         problem = CrossProblem(self.n_components, stopping, self.solver, widths, len(first.matrix.parts), n_pcs)
         for field, layout in zip(fields, layouts, strict=True):
             doubts.check_units(field, layout, problem)
-        routes = fit.routes_for(problem, data.shape, self.missing, treatment.design)
+        routes = fit.routes_for(problem, data.shape, treatment.missing, treatment.design)
         return PosedPair(data, problem, routes, treatment, period_of(data.table), None, fields, layouts)
 
     def _checked_pcs(self) -> tuple[Components, Components] | None:
@@ -167,8 +154,8 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         dims = _for_each(self.dim)
         if all(isinstance(dim, str) and dim in getattr(first_input, "dims", ()) for dim in dims) and dims[0] != dims[1]:
             dims = (self.dim, self.dim)
-        names = ("n_components", "climatology", "detrend", "missing", "weighting")
-        common = {name: getattr(self, name) for name in names}
+        common = {name: getattr(self, name) for name in ("n_components", "climatology", "detrend", "weighting")}
+        common["missing"] = "drop_rows" if self.missing == "auto" else self.missing
         own = zip(_for_each(n_pcs), dims, _for_each(self.standardize), _for_each(self.feature_weights), strict=True)
         first, second = (
             PairedField(n_pcs=pcs, dim=dim, standardize=standardize, feature_weights=weights, **common)
@@ -181,6 +168,13 @@ class Paired(Estimator, auto_wrap_output_keys=None):
     def _fields(self) -> tuple[PairedField, PairedField]:
         self._require_fit()
         return self.fields_
+
+    def _holding(self, fitted: Fitted) -> Self:
+        """Each field is also told its pair, for `regress` on the other field."""
+        model = super()._holding(fitted)
+        for field in fitted.get("fields_", ()):
+            field._pair = model
+        return model
 
     @property
     def _is_whitened(self) -> bool:
@@ -282,8 +276,9 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         Parameters
         ----------
         X, other, anomalies
-            As for `PCA.regress`. With the second field as `other`, this tests the heterogeneous pattern, though too
-            leniently on the samples of the fit, whose scores were chosen to covary with it.
+            As for `PCA.regress`. With the second field of the fit as `other`, this tests the heterogeneous pattern. The
+            scores were chosen to go with that field, so no feature gets a smaller p-value than its mode has by
+            `significance`, unless that is as small as it can be.
 
         Returns
         -------
@@ -291,6 +286,50 @@ class Paired(Estimator, auto_wrap_output_keys=None):
             `slope`, `correlation` and `p_value`, along `component` and the grid of `other`.
         """
         return self._fields()[0].regress(X, other, anomalies=anomalies)
+
+    def significance(
+        self, X: Any, Y: Any, n_resamples: int = 200, *, sample_weight: Any = None, random_state: Any = 0
+    ) -> xr.DataArray:
+        """Give each mode's p-value: how often fields that share only the earlier modes would give one as strong.
+
+        One field is shifted in time against the other, which keeps the memory of both. Short records without memory are
+        permuted, and in very long ones whole stretches change their sign. It takes about as many passes as a fit.
+
+        Parameters
+        ----------
+        X, Y : array, DataFrame, xarray object or path
+            The fields of the fit.
+        n_resamples : int, default 200
+            The least p-value is 1 / (n_resamples + 1), or 1 / n_samples where there are fewer shifts.
+        sample_weight : array with one value for each sample of `X`, optional
+            That of the fit. A row counts as one observation, whatever its weight.
+        random_state : int, NumPy generator or None, default 0
+
+        Returns
+        -------
+        DataArray
+            Along `component`. A weaker mode never has a smaller p-value.
+        """
+        checks.check_count("n_resamples", n_resamples, MOST_RESAMPLES)
+        solution = self._tested(X, Y, n_resamples, sample_weight, random_state)
+        significance.check_same_data(self, solution)
+        coords = {"component": np.arange(self.n_components_)}
+        attrs = {"long_name": "p-value of the mode", "units": "1"}
+        return xr.DataArray(significance.p_values_of(self, solution), coords, name="p_value", attrs=attrs)
+
+    def _tested(self, X: Any, Y: Any, n_resamples: int, sample_weight: Any, random_state: Any) -> Solution[ModeTests]:
+        """The tests of all the modes of two fields, which are treated as those of the fit were."""
+        missing = self._fields()[0].missing
+        with self._trusting():
+            posed = copy.copy(self).set_params(missing="drop_rows")._pose(X, Y, sample_weight)
+            posed = significance.posed_test(self, posed, missing, n_resamples)
+            return paired_fitting.solved(posed, Checkpoint(), random_state)[0]
+
+    def _least_p_values(self, X: Any, Y: Any) -> Array:
+        """The least p-value that a feature of one field can have against each of the other's scores."""
+        solution = self._tested(X, Y, RESAMPLES_FOR_MAPS, None, 0)
+        p_values = significance.p_values_of(self, solution)
+        return np.where(p_values > solution.parameters.resolution, p_values, 0)
 
     def keep(self, components: Any) -> Self:
         """Keep some of the modes.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
+import xarray as xr
 
 from scalable_fa.algebra.latent.inference import Projection
 from scalable_fa.algebra.types import Array
@@ -13,10 +15,12 @@ from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.components import Divisible
+from scalable_fa.models.mixins.regress import regress
 from scalable_fa.models.results.quantities import QUANTITIES, described, label_components
 from scalable_fa.solvers.components import Components
 
 CORRELATION_KINDS = ("homogeneous", "heterogeneous")
+SAME_MAP = 0.5  # the relative distance within which correlations are those of the fit's own other field
 KINDS = ("component", "regression", "correlation", "mean", *CORRELATION_KINDS)
 
 
@@ -48,6 +52,7 @@ class PairedField(Divisible):
     missing: str = "drop_rows"
 
     _component_noun: ClassVar[str] = "mode"
+    _pair: ClassVar[Any] = None  # the model of both fields, which sets it on each
 
     homogeneous_: Array = field(init=False)
     heterogeneous_: Array = field(init=False)
@@ -110,6 +115,33 @@ class PairedField(Divisible):
             return super().patterns(kind)
         layout = described(self.layout_, self.scale_, QUANTITIES[f"{kind}_"])
         return label_components(layout, vars(self)[f"{kind}_"])
+
+    def _least_p_values(self, X: Any, other: Any, correlations: Array) -> Array:
+        """If `other` is the pair's other field, the scores were chosen to go with it, so the mode's test counts."""
+        fields = () if self._pair is None else self._pair.fields_
+        for ours, theirs, inputs in zip(fields, fields[::-1], ((X, other), (other, X)), strict=False):
+            expected = theirs.heterogeneous_
+            comparable = ours is self and expected.shape == correlations.shape
+            if comparable and np.nansum((correlations - expected) ** 2) < SAME_MAP**2 * np.nansum(expected**2):
+                return self._pair._least_p_values(*inputs)
+        return np.zeros(self.n_components_)
+
+    def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
+        """Map how any field varies with this field's scores.
+
+        Parameters
+        ----------
+        X, other, anomalies
+            As for `MCA.regress`.
+
+        Returns
+        -------
+        Dataset
+            `slope`, `correlation` and `p_value`, along `component` and the grid of `other`.
+        """
+        table = self._match_input(X)
+        least = partial(self._least_p_values, X, other)
+        return regress(self, table, self._scores(None), self._scores_needs(), other, anomalies, least)
 
     def _unit_powers(self) -> dict[str, int]:
         if self.n_pcs_ is None:

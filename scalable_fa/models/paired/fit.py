@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,16 +23,103 @@ from scalable_fa.data.table import Table
 from scalable_fa.data.time.times import Period
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.transpose import row_weights
 from scalable_fa.models.core import anomalies, doubts, fit
-from scalable_fa.models.core.fit import Fitted, Input
+from scalable_fa.models.core.fit import Fitted, Input, Posed
+from scalable_fa.models.paired.field import PairedField
 from scalable_fa.models.results.quantities import arrays
-from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
 from scalable_fa.solvers.first_pass.forms import Marginals
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import FLOAT
 from scalable_fa.solvers.plan.route import Route
 from scalable_fa.solvers.problem import Solution
+from scalable_fa.solvers.routes import for_mean_filling
 from scalable_fa.solvers.two_fields.modes import Modes
+from scalable_fa.solvers.two_fields.problem import CrossProblem
+
+Solved: TypeAlias = tuple[Solution[Any], list[Note], int]
+
+FEW_ROWS = 0.05  # the share of the rows that missing="auto" drops for their gaps, before it tries to keep them
+FEW_GAPS = 0.1  # the share of a field's values that it fills with means
+
+
+@dataclass(frozen=True)
+class PosedPair(Posed):
+    """A fit to two fields side by side, with the unfitted model and the layout of each."""
+
+    fields: tuple[PairedField, PairedField]
+    layouts: tuple[Layout, Layout]
+    problem: CrossProblem
+
+    def with_policy(self, missing: str) -> PosedPair:
+        """A fit that was posed to drop rows with gaps, with another policy for them."""
+        routes = [for_mean_filling(route) if missing == "mean" else route for route in self.routes]
+        return replace(self, routes=routes, treatment=replace(self.treatment, missing=missing))
+
+
+class _TooManyDroppedError(Exception):
+    """Dropping the rows with gaps would lose more than `FEW_ROWS`. The arguments are the share lost, and the passes."""
+
+
+def solved_with_best_policy(posed: PosedPair, progress: Checkpoint, random_state: Any) -> Solved:
+    """`solved` under missing="auto": rows with gaps are dropped if they are few, and else few gaps count as means."""
+    try:
+        return solved(posed, progress, random_state, most_dropped=FEW_ROWS)
+    except _TooManyDroppedError as error:
+        dropped, spent = error.args
+    filling = replace(posed.with_policy("mean"), data=Input(posed.data.table, spent))
+    solution, notes, spent = solved(filling, progress.scoped("filled"), random_state)
+    observed = solution.first.observed
+    present = solution.first.features.present
+    fields = np.split(observed.holes[present], [np.searchsorted(present, posed.layouts[0].width)])
+    gaps = max(holes.mean() for holes in fields) / observed.size
+    if gaps <= FEW_GAPS:
+        return solution, notes, spent
+    if dropped > 0.5:
+        raise ValueError(
+            f"One field lacks {gaps:.0%} of its values, and {dropped:.0%} of the samples have a gap. Dropping those "
+            "would lose most of the data, and filling the gaps with means would shrink the covariances. Fill them "
+            'first, as PPCA.impute does, or choose missing="drop_features", "drop_rows" or "mean" (--missing).'
+        )
+    return solved(replace(posed, data=Input(posed.data.table, spent)), progress, random_state)
+
+
+def solved(posed: PosedPair, progress: Checkpoint, random_state: Any, most_dropped: float = 1.0) -> Solved:
+    """The solution, notes on the rows that were left out, and the passes that it took.
+
+    "drop_rows" leaves out a row that is empty in one field by itself. The other policies need a pass to find them.
+    """
+    data = posed.data
+    split = posed.layouts[0].width
+    if posed.treatment.missing != "drop_features":
+        with data.passes(posed.routes, random_state, nullcontext(progress)) as passes:
+            first = _first_pass(posed, passes, most_dropped)
+            if not may_have_lone_rows(first, split):
+                return posed.problem.solve(first, passes), gap_notes(first, 0), passes.count
+        data = Input(data.table, passes.count)
+        del first
+    progress = progress.scoped("shared")
+    data, lone = without_lone_rows(data, posed.treatment, split, nullcontext(progress))
+    with data.passes(posed.routes, random_state, nullcontext(progress)) as passes:
+        first = _first_pass(posed, passes, most_dropped)
+        return posed.problem.solve(first, passes), gap_notes(first, lone), passes.count
+
+
+def _first_pass(posed: PosedPair, passes: Passes, most_dropped: float) -> FirstPass:
+    """A checked first pass, in which at most a share of the rows may be dropped for their gaps."""
+    try:
+        first = FirstPass.of_rows(passes, posed.treatment)
+    except ValueError as error:
+        if most_dropped < 1 and (isinstance(error, TooFewRowsError) or "leaves none" in str(error)):
+            raise _TooManyDroppedError(1.0, passes.count) from None
+        raise
+    dropped = first.moments.dropped / (first.moments.dropped + first.moments.size)
+    if dropped > most_dropped:
+        raise _TooManyDroppedError(dropped, passes.count)
+    check_values(first, posed.layouts)
+    return first
 
 
 def paired_tables(first: Table, second: Table, sample_weight: Any) -> tuple[Table, Table]:

@@ -181,33 +181,50 @@ def by_covariance(pair: Pair, passes: Passes) -> Modes:
     if pair.n_pcs is None:
         cross = covariance[pair.spans]
         return _of_singular_vectors(pair, covariance.__rmatmul__, _svd(cross), float((cross**2).sum()))
+    return _of_principal_axes(pair, covariance.__rmatmul__, axes_by_covariance(pair))
+
+
+def axes_by_covariance(pair: Pair) -> list[tuple[Array, Array]]:
+    """Each field's leading eigenvalues and axes, from the covariance that the first pass summed."""
+    first = pair.first
     spectra = [
         decompose(first.covariance(scaling), pair.most_pcs(field), first.rounding(scaling))[0]
         for field, scaling in enumerate(pair.fields)
     ]
-    return _of_principal_axes(pair, covariance.__rmatmul__, [(found.values, found.vectors) for found in spectra])
+    return [(found.values, found.vectors) for found in spectra]
 
 
 def by_sweeps(pair: Pair, passes: Passes) -> Modes:
     """Search by products with the joint covariance, each of which is a sweep."""
-    product = streamed_product(pair.first, passes.blocks, pair.scaling)
-
-    def streamed(block: Array) -> Array:
-        return product(block, False)
-
-    def between(source: int, target: int, block: Array) -> Array:
-        wide = np.zeros((len(block), sum(pair.widths)))
-        wide[:, pair.spans[source]] = block
-        return np.ascontiguousarray(streamed(wide)[:, pair.spans[target]])
-
+    streamed = streamed_covariance(pair, passes)
     if pair.n_pcs is None:
-        return _singular_by_sweeps(pair, passes, streamed, between)
+        return _singular_by_sweeps(pair, passes, streamed, partial(_between, pair, streamed))
+    spectra, iterations, converged = axes_by_sweeps(pair, passes, streamed)
+    return replace(_of_principal_axes(pair, streamed, spectra), iterations=iterations, converged=converged)
+
+
+def streamed_covariance(pair: Pair, passes: Passes) -> Product:
+    """The product with the joint covariance, in one sweep."""
+    product = streamed_product(pair.first, passes.blocks, pair.scaling)
+    return lambda block: product(block, False)
+
+
+def _between(pair: Pair, streamed: Product, source: int, target: int, block: Array) -> Array:
+    """The product with the covariance of one field and another, or itself."""
+    wide = np.zeros((len(block), sum(pair.widths)))
+    wide[:, pair.spans[source]] = block
+    return np.ascontiguousarray(streamed(wide)[:, pair.spans[target]])
+
+
+def axes_by_sweeps(pair: Pair, passes: Passes, streamed: Product) -> tuple[list[tuple[Array, Array]], int, bool]:
+    """Each field's leading eigenvalues and axes, the iterations of both searches, and whether they converged."""
     searches = []
     spectra = []
     for field, scaling in enumerate(pair.fields):
         count = pair.most_pcs(field)
         saving = passes.checkpoint.scoped(f"field-{field}")
-        search = _searched(pair, partial(between, field, field), pair.widths[field], count, passes, saving)
+        multiply = partial(_between, pair, streamed, field, field)
+        search = _searched(pair, multiply, pair.widths[field], count, passes, saving)
         values = search.values[:count]
         axes = search.vectors(count)
         real = values > 1e-13 * values[0] + axes**2 @ pair.first.rounding(scaling)
@@ -216,7 +233,7 @@ def by_sweeps(pair: Pair, passes: Passes) -> Modes:
         searches.append((search.iterations, search.converged))
         del search
     iterations, converged = zip(*searches, strict=True)
-    return replace(_of_principal_axes(pair, streamed, spectra), iterations=sum(iterations), converged=all(converged))
+    return spectra, sum(iterations), all(converged)
 
 
 def _singular_by_sweeps(
@@ -318,17 +335,25 @@ def _singular_of_rows(pair: Pair, passes: Passes, products: list[Array], in_floa
     return Modes(values, total, combinations, scores, iterations=iterations, converged=converged)
 
 
+def _components_of_rows(pair: Pair, field: int, matrix: Array) -> tuple[Array, Array]:
+    """The eigenpairs of a field's N x N matrix that are kept. The vectors are its whitened principal components."""
+    values, vectors = leading_eigenpairs(matrix, pair.most_pcs(field))
+    rounding = pair.first.rounding(pair.fields[field])
+    floor = 16 * EPSILON * np.sqrt(len(matrix)) * values[0] + rounding.max() + rounding.sum() / len(matrix)
+    kept = pair.kept_pcs(field, values[: max(1, np.count_nonzero(values > floor))])
+    return values[:kept], vectors[:kept]
+
+
+def components_by_inner_products(pair: Pair, passes: Passes) -> list[tuple[Array, Array]]:
+    """Each field's leading eigenvalues, and their scores as vectors of unit length over the rows that count."""
+    assert pair.first.inner is not None
+    float32 = pair.first.inner.single
+    return [_components_of_rows(pair, field, _inner_of(pair, passes, field, float32)[0]) for field in FIELDS]
+
+
 def _canonical_of_rows(pair: Pair, passes: Passes, products: list[Array], in_float32: bool) -> Modes:
-    """The eigenvectors of each matrix are its field's whitened principal components."""
-    variances = []
-    bases = []
-    for field, matrix in enumerate(products):
-        values, vectors = leading_eigenpairs(matrix, pair.most_pcs(field))
-        rounding = pair.first.rounding(pair.fields[field])
-        floor = 16 * EPSILON * np.sqrt(len(matrix)) * values[0] + rounding.max() + rounding.sum() / len(matrix)
-        kept = pair.kept_pcs(field, values[: max(1, np.count_nonzero(values > floor))])
-        variances.append(values[:kept])
-        bases.append(vectors[:kept])
+    """The canonical modes within the leading eigenvectors of the two matrices."""
+    variances, bases = zip(*(_components_of_rows(pair, field, products[field]) for field in FIELDS), strict=True)
     cross = bases[0] @ bases[1].T
     left, values, right = pair.leading(_svd(cross))
     combinations = np.hstack([left / variances[0] @ bases[0], right / variances[1] @ bases[1]])

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from scalable_fa.algebra.notes import Note
 from scalable_fa.solvers.components import Components, integer_or_none
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import (
@@ -119,8 +118,9 @@ class CrossProblem(Problem):
         pair = Pair.of(first, self.widths[0], self.count, self.n_pcs, self.stopping)
         self._refuse_perfect_fit(pair)
         modes = METHODS[passes.route.solver](pair, passes)
+        self._refuse_forced_modes(pair, modes.n_pcs)
         count = len(modes.values)
-        notes = (*cut_to_rank(self.count or count, count, first)[1], *self._notes(pair, modes))
+        notes = tuple(cut_to_rank(self.count or count, count, first)[1])
         scaling = pair.scaling
         return Solution(modes, scaling, first, passes.route.solver, modes.iterations, modes.converged, notes)
 
@@ -130,17 +130,19 @@ class CrossProblem(Problem):
             if wanted is None and len(field.columns) >= pair.first.free_rows:
                 raise ValueError(
                     f"{name} has {len(field.columns):,} features and only {pair.first.moments.size:,} samples, so "
-                    "every canonical correlation would be 1, whatever the data. To use each field's leading principal "
-                    f"components, pass n_pcs, such as n_pcs={max(1, min(pair.first.free_rows // 5, 20))}."
+                    f"every canonical correlation would be 1, whatever the data. {_advice(pair.first.free_rows)}"
                 )
 
-    def _notes(self, pair: Pair, modes: Modes) -> list[Note]:
-        """A note if the whitened fields have so many directions that they must share some."""
-        forced = sum(modes.n_pcs) - pair.first.free_rows
-        if forced <= 0:
-            return []
-        text = (
-            f"{modes.n_pcs[0]} and {modes.n_pcs[1]} principal components are too many for {pair.first.moments.size} "
-            f"samples: the first {forced} canonical correlation(s) are 1, whatever the data. Pass a smaller n_pcs."
-        )
-        return [Note(text)]
+    def _refuse_forced_modes(self, pair: Pair, kept: tuple[int, int]) -> None:
+        """Refuse whitened fields that have so many directions that they must share some."""
+        free = pair.first.free_rows
+        if sum(kept) > free:
+            raise ValueError(
+                f"{kept[0]} and {kept[1]} principal components are too many for {pair.first.moments.size} samples: "
+                f"the first {sum(kept) - free} canonical correlation(s) would be 1, whatever the data. {_advice(free)}"
+            )
+
+
+def _advice(free_rows: int) -> str:
+    count = max(1, min(free_rows // 5, 20))
+    return f"To use fewer principal components of each field, pass n_pcs, such as n_pcs={count} (--n-pcs {count})."
