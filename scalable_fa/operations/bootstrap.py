@@ -95,23 +95,22 @@ def bootstrap(
     draws = _draws(data, n_resamples, length, random_state)
     aligner = _Aligner.of(model)
     ratios = np.empty((n_resamples, model.n_components_))
-    extremes = np.empty((n_resamples, 2))
+    lasts = np.empty(n_resamples)
     with closing(resamples_of(model, data, draws, held)) as resamples:
         estimate = next(resamples)
         components, ratio = aligner.checked(estimate)
         tails = Tails(components, n_resamples)
         for number, resample in enumerate(resamples):
             aligned, ratios[number] = aligner(resample)
-            extremes[number] = _extreme_shares(model, resample)
+            lasts[number] = _last_share(model, resample)
             tails.add(aligned)
     quantiles = np.tile(model.components_.astype(float), (len(QUANTILES), 1, 1))
     quantiles[..., model.modelled_features()] = tails.quantiles(draws.n_groups, widening)
     shares = share_quantiles(ratio, ratios, draws.n_groups, widening)
     if model.is_rotated:
-        # A rotation shares out the variance, so no mode has less than the last principal axis or more than the first.
-        bounds = share_quantiles(_extreme_shares(model, estimate), extremes, draws.n_groups, widening)
-        seen = np.vstack([ratio, ratios])
-        shares = shares.clip(np.minimum(bounds[0, 0], seen.min(axis=0)), np.maximum(bounds[2, 1], seen.max(axis=0)))
+        # A rotation shares out the variance, so no mode has less than the last principal axis, unless it is oblique.
+        floor = share_quantiles(np.asarray(_last_share(model, estimate)), lasts, draws.n_groups, widening)[0]
+        shares = np.maximum(shares, np.minimum(floor, np.minimum(ratio, ratios.min(axis=0))))
     result = _labelled(model, shares, quantiles)
     return result.assign_attrs(model=type(model).__name__, n_resamples=int(n_resamples), block=length)
 
@@ -137,7 +136,7 @@ def _chosen_block(model: Linear, data: Input) -> tuple[int, float]:
     curves = [memory.autocorrelation(curve) for curve in CURVES]
     steps = data.table.matrix.sample_shape[time_axis(data.table)]
     length = min(max(block_length(curve, data.shape[0]) for curve in curves), steps)
-    return length, 1.0 if length == steps else max(seam_factor(curve, length) for curve in curves)
+    return length, 1.0 if length == steps else seam_factor(memory.autocorrelation(), length)
 
 
 def _memory_in(model: Linear, data: Input) -> Memory:
@@ -147,11 +146,11 @@ def _memory_in(model: Linear, data: Input) -> Memory:
         return FirstPass.of_rows(passes, Treatment(model.feature_weights_)).moments.memory or Memory()
 
 
-def _extreme_shares(model: Linear, resample: Resample) -> Array:
-    """The shares of the variance along the last and the first principal axis of a resample's components."""
+def _last_share(model: Linear, resample: Resample) -> float:
+    """The share of the variance along the last principal axis of a resample's components."""
     loadings = _comparable(model, resample.loadings, resample.deviation)
     variances = np.linalg.eigvalsh(loadings @ loadings.T)
-    return safe_divide(variances[[0, -1]] * resample.explained, np.asarray(variances.sum()))
+    return float(variances[0] * resample.explained / (variances.sum() or 1))
 
 
 def _draws(data: Input, n_resamples: int, block: int, random_state: Any) -> Draws:

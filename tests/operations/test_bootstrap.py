@@ -2,6 +2,8 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.ndimage
+import scipy.signal
 import scipy.sparse
 import xarray as xr
 from sklearn.base import clone
@@ -173,7 +175,7 @@ def test_runs_follow_time_and_results_are_labelled():
     assert found.components.dims == ("quantile", "component", "lat", "lon")
     assert list(found["quantile"].values) == [0.025, 0.5, 0.975]
     np.testing.assert_allclose(found.components.sel(quantile=0.5), model.patterns().sst, atol=1e-9)
-    assert 2 < width(found) / width(bootstrap(model, data, 100)) < 5
+    assert 2 < width(found) / width(bootstrap(model, data, 100, block=1)) < 5
 
 
 @pytest.mark.parametrize("X", [TALL, WIDE], ids=["tall", "wide"])
@@ -231,3 +233,21 @@ def test_refusals():
         bootstrap(sfa.PCA().fit(WIDE), WIDE, FEW)
     with pytest.warns(UserWarning, match="other shares"):
         bootstrap(model, TALL[:150], FEW)
+
+
+def test_the_block_follows_the_memory_of_the_rows():
+    assert bootstrap(sfa.PCA(1).fit(TALL), TALL, FEW).block == 1
+    slow = scipy.signal.lfilter([1], [1, -0.8], TALL, axis=0)
+    model = sfa.PCA(1).fit(slow)
+    found = bootstrap(model, slow, 50)
+    assert 1.5 < width(found) / width(bootstrap(model, slow, 50, block=1)) < 4
+    model.memory_ = {}  # as in a model of an earlier release
+    xr.testing.assert_allclose(bootstrap(model, slow, 50), found)
+
+
+def test_rotated_modes_have_possible_shares():
+    generator = np.random.default_rng(3)
+    axes = np.linalg.qr(scipy.ndimage.gaussian_filter1d(generator.normal(size=(4, 30)), 2).T)[0].T
+    X = generator.normal(size=(40, 4)) * [3, 1.5, 1.2, 1] @ axes + 0.05 * generator.normal(size=(40, 30))
+    plain, rotated = (bootstrap(sfa.PCA(4, rotation=name).fit(X), X, 40) for name in (None, "varimax"))
+    assert rotated.explained_variance_ratio.min() > 0.5 * plain.explained_variance_ratio.min() > 0

@@ -171,10 +171,12 @@ class Paired(Estimator, auto_wrap_output_keys=None):
 
     def _holding(self, fitted: Fitted) -> Self:
         """Each field is also told its pair, for `regress` on the other field."""
-        model = super()._holding(fitted)
-        for field in fitted.get("fields_", ()):
-            field._pair = model
-        return model
+        copies = tuple(copy.copy(field) for field in fitted["fields_"])  # so that nothing refers to itself
+        pair = super()._holding(fitted | {"fields_": copies})
+        for field, twin in zip(fitted["fields_"], copies, strict=True):
+            twin._pair = None
+            field._pair = pair
+        return super()._holding(fitted)
 
     @property
     def _is_whitened(self) -> bool:

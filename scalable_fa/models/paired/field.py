@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
 import numpy as np
 import xarray as xr
@@ -52,7 +52,7 @@ class PairedField(Divisible):
     missing: str = "drop_rows"
 
     _component_noun: ClassVar[str] = "mode"
-    _pair: ClassVar[Any] = None  # the model of both fields, which sets it on each
+    _pair = cast(Any, None)  # the model of both fields, which sets it on each
 
     homogeneous_: Array = field(init=False)
     heterogeneous_: Array = field(init=False)
@@ -121,7 +121,7 @@ class PairedField(Divisible):
         fields = () if self._pair is None else self._pair.fields_
         for ours, theirs, inputs in zip(fields, fields[::-1], ((X, other), (other, X)), strict=False):
             expected = theirs.heterogeneous_
-            comparable = ours is self and expected.shape == correlations.shape
+            comparable = ours.components_ is self.components_ and expected.shape == correlations.shape
             if comparable and np.nansum((correlations - expected) ** 2) < SAME_MAP**2 * np.nansum(expected**2):
                 return self._pair._least_p_values(*inputs)
         return np.zeros(self.n_components_)

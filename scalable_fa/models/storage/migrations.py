@@ -11,7 +11,7 @@ import numpy as np
 
 FORMAT_VERSION = 4
 # The fitted attributes that version 4 added to every model, with the values that say what earlier versions did.
-ADDED_IN_4: dict[str, Any] = {"trusted_": [], "memory_": None}
+ADDED_IN_4: dict[str, Any] = {"trusted_": [], "memory_": {}}
 
 
 @dataclass(frozen=True)

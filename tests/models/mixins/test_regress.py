@@ -154,3 +154,13 @@ def test_lag_correlations_and_effective_sizes():
     np.testing.assert_allclose(lag_correlation(series[:-1], series[1:]), [0, *expected])
     assert effective_size(100, [0.5, -0.5, 1], [1, 0.5, 1]) == pytest.approx([100 / 3, 100, 1])
     assert size_for_correlation(1e6, 0.5, 0.8) == pytest.approx(effective_size(1e6, 0.5, 0.8), rel=1e-4)
+
+
+@pytest.mark.parametrize("chunks", [(1, 50), (37, 9)])
+def test_a_slow_signal_under_noise_counts_at_all_lags(chunks, small_blocks):
+    first, other = (red((300, width), 0.97, width) / 4 + red((300, width), 0, width + 1) for width in (1, 100))
+    other = planted.hide(other, 0.1)
+    model = sfa.PCA(1).fit(first)
+    found = model.regress(first, da.from_array(other, chunks))
+    xr.testing.assert_allclose(found, model.regress(first, other), rtol=1e-8)
+    assert (found.p_value < 0.05).mean() < 0.09
