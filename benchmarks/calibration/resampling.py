@@ -75,7 +75,7 @@ THIRD_OF_MCA = partial(_last_mode_found, sfa.MCA(3), 240, (30, 20), 2, 1)
 THIRD_OF_CCA = partial(_last_mode_found, sfa.CCA(3, 8), 240, (30, 20), 2, 1)
 WEAK = partial(_last_mode_found, sfa.MCA(2), 240, (30, 20), 2, 0.5)
 RATES = [
-    Rate(FALSE_MODE, "MCA, wide, lag-1 0.8", WIDE, 0, 0.09, 100, 8),
+    Rate(FALSE_MODE, "MCA, wide, lag-1 0.8", WIDE, 0, 0.09, 80, 8),
     Rate(FALSE_MODE, "MCA, after two true modes, lag-1 0.8", THIRD_OF_MCA, 0, 0.09, 150, 12),
     Rate(FALSE_MODE, "CCA, after two true modes, lag-1 0.8", THIRD_OF_CCA, 0, 0.09, 150, 12),
     Rate(FALSE_MODE, "MCA, anomalies, heavy tails, gaps", _seasonal_mode_found, 0, 0.09, 100, 6),
@@ -88,5 +88,5 @@ RATES = [
     Rate(TRUE_SLOPE, "MCA's own field", partial(_own_map_rejected, 0.5, slice(10)), 0.9, 1, 10, 2),
     Rate(COMPONENT, "lag-1 0.8", partial(_covered, "components", 480, 10), 0.9, 0.98, 40, 6),
     Rate(COMPONENT, "wide, lag-1 0.8", partial(_covered, "components", 200, 240), 0.9, 0.98, 15, 2),
-    Rate(SHARE, "lag-1 0.8", partial(_covered, "explained_variance_ratio", 480, 10), 0.9, 0.98, 80, 6),
+    Rate(SHARE, "lag-1 0.8", partial(_covered, "explained_variance_ratio", 480, 10), 0.9, 0.98, 60, 6),
 ]

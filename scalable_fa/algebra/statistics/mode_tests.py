@@ -10,6 +10,7 @@ Winkler, Renaud, Smith and Nichols (2020), Permutation inference for canonical c
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -19,12 +20,13 @@ from scalable_fa.algebra.types import Array
 TIED_WITHIN = 1e-9  # relative; a resample that gives the data's own value counts against it
 
 
-def reorderings(size: int, n_resamples: int, shifted: bool, generator: np.random.Generator) -> Iterator[Array]:
-    """Permutations of `size` rows; or distinct circular shifts, which keep their memory."""
-    if not shifted:
-        return (generator.permutation(size) for _ in range(n_resamples))
-    shifts = 1 + generator.choice(size - 1, n_resamples, replace=False)
-    return (np.roll(np.arange(size), shift) for shift in shifts)
+def distant_shifts(size: int, n_resamples: int, memory: float, generator: np.random.Generator) -> Array:
+    """Distinct circular shifts of `size` rows, of which `memory` are worth one. There may be fewer than asked for.
+
+    Shifts within the memory are left out: related fields still go together after them.
+    """
+    nearest = max(min(math.ceil(memory), size // 20), 1)
+    return generator.permutation(np.arange(nearest, size - nearest + 1))[:n_resamples]
 
 
 def reordered_products(

@@ -302,7 +302,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         X, Y : array, DataFrame, xarray object or path
             The fields of the fit.
         n_resamples : int, default 200
-            The least p-value is 1 / (n_resamples + 1), or 1 / n_samples where there are fewer shifts.
+            The least p-value is 1 / (n_resamples + 1), or about 1 / n_samples where there are fewer shifts.
         sample_weight : array with one value for each sample of `X`, optional
             That of the fit. A row counts as one observation, whatever its weight.
         random_state : int, NumPy generator or None, default 0

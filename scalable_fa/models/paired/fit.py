@@ -83,7 +83,7 @@ def solved_with_best_policy(posed: PosedPair, progress: Checkpoint, random_state
             "would lose most of the data, and filling the gaps with means would shrink the covariances. Fill them "
             'first, as PPCA.impute does, or choose missing="drop_features", "drop_rows" or "mean" (--missing).'
         )
-    return solved(replace(posed, data=Input(posed.data.table, spent)), progress.scoped("dropped"), random_state)
+    return solved(replace(posed, data=Input(posed.data.table, spent)), progress.scoped("shared"), random_state)
 
 
 def solved(posed: PosedPair, progress: Checkpoint, random_state: Any, most_dropped: float = 1.0) -> Solved:

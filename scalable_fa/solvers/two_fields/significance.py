@@ -11,13 +11,14 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 
+from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.statistics.mode_tests import (
+    distant_shifts,
     flipped_products,
     mode_p_values,
     reordered_products,
-    reorderings,
     seasonal_evenness,
 )
 from scalable_fa.algebra.types import Array
@@ -134,8 +135,7 @@ class SignificanceProblem(CrossProblem):
         weights = None if scores.weights is None or np.ptp(scores.weights) == 0 else scores.weights
         ours, theirs = np.split(scores.values, [split], axis=1)
         (cross,) = reordered_products(ours, theirs, weights, False, [np.arange(size)])
-        memory = first.moments.memory
-        repeats = memory.inflation() if memory else 1.0
+        memory = first.moments.memory or Memory()
         shifted = bool(memory) or size > self.n_resamples
         design = first.treatment.design
         if design is not None and size >= ROWS_A_SEASON * design.n_groups > ROWS_A_SEASON:
@@ -144,11 +144,16 @@ class SignificanceProblem(CrossProblem):
             evenness = seasonal_evenness(theirs, design.at(scores.index)[1])[:, None]
             ours = ours / evenness
             theirs = theirs * evenness
-        count = min(self.n_resamples, size - 1) if shifted else self.n_resamples
-        orders = reorderings(size, count, shifted, passes.seeded(5))
+        generator = passes.seeded(5)
+        count = self.n_resamples
+        orders = (generator.permutation(size) for _ in range(count))
+        if shifted:
+            shifts = distant_shifts(size, count, memory.inflation("leading"), generator)
+            orders = (np.roll(np.arange(size), shift) for shift in shifts)
+            count = len(shifts)
         resamples = reordered_products(ours, theirs, weights, self.whitened, orders)
         lost = shifted + (0 if design is None else design.degree)  # a shift joins the two ends of the record
-        p_values = mode_p_values(cross, resamples, size / repeats, lost)
+        p_values = mode_p_values(cross, resamples, size / memory.inflation(), lost)
         return ModeTests(scipy.linalg.svdvals(cross), p_values, 1 / (count + 1))
 
 
