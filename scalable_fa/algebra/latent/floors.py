@@ -17,7 +17,7 @@ ROUNDING = 1 / 12  # the variance of rounding to whole steps, in squared steps
 MOST_STEPS = 16  # in the range of a nearly constant feature
 MOST_DEPARTURES = 1e4  # squared steps in all; beyond, a sum is too coarse to be told from a whole number
 TOLERANCE = 2e-6  # of sums that may have been made in float32
-LEAST_SHARE = 0.1  # of the rows, for a value that a cluster could gather around
+LEAST_SHARE = 0.25  # of the rows, for a value that a cluster could gather around
 FAR_APART = 10  # a deviation this many times the width that most values crowd into comes from a few long distances
 
 
@@ -76,18 +76,22 @@ def mixture_floor(sample: Array, weights: Array, variance: Array, share: float) 
         values, places = np.unique(column[seen].astype(float), return_inverse=True)
         if len(values) > 1:
             repeating[feature] = _repeating_floor(values, np.bincount(places, weights[seen]), len(places))
-            width = len(values) * np.median(np.diff(values))
-            spread[feature] = min(variance[feature], (FAR_APART * width) ** 2)
+            spread[feature] = min(variance[feature], (FAR_APART * _crowded_width(values)) ** 2)
         elif len(column[seen]) < 2:
             repeating[feature] = 0
     return repeating, share * spread
 
 
+def _crowded_width(values: Array) -> float:
+    """The range that distinct, rising values would have without their few long gaps."""
+    return float(len(values) * np.median(np.diff(values)))
+
+
 def _repeating_floor(values: Array, weights: Array, rows: int) -> float:
     """The error of rounding, for a feature whose `rows` have these distinct, rising `values`; 0 if few of them repeat.
 
-    Where most rows share one value, as on the border of images, the step that counts is the typical one away from it.
-    That step fades as the value's share falls below a half.
+    Where most rows share one value, as on the border of images, the step that counts is the distance from it that holds
+    nine tenths of the others. That step fades as the value's share falls from a half to a quarter.
     """
     floor = ROUNDING * np.diff(values).min() ** 2 if 2 * len(values) <= rows else 0.0
     usual = np.argmax(weights)
@@ -96,6 +100,6 @@ def _repeating_floor(values: Array, weights: Array, rows: int) -> float:
         return float(floor)
     distances = np.abs(np.delete(values, usual) - values[usual])
     weights = np.delete(weights, usual)
-    typical = np.quantile(distances, 0.5, weights=weights, method="inverted_cdf")
+    step = min(np.quantile(distances, 0.9, weights=weights, method="inverted_cdf"), _crowded_width(values))
     scatter = np.cov(distances, aweights=weights, ddof=0)  # small if the other values are a tight cluster of their own
-    return float(max(floor, min(2 * share, 1) ** 2 * min(ROUNDING * typical**2, scatter)))
+    return float(max(floor, np.interp(share, (LEAST_SHARE, 0.5), (0, 1)) ** 2 * min(ROUNDING * step**2, scatter)))
