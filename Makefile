@@ -75,5 +75,6 @@ $(FLOORS)/installed.stamp: pyproject.toml | $(BIN)/uv
 $(NEWEST)/installed.stamp: pyproject.toml .ci/newest-python | $(BIN)/uv
 	python=$$(.ci/newest-python $(BIN)/uv "$(abspath $(VENV))/pythons") && \
 	$(BIN)/uv venv --quiet --clear --python "$$python" $(NEWEST)
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(NEWEST)/bin/python --only-binary :all: --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(NEWEST)/bin/python --only-binary :all: \
+		--no-binary scalable-fa --editable '.[dev]'
 	touch $@
