@@ -71,6 +71,16 @@ def _dataset(result: Any, name: str, *dims: str) -> Any:
     return xr.Dataset({name: result if isinstance(result, xr.DataArray) else (("sample", *dims), result)})
 
 
+Reference = Annotated[
+    str | None, typer.Option(metavar="INPUT", help="Healthy rows that were not fitted, on which to calibrate.")
+]
+
+
+def _healthy(reference: str | None, model: Any, running: RunOptions, output: str) -> Any:
+    """Any reference, opened whole."""
+    return reference and open_input([reference], replace(running.reading, sel={}), model.layout_, output=output)
+
+
 @command
 def transform(
     saved: Saved,
@@ -107,12 +117,13 @@ def impute(
     output: Output,
     running: RunOptions,
     std: Annotated[bool, typer.Option("--std", help="Also write the predictive deviation, as NAME_std.")] = False,
+    reference: Reference = None,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write the input with its gaps filled."""
-    with opened("impute", saved, source, output, overwrite, dim, running) as (model, data):
-        result = model.impute(data, std)
+    with opened("impute", saved, source, output, overwrite, dim, running, reference) as (model, data):
+        result = model.impute(data, std, _healthy(reference, model, running, output))
         if std:
             filled, spread = (_dataset(item, "values", "feature") for item in result)
             if taken := [f"{name}_std" for name in spread if f"{name}_std" in filled]:
@@ -146,25 +157,29 @@ def monitor(
     source: Input,
     output: Output,
     running: RunOptions,
-    reference: Annotated[
-        str | None, typer.Option(metavar="INPUT", help="Healthy rows, by which the p-values are calibrated.")
-    ] = None,
+    reference: Reference = None,
+    level: Annotated[float, typer.Option(help="The share of healthy rows that are to be alarms.")] = 0.01,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write how unusual each row is, as `t2`, `spe` and `p_value`."""
+    """Write how unusual each row is, as `t2`, `spe` and `p_value`, with their limits and `alarm`."""
     with opened("monitor", saved, source, output, overwrite, dim, running, reference) as (model, data):
-        healthy = reference and open_input([reference], replace(running.reading, sel={}), model.layout_, output=output)
-        sfa.write(model.monitor(data, healthy), output, overwrite)
+        sfa.write(model.monitor(data, _healthy(reference, model, running, output), level), output, overwrite)
 
 
 @command
 def contributions(
-    saved: Saved, source: Input, output: Output, running: RunOptions, dim: Dims = None, overwrite: Overwrite = False
+    saved: Saved,
+    source: Input,
+    output: Output,
+    running: RunOptions,
+    reference: Reference = None,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write each entry's standardised residual, which tells the features that make a row unusual."""
-    with opened("monitor", saved, source, output, overwrite, dim, running) as (model, data):
-        sfa.write(model.contributions(data), output, overwrite)
+    with opened("monitor", saved, source, output, overwrite, dim, running, reference) as (model, data):
+        sfa.write(model.contributions(data, _healthy(reference, model, running, output)), output, overwrite)
 
 
 @command

@@ -7,7 +7,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,20 +17,22 @@ import xarray as xr
 from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rotation.methods import Aim, find_rotation
+from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.statistics.dimension import loading_parameters
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import Summary, check_same_scale
-from scalable_fa.data.table import match_table, open_table
+from scalable_fa.data.table import Table, match_table, open_table
 from scalable_fa.data.time.times import Period
 from scalable_fa.models.core import doubts
-from scalable_fa.models.core.anomalies import scheme_for
+from scalable_fa.models.core.anomalies import as_anomalies, scheme_for
 from scalable_fa.models.core.checks import WITHOUT_TARGET, check_choice, check_limit
 from scalable_fa.models.core.docstrings import with_shared_text
 from scalable_fa.models.core.fit import Fitted, Input, Outcome, as_warnings, naming_features, read_summaries
 from scalable_fa.models.mixins import rotation as rotating
+from scalable_fa.models.mixins.calibration import Learnt
 from scalable_fa.models.mixins.components import Decomposition
 from scalable_fa.models.mixins.monitor import Monitored
 from scalable_fa.models.results import tables
@@ -41,8 +43,23 @@ from scalable_fa.solvers.first_pass.anomalies import without_passes
 from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
 from scalable_fa.solvers.first_pass.forms import TSQR, Covariance, WholeScatter
 from scalable_fa.solvers.plan.route import Route, Shape
+from scalable_fa.solvers.plan.spread import Spread
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import batch_route, for_anomalies
+
+AMPLE_SAMPLE = 200  # rows, from which a batch calibrates a model that has no sample of its earlier rows
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some rows' summary, notes on their store, the passes that it took, and any `sample` that `spread` picked."""
+
+    summary: Summary
+    notes: list[Note]
+    passes: int
+    table: Table | None = None
+    spread: Spread | None = None
+    sample: Panel | None = None
 
 
 class Linear(Monitored, Decomposition):
@@ -118,9 +135,10 @@ class Linear(Monitored, Decomposition):
         if earlier is not None:
             self._check_removal(earlier)
         if isinstance(X, Summary):
-            batch, store_notes, passes = X, list[Note](), 0
+            read = Batch(X, [], 0)
         else:
-            batch, store_notes, passes = self._summarize_batch(X, sample_weight, earlier)
+            read = self._summarize_batch(X, sample_weight, earlier, sampled=True)
+        batch = read.summary
         check_same_scale(earlier.assumes if earlier else "", batch)
         total = batch if earlier is None else earlier + batch
         self._check_removal(total)
@@ -132,8 +150,29 @@ class Linear(Monitored, Decomposition):
                 fitted, notes = self._solve_summary(problem, total, growing=True)
         if self.is_rotated and fitted and "rotation_" not in fitted:  # it was rotated after its fit
             fitted = self._holding(fitted)._rotated(rotating.aim_of(before))[0]._fitted_attributes()
-        passes += before.get("n_passes_", 0)
-        return Outcome(fitted | {"summary_": total}, [*notes, *store_notes], total.layout, passes)
+        fitted |= {"summary_": total, "_held_out": self._held_out_with(read, fitted, total)}
+        return Outcome(fitted, [*notes, *read.notes], total.layout, before.get("n_passes_", 0) + read.passes)
+
+    @property
+    def _sample_goes_on(self) -> bool:
+        """Whether new rows can join the model's sample. Anomalies cannot, as the baseline changes under them."""
+        return isinstance(self._held_out, Panel) and not scheme_for(self)
+
+    def _held_out_with(self, batch: Batch, fitted: Fitted, total: Summary) -> Panel | Learnt:
+        """The sample with a batch's rows; or the earlier calibration, unless the batch alone gives a better one."""
+        if batch.table is None or batch.spread is None or (sample := batch.sample) is None:
+            return self._settled()
+        if self._sample_goes_on:
+            assert isinstance(self._held_out, Panel)
+            return batch.spread.joined(self._held_out, sample)
+        earlier = self._settled()
+        known = max(earlier.calibration.n_samples if earlier.calibration else 0, AMPLE_SAMPLE)
+        if 2 * batch.summary.moments.size < total.moments.size and len(sample.index) < known:
+            return earlier
+        if not scheme_for(self):
+            return replace(sample, index=sample.index + total.moments.size - batch.summary.moments.size)
+        baseline = as_anomalies(self._holding(fitted), batch.table).matrix.baseline if fitted else None
+        return earlier if baseline is None else baseline.remove(sample)
 
     def _check_summary(self, problem: Problem, summary: Summary) -> None:
         """Raise the doubts that a fit to the summary's rows would."""
@@ -156,9 +195,14 @@ class Linear(Monitored, Decomposition):
         return super()._from_stored(replace(stored, fitted={"summary_": None} | stored.fitted))
 
     def _summarize_batch(
-        self, X: Any, sample_weight: Any, earlier: Summary | None, route_for: Callable[[Shape], Route] | None = None
-    ) -> tuple[Summary, list[Note], int]:
-        """A summary of some rows that can join an `earlier` one, notes on their store, and the passes that it took.
+        self,
+        X: Any,
+        sample_weight: Any,
+        earlier: Summary | None,
+        route_for: Callable[[Shape], Route] | None = None,
+        sampled: bool = False,
+    ) -> Batch:
+        """Read some rows for a summary that can join an `earlier` one; and if `sampled`, for a sample too.
 
         `route_for` gives the route for the rows' shape. By default it has room for the whole covariance.
         """
@@ -176,10 +220,14 @@ class Linear(Monitored, Decomposition):
         design = scheme.design(table, growing=True) if scheme else None
         route = route_for(data.shape) if route_for else batch_route(self._summary_form, data.shape)
         with data.passes([for_anomalies(route, data.shape, design)], layout=layout) as passes:
+            if sampled:
+                passes.keep_sample(
+                    earlier.moments.size + earlier.moments.dropped if earlier and self._sample_goes_on else 0
+                )
             (summary,) = read_summaries(table, passes, replace(self._treatment(layout), design=design), layout)
         if earlier is None:
             doubts.check_not_a_matrix(data.table, summary.moments)
-        return summary, data.notes(), passes.count
+        return Batch(summary, data.notes(), passes.count, data.table, passes.spread, passes.sample)
 
     def _check_removal(self, summary: Summary) -> None:
         """Refuse a summary that lacks what the model's anomalies are worked out from."""

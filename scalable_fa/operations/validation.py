@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import math
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
+from scalable_fa.algebra.latent.calibration import NORMAL_95
 from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.rows.panel import Panel, fold_of_rows, row_hash
 from scalable_fa.algebra.types import Array
@@ -33,8 +33,6 @@ MOST_PATTERNS = 512
 PATTERN_ENTRIES = 2**22  # in all the rows that are drawn for their gaps
 ENOUGH_ROWS = 200  # with hidden entries; fewer rows than this are all used, a fold at a time
 SCATTERED = 0.1  # the share of a row that is hidden at random where the data has next to no gaps to imitate
-UNLIKE_SCALES = 20  # times the median deviation
-NORMAL_95 = 1.959964
 RATIOS = np.geomspace(1e-3, 1e3, 2401)  # the edges of a histogram of errors over their deviations
 
 
@@ -92,17 +90,20 @@ def with_hidden(table: Table, hiding: Hiding) -> Table:
 
 @dataclass(frozen=True)
 class Errors:
-    """The errors of filled values: their weight, their sum of squares, and a histogram of each over its deviation."""
+    """The errors of filled values: their weight, and a histogram of each over its deviation.
+
+    `squares` (D) has each feature's sum of squared errors.
+    """
 
     weight: float
-    squares: float
+    squares: Array
     histogram: Array
 
     @classmethod
     def of(cls, model: Any, data: Input, hiding: Hiding) -> Errors:
         """One pass, in which a fitted model fills the entries that were hidden from it."""
         weight, squares, histogram = model._reduce_imputed(data.table, partial(_errors, hiding)).terms
-        return cls(float(weight), float(squares), histogram)
+        return cls(float(weight), squares, histogram)
 
     def __add__(self, other: Errors) -> Errors:
         return Errors(self.weight + other.weight, self.squares + other.squares, self.histogram + other.histogram)
@@ -112,7 +113,11 @@ class Errors:
         """The root mean square error, in input units."""
         if not self.weight:
             raise ValueError("No entry could be hidden and filled, so there is nothing to choose by. Add more rows.")
-        return math.sqrt(self.squares / self.weight)
+        return math.sqrt(self.squares.sum() / self.weight)
+
+    def relative_rmse(self, variances: Array) -> float:
+        """The root mean square error, with each feature in units of its own deviation."""
+        return replace(self, squares=self.squares / np.where(variances > 0, variances, np.inf)).rmse
 
     @property
     def _shares(self) -> Array:
@@ -137,13 +142,15 @@ def _errors(hiding: Hiding, impute: Any, panel: Panel) -> Sums:
     hidden = hidden[hidden.any(axis=1)]
     filled, deviation = impute(hiding(tested)).transpose(1, 0, 2)
     hidden &= ~np.isnan(filled)  # a feature that was hidden wherever it was observed
-    errors = np.abs(filled - tested.values)[hidden]
+    errors = np.abs(np.where(hidden, filled - tested.values, 0))
+    squares = (errors**2).sum(axis=0) if tested.weights is None else tested.weights @ errors**2
+    errors = errors[hidden]
     deviation = deviation[hidden]
     weights = np.broadcast_to(1.0 if tested.weights is None else tested.weights[:, None], hidden.shape)[hidden]
     varying = deviation > 0
     bins = np.searchsorted(RATIOS, errors[varying] / deviation[varying])
     histogram = np.bincount(bins, weights[varying], len(RATIOS) + 1).astype(float)
-    return Sums((weights.sum(), weights @ errors**2, histogram))
+    return Sums((weights.sum(), squares, histogram))
 
 
 def select_by_imputing(
@@ -166,6 +173,7 @@ def select_by_imputing(
     kinds = [repr({name: value for name, value in item.items() if name != "n_components"}) for item in settings]
     order = sorted(range(len(candidates)), key=lambda at: (kinds.index(kinds[at]), candidates[at].n_components or 0))
     errors: dict[int, Errors] = {}
+    variances = None
     converged = dict.fromkeys(order, True)
     for hiding in tests:
         smaller: dict[str, Any] = {}
@@ -180,31 +188,32 @@ def select_by_imputing(
             smaller = {kinds[at]: model}
             if not model.converged_:
                 cut_short = f"-after-{model.max_iter}"
+            variances = _input_variances(model) if variances is None else variances
             converged[at] &= model.converged_
             found = Errors.of(model, data, hiding)
             errors[at] = errors[at] + found if at in errors else found
+    assert variances is not None
     rows = [
-        {**setting, "rmse": errors[at].rmse, "coverage": errors[at].coverage, "converged": converged[at]}
+        {
+            **setting,
+            "rmse": errors[at].rmse,
+            "relative_rmse": errors[at].relative_rmse(variances),
+            "coverage": errors[at].coverage,
+            "converged": converged[at],
+        }
         for at, setting in enumerate(settings)
     ]
-    chosen = min(order, key=lambda at: errors[at].rmse)
+    chosen = min(order, key=lambda at: rows[at]["relative_rmse"])
     best = candidates[chosen].fit(data.table, checkpoint=folder(f"{chosen}-all"))
     best.deviation_scale_ = errors[chosen].deviation_scale
     best.validation_ = [{name: plain(value) for name, value in row.items()} for row in rows]
-    _warn_of_scales(best)
     return best, pd.DataFrame(rows)
 
 
-def _warn_of_scales(model: Any) -> None:
-    varying = np.flatnonzero(model.feature_variance_ > 0)
-    deviations = np.sqrt(model.feature_variance_[varying]) * model.scale_[varying] / model.feature_weights_[varying]
-    if (ratio := deviations.max() / np.median(deviations)) > UNLIKE_SCALES:
-        warnings.warn(
-            f"Errors are compared in the input's units, in which {model.layout_.name_of(varying[deviations.argmax()])} "
-            f"varies {ratio:,.0f} times as much as a typical feature, so such features decide the choice. Divide each "
-            "feature by its deviation first.",
-            stacklevel=4,
-        )
+def _input_variances(model: Any) -> Array:
+    """Each feature's variance in the input's units; NaN if it is masked."""
+    weights = np.where(model.feature_weights_, model.feature_weights_, np.nan)
+    return model.feature_variance_ * (model.scale_ / weights) ** 2
 
 
 def _check_imputing(candidates: list[Any], X: Any) -> None:

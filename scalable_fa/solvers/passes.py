@@ -10,6 +10,7 @@ import numpy as np
 
 from scalable_fa.algebra.moments.memory import RowOrder
 from scalable_fa.algebra.rows.baseline import Baseline
+from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.engine.blocks import Blocks, Tally
 from scalable_fa.engine.budget.allotment import Allotment
 from scalable_fa.engine.budget.schedule import Needs, Schedule
@@ -18,6 +19,7 @@ from scalable_fa.engine.matrix import Matrix
 from scalable_fa.engine.transpose import transposed, transposed_back
 from scalable_fa.solvers.plan.choice import Setting, Strategy, choose, follow
 from scalable_fa.solvers.plan.route import Route, Shape
+from scalable_fa.solvers.plan.spread import Spread
 
 
 class Passes:
@@ -44,6 +46,8 @@ class Passes:
         self._generator = generator
         self._blocks: Blocks | None = None
         self._columns: list[Blocks] = []
+        self.spread: Spread | None = None  # which rows the first pass is to keep, if any
+        self.sample: Panel | None = None  # those rows as they were read, once it has
 
     @property
     def route(self) -> Route:
@@ -88,6 +92,10 @@ class Passes:
     def epsilon(self) -> float:
         """The precision that the rows are stored at."""
         return float(np.finfo(self.matrix.dtype).eps)
+
+    def keep_sample(self, offset: int = 0) -> None:
+        """Have the first pass keep a `sample` of the rows, which follow `offset` earlier ones."""
+        self.spread = Spread.of(self.shape, self._setting.resources.memory, offset)
 
     def seeded(self, purpose: int) -> np.random.Generator:
         """A stream of its own for each purpose, so that a stage restored from a checkpoint does not shift the others.

@@ -33,6 +33,7 @@ def test_gaps_equal_dense_conditioning(kind, share, small_blocks):
     filled, deviation = model.impute(X, return_std=True)
     assert_array_equal(filled[~np.isnan(X)], X[~np.isnan(X)])
     assert not deviation[~np.isnan(X)].any()
+    deviation /= model._deviation_scales(None)  # PPCA's are calibrated, as the noise is uneven
     for row in np.flatnonzero(np.isnan(X).any(1))[:20]:
         gap = np.isnan(X[row])
         assert_allclose((filled[row, gap], deviation[row, gap]), dense_conditional(X[row], model.mean_, covariance))

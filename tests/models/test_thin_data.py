@@ -75,11 +75,14 @@ def test_both_kinds_of_fit_agree_on_ample_data(estimator, gaps):
 def test_chunks_weights_and_checkpoints_under_the_prior():
     model = sfa.PPCA(3, n_init=1, tol=1e-10)
     weights = 1 + np.arange(40) % 2
-    repeated = clone(model).fit(CLOUDY.repeat(weights, axis=0))
+    expected = clone(model).fit(CLOUDY.repeat(weights, axis=0)).impute(CLOUDY, return_std=True)
     zarr.create_array("cloudy.zarr", data=CLOUDY, chunks=(25, 50))
     for _ in range(2):
         model.fit("cloudy.zarr", sample_weight=weights, checkpoint="progress")
-        assert_allclose(model.impute(CLOUDY, return_std=True), repeated.impute(CLOUDY, return_std=True), atol=1e-3)
+        filled, deviation = model.impute(CLOUDY, return_std=True)
+        scale = deviation.sum() / expected[1].sum()  # other entries are hidden in copies of a row than in the row
+        assert scale == pytest.approx(1, abs=0.1)
+        assert_allclose((filled, deviation / scale), expected, atol=1e-3)
     assert model.n_passes_ == 0
 
 
@@ -162,12 +165,19 @@ def test_dropping_over_half_warns(missing, text):
         sfa.PCA(2, missing=missing).fit(X[-20:, 6:])
 
 
-def test_a_pole_without_weight_is_said_to_stay_unfilled():
-    latitude = ("lat", [30.0, 60, 90], {"units": "degrees_north"})
-    data = xr.DataArray(hide(linear(100, 12, 2), 0.1).reshape(100, 3, 4), {"lat": latitude}, ("time", "lat", "lon"))
-    model = sfa.PPCA(2, feature_weights="coslat").fit(data)
-    with pytest.warns(UserWarning, match=r"4 feature\(s\).*not filled"):
-        model.impute(data)
+@pytest.mark.parametrize("climatology", [None])
+def test_a_pole_without_weight_is_filled(climatology, tmp_path):
+    coords = {"time": xr.date_range("2000", periods=240, freq="MS"), "lat": ("lat", [30.0, 60, 90])}
+    whole = xr.DataArray(linear(240, 12, 2).reshape(240, 3, 4), coords, ("time", "lat", "lon"))
+    whole = whole + 20 * np.cos(whole.time.dt.month) * bool(climatology)
+    data = whole.copy(data=hide(whole.values.reshape(240, 12), 0.2).reshape(whole.shape))
+    sfa.PPCA(2, feature_weights="coslat", climatology=climatology).fit(data).save(tmp_path / "model")
+    filled, deviation = sfa.load(tmp_path / "model").impute(data, return_std=True)
+    gaps = data.isnull().values[:, 2]
+    errors = (filled - whole).values[:, 2]
+    assert not errors[~gaps].any()
+    assert errors[gaps].std() < 0.7 * linear(240, 12, 2)[:, 8:].std()
+    assert 0.8 < (errors[gaps] / deviation.values[:, 2][gaps]).std() < 1.25
 
 
 def test_means_cannot_fill_gaps_without_centring():
@@ -199,7 +209,11 @@ def test_selecting_under_the_prior_on_complete_data(criterion):
     )
 
 
-def test_select_says_when_units_decide():
-    X = linear(100, 8, 2, gaps=0.1) * np.r_[1e3, np.ones(7)]
-    with pytest.warns(UserWarning, match="x0 varies .* times as much"):
-        sfa.select(sfa.FactorAnalysis(n_init=1, standardize=True), X, "impute", folds=2, n_components=[1])
+def test_select_by_imputing_does_not_depend_on_a_unit():
+    X = linear(100, 8, 2, gaps=0.1)
+    first, second = (
+        sfa.select(sfa.FactorAnalysis(n_init=1), X * np.r_[unit, np.ones(7)], "impute", folds=2, n_components=[1, 2])
+        for unit in (1, 1e3)
+    )
+    assert_allclose(first.table.relative_rmse, second.table.relative_rmse, rtol=1e-3)
+    assert second.best.n_components_ == 2

@@ -17,6 +17,7 @@ from scalable_fa.algebra.latent.inference import weighted_total
 from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.notes import Note
+from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
@@ -37,6 +38,7 @@ from scalable_fa.models.results import quantities, tables
 from scalable_fa.models.storage import stores
 from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import map_needs
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
@@ -92,7 +94,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         """
         problem = self._checked_problem()
         if isinstance(X, Summary):
-            return self._publish(Outcome(*self._fit_summary(problem, X, sample_weight), X.layout, passes=0))
+            fitted, notes = self._fit_summary(problem, X, sample_weight)
+            return self._publish(Outcome(fitted | self._holding_out(None), notes, X.layout, passes=0))
         if start_from is not None:
             self._check_start(start_from)
         data = Input.open(X, self.dim, sample_weight)
@@ -111,11 +114,20 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         with data.passes(posed.routes, self.random_state, saving, gaps_possible=gaps_possible) as passes:
             store_notes = data.notes()
             problem = self._with_start(posed.problem, data.table, posed.start_from)
+            self._before_first_pass(passes)
             first = FirstPass.of_rows(passes, treatment, problem.extra_kernels(passes))
             doubts.check_not_a_matrix(data.table, first.raw)
             doubts.check_values(first.raw, treatment.weights > 0, layout)
             fitted, notes = self._results(problem, problem.solve(first, passes), layout, posed.period)
+        fitted |= self._holding_out(passes.sample, first.baseline)
         return Outcome(fitted, [*store_notes, *notes], layout, passes.count)
+
+    def _before_first_pass(self, passes: Passes) -> None:
+        """Ask for anything that the model wants of the first pass beyond its problem's needs."""
+
+    def _holding_out(self, sample: Panel | None, baseline: Baseline | None = None) -> Fitted:
+        """What a fit keeps of any sample of its raw rows, from which a `baseline` may have to be taken."""
+        return {}
 
     def _check_parameters(self) -> None:
         checks.check_components(self.n_components)

@@ -12,9 +12,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from scalable_fa.algebra.latent.calibration import Calibration, widened
 from scalable_fa.algebra.latent.gaussian import Factors, Uncertainty
+from scalable_fa.algebra.latent.holdout import Fold
 from scalable_fa.algebra.latent.inference import Decoder, Inference
+from scalable_fa.algebra.latent.weightless import Weightless, regress_weightless
 from scalable_fa.algebra.moments.moments import Sums
+from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.statistics.dimension import Likelihood
 from scalable_fa.algebra.types import Array
@@ -22,24 +26,23 @@ from scalable_fa.data.align.match import match
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import Summary, check_same_scale
 from scalable_fa.data.table import Table
+from scalable_fa.data.time.times import Period
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.budget.sizes import MOST_LENGTH, chunk_counts
+from scalable_fa.models.core import anomalies
 from scalable_fa.models.core.anomalies import as_anomalies
 from scalable_fa.models.core.checks import check_count, generator_of
 from scalable_fa.models.core.doubts import check_values
-from scalable_fa.models.core.fit import naming_features
-from scalable_fa.models.core.model import Model, RowFunction
+from scalable_fa.models.core.fit import Fitted, naming_features
+from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.core.rowwise import map_rows, reduce_rows, restoring
+from scalable_fa.models.mixins.calibration import Calibrated, Learnt
 from scalable_fa.solvers.plan.costs import filling_needs
-from scalable_fa.solvers.problem import InitialModel, Problem
+from scalable_fa.solvers.problem import InitialModel, Problem, Solution
 
 
-class Density(Model):
+class Density(Calibrated):
     """A model with a likelihood."""
-
-    @abstractmethod
-    def _factors(self) -> Factors:
-        """The distribution of the modelled features in the model's units, with a standard normal prior."""
 
     @property
     @abstractmethod
@@ -167,7 +170,6 @@ class Generative(Density):
     log_likelihood_: float
     bayesian_: bool
     deviation_scale_: float
-    noise_variance_: Any
 
     def _check_start(self, start_from: Any) -> None:
         if not isinstance(start_from, Generative) or not start_from.is_fitted:
@@ -198,8 +200,7 @@ class Generative(Density):
         model = Factors(factors.weights, means[:, place], factors.loadings[:, place], noise)
         return InitialModel(model, self.scale_[order], self.feature_weights_[order])
 
-    def _imputation(self) -> Inference:
-        """Inference that allows for the uncertainty of the loadings, where the fit measured it."""
+    def _predictive_factors(self) -> Factors:
         scaling = self._scaling()
         factors = self._factors()
         if self.bayesian_:
@@ -209,7 +210,64 @@ class Generative(Density):
                 for name in ("loading_mean_", "loading_covariance_")
             )
             factors = replace(factors, loadings=loadings.mT, uncertainty=Uncertainty(covariance.transpose(1, 0, 2)))
-        return Inference(scaling, factors, self.mean_, self.deviation_scale_)
+        return factors
+
+    def _imputation(self, deviation_scale: Any = 1.0) -> Inference:
+        """Inference that allows for the uncertainty of the loadings. The scale may differ between modelled features."""
+        return Inference(self._scaling(), self._predictive_factors(), self.mean_, deviation_scale)
+
+    def _deviation_scales(self, reference: Any) -> Any:
+        """The factors with which the predictive deviations of the modelled features hold in unseen entries."""
+        if reference is not None:
+            rows = self._reference_rows(reference, self._filling_needs())
+            fold = Fold(rows, self._predictive_factors(), self.n_samples_)
+            return Calibration.of([fold], rows, self._monitor_of(rows), fills=True).deviation_scales
+        if "validation_" in vars(self):  # select has hidden entries from whole fits
+            return self.deviation_scale_
+        found = self._learnt().calibration
+        if found is None:
+            return self.deviation_scale_
+        if found.count != self.n_components_:
+            with self._trusting():
+                self._doubt_calibration("predictive deviations")
+            return self.deviation_scale_
+        return self.deviation_scale_ * found.deviation_scales[self.modelled_features()]
+
+    def _weightless(self) -> Array:
+        """The features that were given no weight for where they lie, as a pole is, and not in order to mask them."""
+        return np.flatnonzero((self.feature_weights_ == 0) & isinstance(self.feature_weights, str))
+
+    def _results(
+        self, problem: Problem, solution: Solution[Any], layout: Layout, period: Period | None = None
+    ) -> tuple[Fitted, list[Note]]:
+        """Features without weight keep their climatology and trend, which filling them needs."""
+        fitted, notes = super()._results(problem, solution, layout, period)
+        first = solution.first
+        if not len(weightless := self._holding(fitted)._weightless()):
+            return fitted, notes
+        features = replace(first.features, present=np.union1d(first.features.present, weightless))
+        removed = anomalies.attributes(replace(first, features=features), period)
+        return fitted | {name: removed[name] for name in ("climatology_", "trend_")}, notes
+
+    def _learn(self, sample: Panel) -> Learnt:
+        columns = self._weightless()
+        table = regress_weightless(self._imputation(), sample, columns) if len(columns) else None
+        return replace(super()._learn(sample), weightless=table)
+
+    def _filling_weightless(self, fill: RowFunction) -> RowFunction:
+        """A function that fills a panel, followed by filling the features without weight."""
+        if not len(columns := self._weightless()):
+            return fill
+        table = self._learnt().weightless
+        removed = self.trend_ if self.climatology_ is None else self.climatology_
+        if table is None or (removed is not None and np.isnan(removed[:, columns]).all()):
+            text = (
+                f"{len(columns)} feature(s), such as {self.layout_.name_of(columns[0])}, have no weight under "
+                f'feature_weights="{self.feature_weights}", and the fit learnt nothing of them, so their gaps are not '
+                "filled. To fill them, give weights that are small there but not zero."
+            )
+            warnings.warn(text, stacklevel=3)
+        return fill if table is None else Weightless(fill, table, columns)
 
     def _reduce_imputed(self, table: Table, kernel: Callable[[RowFunction, Panel], Sums]) -> Sums:
         """Make one pass with `kernel(fill, panel)`, where `fill` gives a panel's values and deviations (n, 2, D)."""
@@ -229,7 +287,7 @@ class Generative(Density):
         """Factor scores have no unit, and loadings have that of the scaled features."""
         return {"scores": 0, "components_": 1}
 
-    def impute(self, X: Any, return_std: bool = False) -> Any:
+    def impute(self, X: Any, return_std: bool = False, reference: Any = None) -> Any:
         """Fill each gap with its predictive mean, given the rest of its row.
 
         Parameters
@@ -238,6 +296,8 @@ class Generative(Density):
             Samples by the model's features, with NaN for gaps.
         return_std : bool, default False
             Whether to give the predictive deviations too.
+        reference : the same as `X`, optional
+            Rows that were not fitted, on which the deviations are calibrated in place of the fit's own held-out rows.
 
         Returns
         -------
@@ -245,21 +305,17 @@ class Generative(Density):
             Shaped and labelled like `X`, and lazy if it is. Observed entries and masked features are untouched.
         deviation : the same, only with `return_std`
             It is 0 where a value was observed. It allows for the uncertainty of the loadings if `bayesian_`, and is
-            multiplied by `deviation_scale_`, which `select` calibrates.
+            scaled so that 95% intervals cover 95% of the entries that were hidden in held-out rows.
         """
         table = self._match_input(X)
         width = self.n_features_in_
-        if isinstance(self.feature_weights, str) and len(weightless := np.flatnonzero(self.feature_weights_ == 0)):
-            text = (
-                f"{len(weightless)} feature(s), such as {self.layout_.name_of(weightless[0])}, have no weight under "
-                f'feature_weights="{self.feature_weights}", so their gaps are not filled. To fill them, give weights '
-                "that are small there but not zero."
-            )
-            warnings.warn(text, stacklevel=2)
         needs = self._filling_needs()
         if not return_std:
-            return table.like_input(map_rows(*restoring(table, self._imputation().impute, True), (width,), needs))
-        both = map_rows(*restoring(table, self._imputation().impute_with_deviation, True), (2, width), needs)
+            fill = self._filling_weightless(self._imputation().impute)
+            return table.like_input(map_rows(*restoring(table, fill, True), (width,), needs))
+        fill = self._filling_weightless(self._imputation(self._deviation_scales(reference)).impute_with_deviation)
+        fill = partial(widened, self._widening(table), fill)
+        both = map_rows(*restoring(table, fill, True), (2, width), needs)
         return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :], "predictive deviation of {}")
 
     def sample(self, n_samples: int, random_state: Any = None) -> Any:

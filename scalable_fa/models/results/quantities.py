@@ -62,6 +62,9 @@ QUANTITIES = {
     # These two stay in the basis of the fit, which no rotation changes: filled values do not depend on it.
     "loading_mean_": Quantity(("fitted_component", "feature"), "posterior mean", exported=False),
     "loading_covariance_": Quantity(("pair", "feature"), "posterior covariance, packed", exported=False),
+    # These two are only stored: a model holds them as what it learnt from held-out rows.
+    "feature_calibration_": Quantity(("calibrated", "feature"), "calibration", exported=False),
+    "weightless_regression_": Quantity(("regression_term", "feature"), "regression of a pole", exported=False),
     "components_": Quantity(("component", "feature"), "component", signed=True),
     "mixing_": Quantity(("feature", "component"), "mixing", signed=True, power=1),
     "explained_variance_": Quantity(COMPONENT, "variance", listed=True, power=2),

@@ -17,6 +17,7 @@ from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget.resources import Resources, give_back_memory
 from scalable_fa.models.core.fit import naming_features
 from scalable_fa.models.factor_analysis import FactorAnalysis
+from scalable_fa.models.mixins.calibration import Learnt
 from scalable_fa.operations.update.source import Growth
 from scalable_fa.solvers.components import is_integer
 from scalable_fa.solvers.first_pass.findings import TooFewRowsError
@@ -38,10 +39,10 @@ class Folding:
     keep_rank: int | None
     half_life: float | None
 
-    def fitted(self, earlier: Summary | None, start: int, stop: int) -> tuple[Any, bool]:
+    def fitted(self, earlier: Summary | None, start: int, stop: int, learnt: Learnt | None = None) -> tuple[Any, bool]:
         """The model of an earlier summary and the rows from `start` to `stop`, and whether it is approximate.
 
-        It is not fitted if the rows are too few.
+        It is not fitted if the rows are too few. It carries on what the earlier model had `learnt` from held-out rows.
         """
         model = clone(self.estimator)
         if earlier is not None and self.half_life is not None:
@@ -49,12 +50,15 @@ class Folding:
         rank = self._rank(earlier, start, stop)
         if rank is None:
             model.summary_ = earlier
+            model._held_out = learnt or Learnt()
             return model.partial_fit(
                 self.growth.judged(start, stop), sample_weight=self._weights(start, stop, stop)
             ), False
         try:
             if earlier is not None:
-                return model.fit(self._truncated(earlier, start, stop, rank)), True
+                model.fit(self._truncated(earlier, start, stop, rank))
+                model._held_out = learnt or Learnt()
+                return model, True
             model.fit(self.growth.judged(start, stop), sample_weight=self._weights(start, stop, stop))
             summary = self._truncated(None, start, stop, rank)
             with naming_features(summary.layout):
@@ -103,11 +107,9 @@ class Folding:
             last = min(first + step, stop)
             give_back_memory()
             rows = self.growth.judged(first, last)
-            batch, notes, _ = self.estimator._summarize_batch(
-                rows, self._weights(first, last, stop), summary, route_for
-            )
-            doubts.update(note.text for note in notes)
-            summary = batch if summary is None else summary + batch
+            batch = self.estimator._summarize_batch(rows, self._weights(first, last, stop), summary, route_for)
+            doubts.update(note.text for note in batch.notes)
+            summary = batch.summary if summary is None else summary + batch.summary
             del batch
             if last == stop or not summary.is_truncated or len(summary.moments.exact_scatter.matrix) > rank + CUT_EVERY:
                 summary = self._cut(summary, rank)

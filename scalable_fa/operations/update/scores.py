@@ -12,6 +12,7 @@ import xarray as xr
 from scalable_fa.data.formats.tables.formulas import as_plain_text
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.table import open_table
+from scalable_fa.engine.system.doubts import trusting
 from scalable_fa.engine.system.files import replacing
 from scalable_fa.operations.update.source import Growth
 
@@ -25,7 +26,9 @@ def scores_of(model: Any, growth: Growth, start: int, stop: int) -> xr.Dataset:
     dim = growth.dim
     scores = model.transform(rows)
     likelihood = model.score_samples(rows)
-    blame = model.contributions(rows).astype(np.float32)
+    with trusting(["uncalibrated"]):  # a state of an earlier release goes on as it did
+        blame = model.contributions(rows).astype(np.float32)
+        distances = model.monitor(rows)[["t2", "spe", "p_value"]]
     if not isinstance(scores, xr.DataArray):
         scores = ((dim, "component"), scores)
         likelihood = ((dim,), likelihood)
@@ -33,7 +36,7 @@ def scores_of(model: Any, growth: Growth, start: int, stop: int) -> xr.Dataset:
     several = isinstance(blame, xr.Dataset) and len(blame) > 1
     by_variable = blame.items() if isinstance(blame, xr.Dataset) else [(None, blame)]
     blames = {f"contributions_{name}" if several else "contributions": item for name, item in by_variable}
-    found = xr.Dataset({"scores": scores, "log_likelihood": likelihood, **model.monitor(rows), **blames})
+    found = xr.Dataset({"scores": scores, "log_likelihood": likelihood, **distances, **blames})
     return found if dim in found.coords else found.assign_coords({dim: np.arange(start, stop)})
 
 

@@ -25,6 +25,7 @@ from scalable_fa.solvers.plan.precision import use_float32
 Kernel: TypeAlias = Callable[[AnyPanel], Any]
 SAMPLE = "sample"  # the name of the kernel that picks whole rows for a solver
 SERIES = "series"  # and of the one that picks those which show the rows' memory
+SPREAD = "spread"  # and of the one that picks `Passes.sample`
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ def survey_with(
     probe = probe_of(passes)
     moments_of = Survey(scatter, treatment.missing, masked, probe, float32)
     of_rows = moments_of if design is None else partial(_regress, moments_of, design)
+    if passes.spread and not again:
+        kernels = kernels | {SPREAD: passes.spread}
     kernel = partial(_survey_panel, of_rows, kernels, folds)
     label = "anomalies' moments" if again else "moments"
     label += "" if probe is None else f" and {len(probe)} products"
@@ -66,7 +69,9 @@ def survey_with(
     count = 1 if folds is None else folds.count
     agree = None if again else lambda saved, fresh: same_rows(passes, saved.items[:count], fresh.items[:count])
     found = passes.checkpoint.once(stage, lambda: passes.blocks.reduce(kernel, route.needs[0], label), agree)
-    return found.items[:count], dict(zip([SAMPLE], found.unnamed[count:], strict=False)) | found.named
+    extras = dict(zip([SAMPLE], found.unnamed[count:], strict=False)) | found.named
+    passes.sample = extras.pop(SPREAD, passes.sample)
+    return found.items[:count], extras
 
 
 def series_sample(passes: Passes, treatment: Treatment) -> SeriesSample:

@@ -1,6 +1,10 @@
 """`monitor` and `contributions`: against dense oracles, and uniform in healthy rows that no model describes exactly."""
 
+import pickle
+
+import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 import xarray as xr
@@ -38,12 +42,11 @@ def test_healthy_rows_have_uniform_p_values_and_standard_residuals(model, weak, 
     assert_allclose(np.nanstd(model.contributions(new), axis=0), 1, atol=0.25 if missing else 0.05)
 
 
-def test_wide_data_is_calibrated_by_its_summary_or_by_healthy_rows():
+@pytest.mark.parametrize("solver", ["tsqr", "krylov"])
+def test_wide_data_is_calibrated_by_its_own_rows_or_by_healthy_ones(solver):
     training, healthy, new = (sensors(400, seed, width=1100, weak=10) for seed in (1, 2, 3))
-    assert distance_from_uniform(sfa.PCA(3, solver="tsqr").fit(training).monitor(new)) < 0.08
-    model = sfa.PCA(3, solver="gram").fit(training)
-    with pytest.warns(UserWarning, match="reference="):
-        assert distance_from_uniform(model.monitor(new)) > 0.2
+    model = sfa.PCA(3, solver=solver).fit(training)
+    assert distance_from_uniform(model.monitor(new)) < 0.08
     assert distance_from_uniform(model.monitor(new, reference=healthy)) < 0.1
 
 
@@ -55,7 +58,8 @@ def test_the_distances_are_the_textbook_s():
     assert_allclose(found.spe, ((new - pca.reconstruct(new)) ** 2).sum(axis=1))
     model = sfa.FactorAnalysis(3, tol=1e-13).fit(training)
     new[np.arange(20) < 2 * np.arange(9)[:, None]] = np.nan
-    for row, t2, blame in zip(new, model.monitor(new).t2, model.contributions(new), strict=True):
+    uncalibrated = model.contributions(new) * np.sqrt(model._monitor().inflation)
+    for row, t2, blame in zip(new, model.monitor(new).t2, uncalibrated, strict=True):
         seen = ~np.isnan(row)
         precision = np.linalg.inv(model.get_covariance()[np.ix_(seen, seen)])
         slopes, loadings = precision @ (row - model.mean_)[seen], model.components_[:, seen]
@@ -99,12 +103,78 @@ def test_by_command_on_anomalies_of_a_grid(tmp_path):
     assert abs(blame[100]).fillna(0).values.argmax() == 12
 
 
-def test_a_fit_with_gaps_says_what_it_takes_for_granted_and_a_reference_mends_that():
+def test_a_fit_with_gaps_learns_each_feature_s_noise():
     scales = np.logspace(-1, 1, 20)
     model = sfa.PPCA(3).fit(sensors(2000, 1, 0.01) * scales)
     healthy, new = (sensors(3000, seed) * scales for seed in (2, 3))
-    with pytest.warns(UserWarning, match="equally noisy"):
-        assert (model.monitor(new).p_value < 0.01).mean() > 0.03
-    assert (model.monitor(new, healthy).p_value < 0.01).mean() < 0.025
+    for reference in (None, healthy):
+        assert model.monitor(new, reference).alarm.mean() < 0.025
+        assert_allclose(model.contributions(new, reference).std(axis=0), 1, atol=0.1)
     with pytest.raises(ValueError, match="at least 20 rows"):
         model.monitor(new, healthy[:3])
+
+
+def heavy(rows, seed):
+    return sensors(rows, seed) + np.random.default_rng(seed + 9).standard_t(4, (rows, 20))
+
+
+@pytest.mark.parametrize("missing", [0, 0.3])
+def test_each_limit_is_passed_at_the_level(missing):
+    found = sfa.FactorAnalysis(3).fit(sensors(2000, 1)).monitor(sensors(6000, 2, missing), level=0.05)
+    for passed in (found.alarm, found.t2 > found.t2_limit, found.spe > found.spe_limit):
+        assert 0.035 < passed.mean() < 0.07
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        sfa.PCA(3).fit(sensors(50, 1)).monitor(sensors(5, 2), level=5)
+
+
+def test_the_calibration_depends_on_neither_chunks_nor_batches_nor_saving(tmp_path):
+    training, new = heavy(5000, 1), heavy(200, 2)
+    model = sfa.PPCA(3).fit(training)
+    model.save(tmp_path / "model")
+    grown = sfa.PPCA(3)
+    for batch in np.array_split(training, 7):
+        grown.partial_fit(batch)
+    others = [
+        sfa.PPCA(3).fit(da.from_array(training, (333, 20))),
+        sfa.PPCA(6).fit(training).keep(3),
+        model.rotate("oblimin"),
+        grown,
+        sfa.load(tmp_path / "model"),
+        pickle.loads(pickle.dumps(model)),
+    ]
+    for other in others:
+        assert_allclose(other.monitor(new).to_array(), model.monitor(new).to_array(), rtol=1e-5)
+    assert len(pickle.dumps(model)) < training[:200].nbytes
+
+
+def test_heavy_tails_stay_usual_as_a_saved_model_goes_on(tmp_path):
+    sfa.PCA(5).fit(heavy(2000, 1)).save(tmp_path / "model")
+    new = heavy(10000, 3)
+    for model in (sfa.load(tmp_path / "model").partial_fit(heavy(100, 2)), sfa.load(tmp_path / "model").keep(3)):
+        p_value = model.monitor(new).p_value
+        assert 0.003 < (p_value < 0.01).mean() < 0.02
+        assert (p_value < 1e-6).mean() < 5e-4
+
+
+def test_one_wild_training_row_does_not_blind_the_monitor():
+    training, new = sensors(2000, 1), sensors(1000, 2)
+    training[700, 3] += 300
+    new[:100, 5] += 15
+    alarm = sfa.PCA(4).fit(training).monitor(new).alarm
+    assert alarm[:100].mean() > 0.95
+    assert alarm[100:].mean() < 0.03
+
+
+def test_a_trend_is_less_sure_beyond_its_period():
+    time = xr.date_range("2000", periods=300, freq="MS")
+    data = xr.DataArray(sensors(300, 1, width=300), {"time": time}, ("time", "x"))
+    assert sfa.PCA(3, detrend=True).fit(data[:100]).monitor(data[100:]).alarm.mean() < 0.04
+
+
+def test_a_plant_alarms_seldom_when_healthy_and_always_when_not(shared):
+    training, healthy, *faults = (
+        pd.read_csv(shared / f"process/tep_{name}.csv.gz") for name in ("d00_train", "d00_test", "d01_test", "d04_test")
+    )
+    model = sfa.PCA(11, standardize=True).fit(training)
+    assert model.monitor(healthy).alarm.mean() < 0.04
+    assert all(model.monitor(fault[160:]).alarm.mean() > 0.9 for fault in faults)

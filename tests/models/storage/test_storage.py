@@ -1,6 +1,7 @@
 import json
 import shutil
 import time
+from dataclasses import asdict
 
 import dask.array as da
 import numpy as np
@@ -32,8 +33,10 @@ def test_a_model_comes_back_whole(model, tmp_path):
     model.save(tmp_path / "model.zarr")
     loaded = sfa.load(tmp_path / "model.zarr")
     assert vars(loaded).keys() == vars(model).keys()
-    for name in vars(model).keys() - {"layout_", "summary_"}:
+    for name in vars(model).keys() - {"layout_", "summary_", "_held_out"}:
         assert_equal(np.asarray(getattr(loaded, name)), np.asarray(getattr(model, name)), name)
+    if hasattr(model, "_held_out"):
+        assert_equal(asdict(loaded._held_out), asdict(model._learnt()))
     assert_equal(loaded.transform(X[X.columns[::-1]]), model.transform(X))
     assert_equal(xr.open_zarr(tmp_path / "model.zarr").components.values, model.components_)
     assert "600 samples" in loaded._repr_html_()
@@ -105,7 +108,7 @@ def test_every_format_keeps_opening(version, name, tmp_path):
     assert_allclose(model.transform(data[:, ::-1]), np.load(tmp_path / f"{name}.npy"), atol=1e-9)
     assert model.patterns().lat.attrs["units"] == "degrees_north"
     if hasattr(model, "impute"):
-        deviation = model.impute(data.where(data.lat > 0), return_std=True)[1]
+        deviation = model.impute(data.where(data.lat > 0), return_std=True, reference=data)[1]
         assert (deviation.isel(lat=0) > 0).all()
     if hasattr(model, "partial_fit"):
         assert model.partial_fit(data).n_samples_ == 400

@@ -77,7 +77,7 @@ def test_monitoring_is_the_same_and_adding_rows_is_refused(model, reloaded):
 def test_what_needs_the_summary_says_how_to_keep_it(reloaded):
     model = sfa.PCA(3).fit(WIDE[:40])
     fewer = reloaded(model).keep(1)
-    with pytest.raises(ValueError, match="keep_rows=True"):
+    with pytest.raises(ValueError, match="reference="):
         fewer.monitor(WIDE)
     assert_allclose(*(item.monitor(WIDE, reference=WIDE[40:]).p_value for item in (fewer, model.keep(1))))
     with pytest.raises(ValueError, match="keep_rows=True"):
