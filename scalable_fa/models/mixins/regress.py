@@ -81,10 +81,12 @@ def regress(
         raise ValueError(f"A regression needs {FEWEST_SAMPLES} samples, and only {own.count[0]:.0f} of X have scores.")
     deviation = np.sqrt(own.centred_squares / (own.count - 1))
     scores = safe_divide(scores - own.mean, deviation)
-    kernel = partial(_cross_sums, scores, slow_spectrum(scores, length), length)
+    spectrum = slow_spectrum(scores, length)
+    kernel = partial(_cross_sums, scores, spectrum, length)
     paired = _with_time_last(paired, axis)
+    needs = _needs(paired.matrix, count, 2 * scores.nbytes, all_lags=spectrum is not None)
     with naming_features(paired.layout):
-        sums, removed = _sums_of_field(paired, kernel, _needs(paired.matrix, count, 2 * scores.nbytes), design)
+        sums, removed = _sums_of_field(paired, kernel, needs, design)
     maps = dict(zip(TITLES, sums.regression(own.memory(), removed), strict=True))
     if least_p_values is not None:
         maps["p_value"] = np.maximum(maps["p_value"], least_p_values(maps["correlation"])[:, None])
@@ -156,17 +158,21 @@ def _with_time_last(table: Table, axis: int) -> Table:
     return replace(table, matrix=replace(table.matrix, parts=parts), layout=layout)
 
 
-def _needs(matrix: Matrix, count: int, held: int) -> Needs:
+def _needs(matrix: Matrix, count: int, held: int, all_lags: bool = False) -> Needs:
     """The pass to `CrossSums` on `count` series, beside `held` bytes. Each series in a chunk has some loose ends."""
     width = matrix.shape[1]
     series = max(
         math.prod(max(part.chunks[axis]) for axis in part.sample_axes[:-1]) if part.chunks else 1
         for part in matrix.parts
     )
-    spans = min(series * matrix.sample_shape[-1].bit_length(), matrix.shape[0]) if count else 0
-    statistic = ((4 * count + 6 + 2 * spans) * FLOAT + 2 * (series + 1) * matrix.dtype.itemsize) * width
+    statistic = ((3 * count + 6) * FLOAT + 2 * (series + 1) * matrix.dtype.itemsize) * width
+    row = (3 * width + 4 * count) * FLOAT
+    if all_lags:
+        spans = min(series * matrix.sample_shape[-1].bit_length(), matrix.shape[0])
+        statistic += (count * FLOAT + spans * (FLOAT + 4)) * width
+        row += 3 * width * FLOAT
     results = 12 * count * width * FLOAT
-    return Needs((6 * width + 4 * count) * FLOAT, statistic, held + statistic + results, 16 * MIB, between=results)
+    return Needs(row, statistic, held + statistic + results, 16 * MIB, between=results)
 
 
 def _labelled(layout: Layout, results: dict[str, Array]) -> xr.Dataset:
