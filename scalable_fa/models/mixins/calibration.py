@@ -167,7 +167,7 @@ class Calibrated(Model):
     def _settled(self) -> Learnt:
         """`_learnt`; or nothing for a model that has no density, which can still be saved."""
         try:
-            return self._learnt() if self.is_fitted else Learnt()
+            return self._learnt() if self.is_fitted or isinstance(self._held_out, Learnt) else Learnt()
         except (ValueError, np.linalg.LinAlgError):
             return Learnt()
 
