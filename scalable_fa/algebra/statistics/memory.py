@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -36,14 +37,15 @@ def estimate_memory(series: Series) -> Memory:
     values, observed = values[..., used], observed[..., used]
     if not len(used) or not _shows_memory(values, observed):
         return none
-    spaced = standardized(series.spaced[..., used])
-    if not order.dated and is_merely_sorted(values):
+    if not order.dated and (_is_merely_repeated(values, observed) or is_merely_sorted(values)):
         return none
+    spaced = standardized(series.spaced[..., used])
     curves = _curves(values, observed)
     far = _curves(*spaced) if series.spaced.size else [np.zeros(0)] * len(CURVES)
     found = none
     for name, near, distant in zip(CURVES, curves, far, strict=True):
-        candidate = replace(found, stride=order.stride, **{name: _at_lags(near, distant, series.sample.spacing)})
+        curve: dict[str, Any] = {name: _at_lags(near, distant, series.sample.spacing)}
+        candidate = replace(found, stride=order.stride, **curve)
         found = candidate if candidate.inflation(name) >= LEAST_INFLATION else found
     return found
 
@@ -90,8 +92,8 @@ def _shows_memory(values: Array, observed: Array) -> bool:
     variances, vectors = _axes(values.reshape(-1, width))
     scores = values @ vectors
     products = np.einsum("rtc,rtc->c", scores[:, 1:], scores[:, :-1])
-    filled = observed.any(axis=2)
-    n = np.count_nonzero(filled[:, 1:] & filled[:, :-1])
+    filled = np.any(observed, axis=2)
+    n = int(np.count_nonzero(filled[:, 1:] & filled[:, :-1]))
     groups = [slice(None), slice(width // 2, None), *(slice(axis, axis + 1) for axis in range(min(LEADING, width)))]
     for group in groups:
         total = variances[group].sum() * n / filled.sum()
@@ -102,11 +104,21 @@ def _shows_memory(values: Array, observed: Array) -> bool:
     return False
 
 
+def _is_merely_repeated(values: Array, observed: Array) -> bool:
+    """Whether the memory goes with the copies of rows. A row that is written twice is one with a frequency of 2."""
+    rows, seen = values.reshape(-1, values.shape[2]), observed.reshape(-1, values.shape[2])
+    new = np.r_[True, np.any(rows[1:] != rows[:-1], axis=1)]
+    if new[np.any(seen, axis=1)].all():
+        return False
+    distinct = standardized(np.where(seen, rows, np.nan)[None, new])
+    return not _shows_memory(*distinct)
+
+
 def _curves(values: Array, observed: Array) -> list[Array]:
     """The autocorrelations from lag 1 that `CURVES` names."""
     width = values.shape[2]
     rows = values.reshape(-1, width)
-    filled = observed.any(axis=2, keepdims=True)
+    filled = np.any(observed, axis=2)[..., None]
     n = int(filled.sum())
 
     def pooled(runs: Array, seen: Array) -> Array:

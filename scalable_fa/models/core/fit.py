@@ -181,7 +181,7 @@ def _memory_of(sample: SeriesSample, picked: Panel | None, design: Design | None
             return None
         baseline = Baseline(design, np.nan_to_num(found.coefficients(design).values, posinf=0, neginf=0))
     series = as_series(sample, picked, baseline)
-    return series and estimate_memory(series)
+    return estimate_memory(series) if series else None
 
 
 @contextmanager
