@@ -17,7 +17,9 @@ from scalable_fa.cli.run import RunOptions
 JSON_VALUES = 10_000
 Training = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[INPUT]...", help="The training data, for scores, and for the fit of an FA with gaps."),
+    typer.Argument(
+        metavar="[INPUT]...", help="The training data, for scores, and for an FA with gaps or skewed items."
+    ),
 ]
 
 
@@ -46,12 +48,17 @@ def info(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     cutoff: Annotated[float, typer.Option(help="Leave smaller loadings blank.")] = 0.1,
     standard_errors: Annotated[bool, typer.Option("--standard-errors", help="fa: give them too.")] = False,
+    robust: Annotated[
+        bool | None, typer.Option("--robust/--no-robust", help="fa: do without normality. Default: where it fails.")
+    ] = None,
 ) -> None:
     """Describe a saved model."""
     model = sfa.load(saved)
     assessed = isinstance(model, sfa.FactorAnalysis) and not as_json
-    if not assessed and (source or standard_errors):
-        raise ValueError("INPUT and --standard-errors are for the text about a factor analysis. Leave them out.")
+    if not assessed and (source or standard_errors or robust is not None):
+        raise ValueError(
+            "INPUT, --standard-errors and --robust are for the text about a factor analysis. Leave them out."
+        )
     if not assessed:
         typer.echo(_as_json(model) if as_json else model.summary(cutoff=cutoff))
         return
@@ -59,7 +66,8 @@ def info(
     with model._trusting():
         data = open_input(source, running.reading, model.layout_, weights) if source else None
     with running.started():
-        typer.echo(model.summary(data, weights, cutoff=cutoff, standard_errors=standard_errors))
+        how = "auto" if robust is None else robust
+        typer.echo(model.summary(data, weights, cutoff=cutoff, standard_errors=standard_errors, robust=how))
 
 
 @command

@@ -13,6 +13,7 @@ from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.statistics.dimension import ledermann_bound
+from scalable_fa.algebra.statistics.normality import sample_is_not_normal
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.summary import Summary
@@ -25,6 +26,7 @@ from scalable_fa.models.results import tables
 from scalable_fa.models.results.text_table import SummaryText
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.factor import FactorProblem, chi_square_test
+from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.problem import Solution, Stopping
 
 HEYWOOD = 0.005  # a uniqueness at or below this is a Heywood case
@@ -61,6 +63,8 @@ class FactorAnalysis(FactorModel):
     chi_square_, dof_, p_value_ : numbers
         The test against an unrestricted covariance, with Bartlett's correction; NaN where there is none. It counts
         independent rows, and gives no p-value where the noise has much memory.
+    non_normal_ : bool
+        Whether a sample of the rows ruled out normal features, which that test assumes. `fit_indices` does not.
     prior_mean_, prior_covariance_, posterior_covariance_ : arrays
         Of the factors; the last given a complete row.
     factor_correlation_ : array of shape (n_components, n_components)
@@ -96,6 +100,7 @@ class FactorAnalysis(FactorModel):
 
     uniqueness_: Array = field(init=False)
     heywood_: Array = field(init=False)
+    non_normal_: bool = field(init=False)
 
     def _problem(self, stopping: Stopping) -> FactorProblem:
         check_uniqueness(self.min_uniqueness)
@@ -110,6 +115,7 @@ class FactorAnalysis(FactorModel):
         heywood = uniqueness <= max(HEYWOOD, self.min_uniqueness) * (1 + 1e-6)
         fitted |= {"noise_variance_": features.widen(noise, columns), "uniqueness_": uniqueness, "heywood_": heywood}
         fitted["chi_square_"], fitted["dof_"], fitted["p_value_"] = chi_square_test(solution)
+        fitted["non_normal_"] = _is_not_normal(solution.first)
         return fitted, _diagnose(np.flatnonzero(heywood), len(columns), fitted["n_components_"])
 
     def _derived(self) -> Fitted:
@@ -117,7 +123,7 @@ class FactorAnalysis(FactorModel):
         ratio = shares(standardized, self.prior_covariance_) / self.modelled_features().sum()
         return super()._derived() | {"explained_variance_ratio_": ratio}
 
-    def fit_indices(self, X: Any = None, sample_weight: Any = None) -> pd.Series:
+    def fit_indices(self, X: Any = None, sample_weight: Any = None, *, robust: bool | str = "auto") -> pd.Series:
         """Test the model against an unrestricted covariance, and give the customary indices of fit, as lavaan does.
 
         Parameters
@@ -126,14 +132,18 @@ class FactorAnalysis(FactorModel):
             The training data. It is needed after a fit with gaps.
         sample_weight : optional
             That of the fit.
+        robust : "auto", True or False
+            Whether to do without normality, which needs `X`. "auto" does so where the features are not normal.
 
         Returns
         -------
         Series
             `chi_square`, `dof`, `p_value`, `rmsea` with its 90% interval from `rmsea_lower` to `rmsea_upper`, `cfi`,
-            `tli` and `srmr`. Unlike `chi_square_`, this chi-square is without Bartlett's correction.
+            `tli` and `srmr`. Unlike `chi_square_`, this chi-square is without Bartlett's correction. The robust
+            test adds `chi_square_scaled` and `rmsea_robust` with its interval, and `p_value` is then its own. A
+            p-value and intervals that would not hold are NaN: for rows with memory, and where that test lacks `X`.
         """
-        return Assessment.of(self, X, sample_weight).indices()
+        return Assessment.of(self, X, sample_weight, robust).indices()
 
     def residual_correlations(self, X: Any = None, sample_weight: Any = None) -> pd.DataFrame:
         """Give the part of each correlation that the factors do not explain.
@@ -152,11 +162,11 @@ class FactorAnalysis(FactorModel):
         """
         return Assessment.of(self, X, sample_weight).residuals()
 
-    def standard_errors(self, X: Any = None, sample_weight: Any = None) -> xr.Dataset:
+    def standard_errors(self, X: Any = None, sample_weight: Any = None, *, robust: bool | str = "auto") -> xr.Dataset:
         """Give the standard errors of the standardised, rotated solution, by the delta method.
 
-        They assume independent, normal rows and a model that is about right. Where they cannot hold, as at a Heywood
-        case, a warning or an error says so. `bootstrap` assumes less.
+        They allow for features that are not normal, and for the rows' memory. Where they cannot hold, as at a Heywood
+        case, a warning or an error says so.
 
         Parameters
         ----------
@@ -164,16 +174,25 @@ class FactorAnalysis(FactorModel):
             The training data. It is needed after a fit with gaps.
         sample_weight : optional
             That of the fit.
+        robust : "auto", True or False
+            Whether to do without normality, which needs `X`. "auto" does so where the features are not normal.
 
         Returns
         -------
         Dataset
-            `loadings` along `feature` and `component`, `uniqueness`, and `factor_correlation`.
+            `loadings` along `feature` and `component`, `uniqueness`, and `factor_correlation`. The attribute `method`
+            is "sandwich" or "normal theory".
         """
-        return errors_of(self, X, sample_weight)
+        return errors_of(self, X, sample_weight, robust)
 
     def summary(
-        self, X: Any = None, sample_weight: Any = None, *, cutoff: float = 0.1, standard_errors: bool = False
+        self,
+        X: Any = None,
+        sample_weight: Any = None,
+        *,
+        cutoff: float = 0.1,
+        standard_errors: bool = False,
+        robust: bool | str = "auto",
     ) -> SummaryText:
         """Describe the analysis as a paper would: sorted loadings, communalities, factor correlations and fit.
 
@@ -187,6 +206,8 @@ class FactorAnalysis(FactorModel):
             Smaller loadings are left blank in the text.
         standard_errors : bool, default False
             Whether to give them beside the loadings and the factor correlations.
+        robust : "auto", True or False
+            Whether to do without normality, which needs `X`. "auto" does so where the features are not normal.
 
         Returns
         -------
@@ -196,8 +217,8 @@ class FactorAnalysis(FactorModel):
         self._require_fit()
         if X is not None and not isinstance(X, Summary):
             X, sample_weight = split_off_weights(X, sample_weight, self.layout_)
-        found = self._tables(self.standard_errors(X, sample_weight) if standard_errors else None)
-        fit = tables.fit_table(assessment_or_reason(self, X, sample_weight))
+        found = self._tables(self.standard_errors(X, sample_weight, robust=robust) if standard_errors else None)
+        fit = tables.fit_table(assessment_or_reason(self, X, sample_weight, robust))
         return tables.summary_text(self, [*found, fit], cutoff)
 
     def modelled_features(self) -> Array:
@@ -225,10 +246,20 @@ class FactorAnalysis(FactorModel):
         return lines
 
     def _component_columns(self) -> dict[str, Array]:
-        return {"SS loadings": np.nansum(self._standardized_loadings() ** 2, axis=1)} | super()._component_columns()
+        sums = self.explained_variance_ratio_ * self.modelled_features().sum()  # as psych, for oblique factors too
+        return {"SS loadings": sums} | super()._component_columns()
 
     def _feature_columns(self) -> dict[str, Array]:
         return {"uniqueness": self.uniqueness_}
+
+
+def _is_not_normal(first: FirstPass) -> bool:
+    """Whether the rows that the first pass picked rule out normal features. A summary has no rows, and so cannot."""
+    if first.series is None:
+        return False
+    runs = first.series.runs
+    inflation = first.moments.counted_rows / first.moments.effective_rows()
+    return sample_is_not_normal(runs.reshape(-1, runs.shape[-1]), inflation)
 
 
 def _diagnose(heywood: Array, width: int, count: int) -> list[Note]:

@@ -56,7 +56,8 @@ def _results(model: Any, X: Any, sample_weight: Any) -> Sections:
         X, sample_weight = split_off_weights(X, sample_weight, model.layout_)
     assessment = None
     if isinstance(model, FactorAnalysis):  # whose summary, if it has one, spares a pass
-        assessment = assessment_or_reason(model, X if model.summary_ is None else None, sample_weight)
+        needs_rows = model.summary_ is None or model.non_normal_
+        assessment = assessment_or_reason(model, X if needs_rows else None, sample_weight, "auto")
     n_effective = independent_samples(model, X)
     listed = [] if _has_maps(model.layout_) else [results.loadings(model)]
     return {

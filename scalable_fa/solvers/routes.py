@@ -124,9 +124,9 @@ def saturated_route(shape: Shape) -> Route:
     return Route("em", Marginals(), (Marginals.needs(shape), square_sweep_needs(shape[1], shape[1] ** 2)), EM_SWEEPS)
 
 
-def information_route(shape: Shape, count: int) -> Route:
-    """A first pass, and sweeps that sum the information about the parameters of `count` factors."""
-    entries = 2 * (shape[1] * (count + 2)) ** 2 + 2**19
+def information_route(shape: Shape, count: int, unrestricted: bool = False) -> Route:
+    """A first pass, and sweeps that sum the information about `count` factors, and perhaps about any covariance."""
+    entries = 2 * (shape[1] * (count + 2)) ** 2 + unrestricted * (shape[1] * (shape[1] + 3) // 2) ** 2 + 2**19
     return Covariance.route(shape).named("information").followed_by((square_sweep_needs(shape[1], entries),), 2)
 
 

@@ -19,6 +19,7 @@ from scipy.optimize import brentq
 
 from scalable_fa.algebra.latent.saturated import Normal
 from scalable_fa.algebra.moments.scatter import well_conditioned
+from scalable_fa.algebra.statistics.scaled_test import Correction
 from scalable_fa.algebra.types import Array
 
 SINGULAR = 1e-11  # the least eigenvalue of a correlation matrix that can be inverted to five digits
@@ -37,11 +38,32 @@ def fit_indices(chi_square: float, dof: int, baseline: float, width: int, n_samp
         return indices
     return indices | {
         "p_value": float(scipy.special.chdtrc(dof, chi_square)),
-        "rmsea": np.sqrt(misfit / (dof * n_samples)),
-        "rmsea_lower": np.sqrt(_noncentrality(chi_square, dof, 1 - TAIL) / (dof * n_samples)),
-        "rmsea_upper": np.sqrt(_noncentrality(chi_square, dof, TAIL) / (dof * n_samples)),
+        **_rmsea(chi_square, dof, n_samples, "rmsea"),
         "tli": (baseline / baseline_dof - chi_square / dof) / (baseline / baseline_dof - 1),
     }
+
+
+def scaled_indices(chi_square: float, dof: int, n_samples: float, correction: Correction) -> dict[str, float]:
+    """The test and the RMSEA of rows that are not normal: lavaan's `chisq.scaled` and `rmsea.robust`.
+
+    The p-value allows for the variance of the statistic as well as for its mean, which scaling alone does not.
+    """
+    scaled = chi_square / correction.scale
+    return {
+        "p_value": float(scipy.special.chdtrc(correction.dof, chi_square / correction.divisor)),
+        "chi_square_scaled": scaled,
+        **_rmsea(scaled, dof, n_samples / correction.scale, "rmsea_robust"),
+    }
+
+
+def _rmsea(chi_square: float, dof: int, n_samples: float, name: str) -> dict[str, float]:
+    """The RMSEA and the ends of its interval, under this `name`."""
+    misfits = {
+        name: max(chi_square - dof, 0),
+        f"{name}_lower": _noncentrality(chi_square, dof, 1 - TAIL),
+        f"{name}_upper": _noncentrality(chi_square, dof, TAIL),
+    }
+    return {key: np.sqrt(misfit / (dof * n_samples)) for key, misfit in misfits.items()}
 
 
 def _noncentrality(chi_square: float, dof: int, probability: float) -> float:

@@ -47,10 +47,52 @@ def observed_information(model: Factors, scaling: Scaling, panel: Panel) -> Sums
     return Sums((total,))
 
 
-def without_means(information: Array, width: int) -> Array:
-    """The information about the other parameters, where the last `width`, the means, are estimated too."""
-    across = information[:-width, -width:]
-    return information[:-width, :-width] - across @ np.linalg.solve(information[-width:, -width:], across.T)
+def sandwich_sums(model: Factors, scaling: Scaling, counts: bool, panel: Panel) -> Sums:
+    """The kernel of a sweep: `observed_information`, and the `score_scatter` of the same parameters."""
+    loadings = model.loadings[0]
+    width, count = loadings.shape
+    scatter = np.zeros((width * (count + 2),) * 2)
+    for rows in scaling.rows(panel.weighted())[0].split():
+        step = max(1, BATCH_ENTRIES // len(scatter))
+        for start in range(0, len(rows), step):
+            some = rows.take(slice(start, start + step))
+            scores = _scores(model, some.values, np.ones((1, width)) if some.observed is None else some.mask)
+            scatter += score_scatter(scores, some.weights, counts)
+    return Sums((*observed_information(model, scaling, panel).terms, scatter))
+
+
+def score_scatter(scores: Array, weights: Array, counts: bool) -> Array:
+    """The variance of the weighted sum of the rows' scores. Weights are `counts` of independent rows, or factors."""
+    weighted = scores * (np.sqrt(weights) if counts else weights)[:, None]
+    return weighted.T @ weighted
+
+
+def without_means(information: Array, width: int, matrix: Array | None = None) -> Array:
+    """The information about the other parameters, where the last `width`, the means, are estimated too.
+
+    Given the scatter of all the scores as `matrix`, it gives that of the other scores, less the part that the means take.
+    """
+    matrix = information if matrix is None else matrix
+    shares = np.linalg.solve(information[-width:, -width:], information[-width:, :-width])
+    rows = matrix[:-width] - shares.T @ matrix[-width:]
+    return rows[:, :-width] - rows[:, -width:] @ shares
+
+
+def _scores(model: Factors, values: Array, masks: Array) -> Array:
+    """Each row's gradient of its log-likelihood: z z' W - P W, the diagonal of (z z' - P) / 2, and z.
+
+    There is a mask of observed features for each row, or one for all.
+    """
+    loadings = model.loadings[0]
+    inverse_noise = masks / model.noise[0]
+    weighted = inverse_noise[:, :, None] * loadings
+    p_loadings = weighted @ np.linalg.inv(np.eye(model.count) + loadings.T @ weighted)
+    centred = values - model.means[0]
+    factors = (centred[:, None] @ p_loadings)[:, 0]
+    slopes = (centred - factors @ loadings.T) * inverse_noise
+    of_loadings = slopes[:, :, None] * factors[:, None] - p_loadings
+    of_noise = (slopes**2 - inverse_noise + (p_loadings * weighted).sum(axis=2)) / 2
+    return np.c_[of_loadings.reshape(len(values), -1), of_noise, slopes]
 
 
 def _precisions(model: Factors, masks: Array) -> Array:

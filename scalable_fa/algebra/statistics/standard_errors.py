@@ -1,7 +1,8 @@
 """Standard errors of a factor analysis as it is reported, standardised and rotated, by the delta method.
 
 The reported values are a function of the loadings and the noise. Their covariance is J inv(I) J', where J is the
-function's Jacobian and I the information.
+function's Jacobian and I the information. Where the rows are not normal, inv(I) B inv(I) takes the place of inv(I),
+B being the scatter of their scores (White, 1982, Econometrica 50).
 
 Cudeck and O'Dell (1994), Applications of standard error estimates in unrestricted factor analysis, Psychol. Bull. 115.
 """
@@ -35,10 +36,13 @@ class Reported(NamedTuple):
     correlations: Array
 
 
-def standard_errors(model: Factors, information: Array, aim: Aim | None, shown: Array, held: Array) -> Reported:
+def standard_errors(
+    model: Factors, information: Array, aim: Aim | None, shown: Array, held: Array, scatter: Array | None = None
+) -> Reported:
     """The errors of a canonical `model` once it is rotated to `aim`, with the factors arranged as in `shown` (D, L).
 
-    The noise of the features that are `held` (D) is taken to be known, as it lies on its bound.
+    The noise of the features that are `held` (D) is taken to be known, as it lies on its bound. With the
+    `scatter` of the scores, the errors are the sandwich's.
     """
     loadings = model.loadings[0]
     rotate = _rotation_function(model, aim)
@@ -54,7 +58,9 @@ def standard_errors(model: Factors, information: Array, aim: Aim | None, shown: 
         step = STEP * (np.arange(len(parameters)) == number)
         slopes.append((values(parameters + step) - values(parameters - step)) / (2 * STEP))
     root = np.linalg.cholesky(_with_rotation_fixed(information[np.ix_(free, free)], loadings))
-    errors = np.linalg.norm(scipy.linalg.solve_triangular(root, np.array(slopes), lower=True), axis=0)
+    solved = scipy.linalg.cho_solve((root, True), np.array(slopes))
+    spread = np.array(slopes) if scatter is None else scatter[np.ix_(free, free)] @ solved
+    errors = np.sqrt(np.maximum((solved * spread).sum(axis=0), 0))
     of_loadings, of_uniqueness, of_correlations = np.split(errors, [loadings.size, len(parameters)])
     oblique = aim is not None and aim.method.oblique
     of_correlations = of_correlations.reshape(model.count, -1) * (1 - np.eye(model.count)) * oblique

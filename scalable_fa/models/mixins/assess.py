@@ -20,12 +20,20 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.statistics import fit_indices
 from scalable_fa.algebra.statistics.dimension import factor_dof, ledermann_bound, parallel_threshold
 from scalable_fa.algebra.statistics.fit_indices import Adequacy, adequacy_of, correlation_of, require_invertible
-from scalable_fa.algebra.statistics.information import expected_information, observed_information, without_means
+from scalable_fa.algebra.statistics.information import (
+    expected_information,
+    observed_information,
+    sandwich_sums,
+    without_means,
+)
+from scalable_fa.algebra.statistics.normality import is_not_normal, power_sums
+from scalable_fa.algebra.statistics.scaled_test import Correction, correction, correction_sums
 from scalable_fa.algebra.statistics.standard_errors import standard_errors
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import description
 from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget.resources import require_memory
+from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.fit import Input, as_warnings, lacked_values, naming_features
 from scalable_fa.models.mixins.rotation import aim_of
 from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, withheld
@@ -39,6 +47,8 @@ from scalable_fa.solvers.routes import for_mean_filling, information_route, satu
 UNASKED_TO = 2000  # features
 UNASKED_GAPS_TO = 300
 SAME_LIKELIHOOD = 1e-3  # of an average row; other data differs by more
+SCALED_TO = 80  # features. The scaled test holds matrices of the fourth power of their number
+NEEDS_ROWS = "Pass the training data as X (INPUT), or assume normal features with robust=False (--no-robust)."
 OTHER_DATA = "X is not the data that this model was fitted to. Pass the same rows, and any sample_weight of the fit."
 
 
@@ -50,6 +60,7 @@ class Assessment:
     ----------
     columns : the features that the model describes
     likelihood, independent : the log-likelihood of an average row under the model, and under independent features
+    correction : that of the test; None for features that are taken to be normal; or why none could be made
     """
 
     model: Any
@@ -58,19 +69,29 @@ class Assessment:
     found: Saturated
     likelihood: float
     independent: float
+    correction: Correction | str | None = None
 
     @classmethod
-    def of(cls, model: Any, X: Any = None, sample_weight: Any = None) -> Assessment:
+    def of(cls, model: Any, X: Any = None, sample_weight: Any = None, robust: bool | str = False) -> Assessment:
         """From the training data `X`, or else from the summary that the model keeps."""
         model._require_fit()
         with _training_data(model, X, sample_weight, partial(_covariance_route, model)) as (first, passes):
             factors = _scaled(model, first)
             likelihood = _checked_likelihood(model, factors, first, passes)
             found = saturated(first, passes)
+            wanted = _is_robust(model, robust, first, passes)
+            corrected = _correction(model, factors, found, first, passes) if wanted else None
         _warn(model, [] if found.converged else [UNSETTLED])
         columns = first.features.varying
         independent = -float(first.features.coverage[columns].sum()) * (LOG_TWO_PI + 1) / 2
-        return cls(model, columns, _as_normal(factors), found, likelihood, independent)
+        return cls(model, columns, _as_normal(factors), found, likelihood, independent, corrected)
+
+    @property
+    def untested(self) -> str:
+        """Why the test has no p-value and the RMSEA no interval, if so."""
+        if self.model._memory():
+            return "The rows have memory, under which the statistic is no chi-square."
+        return self.correction if isinstance(self.correction, str) else ""
 
     @property
     def _sample(self) -> Normal:
@@ -83,11 +104,18 @@ class Assessment:
         _require_identified(width, model.n_components_)
         require_invertible(self.found.covariance)
         _warn(model, _doubts(model))
-        chi_square = 2 * model.n_samples_ * max(self.found.log_likelihood - self.likelihood, 0)
-        baseline = 2 * model.n_samples_ * (self.found.log_likelihood - self.independent)
+        memory = model._memory()
+        rows = model.n_effective_ * memory.inflation() / memory.inflation("noise")  # the misfit lies in the noise
+        chi_square = 2 * rows * max(self.found.log_likelihood - self.likelihood, 0)
+        baseline = 2 * rows * (self.found.log_likelihood - self.independent)
         dof = factor_dof(width, model.n_components_)
-        indices = fit_indices.fit_indices(chi_square, dof, baseline, width, model.n_samples_)
-        return pd.Series(indices | {"srmr": fit_indices.srmr(self._sample, self.implied, had_gaps(model))}, name="fit")
+        indices = fit_indices.fit_indices(chi_square, dof, baseline, width, rows)
+        indices["srmr"] = fit_indices.srmr(self._sample, self.implied, had_gaps(model))
+        if isinstance(self.correction, Correction):
+            indices |= fit_indices.scaled_indices(chi_square, dof, rows, self.correction)
+        if self.untested:
+            indices |= {name: np.nan for name in indices if name.endswith(("p_value", "_lower", "_upper"))}
+        return pd.Series(indices, name="fit")
 
     def residuals(self) -> pd.DataFrame:
         """The correlations less those that the model implies."""
@@ -96,7 +124,8 @@ class Assessment:
 
     def adequacy(self) -> Adequacy:
         """KMO and Bartlett's test."""
-        return adequacy_of(self.found.covariance, self.model.n_samples_)
+        found = adequacy_of(self.found.covariance, self.model.n_effective_)
+        return replace(found, p_value=np.nan) if self.model._memory() else found
 
     def eigenvalues(self) -> tuple[Array, float]:
         """Those of the correlation matrix, falling; and the level above which parallel analysis counts them."""
@@ -104,7 +133,9 @@ class Assessment:
         return values, parallel_threshold(self.found.pair_weight, np.ones(len(values)))
 
 
-def assessment_or_reason(model: Any, X: Any = None, sample_weight: Any = None) -> Assessment | str:
+def assessment_or_reason(
+    model: Any, X: Any = None, sample_weight: Any = None, robust: bool | str = False
+) -> Assessment | str:
     """An assessment for a description or a plot, which can do without; or else a sentence on why there is none."""
     width = int(model.modelled_features().sum())
     if had_gaps(model) and width > UNASKED_GAPS_TO:
@@ -112,7 +143,7 @@ def assessment_or_reason(model: Any, X: Any = None, sample_weight: Any = None) -
     if width > UNASKED_TO:
         return f"With over {UNASKED_TO:,} features, this is worked out only by fit_indices."
     try:
-        return Assessment.of(model, X, sample_weight)
+        return Assessment.of(model, X, sample_weight, robust)
     except (ValueError, MemoryError) as error:
         return str(error)
 
@@ -122,8 +153,8 @@ def had_gaps(model: Any) -> bool:
     return model.missing == "marginalize" and lacked_values(model)
 
 
-def errors_of(model: Any, X: Any, sample_weight: Any) -> xr.Dataset:
-    """The standard errors: from the expected information of complete rows, and with gaps from the observed one."""
+def errors_of(model: Any, X: Any, sample_weight: Any, robust: bool | str) -> xr.Dataset:
+    """The standard errors: the sandwich's, or those of normal theory. Both widen with the rows' memory."""
     model._require_fit()
     modelled = model.modelled_features()
     width = int(modelled.sum())
@@ -140,13 +171,17 @@ def errors_of(model: Any, X: Any, sample_weight: Any) -> xr.Dataset:
         with _training_data(model, X, sample_weight, partial(information_route, count=count)) as (first, passes):
             factors = _scaled(model, first)
             _checked_likelihood(model, factors, first, passes)
-            information = _information(factors, first, passes)
+            sandwich = _is_robust(model, robust, first, passes)
+            information, scatter = _information(model, factors, first, passes, sandwich)
+    elif _is_robust(model, robust):
+        raise ValueError(_needs_rows(model, "standard errors"))
     else:
+        scatter = None
         factors = model._canonical_factors().rescaled(model.feature_variance_[modelled] ** -0.5)
-        information = expected_information(factors, model.n_samples_)
+        information = expected_information(factors, model.n_effective_)
     aim = aim_of(model._fitted_attributes()).among(modelled) if model.is_rotated else None
     held = model.heywood_[modelled]
-    found = standard_errors(factors, information, aim, model._standardized_loadings()[:, modelled].T, held)
+    found = standard_errors(factors, information, aim, model._standardized_loadings()[:, modelled].T, held, scatter)
     text = (
         "At a Heywood case the theory of standard errors fails. Those of {features} are NaN, and the others take the "
         "uniqueness there as known, so they may be too small. Try fewer factors, or use bootstrap."
@@ -160,18 +195,74 @@ def errors_of(model: Any, X: Any, sample_weight: Any) -> xr.Dataset:
         "factor_correlation": (("component", "other_component"), found.correlations),
     }
     attrs = description("standard error", "1")
+    method = "normal theory" if scatter is None else "sandwich"
     numbers = np.arange(count)
     coords = {"feature": model.layout_.feature_index(), "component": numbers, "other_component": numbers}
-    return xr.Dataset({name: (*item, attrs) for name, item in errors.items()}, coords)
+    return xr.Dataset({name: (*item, attrs) for name, item in errors.items()}, coords, {"method": method})
 
 
-def _information(factors: Factors, first: FirstPass, passes: Passes | None) -> Array:
-    if not first.features.gaps:
-        return expected_information(factors, first.moments.weight)
-    passes = require_passes(passes)
-    kernel = partial(observed_information, factors, first.features.correlation())
-    (information,) = passes.blocks.reduce(kernel, passes.route.needs[-1], "information").terms
-    return without_means(information, factors.noise.size)
+def _is_robust(model: Any, robust: bool | str, first: FirstPass | None = None, passes: Passes | None = None) -> bool:
+    """Whether to do without normality. "auto" judges all the rows if they are at hand, and else as the fit did."""
+    check_choice("robust", robust, ("auto", True, False))
+    if robust != "auto":
+        return bool(robust)
+    if first is None or passes is None:
+        return bool(model.non_normal_)
+    kernel = partial(power_sums, first.features.correlation())
+    (sums,) = passes.blocks.reduce(kernel, passes.route.needs[-1], "normality").terms
+    return is_not_normal(sums * model.n_effective_ / model.n_samples_)
+
+
+def _needs_rows(model: Any, what: str) -> str:
+    cause = "The features are not normal, so" if model.non_normal_ else "With robust=True,"
+    return f"{cause} {what} need the rows. {NEEDS_ROWS}"
+
+
+def _weights_are_counts(model: Any) -> bool:
+    return model.weighting != "sampling" and not model._memory().fractional
+
+
+def _information(
+    model: Any, factors: Factors, first: FirstPass, passes: Passes | None, sandwich: bool
+) -> tuple[Array, Array | None]:
+    """The information, and for a `sandwich` the scatter of the scores. Complete, normal rows have the expected one."""
+    if not (sandwich or first.features.gaps):
+        return expected_information(factors, model.n_effective_), None
+    if passes is None:
+        raise ValueError(_needs_rows(model, "standard errors"))
+    width = factors.noise.size
+    scaling = first.features.correlation()
+    sweep = partial(passes.blocks.reduce, needs=passes.route.needs[-1], label="information")
+    if not sandwich:
+        (information,) = sweep(partial(observed_information, factors, scaling)).terms
+        return without_means(information, width) * model.n_effective_ / model.n_samples_, None
+    information, scatter = sweep(partial(sandwich_sums, factors, scaling, _weights_are_counts(model))).terms
+    return without_means(information, width), without_means(information, width, scatter) * model._memory().inflation()
+
+
+def _correction(
+    model: Any, factors: Factors, found: Saturated, first: FirstPass, passes: Passes | None
+) -> Correction | str | None:
+    """The correction of the test for rows that are not normal, from one sweep; or why there is none."""
+    width = factors.noise.size
+    dof = factor_dof(width, model.n_components_)
+    if dof <= 0:
+        return None
+    if passes is None:
+        return _needs_rows(model, "a p-value and an interval")
+    route = information_route(passes.shape, model.n_components_, unrestricted=True)
+    if width > SCALED_TO or not passes.fits(route):
+        return f"The test of features that are not normal takes at most {SCALED_TO} of them, and may need more memory."
+    require_invertible(found.covariance)
+    passes.reroute(route)
+    unrestricted = Normal(found.mean, found.covariance)
+    kernel = partial(correction_sums, factors, unrestricted, first.features.correlation(), _weights_are_counts(model))
+    sums = passes.blocks.reduce(kernel, passes.route.needs[-1], "scaled test")
+    scale, divisor, dof_left = correction(factors, model.heywood_[model.modelled_features()], dof, sums)
+    counted = (
+        first.moments.counted_rows / first.moments.weight
+    )  # the statistic counts so many rows for a unit of weight
+    return Correction(scale * counted, divisor * counted, dof_left)
 
 
 def _covariance_route(model: Any, shape: Shape) -> Route:

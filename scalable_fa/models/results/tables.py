@@ -49,7 +49,9 @@ def loadings_table(
     if errors is not None:
         cells.iloc[:, :count] += errors.loadings.to_pandas().loc[table.index].map(" ({:.3f})".format).to_numpy()
     order = np.lexsort((-np.abs(loadings).max(axis=1), np.abs(loadings).argmax(axis=1)))
-    title = "Loadings (standardised" + ("" if errors is None else ", with standard errors")
+    title = "Loadings (standardised"
+    if errors is not None:
+        title += ", with robust standard errors" if errors.method == "sandwich" else ", with standard errors"
     title += ")" if model.n_features_in_ <= all_to else f", of the {len(table)} strongest features)"
     return TextTable(title, cells.iloc[order], loadings[order])
 
@@ -99,14 +101,25 @@ def fit_table(assessment: Any) -> TextTable:
         adequacy = assessment.adequacy()
     except ValueError as error:
         return fit_table(str(error))
+    scaled = "chi_square_scaled" in fit
+    rmsea, lower, upper = (fit[("rmsea_robust" if scaled else "rmsea") + end] for end in ("", "_lower", "_upper"))
     lines = {
-        "chi-square": f"{_test(fit.chi_square, fit.dof, fit.p_value)}, without Bartlett's correction",
-        "RMSEA": f"{fit.rmsea:.4f}, 90% interval {fit.rmsea_lower:.4f} to {fit.rmsea_upper:.4f}",
+        "chi-square": f"{_test(fit.chi_square, fit.dof, np.nan if scaled else fit.p_value)}, without Bartlett's correction"
+    }
+    if scaled:
+        lines["scaled chi-square"] = _test(fit.chi_square_scaled, fit.dof, fit.p_value)
+    if assessment.untested:
+        lines["p-value"] = f"none. {assessment.untested}"
+    elif not scaled and fit.dof:
+        lines["assumes"] = "normal features"
+    interval = "" if np.isnan(lower) else f", 90% interval {lower:.4f} to {upper:.4f}"
+    lines |= {
+        "robust RMSEA" if scaled else "RMSEA": f"{rmsea:.4f}{interval}",
         "CFI": f"{fit.cfi:.3f}",
         "TLI": f"{fit.tli:.3f}",
         "SRMR": f"{fit.srmr:.4f}",
         "KMO": f"{adequacy.kmo:.3f}, least for one feature {np.min(adequacy.kmo_per_feature):.3f}",
-        "sphericity": _test(adequacy.chi_square, adequacy.dof, adequacy.p_value),
+        "sphericity": _test(adequacy.chi_square, adequacy.dof, np.nan if assessment.correction else adequacy.p_value),
     }
     return TextTable.of_lines("Fit", {name: text for name, text in lines.items() if not text.startswith("nan")})
 

@@ -12,6 +12,7 @@ import numpy as np
 FORMAT_VERSION = 4
 # The fitted attributes that version 4 added to every model, with the values that say what earlier versions did.
 ADDED_IN_4: dict[str, Any] = {"trusted_": [], "memory_": {}}
+ADDED_TO_SOME_IN_4: dict[str, dict[str, Any]] = {"ICA": {"skewness_": None}, "FactorAnalysis": {"non_normal_": False}}
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def _before_doubts(stored: Stored) -> Stored:
     """Version 3 lacks `ADDED_IN_4`. It kept no reading either, which a layout need not have."""
     if stored.fields:
         return replace(stored, fields=tuple(map(_before_doubts, stored.fields)))
-    own = {"skewness_": None} if stored.model == "ICA" else {}
+    own = ADDED_TO_SOME_IN_4.get(stored.model, {})
     counted = {"n_effective_": stored.fitted["n_samples_"]} if "n_samples_" in stored.fitted else {}
     return replace(stored, fitted=copy.deepcopy(ADDED_IN_4) | own | counted | stored.fitted)
 

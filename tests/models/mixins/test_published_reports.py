@@ -69,7 +69,7 @@ def test_the_summary_of_rows_with_gaps(cases):
 @pytest.mark.parametrize("name", [*COMPLETE, "bfi_fiml"])
 def test_fit_indices(cases, name):
     answers, model, _, rows = cases[name]
-    found = model.rotate("oblimin").fit_indices(rows)
+    found = model.rotate("oblimin").fit_indices(rows, robust=False)
     assert list(found.index) == list(INDICES)
     assert_allclose(found, [answers["fit_lavaan"][key] for key in INDICES.values()], rtol=1e-6, atol=2e-6)
 
@@ -98,7 +98,7 @@ def test_standard_errors(cases, name, key):
     answers, model, _, rows = cases[name]
     expected = answers["lavaan_standard_errors"][key]
     rotated = model.rotate(*ROTATIONS[key])
-    errors = rotated.standard_errors(rows)
+    errors = rotated.standard_errors(rows, robust=False)
     assert_allclose(rotated.loadings(), expected["loadings"], atol=1e-4 if rows is None else 1e-3)
     assert_allclose(errors.uniqueness, values(expected["uniqueness_se"]), rtol=1e-3)
     # lavaan's own releases differ by more on rotated values. `test_assessing` has an exact oracle for those.
