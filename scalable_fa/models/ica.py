@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,34 +17,41 @@ from scalable_fa.algebra.ica.gaps import ThroughGaps
 from scalable_fa.algebra.ica.mode import skewed_posterior_mode
 from scalable_fa.algebra.latent.inference import Projection
 from scalable_fa.algebra.moments.by_rows import Survey
-from scalable_fa.algebra.moments.features import safe_divide
-from scalable_fa.algebra.moments.moments import Moments
+from scalable_fa.algebra.moments.features import Treatment, safe_divide
+from scalable_fa.algebra.moments.moments import Moments, NoCompleteRowError
 from scalable_fa.algebra.moments.scatter import Gram
 from scalable_fa.algebra.notes import Note, listing
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.layout import Layout
+from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget.sizes import MOST_FITS
+from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.models.core import rowwise
-from scalable_fa.models.core.checks import check_choice, check_count
-from scalable_fa.models.core.fit import Fitted
+from scalable_fa.models.core.checks import POLICIES, check_choice, check_count
+from scalable_fa.models.core.fit import Fitted, Posed, Saving
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.components import Divisible
 from scalable_fa.models.results.quantities import rearranged
-from scalable_fa.solvers.components import Components
-from scalable_fa.solvers.ica import ICAProblem, Unmixing
+from scalable_fa.models.storage.identity import open_checkpoint
+from scalable_fa.solvers.components import Components, integer_or_none
+from scalable_fa.solvers.first_pass.findings import TooFewRowsError
+from scalable_fa.solvers.ica import ICAProblem, TooManyDroppedError, Unmixing
 from scalable_fa.solvers.problem import Solution, Stopping
 
 STABLE_FROM = 0.9  # a source's mean correlation with its match in the other starts
+MOST_DROPPED = 0.1  # the share of the rows that missing="auto" leaves out for their gaps
 
 
 @dataclass(eq=False, repr=False)
 class ICA(Divisible):
     """Independent component analysis: x = mean + A s + noise, with independent sources s that are not Gaussian.
 
-    The data is reduced to `n_components` white dimensions, projected once, and rotated to independence. Gaps cannot
-    be marginalised, so `missing` is "drop_rows" by default.
+    The data is reduced to `n_components` white dimensions, projected once, and rotated to independence. By default,
+    `missing="auto"`, rows with gaps are left out while they are at most a tenth of all. Beyond that, if `n_components`
+    is an integer below the number of features, the reduction marginalises the gaps and every row is used.
 
     Parameters
     ----------
@@ -87,10 +97,10 @@ class ICA(Divisible):
     reduction: str = "pca"
     n_init: int = 1
     max_samples: int | None = None
-    missing: str = "drop_rows"
+    missing: str = "auto"
 
     _component_noun: ClassVar[str] = "source"
-    _choices: ClassVar = {"prior": ("auto", *PRIORS), "reduction": ("pca", "fa")}
+    _choices: ClassVar = {"prior": ("auto", *PRIORS), "reduction": ("pca", "fa"), "missing": ("auto", *POLICIES)}
 
     mixing_: Array = field(init=False)
     priors_: Array = field(init=False)
@@ -108,13 +118,42 @@ class ICA(Divisible):
     def _problem(self, stopping: Stopping) -> ICAProblem:
         if self.missing == "marginalize":
             raise ValueError(
-                'ICA cannot marginalize missing values. Use missing="drop_rows" or "drop_features", or impute '
-                "them with PPCA."
+                'ICA cannot marginalize missing values in its sources. With missing="auto" and an integer n_components '
+                "it places the rows with gaps by their observed entries."
             )
         check_count("n_init", self.n_init, MOST_FITS)
         if self.max_samples is not None:
             check_count("max_samples", self.max_samples, sys.maxsize)
         return ICAProblem(self.n_components, stopping, self.prior, self.reduction, self.n_init, self.max_samples)
+
+    def _treatment(self, layout: Layout) -> Treatment:
+        treatment = super()._treatment(layout)
+        return replace(treatment, missing="drop_rows") if self.missing == "auto" else treatment
+
+    def _fit(self, posed: Posed, checkpoint: PathLike | None) -> Self:
+        """Fit the complete rows. If `missing="auto"` finds too few of those, begin again with all rows."""
+        saving = partial(self._saving, posed, checkpoint)
+        count = integer_or_none(self.n_components)
+        # With as many sources as features, a row's observed entries do not determine them.
+        if self.missing != "auto" or count is None or count >= posed.data.shape[1]:
+            return self._publish(self._solve(posed, saving()), stacklevel=4)
+        assert isinstance(posed.problem, ICAProblem)
+        outcome = None
+        with suppress(TooManyDroppedError, NoCompleteRowError, TooFewRowsError):
+            outcome = self._solve(replace(posed, problem=replace(posed.problem, most_dropped=MOST_DROPPED)), saving())
+        if outcome is None:
+            with_gaps = replace(posed, treatment=replace(posed.treatment, missing="marginalize"))
+            outcome = self._solve(with_gaps, saving("gaps"))
+            outcome = replace(outcome, passes=outcome.passes + 1)
+        return self._publish(outcome, stacklevel=4)
+
+    def _saving(self, posed: Posed, folder: PathLike | None, scope: str = "") -> Saving | None:
+        """The checkpoint, if any. "auto" begins as "drop_rows", once the default, so it goes on from such work."""
+        if folder is None:
+            return None
+        model = copy.copy(self).set_params(missing=posed.treatment.missing)
+        saving = open_checkpoint(folder, model, posed.data.table, posed.treatment.weights, posed.treatment.design, [])
+        return _scoped(saving, scope) if scope else saving
 
     def _attributes(self, solution: Solution[Unmixing]) -> tuple[Fitted, list[Note]]:
         white = solution.parameters.white
@@ -180,11 +219,12 @@ class ICA(Divisible):
 
     def _scores(self, method: str | None) -> RowFunction:
         check_choice("method", method, (None, "map"))
+        with_gaps = self.missing not in ("drop_rows", "mean")
         modelled = self.modelled_features()
         mixing = self.mixing_[modelled]
         noise = np.broadcast_to(self.noise_variance_, modelled.shape)[modelled]
         if method is None or not noise.all():  # with no noise the posterior is a point
-            return self._projection(self.components_[:, modelled])
+            return self._projection(self.components_[:, modelled], with_gaps)
         if vars(self).get("lacks_sources_"):
             raise ValueError(
                 'method="map" needs every source. Use the model from before keep, and select from its scores.'
@@ -196,20 +236,20 @@ class ICA(Divisible):
                 "The sources differ too much in size for one noise level to describe them all, as when channels have "
                 'different units. For method="map", fit with standardize=True or reduction="fa".'
             )
-        best_fit = self._projection(np.linalg.solve(gram, weighted))
+        best_fit = self._projection(np.linalg.solve(gram, weighted), with_gaps)
         laplace = self.priors_ != "uniform"
         skewness = np.where(self.priors_ == "skewed", 0.0 if self.skewness_ is None else self.skewness_, 0.0)
         return lambda panel: skewed_posterior_mode(gram, best_fit(panel), laplace, skewness)
 
-    def _projection(self, unmixing: Array) -> Projection:
-        """The map from rows to sources by `unmixing` (L, D), which places a row with gaps by its observed entries."""
+    def _projection(self, unmixing: Array, with_gaps: bool) -> Projection:
+        """The map from rows to sources by `unmixing` (L, D). It may place rows `with_gaps` by their observed entries."""
         modelled = self.modelled_features()
         mixing = self.mixing_[modelled].T
         noise = self.feature_variance_[modelled] - (mixing**2).sum(axis=0)
         if self.reduction == "fa":  # whose sources hold some of the noise
             noise = np.maximum(noise, np.broadcast_to(self.noise_variance_, modelled.shape)[modelled])
         scaling = self._scaling()
-        return Projection(scaling, unmixing, ThroughGaps(scaling, unmixing, mixing, noise))
+        return Projection(scaling, unmixing, ThroughGaps(scaling, unmixing, mixing, noise) if with_gaps else None)
 
     def remove(self, X: Any, exclude: Any) -> Any:
         """Take some sources out of the data, and change nothing else.
@@ -229,7 +269,7 @@ class ICA(Divisible):
         table = self._match_input(X)
         chosen = np.unique(self._numbers(exclude, "exclude"))
         scaling = self._scaling()
-        sources = self._scores(None)
+        sources = self._projection(self.components_[:, scaling.columns], with_gaps=True)
         imprints = self._generator()[0][chosen] / scaling.gain
 
         baseline = table.matrix.baseline
@@ -276,6 +316,12 @@ class ICA(Divisible):
         correlation = safe_divide(covariance, np.sqrt(moments.squares[:-1] * moments.squares[-1]))
         order = np.argsort(-np.abs(correlation), kind="stable")
         return (order, correlation[order]) if return_correlation else order
+
+
+@contextmanager
+def _scoped(saving: Saving, name: str) -> Iterator[Checkpoint]:
+    with saving as checkpoint:
+        yield checkpoint.scoped(name)
 
 
 def _beside(sources: RowFunction, signal: Array, panel: Panel) -> Moments:

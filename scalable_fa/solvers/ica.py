@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.ica.gaps import ThroughGaps
 from scalable_fa.algebra.latent.inference import Projection
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.compact import AnyPanel
@@ -17,6 +19,7 @@ from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.solvers.factor import FactorProblem
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes, require_passes
+from scalable_fa.solvers.pca import PCAProblem
 from scalable_fa.solvers.picard import Descent, Picard, best_of_starts
 from scalable_fa.solvers.plan.costs import projecting_needs, sweep_needs
 from scalable_fa.solvers.plan.precision import use_float32
@@ -28,6 +31,10 @@ from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum, streamed_p
 from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 WARM_ROWS = 2**15  # on which a rotation is found before all rows refine it
+
+
+class TooManyDroppedError(Exception):
+    """Leaving out the rows with gaps has cost more of them than the problem allows."""
 
 
 @dataclass(frozen=True)
@@ -59,12 +66,13 @@ class Unmixing:
 
 @dataclass(frozen=True)
 class ICAProblem(Problem):
-    """Independent sources. The fields are the parameters of `ICA`."""
+    """Independent sources. The fields are the parameters of `ICA`, and the share of the rows that gaps may cost."""
 
     prior: str
     reduction: str
     n_init: int
     max_samples: int | None
+    most_dropped: float = 1.0
 
     @property
     def depends_on_scale(self) -> bool:
@@ -88,8 +96,7 @@ class ICAProblem(Problem):
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Unmixing]:
         passes = require_passes(passes)
-        reduce = self._reduce_by_fa if self.reduction == "fa" else self._reduce_by_pca
-        white = passes.checkpoint.once("reduction", partial(reduce, first, passes))
+        white = passes.checkpoint.once("reduction", partial(self._reduce, first, passes))
         in_float32 = use_float32(passes.matrix, white.scaling.gain, white.spread, most_spread=100)
         tol = self.stopping.tolerance(1e-5 if in_float32 else 1e-7)
         picard, draw_sample = self._project(first, passes, white, in_float32)
@@ -106,18 +113,34 @@ class ICAProblem(Problem):
         unmixing = Unmixing(white, descent, stability)
         return Solution(unmixing, white.scaling, first, "picard", iterations, converged, white.notes)
 
+    def _reduce(self, first: FirstPass, passes: Passes) -> Whitener:
+        dropped = first.moments.dropped
+        if dropped > self.most_dropped * (first.moments.size + dropped):
+            raise TooManyDroppedError
+        route = passes.route
+        white = self._reduce_by_fa(first, passes) if self.reduction == "fa" else self._reduce_by_pca(first, passes)
+        if first.features.gaps:  # EM has taken a route of its own
+            passes.reroute(route)
+        return white
+
     def _reduce_by_pca(self, first: FirstPass, passes: Passes) -> Whitener:
         features = first.features
-        # When everything is kept the scale is free, and only on the correlation scale do tesla survive beside volts.
-        everything = self.n_components in (None, len(features.varying))
-        scaling = features.correlation() if everything else features.isotropic(features.varying)
-        found = leading_spectrum(first, passes, scaling, self.n_components, Stopping())
-        spectrum = found.spectrum
+        found: Any
+        if features.gaps:
+            found = PCAProblem(self.n_components, Stopping(), "auto").solve(first, passes)
+            scaling, spectrum = found.scaling, found.parameters.spectrum
+            notes = tuple(note for note in found.notes if note.about_convergence)
+        else:
+            # With everything kept the scale is free, and only on the correlation scale do tesla survive beside volts.
+            everything = self.n_components in (None, len(features.varying))
+            scaling = features.correlation() if everything else features.isotropic(features.varying)
+            found = leading_spectrum(first, passes, scaling, self.n_components, Stopping())
+            spectrum, notes = found.spectrum, found.notes
         width = len(scaling.columns)
         axes = spectrum.vectors * canonical_signs(spectrum.vectors)[:, None]
         deviations = np.sqrt(spectrum.values)[:, None]
         noise = np.full(width, spectrum.rest / max(width - len(axes), 1))
-        return Whitener(scaling, axes / deviations, axes * deviations, noise, found.converged, found.notes)
+        return Whitener(scaling, axes / deviations, axes * deviations, noise, found.converged, notes)
 
     def _reduce_by_fa(self, first: FirstPass, passes: Passes) -> Whitener:
         """Bartlett's scores, which are unbiased for the factors, whitened."""
@@ -130,7 +153,9 @@ class ICAProblem(Problem):
         count, notes = cut_to_rank(len(loadings), max(1, int((information > 1e-8).sum())), first)
         loadings = loadings[:count]
         bartlett = loadings / noise / information[:count, None]
-        if first.moments.is_exact:
+        if first.features.gaps:  # the model's, since there is none of the rows
+            covariance = np.diag(1 + 1 / information[:count])
+        elif first.moments.is_exact:
             covariance = first.covariance(scaling).projected(bartlett)
         else:
             multiply = streamed_product(first, passes.blocks, scaling)
@@ -145,7 +170,9 @@ class ICAProblem(Problem):
         """Read the input once. Gives the descent on its whitened rows, and a way to a sample of them."""
         rows, width = passes.shape
         count = len(white.whitening)
-        project = partial(_whitened, Projection(white.scaling, white.whitening, float32=in_float32))
+        through_gaps = ThroughGaps(white.scaling, white.whitening, white.colouring, white.noise)
+        otherwise = through_gaps if first.features.gaps else None
+        project = partial(_whitened, Projection(white.scaling, white.whitening, otherwise, in_float32))
         needs = projecting_needs(width, count)
         usable = first.moments.size / rows  # rows that are left out must not count against the sample
         chosen = choose_rows(rows, int(np.ceil((self.max_samples or WARM_ROWS) / usable)), passes.seeded(2))

@@ -102,6 +102,25 @@ def test_a_row_with_gaps_is_placed_by_its_observed_entries(count, reduction, noi
     assert_allclose(ica.remove(gappy, [0]), np.where(gaps, np.nan, ica.remove(X, [0])), atol=0.2)
 
 
+@pytest.mark.parametrize(("shape", "reduction"), [((4000, 32), "pca"), ((4000, 32), "fa"), ((400, 600), "pca")])
+def test_scattered_gaps_cost_no_rows(shape, reduction, tmp_path):
+    X, _, sources = mixed("llu", *shape, noise=0.1)
+    X[np.random.default_rng(1).random(shape) < 0.03] = np.nan
+    ica = sfa.ICA(3, reduction=reduction).fit(X, checkpoint=tmp_path)
+    assert ica.n_samples_ == len(X)
+    assert min(best_correlation(ica.transform(X), source) for source in sources.T) > 0.98
+    assert_allclose(np.cov(ica.transform(X).T, ddof=0), np.eye(3), atol=0.01)
+    assert_allclose(sfa.ICA(3, reduction=reduction).fit(X, checkpoint=tmp_path).mixing_, ica.mixing_, atol=1e-6)
+
+
+def test_drop_rows_gives_no_sources_for_a_row_with_a_gap_but_cleans_it():
+    X = mixed("llu", 2000, 8, 0.01)[0]
+    X[::4, 0] = np.nan
+    ica = sfa.ICA(3, missing="drop_rows").fit(X)
+    assert (ica.n_samples_, np.isnan(ica.transform(X)[:, 0]).sum()) == (1500, 500)
+    assert_array_equal(np.isnan(ica.remove(X, [0])), np.isnan(X))
+
+
 def test_chunking_seeds_and_samples_agree():
     X = mixed("llul", 50_000, 10, 0.05)[0]
     expected = sfa.ICA(4).fit(X)

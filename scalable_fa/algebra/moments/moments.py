@@ -19,6 +19,10 @@ from scalable_fa.algebra.types import Array, Storable
 ONE_ROW = 1.05
 
 
+class NoCompleteRowError(ValueError):
+    """Every row was left out for its gaps."""
+
+
 @dataclass(frozen=True)
 class Moments(Storable):
     """Moments of the rows that are not empty.
@@ -92,7 +96,7 @@ class Moments(Storable):
             raise ValueError(self._explained("There is nothing to fit: all values are missing, or have weight zero."))
         if not self.size:
             text = 'Every row has a missing value, so missing="drop_rows" leaves none. '
-            raise ValueError(self._explained(text + "Use another policy, or fill the gaps."))
+            raise NoCompleteRowError(self._explained(text + "Use another policy, or fill the gaps."))
         if len(huge := np.flatnonzero(~np.isfinite(self.squares))):
             text = (
                 "The values of {feature} are too large to square. Rescale them, or mark fill values as NaN, "
