@@ -240,7 +240,7 @@ class FactorAnalysis(FactorModel):
         lines = super()._key_facts()
         if np.isfinite(self.chi_square_):
             test = f"{self.chi_square_:.3f} on {self.dof_} degrees of freedom"
-            if np.isfinite(self.p_value_):
+            if np.isfinite(self.p_value_) and not self.non_normal_:
                 test += f", p = {self.p_value_:.3g}"
             lines["chi-square"] = f"{test}, with Bartlett's correction"
         return lines

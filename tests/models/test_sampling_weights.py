@@ -62,7 +62,7 @@ def test_batches_add_up_through_save_and_load(data, tmp_path):
     expected = sfa.FactorAnalysis(3).fit(X, sample_weight=kish(weights))
     sfa.FactorAnalysis(3, weighting="sampling").fit(X[:100], sample_weight=weights[:100]).save(tmp_path / "model")
     model = sfa.load(tmp_path / "model").partial_fit(X[100:], sample_weight=weights[100:])
-    assert_allclose(model.fit_indices(), expected.fit_indices(), rtol=1e-6, atol=1e-9)
+    assert_allclose(model.fit_indices(robust=False), expected.fit_indices(robust=False), rtol=1e-6, atol=1e-9)
     summary = sum(sfa.summarize(X[part::2], weights[part::2], weighting="sampling") for part in (0, 1))
     assert_allclose(summary.count, expected.n_samples_)
     assert_allclose(summary.covariance, expected.summary_.covariance)

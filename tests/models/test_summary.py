@@ -32,7 +32,7 @@ def test_items_are_sorted_by_factor_and_small_loadings_recede(items):
     assert page.count("opacity") == page.count("font-weight:bold") == 6
     assert "&lt;b&gt;x" in page
     assert "<b>x" not in page
-    assert f"({model.standard_errors().loadings[2, 0].item():.3f})" in model.summary(standard_errors=True)
+    assert f"({model.standard_errors(items).loadings[2, 0].item():.3f})" in model.summary(items, standard_errors=True)
 
 
 def test_with_gaps_the_fit_comes_with_the_data(items):

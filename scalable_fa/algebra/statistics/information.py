@@ -70,7 +70,7 @@ def score_scatter(scores: Array, weights: Array, counts: bool) -> Array:
 def without_means(information: Array, width: int, matrix: Array | None = None) -> Array:
     """The information about the other parameters, where the last `width`, the means, are estimated too.
 
-    Given the scatter of all the scores as `matrix`, it gives that of the other scores, less the part that the means take.
+    Given the scatter of all the scores as `matrix`, it gives that of the others, less the part that the means take.
     """
     matrix = information if matrix is None else matrix
     shares = np.linalg.solve(information[-width:, -width:], information[-width:, :-width])

@@ -103,9 +103,8 @@ def fit_table(assessment: Any) -> TextTable:
         return fit_table(str(error))
     scaled = "chi_square_scaled" in fit
     rmsea, lower, upper = (fit[("rmsea_robust" if scaled else "rmsea") + end] for end in ("", "_lower", "_upper"))
-    lines = {
-        "chi-square": f"{_test(fit.chi_square, fit.dof, np.nan if scaled else fit.p_value)}, without Bartlett's correction"
-    }
+    plain_test = _test(fit.chi_square, fit.dof, np.nan if scaled else fit.p_value)
+    lines = {"chi-square": f"{plain_test}, without Bartlett's correction"}
     if scaled:
         lines["scaled chi-square"] = _test(fit.chi_square_scaled, fit.dof, fit.p_value)
     if assessment.untested:
