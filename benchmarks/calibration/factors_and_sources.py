@@ -11,7 +11,7 @@ SIZES = np.linspace(0.6, 0.85, 8)  # the true standardised loadings
 
 
 def items(rng: np.random.Generator, tails: str, gaps: float = 0.0, lag_1: float = 0.0) -> np.ndarray:
-    """1,000 rows of one factor. Where they are not normal, the rows differ in scale, which normal theory cannot bear."""
+    """1,000 rows of one factor. Those that are not normal differ in scale, which normal theory cannot bear."""
     parts = red_noise(rng, 1000, len(SIZES) + 1, lag_1)
     if tails == "skewed":
         parts = (parts + 0.3 * (parts**2 - 1)) / np.sqrt(1.18)

@@ -242,7 +242,7 @@ class ICA(Divisible):
         return lambda panel: skewed_posterior_mode(gram, best_fit(panel), laplace, skewness)
 
     def _projection(self, unmixing: Array, with_gaps: bool) -> Projection:
-        """The map from rows to sources by `unmixing` (L, D). It may place rows `with_gaps` by their observed entries."""
+        """The map from rows to sources by `unmixing` (L, D). It may place rows `with_gaps` by their other entries."""
         modelled = self.modelled_features()
         mixing = self.mixing_[modelled].T
         noise = self.feature_variance_[modelled] - (mixing**2).sum(axis=0)

@@ -53,7 +53,7 @@ def sandwich_sums(model: Factors, scaling: Scaling, counts: bool, panel: Panel) 
     width, count = loadings.shape
     scatter = np.zeros((width * (count + 2),) * 2)
     for rows in scaling.rows(panel.weighted())[0].split():
-        step = max(1, BATCH_ENTRIES // len(scatter))
+        step = max(len(scatter) // 4, BATCH_ENTRIES // len(scatter))
         for start in range(0, len(rows), step):
             some = rows.take(slice(start, start + step))
             scores = _scores(model, some.values, np.ones((1, width)) if some.observed is None else some.mask)

@@ -1,4 +1,4 @@
-"""Whether features are normal, judged by each one's skewness and kurtosis.
+"""Whether features are normal, judged by each one's skewness and kurtosis, and by their kurtosis together.
 
 D'Agostino (1970), Transformation to normality of the null distribution of g1, Biometrika 57. Anscombe and Glynn
 (1983), Distribution of the kurtosis statistic b2 for normal samples, Biometrika 70.
@@ -13,42 +13,50 @@ from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
 
-LEVEL = 1e-3  # about the share of normal samples that are taken for something else
+LEVEL = 1e-3  # of each of the two tests
 LEAST_ROWS = 20  # of a feature that is judged
+SAMPLE_FEATURES = 200
 
 
 def power_sums(scaling: Scaling, panel: Panel) -> Sums:
-    """The kernel of a sweep: each feature's weighted sums of the powers 0 to 4 of its scaled values, (5, D)."""
+    """The kernel of a sweep: weighted sums of the scaled features' powers 0 to 4 (5, D), and of their products."""
     rows = scaling.rows(panel.weighted())[0]
     mask = np.ones_like(rows.values) if rows.observed is None else rows.mask
-    return Sums((_power_sums(rows.values, mask, rows.weights),))
+    return _power_sums(rows.values, mask, rows.weights)
 
 
 def sample_is_not_normal(values: Array, inflation: float) -> bool:
     """`is_not_normal` for a few rows in memory, with NaN for gaps. So many of them, `inflation`, are worth one."""
+    values = values[:, :: 1 + values.shape[1] // SAMPLE_FEATURES]
     observed = ~np.isnan(values)
     counts = np.maximum(observed.sum(axis=0), 1)
     centred = np.nan_to_num(values - np.nansum(values, axis=0) / counts)
     largest = np.abs(centred).max(axis=0, initial=0)
     scaled = centred / np.where(largest > 0, largest, 1)
-    return is_not_normal(_power_sums(scaled, observed.astype(float), np.full(len(values), 1 / inflation)))
+    return is_not_normal(_power_sums(scaled, observed.astype(float), np.ones(len(values))), inflation)
 
 
-def is_not_normal(sums: Array) -> bool:
-    """Whether `power_sums` of centred features, which count independent rows, rule out normal ones."""
-    size, _, squares, cubes, fourth_powers = sums[:, (sums[0] >= LEAST_ROWS) & (sums[2] > 0)]
+def is_not_normal(sums: Sums, inflation: float) -> bool:
+    """Whether `power_sums` of centred features rule out normal ones, if a weight of `inflation` is worth one row."""
+    powers, products = (term / inflation for term in sums.terms)
+    judged = (powers[0] >= LEAST_ROWS) & (powers[2] > 0)
+    size, _, squares, cubes, fourth_powers = powers[:, judged]
     if not len(size):
         return False
     variance = squares / size
     skewness = _skewness_deviate(cubes / size / variance**1.5, size)
     kurtosis = _kurtosis_deviate(fourth_powers / size / variance**2, size)
-    limit = -scipy.special.ndtri(LEVEL / (4 * len(size)))
-    return bool(max(np.abs(skewness).max(), np.abs(kurtosis).max()) > limit)
+    worst = max(np.abs(skewness).max(), np.abs(kurtosis).max())
+    # Two normal features' kurtoses correlate as the fourth power of their own correlation.
+    correlations = products[np.ix_(judged, judged)] / np.sqrt(np.outer(squares, squares))
+    pooled = kurtosis.sum() / np.sqrt((correlations**4).sum())
+    return bool(worst > -scipy.special.ndtri(LEVEL / (4 * len(size))) or pooled > -scipy.special.ndtri(LEVEL))
 
 
-def _power_sums(values: Array, mask: Array, weights: Array) -> Array:
+def _power_sums(values: Array, mask: Array, weights: Array) -> Sums:
     squares = values**2
-    return np.array([weights @ power for power in (mask, values, squares, squares * values, squares**2)])
+    powers = np.array([weights @ power for power in (mask, values, squares, squares * values, squares**2)])
+    return Sums((powers, (values.T * weights) @ values))
 
 
 def _skewness_deviate(skewness: Array, n: Array) -> Array:

@@ -41,7 +41,7 @@ def correction_sums(model: Factors, unrestricted: Normal, scaling: Scaling, coun
     pairs = len(first)
     products = np.zeros((pairs, pairs + width + 1))
     scatter = np.zeros((pairs + width,) * 2)
-    step = max(1, BATCH_ENTRIES // width**2)
+    step = max(pairs // 8, BATCH_ENTRIES // width**2)  # enough rows to outweigh adding up their sums
     for rows in scaling.rows(panel.weighted())[0].split():
         for start in range(0, len(rows), step):
             some = rows.take(slice(start, start + step))
@@ -63,7 +63,7 @@ def correction(model: Factors, held: Array, dof: int, sums: Sums) -> Correction:
     free = np.r_[np.ones(model.loadings.size, bool), ~held, np.ones(len(held), bool)]
     among = np.ix_(free, free)
     slopes = _slopes(model.loadings[0])[:, free]
-    weighted = scipy.linalg.solve(information, scatter, assume_a="sym")
+    weighted = np.linalg.solve(information, scatter)
     scale = (weighted.trace() - np.vdot(_inverse(own_information[among]), own_scatter[among])) / dof
     weighted -= slopes @ (_inverse(slopes.T @ information @ slopes) @ (slopes.T @ scatter))
     total = weighted.trace()

@@ -209,8 +209,8 @@ def _is_robust(model: Any, robust: bool | str, first: FirstPass | None = None, p
     if first is None or passes is None:
         return bool(model.non_normal_)
     kernel = partial(power_sums, first.features.correlation())
-    (sums,) = passes.blocks.reduce(kernel, passes.route.needs[-1], "normality").terms
-    return is_not_normal(sums * model.n_effective_ / model.n_samples_)
+    sums = passes.blocks.reduce(kernel, passes.route.needs[-1], "normality")
+    return is_not_normal(sums, model.n_samples_ / model.n_effective_)
 
 
 def _needs_rows(model: Any, what: str) -> str:
@@ -242,12 +242,12 @@ def _information(
 
 def _correction(
     model: Any, factors: Factors, found: Saturated, first: FirstPass, passes: Passes | None
-) -> Correction | str | None:
+) -> Correction | str:
     """The correction of the test for rows that are not normal, from one sweep; or why there is none."""
     width = factors.noise.size
     dof = factor_dof(width, model.n_components_)
     if dof <= 0:
-        return None
+        return "Nothing is left to test."
     if passes is None:
         return _needs_rows(model, "a p-value and an interval")
     route = information_route(passes.shape, model.n_components_, unrestricted=True)

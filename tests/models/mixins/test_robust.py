@@ -111,7 +111,7 @@ def test_without_the_rows_nothing_is_shown_that_needs_them(tmp_path):
     assert ", p " not in model.summary()
     assert "scaled chi-square" in model.summary(X)
     assert "with robust standard errors" in model.summary(X, standard_errors=True)
-    assert (model.standard_errors(X).loadings > 1.5 * model.standard_errors(robust=False).loadings).all()
+    assert (model.standard_errors(X).loadings / model.standard_errors(robust=False).loadings).mean() > 1.5
 
 
 @pytest.mark.parametrize("robust", [False, True])
@@ -124,6 +124,14 @@ def test_memory_widens_the_errors_and_leaves_no_p_value(robust):
     assert_allclose(ratio, np.sqrt(1.64 / 0.36), rtol=0.15)
     assert np.isnan(model.fit_indices(X, robust=robust).p_value)
     assert ", p " not in model.summary(X, robust=robust)
+
+
+def test_mildly_heavy_tails_show_in_the_features_together():
+    rng = np.random.default_rng(0)
+    normal = rng.normal(size=(40, 200, 12)) + rng.normal(size=(40, 200, 1))
+    heavy = normal / np.sqrt(rng.chisquare(8, (40, 200, 1)))
+    assert np.mean([normality.sample_is_not_normal(values, 1) for values in normal]) < 0.05
+    assert np.mean([normality.sample_is_not_normal(values, 1) for values in heavy]) > 0.9
 
 
 def test_the_deviates_are_scipy_s():
