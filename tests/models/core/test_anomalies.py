@@ -151,7 +151,9 @@ def test_filled_and_cleaned_fields_are_raw():
     filled, deviation = model.impute(data, return_std=True)
     expected, expected_deviation = plain(model).fit(anomalies).impute(anomalies, return_std=True)
     assert_allclose(filled, expected + removed, atol=1e-4)
-    assert_allclose(deviation, expected_deviation, atol=1e-4)
+    ratio = np.asarray(deviation)[np.asarray(deviation) > 0] / np.asarray(expected_deviation)[np.asarray(deviation) > 0]
+    assert 1 < ratio.min() <= ratio.max() < 1.12  # the error of the baseline adds to that of the anomalies
+    assert_allclose(np.sign(deviation), np.sign(expected_deviation))
     assert_array_equal(filled.where(data.notnull()), data)
     assert_array_equal(model.impute(data), filled)
     ica = sfa.ICA(3, climatology="month").fit(filled)
