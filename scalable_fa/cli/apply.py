@@ -252,7 +252,9 @@ def bootstrap(
     output: Output,
     running: RunOptions,
     n_resamples: Annotated[int, Option(help="How many times to resample.")] = 200,
-    block: Annotated[int, Option(metavar="ROWS", help="The length of the runs of rows that are drawn.")] = 1,
+    block: Annotated[
+        str, Option(metavar="ROWS", help="The length of the runs of rows that are drawn; auto goes by their memory.")
+    ] = "auto",
     random_state: Annotated[int, Option(help="The seed.")] = 0,
     sample_weight: SampleWeight = None,
     dim: Dims = None,
@@ -261,5 +263,6 @@ def bootstrap(
     """Write 95% intervals for the components and their shares, from the data of the fit."""
     with opened("bootstrap", saved, source, output, overwrite, dim, running, sample_weight) as (model, data):
         weights = sample_weight and read_values(sample_weight)
-        intervals = sfa.bootstrap(model, data, n_resamples, block, sample_weight=weights, random_state=random_state)
+        length = int(block) if block.lstrip("-").isdecimal() else block
+        intervals = sfa.bootstrap(model, data, n_resamples, length, sample_weight=weights, random_state=random_state)
         sfa.write(intervals, output, overwrite)

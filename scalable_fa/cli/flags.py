@@ -69,7 +69,9 @@ class Settings:
     feature_weights: Annotated[
         str | None, Option(help="'coslat', 'area', or a .npy, Zarr or NetCDF file of weights.")
     ] = None
-    missing: Annotated[str | None, Option(help="marginalize, drop_rows, drop_features, mean or raise.")] = None
+    missing: Annotated[
+        str | None, Option(help="marginalize, drop_rows, drop_features, mean or raise; for mca and cca also auto.")
+    ] = None
     weighting: Annotated[
         str | None, Option(help="What --sample-weight means: frequency, or sampling for a survey's weights.")
     ] = None

@@ -210,7 +210,7 @@ class PCA(Divisible, Linear):
         check_choice("method", method, (None, "mean"))
         if method == "mean" and not self.center:
             raise ValueError('center=False keeps no means to fill gaps with. Leave out method="mean".')
-        deviations, axes = self._axes()
+        axes = self._axes()[1]
         generator = self._generator()[0]
         lengths = np.linalg.norm(generator, axis=1)
         to_scores = np.linalg.inv((generator / lengths[:, None]) @ axes.T) / lengths
@@ -219,5 +219,4 @@ class PCA(Divisible, Linear):
             return Projection(replace(scaling, missing="mean"), to_scores.T @ axes)
         if scaling.missing == "mean":
             scaling = replace(scaling, missing="marginalize")
-        placement = Placement(scaling, axes.T, deviations**2, self.noise_variance_)
-        return Projection(scaling, to_scores.T @ axes, Affine(placement, to_scores))
+        return Projection(scaling, to_scores.T @ axes, Affine(Placement(scaling, axes.T), to_scores))

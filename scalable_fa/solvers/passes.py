@@ -101,7 +101,7 @@ class Passes:
         """A stream of its own for each purpose, so that a stage restored from a checkpoint does not shift the others.
 
         The numbers are a stored format: 0 the sketch, 1 Krylov's start, 2 a sample of rows, 3 random starts, 4 runs
-        of rows.
+        of rows, 5 resamples of two fields.
         """
         seeds: Any = self._generator.bit_generator.seed_seq
         return np.random.default_rng([purpose, *seeds.generate_state(2)])

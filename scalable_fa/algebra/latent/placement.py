@@ -11,22 +11,18 @@ from scalable_fa.algebra.latent.packed import CACHED_ENTRIES
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
 
-MOST_ERROR = 10  # the variance that noise may give a score, over that of the scores themselves
 LEAST_SEEN = 1e-8  # the share of an axis's squared length below which it counts as unobserved
 
 
 @dataclass(frozen=True)
 class Placement:
-    """A function from a panel to its rows' scores on `axes` (D, L), which have these `variances` over this `noise`.
+    """A function from a panel to its rows' scores on `axes` (D, L).
 
-    The scores are unshrunk, except along a direction of which a row shows so little that noise would throw it far
-    outside the data. A direction that it does not show at all gets zero. Rows that cannot be used are NaN.
+    The scores are unshrunk. A direction that a row does not show gets zero, and rows that cannot be used are NaN.
     """
 
     scaling: Scaling
     axes: Array
-    variances: Array
-    noise: float
 
     @cached_property
     def _padded(self) -> Array:
@@ -60,15 +56,11 @@ class Placement:
     def _solve(self, hidden: Array, projections: Array) -> Array:
         """The scores (n, L), from the normal equations. Only rows that may be ill determined need eigenvectors."""
         normal = np.eye(hidden.shape[1]) - hidden
-        plain = 1 - np.linalg.norm(hidden, axis=(1, 2)) > self._least_seen(self.variances.min())
+        plain = 1 - np.linalg.norm(hidden, axis=(1, 2)) > LEAST_SEEN
         scores = np.empty_like(projections)
         scores[plain] = np.linalg.solve(normal[plain], projections[plain, :, None])[..., 0]
         seen, directions = np.linalg.eigh(normal[~plain])
         along = np.einsum("nl,nlk->nk", projections[~plain], directions)
-        along /= np.maximum(seen, self._least_seen(self.variances @ directions**2))
+        along /= np.where(seen > LEAST_SEEN, seen, np.inf)
         scores[~plain] = np.einsum("nk,nlk->nl", along, directions)
         return scores
-
-    def _least_seen(self, variance: Array) -> Array:
-        """The share of a direction with this `variance` that a row must show to be placed along it unshrunk."""
-        return np.clip(self.noise / (MOST_ERROR * variance), LEAST_SEEN, 1)

@@ -82,9 +82,10 @@ climatology, detrend
     As for `PCA`. They are removed from both fields.
 standardize, dim, feature_weights
     As for `PCA`: one value for both fields, or a pair.
-missing : "drop_rows", "drop_features", "mean" or "raise"
-    What to do about scattered gaps. By default a sample with a gap is left out of both fields, with a warning. So is
-    one that is empty in either field, and a feature that is wholly missing is skipped, unless this is "raise".
+missing : "auto", "drop_rows", "drop_features", "mean" or "raise"
+    What to do about scattered gaps. "auto" leaves samples with a gap out of both fields if they are few, and otherwise
+    sets a few gaps to their features' means. A sample that is empty in either field is left out, with a warning, and a
+    feature that is wholly missing is skipped, unless this is "raise".
 weighting, tol, max_iter, random_state
     As for `PCA`.""",
     "shared pair_attributes": """\

@@ -125,7 +125,7 @@ class Decomposition(Model):
         -------
         Dataset
             `slope`, in the units of `other` for one deviation of the score; `correlation`; and `p_value`, two-sided,
-            which allows for the lag-1 autocorrelation of both along time. They lie along `component` and the grid of
+            which allows for the memory of both along time, at all lags. They lie along `component` and the grid of
             `other`. If that has several variables, each has its own, such as `slope_rain`.
         """
         table = self._match_input(X)
