@@ -49,7 +49,8 @@ class Memory:
     def from_fields(cls, fields: dict[str, Any] | None) -> Memory:
         """The inverse of `dataclasses.asdict`, also after JSON has made lists of the tuples."""
         fields = fields or {}
-        return cls(**fields | {curve: tuple(fields.get(curve, ())) for curve in CURVES})
+        curves: dict[str, Any] = {curve: tuple(fields.get(curve, ())) for curve in CURVES}
+        return cls(**fields | curves)
 
     def autocorrelation(self, curve: str = "features") -> Array:
         """One of `CURVES` at every lag from 0 to the last that matters."""
