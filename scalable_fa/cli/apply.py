@@ -89,7 +89,9 @@ def transform(
     second: Second,
     modes: Modes,
     running: RunOptions,
-    method: Annotated[str | None, typer.Option(help="'bartlett' or 'ten_berge' for fa, 'map' for ica.")] = None,
+    method: Annotated[
+        str | None, typer.Option(help="'bartlett' or 'ten_berge' for fa, 'mean' for pca, 'map' for ica.")
+    ] = None,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:

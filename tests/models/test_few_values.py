@@ -8,6 +8,8 @@ from sklearn.metrics import adjusted_rand_score
 
 import scalable_fa as sfa
 from scalable_fa.algebra.latent.floors import mixture_floor, nearly_constant_floor
+from scalable_fa.algebra.moments.by_rows import Survey
+from scalable_fa.algebra.rows.panel import Panel
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -55,3 +57,9 @@ def test_rare_flags_do_not_capture_clusters_in_any_units(noise):
     rescaled = sfa.MixtureOfFactorAnalyzers(3, noise=noise, n_init=2).fit(X * units + 1)
     assert adjusted_rand_score(labels, model.predict(X)) > 0.95
     assert_allclose(rescaled.noise_variance_ / units**2, model.noise_variance_, rtol=1e-3)
+
+
+def test_continuous_features_get_no_floor():
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.laplace(size=(1100, 1000)), rng.lognormal(0, 1.5, (1100, 1000))]
+    assert not nearly_constant_floor(Survey(None)(Panel(X, np.arange(len(X)), None))).any()

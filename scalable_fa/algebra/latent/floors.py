@@ -53,6 +53,9 @@ def _step(moments: Moments, low: Array, high: Array) -> Array:
     only_step = squares / total  # if the feature has two values
     two_valued = np.abs(only_step / (high - low) - 1) < TOLERANCE  # which holds whatever the rows' weights
     longest = np.where(two_valued, only_step, 0)
+    # Sparse columns have only an outer bound, so that step is tried too. Its two sums are one, and could be whole by
+    # chance, so most rows must also be zero.
+    only_step = np.where((low == 0) & (distance < only_step / 2), only_step, np.nan)
     for step in (only_step, *((high - low) / steps for steps in range(2, MOST_STEPS + 1))):
         fits = _is_whole(total / step) & _is_whole(squares / step**2)
         longest = np.where(fits, np.maximum(longest, step), longest)

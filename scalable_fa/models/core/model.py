@@ -285,6 +285,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         method : str, optional
             "bartlett" gives the unbiased scores of PPCA and FA, in place of posterior means, and "ten_berge" scores
             whose correlations, in complete rows, are the factors'. "map" gives ICA's likeliest sources under its noise.
+            "mean" makes PCA count a gap as the mean, where by default it places a row by its observed entries.
 
         Returns
         -------

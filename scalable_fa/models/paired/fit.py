@@ -11,6 +11,7 @@ import numpy as np
 
 from scalable_fa.algebra.moments.by_columns import ByFeature
 from scalable_fa.algebra.moments.features import Treatment, safe_divide
+from scalable_fa.algebra.moments.moments import NoCompleteRowError
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.rows.panel import Panel
@@ -111,8 +112,8 @@ def _first_pass(posed: PosedPair, passes: Passes, most_dropped: float) -> FirstP
     """A checked first pass, in which at most a share of the rows may be dropped for their gaps."""
     try:
         first = FirstPass.of_rows(passes, posed.treatment)
-    except ValueError as error:
-        if most_dropped < 1 and (isinstance(error, TooFewRowsError) or "leaves none" in str(error)):
+    except (NoCompleteRowError, TooFewRowsError):
+        if most_dropped < 1:
             raise _TooManyDroppedError(1.0, passes.count) from None
         raise
     dropped = first.moments.dropped / (first.moments.dropped + first.moments.size)
