@@ -59,7 +59,7 @@ def test_rare_flags_do_not_capture_clusters_in_any_units(noise):
     assert_allclose(rescaled.noise_variance_ / units**2, model.noise_variance_, rtol=1e-3)
 
 
-def test_continuous_features_get_no_floor():
+def test_many_continuous_features_are_not_whole_steps_apart_by_chance():
     rng = np.random.default_rng(0)
     X = np.c_[rng.laplace(size=(1100, 1000)), rng.lognormal(0, 1.5, (1100, 1000))]
     assert not nearly_constant_floor(Survey(None)(Panel(X, np.arange(len(X)), None))).any()
