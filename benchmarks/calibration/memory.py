@@ -71,6 +71,13 @@ def rejects_true_model(factor_lag_1, noise_lag_1, rng):
     return sfa.FactorAnalysis(1, n_init=1).fit(rows).p_value_ < 0.05
 
 
+def north_covers(rng, rows=500, width=20):
+    """The share of two eigenvalues that lie within 1.96 of North's errors."""
+    deviations = np.array([12, 6, 3]) * np.sqrt(width / 20)
+    model = sfa.PCA(2).fit(three_modes(rng, rows, width, deviations))
+    return np.mean(abs(model.explained_variance_ - deviations[:2] ** 2 - 1) < 1.96 * model.eigenvalue_errors())
+
+
 SIZE = {"low": 2.8, "high": 5, "style": ".1f"}
 RED = "3 modes in red noise, lag-1 0.8"
 WIDE = {"rows": 200, "width": 1500, "deviations": (25, 20, 16)}
@@ -94,6 +101,8 @@ RATES = [
         Rate(f'Modes that `select("{name}")` keeps', RED, partial(selected_size, name), trials=10, quick=1, **SIZE)
         for name in ("bic", "aic", "cv")
     ),
+    Rate("North's 95% intervals cover", "lag-1 0.8", north_covers, 0.9, 0.98, 400, 100),
+    Rate("North's 95% intervals cover", "lag-1 0.8, 200 rows", partial(north_covers, rows=200), 0.9, 0.98, 400, 100),
     Rate(TEST, "lag-1 0.5", partial(rejects_true_model, 0.5, 0.5), 0, 0.1, 400, 80),
     Rate(TEST, "a slow factor under white noise", partial(rejects_true_model, 0.95, 0), 0, 0.1, 400, 80),
 ]

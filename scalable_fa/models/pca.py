@@ -131,7 +131,7 @@ class PCA(Divisible, Linear):
         Parameters
         ----------
         n_effective : float, optional
-            The number of independent samples. By default all of them.
+            The number of independent samples. By default what the memory of each component's scores leaves.
 
         Returns
         -------
@@ -151,7 +151,7 @@ class PCA(Divisible, Linear):
                 "North's rule holds for eigenvalues, and the variances of rotated modes are not those. Ask the model "
                 "before it is rotated, or use bootstrap."
             )
-        return self.explained_variance_ * np.sqrt(2 / (n_effective or self.n_samples_))
+        return self.explained_variance_ * np.sqrt(2 / (n_effective or self._effective_sizes()))
 
     def _unit_powers(self) -> dict[str, int]:
         in_scores = not (self.whiten or self.is_rotated)

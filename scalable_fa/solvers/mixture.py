@@ -74,7 +74,7 @@ class MixtureProblem(Problem):
         room = (Resources.find(local=True).memory - BASELINE) // (3 * SAMPLE_COPIES * 8 * shape[1])
         return min(shape[0], max(min(max(4000, 60 * each), room), 5 * each))
 
-    def extra_kernel(self, passes: Passes, lag: int = 1) -> Kernel:
+    def extra_kernel(self, passes: Passes) -> Kernel:
         size = self.sample_size(passes.shape)
         if self.labels is None:
             return partial(pick, choose_rows(passes.shape[0], size, passes.seeded(2)))

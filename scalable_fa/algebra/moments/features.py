@@ -32,7 +32,6 @@ class Treatment:
     groups : (D), which numbers the features that share a scale, or None for no scaling
     missing : the policy for gaps
     design : what they are regressed on, if the model is of anomalies
-    lag : how many rows apart the samples lie that follow each other in time
     sampling : whether the rows' weights have no scale, and are to sum to the effective number of rows
     """
 
@@ -41,7 +40,6 @@ class Treatment:
     missing: str = "marginalize"
     center: bool = True
     design: Design | None = None
-    lag: int = 1
     sampling: bool = False
 
 

@@ -25,7 +25,7 @@ from scalable_fa.solvers.plan.costs import FLOAT, product_needs
 from scalable_fa.solvers.plan.precision import FLOAT32_SPREAD, use_float32
 from scalable_fa.solvers.problem import Stopping
 from scalable_fa.solvers.spectrum.krylov import Krylov
-from scalable_fa.solvers.spectrum.rank import count_from_spectrum, cut_to_rank, dependence_notes, serial_notes
+from scalable_fa.solvers.spectrum.rank import count_from_spectrum, cut_to_rank, dependence_notes
 
 # The total variance less the leading eigenvalues loses its digits below these shares of the total.
 LEAST_REST_FLOAT32 = 1e-3
@@ -105,7 +105,6 @@ def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted
     kept, notes = cut_to_rank(count, rank, first)
     if isinstance(wanted, str):
         notes = (*notes, *dependence_notes(of_rows, kept, scaling, first))
-        notes = (*notes, *serial_notes(left[:kept].T, inner.rows, first.treatment.lag))
     require_memory(5 * kept * len(variance) * FLOAT, f"Finding {kept} components", "Ask for fewer")
     singular, vectors = passes.checkpoint.once("axes", partial(principal_axes, passes, inner, scaling, left[:kept]))
     rest = float(variance.sum() - (singular**2).sum() / weight) if kept < limit else 0.0

@@ -7,13 +7,10 @@ import numpy as np
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import Spectrum
-from scalable_fa.algebra.statistics.autocorrelation import lag_correlation
 from scalable_fa.algebra.statistics.dimension import RULES, count_above_noise, rows_for_size
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.first_pass.findings import FirstPass
-
-SERIAL_FROM = 0.2  # a lag-1 correlation; below it, the rows are worth over nine tenths of as many independent ones
 
 
 def count_from_spectrum(wanted: Components, spectrum: Spectrum, variances: Array, first: FirstPass) -> int:
@@ -52,20 +49,6 @@ def dependence_notes(spectrum: Spectrum, count: int, scaling: Scaling, first: Fi
         f"misled. Leave out the redundant features, or pass n_components={rank} to keep everything."
     )
     return (Note.about(scaling.columns[varying & (outside_span > 1e-9)], text),)
-
-
-def serial_notes(scores: Array, index: Array, lag: int) -> tuple[Note, ...]:
-    """A note if a rule chose components whose scores (n, L) are autocorrelated. The rows have the numbers `index`."""
-    _, earlier, later = np.intersect1d(index + lag, index, return_indices=True)
-    typical = float(np.median(lag_correlation(scores[earlier], scores[later])))
-    if typical < SERIAL_FROM + 2 / np.sqrt(max(len(earlier), 1) * scores.shape[1]) or len(earlier) < 8:
-        return ()
-    text = (
-        f"The rule for n_components assumes independent rows, but the scores are autocorrelated ({typical:.2f} from "
-        f"one row to the next), so some of these {scores.shape[1]} components may be only noise. Apply the rule to "
-        "rows that are farther apart, or judge the components by bootstrap(..., block=...)."
-    )
-    return (Note(text),)
 
 
 def cut_to_rank(wanted: int, rank: int, first: FirstPass) -> tuple[int, tuple[Note, ...]]:
