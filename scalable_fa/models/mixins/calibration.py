@@ -189,13 +189,13 @@ class Calibrated(Model):
 
     def __copy__(self) -> Self:
         model = object.__new__(type(self))
-        vars(model).update(vars(self))
+        model.__dict__ = dict(vars(self))
         return model
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         model = memo[id(self)] = object.__new__(type(self))
         memo[id(self._held_out)] = self._held_out
-        vars(model).update(copy.deepcopy(vars(self), memo))
+        model.__dict__ = copy.deepcopy(vars(self), memo)
         return model
 
 
