@@ -195,7 +195,7 @@ class Calibrated(Model):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         model = memo[id(self)] = object.__new__(type(self))
         memo[id(self._held_out)] = self._held_out
-        model.__dict__ = copy.deepcopy(vars(self), memo)
+        model.__dict__ = copy.deepcopy(dict(vars(self)), memo)
         return model
 
 
