@@ -20,6 +20,7 @@ from sklearn.model_selection import ParameterGrid
 from scalable_fa.algebra.moments.features import is_thin
 from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.moments import Moments
+from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.statistics.dimension import Likelihood, rows_for_size
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.output.publication import PathLike
@@ -68,6 +69,7 @@ class Selection:
         A row for each candidate. "bic" and "aic" count independent rows, and are best when lowest.
         "cv" is the mean held-out log-likelihood of a row,
         best when highest, and "cv_error" its standard error. "rmse" is the error of filled values in input units,
+        "relative_rmse", which decides, is that in each feature's own deviations,
         and "coverage" the share of hidden values within the 95% intervals, before calibration.
     criterion : str
     """
@@ -179,6 +181,8 @@ def _by_likelihood(
             stacklevel=3,
         )
     best[1].n_passes_ += splits.passes
+    if splits.sample is not None:
+        vars(best[1]).update(best[1]._holding_out(splits.sample))
     return Selection(best[1], pd.DataFrame(rows), criterion)
 
 
@@ -218,6 +222,7 @@ class _Splits:
         self.memory = Memory()
         self.worth: float | None = None  # of a row, in independent ones
         self.parts: list[Summary] | None = None
+        self.sample: Panel | None = None  # of the rows, if the whole is only their summary
         if isinstance(X, Summary):
             if folds is not None:
                 raise ValueError('A Summary has no rows to hold out. Use criterion="bic", or pass the data.')
@@ -237,7 +242,7 @@ class _Splits:
 
     def _summarize(self) -> bool:
         """Try to sum each fold of the division in one pass, and tell whether that worked."""
-        self.parts = _summaries(self.model, self.data, self.division)
+        self.parts, self.sample = _summaries(self.model, self.data, self.division) or (None, None)
         self.passes += self.parts is not None
         return self.parts is not None
 
@@ -304,14 +309,15 @@ def _cross_validated(held_out: list[Likelihood]) -> dict[str, float]:
     return {"cv": totals.sum() / counts.sum(), "cv_error": np.std(totals / counts, ddof=1) / np.sqrt(len(totals))}
 
 
-def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:
-    """One summary for each fold, from one pass; None if the model, its anomalies, the budget or gaps rule that out."""
+def _summaries(model: Any, data: Input, folds: Folds) -> tuple[list[Summary], Panel | None] | None:
+    """A summary of each fold, and a sample of rows, from one pass; None if the model, budget or gaps rule that out."""
     form = model._summary_form if isinstance(model, Linear) else None
     if form is None or scheme_for(model) or Covariance not in spectral_forms(data.shape, 1):
         return None
     layout = data.table.layout
     try:
         with data.passes([folds_route(form, data.shape, folds.count)]) as passes:
+            passes.keep_sample()
             parts = read_summaries(data.table, passes, model._treatment(layout), layout, folds)
             total = reduce(Moments.merge, (part.moments for part in parts))
             total.check()
@@ -324,4 +330,4 @@ def _summaries(model: Any, data: Input, folds: Folds) -> list[Summary] | None:
         return None
     for warning in as_warnings(data.notes(), layout):
         warnings.warn(warning, stacklevel=4)
-    return parts
+    return parts, passes.sample

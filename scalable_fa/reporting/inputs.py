@@ -110,7 +110,7 @@ def validation(model: Any) -> list[TextTable]:
     trials = model._fitted_attributes().get("validation_")
     if not trials:
         return []
-    settings = [name for name in trials[0] if name not in ("rmse", "coverage", "converged")]
+    settings = [name for name in trials[0] if name not in ("rmse", "relative_rmse", "coverage", "converged")]
     rows = [
         [
             *(trial[name] for name in settings),
@@ -121,7 +121,8 @@ def validation(model: Any) -> list[TextTable]:
     ]
     caption = (
         "Each candidate filled observed entries that were hidden from it, in the shapes of the gaps. The one with the "
-        f"least error was chosen, and its deviations are multiplied by {model.deviation_scale_:.3g} to cover 95%."
+        "least error, in each feature's own deviations, was chosen. Its predictive deviations are multiplied by "
+        f"{model.deviation_scale_:.3g} to cover 95%."
     )
     return [_listing(caption, [*settings, "error (RMS)", "within 95% intervals"], rows, "candidates")]
 

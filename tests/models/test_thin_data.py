@@ -165,7 +165,7 @@ def test_dropping_over_half_warns(missing, text):
         sfa.PCA(2, missing=missing).fit(X[-20:, 6:])
 
 
-@pytest.mark.parametrize("climatology", [None])
+@pytest.mark.parametrize("climatology", [None, "month"])
 def test_a_pole_without_weight_is_filled(climatology, tmp_path):
     coords = {"time": xr.date_range("2000", periods=240, freq="MS"), "lat": ("lat", [30.0, 60, 90])}
     whole = xr.DataArray(linear(240, 12, 2).reshape(240, 3, 4), coords, ("time", "lat", "lon"))

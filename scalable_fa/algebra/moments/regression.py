@@ -259,7 +259,7 @@ class Regressed(Storable):
         """The least-squares fit. It is exact for a constant feature."""
         found = self.regression.solve(design.harmonics)
         moments = self.moments
-        constant = np.flatnonzero((moments.squares == 0)[: self.width] & (not moments.dropped))
+        constant = np.flatnonzero(((moments.squares == 0) & (moments.count > 0))[: self.width] & (not moments.dropped))
         slopes, levels = np.split(found.values, [design.n_terms])
         slopes[:, constant] = 0
         levels[:, constant] = np.where(np.isnan(levels[:, constant]), np.nan, moments.mean[constant])

@@ -225,9 +225,7 @@ class Generative(Density):
         if "validation_" in vars(self):  # select has hidden entries from whole fits
             return self.deviation_scale_
         found = self._learnt().calibration
-        if found is None:
-            return self.deviation_scale_
-        if found.count != self.n_components_:
+        if found is None or found.count != self.n_components_:
             with self._trusting():
                 self._doubt_calibration("predictive deviations")
             return self.deviation_scale_

@@ -126,9 +126,8 @@ class Monitored(Density):
             return replace(monitor, levels=levels, inflation=inflation, healthy=found.healthy)
         if found is not None and self.summary_ is not None:
             return found.carried_to(self._assuming_monitor(), self.n_samples_)
-        if found is not None:
-            with self._trusting():
-                self._doubt_calibration("p-values and contributions")
+        with self._trusting():
+            self._doubt_calibration("p-values and contributions")
         return self._assuming_monitor()
 
     def _monitor_of(self, sample: Rows) -> Monitor:

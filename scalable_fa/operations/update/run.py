@@ -336,7 +336,8 @@ class _Run:
         earlier = None if self.afresh else self.previous.summary_
         if not self.afresh:
             check_can_go_on(self.previous, self.growth, start)
-        model, approximate = self.folding.fitted(earlier, 0 if earlier is None else start, stop)
+        learnt = None if earlier is None else self.previous._settled()
+        model, approximate = self.folding.fitted(earlier, 0 if earlier is None else start, stop, learnt)
         if not model.is_fitted:
             raise TryLaterError(f"The first {stop} row(s) are too few, or too alike, for a model. Wait for more.")
         return model, approximate

@@ -21,7 +21,7 @@ from scalable_fa.algebra.moments.by_columns import (
     survey_anomalies,
 )
 from scalable_fa.algebra.moments.features import Treatment
-from scalable_fa.algebra.moments.memory import SeriesSample
+from scalable_fa.algebra.moments.memory import RowOrder, SeriesSample
 from scalable_fa.algebra.moments.moments import Moments, Several
 from scalable_fa.algebra.moments.regression import Coefficients
 from scalable_fa.algebra.rows.baseline import Baseline
@@ -45,7 +45,8 @@ class InnerProducts(Storable):
     """The inner products of the rows that count, which have the numbers `rows` and any `weights`.
 
     `matrix` (N, N) was summed with each feature times `gain` (D), in float32 if `single`. It is None if it was not.
-    On a route that keeps two fields apart, it is (2, N, N). `picked` has the raw values that a `SeriesSample` asks for.
+    On a route that keeps two fields apart, it is (2, N, N). `picked` has the raw values that a `SeriesSample` asks for,
+    and `sample` the raw rows that `Passes.spread` does.
     """
 
     matrix: Array | None
@@ -54,6 +55,7 @@ class InnerProducts(Storable):
     weights: Array | None
     single: bool
     picked: Panel | None = None
+    sample: Panel | None = None
 
     def reweighted(self, scale: float) -> InnerProducts:
         """The same with every row's weight multiplied by `scale`."""
@@ -133,19 +135,25 @@ def _first_survey(
         return _survey(passes, inner, kernel_of, PLAIN_LABEL), inner
     sample = series_sample(passes, treatment)
     places = sample.places_in(inner.rows)
+    whole = np.flatnonzero(passes.spread.chooses(inner.rows)) if passes.spread else places[:0]
 
     def both(transposed: Transposed) -> Any:
-        return partial(_with_series, kernel_of(transposed), transposed, sample, inner.rows[places])
+        return partial(_with_series, kernel_of(transposed), transposed, sample, inner.rows[places], inner.rows[whole])
 
-    found, series = _survey(passes, inner, both).items
+    found, series, kept = _survey(passes, inner, both).items
     values = np.full((len(places), len(sample.columns)), np.nan)
     series.write_into(values)
     weights = None if inner.weights is None else inner.weights[places]
-    return found, replace(inner, picked=Panel(values, inner.rows[places], weights))
+    rows = np.full((len(whole), passes.shape[1]), np.nan, passes.matrix.dtype, order="F")
+    kept.write_into(rows)
+    spread = Panel(rows, inner.rows[whole], None if inner.weights is None else inner.weights[whole])
+    return found, replace(inner, picked=Panel(values, inner.rows[places], weights), sample=spread)
 
 
-def _with_series(kernel: Any, transposed: Transposed, sample: SeriesSample, rows: Array, block: AnyPanel) -> Several:
-    """A kernel's statistic of a block of features, and the values in some `rows` of those that the sample has."""
+def _with_series(
+    kernel: Any, transposed: Transposed, sample: SeriesSample, rows: Array, whole: Array, block: AnyPanel
+) -> Several:
+    """A kernel's statistic of a block of features, the sample's values in some `rows`, and all in the `whole` rows."""
     numbers = transposed.first + block.index
     numbers = numbers if transposed.features is None else transposed.features[numbers]
     chosen = np.flatnonzero(np.isin(numbers, sample.columns, kind="table"))
@@ -153,7 +161,15 @@ def _with_series(kernel: Any, transposed: Transposed, sample: SeriesSample, rows
     if len(chosen):
         values = block.take(chosen).whole().values[:, rows].T
         series = ByFeature((sample.columns.searchsorted(numbers[chosen]),), (values,))
-    return Several((kernel(block), series))
+    return Several((kernel(block), series, ByFeature((numbers,), (_columns_of(block, whole).T,))))
+
+
+def _columns_of(block: AnyPanel, columns: Array) -> Array:
+    """Some columns of a block, without making all of it dense."""
+    if isinstance(block, Panel):
+        return block.values[:, columns]
+    every_row = SeriesSample(RowOrder(0), block.index, block.index, 0, block.index, columns)
+    return every_row(block).values
 
 
 def _survey(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Transposed], Any], label: str = LABEL) -> Any:

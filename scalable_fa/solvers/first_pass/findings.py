@@ -90,6 +90,8 @@ class FirstPass:
             moments, inner = passes.checkpoint.once(passes.route.stage, read, partial(same_rows, passes))
         else:
             (moments,), extras = survey_with(passes, treatment, kernels)
+        if inner is not None:
+            passes.sample = inner.sample
         unfilled = None
         if treatment.missing == "mean" and moments.holes[moments.count > 0].any():
             unfilled = replace(moments, scatter=None)

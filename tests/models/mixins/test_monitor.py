@@ -1,6 +1,7 @@
 """`monitor` and `contributions`: against dense oracles, and uniform in healthy rows that no model describes exactly."""
 
 import pickle
+from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -8,12 +9,14 @@ import pandas as pd
 import pytest
 import scipy.stats
 import xarray as xr
+import zarr
 from numpy.testing import assert_allclose
 from sklearn.base import clone
 from typer.testing import CliRunner
 
 import scalable_fa as sfa
 from scalable_fa.cli import app
+from scalable_fa.operations.update.run import LATEST
 
 MODELS = [sfa.PCA(3), sfa.PPCA(3, standardize=True), sfa.FactorAnalysis(3, rotation="oblimin")]
 
@@ -42,7 +45,7 @@ def test_healthy_rows_have_uniform_p_values_and_standard_residuals(model, weak, 
     assert_allclose(np.nanstd(model.contributions(new), axis=0), 1, atol=0.25 if missing else 0.05)
 
 
-@pytest.mark.parametrize("solver", ["tsqr", "krylov"])
+@pytest.mark.parametrize("solver", ["tsqr", "krylov", "gram"])
 def test_wide_data_is_calibrated_by_its_own_rows_or_by_healthy_ones(solver):
     training, healthy, new = (sensors(400, seed, width=1100, weak=10) for seed in (1, 2, 3))
     model = sfa.PCA(3, solver=solver).fit(training)
@@ -178,3 +181,24 @@ def test_a_plant_alarms_seldom_when_healthy_and_always_when_not(shared):
     model = sfa.PCA(11, standardize=True).fit(training)
     assert model.monitor(healthy).alarm.mean() < 0.04
     assert all(model.monitor(fault[160:]).alarm.mean() > 0.9 for fault in faults)
+
+
+def test_a_model_of_a_summary_asks_for_a_reference():
+    model = sfa.PPCA(3).fit(sensors(500, 1)).fit(sfa.summarize(sensors(500, 1)))
+    new, healthy = sensors(1000, 2, 0.1), sensors(1000, 3)
+    for method in (model.monitor, model.contributions, partial(model.impute, return_std=True)):
+        with pytest.raises(sfa.DoubtError, match="reference="):
+            method(new)
+        method(new, reference=healthy)
+    assert distance_from_uniform(model.monitor(new, healthy)) < 0.08
+
+
+def test_the_best_of_a_selection_and_an_update_s_model_are_calibrated(tmp_path):
+    training, new = heavy(1000, 1), heavy(200, 2)
+    expected = sfa.PPCA(3).fit(training).monitor(new).p_value
+    assert_allclose(sfa.select(sfa.PPCA(), training, "bic", n_components=[1, 3]).best.monitor(new).p_value, expected)
+    store = zarr.create_array(tmp_path / "rows.zarr", data=training)
+    for _ in range(2):
+        sfa.update(sfa.PPCA(3), tmp_path / "rows.zarr", tmp_path / "state", score=True)
+        store.append(new[:5])
+    assert_allclose(sfa.load(tmp_path / "state" / LATEST).monitor(new).p_value, expected, atol=0.05)
