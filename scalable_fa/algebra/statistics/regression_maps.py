@@ -176,7 +176,7 @@ def size_for_correlation(n: Array, r1: Array, r2: Array) -> Array:
     """How many independent pairs give a correlation the variance that it has between two series of red noise.
 
     They have `n` values each, and the lag-1 autocorrelations `r1` and `r2`. For long series this is
-    `serial.effective_size`. Short ones lose their slowest swings with their means, which leaves more than that.
+    n (1 - r1 r2) / (1 + r1 r2). Short ones lose their slowest swings with their means, which leaves more than that.
     """
     limit = 1 - np.maximum(1 / n, 1e-9)
     r1, r2 = (np.clip(r, -limit, limit) for r in (r1, r2))

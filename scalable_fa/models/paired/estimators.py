@@ -44,14 +44,7 @@ POLICIES = ("auto", "drop_rows", "drop_features", "mean", "raise")
 RESAMPLES_FOR_MAPS = 200
 # The attributes that both fields have alike, and those of which the model gives a pair.
 SHARED = (
-    *(
-        "singular_values_",
-        "squared_covariance_fraction_",
-        "correlations_",
-        "n_components_",
-        "n_samples_",
-        "n_effective_",
-    ),
+    *("singular_values_", "squared_covariance_fraction_", "correlations_", "n_components_", "n_samples_"),
     *("solver_", "n_iter_", "n_passes_", "converged_", "warnings_", "period_", "trusted_", "n_effective_"),
 )
 PAIRED = (

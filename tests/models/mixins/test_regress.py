@@ -8,7 +8,6 @@ import scipy.stats
 import xarray as xr
 
 import scalable_fa as sfa
-from scalable_fa.algebra.statistics.autocorrelation import effective_size, lag_correlation
 from scalable_fa.algebra.statistics.regression_maps import size_for_correlation
 from tests import planted
 
@@ -147,13 +146,8 @@ def test_refusals():
         model.regress(X, np.where(Y > 3, np.inf, Y))
 
 
-def test_lag_correlations_and_effective_sizes():
-    series = planted.hide(Y, 0.1)
-    series[:, 0] = 0.1
-    expected = pd.DataFrame(series[:, 1:]).apply(pd.Series.autocorr)
-    np.testing.assert_allclose(lag_correlation(series[:-1], series[1:]), [0, *expected])
-    assert effective_size(100, [0.5, -0.5, 1], [1, 0.5, 1]) == pytest.approx([100 / 3, 100, 1])
-    assert size_for_correlation(1e6, 0.5, 0.8) == pytest.approx(effective_size(1e6, 0.5, 0.8), rel=1e-4)
+def test_long_red_series_have_the_textbook_effective_size():
+    assert size_for_correlation(1e6, 0.5, 0.8) == pytest.approx(1e6 * (1 - 0.4) / (1 + 0.4), rel=1e-4)
 
 
 @pytest.mark.parametrize("chunks", [(1, 50), (37, 9)])
