@@ -15,7 +15,7 @@ demo: $(VENV)/base.stamp
 test: $(VENV)/dev.stamp
 	$(BIN)/python $(PYTEST) -m "not slow"
 
-# The tests that start clusters, send signals or measure a whole process's memory.
+# The tests that start clusters, send signals, measure a whole process's memory, or take several seconds.
 test-slow: $(VENV)/dev.stamp
 	$(BIN)/python $(PYTEST) -m slow
 

@@ -116,6 +116,7 @@ def test_every_command_that_takes_an_output_is_tried():
 
 
 @pytest.mark.parametrize("made", [netcdf_files, zarr_group, nested_group, parquet_folder, csv_file, linked_hdf5])
+@pytest.mark.slow
 def test_no_command_replaces_its_input_under_any_name(made):
     names, targets = made()
     before = snapshot(Path("data"))

@@ -52,6 +52,7 @@ def flat(ds):
 @pytest.mark.filterwarnings("ignore:Heywood", "ignore:Sources")
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("chunks", [None, {"time": 50, "lat": 3, "station": 4}])
+@pytest.mark.slow
 def test_every_model_equals_its_fit_to_the_bare_matrix(ds, method, chunks, tmp_path, small_blocks):
     data = ds.chunk(chunks) if chunks else ds
     model = getattr(data.fa, method)(*METHODS[method])
@@ -193,7 +194,7 @@ def test_five_real_files_against_eofs(shared, weighting):
         data = sfa.open_data(shared / "climate" / case["file"], name)
         model = data.fa.pca(8, feature_weights="coslat" if weighting == "sqrt_coslat" else None)
         assert_allclose(model.explained_variance_ratio_, expected["variance_fraction"], atol=1e-5)
-        assert_allclose(model.eigenvalue_errors(), expected["north_error"], rtol=1e-5)
+        assert_allclose(model.eigenvalue_errors(model.n_samples_), expected["north_error"], rtol=1e-5)
         if (key := f"{name}.{weighting}.eofs") in patterns:
             assert_allclose(
                 np.abs(model.patterns()[name][:5].fillna(0)), np.abs(np.nan_to_num(patterns[key])), atol=1e-5
@@ -248,6 +249,7 @@ def test_a_name_alone_does_not_make_bounds(ds):
 
 
 @pytest.mark.parametrize("modules", ["xarray, scalable_fa", "scalable_fa, xarray", "scalable_fa.accessor, xarray"])
+@pytest.mark.slow
 def test_the_accessor_is_there_in_any_order_of_imports(modules):
     check = f"import {modules}; print(type(xarray.Dataset().fa).__name__, type(xarray.DataArray().fa).__name__)"
     done = subprocess.run([sys.executable, "-W", "error", "-c", check], capture_output=True, text=True)

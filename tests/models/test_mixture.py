@@ -58,6 +58,7 @@ def test_one_cluster_is_factor_analysis():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_sorted_clusters_are_found_in_few_passes(seed):
     X, labels = clustered(60_000, 128, 8, 6, seed)
     model = Mixture(8, 6, random_state=seed).fit(X.astype(np.float32))

@@ -47,6 +47,7 @@ def test_float32_products_keep_every_variance_to_six_digits(noise):
 
 
 @pytest.mark.parametrize(("mean", "decay"), [(0, 1), (1e5, 1), (0, 1e-4)])
+@pytest.mark.slow
 def test_float32_krylov_keeps_six_digits(mean, decay):
     rng = np.random.default_rng(0)
     X = (rng.normal(size=(256, 3)) * np.geomspace(3, 2 * decay, 3)) @ rng.normal(size=(3, 2**16))

@@ -9,6 +9,7 @@ from sklearn.base import clone
 
 import scalable_fa as sfa
 from scalable_fa.algebra.rows.compact import Compact
+from scalable_fa.solvers.plan.spread import Spread
 from tests.planted import dense_pca
 
 
@@ -39,7 +40,14 @@ MODELS = [
 def test_sparse_rows_give_the_dense_answer_and_stay_sparse(model, weights, monkeypatch):
     expected = clone(model).fit(DENSE, sample_weight=weights)
     scores = expected.transform(DENSE)
-    monkeypatch.setattr(Compact, "whole", lambda rows: pytest.fail("The rows were made dense."))
+    whole = Compact.whole
+
+    def only_the_sample(rows):
+        assert Spread(3 / len(DENSE)).chooses(rows.index).all(), "Rows beyond the sample were made dense."
+        return whole(rows)
+
+    monkeypatch.setattr("scalable_fa.solvers.plan.spread.sample_rows", lambda width: 3)
+    monkeypatch.setattr(Compact, "whole", only_the_sample)
     sparse = scipy.sparse.csr_array(DENSE)
     lazy = da.from_array(DENSE, (200, 30)).map_blocks(scipy.sparse.csr_matrix)
     for data in (sparse, sparse.tocsc(), lazy):

@@ -81,6 +81,7 @@ def as_dataset(values):
         (sfa.ICA(2), as_grid),
     ],
 )
+@pytest.mark.slow
 def test_every_model_gives_one_closed_page_and_the_same_once_loaded(model, wrap, values, tmp_path):
     model.fit(wrap(values)).save(tmp_path / "model.zarr")
     page = Page(sfa.report(model, tmp_path / "fitted.html"))

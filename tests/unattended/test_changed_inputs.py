@@ -121,6 +121,7 @@ def size(request, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", INPUTS | COMPUTED)
+@pytest.mark.slow
 def test_a_finished_checkpoint_takes_a_copy_and_refuses_one_other_value(kind, size, monkeypatch):
     opened = (INPUTS | COMPUTED)[kind]
     first = sfa.PCA(2).fit(opened(ROWS), checkpoint="saved")

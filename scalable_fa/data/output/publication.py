@@ -89,7 +89,7 @@ def _dry_run(folder: Path, as_store: bool) -> None:
         folder.mkdir(parents=True)
         draft = folder / "new"
         if as_store:
-            zarr.create_array(draft, name="probe", data=np.ones(1))
+            zarr.create_array(draft / "probe", data=np.ones(1))  # with no group, whose write could outlast a failure
         else:
             draft.write_bytes(b"0")
         put_in_place(draft, folder / "final", folder / "old", lambda: None)

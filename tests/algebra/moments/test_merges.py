@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from scalable_fa.algebra.ica.contrast import sweep
+from scalable_fa.algebra.ica.contrast import GAUSSIAN_SLOPE, sweep
 from scalable_fa.algebra.latent import em
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.moments.by_rows import Survey
@@ -163,17 +163,23 @@ def test_sums(weighted, generator):
     panel = random_panel(generator, weighted)
     panel.values[generator.random(ROWS) < 0.1] = np.nan
     rotation = np.linalg.qr(generator.normal(size=(WIDTH, WIDTH)))[0] / 10
-    merged = in_pieces(lambda some: sweep(rotation, some), panel, generator)
+    merged = in_pieces(lambda some: sweep(rotation, np.ones(WIDTH, bool), some), panel, generator)
 
     used = ~np.isnan(panel.values[:, 0])
     sources = panel.values[used] @ rotation.T
     weights = panel.weights[used] if weighted else np.ones(used.sum())
+    tanh = np.tanh(sources)
+    tilt_slope = (1 - tanh**2 - GAUSSIAN_SLOPE) / 2
     expected = (
         weights.sum(),
         weights @ np.log(np.cosh(sources)),
         np.tanh(sources).T * weights @ sources,
         weights @ np.tanh(sources) ** 2,
         weights @ sources**4,
+        weights @ (tanh - GAUSSIAN_SLOPE * sources) / 2,
+        tilt_slope.T * weights @ sources,
+        weights @ (tanh**3 - tanh - tilt_slope * sources),
+        weights @ sources**3,
     )
     for term, dense in zip(merged.terms, expected, strict=True):
         assert_allclose(term, dense, atol=1e-9)

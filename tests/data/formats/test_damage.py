@@ -120,6 +120,7 @@ def test_a_remote_npy_file_that_is_short_or_comes_whole(monkeypatch, small_block
         sfa.PCA(2).fit("memory://damage/whole.npy")
 
 
+@pytest.mark.slow
 def test_query_planning_falls_back_on_the_plain_graph():
     zarr.create_array("a.zarr", data=X, chunks=(1000, 70))
     code = """
@@ -137,6 +138,7 @@ print(np.allclose([zarr.open("scores.zarr")[:], scores], in_memory, atol=1e-4), 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_netcdf_files_are_not_left_open_and_may_be_opened_again():
     names = np.array([f"station {number}" for number in range(70)], object)
     for number in range(12):

@@ -44,6 +44,7 @@ def with_room(monkeypatch, memory, disk):
 
 
 @pytest.mark.parametrize("name", FITS)
+@pytest.mark.slow
 def test_the_place_of_the_copy_changes_the_reads_and_no_bit_of_the_answer(name, tmp_path, monkeypatch):
     model, values = FITS[name]
     results = []

@@ -197,6 +197,7 @@ def test_what_was_removed_is_in_plain_units():
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_batches_equal_one_fit_through_saving(model, gaps, tmp_path):
     data = archive(start="1990-07-01", gaps=gaps)
     growing = clone(model)

@@ -20,6 +20,7 @@ X = linear()
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_check_estimator(kind):
     random = {f"check_sample_weight_equivalence_on_{form}_data": "random starts" for form in ("dense", "sparse")}
     model = kind(n_init=1) if "n_init" in kind().get_params() else kind()  # more starts only take time

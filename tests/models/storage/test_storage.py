@@ -43,6 +43,7 @@ def test_a_model_comes_back_whole(model, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.zarr"]
 
 
+@pytest.mark.slow
 def test_any_damage_is_noticed(tmp_path):
     sfa.FactorAnalysis(2).fit(X).save(tmp_path / "good")
     files = sorted(path for path in (tmp_path / "good").rglob("*") if path.is_file())
@@ -101,7 +102,7 @@ def test_a_failed_write_leaves_what_was_there(tmp_path):
 
 
 @pytest.mark.parametrize("name", make_models.MODELS)
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_every_format_keeps_opening(version, name, tmp_path):
     shutil.unpack_archive(make_models.archive(version), tmp_path)
     model, data = sfa.load(tmp_path / f"{name}.zarr"), xr.load_dataarray(tmp_path / "data.nc")
@@ -114,8 +115,16 @@ def test_every_format_keeps_opening(version, name, tmp_path):
         assert model.partial_fit(data).n_samples_ == 400
 
 
-def test_stored_anomalies_and_pairs_keep_their_scores(tmp_path):
-    shutil.unpack_archive(make_models.archive(3), tmp_path)
+def test_a_stored_reading_and_calibration_keep_their_p_values(tmp_path):
+    shutil.unpack_archive(make_models.archive(4), tmp_path)
+    assert (xr.load_dataarray(tmp_path / "coded.nc") == -999).any()
+    found = sfa.load(tmp_path / "coded.zarr").monitor(tmp_path / "coded.nc")
+    assert_allclose(found.p_value, np.load(tmp_path / "coded.npy"), rtol=1e-6)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_stored_anomalies_and_pairs_keep_their_scores(version, tmp_path):
+    shutil.unpack_archive(make_models.archive(version), tmp_path)
     data = xr.load_dataarray(tmp_path / "dated.nc")
     for name in ("mca", "cca"):
         scores = sfa.load(tmp_path / f"{name}.zarr").transform(data[:, :1], data[:, 1:])

@@ -49,6 +49,7 @@ def assert_refused(words, *flags, source="in.zarr", code=2, model="pca"):
 
 
 @pytest.mark.parametrize(("name", "kind"), [("pca", sfa.PCA), ("ppca", sfa.PPCA), ("fa", sfa.FactorAnalysis)])
+@pytest.mark.slow
 def test_growing_by_parts_of_chunks_equals_one_fit(name, kind):
     array = stored("in.zarr", ROWS[:130], (50, 4))
     update("in.zarr", "--standardize", model=name)
@@ -143,6 +144,7 @@ def write_part(suffix, number, rows):
 
 
 @pytest.mark.parametrize("suffix", ["npy", "nc", "zarr"])
+@pytest.mark.slow
 def test_a_glob_gains_files_and_its_last_file_grows(suffix, tmp_path):
     source = f"part*.{suffix}"
     for number, start, stop in ((8, 0, 20), (9, 20, 25), (9, 20, 41), (10, 41, 70)):

@@ -39,6 +39,7 @@ def follow(estimator, held_back, **options):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_truncated_state_stays_close_to_a_refit_and_says_that_it_is_approximate(estimator):
     sfa.write(grid(), "in.zarr")
     model, records = follow(estimator, [90, 30, 0], keep_rank=24)
@@ -86,6 +87,7 @@ def test_a_row_s_weight_halves_with_every_half_life(options):
 
 @pytest.mark.parametrize("labelled", [True, False])
 @pytest.mark.parametrize("first", [0, 80], ids=["with its rows", "only new rows"])
+@pytest.mark.slow
 def test_going_on_from_a_saved_model_counts_no_row_twice(first, labelled):
     data = grid(120, (4, 10)).sst
     data = data if labelled else data.values.reshape(120, -1)

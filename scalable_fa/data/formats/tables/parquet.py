@@ -241,7 +241,7 @@ class ParquetTable(stored.StoredTable):
         return self._label_types[column]
 
     def zone(self, column: str) -> str | None:
-        return getattr(self._kind(column), "tz", None) if column in self._label_types else None
+        return getattr(self._kinds.get(column), "tz", None)
 
     def categories(self, column: str) -> list[Any] | None:
         return self._categories.get(column)
