@@ -17,8 +17,9 @@ from scalable_fa.data.cf.grids import is_grid_mapping
 from scalable_fa.data.cf.variables import measurements
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.files.opener import open_data
+from scalable_fa.data.formats.source import NonNumericError
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.reading import KeptReading, with_reading_options
+from scalable_fa.data.reading import KeptReading, Reading, with_reading_options
 from scalable_fa.data.table import Dims, Table, open_table
 from scalable_fa.data.time.seasons import period_of
 from scalable_fa.engine.system.doubts import DoubtError, collecting, trusted
@@ -138,17 +139,38 @@ def inspect(
     with collecting() as doubts, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always", UserWarning)
         try:
-            data, weights = split_off_weights(open_data(X, storage_options=storage_options, **options), sample_weight)
-            table = open_table(data, dim)
+            found = _with_text_as_labels(X, dim, sample_weight, storage_options, Reading(**options))
         except (ValueError, TypeError) as error:
             if not doubts:
                 raise
             found = Inspection(np.nan, 0, {}, pd.DataFrame(), {}, [], [], str(error))  # a doubt may be its cause
-        else:
-            found = _inspected(data, table, dim, weights)
     texts = [str(warning.message) for warning in warned if issubclass(warning.category, UserWarning)]
     distinct = {(doubt.name, doubt.text): doubt for doubt in doubts}
     return replace(found, doubts=list(distinct.values()), warnings=list(dict.fromkeys(texts)))
+
+
+def _with_text_as_labels(
+    X: Any, dim: Dims, sample_weight: Any, storage_options: dict[str, Any] | None, reading: Reading
+) -> Inspection:
+    """The inspection of an input. Columns that are not numbers stop a fit, and the rest is described without them."""
+    errors: list[NonNumericError] = []
+    index = list(reading.index)
+    while True:
+        try:
+            opened = open_data(X, storage_options=storage_options, **replace(reading, index=tuple(index)).given)
+            data, weights = split_off_weights(opened, sample_weight)
+            table = open_table(data, dim)
+            break
+        except (ValueError, TypeError) as error:
+            if not isinstance(error, NonNumericError) or set(error.columns) <= set(index):
+                raise (errors[0] if errors else error) from None
+            errors.append(error)
+            index += error.columns
+    found = _inspected(data, table, dim, weights)
+    if not errors:
+        return found
+    flags = " ".join(f"--index {name!r}" for name in index)
+    return replace(found, error=f"{errors[0]} What is shown here is the table with index={index!r} ({flags}).")
 
 
 @dataclass(frozen=True)

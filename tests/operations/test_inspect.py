@@ -56,3 +56,16 @@ def test_it_lists_every_doubt_that_would_stop_a_fit():
     assert {doubt.name for doubt in found.doubts} == {"fill_values", "id_columns"}
     assert "--trust fill_values" in str(found)
     assert sfa.inspect(table, index="subject_id", missing_value=-9999).doubts == []
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_table_with_text_is_described_with_the_fix(tmp_path, stored):
+    table = pd.DataFrame(linear(50, 3, 1), columns=["a", "b", "c"]).assign(site="x", kind="y")
+    if stored:
+        pytest.importorskip("pyarrow")
+        table.to_csv(tmp_path / "x.csv", index=False)
+        table = tmp_path / "x.csv"
+    found = sfa.inspect(table)
+    assert list(found.features.index) == ["a", "b", "c"]
+    assert "index=['site', 'kind']" in found.error
+    assert sfa.inspect(table, index=["site", "kind"]).error is None

@@ -199,6 +199,8 @@ def _opener(place: Place) -> Callable[[Place, Reading], xr.Dataset | Source]:
         raise ValueError(f"{place} is a table, and cannot be joined to files of other kinds.")
     if place.path.lower().endswith((".xls", ".ods")):
         raise ValueError(f"{place} is in another program's own format. Export it as CSV or Parquet.")
+    if place.path.lower().endswith((".bz2", ".xz", ".zst")):
+        raise ValueError(f"{place} is compressed. Unpack it; a text table may also be compressed with gzip.")
     if _is_hdf5(place):
         return _open_hdf5_or_netcdf
     by_suffix = {".npy": open_npy, ".zip": open_zipped, ".h5ad": hdf5.open_h5ad}

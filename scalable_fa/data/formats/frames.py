@@ -195,7 +195,7 @@ def _without_categories(column: Any, name: str) -> Any:
 
 def _ranks(column: pd.Series, name: Any) -> Array:
     if not column.cat.ordered:
-        raise NonNumericError(f"The column {name!r} holds categories without an order. Give them one. {ADVICE}")
+        raise NonNumericError(f"The column {name!r} holds categories without an order. Give them one. {ADVICE}", [name])
     categories = column.cat.categories
     values = categories.to_numpy(float) if categories.dtype.kind in "biuf" else np.arange(len(categories))
     return np.r_[values, np.nan][column.cat.codes]
@@ -210,5 +210,5 @@ def _numbers(column: Any, name: Any) -> Array:
             return from_objects(values, f"column {name!r}")
         check_real(values.dtype, f"column {name!r}")
     except NonNumericError as error:
-        raise NonNumericError(f"{error} {ADVICE}") from None
+        raise NonNumericError(f"{error} {ADVICE}", [name]) from None
     return values

@@ -187,6 +187,10 @@ def require(module: str, extra: str, what: str) -> Any:
 class NonNumericError(TypeError, ValueError):
     """Values that are not real numbers. scikit-learn expects one base class for some, and the other for others."""
 
+    def __init__(self, message: str, columns: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.columns = columns  # of a table, as far as they are known
+
 
 def check_real(dtype: Any, what: str) -> None:
     """Refuse a type that does not hold real numbers."""

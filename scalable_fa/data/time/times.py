@@ -16,7 +16,7 @@ import xarray as xr
 from scalable_fa.algebra.moments.memory import RowOrder
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.intervals import intervals_of
-from scalable_fa.data.cf.conventions import TIME_NAMES, dates_along, is_time, time_dimensions, with_zone
+from scalable_fa.data.cf.conventions import TIME_NAMES, TIME_ZONE, dates_along, is_time, time_dimensions, with_zone
 from scalable_fa.data.table import Table
 
 EPOCH = "2000-01-01"
@@ -130,9 +130,13 @@ def sample_labels(table: Table, name: Hashable) -> Labels:
         return Labels(name, _as_dates(level), (len(level),), {})
     variable = table.labels.variables[name].to_base_variable()
     dims = table.layout.sample_dims
+    zone = getattr(variable.dtype, "tz", None)
+    if zone:  # which xarray keeps only along one dimension
+        variable = xr.Variable(variable.dims, pd.DatetimeIndex(variable.data).tz_convert(None), variable.attrs)
     values = variable.set_dims({dim: variable.sizes.get(dim, 1) for dim in dims}).transpose(*dims).values
     labels = _as_dates(pd.Index(values.ravel(), tupleize_cols=False))
-    return Labels(name, with_zone(labels, variable.attrs), values.shape, variable.attrs)
+    attrs = {TIME_ZONE: zone} if zone else variable.attrs
+    return Labels(name, with_zone(labels, attrs), values.shape, variable.attrs)
 
 
 def _as_dates(values: pd.Index) -> pd.Index:

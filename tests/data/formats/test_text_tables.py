@@ -226,3 +226,29 @@ def test_units_may_be_numbers_and_a_second_header_is_named(tmp_path):
     (tmp_path / "joined.csv").write_text(f"a,b,c\n{rows}" * 2)
     with pytest.raises(ValueError, match=r"Line 22 .* repeats the header"):
         sfa.open_data(tmp_path / "joined.csv")
+
+
+@pytest.mark.parametrize("ending", [b"\x1a", b"\r\n\x1a"])
+def test_a_final_ctrl_z_is_no_data(tmp_path, ending):
+    (tmp_path / "x.csv").write_bytes(b"a,b\r\n1,2\r\n3,5" + ending)
+    assert_array_equal(sfa.open_data(tmp_path / "x.csv"), [[1, 2], [3, 5]])
+
+
+def test_another_compression_is_named(tmp_path):
+    (tmp_path / "x.csv.bz2").write_bytes(b"BZh")
+    with pytest.raises(ValueError, match="Unpack it"):
+        sfa.open_data(tmp_path / "x.csv.bz2")
+
+
+@pytest.mark.parametrize("zone", ["Europe/London", "Australia/Adelaide", "America/New_York"])
+def test_zoned_midnights_keep_their_months(tmp_path, zone):
+    times = pd.date_range("2000", periods=60, freq="MS", tz=zone, name="time")
+    values = np.random.default_rng(0).normal(size=(60, 3)) + 10 * times.month.to_numpy()[:, None]
+    frame = pd.DataFrame(values, times, ["a", "b", "c"])
+    frame.to_csv(tmp_path / "x.csv")
+    expected = np.linalg.svd(frame - frame.groupby(times.month).transform("mean"))[2][0]
+    of_frame = sfa.PCA(1, climatology="month").fit(frame)
+    for data in (sfa.open_data(tmp_path / "x.csv", index="time"), frame.to_xarray().to_dataarray().T):
+        model = sfa.PCA(1, climatology="month").fit(data)
+        assert_allclose(np.abs(np.ravel(model.components_)), np.abs(expected), atol=1e-8)
+        assert_allclose(np.asarray(model.transform(data)), of_frame.transform(frame), atol=1e-8)

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timezone
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -51,6 +52,7 @@ class CsvTable(StreamedTable):
         self._header = Header.of(lines, self._delimiter, reading, self.name)
         self._places = self._named(self._header.names)
         self._note_rows = 0
+        self.zones: dict[str, str] = {}
         self.columns = list(self._places)
         self.own_labels = [name for name in self.columns if name == stored.ROW_NAME]
 
@@ -207,18 +209,28 @@ class CsvTable(StreamedTable):
     def label_type(self, column: str) -> np.dtype:
         return stored.label_type(self.label_kinds[column][0], has_nulls=False)
 
+    def zone(self, column: str) -> str | None:
+        return self.zones.get(column)
+
     def labels(self, column: str, rows: slice) -> Array:
         parts = (stored.as_kind(part, self.label_kinds[column][0]) for part in self.label_parts(column, rows))
         return joined([stored.as_labels(part, self.label_type(column)) for part in parts])
 
 
 def agree_on_labels(tables: Sequence[CsvTable], columns: Sequence[str]) -> None:
-    """Leave each column of labels only the types that hold it in all of some tables."""
+    """Leave each column of labels only the types that hold it in all of some tables, and give times one zone.
+
+    Offsets name no zone, so the largest stands for it. On that clock every midnight keeps its date, in summer too.
+    """
     for column in columns if tables else ():
         own = [table.label_kinds[column] for table in tables]
         common = [kind for kind in own[0] if all(kind in kinds for kinds in own)]
+        parts = (part for table in tables for part in table.all_labels(column))
+        offsets = stored.utc_offsets(parts) if getattr(common[0], "tz", None) else set()
         for table in tables:
             table.label_kinds[column] = common
+            if offsets:
+                table.zones[column] = str(timezone(max(offsets)))
 
 
 def _character(given: str | None, option: str) -> str | None:

@@ -121,7 +121,7 @@ def _check_columns(table: StoredTable, numbers: list[str], labels: list[str], na
     if others := {name: content for name in numbers if (content := table.other_content(name))}:
         (name, content), *rest = others.items()
         also = f" Nor are these numbers: {listing(name for name, _ in rest)}." if rest else ""
-        raise NonNumericError(f"The column {name!r} of {table.name} holds {content}.{also} {ADVICE}")
+        raise NonNumericError(f"The column {name!r} of {table.name} holds {content}.{also} {ADVICE}", list(others))
 
 
 class _Rows(Source):

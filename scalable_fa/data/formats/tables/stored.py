@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
 from string import ascii_lowercase
 from typing import Any
 
@@ -186,6 +187,15 @@ def kinds_of(parts: Iterable[Any]) -> list[Any]:
         if not kinds:
             break
     return [*kinds, pa.string()]
+
+
+def utc_offsets(parts: Iterable[Any]) -> set[timedelta]:
+    """The offsets from UTC with which some times are written, in all parts of a column of text."""
+    endings = set()
+    for part in parts:
+        found = arrow("compute").extract_regex(part, r"(?P<offset>Z|[+-]\d\d:?\d\d|[+-]\d\d)\s*$")
+        endings.update(found.flatten()[0].drop_null().unique().to_pylist())
+    return {datetime.fromisoformat(f"2000-01-01T00:00{ending}").utcoffset() or timedelta() for ending in endings}
 
 
 def as_kind(texts: Any, kind: Any) -> Any:

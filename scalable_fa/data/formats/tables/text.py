@@ -20,6 +20,7 @@ from scalable_fa.engine.budget import MIB
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")  # those that Excel writes
 DELIMITERS = (",", ";", "\t", "|")
 BLANKS = " "  # as a delimiter, any run of spaces and tabs
+END_OF_FILE = b"\x1a"  # Ctrl-Z, with which programs from the days of DOS end a file
 SAMPLE_BYTES = MIB
 SAMPLE_LINES = 8  # at the least, however long they are
 LONGEST_LINE = 8 * MIB
@@ -88,7 +89,7 @@ class Text:
                     raise ValueError(f"Line {len(whole) + 1} of {self.place} {too_long()}")
                 if len(sample) >= SAMPLE_BYTES and len(whole) > skipped + SAMPLE_LINES:
                     return whole
-        return sample.splitlines(keepends=True)
+        return sample.removesuffix(END_OF_FILE).splitlines(keepends=True)
 
     def blocks(self, start: int, size: int, delimiter: str) -> Iterator[tuple[int, bytes]]:
         """The content from the offset `start`, in blocks of about `size` bytes, each with its offset."""
@@ -102,6 +103,7 @@ class Text:
                     rest = rest[end:]
                 if len(rest) > LONGEST_LINE:
                     break
+        rest = rest.removesuffix(END_OF_FILE)
         end = 0 if len(rest) > LONGEST_LINE else _end_of_records(rest + b"\n", delimiter)
         if end < len(rest):
             raise UnendingRecordError(start + end, len(rest[end:].splitlines()[0]) > LONGEST_LINE)
