@@ -97,6 +97,7 @@ class Fills(Storable):
             low, high = extremes[:, fills.columns]
             customary = is_customary(fills.values)
             near = fills.clearances <= np.where(customary, CUSTOMARY_GAP, OTHER_GAP) * (high - low)
+            near |= fills.clearances == 1  # the next step of a scale, as where percentages run from 94 to 99
             ordinary = (near & ~((fills.values < 0) & (low >= 0))) | (~customary & (fills.rows < FEWEST_REPEATS))
             if not ordinary.any():
                 break

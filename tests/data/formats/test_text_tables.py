@@ -252,3 +252,9 @@ def test_zoned_midnights_keep_their_months(tmp_path, zone):
         model = sfa.PCA(1, climatology="month").fit(data)
         assert_allclose(np.abs(np.ravel(model.components_)), np.abs(expected), atol=1e-8)
         assert_allclose(np.asarray(model.transform(data)), of_frame.transform(frame), atol=1e-8)
+
+
+def test_trusted_header_rows_are_skipped_if_they_are_words(tmp_path):
+    (tmp_path / "x.csv").write_text("a,b\nm,kg\n1,2\n3,5\n2,2\n")
+    with dask.config.set({"scalable_fa.trust": ["header_rows"]}):
+        assert_array_equal(sfa.open_data(tmp_path / "x.csv"), [[1, 2], [3, 5], [2, 2]])

@@ -160,3 +160,10 @@ def test_monitor_is_shown_wild_values(wild):
     model = sfa.PPCA(2).fit(x)
     x[5:15, 3] = wild
     assert (model.monitor(x).p_value[5:15] < 1e-6).all()
+
+
+@pytest.mark.parametrize(("least", "most"), [(94, 99), (94, 100), (6, 9), (994, 999)])
+def test_a_short_scale_that_runs_into_the_nines_is_data(least, most):
+    values = np.random.default_rng(0).integers(least, most + 1, (300, 3)).astype(float)
+    assert sfa.inspect(values).doubts == []
+    assert np.isfinite(sfa.PCA(2).fit(values).transform(values)).all()

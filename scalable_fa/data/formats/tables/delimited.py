@@ -52,6 +52,7 @@ class CsvTable(StreamedTable):
         self._header = Header.of(lines, self._delimiter, reading, self.name)
         self._places = self._named(self._header.names)
         self._note_rows = 0
+        self._start = self._header.start
         self.zones: dict[str, str] = {}
         self.columns = list(self._places)
         self.own_labels = [name for name in self.columns if name == stored.ROW_NAME]
@@ -73,7 +74,8 @@ class CsvTable(StreamedTable):
         return {name: place for place, name in enumerate(names) if name}
 
     def check_first_rows(self, numbers: list[str]) -> None:
-        self._note_rows = self._header.note_rows([self._places[column] for column in numbers])
+        places = [self._places[column] for column in numbers]
+        self._note_rows = self._header.note_rows(places)
         if self._note_rows:
             first, data = self._header.rows[0], self._header.rows[self._note_rows]
             skipped = self._reading.skip_rows + data.line - self._header.first_line
@@ -83,6 +85,8 @@ class CsvTable(StreamedTable):
                 f"units, codes or questions, and the data to begin on line {data.line}. If so, give "
                 f"skip_rows={skipped} (--skip-rows {skipped}).",
             )
+            if self._header.has_mostly_words(first, places):  # and so the only way to go on is without them
+                self._start = data.start
 
     def other_content(self, column: str) -> str | None:
         example = self._header.text_in(self._places[column], self._note_rows)
@@ -133,7 +137,7 @@ class CsvTable(StreamedTable):
         running: deque[Future[Any]] = deque()
         with ThreadPoolExecutor(threads) as pool:
             try:
-                for start, block in self._text.blocks(self._header.start, size, self._delimiter):
+                for start, block in self._text.blocks(self._start, size, self._delimiter):
                     running.append(pool.submit(self._parsed, start, block))
                     if len(running) > threads:
                         yield running.popleft().result()

@@ -134,7 +134,7 @@ class Header:
     def note_rows(self, places: list[int]) -> int:
         """How many of the first rows seem to hold units, questions or codes for the columns at `places`."""
         count = 0
-        while count < min(NOTE_ROWS, len(self.rows) - 1) and self._has_mostly_words(self.rows[count], places):
+        while count < min(NOTE_ROWS, len(self.rows) - 1) and self.has_mostly_words(self.rows[count], places):
             count += 1
         if count:
             return 0 if all(self.text_in(place, count) for place in places) else count
@@ -145,7 +145,8 @@ class Header:
         fractional = [place for place in places if not all(map(_is_whole, self.values(place, count)))]
         return count if 2 * len(fractional) > len(places) else 0
 
-    def _has_mostly_words(self, row: Record, places: list[int]) -> bool:
+    def has_mostly_words(self, row: Record, places: list[int]) -> bool:
+        """Whether most of a row's values at `places` are no numbers."""
         values = [row.fields[place] for place in places if row.fields[place] not in self.gaps]
         return 2 * sum(not NUMBER.fullmatch(value) for value in values) > len(values)
 
