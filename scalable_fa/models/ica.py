@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -31,7 +30,7 @@ from scalable_fa.engine.budget.sizes import MOST_FITS
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.checks import POLICIES, check_choice, check_count
-from scalable_fa.models.core.fit import Fitted, Posed, Saving
+from scalable_fa.models.core.fit import Fitted, Outcome, Posed, Saving
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.components import Divisible
 from scalable_fa.models.results.quantities import rearranged
@@ -132,28 +131,31 @@ class ICA(Divisible):
 
     def _fit(self, posed: Posed, checkpoint: PathLike | None) -> Self:
         """Fit the complete rows. If `missing="auto"` finds too few of those, begin again with all rows."""
-        saving = partial(self._saving, posed, checkpoint)
+        saving = self._saving(posed, checkpoint)
         count = integer_or_none(self.n_components)
         # With as many sources as features, a row's observed entries do not determine them.
         if self.missing != "auto" or count is None or count >= posed.data.shape[1]:
-            return self._publish(self._solve(posed, saving()), stacklevel=4)
-        assert isinstance(posed.problem, ICAProblem)
-        outcome = None
-        with suppress(TooManyDroppedError, NoCompleteRowError, TooFewRowsError):
-            outcome = self._solve(replace(posed, problem=replace(posed.problem, most_dropped=MOST_DROPPED)), saving())
-        if outcome is None:
-            with_gaps = replace(posed, treatment=replace(posed.treatment, missing="marginalize"))
-            outcome = self._solve(with_gaps, saving("gaps"))
-            outcome = replace(outcome, passes=outcome.passes + 1)
+            return self._publish(self._solve(posed, saving), stacklevel=4)
+        # Both attempts share one open checkpoint, which can then tell the saved part of one's pass from the other's.
+        with saving or nullcontext() as progress:
+            outcome = self._solve_with_best_policy(posed, progress)
         return self._publish(outcome, stacklevel=4)
 
-    def _saving(self, posed: Posed, folder: PathLike | None, scope: str = "") -> Saving | None:
+    def _solve_with_best_policy(self, posed: Posed, progress: Checkpoint | None) -> Outcome:
+        assert isinstance(posed.problem, ICAProblem)
+        complete = replace(posed, problem=replace(posed.problem, most_dropped=MOST_DROPPED))
+        with suppress(TooManyDroppedError, NoCompleteRowError, TooFewRowsError):
+            return self._solve(complete, progress and nullcontext(progress))
+        with_gaps = replace(posed, treatment=replace(posed.treatment, missing="marginalize"))
+        outcome = self._solve(with_gaps, progress and nullcontext(progress.scoped("gaps")))
+        return replace(outcome, passes=outcome.passes + 1)
+
+    def _saving(self, posed: Posed, folder: PathLike | None) -> Saving | None:
         """The checkpoint, if any. "auto" begins as "drop_rows", once the default, so it goes on from such work."""
         if folder is None:
             return None
         model = copy.copy(self).set_params(missing=posed.treatment.missing)
-        saving = open_checkpoint(folder, model, posed.data.table, posed.treatment.weights, posed.treatment.design, [])
-        return _scoped(saving, scope) if scope else saving
+        return open_checkpoint(folder, model, posed.data.table, posed.treatment.weights, posed.treatment.design, [])
 
     def _attributes(self, solution: Solution[Unmixing]) -> tuple[Fitted, list[Note]]:
         white = solution.parameters.white
@@ -316,12 +318,6 @@ class ICA(Divisible):
         correlation = safe_divide(covariance, np.sqrt(moments.squares[:-1] * moments.squares[-1]))
         order = np.argsort(-np.abs(correlation), kind="stable")
         return (order, correlation[order]) if return_correlation else order
-
-
-@contextmanager
-def _scoped(saving: Saving, name: str) -> Iterator[Checkpoint]:
-    with saving as checkpoint:
-        yield checkpoint.scoped(name)
 
 
 def _beside(sources: RowFunction, signal: Array, panel: Panel) -> Moments:

@@ -80,6 +80,15 @@ def test_a_pass_is_saved_as_it_goes_without_any_clean_up(reads, monkeypatch):
     assert reads.count - total == total - 10
 
 
+@pytest.mark.parametrize("model", [sfa.ICA(3), sfa.MCA(3)])
+def test_a_fit_that_begins_again_with_gaps_takes_nothing_from_its_first_pass(model, reads, monkeypatch):
+    monkeypatch.setattr(checkpoint, "SAVE_EVERY", 0)
+    values = np.where(np.random.default_rng(1).random(ROWS.shape) < 0.02, np.nan, ROWS)
+    fields = [saved(values), ROWS[:, :5]] if isinstance(model, sfa.MCA) else [saved(values)]
+    for _ in range(2):
+        assert clone(model).fit(*fields, checkpoint="saved").n_samples_ == len(ROWS)
+
+
 def test_ica_resumes_within_its_descent(monkeypatch):
     monkeypatch.setattr("scalable_fa.solvers.ica.WARM_ROWS", 200)
     steps, step = [], Picard._step
