@@ -181,6 +181,13 @@ def test_rows_with_gaps_are_placed_by_their_entries(missing):
     assert_allclose(model.transform([two_entries])[0], shortest, rtol=1e-6)
 
 
+def test_auto_goes_on_to_tsqr_for_the_noise_beside_a_wild_row():
+    X = np.random.default_rng(0).normal(size=(500, 20))
+    X[3] *= 1e8
+    singular = np.linalg.svd(X - X.mean(axis=0), compute_uv=False)
+    assert sfa.PCA(1).fit(X).noise_variance_ == pytest.approx((singular[1:] ** 2).mean() / 500, rel=1e-4)
+
+
 @pytest.mark.parametrize("solver", ["gram", "tsqr", "krylov"])
 @pytest.mark.parametrize("size", [1e6, 1e10])
 def test_one_wild_float32_row_leaves_the_noise(solver, size):

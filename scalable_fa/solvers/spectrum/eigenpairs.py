@@ -65,7 +65,7 @@ def _by_decomposition(first: FirstPass, scaling: Scaling, wanted: Components) ->
     spectrum, accurate = decompose(first.covariance(scaling), min(asked or limit, limit), first.rounding(scaling))
     spectrum = spectrum.leading(limit)
     count = asked or count_from_spectrum(wanted, spectrum, first.variance(scaling), first)
-    needed = count + 1 if wanted is None else count  # to know the rank, the next one must be seen to vanish
+    needed = count + 1  # the next one tells the rank, and the noise
     kept, notes = cut_to_rank(count, len(spectrum.values), first)
     if isinstance(wanted, str):
         notes = (*notes, *dependence_notes(spectrum, kept, scaling, first))
