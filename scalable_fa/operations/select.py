@@ -21,7 +21,7 @@ from scalable_fa.algebra.moments.features import is_thin
 from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.rows.panel import Panel
-from scalable_fa.algebra.statistics.dimension import Likelihood, rows_for_size
+from scalable_fa.algebra.statistics.dimension import Likelihood
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.summary import Summary
@@ -281,12 +281,11 @@ class _Splits:
         if self.worth is None:
             self.memory = candidate._memory()
             counted = candidate.n_effective_ * self.memory.inflation()
-            width = int(candidate.modelled_features().sum())
-            self.worth = rows_for_size(counted, width, self.memory) / candidate.n_samples_
+            self.worth = candidate._row_worth() * counted / candidate.n_samples_
         held_out = [_held_out(trainee.fit(train[0], sample_weight=train[1]), *test) for train, test in self.folds]
         known = isinstance(candidate, Generative)
         found = candidate._training_likelihood() if known else candidate.likelihood(*self.whole)
-        counts = replace(found, total=found.total * self.worth, n_samples=found.n_samples * self.worth)
+        counts = replace(found, worth=self.worth)
         row = {"log_likelihood": found.mean, "n_parameters": found.n_parameters, "aic": counts.aic, "bic": counts.bic}
         return row | _cross_validated([fold for fold in held_out if fold]) | {"converged": candidate.converged_}
 

@@ -144,3 +144,14 @@ def test_a_fold_within_an_outage_is_passed_over():
 def test_folds_that_cannot_be_made_are_refused(folds, message):
     with pytest.raises(ValueError, match=message):
         held_out(red(60, 5), folds)
+
+
+def test_a_models_own_criteria_are_those_of_select():
+    X = red(400, 12) + 3 * red(400, 1, seed=1)
+    table = sfa.select(sfa.PPCA(), X, n_components=[1, 6]).table
+    models = [sfa.PPCA(count).fit(X) for count in (1, 6)]
+    np.testing.assert_allclose([model.bic(X) for model in models], table["bic"])
+    np.testing.assert_allclose([model.aic(X) for model in models], table["aic"])
+    found = models[0].likelihood(X)
+    assert found.worth < 0.5
+    assert found.total == pytest.approx(models[0].score_samples(X).sum())

@@ -35,11 +35,14 @@ class Likelihood:
         The number of rows, or the sum of their weights.
     n_parameters : int
         The model's free parameters.
+    worth : float
+        The independent rows that one row counts as in `aic` and `bic`. It is below 1 where rows have memory.
     """
 
     total: float
     n_samples: float
     n_parameters: int
+    worth: float = 1.0
 
     @property
     def mean(self) -> float:
@@ -49,12 +52,12 @@ class Likelihood:
     @property
     def aic(self) -> float:
         """The criterion of Akaike (1974), A new look at the statistical model identification. Lower is better."""
-        return 2 * self.n_parameters - 2 * self.total
+        return 2 * self.n_parameters - 2 * self.worth * self.total
 
     @property
     def bic(self) -> float:
         """The criterion of Schwarz (1978), Estimating the dimension of a model. Lower is better."""
-        return self.n_parameters * float(np.log(self.n_samples)) - 2 * self.total
+        return self.n_parameters * float(np.log(self.worth * self.n_samples)) - 2 * self.worth * self.total
 
 
 def loading_parameters(n_features: int, n_components: int) -> int:

@@ -20,7 +20,7 @@ from scalable_fa.algebra.latent.weightless import Weightless, regress_weightless
 from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Panel
-from scalable_fa.algebra.statistics.dimension import Likelihood
+from scalable_fa.algebra.statistics.dimension import Likelihood, rows_for_size
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.match import match
 from scalable_fa.data.layout import Layout
@@ -130,14 +130,21 @@ class Density(Calibrated):
         Returns
         -------
         Likelihood
-            With `total`, `mean`, `n_samples`, `n_parameters`, `aic` and `bic`.
+            With `total`, `mean`, `n_samples`, `n_parameters`, `aic` and `bic`. If the training rows had memory, both
+            criteria count each row as `worth` independent ones, as `select` does.
         """
         if isinstance(X, Summary):
             total, count = self._summary_total(X, sample_weight)
         else:
             table, weights = self._match_weighted(X, sample_weight)
             total, count = self._total(table, self._inference().log_likelihood, weights)
-        return Likelihood(total, count, self.n_parameters_)
+        return Likelihood(total, count, self.n_parameters_, self._row_worth())
+
+    def _row_worth(self) -> float:
+        """The independent rows that one row is worth to a choice of size, given the training rows' memory."""
+        memory = self._memory()
+        counted = self.n_effective_ * memory.inflation()
+        return rows_for_size(counted, int(self.modelled_features().sum()), memory) / counted
 
     def _summary_total(self, summary: Summary, sample_weight: Any) -> tuple[float, float]:
         self._require_fit()
@@ -279,7 +286,9 @@ class Generative(Density):
     def _training_likelihood(self) -> Likelihood:
         """The log-likelihood and information criteria of the training data, with no pass."""
         self._require_fit()
-        return Likelihood(self.log_likelihood_ * self.n_samples_, self.n_samples_, self.n_parameters_)
+        return Likelihood(
+            self.log_likelihood_ * self.n_samples_, self.n_samples_, self.n_parameters_, self._row_worth()
+        )
 
     def _unit_powers(self) -> dict[str, int]:
         """Factor scores have no unit, and loadings have that of the scaled features."""
