@@ -17,6 +17,7 @@ from sklearn.base import clone
 
 import scalable_fa as sfa
 from tests.fixtures.unattended import make_0_2_0 as release
+from tests.fixtures.unattended import make_0_3_0
 from tests.fixtures.unattended.make import ARCHIVE, CHUNKS, INTERRUPTIONS, chunked
 from tests.unattended.helpers import assert_same_fit, update
 
@@ -274,6 +275,22 @@ def test_every_stored_class_can_be_built_from_its_stored_fields(stored_classes, 
         inspect.signature(registry[name]).bind(**dict.fromkeys(fields))
 
 
+@pytest.fixture(scope="module")
+def second_attempts(tmp_path_factory):
+    return unpack(make_0_3_0.CHECKPOINTS, tmp_path_factory)
+
+
+@pytest.mark.parametrize("scope", make_0_3_0.FITS)
+def test_a_second_attempt_of_0_3_0_resumes_to_the_calm_answer(scope, second_attempts):
+    copy_here(second_attempts / scope, None)
+    begun = saved_stages("checkpoint")
+    resumed, calm = (make_0_3_0.FITS[scope](np.load("values.npy"), folder) for folder in ("checkpoint", "calm"))
+    assert any(stage.startswith(scope) for stage in begun)
+    assert begun - {"pass"} <= saved_stages("calm")
+    assert resumed.n_passes_ < calm.n_passes_
+    assert_same_model(resumed, calm)
+
+
 def spelt_out(node):
     """The strings that an argument can be, as far as they are written in the call."""
     if isinstance(node, ast.IfExp):
@@ -283,14 +300,14 @@ def spelt_out(node):
     return {node.value} if isinstance(node, ast.Constant) and isinstance(node.value, str) else set()
 
 
-def test_every_stage_and_scope_that_the_source_names_has_a_fixture(unpacked, checkpoints):
+def test_every_stage_and_scope_that_the_source_names_has_a_fixture(unpacked, checkpoints, second_attempts):
     """That stored stages keep their names is checked as each fixture resumes."""
     named = set()
     for module in release.modules():
         for node in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("once", "iterate", "scoped"):
                 named |= spelt_out(node.args[0])
-    stored = saved_stages(unpacked) | saved_stages(checkpoints)
+    stored = saved_stages(unpacked) | saved_stages(checkpoints) | saved_stages(second_attempts)
     absent = {name for name in named if not any(f"-{name}-" in f"-{stage}-" for stage in stored)}
     never_saved = {"pairs", "saturated"}  # no caller of the saturated model takes a checkpoint
     assert "em" in named
