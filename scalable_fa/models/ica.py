@@ -145,9 +145,9 @@ class ICA(Divisible):
         assert isinstance(posed.problem, ICAProblem)
         complete = replace(posed, problem=replace(posed.problem, most_dropped=MOST_DROPPED))
         with suppress(TooManyDroppedError, NoCompleteRowError, TooFewRowsError):
-            return self._solve(complete, progress and nullcontext(progress))
+            return self._solve(complete, None if progress is None else nullcontext(progress))
         with_gaps = replace(posed, treatment=replace(posed.treatment, missing="marginalize"))
-        outcome = self._solve(with_gaps, progress and nullcontext(progress.scoped("gaps")))
+        outcome = self._solve(with_gaps, None if progress is None else nullcontext(progress.scoped("gaps")))
         return replace(outcome, passes=outcome.passes + 1)
 
     def _saving(self, posed: Posed, folder: PathLike | None) -> Saving | None:
