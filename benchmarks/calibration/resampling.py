@@ -88,5 +88,5 @@ RATES = [
     Rate(TRUE_SLOPE, "MCA's own field", partial(_own_map_rejected, 0.5, slice(10)), 0.9, 1, 10, 2),
     Rate(COMPONENT, "lag-1 0.8", partial(_covered, "components", 480, 10), 0.9, 0.98, 40, 6),
     Rate(COMPONENT, "wide, lag-1 0.8", partial(_covered, "components", 200, 240), 0.9, 0.98, 15, 2),
-    Rate(SHARE, "lag-1 0.8", partial(_covered, "explained_variance_ratio", 480, 10), 0.9, 0.98, 60, 6),
+    Rate(SHARE, "lag-1 0.8", partial(_covered, "explained_variance_ratio", 480, 10), 0.9, 0.98, 300, 6),
 ]
