@@ -206,7 +206,8 @@ def as_kind(texts: Any, kind: Any) -> Any:
     compute = arrow("compute")
     trimmed = compute.ascii_trim_whitespace(texts)
     values = trimmed if pa.types.is_timestamp(kind) else texts
-    return compute.if_else(compute.is_in(trimmed, pa.array(GAPS)), None, values).cast(kind)
+    nulls = pa.nulls(len(values), values.type)  # with a scalar, older versions of Arrow garble a slice of text
+    return compute.if_else(compute.is_in(trimmed, pa.array(GAPS)), nulls, values).cast(kind)
 
 
 def _holds(kind: Any, texts: Any) -> bool:

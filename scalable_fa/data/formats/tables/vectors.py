@@ -18,7 +18,7 @@ def is_vector(kind: Any) -> bool:
     types = stored.arrow().types
     kind = getattr(kind, "storage_type", kind)
     if types.is_struct(kind):
-        return [field.name for field in kind] == SPARK_FIELDS
+        return sorted(field.name for field in kind) == sorted(SPARK_FIELDS)
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     return is_list and stored.other_content(kind.value_type) is None
 
@@ -29,7 +29,7 @@ def lengths(column: Any) -> Array:
     compute = stored.arrow("compute")
     if not stored.arrow().types.is_struct(column.type):
         return compute.list_value_length(column).fill_null(-1).to_numpy()
-    _, size, _, values = column.flatten()
+    _, size, _, values = _spark_fields(column)
     return np.where(_is_sparse(column), size.fill_null(-1).to_numpy(), lengths(values))
 
 
@@ -46,7 +46,7 @@ def as_matrix(column: Any, width: int, dtype: np.dtype, what: str) -> Array:
     dense = sizes > 0
     if stored.arrow().types.is_struct(column.type):
         sparse = _is_sparse(column)
-        _, _, indices, values = column.filter(sparse).flatten()
+        _, _, indices, values = _spark_fields(column.filter(sparse))
         rows = np.flatnonzero(sparse).repeat(np.maximum(lengths(indices), 0))
         places = indices.flatten().to_numpy()
         if not np.array_equal(lengths(indices), lengths(values)) or ((places < 0) | (places >= width)).any():
@@ -54,10 +54,15 @@ def as_matrix(column: Any, width: int, dtype: np.dtype, what: str) -> Array:
         matrix[sparse] = 0
         matrix[rows, places] = stored.as_numbers(values.flatten())
         dense &= ~sparse
-        column = column.flatten()[-1]
+        column = _spark_fields(column)[-1]
     matrix[dense] = stored.as_numbers((column if dense.all() else column.filter(dense)).flatten()).reshape(-1, width)
     return matrix
 
 
 def _is_sparse(column: Any) -> Array:
-    return column.flatten()[0].fill_null(-1).to_numpy() == SPARK_SPARSE
+    return _spark_fields(column)[0].fill_null(-1).to_numpy() == SPARK_SPARSE
+
+
+def _spark_fields(column: Any) -> list[Any]:
+    """The fields of Spark's vectors in the order of `SPARK_FIELDS`, however they are stored."""
+    return [stored.arrow("compute").struct_field(column, name) for name in SPARK_FIELDS]
