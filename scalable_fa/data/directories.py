@@ -7,11 +7,13 @@ pattern asks for them. A folder that cannot be read is an error, since its rows 
 from __future__ import annotations
 
 import glob
+import operator
 import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -148,7 +150,10 @@ def _distinct(paths: list[str]) -> list[str]:
     by_target: dict[str, list[str]] = {}
     for path in sorted(paths):
         by_target.setdefault(os.path.realpath(path), []).append(path)
-    return [
-        max(names, key=lambda name: len(os.path.commonprefix([name[::-1], target[::-1]])))  # noqa: RUF071
-        for target, names in by_target.items()
-    ]
+    return [max(names, key=partial(_shared_ending, target)) for target, names in by_target.items()]
+
+
+def _shared_ending(first: str, second: str) -> int:
+    """How many characters two paths have in common at their ends."""
+    same = map(operator.eq, reversed(first), reversed(second))
+    return sum(takewhile(bool, same))

@@ -24,7 +24,7 @@ from scalable_fa.data.formats.npy import MappedFile, RemoteFile, Stacked
 from scalable_fa.data.formats.source import Source
 from scalable_fa.data.formats.tables.sources import ColumnSource, TableSource
 from scalable_fa.data.formats.windows import Window
-from scalable_fa.data.formats.zarr_arrays import ZarrSource
+from scalable_fa.data.formats.zarr.arrays import ZarrSource
 from scalable_fa.data.versions import checksum, local
 from scalable_fa.engine.matrix import Matrix
 

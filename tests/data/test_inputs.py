@@ -9,7 +9,7 @@ import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import scalable_fa as sfa
-from scalable_fa.data.formats.zarr_arrays import ZarrSource
+from scalable_fa.data.formats.zarr.arrays import ZarrSource
 from tests.planted import CountingStore, dense_pca, linear, stored
 
 X = linear(400, 12)

@@ -310,6 +310,7 @@ def test_weights_of_two_fields_may_be_a_column(stored, tmp_path):
     expected = sfa.MCA(2).fit(first, second, weights)
     table = first.assign(weight=weights)
     if stored:
+        pytest.importorskip("pyarrow")
         table.to_csv(tmp_path / "first.csv", index=False)
         table = tmp_path / "first.csv"
     model = sfa.MCA(2)

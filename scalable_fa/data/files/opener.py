@@ -32,7 +32,7 @@ from scalable_fa.data.formats.source import Source, check_regular, lazily, neste
 from scalable_fa.data.formats.tables.folders import table_files
 from scalable_fa.data.formats.tables.sources import as_array, open_tables
 from scalable_fa.data.formats.tables.streams import LazyTable
-from scalable_fa.data.formats.zarr_groups import open_zarr, open_zipped
+from scalable_fa.data.formats.zarr.groups import open_zarr, open_zipped
 from scalable_fa.data.locations import Place, can_list, find, is_path, is_zarr
 from scalable_fa.data.reading import OPTIONS, TEXT_OPTIONS, KeptReading, Reading, flag_of, with_reading_options
 

@@ -15,7 +15,7 @@ from scalable_fa.data.formats import internals
 from scalable_fa.data.formats.decoding import Decoded
 from scalable_fa.data.formats.sliced import VariableSource
 from scalable_fa.data.formats.source import Source, nested, source_of
-from scalable_fa.data.formats.zarr_arrays import ZarrSource
+from scalable_fa.data.formats.zarr.arrays import ZarrSource
 from scalable_fa.data.locations import Place
 from scalable_fa.data.versions import Version, local
 from scalable_fa.engine.graphs import sources_mapped

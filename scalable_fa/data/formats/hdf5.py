@@ -22,7 +22,7 @@ from scalable_fa.data.formats.hdf5_storage import check_sources, describe_unwrit
 from scalable_fa.data.formats.nwb import in_stated_unit
 from scalable_fa.data.formats.sliced import corrupt
 from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes, require
-from scalable_fa.data.formats.zarr_arrays import ZarrSource
+from scalable_fa.data.formats.zarr.arrays import ZarrSource
 from scalable_fa.data.locations import Place, filesystem
 from scalable_fa.data.network import is_local
 from scalable_fa.data.reading import Reading

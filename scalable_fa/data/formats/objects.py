@@ -23,7 +23,7 @@ from scalable_fa.data.formats.netcdf import netcdf_source
 from scalable_fa.data.formats.npy import MappedFile, covers_a_file
 from scalable_fa.data.formats.sliced import SlicedSource, VariableSource, can_be_sliced
 from scalable_fa.data.formats.source import Source, check_real, from_objects, fused_chunks
-from scalable_fa.data.formats.zarr_arrays import zarr_source
+from scalable_fa.data.formats.zarr.arrays import zarr_source
 from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget.sizes import bounded, check_fits
 from scalable_fa.engine.chunks import as_csr, check_structure, checked, is_sparse

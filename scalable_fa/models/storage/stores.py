@@ -18,7 +18,7 @@ from zarr.storage import StorePath
 
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.internals import wait_for
-from scalable_fa.data.formats.zarr_groups import check_all_loadable
+from scalable_fa.data.formats.zarr.groups import check_all_loadable
 from scalable_fa.data.layout import Field, Layout, renamed
 from scalable_fa.data.locations import is_zarr
 from scalable_fa.data.network import each, fetch, is_local

@@ -11,7 +11,7 @@ import numpy as np
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.columns import is_table_array
 from scalable_fa.data.formats.windows import whole_of
-from scalable_fa.data.formats.zarr_arrays import zarr_of
+from scalable_fa.data.formats.zarr.arrays import zarr_of
 from scalable_fa.engine.system.files import TryLaterError
 from scalable_fa.engine.system.settings import setting
 from scalable_fa.operations.update.checksums import Seal

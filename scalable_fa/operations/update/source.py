@@ -28,7 +28,7 @@ from scalable_fa.data.formats.tables.delimited import PLAIN_TEXT
 from scalable_fa.data.formats.tables.folders import table_files
 from scalable_fa.data.formats.tables.parquet import UnfinishedFileError
 from scalable_fa.data.formats.tables.sources import TableSource
-from scalable_fa.data.formats.zarr_arrays import zarr_of
+from scalable_fa.data.formats.zarr.arrays import zarr_of
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.locations import Place, filesystem, find, is_zarr
 from scalable_fa.data.network import is_local

@@ -53,6 +53,7 @@ def test_ids_and_dates_are_known_by_their_values(kind, model):
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_ids_and_dates_are_known_by_their_names(name, tmp_path):
+    pytest.importorskip("pyarrow")
     items().assign(**{name: BY_NAME[name]}).to_csv(tmp_path / "a.csv", index=False)
     assert f"index=['{name}']" in stop("id_columns", sfa.PCA(1).fit, tmp_path / "a.csv")
     assert sfa.PCA(1).fit(sfa.open_data(tmp_path / "a.csv", index=[name])).n_features_in_ == 6
@@ -66,6 +67,7 @@ def test_a_published_matrix_is_not_taken_for_rows(way):
 
 
 def test_the_command_fits_a_published_matrix(tmp_path):
+    pytest.importorskip("pyarrow")
     items().corr().to_csv(tmp_path / "r.csv")
     command = ["fit", str(tmp_path / "r.csv"), "--model", "fa", "-k", "1", "-o", str(tmp_path / "m.zarr")]
     assert CliRunner().invoke(app, [*command, "--n-samples", str(ROWS)]).exit_code == 0

@@ -16,7 +16,7 @@ from scalable_fa.data.formats.datasets import decode_dataset, is_label, numbered
 from scalable_fa.data.formats.decoding import PACKING
 from scalable_fa.data.formats.internals import has_dimension_names, named_arrays_only, wait_for
 from scalable_fa.data.formats.source import Source, check_loadable
-from scalable_fa.data.formats.zarr_arrays import ZarrSource, fills_with_zero, zarr_source
+from scalable_fa.data.formats.zarr.arrays import ZarrSource, fills_with_zero, zarr_source
 from scalable_fa.data.locations import ZARR_ROOTS, Place, is_zarr, zarr_store
 from scalable_fa.data.network import is_local
 from scalable_fa.data.reading import Reading

@@ -22,7 +22,7 @@ from scalable_fa.data.formats.absence import SPARSE_ON_PURPOSE, comes_down_to_ze
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded, undecoded
 from scalable_fa.data.formats.internals import has_dimension_names, wait_for
 from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes
-from scalable_fa.data.formats.zarr_chunks import (
+from scalable_fa.data.formats.zarr.chunks import (
     NO_CHUNK,
     SHARD_INDEX_BYTES,
     CheckedStore,

@@ -1,0 +1,1 @@
+"""Zarr stores: their arrays, the stored chunks of those, and groups as datasets."""
