@@ -9,8 +9,8 @@ Reference = dict[str, np.ndarray]
 _SLAB = 8192
 
 
-def linear(shape: tuple[int, int], n_components: int) -> tuple[np.ndarray, Reference]:
-    """Draw x = Wz + mu + noise, with unit-variance Laplace sources."""
+def linear(shape: tuple[int, int], n_components: int, decimals: int | None = None) -> tuple[np.ndarray, Reference]:
+    """Draw x = Wz + mu + noise, with unit-variance Laplace sources, and round it to any `decimals`."""
     rng = np.random.default_rng(0)
     n_samples, n_features = shape
     mixing = rng.normal(size=(n_features, n_components)) * 0.85 ** np.arange(n_components)
@@ -21,6 +21,8 @@ def linear(shape: tuple[int, int], n_components: int) -> tuple[np.ndarray, Refer
     data *= np.sqrt(noise).astype(np.float32)
     data += sources.astype(np.float32) @ mixing.T.astype(np.float32)
     data += rng.uniform(-5, 5, n_features).astype(np.float32)
+    if decimals is not None:
+        data = data.round(decimals)
 
     solve = _tall_answers if n_samples > n_features else _wide_answers
     return data, {"mixing": mixing, "planted_noise": noise, **solve(data, n_components)}

@@ -118,7 +118,7 @@ class Tabular:
 
         from benchmarks import planted
 
-        data, reference = planted.linear(self.shape, self.n_components)
+        data, reference = planted.linear(self.shape, self.n_components, decimals=3)
         table = pa.table({f"item{number}": column.astype(float).round(3) for number, column in enumerate(data.T)})
         path.mkdir()
         write = pyarrow.csv.write_csv if self.suffix == ".csv" else pyarrow.parquet.write_table
