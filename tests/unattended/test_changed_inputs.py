@@ -43,9 +43,11 @@ def zarr_group(values):
 
 
 def zipped(values):
+    """The members have one fixed date, so that the same values give a copy of the archive at any time."""
     folder = Path(zarr_group(values))
     with zipfile.ZipFile("data/x.zip", "w") as archive:
         for path in sorted(folder.rglob("*")):
+            os.utime(path, (10**9, 10**9))
             archive.write(path, path.relative_to(folder))
     return "data/x.zip"
 
