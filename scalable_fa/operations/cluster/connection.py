@@ -22,6 +22,7 @@ from scalable_fa.engine.workers import gather
 from scalable_fa.operations.cluster.jobs import job_cluster
 from scalable_fa.operations.cluster.security import check_certificate, cluster_security, protocol
 from scalable_fa.operations.cluster.settings import batch_system, read_cluster_file
+from scalable_fa.operations.cluster.tls_errors import isolate_failures
 
 ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d+/?")
 LEAST_WORKER_MEMORY = 2**30
@@ -57,6 +58,8 @@ def connect(spec: str) -> Iterator[Client]:
             cluster = stack.enter_context(job_cluster(system) if system else _local_cluster())
             client = stack.enter_context(Client(cluster))
             expected = len(cluster.plan)
+        if client.scheduler.address.startswith("tls://"):
+            isolate_failures(client)
         _await_workers(client, expected)
         yield client
 

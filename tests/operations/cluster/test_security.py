@@ -2,8 +2,12 @@
 
 import os
 import re
+import socket
+import ssl
+import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,6 +15,7 @@ import dask
 import pytest
 import yaml
 from distributed import Security
+from tornado.iostream import SSLIOStream
 
 from scalable_fa.operations.cluster import connect
 from scalable_fa.operations.cluster.security import PEM_SETTINGS, cluster_security, settings_with_files
@@ -94,3 +99,40 @@ def test_the_kubernetes_commands_make_a_closed_cluster(tmp_path):
         ):
             assert_closed(client)
             assert listening_hosts(client, client.run_on_scheduler(os.getpid)) == {"127.0.0.1"}
+
+
+def tls_connection():
+    """Both ends of a TLS connection on loopback. The first does not block."""
+    security = Security.temporary()
+    serving = security.get_listen_args("scheduler")["ssl_context"]
+    calling = security.get_connection_args("client")["ssl_context"]
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor(1) as pool:
+        far = pool.submit(calling.wrap_socket, socket.create_connection(server.getsockname()))
+        near = serving.wrap_socket(server.accept()[0], server_side=True)
+        near.setblocking(False)
+        return near, far.result()
+
+
+def error_of_an_idle_connection_after_another_is_reset():
+    idle, idle_peer = tls_connection()
+    lost, lost_peer = tls_connection()
+    lost_peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # closing resets it
+    lost_peer.close()
+    stream = SSLIOStream(lost)
+    stream._ssl_accepting = False  # the handshake is over
+    while not stream.closed():
+        written = stream.write(b"more")
+    assert written.exception()
+    with idle, idle_peer, pytest.raises(OSError) as caught:
+        idle.recv(1)
+    return caught.type
+
+
+@pytest.mark.slow
+def test_a_reset_connection_leaves_the_others_open():
+    with dask.config.set(ONE_WORKER), connect("local") as client:
+        on_scheduler = client.run_on_scheduler(error_of_an_idle_connection_after_another_is_reset)
+        [on_worker] = client.run(error_of_an_idle_connection_after_another_is_reset).values()
+        client.restart()
+        [on_later_worker] = client.run(error_of_an_idle_connection_after_another_is_reset).values()
+    assert on_scheduler is on_worker is on_later_worker is ssl.SSLWantReadError
