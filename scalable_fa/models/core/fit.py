@@ -27,7 +27,7 @@ from scalable_fa.data.time.seasons import period_of
 from scalable_fa.data.time.times import Labels, Period, find_times, row_order
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.blocks import Tally
-from scalable_fa.engine.budget.resources import Resources, running_worker
+from scalable_fa.engine.budget.resources import Resources, give_back_memory, running_worker
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.models.core import anomalies
@@ -115,6 +115,8 @@ class Input:
                 yield passes
             finally:
                 passes.let_go()
+                if not matrix.in_memory:  # what follows, such as writing scores, counts on the whole budget
+                    give_back_memory()
 
 
 @dataclass(frozen=True)
