@@ -25,7 +25,7 @@ from scalable_fa.solvers.plan.route import Form, Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import em_route, for_anomalies, power_route, spectral_forms, spectral_route
 from scalable_fa.solvers.size_rules import SizedProblem
-from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum
+from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum, search_spectrum
 
 FORMS: dict[str, type[Form]] = {form.solver: form for form in (Covariance, TSQR, SnapshotMethod, RandomSketch)}
 FORMS["em"] = RandomSketch
@@ -68,14 +68,15 @@ class PCAProblem(SizedProblem):
         unit = (first.features.gain[scaling.columns[0]] / scaling.gain[0]) ** 2
         if first.features.gaps:
             return self._through_ppca(first, passes, scaling, unit)
-        found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
+        found = search_spectrum(first, passes, scaling, self.n_components, self.stopping)
         if found.blurred and self.solver == "auto" and passes is not None:
             tsqr = spectral_route(TSQR, (first.moments.size, passes.shape[1]), None)
             tsqr = for_anomalies(tsqr, passes.shape, first.treatment.design)
             if passes.fits(tsqr):
                 passes.reroute(tsqr)
                 first = replace(FirstPass.of_rows(passes, first.treatment), extras=first.extras)
-                found = leading_spectrum(first, passes, scaling, self.n_components, self.stopping)
+                found = search_spectrum(first, passes, scaling, self.n_components, self.stopping)
+        found.check()
         of_summary = Covariance if isinstance(first.moments.scatter, Gram) else TSQR
         solver = of_summary.solver if passes is None else passes.route.solver
         axes = Axes(found.spectrum, unit, np.zeros(len(scaling.columns)))

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from sklearn.base import clone
 
 import scalable_fa as sfa
 from tests.planted import counted, dense_pca, linear
@@ -159,11 +160,33 @@ def test_reconstruction_error_is_the_mean_squared_difference():
     assert_allclose(pca.reconstruction_error(X, per_row=True), ((X - pca.reconstruct(X)) ** 2).mean(1))
 
 
-@pytest.mark.parametrize("factor", [1e6, 1e8])
-def test_krylov_says_when_it_cannot_keep_six_digits(factor):
+def test_krylov_says_when_it_cannot_keep_six_digits():
     with pytest.warns(UserWarning) as caught:
-        sfa.PCA(3, solver="krylov").fit(linear(300, 40) * np.r_[factor, np.ones(39)])
+        sfa.PCA(3, solver="krylov").fit(linear(300, 40) * np.r_[1e6, np.ones(39)])
     assert "too many decades" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("factor", [1e8, 1e10])
+def test_krylov_stops_when_a_huge_feature_hides_components(factor):
+    with pytest.raises(ValueError, match="too many decades"):
+        sfa.PCA(3, solver="krylov").fit(linear(300, 40) * np.r_[factor, np.ones(39)])
+
+
+@pytest.mark.parametrize("model", [sfa.PCA(3, solver="gram"), sfa.PPCA(3), sfa.PPCA(3, solver="em")], ids=str)
+def test_components_that_a_huge_feature_hides_are_not_taken_for_a_low_rank(model):
+    X = linear(60, 3000) * np.r_[1e10, np.ones(2999)]
+    with pytest.raises(ValueError, match="resolves only 1 component"):
+        clone(model).fit(X)
+    assert clone(model).set_params(standardize=True).fit(X).n_components_ == 3
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("solver", ["gram", "krylov"])
+def test_tiny_features_of_a_low_rank_field_are_no_cause_to_stop(solver, dtype):
+    x = np.linspace(-12, 12, 600)
+    X = np.random.default_rng(0).normal(size=(100, 2)) @ (np.exp(-(x**2)) * np.stack([np.ones(600), x]))
+    with pytest.warns(UserWarning, match="only 2 are kept|too many decades"):
+        assert sfa.PCA(4, solver=solver).fit(X.astype(dtype)).n_components_ == 2
 
 
 @pytest.mark.parametrize("missing", ["mean", "marginalize"])

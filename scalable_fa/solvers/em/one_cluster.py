@@ -76,6 +76,7 @@ class GaussianEM(EMFit):
             found = by_krylov(first, self.passes, self.scaling, count, rough)
         else:
             found = by_inner_products(first, self.passes, self.scaling, count)
+        found.check()
         return self.solve_from(found.spectrum, (*notes, *found.notes))
 
     def solve_from(self, spectrum: Spectrum, notes: tuple[Note, ...]) -> Solution[Factors]:

@@ -37,19 +37,41 @@ TOO_MANY_DECADES = Note(
 
 @dataclass(frozen=True)
 class Leading:
-    """Eigenpairs and how the search for them went. They are `blurred` if a pass of TSQR would resolve more."""
+    """Eigenpairs and how the search for them went. They are `blurred` if a pass of TSQR would resolve more.
+
+    They are `cut_short` if wanted components that the data does have were lost beside a few huge features.
+    """
 
     spectrum: Spectrum
     iterations: int = 1
     converged: bool = True
     notes: tuple[Note, ...] = ()
     blurred: bool = False
+    cut_short: bool = False
+
+    def check(self) -> None:
+        """Stop, rather than pass the solver's limit off as the data's rank."""
+        if self.cut_short:
+            raise ValueError(
+                f"A few features dwarf the rest by too many decades for this solver, which resolves only "
+                f"{len(self.spectrum.values)} component(s) beside them. Pass standardize=True (--standardize), or "
+                "rescale those features."
+            )
 
 
 def leading_spectrum(
     first: FirstPass, passes: Passes | None, scaling: Scaling, wanted: Components, stopping: Stopping
 ) -> Leading:
     """The wanted eigenpairs of the scaled rows' covariance. Only a first pass that made a sketch needs `passes`."""
+    found = search_spectrum(first, passes, scaling, wanted, stopping)
+    found.check()
+    return found
+
+
+def search_spectrum(
+    first: FirstPass, passes: Passes | None, scaling: Scaling, wanted: Components, stopping: Stopping
+) -> Leading:
+    """`leading_spectrum` without its check, for a caller that may go on to a more exact solver."""
     if first.moments.is_exact:
         return _by_decomposition(first, scaling, wanted)
     passes = require_passes(passes)
@@ -115,7 +137,9 @@ def by_inner_products(first: FirstPass, passes: Passes, scaling: Scaling, wanted
         rest = rest if asked or rest > rounding.sum() else 0.0
     hidden = rest > rounding.sum() and rank < (limit if wanted is None else count)
     blur = (TOO_MANY_DECADES,) if hidden or values[kept - 1] < GRAM_RESOLUTION * values[0] else ()
-    return Leading(Spectrum(singular**2 / weight, vectors, rest), notes=(*blur, *notes), blurred=bool(blur))
+    spectrum = Spectrum(singular**2 / weight, vectors, rest)
+    cut_short = hidden and _misses_dwarfed_features(spectrum, variance)
+    return Leading(spectrum, notes=(*blur, *notes), blurred=bool(blur), cut_short=cut_short)
 
 
 def by_krylov(
@@ -142,7 +166,18 @@ def by_krylov(
     if rest < least * variance.sum() and kept < min(len(variance), first.free_rows):
         measure = partial(variance_outside, first, passes.blocks, scaling, vectors[:kept])
         rest = passes.checkpoint.once("residual", measure)
-    return Leading(Spectrum(values[:kept], vectors[:kept], rest), search.iterations, search.converged, notes)
+    spectrum = Spectrum(values[:kept], vectors[:kept], rest)
+    cut_short = rank < count and rest > rounding.sum() and _misses_dwarfed_features(spectrum, variance)
+    return Leading(spectrum, search.iterations, search.converged, notes, cut_short=cut_short)
+
+
+def _misses_dwarfed_features(spectrum: Spectrum, variance: Array) -> bool:
+    """Whether the components leave unexplained over 1% of the variance of the features that the first one dwarfs.
+
+    Data of low rank may have tiny features too, as in the tails of a peak, but its components explain them.
+    """
+    dwarfed = variance[variance < GRAM_RESOLUTION * spectrum.values[0]].sum()
+    return bool(spectrum.rest > 0.01 * dwarfed > 0)
 
 
 def _start(first: FirstPass, passes: Passes, scaling: Scaling) -> Array:
