@@ -53,8 +53,11 @@ def test_weights_that_sum_to_about_one(model, total):
 
 
 def test_weights_that_sum_to_under_two():
-    with pytest.warns(UserWarning, match="3 times"):
-        sfa.PCA(2).fit(planted(300), sample_weight=np.full(300, 1.5 / 300))
+    weights = np.full(300, 1.5 / 300)
+    with pytest.raises(ValueError, match=r"sum to 1\.5, and weights are frequencies"):
+        sfa.PCA(2).fit(planted(300), sample_weight=weights)
+    model = sfa.PCA(2, weighting="sampling").fit(planted(300), sample_weight=weights)
+    assert_allclose(model.explained_variance_, sfa.PCA(2).fit(planted(300)).explained_variance_)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,7 @@ from scalable_fa.solvers.first_pass.by_rows import (
 from scalable_fa.solvers.first_pass.forms import SnapshotMethod
 from scalable_fa.solvers.passes import Passes
 
+UNDER_TWO_ROWS = 2 - 1e-6  # weights that were scaled to sum to 2 may fall short by rounding
 WEIGHTS_REMEDY = 'Scale them to sum to the number of samples, or pass weighting="sampling".'
 
 
@@ -120,7 +121,8 @@ class FirstPass:
         moments = moments.reweighted(scale)
         if moments.size < 2:
             raise TooFewRowsError("A fit needs at least 2 samples, but the input has only 1 sample.")
-        if moments.weight <= ONE_ROW:
+        # Kish's number may be under 2, and is then still the right count for a variance with ddof=1.
+        if moments.weight <= (ONE_ROW if treatment.sampling else UNDER_TWO_ROWS):
             raise TooFewRowsError(
                 f"A fit needs at least 2 samples, but the input has weights that sum to {moments.weight:g}, "
                 f"and weights are frequencies. {WEIGHTS_REMEDY}"
@@ -171,7 +173,7 @@ class FirstPass:
         removal = self.removal
         notes = self.raw.notes()
         notes += removal.notes(self.features.present) if removal else []
-        return [*notes, *self._weight_notes(), *self._lone_notes(), *self._dropping_notes()]
+        return [*notes, *self._lone_notes(), *self._dropping_notes()]
 
     def _dropping_notes(self) -> list[Note]:
         moments = self.moments
@@ -185,14 +187,6 @@ class FirstPass:
             'PPCA and FactorAnalysis use every observed entry with missing="marginalize".'
         )
         return [Note(text)] if dropped > kept else []
-
-    def _weight_notes(self) -> list[Note]:
-        weight = self.moments.weight
-        text = (
-            f"The sample weights sum to only {weight:.3g}, and weights are frequencies, so variances with ddof=1 are "
-            f"{weight / (weight - 1):.3g} times those with ddof=0. {WEIGHTS_REMEDY}"
-        )
-        return [Note(text)] if weight < 2 else []
 
     def _lone_notes(self) -> list[Note]:
         present = self.features.present
