@@ -19,6 +19,8 @@ from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.engine.budget.sizes import check_fits, check_lengths
 from scalable_fa.engine.chunks import check_array_lengths, check_indices, check_pointers, damaged
 from scalable_fa.engine.matrix import Box
+from scalable_fa.engine.system.doubts import doubt
+from scalable_fa.engine.system.settings import setting
 
 
 class CompressedRows(Source):
@@ -57,8 +59,15 @@ class CompressedRows(Source):
         return [self.data, self.indices, self.pointers]
 
     def doubts(self) -> list[str]:
-        lost = [(array, absent) for array in (self.indices, self.pointers, self.data) if (absent := array.absent())]
-        return [f"{array.describe_absent(absent)}, so the sparse matrix is incomplete." for array, absent in lost]
+        """Zero is usual among counts and column numbers, but a whole chunk of it is not."""
+        for array in () if setting("allow_absent_chunks") else self.inner():
+            if absent := array.absent():
+                doubt(
+                    "absent_chunks",
+                    f"{array.describe_absent(absent)}, so the sparse matrix is incomplete. Finish the store, or copy "
+                    "it again.",
+                )
+        return []
 
 
 class CompressedColumns(Source):

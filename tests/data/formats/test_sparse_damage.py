@@ -55,3 +55,23 @@ def test_a_backed_anndata_gives_the_fit_in_memory(tmp_path, layout):
         anndata.AnnData(sound(layout)).write_h5ad(tmp_path / "a.h5ad")
     found = sfa.PCA(2).fit(anndata.read_h5ad(tmp_path / "a.h5ad", backed="r"))
     np.testing.assert_allclose(found.components_, sfa.PCA(2).fit(sound(layout).toarray()).components_, atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+@pytest.mark.parametrize("name", ["data", "indices"])
+def test_a_lost_chunk_stops_a_fit_and_a_transform(tmp_path, layout, name):
+    anndata = pytest.importorskip("anndata")
+    counts = (3 * sound(layout)).ceil()
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        anndata.AnnData(counts).write_zarr(store := tmp_path / "a.zarr")
+    group = zarr.open_group(store, use_consolidated=False)
+    array = group["X"].create_array(name, data=getattr(counts, name), chunks=(10,), overwrite=True)
+    zarr.consolidate_metadata(store)
+    model = sfa.PCA(2).fit(store)
+    (store / "X" / name / array.metadata.encode_chunk_key((2,))).unlink()
+    for use in (sfa.PCA(2).fit, model.transform):
+        with pytest.raises(sfa.DoubtError, match="sparse matrix is incomplete"):
+            use(store)
+    with dask.config.set({"scalable_fa.trust": "absent_chunks"}):
+        assert sfa.PCA(2).fit(store).n_components_ == 2
