@@ -29,7 +29,7 @@ from scalable_fa.data.formats.npy import open_npy
 from scalable_fa.data.formats.objects import is_lazy_table, pandas_index_in, with_dimensions
 from scalable_fa.data.formats.opened import Opened, data_variables, mark_of, marked, open_object, with_gaps_masked
 from scalable_fa.data.formats.source import Source, check_regular, lazily, nested, source_of
-from scalable_fa.data.formats.tables.folders import table_files
+from scalable_fa.data.formats.tables.folders import is_table_file, refuse_logged, table_files
 from scalable_fa.data.formats.tables.sources import as_array, open_tables
 from scalable_fa.data.formats.tables.streams import LazyTable
 from scalable_fa.data.formats.zarr.groups import open_zarr, open_zipped
@@ -195,7 +195,8 @@ def _opener(place: Place) -> Callable[[Place, Reading], xr.Dataset | Source]:
             f"The folder {place} is not a Zarr store, or not a finished one, and holds no tables. For other "
             "files in it, use a glob."
         )
-    if table_files([place]):
+    if is_table_file(place):
+        refuse_logged([place])
         raise ValueError(f"{place} is a table, and cannot be joined to files of other kinds.")
     if place.path.lower().endswith((".xls", ".ods")):
         raise ValueError(f"{place} is in another program's own format. Export it as CSV or Parquet.")

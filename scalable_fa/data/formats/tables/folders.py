@@ -40,12 +40,17 @@ def table_files(places: Sequence[Place]) -> list[Place]:
         if can_list(place.files, place.path) and place.files.isdir(place.path):
             files = _tables_in(place)
         else:
-            files = [place] if _is_other_table(place) or is_parquet(place) else []
+            files = [place] if is_table_file(place) else []
         if not files:
             return []
         found += files
-    _refuse_logged([place for place in found if place.root is not None and not _is_other_table(place)])
+    refuse_logged(found)
     return found
+
+
+def is_table_file(place: Place) -> bool:
+    """Whether a place that is known to be no folder holds a table."""
+    return _is_other_table(place) or is_parquet(place)
 
 
 def _is_other_table(place: Place) -> bool:
@@ -73,12 +78,12 @@ def _tables_in(folder: Place) -> list[Place]:
     return parquet
 
 
-def _refuse_logged(places: Sequence[Place]) -> None:
+def refuse_logged(places: Sequence[Place]) -> None:
     """Refuse files that were found by listing, if they lie in a table of which only a log says which files count."""
     folders = {
         (id(place.files), parent): Place(place.files, str(parent))
         for place in places
-        if "http" not in place.files.protocol
+        if place.root is not None and not _is_other_table(place) and "http" not in place.files.protocol
         for parent in PurePosixPath(place.path).parents
         if parent.name
     }
