@@ -10,6 +10,7 @@ import numpy as np
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import Source, read_dense
+from scalable_fa.engine.budget.sizes import ABSENT_CHUNK_BYTES, check_fits
 from scalable_fa.engine.matrix import Box
 
 SPARSE_ON_PURPOSE = "If it is sparse on purpose, set scalable_fa.allow_absent_chunks (--allow-absent-chunks)"
@@ -19,6 +20,11 @@ USUAL = 0.02  # the share of the stored values that must equal the fill
 FAR = 6  # standard deviations from a feature's mean
 FEWEST_ROWS = 8  # from which to judge one feature
 NEAR_ZERO = 0.1  # standard deviations, for the least of some amounts
+
+
+def check_absent_fit(count: int, name: str) -> None:
+    """Refuse to list more absent chunks of an array than the budget holds."""
+    check_fits(ABSENT_CHUNK_BYTES * count, f"Listing the chunks that are absent from {name}", SPARSE_ON_PURPOSE)
 
 
 def overlap(one: Box, other: Box) -> Box | None:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.notes import listing
-from scalable_fa.data.formats.absence import SPARSE_ON_PURPOSE, Cover, overlap
-from scalable_fa.engine.budget.sizes import ABSENT_CHUNK_BYTES, check_fits, chunk_counts
+from scalable_fa.data.formats.absence import Cover, check_absent_fit, overlap
+from scalable_fa.engine.budget.sizes import chunk_counts
 from scalable_fa.engine.matrix import Box
 from scalable_fa.engine.system.doubts import doubt
 from scalable_fa.engine.system.settings import setting
@@ -37,9 +37,7 @@ def unwritten(dataset: Any) -> list[Box]:
     lacking = math.prod(counts) - dataset.id.get_num_chunks()
     if lacking <= 0:
         return []
-    check_fits(
-        ABSENT_CHUNK_BYTES * lacking, f"Listing the chunks that are absent from {dataset.name}", SPARSE_ON_PURPOSE
-    )
+    check_absent_fit(lacking, dataset.name)
     offsets: set[tuple[int, ...]] = set()
     dataset.id.chunk_iter(lambda chunk: offsets.add(chunk.chunk_offset))
     corners = (

@@ -18,7 +18,7 @@ from zarr.abc.store import RangeByteRequest
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
-from scalable_fa.data.formats.absence import SPARSE_ON_PURPOSE, comes_down_to_zero, spread, touching
+from scalable_fa.data.formats.absence import check_absent_fit, comes_down_to_zero, spread, touching
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded, undecoded
 from scalable_fa.data.formats.internals import has_dimension_names, wait_for
 from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes
@@ -35,7 +35,7 @@ from scalable_fa.data.locations import Place, RemoteStore
 from scalable_fa.data.network import IN_FLIGHT, retrying_async
 from scalable_fa.data.reading import Reading
 from scalable_fa.data.versions import Version
-from scalable_fa.engine.budget.sizes import ABSENT_CHUNK_BYTES, MOST_CHUNKS, check_chunk_count, check_fits, chunk_counts
+from scalable_fa.engine.budget.sizes import MOST_CHUNKS, check_chunk_count, check_fits, chunk_counts
 from scalable_fa.engine.chunks import assemble, edges_of, overlapping
 from scalable_fa.engine.matrix import Box
 from scalable_fa.engine.system.doubts import doubt
@@ -218,10 +218,7 @@ class ZarrSource(Source):
             answers = zip(asked, self._ranges(asked, RangeByteRequest(0, 1)), strict=True)
             present = {self.key(position) for position, found in answers if found is not None}
         if boxes is None:
-            count = self._key_count() - len(present)
-            check_fits(
-                ABSENT_CHUNK_BYTES * count, f"Listing the chunks that are absent from {self.name}", SPARSE_ON_PURPOSE
-            )
+            check_absent_fit(self._key_count() - len(present), self.name)
         absent = [self._box(position) for position in self._positions_of(boxes) if self.key(position) not in present]
         if are_gaps or not self.array.shards:
             return absent
@@ -243,8 +240,7 @@ class ZarrSource(Source):
             places = np.argwhere(index.entries(stored)[..., 0] == NO_CHUNK) + np.multiply(position, index.counts)
             corners = places * self.array.chunks
             corners = corners[(corners < self.shape).all(axis=1)]
-            size = ABSENT_CHUNK_BYTES * (len(absent) + len(corners))
-            check_fits(size, f"Listing the chunks that are absent from {self.name}", SPARSE_ON_PURPOSE)
+            check_absent_fit(len(absent) + len(corners), self.name)
             absent += [tuple(map(slice, corner.tolist(), (corner + self.array.chunks).tolist())) for corner in corners]
         return absent
 
