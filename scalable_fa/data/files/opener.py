@@ -28,7 +28,7 @@ from scalable_fa.data.formats.netcdf import open_netcdf
 from scalable_fa.data.formats.npy import open_npy
 from scalable_fa.data.formats.objects import is_lazy_table, pandas_index_in, with_dimensions
 from scalable_fa.data.formats.opened import Opened, data_variables, mark_of, marked, open_object, with_gaps_masked
-from scalable_fa.data.formats.source import Source, check_regular, lazily, nested, source_of
+from scalable_fa.data.formats.source import Source, as_lazy, check_regular, nested, source_of
 from scalable_fa.data.formats.tables.folders import is_table_file, refuse_logged, table_files
 from scalable_fa.data.formats.tables.sources import as_array, open_tables
 from scalable_fa.data.formats.tables.streams import LazyTable
@@ -136,8 +136,7 @@ def _arrays(path: Paths, places: list[Place], reading: Reading) -> xr.Dataset | 
     if reading.variables or reading.concat_dim is not None:
         unwanted = "the variable names" if reading.variables else "concat_dim, as its files are joined by rows"
         raise ValueError(f"{shown(path)} is a bare array and has no variables or dimensions. Leave out {unwanted}.")
-    joined = join_arrays(opened)
-    array = lazily(joined) if isinstance(joined, Source) else joined
+    array = as_lazy(join_arrays(opened))
     return numbered_dataset({"values": array}) if array.ndim > 2 and _is_hdf5(places[0]) else array
 
 

@@ -11,7 +11,7 @@ import xarray as xr
 
 from scalable_fa.data.cf.conventions import with_times
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded, descriptive
-from scalable_fa.data.formats.source import Source, lazily
+from scalable_fa.data.formats.source import Source, as_lazy, lazily
 from scalable_fa.data.reading import Reading
 
 SAMPLES = "sample"  # the first dimension of an array that names none
@@ -79,5 +79,5 @@ def numbered_dataset(arrays: dict[str, Any]) -> xr.Dataset:
     variables = {}
     for name, array in arrays.items():
         dims = [SAMPLES, *(f"{name}_{axis}" for axis in range(1, array.ndim))]
-        variables[name] = (dims, lazily(array) if isinstance(array, Source) else array)
+        variables[name] = (dims, as_lazy(array))
     return xr.Dataset(variables)

@@ -20,7 +20,7 @@ from scalable_fa.data.formats.graphs import sources_within
 from scalable_fa.data.formats.internals import is_loaded, only_moves
 from scalable_fa.data.formats.objects import as_part, column_names, is_anndata_object, variable_part
 from scalable_fa.data.formats.sliced import SlicedSource
-from scalable_fa.data.formats.source import Source, lazily
+from scalable_fa.data.formats.source import Source, as_lazy
 from scalable_fa.data.reading import KeptReading, Reading
 from scalable_fa.engine.matrix import Box, Part
 
@@ -126,13 +126,9 @@ def with_gaps_masked(data: Any, reading: Reading) -> Any:
     for variable in data_variables(data) if reading.numeric_codes else ():
         if variable.ndim and variable.dtype.kind in "iuf" and (variable.chunks or is_loaded(variable)):
             source = variable_part(variable, None, (0,)).source
-            variable.data = _as_lazy(source) if variable.chunks else source[(slice(None),)]
+            variable.data = as_lazy(source) if variable.chunks else source[(slice(None),)]
             variable.attrs = descriptive(variable.attrs)
     return data
-
-
-def _as_lazy(source: Any) -> da.Array:
-    return lazily(source) if isinstance(source, Source) else source
 
 
 class _Masked(Decoded):

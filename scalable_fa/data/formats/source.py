@@ -148,6 +148,11 @@ def lazily(source: Source) -> da.Array:
     return array
 
 
+def as_lazy(array: Source | da.Array) -> da.Array:
+    """A source as `lazily` gives it, and a Dask array as it is."""
+    return lazily(array) if isinstance(array, Source) else array
+
+
 def read_dense(source: Source, box: Box) -> np.ndarray:
     """One chunk of `lazily`'s array."""
     values = source[box]
