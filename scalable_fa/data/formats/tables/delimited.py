@@ -221,20 +221,21 @@ class CsvTable(StreamedTable):
         return joined([stored.as_labels(part, self.label_type(column)) for part in parts])
 
 
-def agree_on_labels(tables: Sequence[CsvTable], columns: Sequence[str]) -> None:
-    """Leave each column of labels only the types that hold it in all of some tables, and give times one zone.
+def agree_on_labels(tables: Sequence[CsvTable], column: str) -> None:
+    """Leave a column of labels only the types that hold it in all of some tables, and give times one zone.
 
     Offsets name no zone, so the largest stands for it. On that clock every midnight keeps its date, in summer too.
     """
-    for column in columns if tables else ():
-        own = [table.label_kinds[column] for table in tables]
-        common = [kind for kind in own[0] if all(kind in kinds for kinds in own)]
-        parts = (part for table in tables for part in table.all_labels(column))
-        offsets = stored.utc_offsets(parts) if getattr(common[0], "tz", None) else set()
-        for table in tables:
-            table.label_kinds[column] = common
-            if offsets:
-                table.zones[column] = str(timezone(max(offsets)))
+    if not tables:
+        return
+    own = [table.label_kinds[column] for table in tables]
+    common = [kind for kind in own[0] if all(kind in kinds for kinds in own)]
+    parts = (part for table in tables for part in table.all_labels(column))
+    offsets = stored.utc_offsets(parts) if getattr(common[0], "tz", None) else set()
+    for table in tables:
+        table.label_kinds[column] = common
+        if offsets:
+            table.zones[column] = str(timezone(max(offsets)))
 
 
 def _character(given: str | None, option: str) -> str | None:

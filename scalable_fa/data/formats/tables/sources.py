@@ -67,7 +67,7 @@ def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
         table.prepare(numbers, labels)
     texts = [table for table in map(bare, tables) if isinstance(table, delimited.CsvTable)]
     for name in labels:
-        delimited.agree_on_labels([table for table in texts if name in table.columns], [name])
+        delimited.agree_on_labels([table for table in texts if name in table.columns], name)
     filled = [table for table in tables if table.lengths]
     if not filled:
         raise ValueError(f"{first.name} has no rows.")
