@@ -74,9 +74,6 @@ class Partition:
     def prepare(self, numbers: list[str], labels: list[str]) -> None:
         self.table.prepare(numbers, [column for column in labels if column not in self._keys])
 
-    def zone(self, column: str) -> str | None:
-        return self.table.zone(column)
-
     def label_type(self, column: str) -> np.dtype:
         return self._keys[column].dtype if column in self._keys else self.table.label_type(column)
 
