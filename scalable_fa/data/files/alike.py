@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import xarray as xr
 
 from scalable_fa.data.files.heads import Head
-from scalable_fa.data.files.opener import Paths, open_files
+from scalable_fa.data.files.opener import Paths, open_files, open_found, places_of
 from scalable_fa.data.formats.opened import mark_of
 from scalable_fa.data.formats.tables.folders import table_files
 from scalable_fa.data.formats.tables.formulas import as_plain_text
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.locations import Place, find
+from scalable_fa.data.locations import Place
 from scalable_fa.data.reading import TEXT_OPTIONS, KeptReading, Reading
 from scalable_fa.engine.system.doubts import DoubtError
+
+Open = Callable[[Reading], Any]
 
 
 def model_columns(layout: Layout | None) -> list[str]:
@@ -39,13 +43,15 @@ def open_alike(
     if layout is None:
         return open_files(path, replace(said, variables=said.variables and (*said.variables, *also)), storage_options)
     kept = layout.reading or KeptReading()
-    places = find(path, storage_options)
-    if tables := table_files(places):
-        return _open_table(path, tables[0], said, layout, also, storage_options)
+    places = places_of(path, storage_options)
+    tables = table_files(places)
+    open_by = partial(open_found, path, places, tables)
+    if tables:
+        return _open_table(open_by, tables[0], said, layout, also)
     needed: dict[str, Any] = {"missing_value": kept.missing_value, "valid_range": kept.valid_range}
     if kept.kind == "anndata":
         with suppress(ValueError):  # a file that is an AnnData must have the layer, or its X would be taken for it
-            if (mark := mark_of(open_files(path, Reading(), storage_options))) and mark.kind == "anndata":
+            if (mark := mark_of(open_by(Reading()))) and mark.kind == "anndata":
                 needed["variables"] = kept.variables
     wanted: dict[str, Any] = {"concat_dim": kept.concat_dim if len(places) > 1 else None}
     wanted["variables"] = () if kept.kind == "table" else kept.variables and (*kept.variables, *also)
@@ -53,12 +59,10 @@ def open_alike(
     if said.variables:
         chosen["variables"] = (*said.variables, *also)
     readings = [wanted | chosen | {"sel": {**kept.sel, **said.sel}}, wanted | chosen, chosen]
-    return _first_that_opens(path, [Reading(**options) for options in readings], storage_options)
+    return _first_that_opens(open_by, [Reading(**options) for options in readings])
 
 
-def _open_table(
-    path: Paths, first: Place, said: Reading, layout: Layout, also: tuple[str, ...], storage_options: Any
-) -> xr.DataArray:
+def _open_table(open_by: Open, first: Place, said: Reading, layout: Layout, also: tuple[str, ...]) -> xr.DataArray:
     kept = layout.reading or KeptReading()
     columns = list(said.variables or model_columns(layout) or (kept.variables if kept.kind == "table" else ()))
     columns += also if columns else ()
@@ -71,18 +75,18 @@ def _open_table(
     options |= said.given | {"variables": columns}
     reading = Reading(**options)
     labels = said.index or tuple(name for name in kept.index if name not in columns)
-    return _first_that_opens(path, [replace(reading, index=labels), reading], storage_options)
+    return _first_that_opens(open_by, [replace(reading, index=labels), reading])
 
 
-def _first_that_opens(path: Paths, readings: list[Reading], storage_options: dict[str, Any] | None) -> Any:
+def _first_that_opens(open_by: Open, readings: list[Reading]) -> Any:
     """New files need not have the labels or the levels that the model's had, so later `readings` ask for less."""
     for reading in readings:
         if reading == readings[-1]:
             break
         try:
-            return open_files(path, reading, storage_options)
+            return open_by(reading)
         except DoubtError:
             raise
         except ValueError:
             continue
-    return open_files(path, readings[-1], storage_options)
+    return open_by(readings[-1])

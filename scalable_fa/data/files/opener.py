@@ -95,10 +95,21 @@ def open_files(
     path: Paths, reading: Reading, storage_options: dict[str, Any] | None = None
 ) -> xr.Dataset | xr.DataArray | da.Array:
     """What `open_data` does with a path, with its options as one value."""
+    places = places_of(path, storage_options)
+    return open_found(path, places, table_files(places), reading)
+
+
+def places_of(path: Paths, storage_options: dict[str, Any] | None) -> list[Place]:
+    """The places that an input names. Anything but a path is refused."""
     if not is_path(path):
         raise TypeError(f"open_data needs a path, a glob, a URL or a list of them, not {redacted(repr(path))}.")
-    places = find(path, storage_options)
-    tables = table_files(places)
+    return find(path, storage_options)
+
+
+def open_found(
+    path: Paths, places: list[Place], tables: list[Place], reading: Reading
+) -> xr.Dataset | xr.DataArray | da.Array:
+    """`open_files`, given the `places` that were found for a path and their `table_files`."""
     if repeated := [name for name, count in Counter(map(str, tables or places)).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is among the files more than once. Give each once.")
     if tables:
