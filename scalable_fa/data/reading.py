@@ -216,7 +216,8 @@ class Reading:
     @property
     def identity(self) -> dict[str, Any]:
         """The options that checkpoints and update states record under their own names; None where at the default."""
-        return {name: self.given.get(name) for name in OPTIONS if name not in _RECORDED_OTHERWISE}
+        given = self.given
+        return {name: given.get(name) for name in OPTIONS if name not in _RECORDED_OTHERWISE}
 
     @property
     def choices(self) -> tuple[Any, ...]:
