@@ -210,7 +210,7 @@ class Reading:
 
     def allow_only(self, what: str, *names: str) -> None:
         """Refuse any other options, which mean nothing for `what` is being opened."""
-        for name in self.given.keys() - set(names):
+        if name := next((name for name in self.given if name not in names), None):
             raise ValueError(f"{name} does not apply to {what}, which takes only {', '.join(names)}. Leave it out.")
 
     @property
