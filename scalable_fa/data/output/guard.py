@@ -88,7 +88,7 @@ def _inode(path: Path) -> tuple[int, int] | None:
 
 
 def _would_overwrite(target: Place, ancestors: list[Any], used: Place) -> bool:
-    """Whether the target, which has that `ancestors`, is or holds a place that is used, or is part of its store."""
+    """Whether the target, which has those `ancestors`, is or holds a place that is used, or is part of its store."""
     own = _ancestors(used)
     if ancestors[0] in own:
         return True

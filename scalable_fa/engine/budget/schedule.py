@@ -11,9 +11,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from scalable_fa.engine.budget import BASELINE, MIB
-from scalable_fa.engine.budget.resources import (
-    Resources,
-)
+from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.matrix import Chunks, Matrix
 
 BLOCK_BYTES = 8 * MIB  # enough work to hide the cost of a task
