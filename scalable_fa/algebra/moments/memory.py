@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from scalable_fa.algebra.rows.compact import AnyPanel, Compact
+from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
 
@@ -158,16 +158,7 @@ class SeriesSample:
     def __call__(self, panel: AnyPanel) -> Panel:
         places = self.places_in(panel.index)
         weights = None if panel.weights is None else panel.weights[places]
-        if not isinstance(panel, Compact):
-            return Panel(panel.values[np.ix_(places, self.columns)], panel.index[places], weights)
-        values = np.full((len(places), len(self.columns)), np.nan, panel.dtype)
-        if len(places):
-            if panel.sparse_part is not None:
-                values[:] = panel.sparse_part[places][:, self.columns].toarray()
-            held = np.isin(self.columns, panel.columns, kind="table")
-            dense = panel.columns.searchsorted(self.columns[held])
-            values[:, held] = panel.dense[np.ix_(places, dense)] + panel.shift[dense]
-        return Panel(values, panel.index[places], weights)
+        return Panel(panel.values_at(places, self.columns), panel.index[places], weights)
 
     def arranged(self, picked: Panel) -> Series:
         """What the kernel picked, as series. A row that has no weight is a gap."""

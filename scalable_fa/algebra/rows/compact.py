@@ -112,6 +112,17 @@ class Compact:
         values[:, self.columns] = narrow.values
         return replace(narrow, values=values)
 
+    def values_at(self, rows: Array, columns: Array) -> Array:
+        """The values at some places among the rows, in some columns, with no `baseline` taken from them."""
+        values = np.full((len(rows), len(columns)), np.nan, self.dtype)
+        if len(rows):
+            if self.sparse_part is not None:
+                values[:] = self.sparse_part[rows][:, columns].toarray()
+            held = np.isin(columns, self.columns, kind="table")
+            dense = self.columns.searchsorted(columns[held])
+            values[:, held] = self.dense[np.ix_(rows, dense)] + self.shift[dense]
+        return values
+
     def covers(self, columns: Array) -> bool:
         """Whether every row is known to have a finite value in each of some columns."""
         if self.baseline is not None and not self.baseline.knows(columns):

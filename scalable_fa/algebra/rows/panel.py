@@ -44,6 +44,10 @@ class Panel(Storable):
         """Itself, for a kernel that takes either a panel or its compact form."""
         return self
 
+    def values_at(self, rows: Array, columns: Array) -> Array:
+        """The values at some places among the rows, in some columns."""
+        return self.values[np.ix_(rows, columns)]
+
     def merge(self, other: Panel) -> Panel:
         """These rows followed by those of `other`."""
         weights = None if self.weights is None or other.weights is None else np.r_[self.weights, other.weights]

@@ -21,7 +21,7 @@ from scalable_fa.algebra.moments.by_columns import (
     survey_anomalies,
 )
 from scalable_fa.algebra.moments.features import Treatment
-from scalable_fa.algebra.moments.memory import RowOrder, SeriesSample
+from scalable_fa.algebra.moments.memory import SeriesSample
 from scalable_fa.algebra.moments.moments import Moments, Several
 from scalable_fa.algebra.moments.regression import Coefficients
 from scalable_fa.algebra.rows.baseline import Baseline
@@ -161,15 +161,8 @@ def _with_series(
     if len(chosen):
         values = block.take(chosen).whole().values[:, rows].T
         series = ByFeature((sample.columns.searchsorted(numbers[chosen]),), (values,))
-    return Several((kernel(block), series, ByFeature((numbers,), (_columns_of(block, whole).T,))))
-
-
-def _columns_of(block: AnyPanel, columns: Array) -> Array:
-    """Some columns of a block, without making all of it dense."""
-    if isinstance(block, Panel):
-        return block.values[:, columns]
-    every_row = SeriesSample(RowOrder(0), block.index, block.index, 0, block.index, columns)
-    return every_row(block).values
+    kept = block.values_at(np.arange(len(numbers)), whole).T
+    return Several((kernel(block), series, ByFeature((numbers,), (kept,))))
 
 
 def _survey(passes: Passes, inner: InnerProducts, kernel_of: Callable[[Transposed], Any], label: str = LABEL) -> Any:
