@@ -117,10 +117,14 @@ class Transposed:
     baseline: Baseline | None = None
     features: Array | None = None
 
+    def numbers(self, block: AnyPanel) -> Array:
+        """The feature that each row of a block is."""
+        columns = self.first + block.index
+        return columns if self.features is None else self.features[columns]
+
     def __call__(self, block: AnyPanel, gain: Array) -> tuple[Panel, Array]:
         """The panel of the block's features whose `gain` (D) is not zero, and their numbers."""
-        numbers = self.first + block.index
-        numbers = numbers if self.features is None else self.features[numbers]
+        numbers = self.numbers(block)
         values = block.dense if isinstance(block, Compact) and block.sparse_part is None else block.whole().values
         panel = Panel(values.T, np.arange(values.shape[1]))
         if len(self.rows) < len(panel.index):

@@ -154,8 +154,7 @@ def _with_series(
     kernel: Any, transposed: Transposed, sample: SeriesSample, rows: Array, whole: Array, block: AnyPanel
 ) -> Several:
     """A kernel's statistic of a block of features, the sample's values in some `rows`, and all in the `whole` rows."""
-    numbers = transposed.first + block.index
-    numbers = numbers if transposed.features is None else transposed.features[numbers]
+    numbers = transposed.numbers(block)
     chosen = np.flatnonzero(np.isin(numbers, sample.columns, kind="table"))
     series = ByFeature()
     if len(chosen):
