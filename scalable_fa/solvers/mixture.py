@@ -22,7 +22,7 @@ from scalable_fa.solvers.em.driver import in_memory, streamed
 from scalable_fa.solvers.em.fit import EMFit
 from scalable_fa.solvers.em.mixture_starts import MixtureStarts
 from scalable_fa.solvers.em.starts import unlinked_note
-from scalable_fa.solvers.first_pass.by_rows import Kernel
+from scalable_fa.solvers.first_pass.by_rows import SAMPLE, Kernel
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Marginals
 from scalable_fa.solvers.passes import Passes, require_passes
@@ -74,11 +74,13 @@ class MixtureProblem(Problem):
         room = (Resources.find(local=True).memory - BASELINE) // (3 * SAMPLE_COPIES * 8 * shape[1])
         return min(shape[0], max(min(max(4000, 60 * each), room), 5 * each))
 
-    def extra_kernel(self, passes: Passes) -> Kernel:
+    def extra_kernels(self, passes: Passes) -> dict[str, Kernel]:
         size = self.sample_size(passes.shape)
         if self.labels is None:
-            return partial(pick, choose_rows(passes.shape[0], size, passes.seeded(2)))
-        return partial(pick, choose_within_labels(self.labels, size, passes.seeded(2)))
+            chosen = choose_rows(passes.shape[0], size, passes.seeded(2))
+        else:
+            chosen = choose_within_labels(self.labels, size, passes.seeded(2))
+        return {SAMPLE: partial(pick, chosen)}
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
         passes = require_passes(passes)
@@ -146,7 +148,7 @@ class MixtureProblem(Problem):
         rows = passes.shape[0]
         size = self.sample_size(passes.shape)
         if self.labels is not None or 2 * first.moments.size >= rows or size == rows:
-            return in_order(first.extra_statistic)
+            return in_order(first.extras[SAMPLE])
         return draw_usable(first, passes, scaling, size)
 
     def _check_distinct(self, rows: Array, whole: bool) -> None:

@@ -14,7 +14,7 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import Components, integer_or_none
-from scalable_fa.solvers.first_pass.by_rows import SAMPLE, Kernel
+from scalable_fa.solvers.first_pass.by_rows import Kernel
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.route import Route, Shape
@@ -162,14 +162,9 @@ class Problem:
         """What `solver_` will be on a route."""
         return route.solver
 
-    def extra_kernel(self, passes: Passes) -> Kernel | None:
-        """A kernel that picks rows for the solver during the first pass. They arrive as `FirstPass.extra_statistic`."""
-        return None
-
     def extra_kernels(self, passes: Passes) -> dict[str, Kernel]:
         """The kernels that share a first pass by rows, by name. Their statistics arrive as `FirstPass.extras`."""
-        kernel = self.extra_kernel(passes)
-        return {} if kernel is None else {SAMPLE: kernel}
+        return {}
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Any]:
         """Find the parameters. Without `passes` there are no rows, only the moments in `first`."""
