@@ -18,7 +18,7 @@ from scalable_fa.algebra.spectrum import EPSILON, Spectrum, decompose, leading_e
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.components import Components, integer_or_none
-from scalable_fa.solvers.first_pass.by_columns import combined_rows, scaled_products
+from scalable_fa.solvers.first_pass.by_columns import combined_rows, scaled_products, widened
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import lanczos_width
@@ -275,8 +275,7 @@ def by_inner_products(pair: Pair, passes: Passes) -> Modes:
         lengths = [(combinations[field] ** 2).sum(axis=1) / _squared_norms(modes, field) for field in FIELDS]
         if not any(in_float32) or (np.max(lengths, axis=1) * largest < 10).all():
             break
-    gain = np.zeros(passes.shape[1])
-    gain[pair.scaling.columns] = pair.scaling.gain
+    gain = widened(pair.scaling.gain, pair.scaling, passes.shape[1])
     float32 = any(in_float32) and use_float32(passes.matrix, pair.scaling.gain)
     inner = replace(first.inner, matrix=None, gain=gain, single=float32)
     left = np.concatenate([*combinations, *modes.covariances]) / np.sqrt(weight)

@@ -5,7 +5,7 @@ Those do not depend on which rows go together, so a test within them is as valid
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -69,10 +69,7 @@ class SignificanceProblem(CrossProblem):
     def routes(self, shape: Shape) -> list[Route]:
         """CCA's routes to the principal axes. Those by rows then make one more sweep, to the scores."""
         needs = self._needs(shape)
-        return [
-            route if route.solver == "gram" else replace(route, needs=(*route.needs, needs), passes=route.passes + 1)
-            for route in super().routes(shape)
-        ]
+        return [route if route.solver == "gram" else route.followed_by((needs,), 1) for route in super().routes(shape)]
 
     def _holds_scores(self, rows: int) -> bool:
         return rows * sum(self.sizes) <= MOST_SCORES
