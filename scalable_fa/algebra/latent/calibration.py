@@ -57,17 +57,16 @@ class Calibration:
                 distances.append(blind.distances(fold.rows))
                 squares += blind.squared_contributions(fold.rows)
             start += len(fold.rows)
-        ones = np.ones(width)
-        found = cls(fold.factors.count, 0.0, None, ones, ones, ones)
+        healthy = None
+        levels = inflation = scales = np.ones(width)
         if monitor is not None:
-            monitor = replace(monitor, inflation=inflation_of(squares[0], monitor.squared_contributions(sample)[0]))
+            inflation = inflation_of(squares[0], monitor.squared_contributions(sample)[0])
             healthy = Healthy.of(reduce(Distances.merge, distances))
-            found = replace(found, healthy=healthy, levels=monitor.levels, inflation=monitor.inflation * ones)
-            found = replace(found, deviation_scales=_own_scales(monitor, sample))
-        if not fills:
-            return found
-        scales = found.deviation_scales
-        return replace(found, deviation_scales=scales * _covering_scale(np.vstack(errors) / scales, sample.weights))
+            levels = monitor.levels
+            scales = _own_scales(replace(monitor, inflation=inflation), sample)
+        if fills:
+            scales = scales * _covering_scale(np.vstack(errors) / scales, sample.weights)
+        return cls(fold.factors.count, 0.0, healthy, levels, inflation, scales)
 
     def over(self, columns: Array, width: int) -> Calibration:
         """The same over `width` features, of which it describes some `columns`. The others get factors of 1."""
