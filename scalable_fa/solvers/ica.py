@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -125,22 +124,21 @@ class ICAProblem(Problem):
 
     def _reduce_by_pca(self, first: FirstPass, passes: Passes) -> Whitener:
         features = first.features
-        found: Any
         if features.gaps:
-            found = PCAProblem(self.n_components, Stopping(), "auto").solve(first, passes)
-            scaling, spectrum = found.scaling, found.parameters.spectrum
-            notes = tuple(note for note in found.notes if note.about_convergence)
+            pca = PCAProblem(self.n_components, Stopping(), "auto").solve(first, passes)
+            scaling, spectrum, converged = pca.scaling, pca.parameters.spectrum, pca.converged
+            notes = tuple(note for note in pca.notes if note.about_convergence)
         else:
             # With everything kept the scale is free, and only on the correlation scale do tesla survive beside volts.
             everything = self.n_components in (None, len(features.varying))
             scaling = features.correlation() if everything else features.isotropic(features.varying)
             found = leading_spectrum(first, passes, scaling, self.n_components, Stopping())
-            spectrum, notes = found.spectrum, found.notes
+            spectrum, converged, notes = found.spectrum, found.converged, found.notes
         width = len(scaling.columns)
         axes = spectrum.vectors * canonical_signs(spectrum.vectors)[:, None]
         deviations = np.sqrt(spectrum.values)[:, None]
         noise = np.full(width, spectrum.rest / max(width - len(axes), 1))
-        return Whitener(scaling, axes / deviations, axes * deviations, noise, found.converged, notes)
+        return Whitener(scaling, axes / deviations, axes * deviations, noise, converged, notes)
 
     def _reduce_by_fa(self, first: FirstPass, passes: Passes) -> Whitener:
         """Bartlett's scores, which are unbiased for the factors, whitened."""
