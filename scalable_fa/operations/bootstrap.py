@@ -31,7 +31,6 @@ from scalable_fa.models.results.quantities import described, quantity_of
 from scalable_fa.operations.resamples import Resample, resamples_of
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Marginals
-from scalable_fa.solvers.plan.route import Route
 
 MOST_GROUPS = 200  # that are drawn from tall data
 FEWEST_RUNS = 4
@@ -141,8 +140,7 @@ def _chosen_block(model: Linear, data: Input) -> tuple[int, float]:
 
 def _memory_in(model: Linear, data: Input) -> Memory:
     """The rows' memory from a pass of its own, for a model of a release that did not estimate it."""
-    route = Route("memory", Marginals(), (Marginals.needs(data.shape),), 1)
-    with data.passes([route]) as passes:
+    with data.passes([Marginals.route(data.shape)]) as passes:
         return FirstPass.of_rows(passes, Treatment(model.feature_weights_)).moments.memory or Memory()
 
 
