@@ -267,12 +267,16 @@ class _Splits:
         labels = labels.compute() if table.matrix.in_memory else labels
         return [(self._only(labels != fold), self._only(labels == fold)) for fold in range(self.division.count)]
 
+    @cached_property
+    def _weights(self) -> Any:
+        """The rows' own weights, over the sample dimensions."""
+        _, sample_weight = self.source
+        return 1.0 if sample_weight is None else row_values(self.data.table, sample_weight, "sample_weight")
+
     def _only(self, chosen: Any) -> tuple[Any, Any]:
         """The data, with no weight on the rows that are not chosen."""
-        X, sample_weight = self.source
-        table = self.data.table
-        weights = 1.0 if sample_weight is None else row_values(table, sample_weight, "sample_weight")
-        return X, chosen.reshape(table.matrix.sample_shape) * weights
+        X, _ = self.source
+        return X, chosen.reshape(self.data.table.matrix.sample_shape) * self._weights
 
     def assess(self, candidate: Any) -> dict[str, Any]:
         """A candidate's row of the table. It leaves the candidate fitted to the whole data."""
@@ -317,11 +321,12 @@ def _summaries(model: Any, data: Input, folds: Folds) -> tuple[list[Summary], Pa
     try:
         with data.passes([folds_route(form, data.shape, folds.count)]) as passes:
             passes.keep_sample()
-            parts = read_summaries(data.table, passes, model._treatment(layout), layout, folds)
+            treatment = model._treatment(layout)
+            parts = read_summaries(data.table, passes, treatment, layout, folds)
             total = reduce(Moments.merge, (part.moments for part in parts))
             total.check()
         doubts.check_not_a_matrix(data.table, total)
-        doubts.check_values(total, model._treatment(layout).weights > 0, layout)
+        doubts.check_values(total, treatment.weights > 0, layout)
     except MemoryError:
         return None
     gaps = model.missing != "drop_features" and total.holes[total.count > 0].any()
