@@ -135,8 +135,8 @@ def update(
         previous = _previous(folder, rebuild)
         if frozen and previous is None and start_from is None:
             raise ValueError(f"There is no model in {state} to keep frozen. Run once without it, or give --start-from.")
-        known = () if rebuild or previous is None else previous.update_.get("tables", ())
         afresh = rebuild or previous is None
+        known = () if afresh else previous.update_.get("tables", ())
         start = opened_start(start_from, estimator) if start_from is not None and afresh else None
         model = start if afresh else previous
         if model is not None:
