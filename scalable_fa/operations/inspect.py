@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import xarray as xr
 
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.notes import Note, listing
+from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf.grids import is_grid_mapping
 from scalable_fa.data.cf.variables import measurements
 from scalable_fa.data.columns import split_off_weights
@@ -71,7 +73,8 @@ class Inspection:
     settled: frozenset[str] = field(default_factory=trusted)
 
     def _summary(self) -> SummaryText:
-        tables = [TextTable.of_lines("Input", self.facts)] if self.facts else []
+        facts = self.facts if self.doubts or self.error else self.facts | {"Doubts": "none"}
+        tables = [TextTable.of_lines("Input", facts)] if facts else []
         if len(self.features):
             styles = {"units": "", "gaps": ".1%", "mean": ".5g", "deviation": ".4g"}
             cells = {name: formatted(column, styles[str(name)]) for name, column in self.features.items()}
@@ -84,8 +87,6 @@ class Inspection:
         for found in self.doubts:
             lines = {"Trusted": found.text} if found.name in self.settled else {"Stops a fit": str(found)}
             tables.append(TextTable.of_lines(f"Doubt: {found.name}", lines))
-        if not (self.doubts or self.error):
-            tables[0] = TextTable.of_lines("Input", self.facts | {"Doubts": "none"})
         return SummaryText.of(tables, self.warnings, 0)
 
     def __repr__(self) -> str:
@@ -250,9 +251,9 @@ def _sizes(dims: Sequence[Any], shape: Sequence[int]) -> str:
     return " x ".join(f"{dim} ({size:,})" for dim, size in zip(dims, shape, strict=True))
 
 
-def _named(layout: Layout, columns: Collection[int]) -> str:
+def _named(layout: Layout, columns: Array) -> str:
     """How many features these are, and the names of the first; or nothing if there are none."""
-    first = [layout.name_of(int(column)) for column, _ in zip(columns, range(3), strict=False)]
+    first = [layout.name_of(int(column)) for column in columns[:3]]
     return f"{len(columns):,} feature(s), such as {', '.join(first)}" if first else ""
 
 
@@ -267,7 +268,7 @@ def _features(table: Table, moments: Moments | None) -> pd.DataFrame:
     else:
         groups = [
             (f"{item.name or 'values'} {_sizes(item.dims, item.shape)}".strip(), item.units, span)
-            for (item, span), _ in zip(layout.spans(), range(MOST_SHOWN), strict=False)
+            for item, span in islice(layout.spans(), MOST_SHOWN)
         ]
     rows = [(units or "", *_pooled(moments, span)) for _, units, span in groups]
     found = pd.DataFrame(rows, [name for name, _, _ in groups], ["units", "gaps", "mean", "deviation"])
