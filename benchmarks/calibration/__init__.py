@@ -50,3 +50,8 @@ def red_noise(rng: np.random.Generator, rows: int, width: int, lag_1: float) -> 
     shocks = rng.normal(size=(rows, width))
     shocks[1:] *= np.sqrt(1 - lag_1**2)
     return scipy.signal.lfilter([1], [1, -lag_1], shocks, axis=0)
+
+
+def with_gaps(rng: np.random.Generator, values: np.ndarray, share: float) -> np.ndarray:
+    """The values, with about this share of them missing at random."""
+    return np.where(rng.random(values.shape) < share, np.nan, values)

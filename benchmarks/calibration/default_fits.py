@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
 import scalable_fa as sfa
-from benchmarks.calibration import Rate
+from benchmarks.calibration import Rate, with_gaps
 
 
 def digits(rng: np.random.Generator) -> float:
@@ -42,7 +42,7 @@ def placed(gaps: float, rng: np.random.Generator) -> float:
     genotypes = rng.binomial(2, frequencies[rng.integers(3, size=200)]).astype(float)
     model = sfa.PCA(2, missing="mean").fit(genotypes[:100])
     whole = model.transform(genotypes[100:])
-    scores = model.transform(np.where(rng.random((100, 1000)) < gaps, np.nan, genotypes[100:]))
+    scores = model.transform(with_gaps(rng, genotypes[100:], gaps))
     return float((scores * whole).sum() / (whole**2).sum())
 
 

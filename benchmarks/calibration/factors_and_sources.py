@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 import scalable_fa as sfa
-from benchmarks.calibration import Rate, red_noise
+from benchmarks.calibration import Rate, red_noise, with_gaps
 
 SIZES = np.linspace(0.6, 0.85, 8)  # the true standardised loadings
 
@@ -18,7 +18,7 @@ def items(rng: np.random.Generator, tails: str, gaps: float = 0.0, lag_1: float 
     if tails != "normal":
         parts *= np.exp(0.35 * rng.normal(size=(1000, 1)))
     values = parts[:, :1] * SIZES + parts[:, 1:] * np.sqrt(1 - SIZES**2)
-    return np.where(rng.random(values.shape) < gaps, np.nan, values)
+    return with_gaps(rng, values, gaps)
 
 
 def floored(rng: np.random.Generator) -> np.ndarray:

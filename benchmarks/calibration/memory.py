@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 import scalable_fa as sfa
-from benchmarks.calibration import Rate, red_noise
+from benchmarks.calibration import Rate, red_noise, with_gaps
 
 SIZES = [2, 3, 6, 20]
 
@@ -22,11 +22,6 @@ def with_seasons(values):
     cycle = 5 * np.cos(np.arange(len(values)) * np.pi / 6)[:, None]
     times = xr.date_range("1980", periods=len(values), freq="MS")
     return xr.DataArray(values + cycle, {"time": times}, ("time", "x"))
-
-
-def with_gaps(rng, values):
-    """A tenth of the entries missing."""
-    return np.where(rng.random(values.shape) < 0.1, np.nan, values)
 
 
 def false_memory(rng):
@@ -57,7 +52,7 @@ def size_of_anomalies(rng):
 
 def size_with_gaps(rng):
     """The same, with gaps."""
-    return sfa.PPCA("minka").fit(with_gaps(rng, three_modes(rng, width=12))).n_components_
+    return sfa.PPCA("minka").fit(with_gaps(rng, three_modes(rng, width=12), 0.1)).n_components_
 
 
 def selected_size(criterion, rng):

@@ -9,7 +9,7 @@ from scipy.ndimage import gaussian_filter
 from sklearn.base import clone
 
 import scalable_fa as sfa
-from benchmarks.calibration import Rate, red_noise
+from benchmarks.calibration import Rate, red_noise, with_gaps
 
 
 def planted(rng, noise):
@@ -63,7 +63,7 @@ def alarms(model, draw, fitted, new, level, rng):
 def spread_of_contributions(rng):
     """The largest departure from 1 of a feature's deviation in new rows, after a fit with gaps."""
     rows = uneven(rng, 4000)
-    model = sfa.PPCA(3, n_init=1).fit(np.where(rng.random((1000, 30)) < 0.05, np.nan, rows[:1000]))
+    model = sfa.PPCA(3, n_init=1).fit(with_gaps(rng, rows[:1000], 0.05))
     return float(np.abs(model.contributions(rows[1000:]).std(axis=0) - 1).max())
 
 
