@@ -19,16 +19,6 @@ SPARSE = {
 }
 
 
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def h5py():
-    return pytest.importorskip("h5py")
-
-
 def with_a_hole(kind, values):
     """The path of a store of `values`, of which rows 40 to 80 were never written."""
 

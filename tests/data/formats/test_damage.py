@@ -22,11 +22,6 @@ from tests.planted import linear
 X = linear(4000, 70).astype("f4")
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def run_apart(code, **environment):
     """The last line that some code prints in a process of its own, which must end well."""
     command = [sys.executable, "-c", f"import scalable_fa as sfa\n{code}"]

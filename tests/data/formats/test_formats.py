@@ -26,16 +26,6 @@ X = linear(90, 6)
 NAMES = list("abcdef")
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def h5py():
-    return pytest.importorskip("h5py")
-
-
 def write_netcdf(path, stored, attrs, form="NETCDF4"):
     attrs = dict(attrs)
     with netCDF4.Dataset(path, "w", format=form) as file:

@@ -25,8 +25,7 @@ HEADER, *ROWS = FRAME.to_csv(index=False).splitlines()
 
 
 @pytest.fixture(autouse=True)
-def small_blocks_of_text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def small_blocks_of_text(monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 1)
     monkeypatch.setattr(delimited, "COLUMN_BYTES", 200)
 
