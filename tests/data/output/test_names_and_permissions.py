@@ -30,7 +30,6 @@ def in_a_folder(tmp_path, monkeypatch):
 def require_writer(suffix):
     if suffix in (".csv", ".parquet"):
         pytest.importorskip("pyarrow")
-        pytest.importorskip("pyarrow")
 
 
 def mode_of(path):
