@@ -145,7 +145,7 @@ class Summary:
         """
         text = (
             f"This Summary is an estimate from rows with {self.missing_share:.1%} of their values missing, and is "
-            "fitted as if they were complete, so tests and standard errors are too confident. Fit the rows themselves."
+            "fitted as if they were complete, so there are no tests or standard errors. For those, fit the rows."
         )
         return [text] if self.missing_share else []
 

@@ -27,7 +27,7 @@ from scalable_fa.models.results.text_table import SummaryText
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.factor import FactorProblem, chi_square_test
 from scalable_fa.solvers.first_pass.findings import FirstPass
-from scalable_fa.solvers.problem import Solution, Stopping
+from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 HEYWOOD = 0.005  # a uniqueness at or below this is a Heywood case
 
@@ -115,8 +115,15 @@ class FactorAnalysis(FactorModel):
         heywood = uniqueness <= max(HEYWOOD, self.min_uniqueness) * (1 + 1e-6)
         fitted |= {"noise_variance_": features.widen(noise, columns), "uniqueness_": uniqueness, "heywood_": heywood}
         fitted["chi_square_"], fitted["dof_"], fitted["p_value_"] = chi_square_test(solution)
+        if fitted["bayesian_"] or not solution.converged or solution.first.unfilled is not None:
+            fitted["p_value_"] = np.nan  # the test is of a maximum of the likelihood of observed values
         fitted["non_normal_"] = _is_not_normal(solution.first)
         return fitted, _diagnose(np.flatnonzero(heywood), len(columns), fitted["n_components_"])
+
+    def _solve_summary(self, problem: Problem, summary: Summary, growing: bool) -> tuple[Fitted, list[Note]]:
+        """A summary that was estimated from rows with gaps is worth fewer rows than it counts, so it has no p-value."""
+        fitted, notes = super()._solve_summary(problem, summary, growing)
+        return fitted | ({"p_value_": np.nan} if summary.missing_share else {}), notes
 
     def _derived(self) -> Fitted:
         standardized = safe_divide(self.components_, self._deviation())

@@ -103,7 +103,7 @@ class Assessment:
         width = len(self.columns)
         _require_identified(width, model.n_components_)
         require_invertible(self.found.covariance)
-        _warn(model, _doubts(model))
+        _require_theory(model, "The test and the indices of fit")
         memory = model._memory()
         rows = model.n_effective_ * memory.inflation() / memory.inflation("noise")  # the misfit lies in the noise
         chi_square = 2 * rows * max(self.found.log_likelihood - self.likelihood, 0)
@@ -160,11 +160,7 @@ def errors_of(model: Any, X: Any, sample_weight: Any, robust: bool | str) -> xr.
     width = int(modelled.sum())
     count = model.n_components_
     _require_identified(width, count)
-    if model.bayesian_:
-        raise ValueError(
-            "These standard errors are those of maximum likelihood, and the model was fitted under a prior, as some "
-            "features are seldom observed. Use bootstrap, or fit with bayesian=False."
-        )
+    _require_theory(model, "These standard errors")
     size = width * (count + 2)
     require_memory(80 * size**2, f"The information about {size:,} parameters", "Use bootstrap")
     if had_gaps(model) or X is not None:
@@ -186,7 +182,7 @@ def errors_of(model: Any, X: Any, sample_weight: Any, robust: bool | str) -> xr.
         "At a Heywood case the theory of standard errors fails. Those of {features} are NaN, and the others take the "
         "uniqueness there as known, so they may be too small. Try fewer factors, or use bootstrap."
     )
-    _warn(model, [*_doubts(model), *([Note.about(np.flatnonzero(model.heywood_), text)] if held.any() else [])])
+    _warn(model, [Note.about(np.flatnonzero(model.heywood_), text)] if held.any() else [])
     by_feature = np.full((len(modelled), count + 1), np.nan)
     by_feature[modelled & ~model.heywood_] = np.c_[found.loadings, found.uniqueness][~held]
     errors = {
@@ -334,24 +330,24 @@ def _require_identified(width: int, count: int) -> None:
         )
 
 
-def _doubts(model: Any) -> list[Note]:
-    """Why the theory of maximum likelihood may not hold for a fit."""
-    doubts = [] if model.summary_ is None else model.summary_.doubts()
-    if digest := withheld(model):
-        doubts += digest.doubts
-    if not model.converged_:
-        doubts.append("The fit had not converged, so its tests and standard errors may be off. Raise max_iter.")
+def _why_theory_fails(model: Any) -> str:
+    """Why the tests and standard errors of maximum likelihood do not hold for a fit, with the remedy; or ""."""
+    digest = withheld(model)
+    if (model.summary_ is not None and model.summary_.missing_share) or (digest and digest.doubts):
+        return "The model was fitted to a Summary that was estimated from rows with gaps. Fit the rows themselves."
     if model.bayesian_:
-        doubts.append(
-            "The model was fitted under a prior, so it fits worse than maximum likelihood would. "
-            "For a test, fit with bayesian=False."
+        return (
+            "The model was fitted under a prior, as some features are seldom observed. Use bootstrap, or fit with "
+            "bayesian=False."
         )
     if model.missing == "mean" and lacked_values(model):
-        doubts.append(
-            "Gaps were filled with means, which tests and standard errors take for data. "
-            'For ones that hold, fit with missing="marginalize".'
-        )
-    return list(map(Note, doubts))
+        return 'Gaps were filled with means, which would be taken for data. Fit with missing="marginalize".'
+    return "" if model.converged_ else "The fit had not converged. Raise max_iter."
+
+
+def _require_theory(model: Any, what: str) -> None:
+    if reason := _why_theory_fails(model):
+        raise ValueError(f"{what} are those of maximum likelihood, and do not hold here. {reason}")
 
 
 def _warn(model: Any, notes: list[Note]) -> None:

@@ -55,8 +55,30 @@ def test_a_summary_with_gaps_says_that_it_is_an_estimate(tmp_path):
         summary + summary
     with pytest.warns(UserWarning, match="as if they were complete"):
         sfa.FactorAnalysis(2).fit(summary).save(tmp_path / "model")
-    with pytest.warns(UserWarning, match="as if they were complete"):
-        sfa.load(tmp_path / "model").fit_indices()
+    model = sfa.load(tmp_path / "model")
+    assert np.isnan(model.p_value_)
+    for assess in (model.fit_indices, model.standard_errors):
+        with pytest.raises(ValueError, match="estimated from rows with gaps"):
+            assess()
+
+
+@pytest.mark.filterwarnings("ignore:.*had not converged")
+@pytest.mark.parametrize(
+    ("options", "gaps", "cause"),
+    [
+        ({"missing": "mean"}, 0.1, "filled with means"),
+        ({"bayesian": True}, 0, "under a prior"),
+        ({"max_iter": 1}, 0, "had not converged"),
+    ],
+)
+def test_a_fit_that_is_not_of_maximum_likelihood_has_no_test(options, gaps, cause):
+    data = survey(missing=gaps)
+    model = sfa.FactorAnalysis(2, **options).fit(data)
+    assert np.isnan(model.p_value_)
+    assert cause in model.summary(data)
+    for assess in (model.fit_indices, model.standard_errors):
+        with pytest.raises(ValueError, match=cause):
+            assess(data)
 
 
 def test_covariances_that_gaps_leave_open_are_refused():
@@ -188,7 +210,7 @@ def test_standard_errors_say_where_they_do_not_hold():
     ]:
         with pytest.raises(ValueError, match=cause):
             model.standard_errors()
-    with pytest.warns(UserWarning, match="filled with means"):
+    with pytest.raises(ValueError, match="filled with means"):
         sfa.FactorAnalysis(2, missing="mean").fit(survey(missing=0.1)).standard_errors()
 
 
