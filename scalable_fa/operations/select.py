@@ -242,7 +242,8 @@ class _Splits:
 
     def _summarize(self) -> bool:
         """Try to sum each fold of the division in one pass, and tell whether that worked."""
-        self.parts, self.sample = _summaries(self.model, self.data, self.division) or (None, None)
+        # The sample is of the whole data, so an earlier one still serves if this division cannot be summed.
+        self.parts, self.sample = _summaries(self.model, self.data, self.division) or (None, self.sample)
         self.passes += self.parts is not None
         return self.parts is not None
 

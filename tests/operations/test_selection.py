@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.signal import lfilter
 
 import scalable_fa as sfa
 from tests.planted import clustered, counted, hide, linear
@@ -56,3 +57,11 @@ def test_refusals():
 
 def test_a_saturated_model_does_not_win_on_wide_data():
     assert sfa.select(sfa.PPCA(), linear(30, 100), n_components=range(1, 30)).best.n_components_ == 3
+
+
+def test_the_best_model_is_calibrated_though_an_outage_fills_a_fold():
+    X = lfilter([0.6], [1, -0.8], np.random.default_rng(0).normal(size=(400, 6)), axis=0)
+    X[:100] = np.nan
+    best = sfa.select(sfa.PPCA(), X, "cv", folds=4, n_components=[1]).best
+    assert best.n_effective_ < 200
+    assert best.monitor(X[100:]).alarm.mean() < 0.04
