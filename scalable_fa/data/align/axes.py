@@ -266,12 +266,16 @@ class _Dates(Axis):
     """Dates of any calendar, compared field by field as far as they are written: 1999 is all of that year.
 
     A time with bounds counts as their middle. A day that is in the middle of none may still be the label of one.
+    Labels that show a zone are compared as they show it.
     """
 
     def __init__(self, coordinate: xr.DataArray) -> None:
         super().__init__(coordinate)
         if self.labels.dtype == object:
             self.labels = xr.CFTimeIndex(self.labels)
+        self.zone = getattr(coordinate.dtype, "tz", None)
+        if self.zone:
+            self.labels = pd.DatetimeIndex(self.labels, tz="UTC").tz_convert(self.zone).tz_localize(None)
         self.intervals = intervals_of(self.name, coordinate.variable)
         self.label_fields = _date_fields(self.labels.values)
         self.fields = _date_fields(self.intervals.middles) if self.intervals else self.label_fields
@@ -291,6 +295,8 @@ class _Dates(Axis):
         )
 
     def parse(self, text: str) -> list[int]:
+        if text.endswith("Z") and str(self.zone or "UTC") != "UTC":
+            raise ValueError(f"{self.name!r} is in the zone {self.zone}. Write {text!r} in that zone, without the Z.")
         fields = [int(field) for field in re.findall(r"\d+", text)][: len(DATE_FIELDS)]
         if not all(low <= field <= high for field, (low, high) in zip(fields, DATE_FIELDS.values(), strict=False)):
             self._refuse(text)

@@ -156,3 +156,13 @@ def test_a_window_in_any_order(tmp_path):
     places = [np.array([23, 0, 1, 12]), 1, np.arange(6)[::-1], np.array([0, 3, 11])]
     expected = FIELD.z.isel(dict(zip(FIELD.z.dims, places, strict=True))).values
     assert_array_equal(Window(whole, places)[1:, :, 1:], expected[1:, :, 1:])
+
+
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/Denver", "UTC"])
+def test_a_day_of_zoned_labels_is_the_day_that_they_show(zone):
+    times = pd.date_range("2000", periods=72, freq="h", tz=zone)
+    data = xr.Dataset({"v": (("time", "x"), np.arange(144.0).reshape(72, 2))}, {"time": times})
+    assert_array_equal(sfa.open_data(data, sel={"time": "2000-01-02"}).v, data.v[24:48])
+    if zone != "UTC":
+        with pytest.raises(ValueError, match="without the Z"):
+            sfa.open_data(data, sel={"time": "2000-01-02T06:00Z"})
