@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.formats.absence import is_ordinary
+from scalable_fa.data.formats.absence import SPARSE_ON_PURPOSE, is_ordinary
 from scalable_fa.data.formats.decoding import VALIDITY, Decoding
 from scalable_fa.data.formats.graphs import absent_within, probes, sources_within
 from scalable_fa.data.reading import Reading
@@ -46,8 +46,7 @@ def _check_chunks(parts: list[Part]) -> None:
                 "absent_chunks",
                 f"{source.describe_absent(absent)} and read as {fill:g}, which is unlike the stored values. If the "
                 "store is half written, finish it. If they are gaps, open it with missing_value= (--missing-value) "
-                "and its fill value. If it is sparse on purpose, set scalable_fa.allow_absent_chunks "
-                "(--allow-absent-chunks).",
+                f"and its fill value. {SPARSE_ON_PURPOSE}.",
             )
 
 

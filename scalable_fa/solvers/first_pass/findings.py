@@ -22,7 +22,6 @@ from scalable_fa.solvers.first_pass import anomalies
 from scalable_fa.solvers.first_pass.anomalies import Removal
 from scalable_fa.solvers.first_pass.by_columns import InnerProducts, survey_columns
 from scalable_fa.solvers.first_pass.by_rows import (
-    SAMPLE,
     SERIES,
     Kernel,
     as_series,
@@ -138,11 +137,6 @@ class FirstPass:
         if not len(features.varying):
             raise TooFewRowsError("Every feature is constant, so there is no variance to explain.")
         return cls(moments, features, treatment, epsilon, growing=growing, weight_scale=scale)
-
-    @property
-    def extra_statistic(self) -> Any:
-        """The rows that the problem's `extra_kernel` picked, if any."""
-        return self.extras.get(SAMPLE)
 
     @property
     def observed(self) -> Moments:
