@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 from contextlib import nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,17 +23,14 @@ from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.budget.sizes import MOST_FITS
-from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.checks import POLICIES, check_choice, check_count
 from scalable_fa.models.core.fit import Fitted, Outcome, Posed, Saving
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.components import Divisible
 from scalable_fa.models.results.quantities import rearranged
-from scalable_fa.models.storage.identity import open_checkpoint
 from scalable_fa.solvers.components import Components, integer_or_none
 from scalable_fa.solvers.first_pass.findings import TooFewRowsError
 from scalable_fa.solvers.ica import ICAProblem, TooManyDroppedError, Unmixing
@@ -129,33 +125,21 @@ class ICA(Divisible):
         treatment = super()._treatment(layout)
         return replace(treatment, missing="drop_rows") if self.missing == "auto" else treatment
 
-    def _fit(self, posed: Posed, checkpoint: PathLike | None) -> Self:
+    def _solve(self, posed: Posed, saving: Saving | None) -> Outcome:
         """Fit the complete rows. If `missing="auto"` finds too few of those, begin again with all rows."""
-        saving = self._saving(posed, checkpoint)
         count = integer_or_none(self.n_components)
         # With as many sources as features, a row's observed entries do not determine them.
         if self.missing != "auto" or count is None or count >= posed.data.shape[1]:
-            return self._publish(self._solve(posed, saving), stacklevel=4)
-        # Both attempts share one open checkpoint, which can then tell the saved part of one's pass from the other's.
-        with saving or nullcontext() as progress:
-            outcome = self._solve_with_best_policy(posed, progress)
-        return self._publish(outcome, stacklevel=4)
-
-    def _solve_with_best_policy(self, posed: Posed, progress: Checkpoint | None) -> Outcome:
+            return super()._solve(posed, saving)
         assert isinstance(posed.problem, ICAProblem)
         complete = replace(posed, problem=replace(posed.problem, most_dropped=MOST_DROPPED))
-        with suppress(TooManyDroppedError, NoCompleteRowError, TooFewRowsError):
-            return self._solve(complete, None if progress is None else nullcontext(progress))
         with_gaps = replace(posed, treatment=replace(posed.treatment, missing="marginalize"))
-        outcome = self._solve(with_gaps, None if progress is None else nullcontext(progress.scoped("gaps")))
+        # Both attempts share one open checkpoint, which can then tell the saved part of one's pass from the other's.
+        with saving or nullcontext() as progress:
+            with suppress(TooManyDroppedError, NoCompleteRowError, TooFewRowsError):
+                return super()._solve(complete, None if progress is None else nullcontext(progress))
+            outcome = super()._solve(with_gaps, None if progress is None else nullcontext(progress.scoped("gaps")))
         return replace(outcome, passes=outcome.passes + 1)
-
-    def _saving(self, posed: Posed, folder: PathLike | None) -> Saving | None:
-        """The checkpoint, if any. "auto" begins as "drop_rows", once the default, so it goes on from such work."""
-        if folder is None:
-            return None
-        model = copy.copy(self).set_params(missing=posed.treatment.missing)
-        return open_checkpoint(folder, model, posed.data.table, posed.treatment.weights, posed.treatment.design, [])
 
     def _attributes(self, solution: Solution[Unmixing]) -> tuple[Fitted, list[Note]]:
         white = solution.parameters.white

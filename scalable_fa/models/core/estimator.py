@@ -90,7 +90,10 @@ class Estimator(SharedParameters, TransformerMixin, BaseEstimator, ABC):
         if checkpoint is not None:
             treatment = posed.treatment
             start = [] if posed.start_from is None else posed.start_from._start_parameters()
-            saving = open_checkpoint(checkpoint, self, posed.data.table, treatment.weights, treatment.design, start)
+            # missing="auto" begins as the treatment's policy does, so the two share their checkpoints.
+            begun_as = copy.copy(self)
+            begun_as.missing = treatment.missing
+            saving = open_checkpoint(checkpoint, begun_as, posed.data.table, treatment.weights, treatment.design, start)
         return self._publish(self._solve(posed, saving), stacklevel=4)
 
     @abstractmethod

@@ -33,7 +33,6 @@ from scalable_fa.models.paired.field import PairedField
 from scalable_fa.models.paired.fit import PosedPair
 from scalable_fa.models.results.text_table import TextTable
 from scalable_fa.models.storage import stores
-from scalable_fa.models.storage.identity import open_checkpoint
 from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.solvers.components import Components, is_integer
 from scalable_fa.solvers.problem import Solution, Stopping
@@ -98,15 +97,6 @@ class Paired(Estimator, auto_wrap_output_keys=None):
             checks.check_count("n_components", self.n_components)
         super()._check_parameters()
         self._checked_pcs()
-
-    def _fit(self, posed: PosedPair, checkpoint: PathLike | None) -> Self:  # type: ignore[override]
-        """The policy "auto" begins as "drop_rows" does, so the two share their checkpoints."""
-        saving = None
-        if checkpoint is not None:
-            begun_as = copy.copy(self).set_params(missing=posed.treatment.missing)
-            treatment = posed.treatment
-            saving = open_checkpoint(checkpoint, begun_as, posed.data.table, treatment.weights, treatment.design, [])
-        return self._publish(self._solve(posed, saving), stacklevel=4)
 
     def _solve(self, posed: PosedPair, saving: Saving | None) -> Outcome:
         find = paired_fitting.solved_with_best_policy if self.missing == "auto" else paired_fitting.solved
