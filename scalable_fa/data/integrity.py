@@ -22,10 +22,12 @@ from scalable_fa.engine.system.settings import setting
 FEW_OUTSIDE = 0.05  # of the values. With more outside its valid range, a variable has become another quantity.
 
 
-def doubts_about(table: Table) -> list[str]:
-    """Raise a doubt if chunks are absent or metadata can be read in two ways, and return the sources' warnings."""
+def check_integrity(table: Table) -> None:
+    """Raise a doubt if chunks are absent or metadata can be read in two ways."""
     parts = table.matrix.parts_and_weights
-    warnings = [text for part in parts for source in sources_within(part.source) for text in source.doubts()]
+    for part in parts:
+        for source in sources_within(part.source):
+            source.check_metadata()
     if not (table.judged_whole or setting("allow_absent_chunks") or "absent_chunks" in trusted()):
         _check_chunks(parts)
     if table.labels is not None and len(table.labels.data_vars) == len(table.matrix.parts):
@@ -33,7 +35,6 @@ def doubts_about(table: Table) -> list[str]:
             what = "the input" if name == "__values__" else repr(name)
             _check_zeros(array.variable, part, what)
             _check_range(array.variable, part, what)
-    return list(dict.fromkeys(warnings))
 
 
 def _check_chunks(parts: list[Part]) -> None:

@@ -58,7 +58,7 @@ class CompressedRows(Source):
     def inner(self) -> Sequence[Source]:
         return [self.data, self.indices, self.pointers]
 
-    def doubts(self) -> list[str]:
+    def check_metadata(self) -> None:
         """Zero is usual among counts and column numbers, but a whole chunk of it is not."""
         for array in () if setting("allow_absent_chunks") else self.inner():
             if absent := array.absent():
@@ -67,7 +67,6 @@ class CompressedRows(Source):
                     f"{array.describe_absent(absent)}, so the sparse matrix is incomplete. Finish the store, or copy "
                     "it again.",
                 )
-        return []
 
 
 class CompressedColumns(Source):
@@ -92,8 +91,8 @@ class CompressedColumns(Source):
     def inner(self) -> Sequence[Source]:
         return [self.transposed]
 
-    def doubts(self) -> list[str]:
-        return self.transposed.doubts()
+    def check_metadata(self) -> None:
+        self.transposed.check_metadata()
 
 
 def is_anndata(group: Any) -> bool:

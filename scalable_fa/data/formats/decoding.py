@@ -215,8 +215,9 @@ class Decoded(Source):
     def describe_absent(self, absent: Sequence[Box]) -> str:
         return self.raw.describe_absent(absent)
 
-    def doubts(self) -> list[str]:
-        return [] if 0 in self.decoding.fills else self.raw.doubts()  # the only doubt about stored values is their 0
+    def check_metadata(self) -> None:
+        if 0 not in self.decoding.fills:  # the only doubt about stored values is their 0
+            self.raw.check_metadata()
 
 
 def decoded(raw: Source, attrs: Mapping[Any, Any], reading: Reading, default_fill: Any = None) -> Source:

@@ -39,8 +39,8 @@ class _DecodedByXarray(Decoded):
     def settings(self) -> Any:
         return self.dtype.str
 
-    def doubts(self) -> list[str]:
-        return []
+    def check_metadata(self) -> None:
+        """xarray has already chosen how to read it."""
 
 
 def as_source(wrapped: Any) -> Source | None:

@@ -94,11 +94,10 @@ class HDF5Source(Source):
     def describe_absent(self, absent: Sequence[Box]) -> str:
         return describe_unwritten(absent, self.name, shown(self.holder.path))
 
-    def doubts(self) -> list[str]:
+    def check_metadata(self) -> None:
         if self.is_virtual:
             with self._dataset() as dataset:
                 check_sources(dataset, shown(self.holder.path))
-        return []
 
     @contextmanager
     def _dataset(self) -> Iterator[Any]:

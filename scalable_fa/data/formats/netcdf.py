@@ -78,12 +78,11 @@ class NetCDFSource(Source):
     def describe_absent(self, absent: Sequence[Box]) -> str:
         return describe_unwritten(absent, self.name, shown(self.path))
 
-    def doubts(self) -> list[str]:
+    def check_metadata(self) -> None:
         if self.unfilled:
             with _as_hdf5(self.path, self.name) as dataset:
                 if dataset is not None:
                     check_sources(dataset, shown(self.path))
-        return []
 
     @contextmanager
     def _variable(self) -> Iterator[Any]:

@@ -87,9 +87,8 @@ class Source:
         """Some of the chunks that `absent` gave, for a message."""
         raise NotImplementedError
 
-    def doubts(self) -> list[str]:
-        """Warnings about metadata that can be read in two ways."""
-        return []
+    def check_metadata(self) -> None:
+        """Raise a doubt if the metadata can be read in two ways, or tells of values that are lost."""
 
     @property
     def ndim(self) -> int:

@@ -92,8 +92,8 @@ class Window(Source):
     def describe_absent(self, absent: Sequence[Box]) -> str:
         return self.whole.describe_absent([_bounding_box(self._reads(box)[0][1]) for box in absent])
 
-    def doubts(self) -> list[str]:
-        return self.whole.doubts()
+    def check_metadata(self) -> None:
+        self.whole.check_metadata()
 
 
 def _bounding_box(places: Sequence[Array]) -> Box:

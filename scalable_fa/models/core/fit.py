@@ -19,7 +19,7 @@ from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.rows.panel import BadValueError, Panel
 from scalable_fa.algebra.statistics.memory import component_inflations, estimate_memory
 from scalable_fa.data.columns import split_off_weights
-from scalable_fa.data.integrity import doubts_about
+from scalable_fa.data.integrity import check_integrity
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims, Table, open_table
@@ -78,8 +78,9 @@ class Input:
         return find_times(self.table)
 
     def notes(self) -> list[Note]:
-        """What may be wrong with it, as far as its metadata tells."""
-        return [Note(text) for text in (*self.table.doubts, *doubts_about(self.table))]
+        """What may be wrong with it, as far as its metadata tells. What would change the answer raises a doubt."""
+        check_integrity(self.table)
+        return [Note(text) for text in self.table.doubts]
 
     @contextmanager
     def passes(

@@ -21,7 +21,7 @@ from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
-from scalable_fa.data.integrity import doubts_about
+from scalable_fa.data.integrity import check_integrity
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.summary import Summary
@@ -232,7 +232,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         self._require_fit()
         with self._trusting():
             table = match_table(X, self.layout_, type(self).__name__, self.dim)
-            for text in (*table.doubts, *doubts_about(table)):
+            check_integrity(table)
+            for text in table.doubts:
                 warnings.warn(text, stacklevel=3)
             doubts.check_scale_of_rows(self, table)
             table = replace(table, matrix=replace(table.matrix, check=doubts.fill_check(self, table)))

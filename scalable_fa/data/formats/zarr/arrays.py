@@ -274,7 +274,7 @@ class ZarrSource(Source):
             return f"Chunks are absent from {len(set(keys))} of the {total} shards{where} (such as {self.key(keys[0])})"
         return f"{len(absent)} of the {total} chunks{where} are absent from the store (such as {self.key(keys[0])})"
 
-    def doubts(self) -> list[str]:
+    def check_metadata(self) -> None:
         attrs = self.array.attrs
         packed = "scale_factor" in attrs or "add_offset" in attrs
         declared = "_FillValue" in attrs or "missing_value" in attrs
@@ -284,7 +284,6 @@ class ZarrSource(Source):
                 f"{self.array.basename or 'The input'!r} is packed, and holds its Zarr 2 fill value, 0. That is the "
                 "default, so it may be data. If it means missing, open it with missing_value=0 (--missing-value 0).",
             )
-        return []
 
     def _holds_odd_zeros(self) -> bool:
         """Whether a few chunks hold far more zeros than ones, and are not amounts such as rainfall."""
