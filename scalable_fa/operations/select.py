@@ -34,6 +34,7 @@ from scalable_fa.models.core import doubts
 from scalable_fa.models.core.anomalies import scheme_for
 from scalable_fa.models.core.checks import check_choice, generator_of
 from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
+from scalable_fa.models.core.model import NothingToScoreError
 from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins.likelihood import Density, Generative
 from scalable_fa.operations.folds import contiguous_folds, is_splitter, labelled_folds, random_folds, split_masks
@@ -299,9 +300,7 @@ def _held_out(model: Any, X: Any, sample_weight: Any) -> Likelihood | None:
     """The likelihood of a fold; None if it has no row that counts, as in a long outage."""
     try:
         return model.likelihood(X, sample_weight)
-    except ValueError as error:
-        if "nothing to score" not in str(error):
-            raise
+    except NothingToScoreError:
         return None
 
 

@@ -45,6 +45,10 @@ from scalable_fa.solvers.problem import Problem, Solution, Stopping
 RowFunction = Callable[[Panel], Array]
 
 
+class NothingToScoreError(ValueError):
+    """No row of the input counts towards a score."""
+
+
 class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
     """An estimator of one field. A subclass poses its `_problem`, and turns the solution into `_attributes`."""
 
@@ -361,7 +365,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         sums = rowwise.reduce_rows(table, partial(weighted_total, function), self._needs(), "scoring")
         total, count, square_weight = sums.terms
         if not count:
-            raise ValueError(
+            raise NothingToScoreError(
                 "There is nothing to score: every row is missing, left out for its gaps, or has weight zero."
             )
         scale = count / square_weight if self.weighting == "sampling" else 1
