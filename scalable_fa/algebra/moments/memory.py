@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
@@ -96,6 +97,11 @@ class RowOrder:
     length: int
     stride: int = 1
     dated: bool = False
+
+    @classmethod
+    def along(cls, shape: tuple[int, ...], axis: int, dated: bool = False) -> RowOrder:
+        """The series along one axis of samples that have this shape."""
+        return cls(shape[axis], math.prod(shape[axis + 1 :]), dated)
 
     def steps(self, index: Array) -> Array:
         """The place of some rows within their series."""

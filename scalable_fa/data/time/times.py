@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -213,10 +212,10 @@ def row_order(table: Table, times: Labels | None) -> RowOrder:
     if times is None or max(spans, default=1) == 1:
         axis = time_axis(table)
         axis = axis if shape[axis] > 1 else int(np.argmax(shape))
-        return RowOrder(shape[axis], math.prod(shape[axis + 1 :]))
+        return RowOrder.along(shape, axis)
     axis = int(np.argmax(spans))
     in_order = times.values.is_monotonic_increasing or times.values.is_monotonic_decreasing
-    return RowOrder(shape[axis], math.prod(shape[axis + 1 :]), dated=in_order or len(shape) > 1)
+    return RowOrder.along(shape, axis, dated=in_order or len(shape) > 1)
 
 
 def time_axis(table: Table) -> int:

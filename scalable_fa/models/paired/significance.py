@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.moments.memory import RowOrder
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.time.times import time_axis
 from scalable_fa.models.paired.fit import PosedPair
@@ -37,8 +38,7 @@ def posed_test(model: Any, posed: PosedPair, missing: str, n_resamples: int) -> 
         whitened=model._is_whitened,
         sizes=sizes,
         n_resamples=n_resamples,
-        sample_shape=table.matrix.sample_shape,
-        time_axis=time_axis(table),
+        order=RowOrder.along(table.matrix.sample_shape, time_axis(table)),
     )
     routes = [
         for_anomalies(route, posed.data.shape, posed.treatment.design) for route in problem.routes(posed.data.shape)

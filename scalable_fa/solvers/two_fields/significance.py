@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 
-from scalable_fa.algebra.moments.memory import Memory
+from scalable_fa.algebra.moments.memory import Memory, RowOrder
 from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.statistics.mode_tests import (
@@ -57,14 +57,13 @@ class SignificanceProblem(CrossProblem):
     Attributes
     ----------
     sizes : the most principal components that each field can give
-    sample_shape, time_axis : the shape of the samples, and the axis along which one follows another
+    order : how the rows make up series
     """
 
     whitened: bool
     sizes: tuple[int, int]
     n_resamples: int
-    sample_shape: tuple[int, ...]
-    time_axis: int
+    order: RowOrder
 
     def routes(self, shape: Shape) -> list[Route]:
         """CCA's routes to the principal axes. Those by rows then make one more sweep, to the scores."""
@@ -97,7 +96,7 @@ class SignificanceProblem(CrossProblem):
         if self._holds_scores(passes.shape[0]):
             tests = self._reordered(first, passes, passes.blocks.reduce(scores, needs, "scores"), len(ours))
         else:
-            kernel = partial(_products_of_runs, scores, len(ours), self.sample_shape, self.time_axis)
+            kernel = partial(_products_of_runs, scores, len(ours), self.order, passes.shape[0])
             of_runs = passes.blocks.reduce(kernel, needs, "cross-covariance").terms[0] / first.moments.weight
             cross = of_runs.sum(axis=0)
             p_values = mode_p_values(cross, flipped_products(of_runs, self.n_resamples, passes.seeded(5)))
@@ -127,7 +126,7 @@ class SignificanceProblem(CrossProblem):
 
     def _reordered(self, first: FirstPass, passes: Passes, scores: Panel, split: int) -> ModeTests:
         """The tests from other orders of the second field's scores, which begin at the column `split`."""
-        scores = scores.take(np.argsort(_along_time(self.sample_shape, self.time_axis, scores.index)))
+        scores = scores.take(np.argsort(_along_time(self.order, scores.index)))
         size = len(scores.index)
         weights = None if scores.weights is None or np.ptp(scores.weights) == 0 else scores.weights
         ours, theirs = np.split(scores.values, [split], axis=1)
@@ -154,11 +153,9 @@ class SignificanceProblem(CrossProblem):
         return ModeTests(scipy.linalg.svdvals(cross), p_values, 1 / (count + 1))
 
 
-def _along_time(shape: tuple[int, ...], axis: int, index: Array) -> Array:
-    """The places of some rows, when the series along one axis of the samples are laid end to end."""
-    position = list(np.unravel_index(index, shape))
-    position.append(position.pop(axis))
-    return np.ravel_multi_index(position, (*shape[:axis], *shape[axis + 1 :], shape[axis]))
+def _along_time(order: RowOrder, index: Array) -> Array:
+    """The places of some rows, when their series are laid end to end."""
+    return order.series(index) * order.length + order.steps(index)
 
 
 def _scores(scaling: Scaling, axes: Array, panel: Panel) -> Panel:
@@ -168,11 +165,11 @@ def _scores(scaling: Scaling, axes: Array, panel: Panel) -> Panel:
     return Panel(rows.values @ axes.T, panel.index[usable], rows.weights)
 
 
-def _products_of_runs(scores_of: partial[Panel], split: int, shape: tuple[int, ...], axis: int, panel: Panel) -> Sums:
+def _products_of_runs(scores_of: partial[Panel], split: int, order: RowOrder, n_rows: int, panel: Panel) -> Sums:
     """The weighted products of the two fields' scores, in each of `RUNS` stretches of the record."""
     scores = scores_of(panel)
     assert scores.weights is not None
-    runs = _along_time(shape, axis, scores.index) * RUNS // np.prod(shape)
+    runs = _along_time(order, scores.index) * RUNS // n_rows
     ours, theirs = np.split(scores.values, [split], axis=1)
     products = np.zeros((RUNS, split, theirs.shape[1]))
     for run in np.unique(runs):
