@@ -95,7 +95,7 @@ class FactorModel(Generative, Linear):
         self._require_fit()
         width = self.n_features_in_
         require_memory(8 * width**2, f"A covariance of {width} features", "Use components_ and noise_variance_")
-        units = self.scale_ / np.where(self.feature_weights_, self.feature_weights_, np.nan)
+        units = self._input_units()
         loadings = symmetric_power(self.prior_covariance_, 0.5) @ self.components_ * units
         covariance = loadings.T @ loadings
         covariance.flat[:: width + 1] += self.noise_variance_ * units**2

@@ -286,8 +286,7 @@ class _Splits:
         candidate.fit(self.whole[0], sample_weight=self.whole[1])
         if self.worth is None:
             self.memory = candidate._memory()
-            counted = candidate.n_effective_ * self.memory.inflation()
-            self.worth = candidate._row_worth() * counted / candidate.n_samples_
+            self.worth = candidate._row_worth() * candidate._counted_rows() / candidate.n_samples_
         held_out = [_held_out(trainee.fit(train[0], sample_weight=train[1]), *test) for train, test in self.folds]
         known = isinstance(candidate, Generative)
         found = candidate._training_likelihood() if known else candidate.likelihood(*self.whole)

@@ -188,7 +188,8 @@ def select_by_imputing(
             smaller = {kinds[at]: model}
             if not model.converged_:
                 cut_short = f"-after-{model.max_iter}"
-            variances = _input_variances(model) if variances is None else variances
+            if variances is None:
+                variances = model.feature_variance_ * model._input_units() ** 2
             converged[at] &= model.converged_
             found = Errors.of(model, data, hiding)
             errors[at] = errors[at] + found if at in errors else found
@@ -208,12 +209,6 @@ def select_by_imputing(
     best.deviation_scale_ = errors[chosen].deviation_scale
     best.validation_ = [{name: plain(value) for name, value in row.items()} for row in rows]
     return best, pd.DataFrame(rows)
-
-
-def _input_variances(model: Any) -> Array:
-    """Each feature's variance in the input's units; NaN if it is masked."""
-    weights = np.where(model.feature_weights_, model.feature_weights_, np.nan)
-    return model.feature_variance_ * (model.scale_ / weights) ** 2
 
 
 def _check_imputing(candidates: list[Any], X: Any) -> None:

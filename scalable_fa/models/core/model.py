@@ -203,6 +203,14 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         self._require_fit()
         return Memory.from_fields(self.memory_)
 
+    def _counted_rows(self) -> float:
+        """The training rows that a test could count if they had no memory."""
+        return self.n_effective_ * self._memory().inflation()
+
+    def _input_units(self) -> Array:
+        """The size of one model unit in each feature's own units; NaN if it is masked."""
+        return self.scale_ / np.where(self.feature_weights_, self.feature_weights_, np.nan)
+
     def modelled_features(self) -> Array:
         """Tell which features the model describes.
 

@@ -104,8 +104,7 @@ class Assessment:
         _require_identified(width, model.n_components_)
         require_invertible(self.found.covariance)
         _require_theory(model, "The test and the indices of fit")
-        memory = model._memory()
-        rows = model.n_effective_ * memory.inflation() / memory.inflation("noise")  # the misfit lies in the noise
+        rows = model._counted_rows() / model._memory().inflation("noise")  # the misfit lies in the noise
         chi_square = 2 * rows * max(self.found.log_likelihood - self.likelihood, 0)
         baseline = 2 * rows * (self.found.log_likelihood - self.independent)
         dof = factor_dof(width, model.n_components_)
@@ -255,9 +254,8 @@ def _correction(
     kernel = partial(correction_sums, factors, unrestricted, first.features.correlation(), _weights_are_counts(model))
     sums = passes.blocks.reduce(kernel, passes.route.needs[-1], "scaled test")
     scale, divisor, dof_left = correction(factors, model.heywood_[model.modelled_features()], dof, sums)
-    counted = (
-        first.moments.counted_rows / first.moments.weight
-    )  # the statistic counts so many rows for a unit of weight
+    # The statistic counts so many rows for a unit of weight.
+    counted = first.moments.counted_rows / first.moments.weight
     return Correction(scale * counted, divisor * counted, dof_left)
 
 

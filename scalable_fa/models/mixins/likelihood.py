@@ -142,9 +142,8 @@ class Density(Calibrated):
 
     def _row_worth(self) -> float:
         """The independent rows that one row is worth to a choice of size, given the training rows' memory."""
-        memory = self._memory()
-        counted = self.n_effective_ * memory.inflation()
-        return rows_for_size(counted, int(self.modelled_features().sum()), memory) / counted
+        counted = self._counted_rows()
+        return rows_for_size(counted, int(self.modelled_features().sum()), self._memory()) / counted
 
     def _summary_total(self, summary: Summary, sample_weight: Any) -> tuple[float, float]:
         self._require_fit()
