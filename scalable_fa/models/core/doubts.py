@@ -180,8 +180,7 @@ class FillCheck:
 
 def _deviation(model: Any) -> Array:
     """That of each feature of the training rows, in input units; NaN if it is masked."""
-    weights = model.feature_weights_
-    return np.sqrt(model.feature_variance_) * model.scale_ / np.where(weights > 0, weights, np.nan)
+    return np.sqrt(model.feature_variance_) * model._input_units()
 
 
 def fill_check(model: Any, table: Table) -> FillCheck | None:
