@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import dask
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -36,3 +37,12 @@ def small_blocks():
         patch.setattr(schedule, "BLOCK_BYTES", 1)
         patch.setattr(schedule.Needs, "panel_rows", property(lambda needs: 57))
         yield
+
+
+@pytest.fixture(params=[False, True], ids=["numpy", "compiled"])
+def compiled(request):
+    """Run a test with the kernels in NumPy, and again with their compiled twins, however small its input is."""
+    if request.param:
+        pytest.importorskip("numba")
+    with dask.config.set({"scalable_fa.compiled": request.param}):
+        yield request.param

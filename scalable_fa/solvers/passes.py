@@ -55,6 +55,11 @@ class Passes:
         return self.strategy.route
 
     @property
+    def compiled(self) -> bool:
+        """Whether sweeps on this route are to use the compiled kernels."""
+        return self.strategy.compiled
+
+    @property
     def blocks(self) -> Blocks:
         """The input in blocks of rows. Asking for them ends the passes by columns."""
         if self._blocks is None:

@@ -20,13 +20,15 @@ from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from dask.utils import format_bytes
 
-from scalable_fa.engine.budget import BASELINE, MIB
+from scalable_fa.algebra.kernels.twins import compiler_installed
+from scalable_fa.engine.budget import BASELINE, COMPILER, MIB
 from scalable_fa.engine.system.files import free_space, scratch_folder
 from scalable_fa.engine.system.settings import setting
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
+LOADING_SECONDS = 0.5  # for a process to import Numba and load compiled kernels from its cache
 
 
 def active_client() -> Any:
@@ -50,6 +52,7 @@ class Resources:
     slots: int = 1  # tasks that run at once, over all processes
     spills: bool = True  # whether what is kept beyond `memory` can go to disk; a worker goes by its own limit
     scratch_taken: int = 0
+    compiled: bool = False  # whether sweeps use the compiled kernels
 
     @classmethod
     def find(cls, local: bool = False) -> Resources:
@@ -70,6 +73,16 @@ class Resources:
         memory = given or max(int(limit), BASELINE + 128 * MIB)
         spills = all(0 < int(SHARE * other["memory_limit"]) <= 1.01 * memory for other in workers)
         return cls(memory, max(threads), own, client, sum(threads), spills)
+
+    @property
+    def baseline(self) -> int:
+        """The memory that a process takes before it holds any data."""
+        return BASELINE + COMPILER if self.compiled else BASELINE
+
+    def worth_compiling(self, saving: float) -> bool:
+        """Whether to use compiled kernels that save so many seconds of one core, unless the user has said."""
+        wanted = setting("compiled", saving > LOADING_SECONDS * self.processes)
+        return wanted and compiler_installed()
 
     @property
     def processes(self) -> float:

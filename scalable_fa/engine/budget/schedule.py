@@ -217,7 +217,7 @@ def _peak(matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regr
         held = waiting * need.statistic + (need.statistic if resources.client else need.solver - need.between)
         running = max(running, busy * (reading + need.working(rows)) + held, 0 if resources.client else need.solver)
     parking = threads * COPIES * max(part.chunk_bytes for part in matrix.parts) if regroup else 0
-    return BASELINE + max(running, parking)
+    return resources.baseline + max(running, parking)
 
 
 def _refusal(matrix: Matrix, needs: list[Needs], least: int, resources: Resources) -> BudgetError:

@@ -60,6 +60,7 @@ class Setting(NamedTuple):
 SETTINGS = {
     "memory": Setting("memory budget", SIZE),
     "scratch": Setting("scratch limit", SIZE_OR_ZERO),
+    "compiled": Setting("setting compiled", SWITCH),
     "progress": Setting("setting progress", SWITCH),
     "allow_absent_chunks": Setting("setting allow_absent_chunks", SWITCH, False),
     "trust": Setting("setting trust", NAMES, ()),

@@ -40,13 +40,15 @@ class Setting:
 class Strategy:
     """A route that fits the budget, with the allotments of its passes by `columns` and then by `rows`.
 
-    If it is `chained`, the rows are read from the chunks that were regrouped for the columns.
+    If it is `chained`, the rows are read from the chunks that were regrouped for the columns. If it is `compiled`, its
+    sweeps use the compiled kernels, whose memory the allotments count.
     """
 
     route: Route
     columns: Allotment | None
     rows: Allotment | None
     chained: bool = False
+    compiled: bool = False
 
     @property
     def allotments(self) -> list[Allotment]:
@@ -56,6 +58,11 @@ class Strategy:
     def passes(self) -> int:
         """The expected reads of the source."""
         return math.ceil(sum(allotment.reads for allotment in self.allotments) - 1e-9)
+
+    @property
+    def threads(self) -> int:
+        """The threads of its narrowest sweep."""
+        return min(allotment.threads for allotment in self.allotments)
 
     @property
     def peak(self) -> int:
@@ -104,7 +111,23 @@ def choose(routes: list[Route], setting: Setting) -> Strategy:
 
 
 def follow(route: Route, setting: Setting, before: Strategy | None = None, fixed: Schedule | None = None) -> Strategy:
-    """The strategy for one route, or a `BudgetError`. It may follow one `before`, and keep to `fixed` blocks."""
+    """The strategy for one route, or a `BudgetError`. It may follow one `before`, and keep to `fixed` blocks.
+
+    Kernels are compiled where that saves time, and where the compiler's memory costs neither a thread nor a pass.
+    """
+    with_compiler = replace(setting, resources=replace(setting.resources, compiled=True))
+    if before is not None and before.compiled:  # a compiler that is loaded stays
+        return replace(_allotted(route, with_compiler, before, fixed), compiled=True)
+    plain = _allotted(route, setting, before, fixed)
+    if setting.resources.worth_compiling(route.saving):
+        with suppress(BudgetError):
+            compiled = replace(_allotted(route, with_compiler, before, fixed), compiled=True)
+            if compiled.threads >= min(plain.threads, setting.resources.threads) and compiled.passes <= plain.passes:
+                return compiled
+    return plain
+
+
+def _allotted(route: Route, setting: Setting, before: Strategy | None, fixed: Schedule | None) -> Strategy:
     matrix = setting.matrix
     resources = setting.resources
     least_blocks = CHECKPOINTED_BLOCKS if setting.checkpointing else 1

@@ -77,6 +77,7 @@ class Route:
     remedy : which parameters the user can change if the budget is too small
     work : what routes are compared by. One that has none is taken, if it fits, before any are compared.
     uncached : the route to take instead if no copy of the input can be kept
+    saving : the seconds of one core that compiled kernels are expected to save
     """
 
     solver: str
@@ -88,6 +89,7 @@ class Route:
     remedy: str = ""
     work: Work | None = None
     uncached: Route | None = None
+    saving: float = 0
 
     @property
     def stage(self) -> str:
@@ -98,7 +100,13 @@ class Route:
         """This route, as a step of another solver."""
         return replace(self, solver=solver, uncached=self.uncached and self.uncached.named(solver))
 
-    def followed_by(self, needs: tuple[Needs, ...], passes: int, held: int = 0) -> Route:
-        """This route, and then more sweeps by rows."""
-        uncached = self.uncached and self.uncached.followed_by(needs, passes, held)
-        return replace(self, needs=self.needs + needs, passes=self.passes + passes, held=held, uncached=uncached)
+    def followed_by(self, needs: tuple[Needs, ...], passes: int, held: int = 0, saving: float = 0) -> Route:
+        """This route, and then more sweeps by rows, in which compiled kernels save `saving` seconds."""
+        return replace(
+            self,
+            needs=self.needs + needs,
+            passes=self.passes + passes,
+            held=held,
+            uncached=self.uncached and self.uncached.followed_by(needs, passes, held, saving),
+            saving=self.saving + saving,
+        )

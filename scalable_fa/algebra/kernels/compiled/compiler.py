@@ -1,0 +1,50 @@
+"""How every loop is compiled: on its first call, without the GIL, and into Numba's cache."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import threading
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import numba
+from numba.core.registry import cpu_target
+
+# Sums may be reordered and products fused, so that loops vectorise. NaN and infinity keep their meaning.
+OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+
+# For a helper that a `Loop` calls. It must stand in the loop's own file, whose changes alone renew the cache.
+inlined = numba.njit(inline="always", **OPTIONS)
+
+
+class Loop:
+    """A function that is compiled for each combination of its arguments' types. Use it as a decorator.
+
+    Numba's cache numbers a function's versions with no lock, so processes that compile at once, for other types or on
+    other processors, could load each other's code. Here each version has a name, and so files, of its own.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._versions: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, *arguments: Any) -> Any:
+        types = tuple(map(numba.typeof, arguments))
+        if types not in self._versions:
+            with self._lock:
+                if types not in self._versions:
+                    self._versions[types] = self._compile(types)
+        return self._versions[types](*arguments)
+
+    def _compile(self, types: tuple[Any, ...]) -> Callable[..., Any]:
+        function = FunctionType(self._function.__code__, self._function.__globals__)
+        processor = cpu_target.target_context.codegen().magic_tuple()
+        digest = hashlib.sha256(repr((types, processor)).encode()).hexdigest()
+        function.__qualname__ += f"_{digest[:16]}"
+        try:
+            return numba.njit([types], cache=True, **OPTIONS)(function)
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # nowhere to write, or a damaged cache
+            return numba.njit([types], **OPTIONS)(function)
