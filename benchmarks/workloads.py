@@ -1,6 +1,7 @@
 """The stores that contenders read. Each is made on first use, with its reference answers beside it."""
 
 import json
+import pkgutil
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,18 +89,17 @@ class Field:
 
 @dataclass(frozen=True)
 class Realistic:
-    """A store that the function `maker` of `benchmarks.realistic` writes in some `size`. Fits take the `options`."""
+    """A store that the function `maker` of `benchmarks.<module>` writes in some `size`. Fits take the `options`."""
 
     maker: str
     n_components: int = 20
     options: dict = field(default_factory=dict)
     size: tuple[int, ...] = ()
     suffix: str = ".zarr"
+    module: str = "realistic"
 
     def write(self, path: Path) -> dict:
-        from benchmarks import realistic
-
-        return getattr(realistic, self.maker)(path, self.n_components, *self.size)
+        return pkgutil.resolve_name(f"benchmarks.{self.module}:{self.maker}")(path, self.n_components, *self.size)
 
 
 @dataclass(frozen=True)
@@ -148,6 +148,11 @@ WORKLOADS = {
     "atlas": Realistic("counts", 50, size=(50_000, 20_000), suffix=".csr"),
     "embeddings": Realistic("embeddings", 256),
     "clouds": Realistic("clouds"),
+    "sources": Realistic("student_t", 96, module="recordings"),
+    "sources10": Realistic("student_t", 96, size=(2_000_000,), module="recordings"),
+    "eeglab": Realistic("eeglab", 32, module="recordings"),
+    "fashion": Realistic("fashion", 5, module="pictures"),
+    "record": Realistic("record", 5, module="pictures"),
     "table": Tabular(".parquet"),
     "text-table": Tabular(".csv", (1_000_000, 64)),
     "wide-text": Tabular(".csv", (50, 6_000)),

@@ -29,6 +29,12 @@ METHODS = {
     "transform": ("ours:transform", "Scores to Zarr"),
     "memory-pca": ("ours:pca_in_memory", "PCA in memory"),
     "memory-fa": ("ours:factor_analysis_in_memory", "FA in memory"),
+    "unmix": ("unmixing:ours", "ICA"),
+    "fast-ica": ("unmixing:fast_ica", "scikit-learn FastICA"),
+    "clusters": ("latent:our_mixture", "Mixture of 20 x 5"),
+    "plain-em": ("latent:plain_em", "k-means and 40 EM steps in NumPy"),
+    "select-impute": ("latent:our_selection", "select by imputation"),
+    "memory-ppca": ("latent:our_fit", "PPCA in memory"),
     "mca": ("paired:mca", "MCA"),
     "slow-pca": ("unattended:pca_of_slow_store", "PCA at 100 ms a request"),
     "update": ("unattended:update", "Update by 128 rows"),
@@ -61,7 +67,16 @@ METHODS = {
     "statsmodels": ("peers:statsmodels_pca", "statsmodels PCA"),
 }
 
-OURS = ("ours:", "cluster:", "resampling:", "paired:mca", "unattended:pca", "unattended:update")
+OURS = (
+    "ours:",
+    "cluster:",
+    "resampling:",
+    "paired:mca",
+    "unattended:pca",
+    "unattended:update",
+    "unmixing:ours",
+    "latent:our_",
+)
 
 # Fits of milliseconds are repeated for this long in one process.
 IN_MEMORY_SECONDS = 0.5

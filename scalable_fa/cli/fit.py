@@ -45,7 +45,8 @@ def _published_matrix(fields: list[Any], n_samples: float) -> Any:
     from scalable_fa.data.table import open_table
     from scalable_fa.engine.budget.resources import require_memory
     from scalable_fa.models.core.rowwise import reduce_rows
-    from scalable_fa.solvers.plan.costs import FLOAT, map_needs
+    from scalable_fa.solvers.plan.costs import FLOAT
+    from scalable_fa.solvers.plan.em_costs import map_needs
 
     if len(fields) > 1:
         raise ValueError("--n-samples is for pca, ppca and fa, which can be fitted to a covariance matrix.")

@@ -28,7 +28,7 @@ from scalable_fa.models.core.fit import Fitted, likelihood_attributes
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.solvers.mixture import MixtureProblem
-from scalable_fa.solvers.plan.costs import map_needs
+from scalable_fa.solvers.plan.em_costs import map_needs
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 

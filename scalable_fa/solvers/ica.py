@@ -20,7 +20,7 @@ from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.pca import PCAProblem
 from scalable_fa.solvers.picard import Descent, Picard, best_of_starts
-from scalable_fa.solvers.plan.costs import projecting_needs, sweep_needs
+from scalable_fa.solvers.plan.ica_costs import projecting_needs, sweep_needs
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping

@@ -26,7 +26,7 @@ from scalable_fa.solvers.first_pass.by_rows import SAMPLE, Kernel
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Marginals
 from scalable_fa.solvers.passes import Passes, require_passes
-from scalable_fa.solvers.plan.costs import em_needs
+from scalable_fa.solvers.plan.em_costs import em_needs
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution
 from scalable_fa.solvers.routes import EM_SWEEPS

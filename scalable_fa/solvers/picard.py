@@ -23,7 +23,7 @@ from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.matrix import Matrix, Part
-from scalable_fa.solvers.plan.costs import sweep_needs
+from scalable_fa.solvers.plan.ica_costs import sweep_needs
 
 MEMORY = 7
 HALVINGS = 8

@@ -16,7 +16,8 @@ from scalable_fa.solvers.first_pass.forms import (
     SnapshotMethod,
     WholeScatter,
 )
-from scalable_fa.solvers.plan.costs import FLOAT, em_needs, krylov_width, product_needs, square_sweep_needs
+from scalable_fa.solvers.plan.costs import FLOAT, krylov_width, product_needs, square_sweep_needs
+from scalable_fa.solvers.plan.em_costs import em_needs
 from scalable_fa.solvers.plan.route import Form, Route, Shape
 
 COVARIANCE_TALL_TO = 4096  # beyond this a D x D decomposition costs more than Krylov's passes

@@ -10,7 +10,7 @@ from scalable_fa.data.table import open_table
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.transpose import row_weights
 from scalable_fa.models.core.rowwise import map_rows
-from scalable_fa.solvers.plan.costs import map_needs
+from scalable_fa.solvers.plan.em_costs import map_needs
 
 MONTHS = xr.date_range("2000", periods=24, freq="MS")
 NUMBERS = np.arange(24.0)

@@ -23,7 +23,7 @@ from scalable_fa.models.core.estimator import UNSTATED
 from scalable_fa.models.core.identifiers import check_identifiers
 from scalable_fa.models.core.rowwise import reduce_rows
 from scalable_fa.solvers.first_pass.forms import Marginals
-from scalable_fa.solvers.plan.costs import map_needs
+from scalable_fa.solvers.plan.em_costs import map_needs
 from scalable_fa.solvers.problem import Problem
 
 OF_VALUES = ("fill_values", "id_columns", "matrix_as_rows")  # the doubts that a first pass can raise

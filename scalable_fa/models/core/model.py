@@ -39,7 +39,7 @@ from scalable_fa.models.storage import stores
 from scalable_fa.models.storage.migrations import Stored
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes
-from scalable_fa.solvers.plan.costs import map_needs
+from scalable_fa.solvers.plan.em_costs import map_needs
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 RowFunction = Callable[[Panel], Array]

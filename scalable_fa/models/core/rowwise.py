@@ -25,7 +25,7 @@ from scalable_fa.engine.blocks import Blocks, S
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.budget.schedule import Needs, schedule
 from scalable_fa.engine.reader import RowMap
-from scalable_fa.solvers.plan.costs import map_needs
+from scalable_fa.solvers.plan.em_costs import map_needs
 
 
 def map_rows(

@@ -37,7 +37,7 @@ from scalable_fa.models.core.fit import Fitted, naming_features
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.core.rowwise import map_rows, reduce_rows, restoring
 from scalable_fa.models.mixins.calibration import Calibrated, Learnt
-from scalable_fa.solvers.plan.costs import filling_needs
+from scalable_fa.solvers.plan.em_costs import filling_needs
 from scalable_fa.solvers.problem import InitialModel, Problem, Solution
 
 

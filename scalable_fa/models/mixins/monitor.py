@@ -23,7 +23,7 @@ from scalable_fa.models.core.fit import lacked_values
 from scalable_fa.models.mixins.likelihood import Density
 from scalable_fa.models.storage.summary import Digest, withheld
 from scalable_fa.solvers.first_pass.findings import FirstPass
-from scalable_fa.solvers.plan.costs import filling_needs
+from scalable_fa.solvers.plan.em_costs import filling_needs
 
 TITLES = {
     "t2": "Hotelling's T squared, within the model's plane",

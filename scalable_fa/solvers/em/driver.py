@@ -23,7 +23,7 @@ from scalable_fa.algebra.rows.panel import Rows, Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.solvers.plan.costs import em_memory, em_needs
+from scalable_fa.solvers.plan.em_costs import em_memory, em_needs
 
 # Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the local maximum:
 # until a step gains less than this for each row and feature.

@@ -28,7 +28,8 @@ from scalable_fa.solvers.em.starts import Restarts, unlinked_note
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Covariance, Marginals, RandomSketch
 from scalable_fa.solvers.passes import Passes
-from scalable_fa.solvers.plan.costs import FLOAT, krylov_width, sample_rows
+from scalable_fa.solvers.plan.costs import FLOAT, krylov_width
+from scalable_fa.solvers.plan.em_costs import sample_rows
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping

@@ -9,7 +9,8 @@ import numpy as np
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.plan.costs import FLOAT, sample_rows
+from scalable_fa.solvers.plan.costs import FLOAT
+from scalable_fa.solvers.plan.em_costs import sample_rows
 from scalable_fa.solvers.plan.route import Shape
 
 WORKING_COPIES = 16  # of a sample, that calibrating on it takes
