@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import DTypeLike
 
+from scalable_fa.algebra.rows.compact import sparse_rows
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.matrix import Box, Chunks
 
@@ -55,7 +56,7 @@ def assemble(edges: Sequence[Array], box: Box, chunk: Callable[[tuple[int, ...]]
     """
     positions = list(overlapping(edges, box))
     whole: Array | None = None
-    sparse_rows: dict[int, list[Any]] = {}
+    strips: dict[int, list[Any]] = {}
     for position in positions:
         starts = [int(cuts[index]) for cuts, index in zip(edges, position, strict=True)]
         common = [
@@ -64,11 +65,11 @@ def assemble(edges: Sequence[Array], box: Box, chunk: Callable[[tuple[int, ...]]
         ]
         source = chunk(position)
         take = tuple(slice(low - start, high - start) for (low, high), start in zip(common, starts, strict=True))
-        overlap = as_csr(source, rows=take[0])[take] if is_sparse(source) else source[take]
+        overlap = csr_slice(source, take) if is_sparse(source) else source[take]
         if len(positions) == 1:
             return overlap
         if is_sparse(overlap):
-            sparse_rows.setdefault(position[0], []).append(overlap)
+            strips.setdefault(position[0], []).append(overlap)
             continue
         if np.ma.isMaskedArray(overlap):
             overlap = dense(overlap, np.result_type(overlap.dtype, np.float32))
@@ -77,9 +78,9 @@ def assemble(edges: Sequence[Array], box: Box, chunk: Callable[[tuple[int, ...]]
         whole = whole.astype(np.result_type(whole, overlap), copy=False)
         put = tuple(slice(low - side.start, high - side.start) for (low, high), side in zip(common, box, strict=True))
         whole[put] = overlap
-    if sparse_rows and whole is not None:
+    if strips and whole is not None:
         raise TypeError("The Dask array mixes sparse and dense blocks. Make them all of one kind with map_blocks.")
-    return scipy.sparse.block_array(list(sparse_rows.values()), format="csr") if sparse_rows else whole
+    return scipy.sparse.block_array(list(strips.values()), format="csr") if strips else whole
 
 
 class ChunkGrid:
@@ -157,3 +158,10 @@ def as_csr(matrix: Any, what: str = "the input", rows: slice = slice(None)) -> A
         matrix = matrix.tocsr()
     check_structure(matrix, what, rows)
     return scipy.sparse.csr_array(matrix)
+
+
+def csr_slice(matrix: Any, box: Box, what: str = "the input") -> Any:
+    """Part of any sparse matrix as a CSR array that is safe to use. Whole rows of a CSR matrix are not copied."""
+    table = as_csr(matrix, what, box[0])
+    whole_rows = table.ndim == 2 and box[1].indices(table.shape[1]) == (0, table.shape[1], 1)
+    return sparse_rows(table, box[0]) if whole_rows else table[box]

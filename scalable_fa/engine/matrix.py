@@ -120,6 +120,8 @@ class Matrix:
     baseline: Baseline | None = None  # taken from each row, so that kernels see anomalies
     weight_scale: float = 1  # multiplies each row's weight
     check: Callable[[Any], None] | None = None  # sees each raw panel, dense or compact, and may refuse it
+    masked: np.ndarray | None = None  # features that no kernel needs, which compact blocks leave out
+    compiled: bool = False  # whether compact blocks are made, and worked on, by the compiled kernels
 
     @property
     def parts_and_weights(self) -> list[Part]:

@@ -54,6 +54,8 @@ class Reader:
     baseline: Baseline | None = None
     weight_scale: float = 1
     check: Callable[[Any], None] | None = None
+    masked: Array | None = None
+    compiled: bool = False
 
     @classmethod
     def of(cls, matrix: Matrix, chunks: Chunks, compacting: bool = False) -> Reader:
@@ -61,7 +63,8 @@ class Reader:
         axes = tuple((part.sample_axes, part.feature_axes) for part in matrix.parts_and_weights)
         weighted = matrix.weights is not None
         treatment = (matrix.order, matrix.dtype, matrix.edit, matrix.plain, compacting, matrix.baseline)
-        return cls(edges_of(chunks), axes, weighted, *treatment, matrix.weight_scale, matrix.check)
+        seeing = (matrix.weight_scale, matrix.check, matrix.masked, matrix.compiled)
+        return cls(edges_of(chunks), axes, weighted, *treatment, *seeing)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -88,7 +91,7 @@ class Reader:
             rows = self._compact(tables, index, weights)
             if copy is not None and keeping:
                 copy.keep(block, rows)
-        return self._compact_panels(replace(rows, weights=self._scaled(rows.weights)), needs)
+        return self._compact_panels(replace(rows, weights=self._scaled(rows.weights), compiled=self.compiled), needs)
 
     def _scaled(self, weights: Array | None) -> Array | None:
         """Weights as kernels see them. A copy holds them as they were read."""
@@ -128,12 +131,15 @@ class Reader:
     def _compact(self, tables: list[Any], index: Array, weights: Array | None) -> Compact:
         if all(map(is_sparse, tables)):
             table = tables[0] if len(tables) == 1 else scipy.sparse.hstack(tables, format="csr")
+            table = table.astype(self.dtype) if table.dtype.itemsize > 8 else table
         else:
             plain = [dense(table, self.dtype) if _is_special(table) else np.asarray(table) for table in tables]
             table = plain[0] if len(plain) == 1 else np.concatenate(plain, axis=1)
         if self.order is not None:
             table = table[:, self.order]
-        return (Compact.plain if self.plain else Compact.of)(table, self.dtype, index, weights)
+        if self.plain:
+            return Compact.plain(table, self.dtype, index, weights)
+        return Compact.of(table, self.dtype, index, weights, self.masked, self.compiled)
 
     def _compact_panels(self, block: Compact, needs: Needs) -> Iterator[AnyPanel]:
         size = len(block.index)

@@ -402,6 +402,8 @@ def _summary_of(first: FirstPass, layout: Layout, period: Period | None) -> Summ
     """The raw moments behind a fit, if they are whole enough to go on from."""
     if not first.moments.is_exact or first.features.gaps or first.unfilled is not None:
         return None
+    if getattr(first.moments.scatter, "columns", None) is not None:  # it lacks the masked features
+        return None
     summary = Summary(first.moments, layout, first.epsilon, period=period, sampling=first.treatment.sampling)
     if (removal := first.removal) is None:
         return replace(summary, moments=first.moments.reweighted(1 / first.weight_scale))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -130,7 +130,8 @@ def _posed(model: Model | Paired, X: Any, Y: Any) -> tuple[Problem, Matrix, list
     problem = model._checked_problem()
     table = open_table(X, model.dim)
     _require_sizes(table)
-    return problem, table.matrix, routes_for(problem, table.matrix.shape, model.missing, design_for(model, table))
+    treatment = replace(model._treatment(table.layout), design=design_for(model, table))
+    return problem, table.matrix, routes_for(problem, table.matrix.shape, treatment)
 
 
 def _require_sizes(*tables: Table) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from scalable_fa.algebra.moments.memory import RowOrder
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blocks import Blocks, Tally
 from scalable_fa.engine.budget.allotment import Allotment
 from scalable_fa.engine.budget.schedule import Needs, Schedule
@@ -38,7 +39,7 @@ class Passes:
         order: RowOrder | None = None,
     ) -> None:
         self.order = order or RowOrder(setting.matrix.shape[0])
-        self.matrix = setting.matrix
+        self.matrix = replace(setting.matrix, compiled=strategy.compiled)
         self.strategy = strategy
         self.checkpoint = checkpoint
         self._setting = setting
@@ -122,6 +123,7 @@ class Passes:
     def reroute(self, route: Route) -> None:
         """Change course after the first pass, if the budget allows. The copy of the input stays, if it can."""
         self.strategy = self._follow(route)
+        self._see(compiled=self.compiled)
         blocks = self._blocks
         allotment = self.strategy.rows
         if blocks is None or allotment is None:
@@ -138,6 +140,10 @@ class Passes:
     def subtract(self, baseline: Baseline | None) -> None:
         """Have the sweeps from here on see the rows less a baseline, or as they are. Any copy stays raw."""
         self._see(baseline=baseline)
+
+    def mask(self, masked: Array | None) -> None:
+        """Let the sweeps from here on, and any copy, leave out some features."""
+        self._see(masked=masked)
 
     def reweight(self, scale: float) -> None:
         """Have the sweeps from here on see each row's weight multiplied by `scale`."""

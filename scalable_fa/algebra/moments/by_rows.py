@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import scipy.sparse
 
+from scalable_fa.algebra.kernels.intake import column_sums
+from scalable_fa.algebra.kernels.products import add_transposed_times
+from scalable_fa.algebra.kernels.sparse import sparse_column_sums, sparse_gram
 from scalable_fa.algebra.moments.fills import find_fills
 from scalable_fa.algebra.moments.moments import Moments, square_weight
 from scalable_fa.algebra.moments.scatter import (
@@ -16,14 +17,25 @@ from scalable_fa.algebra.moments.scatter import (
     Gram,
     Root,
     Sketch,
+    add_outer,
     mean_and_gram,
     well_conditioned,
 )
 from scalable_fa.algebra.rows.compact import AnyPanel, Compact
-from scalable_fa.algebra.rows.panel import Panel, is_out_of_range, refuse_gaps, select_columns, zero_gaps
+from scalable_fa.algebra.rows.operator import Thin
+from scalable_fa.algebra.rows.panel import (
+    BadValueError,
+    Panel,
+    Scaling,
+    is_out_of_range,
+    refuse_gaps,
+    select_columns,
+    zero_gaps,
+)
 from scalable_fa.algebra.types import Array
 
 SQUARED_ROWS = 128  # whose squares are summed in float32 at once
+CANCELLED = 1e-3  # a difference of sums under this share of them is worked out again
 
 
 @dataclass(frozen=True)
@@ -41,13 +53,29 @@ class Survey:
 
     def __call__(self, panel: AnyPanel) -> Moments:
         panel = panel.weighted()
+        if self.masked is not None and self.masked.any():
+            return self.unmasked(panel).widened(np.flatnonzero(~self.masked), len(self.masked))
         if isinstance(panel, Compact) and self._takes(panel):
             with np.errstate(over="ignore", invalid="ignore"):  # overflow is reported once, from the merged moments
                 return self._compact(panel)
         panel = panel.whole()
-        if self.masked is not None:
-            panel = replace(panel, values=np.where(self.masked, np.nan, panel.values))
         return self._plain(panel) or self._general(replace(panel, values=np.ascontiguousarray(panel.values)))
+
+    def unmasked(self, panel: AnyPanel) -> Moments:
+        """The moments of the columns that are not masked, as if there were no others."""
+        assert self.masked is not None
+        columns = np.flatnonzero(~self.masked)
+        survey = replace(self, masked=None, probe=None if self.probe is None else self.probe[:, columns])
+        if isinstance(panel, Compact) and panel.baseline is None:
+            panel = panel.select(columns)
+        else:
+            panel = panel.whole()
+            panel = replace(panel, values=select_columns(panel.values, columns))
+        try:
+            return survey(panel)
+        except BadValueError as error:
+            kind, row, column, remedy = error.args
+            raise BadValueError(kind, row, int(columns[column]), remedy) from None
 
     def _takes(self, rows: Compact) -> bool:
         """Whether compact rows can be surveyed as they are."""
@@ -55,50 +83,44 @@ class Survey:
             return False
         if rows.sparse_part is not None:
             return True
-        unmasked = len(rows.columns) if self.masked is None else np.count_nonzero(~self.masked[rows.columns])
         whole_or_allowed = len(rows.columns) == rows.width or self.missing != "raise"
-        return self.scatter is not Gram and bool(unmasked) and whole_or_allowed
+        return self.scatter is not Gram and bool(len(rows.columns)) and whole_or_allowed
 
     def _compact(self, rows: Compact) -> Moments:
         """The moments of rows with no scattered gaps. The work follows the entries that are held."""
         size = len(rows.index)
         weights = np.ones(size) if rows.weights is None else rows.weights
         weight = size if rows.weights is None else float(weights.sum())
-        dtype = np.dtype(np.float32 if self.float32 and self.scatter is Sketch else np.float64)
         seen = np.full(rows.width, rows.sparse_part is not None)
         seen[rows.columns] = True
-        if self.masked is not None:
-            seen &= ~self.masked
         mean = np.zeros(rows.width)
         squares = np.zeros(rows.width)
-        sparse_part = None
         if rows.sparse_part is not None:
-            sparse_part = _times_rows(rows.sparse_part, np.sqrt(weights))
-            mean = np.sqrt(weights) @ sparse_part / weight
-            squares = np.bincount(sparse_part.indices, sparse_part.data**2, rows.width) - weight * mean**2
-        sparse_mean = mean.copy()
-        offset, centred = centre(Panel(rows.dense, rows.index, rows.weights), None, weight, dtype)
-        mean[rows.columns] = offset + rows.shift
-        squares[rows.columns] = column_squares(centred)
-        mean[~seen] = 0
-        squares[~seen] = 0
-        centred[:, ~seen[rows.columns]] = 0
+            _, sums, squares = sparse_column_sums(rows.sparse_part, weights, compiled=rows.compiled)
+            mean = sums / weight
+            squares -= sums * mean
+        offset, squares[rows.columns], ranges = column_moments(rows.dense, weights, rows.compiled)
         scatter: Gram | Sketch | None = None
+        if self.scatter is Gram:
+            scatter = Gram(_sparse_scatter(rows, weights, mean, offset))
+        mean[rows.columns] = offset + rows.shift
         if self.probe is not None:
-            probe = self.probe.astype(dtype, copy=False)
-            probe = probe if self.masked is None else probe * seen
-            matrix = _compact_sketch(probe, rows.columns, centred, sparse_part, sparse_mean, np.sqrt(weights))
-            scatter = Sketch(np.where(seen, matrix, 0) if sparse_part is not None else matrix, probe @ mean)
-        elif self.scatter is Gram:
-            gram = _compact_gram(rows.columns, centred, sparse_part, sparse_mean * np.sqrt(weight))
-            gram[~seen] = 0
-            gram[:, ~seen] = 0
-            scatter = Gram(gram)
+            scatter = self._compact_sketch(rows, np.flatnonzero(seen), mean, np.sqrt(squares / weight))
         holes = np.where(seen, 0.0, size)
         count = np.where(seen, float(weight), 0.0)
-        fills, extremes = find_fills(rows)
+        fills, extremes = find_fills(rows, ranges)
         moments = Moments(size, weight, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows")
         return replace(moments, fills=fills, extremes=extremes, square_weight=square_weight(rows.weights, size))
+
+    def _compact_sketch(self, rows: Compact, columns: Array, mean: Array, deviation: Array) -> Sketch:
+        """The sketch of compact rows that have values in some `columns`."""
+        assert self.probe is not None
+        probe = self.probe.astype(np.float32 if self.float32 else np.float64, copy=False)
+        centring = Scaling(columns, columns, mean[columns], np.ones(len(columns)), "none")
+        thin = Thin(centring, select_columns(probe, columns).T, deviation[columns])
+        matrix = np.zeros(probe.shape, probe.dtype, order="F")
+        matrix.T[columns] = thin.scatter_product(rows).T
+        return Sketch(matrix, probe @ mean)
 
     def _plain(self, panel: Panel) -> Moments | None:
         """The quick way for complete, unweighted rows. None if it does not apply."""
@@ -133,7 +155,7 @@ class Survey:
         dropped = 0
         if gaps is not None:
             if self.missing == "raise":
-                refuse_gaps(panel, gaps if self.masked is None else gaps & ~self.masked)
+                refuse_gaps(panel, gaps)
             usable = ~np.all(gaps, axis=1)
             if whole:
                 incomplete = usable & (gaps & seen).any(axis=1)
@@ -198,38 +220,35 @@ def column_squares(centred: Array) -> Array:
     return np.einsum("nd,nd->d", centred, centred)
 
 
-def _times_rows(sparse_part: Any, factors: Array) -> Any:
-    """A CSR array in float64, with each row times its factor."""
-    data = sparse_part.data * np.repeat(factors, np.diff(sparse_part.indptr))
-    return scipy.sparse.csr_array((data, sparse_part.indices, sparse_part.indptr), sparse_part.shape)
+def column_moments(values: Array, weights: Array, compiled: bool) -> tuple[Array, Array, Array]:
+    """Each column's weighted mean, its sum of squares about that, and its least and greatest value (2, D).
+
+    A column with a value that is not finite has a mean that is not.
+    """
+    pivot = _pivot(values, gaps=False)
+    found = column_sums(values, pivot, weights, compiled=compiled)
+    offset = found[0] / weights.sum()
+    squares = found[1] - found[0] * offset
+    lost = np.flatnonzero(squares < CANCELLED * found[1])
+    mean = pivot + offset
+    if len(lost):  # the pivot lay far from the mean, as it may if it is of rows with little weight
+        again = column_sums(values[:, lost], mean[lost], weights)
+        mean[lost] += again[0] / weights.sum()
+        squares[lost] = np.maximum(again[1] - again[0] ** 2 / weights.sum(), 0)
+    return mean, squares, found[2:]
 
 
-def _compact_sketch(
-    probe: Array, columns: Array, centred: Array, sparse_part: Any, sparse_mean: Array, roots: Array
-) -> Array:
-    """B S, for rows that are `centred` in `columns` and `sparse_part` elsewhere, times the `roots` of the weights."""
-    scores = centred @ select_columns(probe, columns).T
-    if sparse_part is None and len(columns) == probe.shape[1]:
-        return scores.T @ centred
-    if sparse_part is None:
-        sketch = np.zeros_like(probe)
-    else:
-        sparse_part = sparse_part.astype(probe.dtype)
-        scores += sparse_part @ np.ascontiguousarray(probe.T)
-        scores -= np.multiply.outer(roots, probe @ sparse_mean)
-        sketch = (sparse_part.T @ scores).T  # the scores are centred, so the rows need not be
-    sketch[:, columns] = scores.T @ centred
-    return sketch
-
-
-def _compact_gram(columns: Array, centred: Array, sparse_part: Any, sparse_row: Array) -> Array:
-    """S, of rows that are `centred` in `columns` and `sparse_part` elsewhere. `sparse_row` centres the latter."""
-    gram = (sparse_part.T.tocsr() @ sparse_part).toarray()
-    gram -= np.multiply.outer(sparse_row, sparse_row)
-    cross = sparse_part.T @ centred
-    cross[columns] = centred.T @ centred
-    gram[:, columns] = cross
-    gram[columns] = cross.T
+def _sparse_scatter(rows: Compact, weights: Array, sparse_mean: Array, dense_mean: Array) -> Array:
+    """S of sparse rows, given the means of what is held in their sparse part (D) and in their dense one."""
+    gram = sparse_gram(rows.sparse_part, weights, compiled=rows.compiled)
+    add_outer(gram, sparse_mean, -weights.sum())
+    centred = rows.dense - dense_mean
+    weighted = centred if rows.weights is None else centred * weights[:, None]
+    cross = np.zeros((rows.width, len(rows.columns)))
+    add_transposed_times(rows.sparse_part, weighted, cross, compiled=rows.compiled)
+    cross[rows.columns] = centred.T @ weighted
+    gram[:, rows.columns] = cross
+    gram[rows.columns] = cross.T
     return gram
 
 

@@ -180,12 +180,15 @@ class Others:
     least_exponent: Array | float = 1
 
 
-def find_fills(panel: AnyPanel) -> tuple[Fills | None, Array]:
-    """The values in a panel that could be codes, or None; and the least and greatest (2, D) of the others, or NaN."""
+def find_fills(panel: AnyPanel, ranges: Array | None = None) -> tuple[Fills | None, Array]:
+    """The values in a panel that could be codes, or None; and the least and greatest (2, D) of the others, or NaN.
+
+    `ranges` is the least and greatest of all that is held in each dense column, if the caller knows them.
+    """
     with np.errstate(all="ignore"):  # codes may overflow
         if isinstance(panel, Compact):
-            return _find_in_compact(panel)
-        return _find_in_dense(panel.values, panel.weights, 0)
+            return _find_in_compact(panel, ranges)
+        return _find_in_dense(panel.values, panel.weights, 0, ranges)
 
 
 def merge_extremes(first: Array | None, second: Array | None) -> Array | None:
@@ -247,10 +250,12 @@ def _extremes(values: Array) -> Array:
     return np.array([np.fmin.reduce(values), np.fmax.reduce(values)], float)
 
 
-def _find_in_dense(values: Array, weights: Array | None, shift: Array | int) -> tuple[Fills | None, Array]:
+def _find_in_dense(
+    values: Array, weights: Array | None, shift: Array | int, ranges: Array | None
+) -> tuple[Fills | None, Array]:
     """`find_fills`, for a table that is held less a `shift` of each column."""
     shift = np.broadcast_to(shift, values.shape[1])
-    extremes = _extremes(values) + shift
+    extremes = (_extremes(values) if ranges is None else ranges) + shift
     columns = np.flatnonzero(_could_be_code(extremes).any(axis=0))
     if len(columns):  # four rows clear most columns
         ends = extremes[:, columns]
@@ -303,13 +308,13 @@ def _stand_apart(extremes: Array, sample: Array) -> Array:
     return apart
 
 
-def _find_in_compact(rows: Compact) -> tuple[Fills | None, Array]:
+def _find_in_compact(rows: Compact, ranges: Array | None) -> tuple[Fills | None, Array]:
     """`find_fills`, with work that follows the entries that are held."""
     extremes = np.full((2, rows.width), np.nan)
     fills = None
     if rows.sparse_part is not None:
         fills, extremes = _find_in_sparse(rows)
-    found, extremes[:, rows.columns] = _find_in_dense(rows.dense, rows.weights, rows.shift)
+    found, extremes[:, rows.columns] = _find_in_dense(rows.dense, rows.weights, rows.shift, ranges)
     if found is None:
         return fills, extremes
     found = replace(found, columns=rows.columns[found.columns])

@@ -9,7 +9,7 @@ import numpy as np
 
 from scalable_fa.algebra.moments.fills import Fills, merge_extremes
 from scalable_fa.algebra.moments.memory import Memory
-from scalable_fa.algebra.moments.scatter import FilledGram, Gram, Root, Scatter, Sketch
+from scalable_fa.algebra.moments.scatter import FilledGram, Gram, Root, Scatter, Sketch, widened
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.rows.panel import KEEP_OUT_OF_RANGE
 from scalable_fa.algebra.types import Array, Storable
@@ -215,9 +215,28 @@ class Moments(Storable):
     def with_gaps_at_the_mean(self) -> Moments:
         """The moments with each gap set to its feature's mean. A `Root` must have been made of such rows."""
         observed = self.count > 0
-        scatter = Gram(self.scatter.matrix) if isinstance(self.scatter, Gram) else self.scatter
+        scatter = self.scatter
+        if isinstance(scatter, Gram):
+            scatter = Gram(scatter.matrix, columns=scatter.columns)
         holes = np.where(observed, 0, self.holes)
         return replace(self, holes=holes, count=np.where(observed, self.weight, 0), scatter=scatter, fills=None)
+
+    def widened(self, columns: Array, width: int, whole_scatter: bool = True) -> Moments:
+        """As the moments of `width` features, of which these are the `columns` and the others were never seen.
+
+        Without `whole_scatter`, a `Gram` stays as small as it is.
+        """
+        elsewhere = {"seen": False, "holes": self.size, "count": 0, "mean": 0, "squares": 0}
+        vectors: dict[str, Any] = {
+            name: widened(getattr(self, name), columns, width, value) for name, value in elsewhere.items()
+        }
+        if isinstance(self.scatter, Gram) and not whole_scatter:
+            scatter: Any = replace(self.scatter, columns=columns)
+        else:
+            scatter = self.scatter and self.scatter.widened(columns, width)
+        extremes = None if self.extremes is None else widened(self.extremes, columns, width, np.nan)
+        fills = self.fills and replace(self.fills, columns=columns[self.fills.columns])
+        return replace(self, scatter=scatter, extremes=extremes, fills=fills, **vectors)
 
     def reorder(self, order: Array) -> Moments:
         scatter = self.exact_scatter.select(order, np.ones(len(order))) if self.is_exact else None

@@ -7,7 +7,8 @@ variance, Amer. Statist. 37.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -29,27 +30,33 @@ CHOLESKY_FLOOR = 1e-4
 
 @dataclass(frozen=True)
 class Gram(Storable):
-    """S itself."""
+    """S itself; or only its rows and columns at some `columns`, where all of it would be too large.
+
+    The second kind is made once a pass is over. It can be selected from, and cannot be merged.
+    """
 
     matrix: Array
+    columns: Array | None = field(default=None, kw_only=True)
 
     @property
     def gram(self) -> Array:
         """S."""
+        assert self.columns is None
         return self.matrix
 
     def projected(self, rows: Array) -> Array:
         """B S B' for a thin B."""
+        rows = rows if self.columns is None else rows[:, self.columns]
         return rows @ self.matrix @ rows.T
 
     def merge(self, other: Scatter, bridge: Array) -> Gram:
-        merged = np.multiply.outer(bridge, bridge)
-        merged += self.matrix
-        merged += other.gram
+        merged = self.gram + other.gram
+        add_outer(merged, bridge)
         return Gram(merged)
 
     def select(self, columns: Array, gain: Array) -> Gram:
-        matrix = self.matrix[np.ix_(columns, columns)]
+        places = columns if self.columns is None else self.columns.searchsorted(columns)
+        matrix = self.matrix[places].take(places, axis=1)
         matrix *= gain
         matrix *= gain[:, None]
         return Gram(matrix)
@@ -58,7 +65,20 @@ class Gram(Storable):
         return Gram(self.matrix + np.multiply.outer(row, row))
 
     def times(self, factor: float) -> Gram:
-        return type(self)(*(matrix * factor for matrix in vars(self).values()))
+        return self._each(lambda matrix: matrix * factor)
+
+    def widened(self, columns: Array, width: int) -> Gram:
+        """As S of `width` features, of which these are the `columns`."""
+
+        def spread(matrix: Array) -> Array:
+            wide = np.zeros((width, width))
+            wide[np.ix_(columns, columns)] = matrix
+            return wide
+
+        return self._each(spread)
+
+    def _each(self, change: Callable[[Array], Array]) -> Gram:
+        return replace(self, **{name: change(matrix) for name, matrix in vars(self).items() if name != "columns"})
 
 
 @dataclass(frozen=True)
@@ -126,6 +146,10 @@ class Root(Storable):
 
     def times(self, factor: float) -> Root:
         return Root(self.matrix * np.sqrt(factor))
+
+    def widened(self, columns: Array, width: int) -> Root:
+        """As the root of `width` features, of which these are the `columns`."""
+        return Root(widened(self.matrix, columns, width))
 
 
 @dataclass(frozen=True)
@@ -206,8 +230,8 @@ class Sketch(Storable):
         step = other.projected_mean - self.projected_mean
         share = second / (first + second)
         merged = np.multiply.outer(
-            (step * np.sqrt(first * share)).astype(self.matrix.dtype), bridge.astype(self.matrix.dtype)
-        )
+            bridge.astype(self.matrix.dtype), (step * np.sqrt(first * share)).astype(self.matrix.dtype)
+        ).T
         merged += self.matrix
         merged += other.matrix
         return Sketch(merged, self.projected_mean + share * step)
@@ -215,8 +239,27 @@ class Sketch(Storable):
     def times(self, factor: float) -> Sketch:
         return Sketch(self.matrix * factor, self.projected_mean)
 
+    def widened(self, columns: Array, width: int) -> Sketch:
+        """As the sketch of `width` features, of which these are the `columns`."""
+        return Sketch(widened(self.matrix, columns, width), self.projected_mean)
+
 
 Scatter: TypeAlias = Gram | Root
+
+
+def widened(values: Array, columns: Array, width: int, elsewhere: float = 0) -> Array:
+    """Values whose last axis is some `columns`, spread over all `width` of them."""
+    wide = np.full_like(values, elsewhere, shape=(*values.shape[:-1], width))
+    wide[..., columns] = values
+    return wide
+
+
+def add_outer(matrix: Array, vector: Array, factor: float = 1) -> None:
+    """Add `factor` times the outer product of a vector with itself, a few rows at a time so that they stay in cache."""
+    step = max(1, 2**15 // max(1, len(vector)))
+    for start in range(0, len(vector), step):
+        rows = slice(start, start + step)
+        matrix[rows] += np.multiply.outer(factor * vector[rows], vector)
 
 
 def well_conditioned(gram: Array, floor: float) -> bool:

@@ -92,16 +92,22 @@ class Baseline:
         """Whether some features have a level in every group."""
         return bool(self._known[columns].all())
 
-    def factors(self, index: Array) -> tuple[Array, Array, Array]:
-        """`values` as its mean (D) plus a product of `left` (n, k) and `right` (k, D), with 0 for unknown levels."""
+    def factors(self, index: Array, columns: Array, dtype: DTypeLike) -> tuple[Array, Array, Array]:
+        """`values` in C `columns` as their mean (C) plus a product of `left` (n, k) and `right` (k, C) in `dtype`.
+
+        Unknown levels count as 0.
+        """
         terms, groups = self.design.at(index)
         present = np.unique(groups)
-        slopes = self._zero_for_unknown[: self.design.n_terms]
-        levels = self._zero_for_unknown[self.design.n_terms + present]
+        n_terms = self.design.n_terms
         left = np.hstack([terms, groups[:, None] == present[1:]])
-        right = np.vstack([slopes, levels[1:] - levels[0]])
         middle = left.mean(axis=0)
-        return levels[0] + middle @ right, left - middle, right
+        used = np.r_[:n_terms, n_terms + present[1:], n_terms + present[0]]
+        coefficients = select_columns(self._zero_for_unknown[used], columns)
+        level = coefficients[-1]
+        right = coefficients[:-1]
+        right[n_terms:] -= level
+        return level + middle @ right, (left - middle).astype(dtype), right.astype(dtype)
 
     @cached_property
     def _known(self) -> Array:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from scalable_fa.algebra.kernels.products import add_transposed_times, aligned_zeros, times
 from scalable_fa.algebra.rows.compact import AnyPanel, Compact
 from scalable_fa.algebra.rows.panel import Rows, Scaling, select_columns
 from scalable_fa.algebra.types import Array
@@ -41,41 +42,49 @@ class Thin:
 
     def scores(self, rows: Compact) -> Array:
         """Y B, for rows that cover the columns."""
-        return self._operator(rows).times()
+        return self._scores(self._operator(rows))
 
     def scatter_product(self, panel: AnyPanel) -> Array:
         """B' Y' diag(weights) Y. A gap counts as the mean."""
         panel = panel.weighted()
+        dtype = self.matrix.dtype
         if isinstance(panel, Compact) and panel.covers(self.scaling.present):
             operator = self._operator(panel)
             weights = panel.weights
         else:
-            dtype = self.matrix.dtype
             rows = scaled_rows(self._centring, panel, dtype)
             # Gaps are exactly zero, so the rounding of the mean can be made good only where there are none.
             offset = self._centring.shortfall(dtype) * (rows.observed is None)
-            operator = _Operator(rows.values, self.matrix, offset)
+            operator = _Operator(rows.values, np.ones((len(rows), 1), dtype), offset[None].astype(dtype))
             weights = rows.weights
         with np.errstate(over="ignore", invalid="ignore"):  # in masked columns, which are thrown away
-            scores = operator.times()
+            scores = self._scores(operator)
             if weights is not None:
-                scores *= weights[:, None].astype(scores.dtype)
+                scores *= weights[:, None].astype(dtype)
             product = operator.transposed_times(scores)
-        return select_columns(product, None if product.shape[1] == len(self.matrix) else self.scaling.columns)
+        return (product if len(product) == len(self.matrix) else product[self.scaling.columns]).T
 
     @cached_property
     def _centring(self) -> Scaling:
         return replace(self.scaling, gain=np.ones_like(self.scaling.gain))
 
     @cached_property
-    def _wide_matrices(self) -> dict[int, Array]:
+    def _matrices(self) -> dict[int, Array]:
         return {}
+
+    def _scores(self, operator: _Operator) -> Array:
+        width = operator.width or len(self.matrix)
+        if width not in self._matrices:
+            matrix = aligned_zeros((width, self.matrix.shape[1]), self.matrix.dtype)
+            matrix[slice(None) if width == len(self.matrix) else self.scaling.columns] = self.matrix
+            self._matrices[width] = matrix
+        return operator.times(self._matrices[width])
 
     def _widened(self, values: Array, width: int, elsewhere: float = 0.0) -> Array:
         """Values along the modelled columns, spread over all of them."""
         if len(values) == width:
             return values
-        wide = np.full((width, *values.shape[1:]), elsewhere, values.dtype)
+        wide = np.full(width, elsewhere)
         wide[self.scaling.columns] = values
         return wide
 
@@ -83,13 +92,13 @@ class Thin:
         dtype = self.matrix.dtype
         mean = self._widened(self.scaling.mean, rows.width)
         dense = rows.dense
-        seasonal_factors = None
+        left = np.empty((len(dense), 0), dtype)
+        right = np.empty((0, dense.shape[1]), dtype)
         if rows.baseline is not None:
-            level, left, right = rows.baseline.factors(rows.index)
-            mean = mean + level
-            seasonal_factors = (left.astype(dtype), select_columns(right, rows.columns).astype(dtype))
-            amplitude = np.abs(seasonal_factors[0]).max(axis=0) @ np.abs(seasonal_factors[1])
-            if self._would_cancel(amplitude, rows, MOST_AMPLITUDE):
+            level, left, right = rows.baseline.factors(rows.index, rows.columns, dtype)
+            mean = mean.copy()
+            mean[rows.columns] += level
+            if self._would_cancel(np.abs(left).max(axis=0) @ np.abs(right), rows, MOST_AMPLITUDE):
                 anomalies = rows.narrow().values
                 return self._operator(replace(rows, dense=anomalies, shift=0 * rows.shift, baseline=None))
         offset = mean[rows.columns] - rows.shift
@@ -97,14 +106,16 @@ class Thin:
             rounded = offset.astype(dtype)
             dense = np.subtract(dense, rounded, dtype=dtype)
             offset = offset - rounded
+        left = np.hstack([left, np.ones((len(dense), 1))], dtype=dtype)
+        operator = _Operator(dense, left, np.vstack([right, offset], dtype=dtype), rows.compiled)
         if rows.sparse_part is None and np.array_equal(rows.columns, self.scaling.columns):
-            return _Operator(dense, self.matrix, offset, seasonal_factors=seasonal_factors)
-        if rows.width not in self._wide_matrices:
-            self._wide_matrices[rows.width] = self._widened(self.matrix, rows.width)
-        offsets = mean.copy()
-        offsets[rows.columns] = offset
-        sparse_part = None if rows.sparse_part is None else rows.sparse_part.astype(dtype, copy=False)
-        return _Operator(dense, self._wide_matrices[rows.width], offsets, rows.columns, sparse_part, seasonal_factors)
+            return operator
+        operator = replace(operator, columns=rows.columns, width=rows.width)
+        if rows.sparse_part is None:
+            return operator
+        sparse_mean = mean[None].astype(dtype)
+        sparse_mean[:, rows.columns] = 0
+        return replace(operator, sparse_part=rows.sparse_part, sparse_mean=sparse_mean)
 
     def _would_cancel(self, offset: Array, rows: Compact, most: float) -> bool:
         """Whether what is left in some dense column is over `most` deviations, and so too large to leave in."""
@@ -116,37 +127,42 @@ class Thin:
 
 @dataclass(frozen=True)
 class _Operator:
-    """Rows Y that are `dense` in `columns` (or in all) plus `sparse_part`, less `offset`; and a `thin` matrix as wide.
+    """Rows Y = `dense` - `left` `right`, where the product of two thin matrices is their mean and any seasonal cycle.
 
-    The product of the two matrices of any `seasonal_factors` is taken from `dense` as well.
+    If there are `columns`, Y is that in those columns of `width`, and `sparse_part` less `sparse_mean` in the others.
     """
 
     dense: Array
-    thin: Array
-    offset: Array
+    left: Array
+    right: Array
+    compiled: bool = False
     columns: Array | None = None
+    width: int = 0
     sparse_part: Any = None
-    seasonal_factors: tuple[Array, Array] | None = None
+    sparse_mean: Any = None
 
-    def times(self) -> Array:
-        thin = self.thin if self.columns is None else self.thin[self.columns]
-        scores = self.dense @ thin
-        if self.seasonal_factors is not None:
-            scores -= self.seasonal_factors[0] @ (self.seasonal_factors[1] @ thin)
+    def times(self, thin: Array) -> Array:
+        """Y B."""
+        multiply = partial(times, compiled=self.compiled)
+        held = thin if self.columns is None else thin[self.columns]
+        scores = multiply(self.dense, held)
+        scores -= self.left @ multiply(self.right, held)
         if self.sparse_part is not None:
-            scores += self.sparse_part @ self.thin
-        scores -= self.offset.astype(scores.dtype) @ self.thin
+            scores += multiply(self.sparse_part, thin)
+            scores -= multiply(self.sparse_mean, thin)
         return scores
 
     def transposed_times(self, scores: Array) -> Array:
-        product = scores.T @ self.dense
-        if self.seasonal_factors is not None:
-            product -= (scores.T @ self.seasonal_factors[0]) @ self.seasonal_factors[1]
-        if self.columns is not None:
-            wide = np.zeros_like(self.thin) if self.sparse_part is None else self.sparse_part.T @ scores
-            wide[self.columns] = product.T
-            product = np.ascontiguousarray(wide.T)
-        offset = self.offset.astype(scores.dtype)
-        for row, total in zip(product, scores.sum(axis=0), strict=True):  # row by row, this stays in cache
-            row -= total * offset
+        """Y' S."""
+        add = partial(add_transposed_times, compiled=self.compiled)
+        held = aligned_zeros((self.dense.shape[1], scores.shape[1]), scores.dtype)
+        add(self.dense, scores, held)
+        add(self.right, -self.left.T @ scores, held)
+        if self.columns is None:
+            return held
+        product = aligned_zeros((self.width, scores.shape[1]), scores.dtype)
+        if self.sparse_part is not None:
+            add(self.sparse_part, scores, product)
+            add(self.sparse_mean, -scores.sum(axis=0, keepdims=True), product)
+        product[self.columns] = held
         return product

@@ -34,6 +34,7 @@ from scalable_fa.models.core import anomalies
 from scalable_fa.models.core.checks import check_limit, generator_of
 from scalable_fa.solvers.first_pass.by_rows import SERIES, Folds, as_series, series_sample, survey_with
 from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import Covariance, UnmaskedCovariance
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.choice import Setting, choose
 from scalable_fa.solvers.plan.route import Route, Shape
@@ -167,13 +168,18 @@ def read_summaries(
     return summaries
 
 
-def routes_for(problem: Problem, shape: Shape, missing: str, design: Design | None = None) -> list[Route]:
+def routes_for(problem: Problem, shape: Shape, treatment: Treatment) -> list[Route]:
     """A problem's routes, if data of this shape can be fitted at all."""
-    if shape[0] == 1:
+    rows, width = shape
+    if rows == 1:
         raise ValueError("A fit needs at least 2 samples, but the input has only 1 sample.")
-    check_limit(problem.n_components, min(shape[0], problem.most_components(shape[1])), shape)
-    routes = [for_anomalies(route, shape, design) for route in problem.routes(shape)]
-    return [for_mean_filling(route) if missing == "mean" else route for route in routes]
+    check_limit(problem.n_components, min(rows, problem.most_components(width)), shape)
+    routes = [for_anomalies(route, shape, treatment.design) for route in problem.routes(shape)]
+    unmasked = np.count_nonzero(treatment.weights)
+    if treatment.design is None and (problem.count or 0) < unmasked < width:
+        narrow = [route for route in problem.routes((rows, unmasked)) if isinstance(route.form, Covariance)]
+        routes = [*routes, *(UnmaskedCovariance.in_place_of(route, width) for route in narrow[:1])]
+    return [for_mean_filling(route) if treatment.missing == "mean" else route for route in routes]
 
 
 def _memory_of(sample: SeriesSample, picked: Panel | None, design: Design | None, found: Any) -> Memory | None:

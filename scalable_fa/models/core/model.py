@@ -105,8 +105,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         data = Input.open(X, self.dim, sample_weight)
         doubts.check_units(self, data.table.layout, problem)
         design = anomalies.design_for(self, data.table)
-        routes = fit.routes_for(problem, data.shape, self.missing, design)
         treatment = replace(self._treatment(data.table.layout), design=design)
+        routes = fit.routes_for(problem, data.shape, treatment)
         period = data.times.period() if data.times else None
         return self._fit(Posed(data, problem, routes, treatment, period, start_from), checkpoint)
 

@@ -132,7 +132,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         problem = CrossProblem(self.n_components, stopping, self.solver, widths, len(first.matrix.parts), n_pcs)
         for field, layout in zip(fields, layouts, strict=True):
             doubts.check_units(field, layout, problem)
-        routes = fit.routes_for(problem, data.shape, treatment.missing, treatment.design)
+        routes = fit.routes_for(problem, data.shape, treatment)
         return PosedPair(data, problem, routes, treatment, period_of(data.table), None, fields, layouts)
 
     def _checked_pcs(self) -> tuple[Components, Components] | None:

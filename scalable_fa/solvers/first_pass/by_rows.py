@@ -19,6 +19,7 @@ from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.first_pass.forms import UnmaskedCovariance
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 
@@ -55,20 +56,33 @@ def survey_with(
     route = passes.route
     design = treatment.design
     masked = None if treatment.weights.all() else treatment.weights == 0
+    passes.mask(masked)
     scatter = route.form.scatter
     float32 = folds is None and design is None and use_float32(passes.matrix, covariance=scatter is Gram)
     probe = probe_of(passes)
     moments_of = Survey(scatter, treatment.missing, masked, probe, float32)
-    of_rows = moments_of if design is None else partial(_regress, moments_of, design)
+    narrow = isinstance(route.form, UnmaskedCovariance)
+    of_rows: Kernel = moments_of.unmasked if narrow else moments_of
+    if design is not None:
+        of_rows = partial(_regress, moments_of, design)
     if passes.spread and not again:
         kernels = kernels | {SPREAD: passes.spread}
     kernel = partial(_survey_panel, of_rows, kernels, folds)
     label = "anomalies' moments" if again else "moments"
+    label += " of the unmasked features" if narrow else ""
     label += "" if probe is None else f" and {len(probe)} products"
     stage = f"{route.stage}-anomalies" if again else route.stage
     count = 1 if folds is None else folds.count
     agree = None if again else lambda saved, fresh: same_rows(passes, saved.items[:count], fresh.items[:count])
-    found = passes.checkpoint.once(stage, lambda: passes.blocks.reduce(kernel, route.needs[0], label), agree)
+
+    def read() -> Several:
+        found = passes.blocks.reduce(kernel, route.needs[0], label)
+        if not narrow:
+            return found
+        moments = found.items[0].widened(np.flatnonzero(treatment.weights), passes.shape[1], whole_scatter=False)
+        return replace(found, items=(moments, *found.items[1:]))
+
+    found = passes.checkpoint.once(stage, read, agree)
     extras = dict(zip([SAMPLE], found.unnamed[count:], strict=False)) | found.named
     passes.sample = extras.pop(SPREAD, passes.sample)
     return found.items[:count], extras

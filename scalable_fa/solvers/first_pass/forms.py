@@ -21,7 +21,7 @@ ROOT_ALWAYS_TO = 8192  # features for which a root, from which `partial_fit` can
 SMALL_ROOT_TO = 2**22  # entries, of which a root takes about a second
 
 # Sweeps of a Krylov search, on spectra that fall as slowly as those of real fields, counts and sensors.
-CACHED_SWEEPS = 10
+CACHED_SWEEPS = 9  # and three more for each block of the pairs that are sought
 UNCACHED_SWEEPS = 6
 
 
@@ -90,6 +90,20 @@ class Covariance(WholeScatter):
         return replace(first, row=2 * first.row, statistic=3 * first.statistic)
 
 
+class UnmaskedCovariance(Covariance):
+    """The scatter matrix of only the features that are not masked, where that of all of them would not do."""
+
+    @classmethod
+    def in_place_of(cls, route: Route, width: int) -> Route:
+        """A `Covariance` route that was planned for those features alone, within rows of `width` features."""
+        wide = moments_bytes(width)
+        first, *later = (
+            replace(needs, row=needs.row + 2 * width * FLOAT, solver=needs.solver + 4 * wide) for needs in route.needs
+        )
+        first = replace(first, panel=max(first.panel, 4 * first.statistic))
+        return replace(route, form=cls(), needs=(first, *later))
+
+
 class TSQR(WholeScatter):
     """A root of the scatter matrix, by tall-skinny QR. That of wide data is the centred rows themselves."""
 
@@ -123,11 +137,13 @@ class RandomSketch(Form):
     stage = "survey-sketch"
     solver = "krylov"
     scatter = Sketch
+    saving = 12e-9
 
     @classmethod
     def route(cls, shape: Shape, wanted: Components = None) -> Route:
         count = integer_or_none(wanted) or 0
-        cached = cls(lanczos_width(count, shape[1], kept=True)).search(shape, count, CACHED_SWEEPS)
+        narrow = lanczos_width(count, shape[1], kept=True)
+        cached = cls(narrow).search(shape, count, CACHED_SWEEPS + 3 * count // narrow)
         uncached = cls(lanczos_width(count, shape[1], kept=False)).search(shape, count, UNCACHED_SWEEPS)
         return replace(cached, uncached=uncached)
 
@@ -160,6 +176,7 @@ class SnapshotMethod(Form):
 
     stage = "survey-inner"
     solver = "gram"
+    saving = 3e-9
 
     @staticmethod
     def needs(shape: Shape, count: int, item: int) -> Needs:

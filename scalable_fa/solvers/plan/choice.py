@@ -17,6 +17,7 @@ from scalable_fa.solvers.plan.route import Route
 
 CHECKPOINTED_BLOCKS = 16  # at least, so that part of a pass can be saved
 SPARSE_COST = 10  # of a stored entry in a product, in entries of a dense matrix
+SPARSE_SAVING = 60e-9  # seconds for a stored entry, in taking it in; a product saves an eighth of that
 TALL_CHUNK_COST = 3  # of sweeps by rows, where a chunk spans much of the rows
 
 
@@ -119,12 +120,20 @@ def follow(route: Route, setting: Setting, before: Strategy | None = None, fixed
     if before is not None and before.compiled:  # a compiler that is loaded stays
         return replace(_allotted(route, with_compiler, before, fixed), compiled=True)
     plain = _allotted(route, setting, before, fixed)
-    if setting.resources.worth_compiling(route.saving):
+    if setting.resources.worth_compiling(route.saving + _saving_in_products(route, setting.matrix)):
         with suppress(BudgetError):
             compiled = replace(_allotted(route, with_compiler, before, fixed), compiled=True)
             if compiled.threads >= min(plain.threads, setting.resources.threads) and compiled.passes <= plain.passes:
                 return compiled
     return plain
+
+
+def _saving_in_products(route: Route, matrix: Matrix) -> float:
+    """The seconds of one core that compiled kernels save in taking in the blocks and in multiplying them."""
+    entries = math.prod(matrix.shape)
+    if matrix.fill is not None and route.needs and route.needs[0].thin:
+        return entries * matrix.fill * SPARSE_SAVING * (1 + route.passes / 8)
+    return entries * route.form.saving
 
 
 def _allotted(route: Route, setting: Setting, before: Strategy | None, fixed: Schedule | None) -> Strategy:
@@ -160,7 +169,7 @@ def _by_columns(float64: Needs, float32: Needs | None, setting: Setting, least_b
     if float32 and use_float32(setting.matrix) and not setting.resources.client:
         # Should float32 not do after all, half of the threads make the pass again.
         in_float32 = allot(matrices, replace(demand, needs=(float32,)), setting.resources)
-        return in_float32 if in_float32.threads > columns.threads else columns
+        return in_float32 if in_float32.threads > 1 else columns
     return columns
 
 

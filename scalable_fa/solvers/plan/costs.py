@@ -23,8 +23,7 @@ def krylov_width(count: int, features: int) -> int:
 
 def lanczos_width(count: int, features: int, kept: bool) -> int:
     """The vectors in a block of a whole search. Narrow blocks take the least arithmetic, and wide ones fewest reads."""
-    narrow = min(count + 8, max(32, count / 2))
-    return min(8 * math.ceil(narrow / 8) if kept else max(4 * count, 32), features)
+    return min(16 * math.ceil(count / 64) if kept else max(4 * count, 32), features)
 
 
 def krylov_depth(block_bytes: int, narrow: bool) -> int:

@@ -25,11 +25,13 @@ class Form(ABC):
     stage : the name under which a checkpoint keeps the pass, which is a stored format
     solver : the name of PCA's solver that begins with it
     scatter : the class in which it sums the scatter matrix of the features, if it does
+    saving : the seconds that compiled kernels save for each dense entry, in this pass and in any search from it
     """
 
     stage: ClassVar[str]
     solver: ClassVar[str]
     scatter: ClassVar[type[Gram | Root | Sketch] | None] = None
+    saving: ClassVar[float] = 0
 
     @classmethod
     @abstractmethod

@@ -199,7 +199,7 @@ def streamed_product(first: FirstPass, blocks: Blocks, scaling: Scaling) -> Call
         kernel = partial(_product, Thin(scaling, matrix, deviation))
         needs = product_needs(blocks.matrix.shape[1], len(block))
         (product,) = blocks.reduce(kernel, needs, "product with the covariance").terms
-        return product * (scaling.gain / first.moments.weight)
+        return np.multiply(product, scaling.gain / first.moments.weight, order="C")
 
     return multiply
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.checkpoint import Checkpoint
@@ -102,9 +103,10 @@ class Krylov:
         residual = self.multiply(pending, search.single)
         lengths = np.linalg.norm(residual, axis=1)
         following = np.linalg.qr(residual.T)[0].T if self.power else None
-        # In exact arithmetic the product lies along the last two blocks and the next. The second round mends rounding.
+        # In exact arithmetic the product lies along the last two blocks and the next. The second round only mends
+        # rounding, so the precision of the basis does for it.
         recent = _remove(residual, basis[-2:])
-        coupling = _remove(residual, basis)
+        coupling = _remove(residual, basis, pending.dtype)
         coupling[:, -recent.shape[1] :] += recent
         earlier = len(coupling.T) - len(pending)
         projected = np.pad(search.projected[:earlier, :earlier], (0, len(pending)))
@@ -155,12 +157,12 @@ def _within_depth(search: Lanczos, count: int) -> Lanczos:
     return replace(search, basis=basis, projected=np.diag(values), coordinates=np.eye(size), values=values)
 
 
-def _tiles(basis: Sequence[Array]) -> Iterator[tuple[slice, Array]]:
-    """Runs of columns that stay in cache, each with all the blocks' rows in float64."""
+def _tiles(basis: Sequence[Array], dtype: DTypeLike = np.float64) -> Iterator[tuple[slice, Array]]:
+    """Runs of columns that stay in cache, each with all the blocks' rows."""
     step = max(TILE_ENTRIES // sum(map(len, basis)), 256)
     for start in range(0, basis[0].shape[1], step):
         columns = slice(start, start + step)
-        yield columns, np.concatenate([block[:, columns] for block in basis], dtype=np.float64)
+        yield columns, np.concatenate([block[:, columns] for block in basis], dtype=dtype)
 
 
 def _combined(coordinates: Array, basis: Sequence[Array], dtype: np.dtype | type) -> Array:
@@ -171,11 +173,12 @@ def _combined(coordinates: Array, basis: Sequence[Array], dtype: np.dtype | type
     return vectors
 
 
-def _remove(block: Array, basis: Sequence[Array]) -> Array:
-    """Take from `block`, in place, what lies along a basis. Gives the coordinates of that."""
-    coordinates = np.sum([block[:, columns] @ tile.T for columns, tile in _tiles(basis)], axis=0)
-    for columns, tile in _tiles(basis):
-        block[:, columns] -= coordinates @ tile
+def _remove(block: Array, basis: Sequence[Array], dtype: DTypeLike = np.float64) -> Array:
+    """Take from `block`, in place, what lies along a basis. Gives the coordinates of that. Products are in `dtype`."""
+    products = [block[:, columns].astype(dtype, copy=False) @ tile.T for columns, tile in _tiles(basis, dtype)]
+    coordinates = np.sum(products, axis=0, dtype=np.float64)
+    for columns, tile in _tiles(basis, dtype):
+        block[:, columns] -= coordinates.astype(dtype) @ tile
     return coordinates
 
 

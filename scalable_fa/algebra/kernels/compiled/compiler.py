@@ -10,7 +10,10 @@ from types import FunctionType
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core.registry import cpu_target
+
+from scalable_fa.algebra.types import Array
 
 # Sums may be reordered and products fused, so that loops vectorise. NaN and infinity keep their meaning.
 OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
@@ -48,3 +51,19 @@ class Loop:
             return numba.njit([types], cache=True, **OPTIONS)(function)
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # nowhere to write, or a damaged cache
             return numba.njit([types], **OPTIONS)(function)
+
+
+def read_only(values: Array) -> Array:
+    """An input as a loop takes it: contiguous, and in float32 if it is in float16, which Numba lacks.
+
+    It cannot be written, as some inputs cannot, so that one version of the loop serves all.
+    """
+    view = np.ascontiguousarray(values, np.float32 if values.dtype == np.float16 else None).view()
+    view.flags.writeable = False
+    return view
+
+
+def csr_arrays(table: Any) -> tuple[Array, Array, Array]:
+    """The pointers, indices and data of a CSR array as a loop takes them. The first two are unsigned."""
+    indices = read_only(table.indices)
+    return table.indptr.astype(np.uint64), indices.view(f"u{indices.itemsize}"), read_only(table.data)

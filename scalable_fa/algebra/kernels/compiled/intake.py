@@ -1,0 +1,133 @@
+"""The compiled twins of `kernels/intake.py`. Each reads its block once, in the order in which it lies in memory."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from scalable_fa.algebra.kernels.compiled.compiler import Loop, inlined, read_only
+from scalable_fa.algebra.types import Array
+
+STRIP = 4096  # columns, whose running results stay in cache while the rows go by
+LANES = 64  # running extremes of one column, since a single one would not vectorise
+
+
+def column_ranges(values: Array) -> tuple[Array, Array]:
+    values = read_only(values)
+    ranges = np.stack([values[0], values[0]])
+    bits = values.view(f"u{values.itemsize}")
+    changes = np.zeros_like(bits[0])
+    _widen_ranges(values, bits, ranges[0], ranges[1], changes)
+    return ranges, changes != 0
+
+
+def column_sums(values: Array, pivot: Array, weights: Array) -> Array:
+    found = np.zeros((4, values.shape[1]))
+    found[2:] = values[0]
+    arguments = (np.array(pivot, np.float64), np.array(weights, np.float64), *found)
+    if _lies_by_columns(values):
+        _sum_each_row(read_only(values.T), *arguments)
+    else:
+        _sum_down_columns(read_only(values), *arguments)
+    return found
+
+
+def shifted_columns(values: Array, columns: Array, shift: Array) -> Array:
+    chosen = np.empty((len(values), len(columns)), shift.dtype)
+    _gather(read_only(values), columns.astype(np.uint32), shift, chosen)
+    return chosen
+
+
+def standardized(values: Array, mean: Array, gain: Array, dtype: np.dtype) -> Array:
+    by_columns = _lies_by_columns(values)
+    table = read_only(values.T if by_columns else values)
+    result = np.empty(table.shape, dtype)
+    _standardize(table, np.array(mean, np.float64), np.array(gain, np.float64), by_columns, result)
+    return result.T if by_columns else result
+
+
+def _lies_by_columns(values: Array) -> bool:
+    return values.strides[0] < values.strides[1]
+
+
+@inlined
+def _strip(start: int, width: int) -> range:
+    """The columns of a strip. They are unsigned, since a check for negative indices would stop a loop vectorising."""
+    return range(np.uint64(start), np.uint64(min(start + STRIP, width)))
+
+
+@Loop
+def _widen_ranges(values: Array, bits: Array, low: Array, high: Array, changes: Array) -> None:
+    size, width = values.shape
+    for start in range(0, width, STRIP):
+        for row in range(size):
+            for column in _strip(start, width):
+                value = values[row, column]
+                gap = value != value
+                low[column] = value if gap | (value < low[column]) else low[column]
+                high[column] = value if gap | (value > high[column]) else high[column]
+            for column in _strip(start, width):
+                changes[column] |= bits[row, column] ^ bits[0, column]
+
+
+@Loop
+def _sum_down_columns(
+    values: Array, pivot: Array, weights: Array, sums: Array, squares: Array, low: Array, high: Array
+) -> None:
+    size, width = values.shape
+    for start in range(0, width, STRIP):
+        for row in range(size):
+            weight = weights[row]
+            for column in _strip(start, width):
+                value = np.float64(values[row, column])
+                difference = value - pivot[column]
+                sums[column] += weight * difference
+                squares[column] += weight * difference * difference
+                low[column] = value if value < low[column] else low[column]
+                high[column] = value if value > high[column] else high[column]
+
+
+@Loop
+def _sum_each_row(
+    values: Array, pivot: Array, weights: Array, sums: Array, squares: Array, low: Array, high: Array
+) -> None:
+    lanes = np.empty((2, LANES), values.dtype)
+    size, width = values.shape
+    for row in range(size):
+        total = 0.0
+        square = 0.0
+        for column in range(width):
+            difference = np.float64(values[row, column]) - pivot[row]
+            total += weights[column] * difference
+            square += weights[column] * difference * difference
+        sums[row] = total
+        squares[row] = square
+        for lane in range(LANES):
+            lanes[0, lane] = values[row, 0]
+            lanes[1, lane] = values[row, 0]
+        for start in range(0, width, LANES):
+            for lane in range(min(LANES, width - start)):
+                value = values[row, np.uint64(start + lane)]
+                lanes[0, lane] = value if value < lanes[0, lane] else lanes[0, lane]
+                lanes[1, lane] = value if value > lanes[1, lane] else lanes[1, lane]
+        for lane in range(LANES):
+            low[row] = min(low[row], lanes[0, lane])
+            high[row] = max(high[row], lanes[1, lane])
+
+
+@Loop
+def _gather(values: Array, columns: Array, shift: Array, chosen: Array) -> None:
+    for row in range(len(values)):
+        for place in range(len(columns)):
+            chosen[row, place] = values[row, columns[place]] - shift[place]
+
+
+@Loop
+def _standardize(values: Array, mean: Array, gain: Array, along_rows: bool, result: Array) -> None:
+    size, width = values.shape
+    for row in range(size):
+        if along_rows:
+            for column in range(width):
+                result[row, column] = (values[row, column] - mean[row]) * gain[row]
+        else:
+            for column in range(width):
+                result[row, column] = (values[row, column] - mean[column]) * gain[column]
