@@ -160,8 +160,8 @@ def as_csr(matrix: Any, what: str = "the input", rows: slice = slice(None)) -> A
     return scipy.sparse.csr_array(matrix)
 
 
-def csr_slice(matrix: Any, box: Box, what: str = "the input") -> Any:
+def csr_slice(matrix: Any, box: Box) -> Any:
     """Part of any sparse matrix as a CSR array that is safe to use. Whole rows of a CSR matrix are not copied."""
-    table = as_csr(matrix, what, box[0])
+    table = as_csr(matrix, rows=box[0])
     whole_rows = table.ndim == 2 and box[1].indices(table.shape[1]) == (0, table.shape[1], 1)
     return sparse_rows(table, box[0]) if whole_rows else table[box]

@@ -19,7 +19,7 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget.resources import Room
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.cache.copy import Copy
-from scalable_fa.engine.chunks import as_csr, dense, edges_of, is_sparse
+from scalable_fa.engine.chunks import as_csr, csr_slice, dense, edges_of, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
 from scalable_fa.engine.system.blas import blas_threads
 
@@ -169,7 +169,8 @@ def _is_special(table: Any) -> bool:
 
 def _read(part: Part, samples: Box) -> Any:
     """A block of a part, flattened to rows and columns."""
-    values = part.source[part.box(samples)]
+    box = part.box(samples)
+    values = csr_slice(part.source, box) if scipy.sparse.issparse(part.source) else part.source[box]
     if is_sparse(values) and values.ndim == 2 and len(part.sample_axes) == 1:
         return scipy.sparse.csr_array((values.T if part.sample_axes[0] else values).tocsr())
     if is_sparse(values):

@@ -13,7 +13,7 @@ from scalable_fa.engine.reader import checked_weights
 
 def transposed(matrix: Matrix) -> list[Matrix]:
     """For each part, the matrix whose rows are its features and whose columns are the samples."""
-    return [Matrix((_transposed(part),), plain=True, compiled=matrix.compiled) for part in matrix.parts]
+    return [Matrix((_transposed(part),), plain=True) for part in matrix.parts]
 
 
 def transposed_back(matrix: Matrix, held: list[Matrix]) -> Matrix:

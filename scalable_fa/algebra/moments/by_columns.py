@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from scalable_fa.algebra.moments.by_rows import centre, column_squares
+from scalable_fa.algebra.kernels.intake import standardized
+from scalable_fa.algebra.moments.by_rows import centre, column_moments, column_squares
 from scalable_fa.algebra.moments.fills import Fills, find_fills
 from scalable_fa.algebra.moments.moments import Moments, Several, Sums, square_weight
 from scalable_fa.algebra.moments.regression import Regression, is_flat
@@ -108,6 +109,7 @@ class Transposed:
     dtype : that of the products
     baseline : what to take from the rows, if anything
     features : the feature that each column of the input is, if they are in another order
+    compiled : whether to use the compiled kernels
     """
 
     first: int
@@ -116,6 +118,7 @@ class Transposed:
     dtype: np.dtype
     baseline: Baseline | None = None
     features: Array | None = None
+    compiled: bool = False
 
     def numbers(self, block: AnyPanel) -> Array:
         """The feature that each row of a block is."""
@@ -163,6 +166,7 @@ class ColumnSurvey:
     def of(self, panel: Panel, numbers: Array, products: bool = True) -> Snapshots:
         """What a panel of the features that have these `numbers` gives, with or without its inner `products`."""
         size = len(panel.index)
+        dtype = self.transposed.dtype
         gaps = panel.gaps(numbers, panel.values) if panel.values.dtype.kind == "f" else None
         out_of_range = 0
         if gaps is not None:
@@ -183,17 +187,27 @@ class ColumnSurvey:
             count = rows if panel.weights is None else weights @ ~gaps
         scattered = bool(((observed > 0) & (observed < len(numbers))).any())
         with np.errstate(over="ignore", invalid="ignore"):  # overflow is found in the merged sums
-            mean, centred = centre(panel, gaps, count, self.transposed.dtype)
-            squares = column_squares(centred)
+            if gaps is None:
+                mean, squares, ranges = column_moments(panel.values, weights, self.transposed.compiled)
+            else:
+                mean, centred = centre(panel, gaps, count, dtype)
+                squares = column_squares(centred)
+                ranges = None
             gain = self.gain[numbers]
             if self.standardized:
                 gain = gain / np.sqrt(np.where(squares > 0, squares / size, 1))
-            if not self.center:
-                centred += np.multiply.outer(np.sqrt(weights) * (observed > 0), mean)
-            if (gain != 1).any():
-                centred *= gain.astype(centred.dtype)
-            inner = centred @ centred.T if products and not (scattered and self.missing == "marginalize") else None
-        fills, extremes = find_fills(panel)
+            inner = None
+            if products and not (scattered and self.missing == "marginalize"):
+                if gaps is None:
+                    centred = standardized(panel.values, mean, gain, dtype, compiled=self.transposed.compiled)
+                    if panel.weights is not None:
+                        centred *= np.sqrt(weights)[:, None]
+                else:
+                    centred *= gain.astype(dtype)
+                if not self.center:
+                    centred += np.multiply.outer(np.sqrt(weights) * (observed > 0), mean * gain)
+                inner = centred @ centred.T
+        fills, extremes = find_fills(panel, ranges)
         fills = fills and replace(fills, columns=numbers[fills.columns])
         features = ByFeature((numbers,), (np.stack([rows, count, mean, squares, gain]),))
         return Snapshots(features, observed, inner, out_of_range, fills, ByFeature((numbers,), (extremes,)))
@@ -229,8 +243,8 @@ class ColumnProjection:
     def __call__(self, block: AnyPanel) -> ByFeature:
         panel, numbers = self.transposed(block, self.gain)
         dtype = self.transposed.dtype
-        mean = self.mean[numbers]
-        centred = np.subtract(panel.values, mean.astype(dtype), dtype=dtype)
+        ones = np.ones(len(numbers))
+        centred = standardized(panel.values, self.mean[numbers], ones, dtype, compiled=self.transposed.compiled)
         left = self.left.astype(dtype)
         with np.errstate(invalid="ignore"):
             product = left @ centred

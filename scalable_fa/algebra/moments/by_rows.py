@@ -55,7 +55,7 @@ class Survey:
         panel = panel.weighted()
         if self.masked is not None and self.masked.any():
             return self.unmasked(panel).widened(np.flatnonzero(~self.masked), len(self.masked))
-        if isinstance(panel, Compact) and self._takes(panel):
+        if isinstance(panel, Compact) and self.takes(panel):
             with np.errstate(over="ignore", invalid="ignore"):  # overflow is reported once, from the merged moments
                 return self._compact(panel)
         panel = panel.whole()
@@ -77,7 +77,7 @@ class Survey:
             kind, row, column, remedy = error.args
             raise BadValueError(kind, row, int(columns[column]), remedy) from None
 
-    def _takes(self, rows: Compact) -> bool:
+    def takes(self, rows: Compact) -> bool:
         """Whether compact rows can be surveyed as they are."""
         if not rows.finite or not len(rows.index) or self.scatter is Root or rows.baseline is not None:
             return False

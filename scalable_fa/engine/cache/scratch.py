@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import pickle
 import tempfile
@@ -9,6 +10,7 @@ import threading
 import uuid
 import weakref
 from dataclasses import replace
+from itertools import accumulate, chain
 from typing import Any
 
 import dask
@@ -22,6 +24,8 @@ from scalable_fa.engine.chunks import ChunkGrid, dense, edges_of, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks, Part
 from scalable_fa.engine.run import progress_bar, run, sending_parameters
 from scalable_fa.engine.system.files import scratch_folder
+
+ALIGNMENT = 64  # bytes, to which the arrays of a parked object are padded
 
 
 class ScratchFile:
@@ -74,7 +78,9 @@ class Scratch:
         buffers: list[pickle.PickleBuffer] = []
         outline = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
         arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
-        return ParkedObject(*self._write(arrays), outline, [len(array) for array in arrays])
+        padding = [np.zeros(_padded(len(array)) - len(array), np.uint8) for array in arrays]
+        padded = [*chain.from_iterable(zip(arrays, padding, strict=True))]
+        return ParkedObject(*self._write(padded), outline, [len(array) for array in arrays])
 
     def _write(self, arrays: list[Array]) -> tuple[ScratchFile, int]:
         """Store arrays one after another. Gives the file, and where in it they begin."""
@@ -108,13 +114,18 @@ class ParkedObject:
         self.sizes = sizes
 
     def load(self) -> Any:
-        """The object."""
-        buffers = [np.empty(size, np.uint8) for size in self.sizes]
-        offset = self.offset
-        for buffer in buffers:
-            self.file.transfer(os.preadv, buffer, offset)
-            offset += len(buffer)
+        """The object. Its arrays are mapped from the file, and not copied, and they cannot be written."""
+        start = self.offset - self.offset % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        length = self.offset + sum(map(_padded, self.sizes)) - start
+        mapped = memoryview(mmap.mmap(self.file.stream.fileno(), length, flags, mmap.PROT_READ, offset=start))
+        edges = accumulate(map(_padded, self.sizes), initial=self.offset - start)
+        buffers = [mapped[edge : edge + size] for edge, size in zip(edges, self.sizes, strict=False)]
         return pickle.loads(self.outline, buffers=buffers)
+
+
+def _padded(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 class Parked:

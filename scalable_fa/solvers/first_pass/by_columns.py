@@ -194,7 +194,7 @@ def over_columns(
     dtype = np.dtype(np.float32 if inner.single else np.float64)
     firsts = np.cumsum([0, *(part.width for part in passes.matrix.parts)])
     features = None if passes.matrix.order is None else np.argsort(passes.matrix.order)
-    transposed = Transposed(0, inner.rows, inner.weights, dtype, passes.matrix.baseline, features)
+    transposed = Transposed(0, inner.rows, inner.weights, dtype, passes.matrix.baseline, features, passes.compiled)
     statistics = (
         blocks.reduce(kernel_of(replace(transposed, first=int(first))), needs, label)
         for first, blocks in zip(firsts, columns, strict=False)

@@ -14,9 +14,9 @@ from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.moments.memory import Series, SeriesSample
 from scalable_fa.algebra.moments.moments import Moments, Several
 from scalable_fa.algebra.moments.regression import Regressed, Regression, beside_design
-from scalable_fa.algebra.moments.scatter import Gram, Root
+from scalable_fa.algebra.moments.scatter import Gram, Root, Sketch
 from scalable_fa.algebra.rows.baseline import Baseline, Design
-from scalable_fa.algebra.rows.compact import AnyPanel
+from scalable_fa.algebra.rows.compact import AnyPanel, Compact
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.first_pass.forms import UnmaskedCovariance
@@ -58,7 +58,7 @@ def survey_with(
     masked = None if treatment.weights.all() else treatment.weights == 0
     passes.mask(masked)
     scatter = route.form.scatter
-    float32 = folds is None and design is None and use_float32(passes.matrix, covariance=scatter is Gram)
+    float32 = folds is None and use_float32(passes.matrix, covariance=scatter is Gram)
     probe = probe_of(passes)
     moments_of = Survey(scatter, treatment.missing, masked, probe, float32)
     narrow = isinstance(route.form, UnmaskedCovariance)
@@ -127,7 +127,10 @@ def _survey_panel(of_rows: Kernel, kernels: dict[str, Kernel], folds: Folds | No
 
 
 def _regress(moments_of: Survey, design: Design, panel: AnyPanel) -> Regressed:
+    """Anomalies are differences of sums, which must be in float64. A sketch only starts a search, and need not."""
     regression = Regression.of(design, panel)
+    only_sketch = moments_of.scatter is Sketch and isinstance(panel, Compact) and moments_of.takes(panel)
+    moments_of = replace(moments_of, float32=moments_of.float32 and only_sketch)
     if moments_of.scatter not in (Gram, Root):
         return Regressed(moments_of(panel), regression)
     masked = moments_of.masked

@@ -22,14 +22,15 @@ def sparse_column_sums(table: Any, weights: Array) -> Array:
 
 
 def sort_columns(table: Any, places: Array) -> tuple[Array, Any]:
-    dense = np.zeros((table.shape[0], np.count_nonzero(places >= 0) + 1), table.dtype)
+    shape = (table.shape[0], np.count_nonzero(places >= 0))
+    dense = np.zeros(shape[0] * shape[1] + 1, table.dtype)
     pointers = np.zeros_like(table.indptr)
     indices = np.empty(table.nnz + 1, table.indices.dtype)
     data = np.empty(table.nnz + 1, table.dtype)
     _sort(*csr_arrays(table), places.astype(np.int32), dense, pointers, indices, data)
     indices.resize(pointers[-1], refcheck=False)
     data.resize(pointers[-1], refcheck=False)
-    return dense[:, :-1].copy(), scipy.sparse.csr_array((data, indices, pointers), table.shape)
+    return dense[:-1].reshape(shape), scipy.sparse.csr_array((data, indices, pointers), table.shape)
 
 
 def sparse_gram(table: Any, weights: Array) -> Array:
@@ -71,13 +72,16 @@ def _sort(
 ) -> None:
     """Each entry is written to both parts, so that there is no branch to mispredict.
 
-    Where it does not belong, it goes to a spare last column, or is written over by the next.
+    Where it does not belong, it goes to a spare last place of the flat `dense`, or is written over by the next.
     """
     count = np.uint64(0)
-    for row in range(len(dense)):
+    size = len(pointers) - 1
+    spare = len(dense) - 1
+    for row in range(size):
+        start = row * (spare // size)
         for entry in range(pointers[row], pointers[row + 1]):
             place = places[indices[entry]]
-            dense[row, min(np.uint32(place), np.uint32(dense.shape[1] - 1))] = data[entry]
+            dense[np.uint64(start + place if place >= 0 else spare)] = data[entry]
             new_indices[count] = indices[entry]
             new_data[count] = data[entry]
             count += np.uint64(place == SPARSE)
