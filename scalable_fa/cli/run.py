@@ -29,6 +29,9 @@ class RunOptions(ReadingFlags):  # type: ignore[misc]
     scratch: Annotated[
         str | None, typer.Option(help="The most disk that a fit may use, such as 50GiB or 0. Default: half the free.")
     ] = None
+    compiled: Annotated[
+        bool | None, typer.Option(help="Whether to use the compiled kernels. Default: where they save time.")
+    ] = None
     cluster: Annotated[str | None, typer.Option(help="'local', a scheduler's address, or a YAML file.")] = None
     trust: Annotated[
         list[str] | None,
@@ -49,6 +52,8 @@ class RunOptions(ReadingFlags):  # type: ignore[misc]
         from scalable_fa.engine.system.settings import SETTINGS, configured
 
         given = {name: value for name, value in vars(self).items() if name in SETTINGS and value}
+        if self.compiled is not None:
+            given["compiled"] = self.compiled
         if self.quiet:
             given["progress"] = False
         log.setLevel(logging.WARNING if self.quiet or sys.stderr.isatty() else logging.INFO)

@@ -89,7 +89,7 @@ def plan(model: Model | Paired, X: Any, Y: Any = None) -> Plan:
     problem, matrix, routes = _posed(model, X, Y)
     resources = Resources.find()
     gap_routes = problem.gap_routes(matrix.shape, model.missing)
-    setting = Setting(matrix, resources, gaps_possible=bool(gap_routes))
+    setting = Setting(matrix, resources, gap_routes=gap_routes)
     strategy = choose(routes, setting)
     peak = strategy.peak
     assumptions = ["the data has no gaps, other than masked features and empty rows", *_assumptions(strategy, matrix)]

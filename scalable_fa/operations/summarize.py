@@ -16,7 +16,7 @@ from scalable_fa.models.core.checks import POLICIES, WEIGHTINGS, check_choice
 from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
 from scalable_fa.solvers.em.saturated import UNSETTLED, as_complete, saturated
 from scalable_fa.solvers.first_pass.findings import FirstPass
-from scalable_fa.solvers.routes import summary_route
+from scalable_fa.solvers.routes import saturated_route, summary_route
 
 
 def summarize(
@@ -50,7 +50,8 @@ def summarize(
     layout = data.table.layout
     treatment = Treatment(np.ones(layout.width), missing=missing, sampling=weighting == "sampling")
     missing_share = 0.0
-    with data.passes([summary_route(data.shape)], gaps_possible=missing == "marginalize") as passes:
+    gap_routes = [saturated_route(data.shape)] if missing == "marginalize" else []
+    with data.passes([summary_route(data.shape)], gap_routes=gap_routes) as passes:
         for warning in as_warnings(data.notes(), layout):
             warnings.warn(warning, stacklevel=2)
         (summary,) = read_summaries(data.table, passes, treatment, layout)

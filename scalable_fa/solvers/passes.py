@@ -185,7 +185,7 @@ class Passes:
 
     def _follow(self, route: Route) -> Strategy:
         """The strategy for another route. It keeps to the blocks of a copy, unless others would allow more threads."""
-        setting = replace(self._setting, gaps_possible=False)
+        setting = replace(self._setting, gap_routes=())
         blocks = self._blocks
         before = self.strategy if blocks is None else replace(self.strategy, columns=None)
         if blocks is not None and not blocks.share:  # the rows have been regrouped

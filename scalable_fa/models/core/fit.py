@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -90,17 +90,17 @@ class Input:
         random_state: Any = 0,
         saving: Saving | None = None,
         layout: Layout | None = None,
-        gaps_possible: bool = False,
+        gap_routes: Sequence[Route] = (),
     ) -> Iterator[Passes]:
         """Passes by the first route that fits the budget. Whatever they hold is freed when the block ends.
 
         Errors name the features by `layout`, if the table's columns were matched to one. See `Setting` for
-        `gaps_possible`.
+        `gap_routes`.
         """
         matrix = self.table.matrix
         # Within a task, rows in memory are fitted there and then: the cluster is busy with such tasks.
         resources = Resources.find(local=matrix.in_memory and running_worker() is not None)
-        setting = Setting(matrix, resources, saving is not None, gaps_possible)
+        setting = Setting(matrix, resources, saving is not None, gap_routes)
         strategy = choose(routes, setting)
         if not self.table.judged_whole:  # an update has its own rules for rows that are still being written
             self.table.watch.start(matrix)

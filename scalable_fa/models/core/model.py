@@ -114,8 +114,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         data = posed.data
         layout = data.table.layout
         treatment = posed.treatment
-        gaps_possible = bool(posed.problem.gap_routes(data.shape, self.missing))
-        with data.passes(posed.routes, self.random_state, saving, gaps_possible=gaps_possible) as passes:
+        gap_routes = posed.problem.gap_routes(data.shape, self.missing)
+        with data.passes(posed.routes, self.random_state, saving, gap_routes=gap_routes) as passes:
             store_notes = data.notes()
             problem = self._with_start(posed.problem, data.table, posed.start_from)
             self._before_first_pass(passes)

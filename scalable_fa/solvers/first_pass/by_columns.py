@@ -213,8 +213,8 @@ def scaled_products(
     """
     gain = widened(scaling.gain, scaling, passes.shape[1])
     ratios = (inner.gain[scaling.columns] / scaling.gain)[variance > 0]
-    left_out = np.setdiff1d(np.flatnonzero(inner.gain), scaling.present)
-    if inner.matrix is not None and not len(left_out) and np.ptp(ratios) <= 1e-12 * ratios[0]:
+    left_out = np.delete(inner.gain, scaling.present).any()
+    if inner.matrix is not None and not left_out and np.ptp(ratios) <= 1e-12 * ratios[0]:
         trace = inner.matrix.trace(dtype=np.float64)
         if not inner.single or (float32 and SMALLEST_FLOAT32_SUM < trace / inner.matrix.size < np.inf):
             return replace(inner, matrix=np.multiply(inner.matrix, ratios[0] ** -2, dtype=np.float64), gain=gain)

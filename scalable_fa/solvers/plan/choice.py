@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -28,13 +29,13 @@ class Setting:
     Attributes
     ----------
     checkpointing : whether passes are saved as they go
-    gaps_possible : whether the fit goes on to EM if the first pass finds gaps
+    gap_routes : those that the fit may go on to if the first pass finds gaps, the leanest last
     """
 
     matrix: Matrix
     resources: Resources
     checkpointing: bool = False
-    gaps_possible: bool = False
+    gap_routes: Sequence[Route] = ()
 
 
 @dataclass(frozen=True)
@@ -114,18 +115,29 @@ def choose(routes: list[Route], setting: Setting) -> Strategy:
 def follow(route: Route, setting: Setting, before: Strategy | None = None, fixed: Schedule | None = None) -> Strategy:
     """The strategy for one route, or a `BudgetError`. It may follow one `before`, and keep to `fixed` blocks.
 
-    Kernels are compiled where that saves time, and where the compiler's memory costs neither a thread nor a pass.
+    Kernels are compiled where that saves time, and where the compiler's memory costs neither a thread, nor a pass, nor
+    the means to go on if there are gaps.
     """
-    with_compiler = replace(setting, resources=replace(setting.resources, compiled=True))
-    if before is not None and before.compiled:  # a compiler that is loaded stays
-        return replace(_allotted(route, with_compiler, before, fixed), compiled=True)
     plain = _allotted(route, setting, before, fixed)
-    if setting.resources.worth_compiling(route.saving + _saving_in_products(route, setting.matrix)):
-        with suppress(BudgetError):
-            compiled = replace(_allotted(route, with_compiler, before, fixed), compiled=True)
-            if compiled.threads >= min(plain.threads, setting.resources.threads) and compiled.passes <= plain.passes:
-                return compiled
-    return plain
+    loaded = before is not None and before.compiled
+    if not (loaded or setting.resources.worth_compiling(route.saving + _saving_in_products(route, setting.matrix))):
+        return plain
+    with_compiler = replace(setting, resources=replace(setting.resources, compiled=True))
+    try:
+        compiled = replace(_allotted(route, with_compiler, before, fixed), compiled=True)
+    except BudgetError:
+        return plain
+    as_quick = compiled.threads >= min(plain.threads, setting.resources.threads) and compiled.passes <= plain.passes
+    as_safe = all(_fits(later, with_compiler) or not _fits(later, setting) for later in setting.gap_routes[-1:])
+    return compiled if loaded or (as_quick and as_safe) else plain
+
+
+def _fits(route: Route, setting: Setting) -> bool:
+    try:
+        _allotted(route, setting, None, None)
+    except BudgetError:
+        return False
+    return True
 
 
 def _saving_in_products(route: Route, matrix: Matrix) -> float:
@@ -156,7 +168,7 @@ def _allotted(route: Route, setting: Setting, before: Strategy | None, fixed: Sc
                 rows = replace(rows, peak=peak, scratch=rows.scratch + columns.scratch, reads=0)
                 return Strategy(route, columns, rows, chained=True)
     rows = allot([matrix], demand, resources)
-    if setting.gaps_possible and not (repeats or columns or resources.client or matrix.in_memory):
+    if setting.gap_routes and not (repeats or columns or resources.client or matrix.in_memory):
         # This copy is no part of what is expected, so the plan leaves it out.
         rows = replace(rows, room=allot([matrix], replace(demand, keep=True, disk_first=True), resources).room)
     return Strategy(route, columns, rows)

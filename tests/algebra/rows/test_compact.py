@@ -30,12 +30,13 @@ def awkward(kind, seed):
     return values.astype("f4" if seed % 2 else "f8")
 
 
-def both_forms(kind, seed):
+def both_forms(kind, seed, compiled=False):
     table = awkward(kind, seed)
     weights = np.random.default_rng(seed).integers(0, 4, ROWS).astype(float) if seed > 1 else None
     dtype = np.dtype("f4" if table.dtype == "f4" else "f8")
     values = (table.toarray() if kind == "sparse" else table).astype(dtype)
-    return Compact.of(table, dtype, np.arange(ROWS), weights), Panel(values, np.arange(ROWS), weights)
+    compact = Compact.of(table, dtype, np.arange(ROWS), weights, compiled=compiled)
+    return compact, Panel(values, np.arange(ROWS), weights)
 
 
 every_kind = pytest.mark.parametrize("kind", ["plain", "land", "gaps", "integers", "sparse"])
@@ -44,8 +45,8 @@ seeded = pytest.mark.parametrize("seed", range(4))
 
 @every_kind
 @seeded
-def test_nothing_is_lost(kind, seed):
-    compact, panel = both_forms(kind, seed)
+def test_nothing_is_lost(kind, seed, compiled):
+    compact, panel = both_forms(kind, seed, compiled)
     assert_array_equal(compact.whole().values, panel.values)
     assert_array_equal(compact.take(slice(7, 30)).whole().values, panel.values[7:30])
     assert compact.finite == (kind != "gaps")
@@ -64,10 +65,10 @@ def test_the_source_is_left_alone_and_values_out_of_range_stay():
 @every_kind
 @seeded
 @pytest.mark.parametrize("form", [None, Gram, Sketch])
-def test_a_survey_finds_the_same(kind, seed, form):
+def test_a_survey_finds_the_same(kind, seed, form, compiled):
     probe = np.random.default_rng(9).normal(size=(3, WIDTH)) if form is Sketch else None
     masked = np.arange(WIDTH) % 7 == 2 if seed % 3 else None
-    found, expected = map(Survey(form, masked=masked, probe=probe), both_forms(kind, seed))
+    found, expected = map(Survey(form, masked=masked, probe=probe), both_forms(kind, seed, compiled))
     for name in ("size", "weight", "seen", "holes", "count", "mean", "squares"):
         assert_allclose(getattr(found, name), getattr(expected, name), rtol=1e-10, err_msg=name)
     assert found.squares[5] == 0
@@ -78,8 +79,8 @@ def test_a_survey_finds_the_same(kind, seed, form):
 @every_kind
 @seeded
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-11), ("f4", 3e-6)])
-def test_products_equal_those_of_the_centred_rows(kind, seed, dtype, tolerance):
-    compact, panel = both_forms(kind, seed)
+def test_products_equal_those_of_the_centred_rows(kind, seed, dtype, tolerance, compiled):
+    compact, panel = both_forms(kind, seed, compiled)
     moments = Survey(None)(panel)
     present = np.flatnonzero(moments.seen)
     columns = present[moments.squares[present] > 0] if seed % 2 else present
