@@ -17,6 +17,11 @@ def singular_values(found: np.ndarray, reference: dict) -> Error:
     return SINGULAR_VALUES, float(np.abs(found / reference["singular_values"] - 1).max())
 
 
+def singular_values_of_chosen(found: np.ndarray, reference: dict) -> Error:
+    """The same, of only the chosen features."""
+    return singular_values(found, {"singular_values": reference["chosen_singular_values"]})
+
+
 def noise_variances(found: np.ndarray, reference: dict) -> Error:
     """The largest relative error against scikit-learn; on wide data, the typical one against the truth."""
     if "fitted_noise" in reference:

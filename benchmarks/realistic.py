@@ -14,6 +14,7 @@ from benchmarks.workloads import SPARSE_FILE
 
 GRID = (180, 360)
 DAYS_A_CHUNK = 128
+CHOSEN_GENES = 2000  # those of the greatest variance over mean, to which a fit may be masked
 JUDGED_EVERY = 16  # days, on which filled values are compared with the truth
 
 
@@ -137,10 +138,20 @@ def counts(path: Path, count: int, cells: int, genes: int) -> dict:
     path.mkdir()
     scipy.sparse.save_npz(path / SPARSE_FILE, matrix, compressed=False)
     matrix = matrix.astype(float)
+    mean = matrix.mean(axis=0)
+    dispersion = matrix.power(2).mean(axis=0) / np.maximum(mean, 1e-9) - mean
+    chosen = np.isin(np.arange(genes), np.argsort(-dispersion)[:CHOSEN_GENES])
+    return {
+        "singular_values": _sparse_singular_values(matrix, count),
+        "chosen": chosen,
+        "chosen_singular_values": _sparse_singular_values(matrix[:, chosen], count),
+    }
+
+
+def _sparse_singular_values(matrix: scipy.sparse.csr_array, count: int) -> np.ndarray:
     as_operator = scipy.sparse.linalg.aslinearoperator
-    centred = as_operator(matrix) - as_operator(np.ones((cells, 1))) @ as_operator(matrix.mean(axis=0)[None])
-    values = scipy.sparse.linalg.svds(centred, count, tol=1e-6, return_singular_vectors=False, rng=generator)
-    return {"singular_values": np.sort(values)[::-1]}
+    centred = as_operator(matrix) - as_operator(np.ones((matrix.shape[0], 1))) @ as_operator(matrix.mean(axis=0)[None])
+    return np.sort(scipy.sparse.linalg.svds(centred, count, tol=1e-6, return_singular_vectors=False, rng=0))[::-1]
 
 
 def embeddings(path: Path, count: int, rows: int = 300_000, width: int = 768) -> dict:

@@ -15,7 +15,7 @@ import scalable_fa as sfa
 from benchmarks import errors
 from benchmarks.contenders import IN_MEMORY_SECONDS
 from benchmarks.trial import Trial
-from benchmarks.workloads import N_CLUSTERS
+from benchmarks.workloads import N_CLUSTERS, load_reference
 
 
 def pca(trial: Trial, solver: str = "auto") -> None:
@@ -26,6 +26,11 @@ def pca(trial: Trial, solver: str = "auto") -> None:
 tsqr = partial(pca, solver="tsqr")
 gram = partial(pca, solver="gram")
 krylov = partial(pca, solver="krylov")
+
+
+def masked_pca(trial: Trial) -> None:
+    model = _fit(trial, sfa.PCA(trial.n_components, feature_weights=load_reference(trial.store)["chosen"]))
+    trial.judge(errors.singular_values_of_chosen, model.singular_values_)
 
 
 def pca_without_scratch(trial: Trial) -> None:

@@ -10,7 +10,7 @@ from benchmarks import errors
 from benchmarks.contenders import IN_MEMORY_SECONDS
 from benchmarks.realistic import sea_table
 from benchmarks.trial import Trial
-from benchmarks.workloads import N_CLUSTERS
+from benchmarks.workloads import N_CLUSTERS, load_reference
 
 
 def sklearn_pca(trial: Trial) -> None:
@@ -26,6 +26,16 @@ def sklearn_arpack(trial: Trial) -> None:
     matrix = trial.input()
     model = trial.time(lambda: PCA(trial.n_components, svd_solver="arpack", random_state=0).fit(matrix))
     trial.judge(errors.singular_values, model.singular_values_)
+
+
+def sklearn_arpack_on_subset(trial: Trial) -> None:
+    """Take the chosen columns, as scanpy does with a mask, and fit those."""
+    from sklearn.decomposition import PCA
+
+    matrix = trial.input()
+    chosen = load_reference(trial.store)["chosen"]
+    model = trial.time(lambda: PCA(trial.n_components, svd_solver="arpack", random_state=0).fit(matrix[:, chosen]))
+    trial.judge(errors.singular_values_of_chosen, model.singular_values_)
 
 
 def sklearn_one_row(trial: Trial) -> None:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse.linalg
 
 from scalable_fa.algebra.moments.scatter import TILE_COLUMNS, Gram, Scatter, Truncated
 from scalable_fa.algebra.types import Array
 
 EPSILON = float(np.finfo(np.float64).eps)
 GRAM_RESOLUTION = 1e-9  # an eigenvalue this far below the largest still has six good digits
+SEARCH_FROM = 1200  # rows of a matrix whose few leading eigenpairs are searched for
 LONGEST_SUM = 256  # features whose rounding errors may gather in one direction, as under an average reference
 ROUNDING_CAP = 1e-6  # the most variance that a feature's rounding has on the scale where rank is judged
 
@@ -58,11 +61,36 @@ def rounding_variance(mean: Array, variance: Array, epsilon: float) -> Array:
 def leading_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
     """The largest eigenvalues of a symmetric matrix, falling, and their eigenvectors as rows."""
     width = len(matrix)
+    if width >= SEARCH_FROM and 24 * count <= width and (found := _searched_eigenpairs(matrix, count)):
+        return found
     if width < 48 or 4 * count > width:
         values, vectors = np.linalg.eigh(matrix)
     else:
         values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(width - count, width - 1), check_finite=False)
     return values[::-1][:count], vectors.T[::-1][:count]
+
+
+def _searched_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array] | None:
+    """The same by ARPACK, which is quicker for few of many; or None if it is slow, or its answer is in any doubt."""
+    width = len(matrix)
+    by_columns = np.asfortranarray(matrix.T, np.float64)
+    product = partial(scipy.linalg.blas.dsymv, 1.0, by_columns)
+    operator = scipy.sparse.linalg.LinearOperator(matrix.shape, product, dtype=np.float64)
+    start = np.random.default_rng(0).standard_normal(width)
+    spare = max(count, 30)
+    try:
+        values, vectors = scipy.sparse.linalg.eigsh(
+            operator, count, which="LA", v0=start, ncv=count + spare, maxiter=width // (2 * spare), tol=1e-14
+        )
+    except scipy.sparse.linalg.ArpackError:
+        return None
+    if not (np.diff(values, prepend=0) > GRAM_RESOLUTION * values[-1]).all():  # its choice among repeats is random
+        return None
+    # No larger eigenvalue was missed if what is left of the matrix lies below the least that was found.
+    headroom = scipy.linalg.blas.dsyrk(1.0, vectors * np.sqrt(values), -1.0, by_columns)
+    np.fill_diagonal(headroom, headroom.diagonal() + values[0])
+    failed = scipy.linalg.lapack.dpotrf(headroom, overwrite_a=True, clean=False)[1]
+    return None if failed else (values[::-1], vectors.T[::-1])
 
 
 def decompose(covariance: Scatter, wanted: int, rounding: Array) -> tuple[Spectrum, int]:

@@ -170,7 +170,9 @@ def _is_special(table: Any) -> bool:
 def _read(part: Part, samples: Box) -> Any:
     """A block of a part, flattened to rows and columns."""
     box = part.box(samples)
-    values = csr_slice(part.source, box) if scipy.sparse.issparse(part.source) else part.source[box]
+    if scipy.sparse.issparse(part.source) and part.source.ndim == 2 and part.sample_axes == (0,):
+        return csr_slice(part.source, box)
+    values = part.source[box]
     if is_sparse(values) and values.ndim == 2 and len(part.sample_axes) == 1:
         return scipy.sparse.csr_array((values.T if part.sample_axes[0] else values).tocsr())
     if is_sparse(values):

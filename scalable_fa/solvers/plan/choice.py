@@ -19,6 +19,7 @@ from scalable_fa.solvers.plan.route import Route
 CHECKPOINTED_BLOCKS = 16  # at least, so that part of a pass can be saved
 SPARSE_COST = 10  # of a stored entry in a product, in entries of a dense matrix
 SPARSE_SAVING = 60e-9  # seconds for a stored entry, in taking it in; a product saves an eighth of that
+BLOCK_COST = 50  # of making and merging the product of a block, in rows
 TALL_CHUNK_COST = 3  # of sweeps by rows, where a chunk spans much of the rows
 
 
@@ -87,29 +88,43 @@ class SpectrumOutOfReachError(MemoryError, ValueError):
 
 
 def choose(routes: list[Route], setting: Setting) -> Strategy:
-    """The best route that fits the budget; or else the `MemoryError` of the one that comes nearest."""
+    """The best route that fits the budget; or else the `MemoryError` of the one that comes nearest.
+
+    Routes that need no comparison come first, as they are listed. Of the others, the best takes the least arithmetic.
+    """
     matrix = setting.matrix
     if matrix.edit is not None:  # an edit needs whole rows
         routes = [route for route in routes if route.form.column_needs() is None]
     if not routes:
         raise ValueError('solver="gram" reads whole columns, in which entries cannot be hidden. Use solver="auto".')
     refusals = []
-    for route in _ranked(routes, matrix):
+    costed = []
+    for route in sorted(routes, key=lambda route: route.work is not None):
         try:
             strategy = follow(route, setting)
         except BudgetError as refusal:
             refusals.append(refusal)
             continue
-        if route.uncached and not matrix.in_memory and strategy.passes > route.uncached.passes / 2:
-            with suppress(BudgetError):
-                return min(strategy, follow(route.uncached, setting), key=lambda found: found.passes)
-        return strategy
+        if route.work is None:
+            return strategy
+        costed.append((route.work.dense + _sweep_cost(matrix, strategy) * route.work.sweeps, strategy))
+    if costed:
+        return _with_fewest_reads(min(costed, key=itemgetter(0))[1], setting)
     nearest = min(refusals, key=lambda refusal: refusal.least)
     last = routes[-1]
     if all(route.remedy for route in routes):
         raise SpectrumOutOfReachError(f"{nearest} {last.remedy}")
     smaller = "components or features" if last.count > 1 else "features"
     raise MemoryError(f"{nearest} Fewer {smaller} would need less." if nearest.smaller_model_helps else str(nearest))
+
+
+def _with_fewest_reads(strategy: Strategy, setting: Setting) -> Strategy:
+    """A strategy; or, if it has room for too little of a copy, that of the route which is meant for none."""
+    uncached = strategy.route.uncached
+    if uncached and not setting.matrix.in_memory and strategy.passes > uncached.passes / 2:
+        with suppress(BudgetError):
+            return min(strategy, follow(uncached, setting), key=lambda found: found.passes)
+    return strategy
 
 
 def follow(route: Route, setting: Setting, before: Strategy | None = None, fixed: Schedule | None = None) -> Strategy:
@@ -185,17 +200,12 @@ def _by_columns(float64: Needs, float32: Needs | None, setting: Setting, least_b
     return columns
 
 
-def _ranked(routes: list[Route], matrix: Matrix) -> list[Route]:
-    """The routes that need no comparison, as they are listed; and then the others, from the least arithmetic up."""
-    sweep_cost = _sweep_cost(matrix)
-    compared = [(route.work.dense + sweep_cost * route.work.sweeps, route) for route in routes if route.work]
-    compared.sort(key=itemgetter(0))
-    return [route for route in routes if not route.work] + [route for _, route in compared]
-
-
-def _sweep_cost(matrix: Matrix) -> float:
+def _sweep_cost(matrix: Matrix, strategy: Strategy) -> float:
     """The cost of an operation in a sweep by rows, in operations on dense matrices."""
+    if strategy.rows is None:
+        return 0
+    per_block = 1 + BLOCK_COST * strategy.rows.schedules[0].n_blocks / matrix.shape[0]
     if matrix.fill is not None:
-        return min(SPARSE_COST * matrix.fill, 1)
+        return per_block * min(SPARSE_COST * matrix.fill, 1)
     lengths = [math.prod(max(part.chunks[axis]) for axis in part.sample_axes) for part in matrix.parts if part.chunks]
-    return TALL_CHUNK_COST if 4 * max(lengths, default=0) >= matrix.shape[0] else 1
+    return per_block * (TALL_CHUNK_COST if 4 * max(lengths, default=0) >= matrix.shape[0] else 1)
