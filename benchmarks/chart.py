@@ -15,7 +15,7 @@ def draw(results: Results, path: Path) -> None:
     """Bars that start from equal time, on a logarithmic axis, with a mark at each target."""
     rows = list(REAL.values())
     ratios = [row.ratio(results[row.ours].seconds, results[row.other].seconds) for row in rows]
-    labels = [f"{row.ours.workload}: {row.ours.label} against {row.other.label}" for row in rows]
+    labels = [f"{row.title}, against {row.other.label}" for row in rows]
     targets = [row.target or float("nan") for row in rows]
 
     figure = Figure(figsize=(10, 1.2 + 0.32 * len(rows)), layout="constrained")

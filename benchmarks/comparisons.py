@@ -10,11 +10,12 @@ from benchmarks.contenders import Contender
 
 @dataclass(frozen=True)
 class Speedup:
-    """The other's time over ours, which should be at least `target`."""
+    """The other's time over ours, which should be at least `target`. A `title` says what the work is."""
 
     ours: Contender
     other: Contender
     target: float | None = None
+    title: str = ""
     bound: ClassVar[str] = "≥"
 
     def ratio(self, ours: float, other: float) -> float:
@@ -36,24 +37,30 @@ class Cost(Speedup):
         return self.target is None or ratio <= self.target
 
 
-def _rows(kind: type[Speedup], rows: dict[str, tuple[str, str, float | None]]) -> dict[str, Speedup]:
+def _rows(kind: type[Speedup], rows: dict[str, tuple]) -> dict[str, Speedup]:
     parse = Contender.parse
-    return {name: kind(parse(ours), parse(other), target) for name, (ours, other, target) in rows.items()}
+    return {name: kind(parse(ours), parse(other), *more) for name, (ours, other, *more) in rows.items()}
 
 
 REAL = _rows(
     Speedup,
     {
-        "ocean": ("pca:ocean", "sklearn-pca:ocean", 2),
-        "ocean-budget": ("pca:ocean:1GiB", "read:ocean", 0.2),
-        "ocean-no-scratch": ("no-scratch:ocean:1GiB", "read:ocean", None),
-        "archive": ("pca:archive:1GiB", "netcdf:archive", 0.4),
-        "genotypes": ("pca:genotypes:1GiB", "row-gram:genotypes", 0.8),
-        "cells": ("pca:cells", "arpack:cells", 1.3),
-        "atlas": ("pca:atlas", "arpack:atlas", 1),
-        "embeddings": ("pca:embeddings", "sklearn-pca:embeddings", 1.5),
-        "clouds": ("fill:clouds:1GiB", "svd-fill:clouds", 2),
-        "mca": ("mca:ocean", "xeofs-mca:ocean", 5),
+        "ocean": ("pca:ocean", "sklearn-pca:ocean", 2.4, "PCA of sea temperatures"),
+        "ocean-budget": ("pca:ocean:1GiB", "read:ocean", 0.28, "The same in 1 GiB"),
+        "ocean-no-scratch": ("no-scratch:ocean:1GiB", "read:ocean", None, "The same with no scratch"),
+        "archive": ("pca:archive:1GiB", "netcdf:archive", 0.55, "PCA of a NetCDF archive in 1 GiB"),
+        "genotypes": ("pca:genotypes:1GiB", "row-gram:genotypes", 1.05, "PCA of genotypes in 1 GiB"),
+        "cells": ("pca:cells", "arpack:cells", 2.2, "PCA of 200,000 cells"),
+        "atlas": ("pca:atlas", "arpack:atlas", 2.8, "PCA of an atlas of 20,000 genes"),
+        "atlas-masked": ("masked:atlas", "arpack-subset:atlas", 1.4, "The same, masked to 2,000"),
+        "embeddings": ("pca:embeddings", "sklearn-pca:embeddings", 1.8, "PCA of embeddings"),
+        "small-pca": ("memory-pca:small", "sklearn-memory-pca:small", None, "PCA of a small table"),
+        "small-fa": ("memory-fa:small", "sklearn-memory-fa:small", None, "FA of a small table"),
+        "sources": ("unmix:sources", "fast-ica:sources", 3, "ICA of 96 sources"),
+        "eeglab": ("unmix:eeglab", "fast-ica:eeglab", 1, "ICA of an EEG"),
+        "clouds": ("fill:clouds:1GiB", "svd-fill:clouds", 3.5, "Filling clouds by PPCA in 1 GiB"),
+        "fashion": ("clusters:fashion", "plain-em:fashion", 1, "A mixture on Fashion-MNIST"),
+        "mca": ("mca:ocean", "xeofs-mca:ocean", 5, "MCA of sea temperatures"),
     },
 )
 PLANTED = _rows(
@@ -77,7 +84,7 @@ WORKERS = _rows(
     Speedup,
     {
         "workers": ("two-workers:tall", "one-worker:tall", 1.7),
-        "workers-krylov": ("two-workers:ocean", "one-worker:ocean", None),
+        "workers-krylov": ("two-workers:ocean", "one-worker:ocean", 1.7),
         "workers-gram": ("two-workers:genotypes", "one-worker:genotypes", None),
         "workers-sparse": ("two-workers:atlas", "one-worker:atlas", None),
     },
@@ -88,6 +95,7 @@ SCALE = _rows(
         "pca10-budget": ("pca:tall10:1GiB", "pca:tall", 14),
         "fa10-budget": ("fa:tall10:1GiB", "fa:tall", 14),
         "ica10-budget": ("ica:tall10:1GiB", "ica:tall", 14),
+        "sources10": ("unmix:sources10", "unmix:sources", 14),
         "wide10": ("pca:wide10", "pca:wide", None),
         "krylov-features": ("pca:wide", "pca:wide-narrow", None),
         "gram-rows": ("pca:genotypes:1GiB", "by-gram:genotypes-short:1GiB", None),
@@ -128,8 +136,10 @@ OVERHEADS = _rows(
         "field-accessor": ("accessor:field", "pca:tall", 1.25),
         "transform": ("transform:tall", "copy:tall", None),
         "one-row": ("one-row:embeddings", "sklearn-one-row:embeddings", None),
-        "small-pca": ("memory-pca:small", "sklearn-memory-pca:small", None),
-        "small-fa": ("memory-fa:small", "sklearn-memory-fa:small", None),
+        "select-impute": ("select-impute:record", "memory-ppca:record", None),
+        "compile-dense": ("first-pca:ocean", "pca:ocean", None),
+        "compile-sparse": ("first-pca:atlas", "pca:atlas", None),
+        "compile-ica": ("first-unmix:sources", "unmix:sources", None),
         "help": ("help:small", "python:small", None),
     },
 )

@@ -10,6 +10,7 @@ NOISE = "noise variances"
 AMARI = "Amari distance"
 FILLED = "filled values"
 LIKELIHOOD = "log-likelihood gain"
+MOSTLY_OF_THE_DATA = (FILLED, "contrast", "held-out log-likelihood")  # so contenders differ only in later digits
 
 
 def singular_values(found: np.ndarray, reference: dict) -> Error:

@@ -14,7 +14,7 @@ from benchmarks.runner import Results
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 _BEGIN, _END = "<!-- begin generated: make bench -->", "<!-- end generated -->"
-_PACKAGES = "scalable-fa numpy scipy dask zarr xarray pyarrow scikit-learn dask-ml xeofs statsmodels"
+_PACKAGES = "scalable-fa numpy scipy numba dask zarr xarray pyarrow scikit-learn dask-ml xeofs statsmodels"
 
 
 def write(results: Results, repeats: int, page: Path = PAGE) -> None:
@@ -25,6 +25,7 @@ def write(results: Results, repeats: int, page: Path = PAGE) -> None:
     chart.draw(results, picture)
     parts = [
         before + _BEGIN,
+        tables.render_headlines(results),
         f"Measured with `--repeats {repeats}` on {_hardware()}.\n{_versions()}.",
         f"![The other's time over ours, on the realistic inputs]({picture.name})",
         tables.render_comparisons(results),

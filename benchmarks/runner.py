@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import workloads
+from benchmarks import comparisons, workloads
 from benchmarks.contenders import Contender
 from benchmarks.trial import Measurement
 
-SLOW_SECONDS = 15
+SLOW_SECONDS = 15  # a contender that takes longer runs once
+SLOW_HEADLINE_SECONDS = 100  # the same, for those of the leading table
 
 # A contender that failed has no entry.
 Results = dict[Contender, Measurement]
@@ -20,19 +21,25 @@ Results = dict[Contender, Measurement]
 
 def run(contenders: Sequence[Contender], stores: Path, repeats: int) -> Results:
     """Interleave the contenders, so that a drift in the machine's speed touches them all alike."""
-    paths = {contender: workloads.ensure(contender.workload, stores) for contender in contenders}
+    paths = {}
+    for contender in contenders:
+        try:
+            paths[contender] = workloads.ensure(contender.workload, stores)
+        except FileNotFoundError as absent:
+            print(f"{contender!s:<30} has no data: {absent}", flush=True)
 
-    trials: dict[Contender, list[Measurement | None]] = {contender: [] for contender in contenders}
+    trials: dict[Contender, list[Measurement | None]] = {contender: [] for contender in paths}
     for _ in range(repeats):
         for contender, done in trials.items():
-            if all(map(_worth_repeating, done)):
+            if all(_worth_repeating(contender, measurement) for measurement in done):
                 workloads.warm(paths[contender])
                 done.append(_measure(contender, stores))
     return {contender: _median(done) for contender, done in trials.items() if None not in done}
 
 
-def _worth_repeating(measurement: Measurement | None) -> bool:
-    return measurement is not None and measurement.seconds < SLOW_SECONDS and not measurement.scheduler
+def _worth_repeating(contender: Contender, measurement: Measurement | None) -> bool:
+    slow = SLOW_HEADLINE_SECONDS if contender in comparisons.GROUPS["real"] else SLOW_SECONDS
+    return measurement is not None and measurement.seconds < slow and not measurement.scheduler
 
 
 def _measure(contender: Contender, stores: Path) -> Measurement | None:

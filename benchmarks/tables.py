@@ -21,11 +21,16 @@ def render(results: Results) -> str:
             _scheduler(contender, found) for contender, found in results.items() if found.scheduler
         ],
     }
-    return _sections(_comparisons(results) | details)
+    return _sections({"The other's time over ours": _headlines(results)} | _comparisons(results) | details)
+
+
+def render_headlines(results: Results) -> str:
+    """The table that leads the manual's page."""
+    return _table(_headlines(results))
 
 
 def render_comparisons(results: Results) -> str:
-    """The tables of the manual."""
+    """The other tables of that page."""
     return _sections(_comparisons(results))
 
 
@@ -35,7 +40,6 @@ def _sections(sections: dict[str, list[dict[str, str]]]) -> str:
 
 def _comparisons(results: Results) -> dict[str, list[dict[str, str]]]:
     return {
-        "Realistic inputs: the other's time over ours": _ratios(comparisons.REAL, results, _cost, _errors),
         "Planted inputs: the other's time over ours": _ratios(comparisons.PLANTED, results, _cost, _errors),
         "Ten times the rows or the features: time over that of the smaller": _ratios(comparisons.SCALE, results, _cost),
         "Tables: our time over that of only reading them": _ratios(comparisons.TABLES, results, _cost),
@@ -45,6 +49,14 @@ def _comparisons(results: Results) -> dict[str, list[dict[str, str]]]:
         "Two workers: one worker's time over theirs": _ratios(comparisons.WORKERS, results),
         "Other costs: our time over a baseline's": _ratios(comparisons.OVERHEADS, results),
     }
+
+
+def _headlines(results: Results) -> list[dict[str, str]]:
+    return [
+        {"Work": row.title} | {name: text for name, text in line.items() if name not in ("Ours", "Passes")}
+        for row in comparisons.REAL.values()
+        for line in _ratios({"": row}, results, _cost, _errors)
+    ]
 
 
 def _ratios(rows: dict[str, Speedup], results: Results, *extras: Callable) -> list[dict[str, str]]:
@@ -102,7 +114,7 @@ def _contender(contender: Contender, found: Measurement) -> dict[str, str]:
 
 
 def _error(contender: Contender, measure: str, value: float) -> str:
-    digits = 5 if measure == errors.FILLED else 2  # most of that error is in the data, and shared by all
+    digits = 5 if measure in errors.MOSTLY_OF_THE_DATA else 2
     return _verdict(f"{value:.{digits}g}", not contender.is_ours or comparisons.accurate(measure, value))
 
 

@@ -1,6 +1,8 @@
 """scalable-fa, through its public interface and with default settings."""
 
+import os
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from functools import partial
@@ -13,7 +15,7 @@ import zarr
 
 import scalable_fa as sfa
 from benchmarks import errors
-from benchmarks.contenders import IN_MEMORY_SECONDS
+from benchmarks.contenders import IN_MEMORY_SECONDS, Contender
 from benchmarks.trial import Trial
 from benchmarks.workloads import N_CLUSTERS, load_reference
 
@@ -26,6 +28,19 @@ def pca(trial: Trial, solver: str = "auto") -> None:
 tsqr = partial(pca, solver="tsqr")
 gram = partial(pca, solver="gram")
 krylov = partial(pca, solver="krylov")
+
+
+def _with_nothing_compiled(method: str, trial: Trial) -> None:
+    """The first fit after an install."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["NUMBA_CACHE_DIR"] = folder
+        if numba := sys.modules.get("numba"):
+            numba.core.config.reload_config()
+        Contender(method, "").load()(trial)
+
+
+first_pca = partial(_with_nothing_compiled, "pca")
+first_ica = partial(_with_nothing_compiled, "unmix")
 
 
 def masked_pca(trial: Trial) -> None:

@@ -307,7 +307,7 @@ def _shifted_gram(values: Array, shift: Array, dtype: DTypeLike) -> tuple[Array,
         if float32 and start == 0 and step < len(values) and not well_conditioned(gram, FLOAT32_FLOOR / 4):
             return None  # give up early on data that would fail the check below
     offset = total / len(values)
-    gram -= np.multiply.outer(total, offset)
+    add_outer(gram, offset, -len(values))
     if float32 and not (gram.diagonal().min() > 1e-28 * len(values) and well_conditioned(gram, FLOAT32_FLOOR)):
         return None
     return shift + offset, gram

@@ -102,12 +102,17 @@ class Baseline:
         n_terms = self.design.n_terms
         left = np.hstack([terms, groups[:, None] == present[1:]])
         middle = left.mean(axis=0)
-        used = np.r_[:n_terms, n_terms + present[1:], n_terms + present[0]]
-        coefficients = select_columns(self._zero_for_unknown[used], columns)
-        level = coefficients[-1]
-        right = coefficients[:-1]
-        right[n_terms:] -= level
-        return level + middle @ right, (left - middle).astype(dtype), right.astype(dtype)
+        first = self._zero_for_unknown[n_terms + present[0]].take(columns, mode="clip")
+        mean = first.copy()
+        right = np.empty((len(middle), len(columns)), dtype)
+        for place, number in enumerate([*range(n_terms), *(n_terms + present[1:])]):  # a row at a time stays in cache
+            row = self._zero_for_unknown[number].take(columns, mode="clip")
+            if number >= n_terms:
+                row -= first
+            right[place] = row
+            row *= middle[place]
+            mean += row
+        return mean, (left - middle).astype(dtype), right
 
     @cached_property
     def _known(self) -> Array:

@@ -28,7 +28,7 @@ from scalable_fa.engine.system.settings import setting
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
-LOADING_SECONDS = 0.5  # for a process to import Numba and load compiled kernels from its cache
+LOADING_SECONDS = 0.4  # to import Numba and load compiled kernels from its cache, for which every thread waits
 
 
 def active_client() -> Any:
@@ -81,7 +81,7 @@ class Resources:
 
     def worth_compiling(self, saving: float) -> bool:
         """Whether to use compiled kernels that save so many seconds of one core, unless the user has said."""
-        wanted = setting("compiled", saving > LOADING_SECONDS * self.processes)
+        wanted = setting("compiled", saving > LOADING_SECONDS * self.slots)
         return wanted and compiler_installed()
 
     @property
