@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from scalable_fa.algebra.ica.contrast import GRADIENT_ERROR
 from scalable_fa.algebra.ica.gaps import ThroughGaps
 from scalable_fa.algebra.latent.inference import Projection
 from scalable_fa.algebra.notes import Note
@@ -20,7 +22,7 @@ from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.pca import PCAProblem
 from scalable_fa.solvers.picard import Descent, Picard, best_of_starts
-from scalable_fa.solvers.plan.ica_costs import projecting_needs, sweep_needs
+from scalable_fa.solvers.plan.ica_costs import compiled_saving, projecting_needs, sweep_needs
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
@@ -30,6 +32,9 @@ from scalable_fa.solvers.spectrum.eigenpairs import leading_spectrum, streamed_p
 from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 WARM_ROWS = 2**15  # on which a rotation is found before all rows refine it
+SMALL_ENTRIES = 2**18  # of whitened rows, below which sweeps cost so little that they go on to full precision
+ERROR_SHARE = 0.3  # of the gradient's standard error, at which larger fits stop
+FLOAT32_TOLERANCE = 1e-6  # down to which float32 sweeps can tell the gradient
 
 
 class TooManyDroppedError(Exception):
@@ -88,7 +93,8 @@ class ICAProblem(Problem):
         sweep = sweep_needs(width)
         sweep = replace(sweep, solver=sweep.solver + 3 * sampled * (width + 2) * 8, output=8 * width)
         held = 0 if self.max_samples else shape[0] * width * 8
-        return [route.followed_by((projecting_needs(shape[1], width), sweep), 1, held) for route in reductions]
+        saving = compiled_saving(sampled if self.max_samples else shape[0], width)
+        return [route.followed_by((projecting_needs(shape[1], width), sweep), 1, held, saving) for route in reductions]
 
     def solver_name(self, route: Route) -> str:
         return "picard"
@@ -97,15 +103,30 @@ class ICAProblem(Problem):
         passes = require_passes(passes)
         white = passes.checkpoint.once("reduction", partial(self._reduce, first, passes))
         in_float32 = use_float32(passes.matrix, white.scaling.gain, white.spread, most_spread=100)
-        tol = self.stopping.tolerance(1e-5 if in_float32 else 1e-7)
-        picard, draw_sample = self._project(first, passes, white, in_float32)
+        rows = min(first.moments.size, self.max_samples or first.moments.size)
+        small = rows * len(white.whitening) < SMALL_ENTRIES
+        negligible = 0.0 if small else ERROR_SHARE * GRADIENT_ERROR / rows**0.5
+        tol = self.stopping.tolerance(max(negligible, 1e-5 if in_float32 else 1e-7))
+        # Whitened rows suit float32 whatever the input's scale, which cannot be said of their weights.
+        rough = (
+            min(negligible, tol) >= FLOAT32_TOLERANCE and self.stopping.tol is None and passes.matrix.weights is None
+        )
+        picard, draw_sample = self._project(
+            first, passes, white, in_float32, np.float32 if in_float32 or rough else np.float64
+        )
+        refined = self.max_samples is None and rows > WARM_ROWS
 
         def warm_up() -> tuple[Descent, Array]:
-            limits = (max(tol, 1e-4), self.stopping.max_iter)
-            return best_of_starts(draw_sample(), self.prior, self.n_init, *limits, passes.seeded(3))
+            # Starts that are to be compared must each have settled.
+            enough = GRADIENT_ERROR / WARM_ROWS**0.5 if refined and self.n_init == 1 else 1e-4
+            limits = (max(tol, enough), self.stopping.max_iter)
+            return best_of_starts(draw_sample(), self.prior, self.n_init, *limits, passes.seeded(3), passes.compiled)
 
         warm, stability = passes.checkpoint.once("warm-up", warm_up)
-        start = partial(picard.begin, warm.rotation, warm)
+        if refined and not first.features.gaps:  # rows whose gaps were filled are not quite white
+            start = partial(picard.begin_fixed_point, warm.rotation, tol, warm)
+        else:
+            start = partial(picard.begin, warm.rotation, warm)
         descent = picard.run(start, tol, self.stopping.max_iter, passes.checkpoint)
         converged = white.converged and (descent.within(tol) or (descent.stalled and descent.within(1e-5)))
         iterations = descent.iterations or warm.iterations
@@ -163,7 +184,7 @@ class ICAProblem(Problem):
         return Whitener(scaling, whitening, root.T @ loadings, noise, found.converged, (*found.notes, *notes))
 
     def _project(
-        self, first: FirstPass, passes: Passes, white: Whitener, in_float32: bool
+        self, first: FirstPass, passes: Passes, white: Whitener, in_float32: bool, dtype: DTypeLike
     ) -> tuple[Picard, Callable[[], Panel]]:
         """Read the input once. Gives the descent on its whitened rows, and a way to a sample of them."""
         rows, width = passes.shape
@@ -175,18 +196,18 @@ class ICAProblem(Problem):
         usable = first.moments.size / rows  # rows that are left out must not count against the sample
         chosen = choose_rows(rows, int(np.ceil((self.max_samples or WARM_ROWS) / usable)), passes.seeded(2))
         if self.max_samples is None or self.max_samples >= first.moments.size:
-            dtype = np.float32 if in_float32 else np.float64
             on_disk = passes.strategy.allotments[-1].derived_on_disk
             reduced = passes.blocks.derive(project, count, needs, dtype, on_disk)
-            draw = partial(reduced.reduce, partial(pick, chosen), sweep_needs(count), "sampling")
-            return Picard(reduced, self.prior), lambda: _usable(draw())
+            picard = Picard(reduced, self.prior, passes.compiled)
+            return picard, lambda: _usable(reduced.reduce(partial(pick, chosen), picard.needs, "sampling"))
         draw = partial(passes.blocks.reduce, partial(_pick_projected, project, chosen), needs, "sampling")
         sample = _usable(passes.checkpoint.once("sample", draw)).take(slice(self.max_samples))
         if len(sample.values) <= count:
             raise ValueError(
                 f"max_samples={self.max_samples} is too few to separate {count} sources. Use some hundreds for each."
             )
-        return Picard.on_sample(sample, self.prior), lambda: sample
+        sample = replace(sample, values=sample.values.astype(dtype, copy=False))
+        return Picard.on_sample(sample, self.prior, passes.compiled), lambda: sample
 
 
 def _whitened(projection: Projection, panel: AnyPanel) -> Array:

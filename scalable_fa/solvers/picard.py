@@ -1,4 +1,7 @@
-"""ICA by Picard-O: L-BFGS over rotations of whitened data, preconditioned by a cheap Hessian.
+"""ICA's search over rotations of whitened data: fixed-point (FastICA) steps, and then Picard-O.
+
+Fixed-point steps are cheap and leave a random start quickly, but they can cycle, and they crawl where the sources are
+not independent. Picard-O is L-BFGS, preconditioned by a cheap Hessian, and its loss never rises.
 
 References
 ----------
@@ -8,6 +11,7 @@ Ablin, P., Cardoso, J.-F. and Gramfort, A. (2018). Faster ICA under orthogonal c
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,15 +20,21 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
-from scalable_fa.algebra.ica.contrast import PRIORS, Contrast, Priors, sweep
+from scalable_fa.algebra.ica.contrast import PRIORS, Contrast, Priors, fixed_point_sweep, sweep
 from scalable_fa.algebra.lbfgs import Secant, lbfgs_direction
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array, Storable
 from scalable_fa.engine.blocks import Blocks
+from scalable_fa.engine.budget.schedule import Needs, fuse
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.matrix import Matrix, Part
+from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.solvers.plan.ica_costs import sweep_needs
 
+MOST_FIXED_POINT_STEPS = 30
+SETTLED = 1e-3  # one less the cosine of a turn so small that Picard-O's steps are the better ones
+LEAST_VARIANCE = 0.01  # that whitening a sample makes up for. A rare source may be all but absent from it
+SHARED_ENTRIES = 2**18  # of a sample, that are worth a thread
 MEMORY = 7
 HALVINGS = 8
 MOST_SWITCHES = 30  # a source close to Gaussian could change its prior for ever
@@ -40,6 +50,9 @@ class Descent(Storable):
     `contrast` is the objective at `rotation`, and `signs` and `skewed` give the `Priors`. `memory` holds recent pairs
     of a step and the change of gradient that it made. `switches` counts the steps that changed a prior. `stalled` says
     that no step could lower the loss.
+
+    While fixed-point steps are being taken, `contrast` holds only derivatives, and `handover` is the gradient from
+    which the last of them is taken. After them it is None.
     """
 
     rotation: Array
@@ -50,6 +63,7 @@ class Descent(Storable):
     switches: int = 0
     stalled: bool = False
     skewed: Array | bool = False
+    handover: float | None = None
 
     @property
     def priors(self) -> Priors:
@@ -63,27 +77,48 @@ class Descent(Storable):
     def gradient(self) -> Array:
         return self.contrast.gradient(self.priors)
 
+    @property
+    def steepest(self) -> float:
+        return float(np.abs(self.gradient).max())
+
     def within(self, tol: float) -> bool:
         """Whether the search has converged: no entry of the gradient reaches `tol`."""
-        return bool(np.abs(self.gradient).max() < tol)
+        return self.handover is None and self.steepest < tol
 
 
 @dataclass(frozen=True)
 class Picard:
     """A search for the rotation that makes the whitened rows in `blocks` independent.
 
-    `prior` is one of `PRIORS`, or "auto" to choose for each source.
+    `prior` is one of `PRIORS`, or "auto" to choose for each source. `compiled` says which kernels sweep.
     """
 
     blocks: Blocks
     prior: str
+    compiled: bool = False
 
     @classmethod
-    def on_sample(cls, sample: Panel, prior: str) -> Picard:
-        """A search on a sample in memory. It is not exactly white, but its best rotation is as good a start."""
+    def on_sample(cls, sample: Panel, prior: str, compiled: bool = False) -> Picard:
+        """A search on a sample in memory, of which each thread takes an equal part."""
+        rows, count = sample.values.shape
         weights = None if sample.weights is None else Part(sample.weights, in_memory=True)
-        matrix = Matrix((Part(sample.values, in_memory=True),), weights)
-        return cls(Blocks.local(matrix, sweep_needs(sample.values.shape[1])), prior)
+        blocks = Blocks.local(Matrix((Part(sample.values, in_memory=True),), weights), sweep_needs(count))
+        parts = max(1, min(blocks.schedule.threads, rows * count // SHARED_ENTRIES))
+        chunks = (fuse(None, rows, math.ceil(rows / parts)),)
+        return cls(replace(blocks, schedule=replace(blocks.schedule, chunks=chunks)), prior, compiled)
+
+    @property
+    def needs(self) -> Needs:
+        return sweep_needs(self.blocks.matrix.shape[1], self.blocks.matrix.dtype.itemsize)
+
+    def begin_fixed_point(self, rotation: Array, tol: float, warm: Descent | None = None) -> Descent:
+        """The state at `rotation`, from which fixed-point steps make for `tol`. The rows must be white and centred.
+
+        Those steps make no source skewed that was not so in an earlier search `warm`, since they start from mixtures,
+        whose asymmetry is chance.
+        """
+        skewed = warm.priors.skewed if warm else np.full(len(rotation), self.prior == "skewed")
+        return self._at_fixed_point(rotation, skewed, tol)
 
     def begin(self, rotation: Array, warm: Descent | None = None) -> Descent:
         """The state at `rotation`, with the memory of an earlier search `warm` if their priors agree."""
@@ -95,17 +130,30 @@ class Picard:
         self, start: Callable[[], Descent], tol: float, max_iter: int, checkpoint: Checkpoint | None = None
     ) -> Descent:
         """Step from `start()` until the search converges, stalls or has taken `max_iter` steps."""
-        return (checkpoint or Checkpoint()).iterate(
+        state = (checkpoint or Checkpoint()).iterate(
             "picard",
             start,
             self._step,
             lambda state: state.within(tol) or state.stalled or state.iterations >= max_iter,
         )
+        return state if state.handover is None else self._handed_over(state)
 
     def _contrast(self, rotation: Array, skewed: Array) -> Contrast:
         """The objective at `rotation`, from one sweep over the rows."""
-        kernel = partial(sweep, rotation, skewed)
-        return Contrast.of(self.blocks.reduce(kernel, sweep_needs(len(rotation)), "unmixing"))
+        kernel = partial(sweep, rotation.astype(self.blocks.matrix.dtype), skewed, compiled=self.compiled)
+        return Contrast.of(self.blocks.reduce(kernel, self.needs, "unmixing"))
+
+    def _at_fixed_point(self, rotation: Array, skewed: Array, handover: float) -> Descent:
+        """A state for a fixed-point step, from one sweep over the rows."""
+        kernel = partial(fixed_point_sweep, rotation.astype(self.blocks.matrix.dtype), skewed)
+        sums = self.blocks.reduce(kernel, self.needs, "fixed-point step")
+        with blas_threads():
+            contrast = Contrast.of_fixed_point(sums, rotation)
+        return Descent(rotation, contrast, contrast.priors(self.prior, skewed).signs, skewed=skewed, handover=handover)
+
+    def _handed_over(self, state: Descent) -> Descent:
+        """The state from which Picard-O goes on where fixed-point steps have got to."""
+        return replace(self.begin(state.rotation, state), iterations=state.iterations)
 
     def _with_priors_chosen(self, rotation: Array, contrast: Contrast, skewed: Array) -> Descent:
         """A new state from a `contrast` that was summed for `skewed`. Any other skewed source costs a sweep."""
@@ -115,6 +163,22 @@ class Picard:
         return Descent(rotation, contrast, priors.signs, skewed=priors.skewed)
 
     def _step(self, state: Descent) -> Descent:
+        return self._picard_step(state) if state.handover is None else self._fixed_point_step(state, state.handover)
+
+    def _fixed_point_step(self, state: Descent, handover: float) -> Descent:
+        """The state after one FastICA step. Picard-O takes over once those have arrived, slowed down or run out."""
+        with blas_threads():
+            turn = state.contrast.fixed_point_turn(state.priors)
+            rotation = turn @ state.rotation
+        iterations = state.iterations + 1
+        settled = turn.diagonal().min() > 1 - SETTLED  # the gradient is also small among mixtures, far from an answer
+        if (settled and state.steepest < handover) or iterations >= MOST_FIXED_POINT_STEPS:
+            return self._handed_over(replace(state, rotation=rotation, iterations=iterations))
+        after = self._at_fixed_point(rotation, state.priors.skewed, handover)
+        slow = settled and after.steepest > state.steepest / 2
+        return replace(after, iterations=iterations, handover=np.inf if slow else handover)
+
+    def _picard_step(self, state: Descent) -> Descent:
         """The state after one step, which is halved until it pays. Failure, or a new prior, clears the memory."""
         gradient = state.gradient
         priors = state.priors
@@ -128,7 +192,8 @@ class Picard:
         step = lbfgs_direction(gradient, history, lambda direction: direction / curvature)
         step /= max(1, np.abs(step).max())
         for _ in range(HALVINGS):
-            rotation = scipy.linalg.expm(step) @ state.rotation
+            with blas_threads():
+                rotation = scipy.linalg.expm(step) @ state.rotation
             contrast = self._contrast(rotation, skewed)
             rise = contrast.losses(priors).sum() - state.loss
             after = contrast.gradient(priors)
@@ -149,16 +214,16 @@ class Picard:
         )
 
 
-def search(sample: Panel, prior: str, rotation: Array, tol: float, max_iter: int) -> Descent:
-    """The descent from `rotation`, on a sample in memory.
+def search(sample: Panel, prior: str, rotation: Array, tol: float, max_iter: int, compiled: bool) -> Descent:
+    """The descent from `rotation`, on a white sample in memory.
 
     A mixture of sources is nearly Gaussian, so "auto" gives it a prior by chance, and a wrong prior keeps it mixed.
     So each prior is then tried on the sources that look Gaussian, for as long as that brings out new ones.
     """
-    picard = Picard.on_sample(sample, prior)
-    state = picard.run(partial(picard.begin, rotation), tol, max_iter)
+    picard = Picard.on_sample(sample, prior, compiled)
+    state = picard.run(partial(picard.begin_fixed_point, rotation, tol), tol, max_iter)
     for _ in range(MOST_RETRIES if prior == "auto" else 0):
-        turned = _turn_of_gaussian_sources(sample, state, tol, min(max_iter, TRIAL_STEPS))
+        turned = _turn_of_gaussian_sources(sample, state, tol, min(max_iter, TRIAL_STEPS), compiled)
         if turned is None:
             break
         again = picard.run(partial(picard.begin, turned), tol, max_iter)
@@ -168,7 +233,7 @@ def search(sample: Panel, prior: str, rotation: Array, tol: float, max_iter: int
     return state
 
 
-def _turn_of_gaussian_sources(sample: Panel, state: Descent, tol: float, steps: int) -> Array | None:
+def _turn_of_gaussian_sources(sample: Panel, state: Descent, tol: float, steps: int, compiled: bool) -> Array | None:
     """A better rotation, found by giving one prior to all the sources that look Gaussian; or None."""
     size = len(sample.values)
     doubtful = state.contrast.gaussian(size / 2)  # a wider margin, to take in those that are partly separated
@@ -178,7 +243,7 @@ def _turn_of_gaussian_sources(sample: Panel, state: Descent, tol: float, steps: 
     among = replace(sample, values=sample.values @ axes.T.astype(sample.values.dtype))
     trials = []
     for prior in PRIORS:
-        picard = Picard.on_sample(among, prior)
+        picard = Picard.on_sample(among, prior, compiled)
         trials.append(picard.run(partial(picard.begin, np.eye(len(axes))), 10 * tol, steps))
     best = min(trials, key=lambda trial: _least_losses(trial.contrast).sum())
     gain = _least_losses(state.contrast)[doubtful].sum() - _least_losses(best.contrast).sum()
@@ -194,15 +259,34 @@ def _least_losses(contrast: Contrast) -> Array:
 
 
 def best_of_starts(
-    sample: Panel, prior: str, starts: int, tol: float, max_iter: int, generator: np.random.Generator
+    sample: Panel,
+    prior: str,
+    starts: int,
+    tol: float,
+    max_iter: int,
+    generator: np.random.Generator,
+    compiled: bool = False,
 ) -> tuple[Descent, Array]:
     """The run whose sources are least Gaussian, and each one's mean correlation with its match in the other runs."""
     count = sample.values.shape[1]
     rotations = [np.linalg.qr(generator.standard_normal((count, count)))[0] for _ in range(starts)]
-    runs = [search(sample, prior, rotation, tol, max_iter) for rotation in rotations]
+    white = _whitened_again(sample)
+    runs = [search(white, prior, rotation, tol, max_iter, compiled) for rotation in rotations]
     best = min(runs, key=lambda run: run.loss)
     agreement = [_matched(np.abs(best.rotation @ run.rotation.T)) for run in runs if run is not best]
     return best, np.mean(agreement, axis=0) if agreement else np.ones(count)
+
+
+def _whitened_again(sample: Panel) -> Panel:
+    """A sample of white rows, made exactly white by the map that moves them least."""
+    values = sample.values
+    shares = np.ones(len(values)) if sample.weights is None else sample.weights
+    shares = (shares / shares.sum()).astype(values.dtype)
+    with blas_threads():
+        values = values - shares @ values
+        variances, axes = np.linalg.eigh(((values.T * shares) @ values).astype(np.float64))
+        whitening = axes / np.sqrt(np.maximum(variances, LEAST_VARIANCE)) @ axes.T
+        return replace(sample, values=values @ whitening.astype(values.dtype))
 
 
 def _matched(similarity: Array) -> Array:

@@ -6,6 +6,8 @@ prior is a Gaussian tilted by an odd function, exp(-s²/2 ± (tanh s - c s) / 2)
 
 References
 ----------
+Hyvärinen, A. (1999). Fast and robust fixed-point algorithms for independent component analysis. IEEE Transactions on
+    Neural Networks 10.
 Lee, T.-W., Girolami, M. and Sejnowski, T. J. (1999). Independent component analysis using an extended infomax
     algorithm for mixed subgaussian and supergaussian sources. Neural Computation 11.
 """
@@ -16,7 +18,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
+from scalable_fa.algebra.kernels.ica import source_sums
 from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array, Storable
@@ -24,6 +28,7 @@ from scalable_fa.algebra.types import Array, Storable
 PRIORS = ("laplace", "uniform", "skewed")
 GAUSSIAN_LOG_COSH = 0.374567  # the mean of log cosh s for a standard Gaussian s
 GAUSSIAN_SLOPE = 0.605706  # and that of 1 - tanh² s, which is the c of the skewed prior
+GRADIENT_ERROR = 0.1  # about the standard error of an entry of the gradient, times sqrt(N)
 CHANCE = 0.33  # the deviation of a Gaussian sample's peakedness, and about that of its asymmetry, times sqrt(N)
 
 
@@ -41,34 +46,53 @@ class Priors(NamedTuple):
         return np.array_equal(self.signs, other.signs) and np.array_equal(self.skewed, other.skewed)
 
 
-def sweep(rotation: Array, skewed: Array, panel: Panel) -> Sums:
+def sweep(rotation: Array, skewed: Array, panel: Panel, compiled: bool = False) -> Sums:
     """The sums behind `Contrast`, over a panel of whitened rows. A row of NaN is one that was left out.
 
     The gradient under the skewed prior is summed only for the sources that are `skewed`.
     """
-    panel = panel.take(~np.isnan(panel.values[:, 0]))
-    dtype = panel.values.dtype
-    sources = rotation.astype(dtype) @ panel.values.T
-    weights = np.ones(len(panel.values), dtype) if panel.weights is None else panel.weights.astype(dtype)
-    weighted = sources if panel.weights is None else sources * weights
+    values, weights, size = _usable(panel)
+    sources = rotation.astype(values.dtype, copy=False) @ values.T
+    weighted = sources if weights is None else sources * weights
     score = np.tanh(sources)
-    relative = score @ weighted.T
-    scratch = np.square(score)
-    steepness = scratch @ weights
-    total = sources @ weights
-    total_score = score @ weights
+    relative = (score @ weighted.T).astype(np.float64)
+    sums = source_sums(sources, score, weights, compiled=compiled)
+    total, third, fourth, total_score, steepness, cubed_score, mixed, loss = sums
     tilt = (total_score - GAUSSIAN_SLOPE * total) / 2
-    tilt_relative = np.zeros_like(relative)
-    tilt_relative[skewed] = ((1 - GAUSSIAN_SLOPE) * total - scratch[skewed] @ weighted.T) / 2
-    tilt_slope = np.vecdot(scratch, score if panel.weights is None else score * weights) - total_score
-    asymmetry = tilt_slope - ((1 - GAUSSIAN_SLOPE) * total - np.vecdot(scratch, weighted)) / 2
-    np.log1p(np.abs(score, out=score), out=score)
-    loss = np.abs(sources, out=scratch) @ weights - score @ weights  # log cosh, with no overflow
-    squares = np.square(sources, out=scratch)
-    third = np.vecdot(squares, weighted)
-    fourth = np.vecdot(squares, squares if panel.weights is None else squares * weights)
-    terms = (weights.sum(dtype=np.float64), loss, relative, steepness, fourth, tilt, tilt_relative, asymmetry, third)
-    return Sums(tuple(np.asarray(term, np.float64) for term in terms))
+    linear = (1 - GAUSSIAN_SLOPE) * total
+    tilt_relative = np.zeros(relative.shape)
+    if skewed.any():
+        tilt_relative[skewed] = (linear - np.square(score[skewed]) @ weighted.T) / 2
+    asymmetry = cubed_score - total_score - (linear - mixed) / 2
+    return Sums((size, loss, relative, steepness, fourth, tilt, tilt_relative, asymmetry, third))
+
+
+def fixed_point_sweep(rotation: Array, skewed: Array, panel: Panel) -> Sums:
+    """The sums behind a fixed-point step, which cost half of a `sweep`. The rows must be centred.
+
+    They are the weight, each source's score times the rows, and the score's slope. The score is tanh s, or for a source
+    that is `skewed`, -tanh² s / 2.
+    """
+    values, weights, size = _usable(panel)
+    score = rotation.astype(values.dtype, copy=False) @ values.T
+    np.tanh(score, out=score)
+    weighted = score if weights is None else score * weights
+    slope = size - np.vecdot(score, weighted)
+    if skewed.any():
+        tanh = score[skewed]
+        some = weighted[skewed]
+        slope[skewed] = np.vecdot(some, tanh * tanh - 1)
+        weighted[skewed] = some * tanh * -0.5
+    return Sums((size, (weighted @ values).astype(np.float64), slope))
+
+
+def _usable(panel: Panel) -> tuple[Array, Array | None, Array]:
+    """The rows that are not NaN, their weights in the same type, and the sum of those."""
+    panel = panel.take(~np.isnan(panel.values[:, 0]))
+    if panel.weights is None:
+        return panel.values, None, np.array(len(panel.values), np.float64)
+    weights = panel.weights.astype(panel.values.dtype)
+    return panel.values, weights, np.array(weights.sum(dtype=np.float64))
 
 
 @dataclass(frozen=True)
@@ -95,17 +119,29 @@ class Contrast(Storable):
         loss, relative, steepness, fourth, *odd = (term / sums.terms[0] for term in sums.terms[1:])
         return cls(loss, relative, 1 - steepness, fourth - 3, *odd)
 
+    @classmethod
+    def of_fixed_point(cls, sums: Sums, rotation: Array) -> Contrast:
+        """The derivatives that `fixed_point_sweep` gathered, each source's under its own prior. The rest is NaN."""
+        cross, slope = (term / sums.terms[0] for term in sums.terms[1:])
+        relative = cross @ rotation.T
+        unknown = np.full(len(slope), np.nan)
+        return cls(unknown, relative, slope, unknown, unknown, relative, slope - relative.diagonal(), unknown)
+
     @property
     def peakedness(self) -> Array:
         """Positive for a source more peaked than a Gaussian, negative for a flatter one."""
         return self.slope - self.relative.diagonal()
 
-    def priors(self, prior: str) -> Priors:
-        """`prior` for every source; or for "auto", the one under which each is furthest from a Gaussian."""
+    def priors(self, prior: str, skewed: Array | None = None) -> Priors:
+        """`prior` for every source; or for "auto", the one under which each is furthest from a Gaussian.
+
+        If it is given which sources are `skewed`, only the signs are chosen.
+        """
         count = len(self.slope)
         if prior in ("laplace", "uniform"):
             return Priors(np.full(count, 1.0 if prior == "laplace" else -1.0), np.zeros(count, bool))
-        skewed = (np.abs(self.asymmetry) > np.abs(self.peakedness)) | (prior == "skewed")
+        if skewed is None:
+            skewed = (np.abs(self.asymmetry) > np.abs(self.peakedness)) | (prior == "skewed")
         return Priors(np.where(np.where(skewed, self.asymmetry, self.peakedness) < 0, -1.0, 1.0), skewed)
 
     def losses(self, priors: Priors) -> Array:
@@ -114,8 +150,20 @@ class Contrast(Storable):
 
     def gradient(self, priors: Priors) -> Array:
         """The skew-symmetric gradient (L, L) of the summed `losses`, for the rotation of each pair of sources."""
-        signed = priors.signs[:, None] * np.where(priors.skewed[:, None], self.tilt_relative, self.relative)
+        signed = self._signed(priors)
         return (signed - signed.T) / 2
+
+    def fixed_point_turn(self, priors: Priors) -> Array:
+        """The rotation (L, L) of the sources that a symmetric FastICA step makes. The rows must be white.
+
+        A source that contradicts its prior is turned away from where it is, since the loss is greatest there.
+        """
+        update = -self._signed(priors)
+        np.fill_diagonal(update, np.abs(self.support(priors)))
+        return scipy.linalg.polar(update)[0]
+
+    def _signed(self, priors: Priors) -> Array:
+        return priors.signs[:, None] * np.where(priors.skewed[:, None], self.tilt_relative, self.relative)
 
     def support(self, priors: Priors) -> Array:
         """How far each source departs from a Gaussian in the way that its prior says. Negative for the other way."""
