@@ -112,10 +112,9 @@ class Picard:
         return sweep_needs(self.blocks.matrix.shape[1], self.blocks.matrix.dtype.itemsize)
 
     def begin_fixed_point(self, rotation: Array, tol: float, warm: Descent | None = None) -> Descent:
-        """The state at `rotation`, from which fixed-point steps make for `tol`. The rows must be white and centred.
+        """The state at `rotation`, with the priors of an earlier search `warm`, for fixed-point steps down to `tol`.
 
-        Those steps make no source skewed that was not so in an earlier search `warm`, since they start from mixtures,
-        whose asymmetry is chance.
+        The rows must be white and centred.
         """
         skewed = warm.priors.skewed if warm else np.full(len(rotation), self.prior == "skewed")
         return self._at_fixed_point(rotation, skewed, tol)
@@ -174,7 +173,9 @@ class Picard:
         settled = turn.diagonal().min() > 1 - SETTLED  # the gradient is also small among mixtures, far from an answer
         if (settled and state.steepest < handover) or iterations >= MOST_FIXED_POINT_STEPS:
             return self._handed_over(replace(state, rotation=rotation, iterations=iterations))
-        after = self._at_fixed_point(rotation, state.priors.skewed, handover)
+        # A prior that chance chose for a mixture would keep it mixed.
+        evident = state.contrast.clearly_skewed(self.blocks.matrix.shape[0]) | state.priors.skewed
+        after = self._at_fixed_point(rotation, state.contrast.priors(self.prior).skewed & evident, handover)
         slow = settled and after.steepest > state.steepest / 2
         return replace(after, iterations=iterations, handover=np.inf if slow else handover)
 

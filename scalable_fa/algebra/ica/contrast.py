@@ -68,22 +68,25 @@ def sweep(rotation: Array, skewed: Array, panel: Panel, compiled: bool = False) 
 
 
 def fixed_point_sweep(rotation: Array, skewed: Array, panel: Panel) -> Sums:
-    """The sums behind a fixed-point step, which cost half of a `sweep`. The rows must be centred.
+    """The sums behind a fixed-point step, over centred rows. They take two products, and no logarithm.
 
-    They are the weight, each source's score times the rows, and the score's slope. The score is tanh s, or for a source
-    that is `skewed`, -tanh² s / 2.
+    They are the weight; each source's score times the rows, where the score is tanh s, or -tanh² s / 2 if it is
+    `skewed`; and the sums for the diagonal of `Contrast.relative`, for its `slope` and for its `asymmetry`.
     """
     values, weights, size = _usable(panel)
-    score = rotation.astype(values.dtype, copy=False) @ values.T
-    np.tanh(score, out=score)
-    weighted = score if weights is None else score * weights
-    slope = size - np.vecdot(score, weighted)
+    sources = rotation.astype(values.dtype, copy=False) @ values.T
+    tanh = np.tanh(sources)
+    score = tanh if weights is None else tanh * weights
+    diagonal = np.vecdot(score, sources)
+    steepness = np.vecdot(score, tanh)
+    sources *= 0.5
+    sources += tanh
+    sources *= tanh
+    sources -= 1
+    asymmetry = np.vecdot(score, sources)
     if skewed.any():
-        tanh = score[skewed]
-        some = weighted[skewed]
-        slope[skewed] = np.vecdot(some, tanh * tanh - 1)
-        weighted[skewed] = some * tanh * -0.5
-    return Sums((size, (weighted @ values).astype(np.float64), slope))
+        score[skewed] *= -0.5 * tanh[skewed]
+    return Sums((size, *(term.astype(np.float64) for term in (score @ values, diagonal, steepness, asymmetry))))
 
 
 def _usable(panel: Panel) -> tuple[Array, Array | None, Array]:
@@ -122,10 +125,11 @@ class Contrast(Storable):
     @classmethod
     def of_fixed_point(cls, sums: Sums, rotation: Array) -> Contrast:
         """The derivatives that `fixed_point_sweep` gathered, each source's under its own prior. The rest is NaN."""
-        cross, slope = (term / sums.terms[0] for term in sums.terms[1:])
+        cross, diagonal, steepness, asymmetry = (term / sums.terms[0] for term in sums.terms[1:])
         relative = cross @ rotation.T
-        unknown = np.full(len(slope), np.nan)
-        return cls(unknown, relative, slope, unknown, unknown, relative, slope - relative.diagonal(), unknown)
+        np.fill_diagonal(relative, diagonal)
+        unknown = np.full(len(relative), np.nan)
+        return cls(unknown, relative, 1 - steepness, unknown, unknown, relative, asymmetry, unknown)
 
     @property
     def peakedness(self) -> Array:
@@ -143,6 +147,10 @@ class Contrast(Storable):
         if skewed is None:
             skewed = (np.abs(self.asymmetry) > np.abs(self.peakedness)) | (prior == "skewed")
         return Priors(np.where(np.where(skewed, self.asymmetry, self.peakedness) < 0, -1.0, 1.0), skewed)
+
+    def clearly_skewed(self, n_samples: float) -> Array:
+        """Which sources are more asymmetric than chance would make them, if nothing had sought that out."""
+        return np.abs(self.asymmetry) > 3 * CHANCE / np.sqrt(n_samples)
 
     def losses(self, priors: Priors) -> Array:
         """Each source's negative log-likelihood in an average row, less that of a Gaussian source."""
