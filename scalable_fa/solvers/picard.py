@@ -30,9 +30,11 @@ from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.matrix import Matrix, Part
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.solvers.plan.ica_costs import sweep_needs
+from scalable_fa.solvers.samples import choose_rows
 
 MOST_FIXED_POINT_STEPS = 30
-SETTLED = 1e-3  # one less the cosine of a turn so small that Picard-O's steps are the better ones
+SETTLED = 3e-3  # one less the cosine of a turn so small that Picard-O's steps are the better ones
+ROUGH_ROWS = 240  # for each source, on which the first steps are taken if a sample has several times as many
 LEAST_VARIANCE = 0.01  # that whitening a sample makes up for. A rare source may be all but absent from it
 SHARED_ENTRIES = 2**18  # of a sample, that are worth a thread
 MEMORY = 7
@@ -215,14 +217,21 @@ class Picard:
         )
 
 
-def search(sample: Panel, prior: str, rotation: Array, tol: float, max_iter: int, compiled: bool) -> Descent:
-    """The descent from `rotation`, on a white sample in memory.
+def search(
+    sample: Panel, rough: Panel | None, prior: str, rotation: Array, tol: float, max_iter: int, compiled: bool
+) -> Descent:
+    """The descent from `rotation` on a white sample in memory, after fixed-point steps on any `rough`, smaller one.
 
     A mixture of sources is nearly Gaussian, so "auto" gives it a prior by chance, and a wrong prior keeps it mixed.
     So each prior is then tried on the sources that look Gaussian, for as long as that brings out new ones.
     """
+    warm = None
+    if rough is not None:
+        picard = Picard.on_sample(rough, prior, compiled)
+        warm = picard.run(partial(picard.begin_fixed_point, rotation, np.inf), np.inf, max_iter)
+        rotation = warm.rotation
     picard = Picard.on_sample(sample, prior, compiled)
-    state = picard.run(partial(picard.begin_fixed_point, rotation, tol), tol, max_iter)
+    state = picard.run(partial(picard.begin_fixed_point, rotation, tol, warm), tol, max_iter)
     for _ in range(MOST_RETRIES if prior == "auto" else 0):
         turned = _turn_of_gaussian_sources(sample, state, tol, min(max_iter, TRIAL_STEPS), compiled)
         if turned is None:
@@ -269,10 +278,12 @@ def best_of_starts(
     compiled: bool = False,
 ) -> tuple[Descent, Array]:
     """The run whose sources are least Gaussian, and each one's mean correlation with its match in the other runs."""
-    count = sample.values.shape[1]
+    rows, count = sample.values.shape
     rotations = [np.linalg.qr(generator.standard_normal((count, count)))[0] for _ in range(starts)]
     white = _whitened_again(sample)
-    runs = [search(white, prior, rotation, tol, max_iter, compiled) for rotation in rotations]
+    few = ROUGH_ROWS * count
+    rough = _whitened_again(sample.take(choose_rows(rows, few, generator))) if rows >= 3 * few else None
+    runs = [search(white, rough, prior, rotation, tol, max_iter, compiled) for rotation in rotations]
     best = min(runs, key=lambda run: run.loss)
     agreement = [_matched(np.abs(best.rotation @ run.rotation.T)) for run in runs if run is not best]
     return best, np.mean(agreement, axis=0) if agreement else np.ones(count)

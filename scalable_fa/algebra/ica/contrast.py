@@ -51,8 +51,7 @@ def sweep(rotation: Array, skewed: Array, panel: Panel, compiled: bool = False) 
 
     The gradient under the skewed prior is summed only for the sources that are `skewed`.
     """
-    values, weights, size = _usable(panel)
-    sources = rotation.astype(values.dtype, copy=False) @ values.T
+    sources, _, weights, size = _usable(rotation, panel)
     weighted = sources if weights is None else sources * weights
     score = np.tanh(sources)
     relative = (score @ weighted.T).astype(np.float64)
@@ -73,13 +72,12 @@ def fixed_point_sweep(rotation: Array, skewed: Array, panel: Panel) -> Sums:
     They are the weight; each source's score times the rows, where the score is tanh s, or -tanh² s / 2 if it is
     `skewed`; and the sums for the diagonal of `Contrast.relative`, for its `slope` and for its `asymmetry`.
     """
-    values, weights, size = _usable(panel)
-    sources = rotation.astype(values.dtype, copy=False) @ values.T
+    sources, values, weights, size = _usable(rotation, panel)
     tanh = np.tanh(sources)
     score = tanh if weights is None else tanh * weights
     diagonal = np.vecdot(score, sources)
     steepness = np.vecdot(score, tanh)
-    sources *= 0.5
+    sources *= 0.5  # in place, to t (t + s / 2) - 1 for t = tanh s
     sources += tanh
     sources *= tanh
     sources -= 1
@@ -89,13 +87,16 @@ def fixed_point_sweep(rotation: Array, skewed: Array, panel: Panel) -> Sums:
     return Sums((size, *(term.astype(np.float64) for term in (score @ values, diagonal, steepness, asymmetry))))
 
 
-def _usable(panel: Panel) -> tuple[Array, Array | None, Array]:
-    """The rows that are not NaN, their weights in the same type, and the sum of those."""
-    panel = panel.take(~np.isnan(panel.values[:, 0]))
+def _usable(rotation: Array, panel: Panel) -> tuple[Array, Array, Array | None, Array]:
+    """Of the rows that are not NaN: the sources (L, n), the rows, their weights in their type, and the sum of those."""
+    sources = rotation.astype(panel.values.dtype, copy=False) @ panel.values.T
+    if (left_out := np.isnan(sources[0])).any():
+        sources = sources.compress(~left_out, axis=1)
+        panel = panel.take(~left_out)
     if panel.weights is None:
-        return panel.values, None, np.array(len(panel.values), np.float64)
-    weights = panel.weights.astype(panel.values.dtype)
-    return panel.values, weights, np.array(weights.sum(dtype=np.float64))
+        return sources, panel.values, None, np.array(len(panel.values), np.float64)
+    weights = panel.weights.astype(sources.dtype)
+    return sources, panel.values, weights, np.array(weights.sum(dtype=np.float64))
 
 
 @dataclass(frozen=True)
