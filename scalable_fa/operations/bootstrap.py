@@ -13,6 +13,7 @@ import xarray as xr
 
 from scalable_fa.algebra.moments.features import Treatment, safe_divide
 from scalable_fa.algebra.moments.memory import CURVES, Memory
+from scalable_fa.algebra.rotation.descent import nearest_orthogonal
 from scalable_fa.algebra.rotation.methods import find_rotation
 from scalable_fa.algebra.statistics.autocorrelation import block_length
 from scalable_fa.algebra.statistics.bootstrap import QUANTILES, Draws, Tails, count_runs, seam_factor, share_quantiles
@@ -49,9 +50,9 @@ def bootstrap(
 ) -> xr.Dataset:
     """Give 95% intervals for a model's components and their shares of the variance, by resampling its data.
 
-    Each resample is fitted and rotated as the model was, and its components take the model's order and signs. The
-    intervals are percentiles, moved to undo the bias of resamples. The means that fill gaps under `missing="mean"`,
-    and any climatology or trend, are held fixed.
+    Each resample is fitted and rotated as the model was, starting from the model's own rotation, and its components
+    take the model's order and signs. The intervals are percentiles, moved to undo the bias of resamples. The means that
+    fill gaps under `missing="mean"`, and any climatology or trend, are held fixed.
 
     Complete tall data is read once. Complete wide data takes about ten fits, for PCA and PPCA without `standardize`.
     Anything else takes a fit for each resample.
@@ -92,11 +93,11 @@ def bootstrap(
     require_memory(held, f"Keeping the extremes of {n_resamples} resamples", "Ask for fewer, or keep fewer components")
     length, widening = _chosen_block(model, data) if isinstance(block, str) else (int(block), 1.0)
     draws = _draws(data, n_resamples, length, random_state)
-    aligner = _Aligner.of(model)
     ratios = np.empty((n_resamples, model.n_components_))
     lasts = np.empty(n_resamples)
     with closing(resamples_of(model, data, draws, held)) as resamples:
         estimate = next(resamples)
+        aligner = _Aligner.of(model, estimate)
         components, ratio = aligner.checked(estimate)
         tails = Tails(components, n_resamples)
         for number, resample in enumerate(resamples):
@@ -168,16 +169,25 @@ def _draws(data: Input, n_resamples: int, block: int, random_state: Any) -> Draw
 
 @dataclass(frozen=True)
 class _Aligner:
-    """The way from a resample to components that compare with the model's, whose unit directions are `reference`."""
+    """The way from a resample to components that compare with the model's, whose unit directions are `reference`.
+
+    If the model is rotated, `turn` is the rotation of the data's own standardised loadings, `unrotated` (D, L).
+    """
 
     model: Linear
     reference: Array
+    unrotated: Array | None = None
+    turn: Array | None = None
 
     @classmethod
-    def of(cls, model: Linear) -> _Aligner:
+    def of(cls, model: Linear, estimate: Resample) -> _Aligner:
         columns = model.modelled_features()
         loadings = _comparable(model, model.components_[:, columns], np.sqrt(model.feature_variance_[columns]))
-        return cls(model, safe_divide(loadings, np.linalg.norm(loadings, axis=1, keepdims=True)))
+        aligner = cls(model, safe_divide(loadings, np.linalg.norm(loadings, axis=1, keepdims=True)))
+        if not model.is_rotated:
+            return aligner
+        unrotated = safe_divide(estimate.loadings, estimate.deviation).T
+        return replace(aligner, unrotated=unrotated, turn=aligner._rotation(unrotated))
 
     def __call__(self, resample: Resample) -> tuple[Array, Array]:
         """A resample's `components_` and `explained_variance_ratio_`."""
@@ -201,6 +211,13 @@ class _Aligner:
             )
         return components, ratio
 
+    def _rotation(self, unrotated: Array) -> Array:
+        """The rotation of standardised loadings. It starts from the data's own, once they are turned to face those."""
+        aim = aim_of(self.model._fitted_attributes()).among(self.model.modelled_features())
+        if self.unrotated is None or self.unrotated.shape != unrotated.shape:
+            return find_rotation(unrotated, aim)[0]
+        return find_rotation(unrotated, aim, nearest_orthogonal(unrotated.T @ self.unrotated) @ self.turn)[0]
+
     def _aligned(self, resample: Resample) -> tuple[Array, Array, Array]:
         model = self.model
         loadings = resample.loadings
@@ -211,8 +228,7 @@ class _Aligner:
             )
         covariance = np.eye(len(loadings))
         if model.is_rotated:
-            aim = aim_of(model._fitted_attributes()).among(model.modelled_features())
-            turn = find_rotation(safe_divide(loadings, resample.deviation).T, aim)[0]
+            turn = self._rotation(safe_divide(loadings, resample.deviation).T)
             loadings = turn.T @ loadings
             covariance = np.linalg.inv(turn.T @ turn)
         comparable = _comparable(model, loadings, resample.deviation)

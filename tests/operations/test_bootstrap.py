@@ -1,3 +1,6 @@
+from dataclasses import replace
+from unittest import mock
+
 import dask
 import dask.array as da
 import numpy as np
@@ -9,6 +12,7 @@ import xarray as xr
 from sklearn.base import clone
 
 import scalable_fa as sfa
+from scalable_fa.algebra.rotation import methods
 from scalable_fa.algebra.statistics.bootstrap import Draws, Tails, share_quantiles
 from scalable_fa.operations import resamples
 from scalable_fa.operations.bootstrap import MOST_GROUPS, bootstrap
@@ -251,3 +255,18 @@ def test_rotated_modes_have_possible_shares():
     X = generator.normal(size=(40, 4)) * [3, 1.5, 1.2, 1] @ axes + 0.05 * generator.normal(size=(40, 30))
     plain, rotated = (bootstrap(sfa.PCA(4, rotation=name).fit(X), X, 40) for name in (None, "varimax"))
     assert rotated.explained_variance_ratio.min() > 0.5 * plain.explained_variance_ratio.min() > 0
+
+
+@pytest.mark.parametrize("name", ["geomin", "promax", "target"])
+def test_one_search_from_random_starts_serves_every_resample(name, monkeypatch):
+    generator = np.random.default_rng(0)
+    pattern = np.kron(np.eye(3), np.ones(4))
+    X = generator.normal(size=(300, 3)) @ (0.2 + np.eye(3)) @ pattern + generator.normal(size=(300, 12))
+    monkeypatch.setitem(methods.ROTATIONS, name, replace(methods.ROTATIONS[name], starts=3))
+    model = sfa.PCA(3).fit(X).rotate(name, target=np.where(pattern.T, np.nan, 0) if name == "target" else None)
+    with mock.patch.object(methods, "_search", wraps=methods._search) as search:
+        found = bootstrap(model, X, FEW)
+    assert search.call_count == 1
+    find = methods.find_rotation
+    monkeypatch.setitem(bootstrap.__globals__, "find_rotation", lambda loadings, aim, *_: find(loadings, aim))
+    xr.testing.assert_allclose(found, bootstrap(model, X, FEW), atol=1e-8)

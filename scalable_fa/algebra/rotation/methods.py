@@ -125,7 +125,7 @@ class Aim:
         return rows / np.where(lengths > 0, lengths, 1.0)[:, None]
 
 
-def find_rotation(loadings: Array, aim: Aim | str) -> tuple[Array, bool]:
+def find_rotation(loadings: Array, aim: Aim | str, start: Array | None = None) -> tuple[Array, bool]:
     """Find the best rotation of standardised loadings.
 
     Parameters
@@ -134,6 +134,9 @@ def find_rotation(loadings: Array, aim: Aim | str) -> tuple[Array, bool]:
         Rows of zeros or of NaN have no say. Directions in which there are no loadings, such as a column of
         zeros, stay empty and uncorrelated with the rest.
     aim : Aim, or a key of `ROTATIONS`
+    start : array of shape (L, L), optional
+        A rotation from which to descend to the nearest optimum, in place of the random starts. It is passed over if
+        the loadings lack a direction.
 
     Returns
     -------
@@ -156,7 +159,12 @@ def find_rotation(loadings: Array, aim: Aim | str) -> tuple[Array, bool]:
     if rank < 2 and not method.needs_target:
         return (basis if 0 < rank < len(basis) else np.eye(len(basis))), True
     rows = rows @ basis[:, :rank]
-    optimum = _search(aim.rows(rows), method, rank)
+    if start is None or rank < len(basis):
+        optimum = _search(aim.rows(rows), method, rank)
+    else:
+        geometry = method.geometry
+        axes = geometry.project(geometry.rotation(basis.T @ start))  # the map from axes to T is its own inverse
+        optimum = descend(method.criterion(aim.rows(rows)), geometry, axes, TIGHT)
     rotation = method.rotation(rows, optimum.axes)
     return np.hstack([basis[:, :rank] @ rotation, basis[:, rank:]]), optimum.converged
 
