@@ -75,6 +75,8 @@ class ICA(Divisible):
 
     References
     ----------
+    Hyvärinen (1999), Fast and robust fixed-point algorithms for independent component analysis, IEEE Transactions on
+    Neural Networks 10.
     Ablin, Cardoso and Gramfort (2018), Faster ICA under orthogonal constraint, ICASSP.
 
     Examples

@@ -104,16 +104,8 @@ class ICAProblem(Problem):
         white = passes.checkpoint.once("reduction", partial(self._reduce, first, passes))
         in_float32 = use_float32(passes.matrix, white.scaling.gain, white.spread, most_spread=100)
         rows = min(first.moments.size, self.max_samples or first.moments.size)
-        small = rows * len(white.whitening) < SMALL_ENTRIES
-        negligible = 0.0 if small else ERROR_SHARE * GRADIENT_ERROR / rows**0.5
-        tol = self.stopping.tolerance(max(negligible, 1e-5 if in_float32 else 1e-7))
-        # Whitened rows suit float32 whatever the input's scale, which cannot be said of their weights.
-        rough = (
-            min(negligible, tol) >= FLOAT32_TOLERANCE and self.stopping.tol is None and passes.matrix.weights is None
-        )
-        picard, draw_sample = self._project(
-            first, passes, white, in_float32, np.float32 if in_float32 or rough else np.float64
-        )
+        tol, dtype = self._precision(rows, len(white.whitening), in_float32, passes.matrix.weights is not None)
+        picard, draw_sample = self._project(first, passes, white, in_float32, dtype)
         refined = self.max_samples is None and rows > WARM_ROWS
 
         def warm_up() -> tuple[Descent, Array]:
@@ -132,6 +124,14 @@ class ICAProblem(Problem):
         iterations = descent.iterations or warm.iterations
         unmixing = Unmixing(white, descent, stability)
         return Solution(unmixing, white.scaling, first, "picard", iterations, converged, white.notes)
+
+    def _precision(self, rows: int, count: int, in_float32: bool, weighted: bool) -> tuple[float, DTypeLike]:
+        """The gradient at which the search stops, and the type in which it sweeps the whitened rows."""
+        negligible = 0.0 if rows * count < SMALL_ENTRIES else ERROR_SHARE * GRADIENT_ERROR / rows**0.5
+        tol = self.stopping.tolerance(max(negligible, 1e-5 if in_float32 else 1e-7))
+        # Whitened rows suit float32 whatever the input's scale, which cannot be said of their weights.
+        float32_tells = self.stopping.tol is None and negligible >= FLOAT32_TOLERANCE and not weighted
+        return tol, np.float32 if in_float32 or float32_tells else np.float64
 
     def _reduce(self, first: FirstPass, passes: Passes) -> Whitener:
         dropped = first.moments.dropped
@@ -186,7 +186,7 @@ class ICAProblem(Problem):
     def _project(
         self, first: FirstPass, passes: Passes, white: Whitener, in_float32: bool, dtype: DTypeLike
     ) -> tuple[Picard, Callable[[], Panel]]:
-        """Read the input once. Gives the descent on its whitened rows, and a way to a sample of them."""
+        """Read the input once. Gives the descent on its whitened rows in `dtype`, and a way to a sample of them."""
         rows, width = passes.shape
         count = len(white.whitening)
         through_gaps = ThroughGaps(white.scaling, white.whitening, white.colouring, white.noise)

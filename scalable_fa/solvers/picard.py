@@ -37,6 +37,7 @@ SETTLED = 3e-3  # one less the cosine of a turn so small that Picard-O's steps a
 ROUGH_ROWS = 240  # for each source, on which the first steps are taken if a sample has several times as many
 LEAST_VARIANCE = 0.01  # that whitening a sample makes up for. A rare source may be all but absent from it
 SHARED_ENTRIES = 2**18  # of a sample, that are worth a thread
+MOST_SHARES = 4  # of a sample that has fewer blocks; each thread takes memory
 MEMORY = 7
 HALVINGS = 8
 MOST_SWITCHES = 30  # a source close to Gaussian could change its prior for ever
@@ -105,7 +106,8 @@ class Picard:
         rows, count = sample.values.shape
         weights = None if sample.weights is None else Part(sample.weights, in_memory=True)
         blocks = Blocks.local(Matrix((Part(sample.values, in_memory=True),), weights), sweep_needs(count))
-        parts = max(1, min(blocks.schedule.threads, rows * count // SHARED_ENTRIES))
+        worth = min(rows * count // SHARED_ENTRIES, MOST_SHARES)
+        parts = min(blocks.schedule.threads, max(blocks.schedule.n_blocks, worth))
         chunks = (fuse(None, rows, math.ceil(rows / parts)),)
         return cls(replace(blocks, schedule=replace(blocks.schedule, chunks=chunks)), prior, compiled)
 
@@ -185,9 +187,6 @@ class Picard:
         """The state after one step, which is halved until it pays. Failure, or a new prior, clears the memory."""
         gradient = state.gradient
         priors = state.priors
-        # Sources that may soon take the skewed prior have its gradient summed too, which spares a sweep.
-        nearly_skewed = 2 * np.abs(state.contrast.asymmetry) > np.abs(state.contrast.peakedness)
-        skewed = priors.skewed | (nearly_skewed & (self.prior == "auto"))
         # The rounding error of the loss, below which only the gradient tells.
         rounding = np.finfo(self.blocks.matrix.dtype).eps * len(gradient)
         curvature = state.contrast.curvature(priors)
@@ -197,7 +196,7 @@ class Picard:
         for _ in range(HALVINGS):
             with blas_threads():
                 rotation = scipy.linalg.expm(step) @ state.rotation
-            contrast = self._contrast(rotation, skewed)
+            contrast = self._contrast(rotation, priors.skewed)
             rise = contrast.losses(priors).sum() - state.loss
             after = contrast.gradient(priors)
             if rise < 0 or (rise < rounding and np.linalg.norm(after) < np.linalg.norm(gradient)):
@@ -206,7 +205,7 @@ class Picard:
         else:
             return replace(state, memory=(), iterations=state.iterations + 1, stalled=not state.memory)
         if state.switches < MOST_SWITCHES and not contrast.priors(self.prior).same_as(priors):
-            switched = self._with_priors_chosen(rotation, contrast, skewed)
+            switched = self._with_priors_chosen(rotation, contrast, priors.skewed)
             return replace(switched, iterations=state.iterations + 1, switches=state.switches + 1)
         memory = state.memory
         change = after - gradient

@@ -70,6 +70,30 @@ def test_a_prior_that_chance_chose_leaves_no_sources_mixed():
     assert np.abs(np.corrcoef(sources.T, ica.transform(X).T)[:40, 40:]).max(axis=1).min() > 0.9
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_binary_sources_are_not_left_in_pairs(seed):
+    """Under tanh alone, the sum and the difference of two of them are an optimum."""
+    rng = np.random.default_rng(0)
+    size = (5000, 6)
+    sources = np.hstack([rng.laplace(size=size), rng.random(size), rng.rayleigh(size=size), rng.random(size) < 0.2])
+    found = sfa.ICA(random_state=seed).fit_transform(sources @ rng.normal(size=(24, 24)))
+    assert min(best_correlation(found, source) for source in sources.T) > 0.97
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_large_fit_stops_far_within_its_sampling_error_unless_tol_is_given(weighted, compiled):
+    X, mixing, _ = mixed("llllusss", 40_000)
+    X[::100, 0] = np.nan
+    weights = np.random.default_rng(1).uniform(0.5, 1.5, len(X)) if weighted else None
+    exact, other = (sfa.ICA(tol=1e-9, random_state=seed).fit(X, sample_weight=weights) for seed in (1, 2))
+    default, again = (sfa.ICA().fit(X, sample_weight=weights) for _ in range(2))
+    assert default.converged_
+    assert default.n_iter_ < exact.n_iter_
+    assert amari_distance(default.components_, exact.mixing_) < 0.05 * amari_distance(exact.components_, mixing)
+    assert_allclose(other.mixing_, exact.mixing_, atol=1e-6)
+    assert_array_equal(again.components_, default.components_)
+
+
 def test_map_under_the_skewed_prior_is_the_mode_under_an_asymmetric_laplace_density():
     X = mixed("sss", 5000, 8, 0.7)[0]
     ica = sfa.ICA(3, prior="skewed").fit(X)

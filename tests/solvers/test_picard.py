@@ -7,10 +7,10 @@ import scipy.linalg
 import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 
-from scalable_fa.algebra.ica.contrast import Contrast, Priors, sweep
+from scalable_fa.algebra.ica.contrast import Contrast, Priors, fixed_point_sweep, sweep
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.solvers.picard import Picard, best_of_starts
+from scalable_fa.solvers.picard import MOST_FIXED_POINT_STEPS, Picard, best_of_starts
 
 
 def mixed(peaked, flat, gaussian=0, rows=3000):
@@ -97,6 +97,54 @@ def test_a_descent_cut_short_goes_on_from_its_checkpoint(tmp_path):
     assert (short.iterations, short.within(1e-8)) == (2, False)
     resumed = picard.run(lambda: pytest.fail("It started again."), 1e-8, 100, Checkpoint(tmp_path))
     assert_allclose(resumed.rotation, descend(picard, 4).rotation, atol=1e-10)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_fixed_point_sweep_gives_the_derivatives_of_a_whole_one(weighted):
+    rng = np.random.default_rng(0)
+    values = rng.exponential(size=(200, 4))
+    weights = rng.random(200) if weighted else None
+    values -= np.average(values[1:], axis=0, weights=weights[1:] if weighted else None)
+    values[0] = np.nan
+    panel = Panel(values, np.arange(200), weights)
+    priors = Priors(np.array([1.0, -1, 1, -1]), np.array([False, False, True, True]))
+    rotation = np.linalg.qr(rng.normal(size=(4, 4)))[0]
+    whole = Contrast.of(sweep(rotation, priors.skewed, panel))
+    quick = Contrast.of_fixed_point(fixed_point_sweep(rotation, priors.skewed, panel), rotation)
+    assert_allclose(quick.gradient(priors), whole.gradient(priors), atol=1e-12)
+    assert_allclose([quick.peakedness, quick.asymmetry], [whole.peakedness, whole.asymmetry], atol=1e-12)
+
+
+def test_a_fixed_point_step_is_fasticas():
+    values, _ = mixed(2, 2)
+    picard = picard_on(values)
+    found = picard.run(partial(picard.begin_fixed_point, np.eye(4), 1e-8), 1e-8, 1)
+    score = np.tanh(values)
+    expected = scipy.linalg.polar(score.T @ values / len(values) - np.diag((1 - score**2).mean(axis=0)))[0]
+    assert_allclose(np.abs(found.rotation @ expected.T), np.eye(4), atol=1e-10)
+    assert_allclose(found.contrast.kurtosis, ((values @ found.rotation.T) ** 4).mean(axis=0) - 3)
+
+
+def test_picard_finishes_where_fixed_point_steps_cycle():
+    picard = picard_on(mixed(2, 0, gaussian=10, rows=300)[0])
+    descent = picard.run(partial(picard.begin_fixed_point, np.eye(12), 1e-7), 1e-7, 300)
+    assert descent.iterations > MOST_FIXED_POINT_STEPS
+    assert descent.within(1e-7)
+
+
+def test_fixed_point_steps_do_not_settle_where_a_given_prior_fits_worst():
+    values, truth = mixed(0, 2)
+    picard = picard_on(values, "laplace")
+    descent = picard.run(partial(picard.begin_fixed_point, np.eye(2), 1e-7), 1e-7, 100)
+    assert_allclose(np.abs(descent.rotation @ truth.T), 0.5**0.5, atol=0.05)
+
+
+def test_fixed_point_steps_go_on_from_their_checkpoint(tmp_path):
+    picard = picard_on(mixed(2, 2)[0])
+    start = partial(picard.begin_fixed_point, np.eye(4), 1e-8)
+    assert not picard.run(start, 1e-8, 2, Checkpoint(tmp_path)).within(1e-8)
+    resumed = picard.run(lambda: pytest.fail("It started again."), 1e-8, 100, Checkpoint(tmp_path))
+    assert_array_equal(resumed.rotation, picard.run(start, 1e-8, 100).rotation)
 
 
 def test_starts_agree_on_real_sources_and_not_on_gaussian_ones():

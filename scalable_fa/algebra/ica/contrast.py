@@ -29,6 +29,7 @@ PRIORS = ("laplace", "uniform", "skewed")
 GAUSSIAN_LOG_COSH = 0.374567  # the mean of log cosh s for a standard Gaussian s
 GAUSSIAN_SLOPE = 0.605706  # and that of 1 - tanh² s, which is the c of the skewed prior
 GRADIENT_ERROR = 0.1  # about the standard error of an entry of the gradient, times sqrt(N)
+CLEAR = 3  # deviations, beyond which an asymmetry is not taken for chance
 CHANCE = 0.33  # the deviation of a Gaussian sample's peakedness, and about that of its asymmetry, times sqrt(N)
 
 
@@ -151,7 +152,7 @@ class Contrast(Storable):
 
     def clearly_skewed(self, n_samples: float) -> Array:
         """Which sources are more asymmetric than chance would make them, if nothing had sought that out."""
-        return np.abs(self.asymmetry) > 3 * CHANCE / np.sqrt(n_samples)
+        return np.abs(self.asymmetry) > CLEAR * CHANCE / np.sqrt(n_samples)
 
     def losses(self, priors: Priors) -> Array:
         """Each source's negative log-likelihood in an average row, less that of a Gaussian source."""
