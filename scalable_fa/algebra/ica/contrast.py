@@ -29,7 +29,7 @@ PRIORS = ("laplace", "uniform", "skewed")
 GAUSSIAN_LOG_COSH = 0.374567  # the mean of log cosh s for a standard Gaussian s
 GAUSSIAN_SLOPE = 0.605706  # and that of 1 - tanh² s, which is the c of the skewed prior
 GRADIENT_ERROR = 0.1  # about the standard error of an entry of the gradient, times sqrt(N)
-CLEAR = 3  # deviations, beyond which an asymmetry is not taken for chance
+CLEAR = 2  # deviations, beyond which an asymmetry is not taken for chance
 CHANCE = 0.33  # the deviation of a Gaussian sample's peakedness, and about that of its asymmetry, times sqrt(N)
 
 
