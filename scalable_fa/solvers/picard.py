@@ -30,7 +30,6 @@ from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.matrix import Matrix, Part
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.solvers.plan.ica_costs import sweep_needs
-from scalable_fa.solvers.samples import choose_rows
 
 MOST_FIXED_POINT_STEPS = 30
 SETTLED = 3e-3  # one less the cosine of a turn so small that Picard-O's steps are the better ones
@@ -281,7 +280,7 @@ def best_of_starts(
     rotations = [np.linalg.qr(generator.standard_normal((count, count)))[0] for _ in range(starts)]
     white = _whitened_again(sample)
     few = ROUGH_ROWS * count
-    rough = _whitened_again(sample.take(choose_rows(rows, few, generator))) if rows >= 3 * few else None
+    rough = _whitened_again(sample.take(generator.permutation(rows)[:few])) if rows >= 3 * few else None
     runs = [search(white, rough, prior, rotation, tol, max_iter, compiled) for rotation in rotations]
     best = min(runs, key=lambda run: run.loss)
     agreement = [_matched(np.abs(best.rotation @ run.rotation.T)) for run in runs if run is not best]
