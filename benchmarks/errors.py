@@ -10,7 +10,7 @@ NOISE = "noise variances"
 AMARI = "Amari distance"
 FILLED = "filled values"
 LIKELIHOOD = "log-likelihood gain"
-MOSTLY_OF_THE_DATA = (FILLED, "contrast", "held-out log-likelihood")  # so contenders differ only in later digits
+DIGITS = {FILLED: 5, "contrast": 7, "held-out log-likelihood": 6}  # in which contenders differ, if not the first two
 
 
 def singular_values(found: np.ndarray, reference: dict) -> Error:

@@ -114,7 +114,7 @@ def _contender(contender: Contender, found: Measurement) -> dict[str, str]:
 
 
 def _error(contender: Contender, measure: str, value: float) -> str:
-    digits = 5 if measure in errors.MOSTLY_OF_THE_DATA else 2
+    digits = errors.DIGITS.get(measure, 2)
     return _verdict(f"{value:.{digits}g}", not contender.is_ours or comparisons.accurate(measure, value))
 
 

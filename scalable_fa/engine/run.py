@@ -9,13 +9,13 @@ from typing import Any
 
 import dask
 import dask.threaded
-from dask.base import get_scheduler
 from dask.callbacks import Callback
 from dask.core import get_deps
 from dask.optimization import cull
 from dask.order import order
 from dask.task_spec import Task, TaskRef
 
+from scalable_fa.engine.budget.resources import chosen_scheduler
 from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.engine.system.quiet import ignoring
 from scalable_fa.engine.system.settings import setting
@@ -55,7 +55,7 @@ def run(
     if advance:
         callbacks.append(Callback(posttask=lambda key, *_: advance() if key in counted else None)._callback)
     # Statistics and scratch files are this process's, so a pool of processes or a client is never used here.
-    get = dask.get if get_scheduler() is dask.get else dask.threaded.get
+    get = dask.get if chosen_scheduler() is dask.get else dask.threaded.get
     with blas_threads(cores_each):
         return get(graph, keys, num_workers=threads, callbacks=callbacks)
 

@@ -31,9 +31,17 @@ SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to 
 LOADING_SECONDS = 0.4  # to import Numba and load compiled kernels from its cache, for which every thread waits
 
 
+def chosen_scheduler() -> Any:
+    """The function that Dask has been told to compute with, or None.
+
+    Dask would import distributed to look for a client, and there can be none before that is imported.
+    """
+    return get_scheduler() if "distributed" in sys.modules or dask.config.get("scheduler", None) else None
+
+
 def active_client() -> Any:
     """The `distributed.Client` that Dask would compute with, or None."""
-    owner = getattr(get_scheduler(), "__self__", None)
+    owner = getattr(chosen_scheduler(), "__self__", None)
     return owner if hasattr(owner, "scheduler_info") else None
 
 

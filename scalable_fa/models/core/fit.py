@@ -175,7 +175,7 @@ def routes_for(problem: Problem, shape: Shape, treatment: Treatment) -> list[Rou
         raise ValueError("A fit needs at least 2 samples, but the input has only 1 sample.")
     check_limit(problem.n_components, min(rows, problem.most_components(width)), shape)
     routes = [for_anomalies(route, shape, treatment.design) for route in problem.routes(shape)]
-    unmasked = np.count_nonzero(treatment.weights)
+    unmasked = int(np.count_nonzero(treatment.weights))
     if treatment.design is None and (problem.count or 0) < unmasked < width:
         narrow = [route for route in problem.routes((rows, unmasked)) if isinstance(route.form, Covariance)]
         routes = [*routes, *(UnmaskedCovariance.in_place_of(route, width) for route in narrow[:1])]

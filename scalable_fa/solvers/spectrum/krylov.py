@@ -176,7 +176,7 @@ def _combined(coordinates: Array, basis: Sequence[Array], dtype: np.dtype | type
 def _remove(block: Array, basis: Sequence[Array], dtype: DTypeLike = np.float64) -> Array:
     """Take from `block`, in place, what lies along a basis. Gives the coordinates of that. Products are in `dtype`."""
     products = [block[:, columns].astype(dtype, copy=False) @ tile.T for columns, tile in _tiles(basis, dtype)]
-    coordinates = np.sum(products, axis=0, dtype=np.float64)
+    coordinates = np.array(products, np.float64).sum(axis=0)
     for columns, tile in _tiles(basis, dtype):
         block[:, columns] -= coordinates.astype(dtype) @ tile
     return coordinates

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 import time
 from contextlib import contextmanager
 
@@ -103,6 +104,19 @@ def test_every_solver_gives_the_threads_answer_in_as_many_passes(on_workers, tmp
         found = clone(MODELS[name]).fit(data)
     assert_same(found, expected)
     assert (found.solver_, found.n_passes_) == (expected.solver_, expected.n_passes_)
+
+
+@pytest.mark.parametrize(
+    ("name", "sparse", "gaps"), [("pca-krylov", True, 0), ("ica", False, 0), ("ppca-em", False, 0.2)]
+)
+def test_workers_run_the_compiled_kernels(on_workers, cluster, tmp_path, name, sparse, gaps):
+    pytest.importorskip("numba")
+    values = planted(gaps=gaps)
+    data = scipy.sparse.csr_array(values * (values > 7)) if sparse else stored(tmp_path / "data.zarr", values)
+    expected = clone(MODELS[name]).fit(data)
+    with on_workers(), dask.config.set({"scalable_fa.compiled": True}):
+        assert_same(clone(MODELS[name]).fit(data), expected)
+    assert any(cluster.run(lambda: "scalable_fa.algebra.kernels.compiled.compiler" in sys.modules).values())
 
 
 @pytest.mark.parametrize("name", ["ppca-em", "fa-em", "mixture", "ica"])

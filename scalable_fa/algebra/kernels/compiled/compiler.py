@@ -35,12 +35,12 @@ class Loop:
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
-        types = tuple(map(numba.typeof, arguments))
-        if types not in self._versions:
+        kinds = tuple(map(_kind, arguments))
+        if kinds not in self._versions:
             with self._lock:
-                if types not in self._versions:
-                    self._versions[types] = self._compile(types)
-        return self._versions[types](*arguments)
+                if kinds not in self._versions:
+                    self._versions[kinds] = self._compile(tuple(map(numba.typeof, arguments)))
+        return self._versions[kinds](*arguments)
 
     def _compile(self, types: tuple[Any, ...]) -> Callable[..., Any]:
         function = FunctionType(self._function.__code__, self._function.__globals__)
@@ -51,6 +51,14 @@ class Loop:
             return numba.njit([types], cache=True, **OPTIONS)(function)
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # nowhere to write, or a damaged cache
             return numba.njit([types], **OPTIONS)(function)
+
+
+def _kind(argument: Any) -> Any:
+    """What decides an argument's type. For an array, Numba takes ten times as long to tell."""
+    if isinstance(argument, np.ndarray):
+        flags = argument.flags
+        return argument.dtype, argument.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable
+    return numba.typeof(argument)
 
 
 def read_only(values: Array) -> Array:
