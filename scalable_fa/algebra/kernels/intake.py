@@ -53,3 +53,15 @@ def standardized(values: Array, mean: Array, gain: Array, dtype: np.dtype) -> Ar
     if (gain != 1).any():
         result *= gain.astype(dtype)
     return result
+
+
+def suits_compiled_gram(width: int, dtype: np.dtype) -> bool:
+    """Whether the compiled `centred_gram` beats BLAS, which is slow on narrow tables unless they are in float32."""
+    return width <= 128 and dtype == np.float64
+
+
+@with_compiled_twin
+def centred_gram(values: Array, mean: Array) -> Array:
+    """The sums of the products of the columns about their `mean`, (D, D) in float64."""
+    centred = np.subtract(values, mean, dtype=np.float64)
+    return centred.T @ centred

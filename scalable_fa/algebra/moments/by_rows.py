@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from scalable_fa.algebra.kernels.intake import column_sums
+from scalable_fa.algebra.kernels.intake import centred_gram, column_sums, suits_compiled_gram
 from scalable_fa.algebra.kernels.products import add_transposed_times
 from scalable_fa.algebra.kernels.sparse import sparse_column_sums, sparse_gram
 from scalable_fa.algebra.moments.fills import find_fills
@@ -43,6 +43,7 @@ class Survey:
     """The kernel of a first pass: a panel to its `Moments`.
 
     `scatter` is the class of the scatter matrix, if any; a `Sketch` is against `probe`. `float32` allows such products.
+    `compiled` allows the compiled kernels on a dense panel, as compact rows do for themselves.
     """
 
     scatter: type[Gram | Root | Sketch] | None
@@ -50,6 +51,7 @@ class Survey:
     masked: Array | None = None
     probe: Array | None = None
     float32: bool = False
+    compiled: bool = False
 
     def __call__(self, panel: AnyPanel) -> Moments:
         panel = panel.weighted()
@@ -131,10 +133,17 @@ class Survey:
             or not (self.scatter is Gram or (self.scatter is Root and size > 2 * width))
         ):
             return None
-        found = mean_and_gram(panel.values, self.float32 and self.scatter is Gram)
-        if found is None:
+        if self.compiled and suits_compiled_gram(width, panel.values.dtype):
+            with np.errstate(over="ignore", invalid="ignore"):
+                mean, _, ranges = column_moments(panel.values, np.ones(size), compiled=True)
+            if not np.isfinite(mean).all():
+                return None
+            gram = centred_gram(panel.values, mean, compiled=True)
+        elif found := mean_and_gram(panel.values, self.float32 and self.scatter is Gram):
+            mean, gram = found
+            ranges = None
+        else:
             return None
-        mean, gram = found
         if self.scatter is Root and not well_conditioned(gram, CHOLESKY_FLOOR):
             return None
         scatter = Gram(gram) if self.scatter is Gram else Root(np.linalg.cholesky(gram).T)
@@ -142,7 +151,7 @@ class Survey:
         holes = np.zeros(width)
         count = np.full(width, float(size))
         squares = gram.diagonal().copy()
-        fills, extremes = find_fills(panel)
+        fills, extremes = find_fills(panel, ranges)
         moments = Moments(size, size, seen, holes, count, mean, squares, scatter, self.missing == "drop_rows")
         return replace(moments, fills=fills, extremes=extremes, square_weight=float(size))
 

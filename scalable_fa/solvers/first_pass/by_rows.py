@@ -60,7 +60,7 @@ def survey_with(
     scatter = route.form.scatter
     float32 = folds is None and use_float32(passes.matrix, covariance=scatter is Gram)
     probe = probe_of(passes)
-    moments_of = Survey(scatter, treatment.missing, masked, probe, float32)
+    moments_of = Survey(scatter, treatment.missing, masked, probe, float32, passes.compiled)
     narrow = isinstance(route.form, UnmaskedCovariance)
     of_rows: Kernel = moments_of.unmasked if narrow else moments_of
     if design is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from scalable_fa.algebra.kernels.intake import suits_compiled_gram
 from scalable_fa.algebra.moments.scatter import Gram, Root, Sketch
 from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.types import Array
@@ -85,6 +86,9 @@ class Covariance(WholeScatter):
             by_columns_too=True,
         )
 
+    def saving(self, width: int, dtype: np.dtype) -> float:
+        return 5e-9 if suits_compiled_gram(width, dtype) else 0
+
     def with_mean_filling(self, first: Needs) -> Needs:
         """A `FilledGram` is three matrices."""
         return replace(first, row=2 * first.row, statistic=3 * first.statistic)
@@ -137,7 +141,6 @@ class RandomSketch(Form):
     stage = "survey-sketch"
     solver = "krylov"
     scatter = Sketch
-    saving = 12e-9
 
     @classmethod
     def route(cls, shape: Shape, wanted: Components = None) -> Route:
@@ -153,6 +156,9 @@ class RandomSketch(Form):
         # A product takes 4 operations for each entry and vector, and runs at two thirds of the speed of a Gram matrix.
         work = Work(sweeps=6 * rows * width * self.probes * sweeps)
         return Route(self.solver, self, (product_needs(width, self.probes, count),), sweeps, count, work=work)
+
+    def saving(self, width: int, dtype: np.dtype) -> float:
+        return 12e-9
 
     def probe(self, width: int, generator: np.random.Generator) -> Array:
         return generator.standard_normal((self.probes, width), np.float32)
@@ -176,7 +182,6 @@ class SnapshotMethod(Form):
 
     stage = "survey-inner"
     solver = "gram"
-    saving = 3e-9
 
     @staticmethod
     def needs(shape: Shape, count: int, item: int) -> Needs:
@@ -202,6 +207,9 @@ class SnapshotMethod(Form):
         axes = min(shape) if wanted is None else count or 1
         form = cls(cls.needs(shape, axes, FLOAT), cls.needs(shape, axes, 4) if count else None)
         return Route(cls.solver, form, (), 0, count, work=Work(dense=rows**2 * (width + 8 * rows)))
+
+    def saving(self, width: int, dtype: np.dtype) -> float:
+        return 3e-9
 
     def column_needs(self, float32: bool = False) -> Needs | None:
         return self.float32 if float32 else self.float64

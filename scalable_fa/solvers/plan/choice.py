@@ -160,7 +160,7 @@ def _saving_in_products(route: Route, matrix: Matrix) -> float:
     entries = math.prod(matrix.shape)
     if matrix.fill is not None and route.needs and route.needs[0].thin:
         return entries * matrix.fill * SPARSE_SAVING * (1 + route.passes / 8)
-    return entries * route.form.saving
+    return entries * route.form.saving(matrix.shape[1], matrix.dtype)
 
 
 def _allotted(route: Route, setting: Setting, before: Strategy | None, fixed: Schedule | None) -> Strategy:

@@ -25,18 +25,20 @@ class Form(ABC):
     stage : the name under which a checkpoint keeps the pass, which is a stored format
     solver : the name of PCA's solver that begins with it
     scatter : the class in which it sums the scatter matrix of the features, if it does
-    saving : the seconds that compiled kernels save for each dense entry, in this pass and in any search from it
     """
 
     stage: ClassVar[str]
     solver: ClassVar[str]
     scatter: ClassVar[type[Gram | Root | Sketch] | None] = None
-    saving: ClassVar[float] = 0
 
     @classmethod
     @abstractmethod
     def route(cls, shape: Shape, wanted: int | float | str | None = None) -> Route:
         """This first pass, and what it takes to get the `wanted` eigenpairs of the covariance from it."""
+
+    def saving(self, width: int, dtype: np.dtype) -> float:
+        """The seconds that compiled kernels save for each dense entry, in this pass and in any search from it."""
+        return 0
 
     def column_needs(self, float32: bool = False) -> Needs | None:
         """The memory of its passes by columns, if it makes any in that precision."""

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from scalable_fa.algebra.kernels.intake import column_ranges, column_sums, shifted_columns, standardized
-from scalable_fa.algebra.moments.by_rows import column_moments
+from scalable_fa.algebra.kernels.intake import centred_gram, column_ranges, column_sums, shifted_columns, standardized
+from scalable_fa.algebra.moments.by_rows import Survey, column_moments
+from scalable_fa.algebra.moments.scatter import Gram
+from scalable_fa.algebra.rows.panel import Panel
 
 pytest.importorskip("numba")
 
@@ -55,3 +57,19 @@ def test_moments_keep_their_digits_where_the_pivot_is_wild(compiled):
     mean, squares, _ = column_moments(values, weights, compiled)
     assert_allclose(mean, np.average(values, axis=0, weights=weights), rtol=1e-12)
     assert_allclose(squares, weights @ (values - mean) ** 2, rtol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1031, 7), (512, 12)])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_survey_of_a_narrow_table_is_the_same_either_way(shape, order):
+    values = table(shape, "f8", order) + 1e6
+    values[:, 0] = 0.1
+    mean = values.mean(axis=0)
+    assert_allclose(centred_gram(values, mean, compiled=True), centred_gram(values, mean), atol=1e-8)
+    for odd in (-9999, np.nan):
+        values[-1, -1] = odd
+        found, expected = (Survey(Gram, compiled=way)(Panel(values, np.arange(shape[0]))) for way in (True, False))
+        assert_array_equal(found.extremes, expected.extremes)
+        assert_allclose(found.mean, expected.mean, rtol=1e-14)
+        assert found.squares[0] == 0
+        assert not found.size or found.agree(expected, 1e-12)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from scalable_fa.algebra.kernels.compiled.compiler import Loop, inlined, read_only
+from scalable_fa.algebra.kernels.products import aligned_zeros
 from scalable_fa.algebra.types import Array
 
 STRIP = 4096  # columns, whose running results stay in cache while the rows go by
+TILE_ROWS = 512
 LANES = 64  # running extremes of one column, since a single one would not vectorise
 
 
@@ -43,6 +45,17 @@ def standardized(values: Array, mean: Array, gain: Array, dtype: np.dtype) -> Ar
     result = np.empty(table.shape, dtype)
     _standardize(table, np.array(mean, np.float64), np.array(gain, np.float64), by_columns, result)
     return result.T if by_columns else result
+
+
+def centred_gram(values: Array, mean: Array) -> Array:
+    by_columns = _lies_by_columns(values)
+    width = len(mean)
+    padded = -(-width // 4) * 4
+    gram = np.zeros((padded, padded))
+    tile = aligned_zeros((padded, TILE_ROWS + 8), np.float64)  # the spare places put its rows in different cache sets
+    _add_products(read_only(values.T if by_columns else values), by_columns, np.array(mean, np.float64), tile, gram)
+    upper = gram[:width, :width]
+    return np.triu(upper) + np.triu(upper, 1).T
 
 
 def _lies_by_columns(values: Array) -> bool:
@@ -131,3 +144,35 @@ def _standardize(values: Array, mean: Array, gain: Array, along_rows: bool, resu
         else:
             for column in range(width):
                 result[row, column] = (values[row, column] - mean[column]) * gain[column]
+
+
+@Loop
+def _add_products(table: Array, by_columns: bool, mean: Array, tile: Array, gram: Array) -> None:
+    """Centre a run of rows into `tile`, a column to a row, and add to the upper triangle of `gram`, 4 x 2 at a time."""
+    size = table.shape[1] if by_columns else len(table)
+    for start in range(0, size, TILE_ROWS):
+        length = min(TILE_ROWS, size - start)
+        for column in range(len(mean)):
+            if by_columns:
+                for row in range(length):
+                    tile[column, row] = table[column, np.uint64(start + row)] - mean[column]
+            else:
+                for row in range(length):
+                    tile[column, row] = table[np.uint64(start + row), column] - mean[column]
+        for top in range(0, len(gram), 4):
+            first, second, third, fourth = tile[top], tile[top + 1], tile[top + 2], tile[top + 3]
+            for side in range(top, len(gram), 2):
+                left, right = tile[side], tile[side + 1]
+                left1 = left2 = left3 = left4 = right1 = right2 = right3 = right4 = 0.0
+                for row in range(length):
+                    left1 += first[row] * left[row]
+                    left2 += second[row] * left[row]
+                    left3 += third[row] * left[row]
+                    left4 += fourth[row] * left[row]
+                    right1 += first[row] * right[row]
+                    right2 += second[row] * right[row]
+                    right3 += third[row] * right[row]
+                    right4 += fourth[row] * right[row]
+                for down, sums in enumerate(((left1, right1), (left2, right2), (left3, right3), (left4, right4))):
+                    gram[top + down, side] += sums[0]
+                    gram[top + down, side + 1] += sums[1]
