@@ -2,6 +2,7 @@
 
 import gzip
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import scipy.ndimage
@@ -23,14 +24,17 @@ def fashion(path: Path, count: int) -> dict:
     """The 60,000 training images of Fashion-MNIST (Xiao, Rasul and Vollgraf 2017). The test images are held out.
 
     The likelihood of pixels that are mostly black depends on the floor under their noise. So the reference has the one
-    that scalable-fa's rule gives, for other contenders to use.
+    that scalable-fa's fit takes from its sample of rows, for other contenders to use.
     """
-    from scalable_fa.algebra.latent.floors import mixture_floor
+    import scalable_fa as sfa
+    from benchmarks.contenders.latent import CLUSTERS
+    from scalable_fa.solvers import mixture
 
-    images = _images("train")
-    zarr.create_array(path, data=images, chunks=(10_000, PIXELS))
-    floors = mixture_floor(images, np.ones(len(images)), images.var(axis=0), 1e-6)
-    return {"held_out": _images("t10k"), "floor": np.maximum(*floors)}
+    zarr.create_array(path, data=_images("train"), chunks=(10_000, PIXELS))
+    with mock.patch.object(mixture, "EMFit", wraps=mixture.EMFit) as spy:
+        sfa.MixtureOfFactorAnalyzers(CLUSTERS, count, n_init=1).fit(path)
+    _, _, scaling, _, floor, *_ = spy.call_args.args
+    return {"held_out": _images("t10k"), "floor": floor / scaling.gain**2}
 
 
 def record(path: Path, count: int, steps: int = 63, places: int = 250) -> dict:

@@ -20,7 +20,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget import MIB
 from scalable_fa.engine.budget.resources import Resources
-from scalable_fa.engine.budget.schedule import Needs, Schedule, blocks_per_task
+from scalable_fa.engine.budget.schedule import SERIAL_FROM, Needs, Schedule, blocks_per_task
 from scalable_fa.engine.cache.copy import Copy, CopyOnWorkers
 from scalable_fa.engine.chunks import ChunkGrid, edges_of, overlapping
 from scalable_fa.engine.matrix import Matrix, Part
@@ -78,6 +78,8 @@ class GraphBuilder:
 
     def task_blocks(self, needs: Needs) -> list[range]:
         """The numbers of the blocks that each task of a pass reads. Those that a worker holds together stay so."""
+        if self.schedule.serial and needs.statistic > SERIAL_FROM and not self.dask_arrays:
+            return [range(self.n_blocks)]
         starts: list[int] = []
         kept = 0
         if isinstance(self.copy, CopyOnWorkers):
@@ -103,16 +105,23 @@ class GraphBuilder:
         return cull(graph, keys)[0], keys
 
     def reduction(self, kernel: Callable[[Any], Statistic], task_blocks: list[range], needs: Needs) -> Reduction:
-        """A graph that applies `kernel` in one task for each of `task_blocks`, and merges the results in a tree."""
+        """A graph that applies `kernel` in one task for each of `task_blocks`, and merges the results.
+
+        They merge in a tree; or, on a serial schedule, each task adds its own to the result of the one before.
+        """
         token = uuid.uuid4().hex
         kernel_key = f"kernel-{token}"
         graph = {**self._upstream, **self._shared, kernel_key: DataNode(kernel_key, kernel)}
         leaves: list[Any] = [(f"fold-{token}", number) for number in range(len(task_blocks))]
-        for key, blocks in zip(leaves, task_blocks, strict=True):
-            arguments = (self._reader_ref, blocks, *self._inputs_of(blocks, graph), needs)
-            graph[key] = Task(key, fold_task, TaskRef(kernel_key), *arguments)
+        serial = self.schedule.serial
+        for number, (key, blocks) in enumerate(zip(leaves, task_blocks, strict=True)):
+            arguments = (TaskRef(kernel_key), self._reader_ref, blocks, *self._inputs_of(blocks, graph), needs)
+            if serial and number:
+                graph[key] = Task(key, merge, TaskRef(leaves[number - 1]), Task(None, fold_task, *arguments))
+            else:
+                graph[key] = Task(key, fold_task, *arguments)
         fan_in = 2 if needs.statistic > MIB else 8
-        level = leaves
+        level = leaves[-1:] if serial else leaves
         while len(level) > 1:
             parents = []
             for start in range(0, len(level), fan_in):

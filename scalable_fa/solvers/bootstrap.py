@@ -13,7 +13,7 @@ from functools import partial
 import dask
 import numpy as np
 
-from scalable_fa.algebra.latent.packed import packed_length
+from scalable_fa.algebra.kernels.packed import packed_length
 from scalable_fa.algebra.moments.by_columns import ByFeature, ColumnProjection
 from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import GRAM_RESOLUTION, Spectrum, leading_eigenpairs

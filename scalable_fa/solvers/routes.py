@@ -17,7 +17,7 @@ from scalable_fa.solvers.first_pass.forms import (
     WholeScatter,
 )
 from scalable_fa.solvers.plan.costs import FLOAT, krylov_width, product_needs, square_sweep_needs
-from scalable_fa.solvers.plan.em_costs import em_needs
+from scalable_fa.solvers.plan.em_costs import em_needs, em_saving, unsummed_rows
 from scalable_fa.solvers.plan.route import Form, Route, Shape
 
 COVARIANCE_TALL_TO = 4096  # beyond this a D x D decomposition costs more than Krylov's passes
@@ -95,8 +95,14 @@ def gap_routes(
     width = modelled or shape[1]
     routes = []
     for size in (count + surplus_factors(count), count):
-        climb = em_needs(width, size, gaps=True, item=item, bayesian=bayesian)
-        routes.append(_start_route(form, (shape[0], width), size).followed_by((climb,), EM_SWEEPS))
+        unsummed = unsummed_rows((shape[0], width), size)
+        climb = em_needs(width, size, gaps=True, item=item, bayesian=bayesian, unsummed=unsummed)
+        saving = EM_SWEEPS * em_saving((shape[0], width), size)
+        start = _start_route(form, (shape[0], width), size)
+        if form is RandomSketch:  # so short a search never fills its basis
+            most = (START_SWEEPS + 6) * krylov_width(size, width) * width * FLOAT
+            start = replace(start, needs=tuple(replace(need, solver=min(need.solver, most)) for need in start.needs))
+        routes.append(start.followed_by((climb,), EM_SWEEPS, saving=saving))
     return routes
 
 

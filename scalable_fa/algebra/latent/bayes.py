@@ -16,7 +16,7 @@ from dataclasses import replace
 import numpy as np
 import scipy.optimize
 
-from scalable_fa.algebra.latent import packed
+from scalable_fa.algebra.kernels import packed
 from scalable_fa.algebra.latent.em import NOISE_MODELS, Expectations, pooled_noise
 from scalable_fa.algebra.latent.gaussian import Factors, Uncertainty
 from scalable_fa.algebra.spectrum import symmetric_power
@@ -30,7 +30,12 @@ LEAST_VARIANCE = 1e-12  # of a factor's loadings; below it they are zero, as num
 
 def prior_variances(model: Factors) -> Array:
     """The prior that suits a model best, (K, L + 1): for each factor, the mean second moment of its loadings."""
-    variances = np.maximum(_second_moments(model).diagonal(axis1=1, axis2=2) / model.noise.shape[1], LEAST_VARIANCE)
+    return _prior_of(_second_moments(model).diagonal(axis1=1, axis2=2), model.noise.shape[1])
+
+
+def _prior_of(second: Array, width: int) -> Array:
+    """`prior_variances`, from each coefficient's second moment summed over `width` features."""
+    variances = np.maximum(second / width, LEAST_VARIANCE)
     variances[:, -1] = MEAN_VARIANCE
     return variances
 
@@ -39,20 +44,22 @@ def penalty(model: Factors, noise_model: str) -> float:
     """What the bound takes off the E-step's total: the divergence of the posterior from the prior, and the noise's."""
     assert model.uncertainty is not None
     clusters, width = model.noise.shape
-    prior = prior_variances(model)
     second = _second_moments(model).diagonal(axis1=1, axis2=2)
+    prior = _prior_of(second, width)
     divergence = ((second / prior + width * (np.log(prior) - 1)).sum() - model.uncertainty.log_determinant) / 2
     spread = np.log(model.noise / _typical_noise(model)).sum()  # zero where all features have the same noise
     copies = clusters if NOISE_MODELS[noise_model].same_for_clusters else 1
     return float(divergence + NOISE_ROWS / 2 * spread / copies)
 
 
-def maximize(expectations: Expectations, model: Factors, noise_model: str, floor: Array | float) -> Factors:
+def maximize(
+    expectations: Expectations, model: Factors, noise_model: str, floor: Array | float, compiled: bool = False
+) -> Factors:
     """Update the coefficients' posterior, the noise and the cluster weights; then change the factors' basis."""
-    coefficients, uncertainty, residual = _regress(expectations, model)
+    coefficients, uncertainty, residual, counts = _regress(expectations, model, compiled)
     kind = NOISE_MODELS[noise_model]
     rows = 1e-10 if kind.same_for_features else NOISE_ROWS / (len(model.weights) if kind.same_for_clusters else 1)
-    noise = pooled_noise(residual + rows * _typical_noise(model), expectations.counts + rows, noise_model, floor)
+    noise = pooled_noise(residual + rows * _typical_noise(model), counts + rows, noise_model, floor)
     latent = expectations.latent_moments
     sizes = latent[:, -1, -1]
     updated = Factors(sizes / sizes.sum(), coefficients[..., -1], coefficients[..., :-1], noise, uncertainty)
@@ -81,14 +88,15 @@ def _typical_noise(model: Factors) -> Array:
 
 def _second_moments(model: Factors) -> Array:
     """The sum over features of E[c c'], (K, L + 1, L + 1)."""
-    second = model.coefficients.mT @ model.coefficients
+    coefficients = model.coefficients
+    second = coefficients.mT @ coefficients
     if model.uncertainty is None:
         return second
     return second + packed.unpack(model.uncertainty.covariance.sum(axis=2, dtype=np.float64)).transpose(2, 0, 1)
 
 
-def _regress(expectations: Expectations, model: Factors) -> tuple[Array, Uncertainty, Array]:
-    """Each feature's posterior mean (K, D, L + 1) and covariance, and its expected residual sum of squares (K, D).
+def _regress(expectations: Expectations, model: Factors, compiled: bool) -> tuple[Array, Uncertainty, Array, Array]:
+    """Each feature's posterior mean (K, D, L + 1) and covariance, and its expected residual squares and count (K, D).
 
     In units of the prior's deviations the posterior precision is the identity plus the normal matrix over the noise.
     """
@@ -96,15 +104,17 @@ def _regress(expectations: Expectations, model: Factors) -> tuple[Array, Uncerta
     deviations = np.sqrt(prior_variances(model)).T[..., None]  # (L + 1, K, 1)
     scales = packed.outer(deviations, deviations)
     order = len(deviations)
-    dtype = np.float64 if expectations.partial is None else expectations.partial.dtype
+    dtype = np.float64 if expectations.gap_type is None else expectations.gap_type
     covariance = np.empty((len(scales), clusters, width), dtype)
     coefficients = np.empty((order, clusters, width))
-    residual = np.empty((clusters, width))
+    residual, counts = np.empty((2, clusters, width))
     log_determinant = 2 * width * float(np.log(deviations).sum())
     for some in packed.batches(width, clusters * order**2):
         noise = model.noise[:, some]
         target = expectations.cross[..., some].transpose(1, 0, 2) * deviations / noise
-        root = packed.inverse_root_of_identity_plus(expectations.normal_matrices(some) * scales / noise)
+        normal = expectations.normal_matrices(some)
+        counts[:, some] = normal[-1]
+        root = packed.inverse_root_of_identity_plus(normal * scales / noise, compiled=compiled)
         whitened = np.einsum("ijkn,jkn->ikn", root, target)
         means = np.einsum("ijkn,ikn->jkn", root, whitened)
         unit_covariance = packed.square(root)
@@ -114,7 +124,7 @@ def _regress(expectations: Expectations, model: Factors) -> tuple[Array, Uncerta
         coefficients[..., some] = means * deviations
         covariance[..., some] = unit_covariance * scales
         log_determinant += 2 * float(np.log(root.diagonal()).sum())
-    return coefficients.transpose(1, 2, 0), Uncertainty(covariance, log_determinant), np.maximum(residual, 0)
+    return coefficients.transpose(1, 2, 0), Uncertainty(covariance, log_determinant), np.maximum(residual, 0), counts
 
 
 def _best_basis(latent: Array, second: Array) -> Array:

@@ -143,7 +143,7 @@ def _filling_errors(fold: Fold, hidden: Array) -> Array:
     observed = np.ones(hidden.shape, bool) if rows.observed is None else rows.observed
     hidden = hidden & observed & np.any(observed & ~hidden, axis=1, keepdims=True)
     left = observed & ~hidden
-    posterior = fold.factors.posterior(Rows(rows.values * left, left, rows.weights))
+    posterior = fold.factors.posterior(Rows(rows.values * left, left, rows.weights), keep=False)
     errors = np.abs(rows.values - fold.factors.predict(posterior))
     return np.where(hidden, errors / np.sqrt(fold.factors.predictive_variance(posterior)), np.nan)
 

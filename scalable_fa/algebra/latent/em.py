@@ -12,10 +12,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import TypeAlias
 
 import numpy as np
 
-from scalable_fa.algebra.latent import packed
+from scalable_fa.algebra.kernels import packed
 from scalable_fa.algebra.latent.gaussian import Factors, Posterior
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.algebra.spectrum import symmetric_power
@@ -51,6 +52,12 @@ NOISE_MODELS = {
 # Each regression is pulled to its last value with the weight of this many rows. That cannot lower the likelihood,
 # and it leaves alone a feature that some cluster never observes.
 RIDGE = 1e-10
+NEGLIGIBLE = 1e-3  # of the rounding of 1; a smaller responsibility counts as none
+GATHERING_COST = 32  # of taking one entry to a cluster's own rows, in multiplications of a large product
+GATHERING_FROM = 2**16  # entries of a panel, below which one product is quicker than one for each cluster
+
+# Of rows with gaps: each one's packed E[v v'] times its share (P, K, n), and its mask as bits (n, D / 8).
+Unsummed: TypeAlias = tuple[Array, Array]
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,7 @@ class Expectations(Storable):
 
     `cross` (K, L + 1, D) is E[v] u and `squares` (K, D) is u². E[v v'] is kept three times: `latent` over all rows,
     `complete` over complete rows, and `partial` (P, K, D), packed, over the other rows that observe each feature.
+    Where rows are so few that their own terms take less room than `partial`, those are left `unsummed` in its place.
     """
 
     log_likelihood: float
@@ -67,16 +75,19 @@ class Expectations(Storable):
     latent: Array
     complete: Array
     partial: Array | None
+    unsummed: Unsummed | None = None
 
     def merge(self, other: Expectations) -> Expectations:
         partials = [part for part in (self.partial, other.partial) if part is not None]
+        unsummed = [part for part in (self.unsummed, other.unsummed) if part is not None]
         return Expectations(
             self.log_likelihood + other.log_likelihood,
-            self.cross + other.cross,
+            np.add(self.cross, other.cross, dtype=np.float64),
             self.squares + other.squares,
             self.latent + other.latent,
             self.complete + other.complete,
             reduce(np.add, partials) if partials else None,
+            reduce(_joined, unsummed) if unsummed else None,
         )
 
     @property
@@ -85,52 +96,86 @@ class Expectations(Storable):
         return self.latent + RIDGE * np.eye(self.latent.shape[1])
 
     @property
-    def counts(self) -> Array:
-        """The weight of the rows that observe each feature, (K, D)."""
-        counts = self.complete[:, -1:, -1] + np.zeros_like(self.squares)
-        return counts if self.partial is None else counts + self.partial[-1]
+    def gap_type(self) -> np.dtype | None:
+        """The type in which rows with gaps were worked on, or None if there were none."""
+        if self.unsummed is not None:
+            return self.unsummed[0].dtype
+        return None if self.partial is None else self.partial.dtype
+
+    def partial_matrices(self, features: slice, clusters: slice = slice(None)) -> Array:
+        """The packed E[v v'] over the rows with gaps that observe each of some features, (P, K, n)."""
+        parts = [] if self.partial is None else [self.partial[:, clusters, features]]
+        if self.unsummed is not None:
+            second, bits = self.unsummed
+            start, stop, _ = features.indices(self.squares.shape[1])
+            mask = np.unpackbits(bits[:, start // 8 : stop // 8 + 1], axis=1)[:, start % 8 : start % 8 + stop - start]
+            parts.append(np.tensordot(second[:, clusters], mask.astype(second.dtype), 1))
+        return reduce(np.add, parts)
 
     def normal_matrices(self, features: slice) -> Array:
         """The packed E[v v'] over the rows that observe each of some features: (P, K, n), or (P, K, 1) if alike."""
         complete = packed.pack(self.complete.transpose(1, 2, 0))[..., None]
-        return complete if self.partial is None else complete + self.partial[..., features]
+        return complete if self.gap_type is None else complete + self.partial_matrices(features)
 
 
-def expect(model: Factors, rows: Rows) -> Expectations:
-    """The E-step over some rows."""
+def _joined(first: Unsummed, second: Unsummed) -> Unsummed:
+    return np.concatenate([first[0], second[0]], axis=2), np.concatenate([first[1], second[1]])
+
+
+def expect(model: Factors, rows: Rows, summed: bool = True, compiled: bool = False) -> Expectations:
+    """The E-step over some rows. The terms of those with gaps are `summed` for each feature, or left to the M-step."""
     if not len(rows):
         clusters, width, count = model.loadings.shape
         latent = np.zeros((clusters, count + 1, count + 1))
         return Expectations(
             0.0, np.zeros((clusters, count + 1, width)), np.zeros((clusters, width)), latent, latent, None
         )
-    return reduce(Expectations.merge, (_expect_part(model, part) for part in rows.split()))
+    return reduce(Expectations.merge, (_expect_part(model, part, summed, compiled) for part in rows.split()))
 
 
-def _expect_part(model: Factors, rows: Rows) -> Expectations:
+def _expect_part(model: Factors, rows: Rows, summed: bool = True, compiled: bool = False) -> Expectations:
     """The E-step over rows that are all complete, or that are all treated as having gaps.
 
-    Products are taken at the rows' own precision, and only `partial`, which is large, stays at it.
+    Products are taken at the rows' own precision, and the large ones stay at it.
     """
     squares = rows.values**2
-    posterior = model.posterior(rows, squares)
-    share = (posterior.responsibilities * rows.weights).astype(posterior.means.dtype, copy=False)
+    posterior = model.posterior(rows, squares, rows.observed is not None or not model.is_large, compiled)
+    dtype = rows.values.dtype
+    share = posterior.responsibilities
+    share = (share * (share > NEGLIGIBLE * np.finfo(dtype).eps) * rows.weights).astype(dtype, copy=False)
     augmented = np.concatenate([posterior.means, np.ones_like(share)[:, None]], axis=1)
     weighted = augmented * share[:, None]
-    cross = (weighted.reshape(-1, len(rows)) @ rows.values).reshape(*weighted.shape[:2], -1)
-    sums = (
-        float(posterior.log_likelihood @ rows.weights),
-        np.asarray(cross, float),
-        np.asarray(share @ squares, float),
-    )
+    sums = (float(posterior.log_likelihood @ rows.weights), *_weighted_sums(weighted, rows.values, squares))
     if rows.observed is None:
-        latent = weighted @ augmented.mT
-        latent[:, :-1, :-1] += share.sum(axis=1)[:, None, None] * (posterior.root.mT @ posterior.root)
+        latent = (weighted @ augmented.mT).astype(np.float64, copy=False)
+        latent = (latent + latent.mT) / 2
+        latent[:, :-1, :-1] += latent[:, -1:, -1:] * (posterior.root.mT @ posterior.root)
         return Expectations(*sums, latent, latent, None)
     second = _second_moments(posterior, augmented, share)
-    partial = (second.reshape(-1, len(rows)) @ rows.mask).reshape(*second.shape[:2], -1)
     latent = packed.unpack(second.sum(axis=2, dtype=np.float64)).transpose(2, 0, 1)
+    if not summed:
+        return Expectations(*sums, latent, np.zeros_like(latent), None, (second, np.packbits(rows.observed, axis=1)))
+    partial = (second.reshape(-1, len(rows)) @ rows.mask).reshape(*second.shape[:2], -1)
     return Expectations(*sums, latent, np.zeros_like(latent), partial)
+
+
+def _weighted_sums(weighted: Array, values: Array, squares: Array) -> tuple[Array, Array]:
+    """`Expectations.cross` and `squares`, from E[v] times each row's share (K, L + 1, n).
+
+    In many dimensions a row has a share in few clusters, and then each cluster multiplies only its own rows.
+    """
+    clusters, order, size = weighted.shape
+    share = weighted[:, -1]
+    if clusters == 1 or values.size < GATHERING_FROM or GATHERING_COST * np.count_nonzero(share) > weighted.size:
+        return (weighted.reshape(-1, size) @ values).reshape(clusters, order, -1), np.asarray(share @ squares, float)
+    cross = np.empty((clusters, order, values.shape[1]), values.dtype)
+    totals = np.empty((clusters, values.shape[1]))
+    for cluster, own in enumerate(share):
+        members = own.nonzero()[0]
+        rows = values[members]
+        np.matmul(weighted[cluster].take(members, axis=1), rows, out=cross[cluster])
+        totals[cluster] = own[members] @ np.square(rows, out=rows)
+    return cross, totals
 
 
 def expect_from_covariance(
@@ -163,21 +208,23 @@ def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Arr
     return second
 
 
-def maximize(expectations: Expectations, model: Factors, noise_model: str, floor: Array | float) -> Factors:
+def maximize(
+    expectations: Expectations, model: Factors, noise_model: str, floor: Array | float, compiled: bool = False
+) -> Factors:
     """The M-step, with parameter expansion: the factors' own mean and covariance are fitted, then folded into W."""
-    coefficients, residual = _regress(expectations, model)
-    noise = pooled_noise(residual + RIDGE * model.noise, expectations.counts + RIDGE, noise_model, floor)
     latent = expectations.latent_moments
     sizes = latent[:, -1, -1]
     latent = latent / sizes[:, None, None]
     centre = latent[:, :-1, -1:]
-    loadings = coefficients[..., :-1]
-    return Factors(
-        sizes / sizes.sum(),
-        coefficients[..., -1] + (loadings @ centre)[..., 0],
-        loadings @ symmetric_power(latent[:, :-1, :-1] - centre @ centre.mT, 0.5),
-        noise,
-    )
+    root = symmetric_power(latent[:, :-1, :-1] - centre @ centre.mT, 0.5)
+    means, residual, counts = (np.empty(model.means.shape) for _ in range(3))
+    loadings = np.empty(model.loadings.shape)
+    for some in model.batches():
+        coefficients, residual[some], counts[some] = _regress(expectations, model, some, compiled)
+        means[some] = coefficients[:, -1] + (centre[some].mT @ coefficients[:, :-1])[:, 0]
+        np.matmul(coefficients[:, :-1].mT, root[some], out=loadings[some])
+    noise = pooled_noise(residual + RIDGE * model.noise, counts + RIDGE, noise_model, floor)
+    return Factors(sizes / sizes.sum(), means, loadings, noise)
 
 
 def pooled_noise(squares: Array, counts: Array, noise_model: str, floor: Array | float) -> Array:
@@ -187,20 +234,24 @@ def pooled_noise(squares: Array, counts: Array, noise_model: str, floor: Array |
     return np.maximum(np.broadcast_to(noise, squares.shape), floor)
 
 
-def _regress(expectations: Expectations, model: Factors) -> tuple[Array, Array]:
-    """Coefficients on v (K, D, L + 1), and the residual sums of squares (K, D)."""
-    last = model.coefficients
-    ridge = RIDGE * np.eye(last.shape[2])
-    target = expectations.cross.mT + RIDGE * last
-    if expectations.partial is None:
-        coefficients = target @ np.linalg.inv(expectations.complete + ridge)
+def _regress(expectations: Expectations, model: Factors, clusters: slice, compiled: bool) -> tuple[Array, Array, Array]:
+    """For some clusters, the coefficients on v (K, L + 1, D), and each feature's residual squares and count (K, D)."""
+    last = model.take(clusters).coefficients.mT
+    complete = expectations.complete[clusters] + RIDGE * np.eye(last.shape[1])
+    target = np.add(expectations.cross[clusters], RIDGE * last, order="C")
+    counts = np.repeat(expectations.complete[clusters, -1:, -1], last.shape[2], axis=1)
+    if expectations.gap_type is None:
+        coefficients = np.linalg.inv(complete).mT @ target
     else:
         coefficients = np.empty_like(target)
-        for some in packed.batches(last.shape[1], expectations.complete.size):
-            each = packed.unpack(expectations.normal_matrices(some)).transpose(2, 3, 0, 1) + ridge
-            coefficients[:, some] = np.linalg.solve(each, target[:, some, :, None])[..., 0]
-    explained = np.einsum("kdl,kdl->kd", coefficients, target) - RIDGE * np.einsum("kdl,kdl->kd", last, last)
-    return coefficients, np.maximum(expectations.squares - explained, 0)
+        shared = packed.pack(complete.transpose(1, 2, 0))
+        for some in packed.batches(last.shape[2], complete.size):
+            partial = expectations.partial_matrices(some, clusters)
+            counts[:, some] += partial[-1]
+            solution = packed.solve(partial, shared, target[..., some].transpose(1, 0, 2), compiled=compiled)
+            coefficients[..., some] = solution.transpose(1, 0, 2)
+    explained = np.einsum("kld,kld->kd", coefficients, target) - RIDGE * np.einsum("kld,kld->kd", last, last)
+    return coefficients, np.maximum(expectations.squares[clusters] - explained, 0), counts
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,25 @@ Roweis, S. and Ghahramani, Z. (1999). A unifying review of linear Gaussian model
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from scalable_fa.algebra.latent import packed
+from scalable_fa.algebra.kernels import masks, packed
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array, Storable
 
 LOG_TWO_PI = float(np.log(2 * np.pi))
 EXPANDED_SIGNAL_TO = 1e5  # times the noise; beyond it, the expanded square in the density would lose its digits
+NO_CHANCE = -200  # the least log of a responsibility, as numbers near underflow are slow
+LARGE_BYTES = 2**24
+BATCH_ENTRIES = 2**18  # of the loadings of the clusters that are worked on together
+_KEEPING = threading.RLock()  # so that threads do not each make a copy of what a model keeps
 
 
 @dataclass(frozen=True)
@@ -43,13 +50,12 @@ class Posterior:
     def log_likelihood(self) -> Array:
         """log p(u) of each row, (n)."""
         peak = self.log_joint.max(axis=0)
-        return peak + np.log(np.exp(self.log_joint - peak).sum(axis=0))
+        return peak + np.log(np.exp(np.maximum(self.log_joint - peak, NO_CHANCE)).sum(axis=0))
 
     @cached_property
     def responsibilities(self) -> Array:
         """The probability of each cluster given each row, (K, n)."""
-        # The clip keeps subnormal numbers, which are slow to multiply, out of the products that follow.
-        return np.exp(np.maximum(self.log_joint - self.log_likelihood, -200))
+        return np.exp(np.maximum(self.log_joint - self.log_likelihood, NO_CHANCE))
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,22 @@ class Factors(Storable):
         width = len(loadings)
         return cls(np.ones(1), np.zeros((1, width)), loadings[None], np.broadcast_to(noise, (1, width)).copy())
 
+    @classmethod
+    def joined(cls, clusters: Iterator[Factors], weights: Array) -> Factors:
+        """The mixture of some models of one cluster, which are taken one at a time."""
+        first = next(clusters)
+        means, loadings, noise = (
+            np.repeat(part, len(weights), axis=0) for part in (first.means, first.loadings, first.noise)
+        )
+        uncertainty = first.uncertainty and Uncertainty(np.repeat(first.uncertainty.covariance, len(weights), axis=1))
+        for place, cluster in enumerate(clusters, 1):
+            means[place] = cluster.means[0]
+            loadings[place] = cluster.loadings[0]
+            noise[place] = cluster.noise[0]
+            if uncertainty is not None and cluster.uncertainty is not None:
+                uncertainty.covariance[:, place] = cluster.uncertainty.covariance[:, 0]
+        return cls(weights, means, loadings, noise, uncertainty)
+
     @property
     def count(self) -> int:
         """The number of factors."""
@@ -92,42 +114,103 @@ class Factors(Storable):
         """(K, D, L + 1): each feature's loadings and then its mean."""
         return np.concatenate([self.loadings, self.means[..., None]], axis=2)
 
+    @property
+    def is_large(self) -> bool:
+        """Whether it is a mixture of which one more copy would tell on a budget."""
+        return len(self.weights) > 1 and self.loadings.nbytes > LARGE_BYTES
+
+    def take(self, clusters: slice) -> Factors:
+        """Some of the clusters, with the weights that they have among all."""
+        uncertainty = self.uncertainty and Uncertainty(self.uncertainty.covariance[:, clusters])
+        parts = (self.weights, self.means, self.loadings, self.noise)
+        weights, means, loadings, noise = (part[clusters] for part in parts)
+        return Factors(weights, means, loadings, noise, uncertainty)
+
+    def batches(self) -> Iterator[slice]:
+        """Slices of the clusters, so that a large mixture is worked on with no copy of the whole."""
+        step = max(1, BATCH_ENTRIES // max(self.loadings[0].size, 1))
+        return (slice(start, start + step) for start in range(0, len(self.weights), step))
+
     @cached_property
     def signal_to_noise(self) -> float:
         """How many times the expanded square in the density exceeds its value, and so magnifies rounding."""
-        return float((((self.loadings**2).sum(axis=2) + self.means**2) / self.noise).mean(axis=1).max())
+        signal = np.einsum("kdl,kdl->kd", self.loadings, self.loadings) + self.means**2
+        return float((signal / self.noise).mean(axis=1).max())
 
-    @cached_property
-    def _linear(self) -> Array:
+    def _kept(self, name: str, dtype: DTypeLike, make: Callable[[], Array]) -> Array:
+        """What `make` gives, worked out once for each name and type."""
+        kept = vars(self).setdefault("_arrays", {})
+        key = (name, np.dtype(dtype))
+        if key not in kept:
+            with _KEEPING:
+                if key not in kept:
+                    kept[key] = make()
+        return kept[key]
+
+    def _linear(self, dtype: DTypeLike = np.float64) -> Array:
         """(K, L + 1, D): inv(Psi) times the loadings and then the mean."""
-        return np.concatenate([self.loadings.mT, self.means[:, None]], axis=1) / self.noise[:, None]
 
-    @cached_property
-    def _for_gaps(self) -> dict[np.dtype, tuple[Array, Array]]:
-        return {}
+        def make() -> Array:
+            clusters, width, count = self.loadings.shape
+            linear = np.empty((clusters, count + 1, width), dtype)
+            np.divide(self.loadings.mT, self.noise[:, None], out=linear[:, :-1])
+            np.divide(self.means, self.noise, out=linear[:, -1])
+            return linear
 
-    def _gap_terms(self, dtype: np.dtype) -> tuple[Array, Array]:
-        """`_linear`, and each feature's packed E[c c'] over its noise, for its coefficients c. Both are kept.
+        return self._kept("linear", dtype, make)
 
-        Times a row's mask, the second gives its posterior precision, its projected mean and its log density's constant.
+    def _precision(self, dtype: DTypeLike) -> Array:
+        """inv(Psi): (K, D), or (1, D) if the clusters share it."""
+
+        def make() -> Array:
+            distinct = self.noise[:1] if (self.noise == self.noise[0]).all() else self.noise
+            return (1 / distinct).astype(dtype, copy=False)
+
+        return self._kept("precision", dtype, make)
+
+    def _whitened(self) -> Array:
+        """`coefficients` over the deviation of their feature's noise."""
+        return self.coefficients / np.sqrt(self.noise[..., None])
+
+    def _gap_terms(self, dtype: DTypeLike) -> Array:
+        """(P K, D): each feature's packed E[c c'] over its noise, for its coefficients c.
+
+        Times a row's mask, it gives its posterior precision, its projected mean and its log density's constant.
         """
-        if dtype not in self._for_gaps:
-            scaled = np.ascontiguousarray(
-                (self.coefficients / np.sqrt(self.noise[..., None])).transpose(2, 0, 1), dtype
-            )
+
+        def make() -> Array:
+            scaled = np.ascontiguousarray(self._whitened().transpose(2, 0, 1), dtype)
             terms = packed.outer(scaled, scaled)
             if self.uncertainty is not None:
-                precision = (1 / self.noise).astype(dtype)
                 for pair, covariance in enumerate(self.uncertainty.covariance):
-                    terms[pair] += covariance * precision
+                    terms[pair] += covariance * self._precision(dtype)
             terms[-1] += np.log(self.noise) + LOG_TWO_PI
-            self._for_gaps[dtype] = self._linear.astype(dtype, copy=False), terms.reshape(-1, self.noise.shape[1])
-        return self._for_gaps[dtype]
+            return terms.reshape(-1, self.noise.shape[1])
+
+        return self._kept("gap terms", dtype, make)
+
+    def _observed_terms(self, rows: Rows, compiled: bool) -> Array:
+        """(P, K, n): `_gap_terms` summed over the features that each row observes."""
+        assert rows.observed is not None
+        dtype = rows.values.dtype
+        # A difference of running sums loses digits beside a feature that has almost no noise.
+        plain = len(self.weights) == 1 and self.uncertainty is None and self.signal_to_noise < EXPANDED_SIGNAL_TO
+        if not (compiled and plain and masks.runs_pay(rows.observed, packed.packed_length(self.count + 1))):
+            return (self._gap_terms(dtype) @ rows.mask.T).reshape(-1, len(self.weights), len(rows))
+        vectors = self._kept("whitened", np.float64, self._whitened)[0]
+        constants = self._kept("constants", np.float64, lambda: np.log(self.noise[0]) + LOG_TWO_PI)
+        sums = masks.sum_outer_products(vectors, constants, rows.observed, compiled=True)
+        return np.ascontiguousarray(sums[:, None], dtype)
+
+    def _information(self) -> Array:
+        """(K, L + 1, L + 1): the sum over features of c c' over the noise."""
+        parts = (self.take(some) for some in self.batches())
+        return np.concatenate([part._linear() @ part.coefficients for part in parts])
 
     @cached_property
     def _complete_terms(self) -> tuple[Array, Array]:
         """A complete row's posterior root (K, L, L); and its projected mean and then its constant (K, L + 1, 1)."""
-        second = self._linear @ self.coefficients
+        second = self._information()
         if self.uncertainty is not None:
             summed = np.einsum("pkd,kd->pk", self.uncertainty.covariance, 1 / self.noise)
             second += packed.unpack(summed).transpose(2, 0, 1)
@@ -135,33 +218,47 @@ class Factors(Storable):
         precision = np.eye(self.loadings.shape[2]) + second[:, :-1, :-1]
         return np.linalg.inv(np.linalg.cholesky(precision)), second[..., -1:]
 
-    def posterior(self, rows: Rows, squares: Array | None = None) -> Posterior:
+    def _products(self, rows: Rows, keep: bool, compiled: bool) -> tuple[Array, Array | None]:
+        """`_linear` times the rows (K, L + 1, n); and `_observed_terms`, if they have gaps."""
+        clusters, width, count = self.loadings.shape
+        if not keep:
+            parts = (self.take(some)._products(rows, True, compiled) for some in self.batches())
+            linear, terms = zip(*parts, strict=True)
+            return np.concatenate(linear), None if rows.observed is None else np.concatenate(terms, axis=1)
+        product = self._linear(rows.values.dtype).reshape(-1, width) @ rows.values.T
+        observed_terms = None if rows.observed is None else self._observed_terms(rows, compiled)
+        return product.reshape(clusters, count + 1, -1), observed_terms
+
+    def posterior(
+        self, rows: Rows, squares: Array | None = None, keep: bool = True, compiled: bool = False
+    ) -> Posterior:
         """The posterior given each row's observed entries, at a cost of K D L a complete row.
 
-        `squares` is `rows.values**2`, if the caller has it. Rows with gaps are worked on at their own precision.
+        `squares` is `rows.values**2`, if the caller has it. Rows are worked on at their own precision. Without `keep`,
+        nothing as large as the parameters is made, or kept for the next call.
         """
-        clusters, width, count = self.loadings.shape
+        count = self.count
         dtype = rows.values.dtype
-        weighted = self._linear if rows.observed is None else self._gap_terms(dtype)[0]
-        linear = (weighted.reshape(-1, width) @ rows.values.T).reshape(clusters, count + 1, -1)
-        if rows.observed is None:
+        linear, terms = self._products(rows, keep, compiled)
+        if terms is None:
             root, constant = self._complete_terms
-            whitened = root @ (linear[:, :-1] - constant[:, :-1])
-            means = root.mT @ whitened
+            rounded = root.astype(dtype, copy=False)
+            whitened = rounded @ (linear[:, :-1] - constant[:, :-1].astype(dtype, copy=False))
+            means = rounded.mT @ whitened
             log_root = np.log(root.diagonal(axis1=1, axis2=2)).sum(axis=1, keepdims=True)
         else:
-            terms = (self._gap_terms(dtype)[1] @ rows.mask.T).reshape(-1, clusters, len(rows))
             constant = terms[-count - 1 :].transpose(1, 0, 2)
-            root = packed.inverse_root_of_identity_plus(terms[: -count - 1])
+            root = packed.inverse_root_of_identity_plus(terms[: -count - 1], compiled=compiled)
             whitened = np.einsum("ijkn,kjn->kin", root, linear[:, :-1] - constant[:, :-1])
             means = np.einsum("ijkn,kin->kjn", root, whitened)
             log_root = np.log(root.diagonal()).sum(axis=2)
         if self.signal_to_noise > EXPANDED_SIGNAL_TO:
             deviance = self._residual_deviance(rows, means)
         else:
-            precision = (1 / self.noise).astype(dtype, copy=False)
-            deviance = (precision @ (rows.values**2 if squares is None else squares).T).astype(np.float64, copy=False)
-            deviance += constant[:, -1] - 2 * linear[:, -1] - np.einsum("kln,kln->kn", whitened, whitened)
+            squares = rows.values**2 if squares is None else squares
+            deviance = (self._precision(dtype) @ squares.T).astype(np.float64, copy=False) + (
+                constant[:, -1] - 2 * linear[:, -1] - np.einsum("kln,kln->kn", whitened, whitened)
+            )
         return Posterior(means, root, np.log(self.weights)[:, None] + log_root - deviance / 2)
 
     def _residual_deviance(self, rows: Rows, means: Array) -> Array:
@@ -190,13 +287,20 @@ class Factors(Storable):
 
     def decode(self, cluster: int, scores: Array) -> Array:
         """The mean rows (n, D) of a cluster, given factor scores (n, L)."""
-        return scores @ self.loadings[cluster].T + self.means[cluster]
+        values = scores @ self.loadings[cluster].T
+        values += self.means[cluster]
+        return values
 
     def predict(self, posterior: Posterior) -> Array:
         """The predictive mean of every feature, (n, D), averaged over the responsibilities."""
+        if len(self.weights) == 1:
+            return self.decode(0, posterior.means[0].T)
         share = posterior.responsibilities
-        scores = (posterior.means * share[:, None]).reshape(-1, share.shape[1])
-        return scores.T @ self.loadings.mT.reshape(len(scores), -1) + share.T @ self.means
+        scores = np.concatenate([posterior.means * share[:, None], share[:, None]], axis=1)
+        products = (
+            np.tensordot(scores[some], self.take(some).coefficients, ((0, 1), (0, 2))) for some in self.batches()
+        )
+        return reduce(np.add, products)
 
     def predictive_variance(self, posterior: Posterior) -> Array:
         """The variance about `predict` of a fresh value of every feature, for rows with gaps."""
@@ -233,7 +337,7 @@ class Factors(Storable):
     @property
     def whitener(self) -> Array:
         """(L, D): the first cluster's posterior root times W' inv(Psi). The root's transpose takes it on to scores."""
-        return self.complete_root[0] @ self._linear[0, :-1]
+        return self.complete_root[0] @ self._linear()[0, :-1]
 
     def expected_log_likelihood(self, mean: Array, covariance: Array) -> float:
         """The mean log-likelihood under the first cluster of complete rows with this mean and covariance (ddof=0)."""
@@ -264,15 +368,16 @@ class Factors(Storable):
     def canonical(self, sign_scale: Array) -> Factors:
         """Clusters by falling weight, W' inv(Psi) W diagonal and falling, and signs set on W' / `sign_scale`."""
         clusters, _, count = self.loadings.shape
-        rotation = np.linalg.eigh(self._linear[:, :-1] @ self.loadings)[1][..., ::-1]
+        rotation = np.linalg.eigh(self._information()[:, :-1, :-1])[1][..., ::-1]
         change = np.tile(np.eye(count + 1), (clusters, 1, 1))
-        change[:, :-1, :-1] = rotation * canonical_signs((self.loadings @ rotation).mT / sign_scale)[:, None]
-        model = self.in_basis(change)
+        for some in self.batches():
+            signs = canonical_signs((self.loadings[some] @ rotation[some]).mT / sign_scale)
+            change[some, :-1, :-1] = rotation[some] * signs[:, None]
+        if clusters == 1:
+            return self.in_basis(change)
         order = np.argsort(-self.weights, kind="stable")
-        uncertainty = model.uncertainty
-        if uncertainty is not None and clusters > 1:
-            uncertainty = replace(uncertainty, covariance=uncertainty.covariance[:, order])
-        return Factors(model.weights[order], model.means[order], model.loadings[order], model.noise[order], uncertainty)
+        each = (slice(cluster, cluster + 1) for cluster in order)
+        return Factors.joined((self.take(own).in_basis(change[own]) for own in each), self.weights[order])
 
     def leading(self, count: int) -> Factors:
         """The `count` strongest factors, as point estimates with no uncertainty."""

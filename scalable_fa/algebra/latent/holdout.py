@@ -15,8 +15,8 @@ from functools import cached_property
 
 import numpy as np
 
-from scalable_fa.algebra.latent import packed
-from scalable_fa.algebra.latent.gaussian import Factors, Uncertainty
+from scalable_fa.algebra.kernels import packed
+from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.algebra.types import Array
 
@@ -110,24 +110,21 @@ class Holdout:
         folds = min(MOST_FOLDS if few and work * MOST_FOLDS * MOST_STEPS < WORK else FEWEST_FOLDS, size)
         steps = int(np.clip(WORK / (work * folds), 2, MOST_STEPS)) if self.settled else 1
         parts = np.arange(size) * folds // size
-        clusters = self._clusters()
+        shares = self.factors.posterior(self.rows, keep=False).responsibilities
+        # A large mixture's clusters are set up again for each fold, as together they would hold several times its size.
+        kept = None if self.factors.is_large else list(self._clusters(shares))
         for part in range(folds):
             held = self.rows.take(parts == part)
-            models = [each._refitted(each.rows.take(parts != part), steps) for each in clusters]
-            yield Fold(held, _joined(models, self.factors.weights), self.n_samples - held.weights.sum())
+            clusters = kept or self._clusters(shares)
+            models = (each._refitted(each.rows.take(parts != part), steps) for each in clusters)
+            yield Fold(held, Factors.joined(models, self.factors.weights), self.n_samples - held.weights.sum())
 
-    def _clusters(self) -> list[Holdout]:
-        """Each cluster by itself, with the rows weighted by its responsibility for them."""
-        model = self.factors
-        shares = model.posterior(self.rows).responsibilities
-        clusters = []
-        for number, weight in enumerate(model.weights):
-            own = slice(number, number + 1)
-            uncertainty = model.uncertainty and Uncertainty(model.uncertainty.covariance[:, own])
-            factors = Factors(np.ones(1), model.means[own], model.loadings[own], model.noise[own], uncertainty)
+    def _clusters(self, shares: Array) -> Iterator[Holdout]:
+        """Each cluster by itself, with the rows weighted by its `shares` (K, n) of them."""
+        for number, weight in enumerate(self.factors.weights):
+            factors = replace(self.factors.take(slice(number, number + 1)), weights=np.ones(1))
             rows = replace(self.rows, weights=self.rows.weights * np.maximum(shares[number], 1e-9))
-            clusters.append(Holdout(factors, rows, self.n_samples * weight, self.counts * weight))
-        return clusters
+            yield Holdout(factors, rows, self.n_samples * weight, self.counts * weight)
 
     @cached_property
     def _at_the_fit(self) -> _Expected:
@@ -186,14 +183,6 @@ class Holdout:
         others = (vectors * np.maximum(values, self.rows.weights.mean() / 10)) @ vectors.T
         change = _root_of(found.total + others) @ np.linalg.inv(_root_of(before + others))
         return model.in_basis(change[None])
-
-
-def _joined(clusters: list[Factors], weights: Array) -> Factors:
-    """The mixture of some models of one cluster."""
-    parts = [np.concatenate([getattr(model, name) for model in clusters]) for name in ("means", "loadings", "noise")]
-    covariances = [model.uncertainty.covariance for model in clusters if model.uncertainty is not None]
-    uncertainty = Uncertainty(np.concatenate(covariances, axis=1)) if covariances else None
-    return Factors(weights, parts[0], parts[1], parts[2], uncertainty)
 
 
 def _root_of(second: Array) -> Array:

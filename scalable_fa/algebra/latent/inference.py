@@ -29,8 +29,12 @@ class Decoder:
     def __call__(self, values: Array) -> Array:
         if len(self.scaling.columns) == len(self.centre):
             return values / self.scaling.gain + self.centre
-        wide = np.repeat(self.centre[None], len(values), axis=0)
-        wide[:, self.scaling.columns] += values / self.scaling.gain
+        padded = np.zeros((len(values), values.shape[1] + 1))  # the last column stands for all that are not modelled
+        np.divide(values, self.scaling.gain, out=padded[:, :-1])
+        places = np.full(len(self.centre), values.shape[1])
+        places[self.scaling.columns] = np.arange(values.shape[1])
+        wide = padded.take(places, axis=1, mode="clip")  # several times as quick as assigning to columns
+        wide += self.centre
         wide[np.isnan(values[:, 0])] = np.nan
         return wide
 
@@ -43,13 +47,17 @@ class Inference:
     factors: Factors
     centre: Array
     deviation_scale: float = 1.0
+    compiled: bool = False
 
     def _per_row(self, panel: Panel, tail: tuple[int, ...], result: Callable[[Posterior, Rows], Array]) -> Array:
         """`result` of the posterior, of shape `tail` for each row, with NaN for the rows that cannot be used."""
         rows, usable = self.scaling.rows(panel)
+        found = result(self.factors.posterior(rows, compiled=self.compiled), rows) if len(rows) else None
+        if found is not None and len(rows) == len(panel.values):
+            return found.astype(np.float64, copy=False)
         values = np.full((len(panel.values), *tail), np.nan)
-        if len(rows):
-            values[usable] = result(self.factors.posterior(rows), rows)
+        if found is not None:
+            values[usable] = found
         return values
 
     def log_likelihood(self, panel: Panel) -> Array:
@@ -100,10 +108,14 @@ class Inference:
 
     def impute(self, panel: Panel) -> Array:
         """The rows with each gap filled by its predictive mean."""
+        incomplete = self._incomplete(panel)
+        some = panel.take(incomplete)
+        predicted = self._filling.reconstruct(some) if incomplete.any() else some.values
+        values = np.where(np.isnan(some.values), predicted.astype(some.values.dtype, copy=False), some.values)
+        if incomplete.all():
+            return values
         filled = np.where(np.isnan(panel.values), np.nan, panel.values)  # gaps that stay lose any reader's mark
-        if (incomplete := self._incomplete(panel)).any():
-            some = panel.take(incomplete)
-            filled[incomplete] = np.where(np.isnan(some.values), self._filling.reconstruct(some), some.values)
+        filled[incomplete] = values
         return filled
 
     def impute_with_deviation(self, panel: Panel) -> Array:

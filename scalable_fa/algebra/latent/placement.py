@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from scalable_fa.algebra.latent.packed import CACHED_ENTRIES
+from scalable_fa.algebra.kernels.packed import CACHED_ENTRIES
 from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
 

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from scalable_fa.algebra.types import Array, Storable
 
+CACHED_ENTRIES = 2**16
 KEEP_OUT_OF_RANGE = "To keep such values, use open_data(..., valid_range=False) (--no-valid-range)."
 
 
@@ -70,6 +71,12 @@ class Panel(Storable):
             return None
         self.refuse(np.isinf(values), "an infinity", "Replace it with NaN to treat it as missing.", columns)
         return ~finite
+
+
+def _cached_runs(values: Array) -> Iterator[slice]:
+    """Slices of so few rows that they stay in the cache from one operation to the next."""
+    step = max(1, CACHED_ENTRIES // max(values.shape[1], 1) if values.flags.c_contiguous else len(values))
+    return (slice(start, start + step) for start in range(0, len(values), step))
 
 
 def select_columns(values: Array, columns: Array | None) -> Array:
@@ -151,15 +158,25 @@ class Scaling(Storable):
                 panel = panel.take(usable)
                 values = values[usable]
                 gaps = gaps[usable]
-            gaps = select_columns(gaps, np.searchsorted(self.present, self.columns))
+            if len(self.columns) < len(self.present):
+                gaps = select_columns(gaps, np.searchsorted(self.present, self.columns))
         own_copy = len(self.columns) < panel.values.shape[1] and values.dtype == dtype
-        values = np.subtract(values, self.mean.astype(dtype), out=values if own_copy else None, dtype=dtype)
-        if (self.gain != 1).any():
-            values *= self.gain.astype(dtype)
         weights = np.ones(len(values)) if panel.weights is None else panel.weights
-        if gaps is None or not gaps.any():
-            return Rows(values, None, weights), usable
-        return Rows(zero_gaps(values, gaps), None if self.missing == "mean" else ~gaps, weights), usable
+        gaps = gaps if gaps is not None and gaps.any() else None
+        values = self._scaled(values, gaps, values if own_copy else np.empty_like(values, dtype))
+        return Rows(values, None if gaps is None or self.missing == "mean" else ~gaps, weights), usable
+
+    def _scaled(self, values: Array, gaps: Array | None, out: Array) -> Array:
+        """`out`, filled with the values in the model's units and zero in any gaps."""
+        mean = self.mean.astype(out.dtype)
+        gain = self.gain.astype(out.dtype) if (self.gain != 1).any() else None
+        for rows in _cached_runs(out):
+            some = np.subtract(values[rows], mean, out=out[rows], dtype=out.dtype)
+            if gain is not None:
+                some *= gain
+            if gaps is not None:
+                zero_gaps(some, gaps[rows])
+        return out
 
     def shortfall(self, dtype: DTypeLike) -> Array:
         """What remains of the mean in rows that were centred in `dtype`, to which the mean had to be rounded."""

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.special
 
-from scalable_fa.algebra.latent.packed import unpack
+from scalable_fa.algebra.kernels.packed import unpack
 from scalable_fa.algebra.moments.moments import Moments, Sums
 from scalable_fa.algebra.moments.scatter import CACHE_ROWS, Gram
 from scalable_fa.algebra.rows.panel import Panel, Scaling, row_hash

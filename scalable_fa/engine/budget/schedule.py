@@ -19,6 +19,7 @@ PANEL_BYTES = 8 * MIB
 READING_THREADS = (16, 12, 8, 6, 4, 3)  # for a remote source, so that some compute while the others wait
 WAITING_SHARE = 0.9  # of the budget, that so many may take
 REMOTE_BLOCK_BYTES = 64 * MIB  # on a cluster, whose threads are fixed
+SERIAL_FROM = 16 * MIB  # of a statistic, from which it may be worth having none wait to be merged
 MOST_BLOCKS = 2**20
 MOST_TASKS = 4096  # in a pass
 COPIES = 3  # of a block as it is read: the stored bytes, the decoded chunk and the assembled rows
@@ -31,7 +32,8 @@ class Needs:
 
     A kernel that is `compact` takes `Compact` rows as well as panels. If it is also `thin`, it takes sparse rows as
     they are, and works out that many numbers for each. One that works `by_columns_too` takes a panel in which each
-    column lies together, as a table's does, without its being transposed.
+    column lies together, as a table's does, without its being transposed. The scratch of a panel is
+    `panel`, or as much as `outweighs` statistics if that is more.
     """
 
     row: int
@@ -43,15 +45,16 @@ class Needs:
     compact: bool = False
     thin: int = 0
     by_columns_too: bool = False
+    outweighs: float = 2
 
     @property
     def panel_rows(self) -> int:
         """The rows in a panel: as many as stay in cache, yet enough to outweigh making and merging a statistic."""
-        return max(1, max(self.panel, 2 * self.statistic) // self.row)
+        return max(1, max(self.panel, int(self.outweighs * self.statistic)) // self.row)
 
     def compact_rows(self, entries: float) -> int:
         """The rows in a panel of compact rows that hold so many `entries` each, for a `thin` kernel."""
-        return max(1, int(max(self.panel, 2 * self.statistic) / (8 * (entries + self.thin))))
+        return max(1, int(max(self.panel, self.outweighs * self.statistic) / (8 * (entries + self.thin))))
 
     def working(self, rows: int) -> int:
         """The bytes that one task takes to work on a block of `rows` rows, apart from the block itself."""
@@ -64,13 +67,14 @@ class Schedule:
 
     `chunks` gives the lengths of the blocks along each sample axis, in Dask's form. `regroup` says that the stored
     chunks span too many rows, and must first be copied to where fewer can be read. `peak` is the projected memory of
-    one process, in bytes.
+    one process, in bytes. If it is `serial`, each block's statistic joins a running total, and not a tree.
     """
 
     chunks: Chunks
     threads: int
     regroup: bool
     peak: int
+    serial: bool = False
 
     @property
     def n_blocks(self) -> int:
@@ -111,20 +115,23 @@ def schedule(
         thread_counts = sorted({math.ceil(resources.threads / 2**halvings) for halvings in range(12)}, reverse=True)
     if not resources.client and any(part.remote for part in matrix.parts):
         thread_counts = [count for count in READING_THREADS if count > resources.threads] + thread_counts
+    ways = [(threads, False) for threads in thread_counts]
+    if not resources.client and max(need.statistic for need in needs) > SERIAL_FROM:
+        ways.append((1, True))
     regroupings = [regroup_first, not regroup_first] if any(part.chunks for part in matrix.parts) else [False]
     solver = BASELINE + max(need.solver for need in needs)
     least = math.inf
     for regroup in [fixed.regroup] if fixed else regroupings:
-        for threads, shrink in itertools.product(thread_counts, (1, 4, 16, 64)):
-            rows = max(1, target // shrink, matrix.shape[0] // MOST_BLOCKS)
+        for (threads, serial), shrink in itertools.product(ways, (1, 4, 16, 64)):
+            rows = max(1, target * (2 if serial else 1) // shrink, matrix.shape[0] // MOST_BLOCKS)
             chunks = fixed.chunks if fixed else _block_lengths(matrix, rows, regroup)
-            peak = _peak(matrix, needs, chunks, threads, regroup, resources)
+            peak = _peak(matrix, needs, Schedule(chunks, threads, regroup, 0, serial), resources)
             # Threads that only wait must leave room for a copy, and are not worth smaller blocks.
             room = (
                 resources.memory if threads <= resources.threads else WAITING_SHARE * resources.memory * (shrink == 1)
             )
             if peak <= room and solver <= resources.driver_memory:
-                return Schedule(chunks, threads, regroup, peak)
+                return Schedule(chunks, threads, regroup, peak, serial)
             least = min(least, peak)
     raise _refusal(matrix, needs, int(max(solver, least)), resources)
 
@@ -200,23 +207,23 @@ def fuse(sizes: np.ndarray | None, length: int, wanted: int) -> tuple[int, ...]:
     return tuple(fused)
 
 
-def _peak(matrix: Matrix, needs: list[Needs], chunks: Chunks, threads: int, regroup: bool, resources: Resources) -> int:
+def _peak(matrix: Matrix, needs: list[Needs], planned: Schedule, resources: Resources) -> int:
     """The most memory, in bytes, that one process takes in any of the passes in `needs`."""
-    rows = math.prod(map(max, chunks))
-    blocks = math.prod(map(len, chunks))
-    busy = min(threads, blocks)
+    rows = math.prod(map(max, planned.chunks))
+    blocks = planned.n_blocks
+    busy = min(planned.threads, blocks)
     row_bytes = sum(part.width * part.reading_bytes * (2 if part.entries else 1) for part in matrix.parts)
     if any(need.compact for need in needs):  # rows that are a view of an array in memory are copied once
         row_bytes = max(row_bytes, matrix.stored_bytes / matrix.shape[0] / COPIES)
-    excess = 0 if regroup else max(part.excess_bytes for part in matrix.parts)
+    excess = 0 if planned.regroup else max(part.excess_bytes for part in matrix.parts)
     reading = int(COPIES * (rows * row_bytes + excess))
     running = 0
     for need in needs:
         tasks = blocks / blocks_per_task(matrix, need, blocks, resources.slots)
-        waiting = math.ceil(math.log2(tasks))  # statistics that wait for a sibling to merge with
+        waiting = 1 if planned.serial else math.ceil(math.log2(tasks))  # statistics that wait to be merged
         held = waiting * need.statistic + (need.statistic if resources.client else need.solver - need.between)
         running = max(running, busy * (reading + need.working(rows)) + held, 0 if resources.client else need.solver)
-    parking = threads * COPIES * max(part.chunk_bytes for part in matrix.parts) if regroup else 0
+    parking = planned.threads * COPIES * max(part.chunk_bytes for part in matrix.parts) if planned.regroup else 0
     return resources.baseline + max(running, parking)
 
 

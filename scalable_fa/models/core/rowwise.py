@@ -23,15 +23,23 @@ from scalable_fa.data.table import Table, match_table, open_table
 from scalable_fa.data.weights import row_values
 from scalable_fa.engine.blocks import Blocks, S
 from scalable_fa.engine.budget.resources import Resources
-from scalable_fa.engine.budget.schedule import Needs, schedule
+from scalable_fa.engine.budget.schedule import BudgetError, Needs, schedule
 from scalable_fa.engine.reader import RowMap
 from scalable_fa.solvers.plan.em_costs import map_needs
 
 
 def map_rows(
-    table: Table, function: Callable[[Panel], Array], tail: tuple[int, ...], needs: Needs, dtype: Any = None
+    table: Table,
+    function: Callable[[Panel], Array],
+    tail: tuple[int, ...],
+    needs: Needs,
+    dtype: Any = None,
+    compiled: bool = False,
 ) -> Any:
-    """A result for each row: a Dask array if the table is lazy, and otherwise computed here and now."""
+    """A result for each row: a Dask array if the table is lazy, and otherwise computed here and now.
+
+    `compiled` says that the function uses the compiled kernels, whose memory then counts.
+    """
     matrix = table.matrix
     if not table.sized:
         function = function if matrix.check is None else partial(_checked, matrix.check, function)
@@ -47,11 +55,28 @@ def map_rows(
         )
     if not table.lazy and matrix.in_memory and matrix.shape[0] <= needs.panel_rows:  # one panel needs no plan
         return RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs).of_matrix(matrix)
-    resources = Resources.find(local=not table.lazy)
-    # A block of the result is held with the copy that a writer compresses.
-    needs = replace(needs, output=3 * int(np.prod(tail)) * matrix.dtype.itemsize)
+    resources = replace(Resources.find(local=not table.lazy), compiled=compiled)
+    needs = _with_output(needs, table, tail)
     blocks = Blocks(matrix, schedule(matrix, [needs], resources), resources)
     return (blocks.map if table.lazy else blocks.collect)(function, tail, needs, dtype)
+
+
+def _with_output(needs: Needs, table: Table, tail: tuple[int, ...]) -> Needs:
+    """A block of the result is held with the copy that a writer compresses."""
+    return replace(needs, output=3 * int(np.prod(tail)) * table.matrix.dtype.itemsize)
+
+
+def compiles(table: Table, tail: tuple[int, ...], needs: Needs, saving: float) -> bool:
+    """Whether a map is to use compiled kernels that save so many seconds. Their memory must not cost it a thread."""
+    resources = Resources.find(local=not table.lazy)
+    if not resources.worth_compiling(saving):
+        return False
+    each = [_with_output(needs, table, tail)]
+    try:
+        plain, compiled = (schedule(table.matrix, each, replace(resources, compiled=way)) for way in (False, True))
+    except BudgetError:
+        return False
+    return compiled.threads >= min(plain.threads, resources.threads) and compiled.regroup == plain.regroup
 
 
 def _checked(check: Callable[[Panel], None], function: Callable[[Panel], Array], panel: Panel) -> Array:

@@ -35,9 +35,9 @@ from scalable_fa.models.core.checks import check_count, generator_of
 from scalable_fa.models.core.doubts import check_values
 from scalable_fa.models.core.fit import Fitted, naming_features
 from scalable_fa.models.core.model import RowFunction
-from scalable_fa.models.core.rowwise import map_rows, reduce_rows, restoring
+from scalable_fa.models.core.rowwise import compiles, map_rows, reduce_rows, restoring
 from scalable_fa.models.mixins.calibration import Calibrated, Learnt
-from scalable_fa.solvers.plan.em_costs import filling_needs
+from scalable_fa.solvers.plan.em_costs import filling_needs, filling_saving
 from scalable_fa.solvers.problem import InitialModel, Problem, Solution
 
 
@@ -218,9 +218,9 @@ class Generative(Density):
             factors = replace(factors, loadings=loadings.mT, uncertainty=Uncertainty(covariance.transpose(1, 0, 2)))
         return factors
 
-    def _imputation(self, deviation_scale: Any = 1.0) -> Inference:
+    def _imputation(self, deviation_scale: Any = 1.0, compiled: bool = False) -> Inference:
         """Inference that allows for the uncertainty of the loadings. The scale may differ between modelled features."""
-        return Inference(self._scaling(), self._predictive_factors(), self.mean_, deviation_scale)
+        return Inference(self._scaling(), self._predictive_factors(), self.mean_, deviation_scale, compiled)
 
     def _deviation_scales(self, reference: Any) -> Any:
         """The factors with which the predictive deviations of the modelled features hold in unseen entries."""
@@ -282,6 +282,10 @@ class Generative(Density):
         clusters, width, count = self._factors().loadings.shape
         return filling_needs(self._needs(), width, count, clusters, self.bayesian_)
 
+    def _filling_saving(self, rows: int) -> float:
+        clusters, width, count = self._factors().loadings.shape
+        return filling_saving((rows, width), count, clusters, self.bayesian_)
+
     def _training_likelihood(self) -> Likelihood:
         """The log-likelihood and information criteria of the training data, with no pass."""
         self._require_fit()
@@ -316,12 +320,14 @@ class Generative(Density):
         table = self._match_input(X)
         width = self.n_features_in_
         needs = self._filling_needs()
+        tail = (2, width) if return_std else (width,)
+        compiled = table.sized and compiles(table, tail, needs, self._filling_saving(table.matrix.shape[0]))
         if not return_std:
-            fill = self._filling_weightless(self._imputation().impute)
-            return table.like_input(map_rows(*restoring(table, fill, True), (width,), needs))
-        fill = self._filling_weightless(self._imputation(self._deviation_scales(reference)).impute_with_deviation)
-        fill = partial(widened, self._widening(table), fill)
-        both = map_rows(*restoring(table, fill, True), (2, width), needs)
+            fill = self._filling_weightless(self._imputation(compiled=compiled).impute)
+            return table.like_input(map_rows(*restoring(table, fill, True), tail, needs, compiled=compiled))
+        imputation = self._imputation(self._deviation_scales(reference), compiled)
+        fill = partial(widened, self._widening(table), self._filling_weightless(imputation.impute_with_deviation))
+        both = map_rows(*restoring(table, fill, True), tail, needs, compiled=compiled)
         return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :], "predictive deviation of {}")
 
     def sample(self, n_samples: int, random_state: Any = None) -> Any:

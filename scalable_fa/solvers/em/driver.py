@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import pairwise
 
 import numpy as np
@@ -23,7 +23,7 @@ from scalable_fa.algebra.rows.panel import Rows, Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.solvers.plan.em_costs import em_memory, em_needs
+from scalable_fa.solvers.plan.em_costs import em_memory, em_needs, unsummed_rows
 
 # Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the local maximum:
 # until a step gains less than this for each row and feature.
@@ -35,7 +35,8 @@ FLOAT32_SIGNAL_TO = 300  # times the noise; float32 products then leave the nois
 class EM:
     """A likelihood to maximise: an E-step over all rows, their total weight, and the constraints on the noise.
 
-    If it is `bayesian`, the variational bound is maximised instead.
+    If it is `bayesian`, the variational bound is maximised instead. Unless it is `accelerated`, no past steps are kept.
+    `compiled` chooses the M-step's kernels.
     """
 
     expect: Callable[[Factors], em.Expectations]
@@ -43,11 +44,22 @@ class EM:
     noise_model: str
     floor: Array | float
     bayesian: bool = False
+    accelerated: bool = True
+    compiled: bool = False
 
     @classmethod
-    def on_sample(cls, rows: Rows, noise_model: str, floor: Array | float, bayesian: bool) -> EM:
+    def on_sample(
+        cls,
+        rows: Rows,
+        noise_model: str,
+        floor: Array | float,
+        bayesian: bool,
+        float32_to: float = 0,
+        compiled: bool = False,
+    ) -> EM:
         """EM on rows that are in memory."""
-        return cls(in_memory(rows), float(rows.weights.sum()), noise_model, floor, bayesian)
+        expect = in_memory(rows, float32_to, compiled)
+        return cls(expect, float(rows.weights.sum()), noise_model, floor, bayesian, compiled=compiled)
 
     def run(
         self,
@@ -62,7 +74,7 @@ class EM:
         def first() -> Climb:
             model = start if isinstance(start, Factors) else checkpoint.once("start", start)
             if self.bayesian and model.uncertainty is None:  # a point estimate has no bound
-                model = bayes.maximize(self.expect(model), model, self.noise_model, self.floor)
+                model = self._maximize(self.expect(model), model)
             likelihood, proposal = self._evaluate(model)
             return Climb(model, proposal, np.array([likelihood]))
 
@@ -73,22 +85,30 @@ class EM:
             lambda climb: climb.converged or len(climb.history) >= max_iter,
         )
 
+    def _maximize(self, expectations: em.Expectations, model: Factors) -> Factors:
+        maximize = bayes.maximize if self.bayesian else em.maximize
+        return maximize(expectations, model, self.noise_model, self.floor, self.compiled)
+
     def _evaluate(self, model: Factors) -> tuple[float, Factors]:
         expectations = self.expect(model)
-        if self.bayesian:
-            bound = expectations.log_likelihood - bayes.penalty(model, self.noise_model)
-            return bound / self.weight, bayes.maximize(expectations, model, self.noise_model, self.floor)
-        return expectations.log_likelihood / self.weight, em.maximize(expectations, model, self.noise_model, self.floor)
+        penalty = bayes.penalty(model, self.noise_model) if self.bayesian else 0
+        return (expectations.log_likelihood - penalty) / self.weight, self._maximize(expectations, model)
+
+    def _remembered(self, climb: Climb) -> tuple[tuple[Array, Array], ...]:
+        """The recent steps, with that to the proposal."""
+        if not self.accelerated:
+            return ()
+        proposed = em.flatten(climb.proposal)
+        return (*climb.recent, (proposed, proposed - em.flatten(climb.model)))[-em_memory(proposed.nbytes) :]
 
     def _step(self, tol: float, climb: Climb) -> Climb:
         """One pass, at the proposal or at an extrapolation beyond it."""
-        proposed = em.flatten(climb.proposal)
-        recent = (*climb.recent, (proposed, proposed - em.flatten(climb.model)))[-em_memory(proposed.nbytes) :]
+        recent = self._remembered(climb)
         last_gain = np.diff(climb.history[-2:]).sum()  # zero at first, and after a failed extrapolation
         extrapolating = 0 < last_gain < SETTLED * climb.model.noise.shape[1] and len(recent) > 1
         model = climb.proposal
         if extrapolating:
-            model = em.unflatten(proposed + climb.trust * _anderson(recent), model, self.floor)
+            model = em.unflatten(recent[-1][0] + climb.trust * _anderson(recent), model, self.floor)
         likelihood, proposal = self._evaluate(model)
         gain = likelihood - climb.history[-1]
         if not gain >= 0:  # extrapolated too far; after a plain step it can only be rounding, at the maximum
@@ -113,33 +133,56 @@ def _anderson(recent: tuple[tuple[Array, Array], ...]) -> Array:
     return np.asarray(extrapolation if (extrapolation + steps[-1]) @ steps[-1] > 0 else -extrapolation)
 
 
-def _kernel(scaling: Scaling, model: Factors, dtype: type, panel: AnyPanel) -> em.Expectations:
-    return em.expect(model, scaled_rows(scaling, panel, dtype))
+def float32_limit(tol: float, width: int) -> float:
+    """The signal-to-noise ratio up to which float32 products give a row's log-likelihood to within `tol`."""
+    return min(FLOAT32_SIGNAL_TO, tol / (float(np.finfo(np.float32).eps) * width**0.5))
+
+
+def _product_type(model: Factors, float32_to: float) -> np.dtype:
+    return np.dtype(np.float32 if float32_to and model.signal_to_noise < float32_to else np.float64)
+
+
+def _kernel(
+    expect: Callable[[Rows], em.Expectations], scaling: Scaling, dtype: np.dtype, panel: AnyPanel
+) -> em.Expectations:
+    return expect(scaled_rows(scaling, panel, dtype))
 
 
 def streamed(
-    blocks: Blocks, scaling: Scaling, gaps: bool, float32: bool = False
+    blocks: Blocks,
+    scaling: Scaling,
+    gaps: bool,
+    float32_to: float = 0,
+    compiled: bool = False,
+    accelerated: bool = True,
 ) -> Callable[[Factors], em.Expectations]:
-    """An E-step that is one pass. With `float32` it multiplies in that type, while the noise is large enough."""
+    """An E-step that is one pass. It multiplies in float32 while the signal-to-noise ratio is under `float32_to`."""
 
     def expect(model: Factors) -> em.Expectations:
         clusters, width, count = model.loadings.shape
-        dtype = np.float32 if float32 and model.signal_to_noise < FLOAT32_SIGNAL_TO else np.float64
-        needs = em_needs(width, count, clusters, gaps, np.dtype(dtype).itemsize)
-        # The copy keeps what the kernel caches out of the models that the driver holds on to.
-        return blocks.reduce(partial(_kernel, scaling, replace(model), dtype), needs, "EM")
+        model = replace(model)  # which keeps what the kernel caches out of the models that the driver holds on to
+        dtype = _product_type(model, float32_to)
+        unsummed = unsummed_rows((blocks.matrix.shape[0], width), count) if gaps and clusters == 1 else 0
+        needs = em_needs(width, count, clusters, gaps, dtype.itemsize, accelerated=accelerated, unsummed=unsummed)
+        of_rows = partial(em.expect, model, summed=not unsummed, compiled=compiled)
+        return blocks.reduce(partial(_kernel, of_rows, scaling, dtype), needs, "EM")
 
     return expect
 
 
-def in_memory(rows: Rows) -> Callable[[Factors], em.Expectations]:
+def in_memory(rows: Rows, float32_to: float = 0, compiled: bool = False) -> Callable[[Factors], em.Expectations]:
     """An E-step over rows already at hand."""
+
+    @cache
+    def values_as(dtype: np.dtype) -> Rows:
+        return replace(rows, values=rows.values.astype(dtype, copy=False))
 
     def expect(model: Factors) -> em.Expectations:
         clusters, width, count = model.loadings.shape
-        step = em_needs(width, count, clusters, rows.observed is not None).panel_rows
-        copy = replace(model)
-        parts = (em.expect(copy, rows.take(slice(start, start + step))) for start in range(0, len(rows), step))
-        return reduce(em.Expectations.merge, parts)
+        model = replace(model)
+        dtype = _product_type(model, float32_to)
+        step = em_needs(width, count, clusters, rows.observed is not None, dtype.itemsize).panel_rows
+        panels = (values_as(dtype).take(slice(start, start + step)) for start in range(0, len(rows), step))
+        return reduce(em.Expectations.merge, (em.expect(model, panel, compiled=compiled) for panel in panels))
 
     return expect

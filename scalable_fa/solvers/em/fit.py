@@ -16,6 +16,8 @@ from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.problem import EMSettings, Solution, Stopping
 
+LARGE_FROM = 2**24  # entries, from which EM stops once its steps are small beside the parameters' sampling error
+
 
 @dataclass(frozen=True)
 class EMFit:
@@ -29,15 +31,21 @@ class EMFit:
     stopping: Stopping
     em_settings: EMSettings
 
+    @property
+    def is_large(self) -> bool:
+        """Whether there are so many entries that a sweep is worth saving."""
+        return self.first.moments.size * len(self.scaling.columns) >= LARGE_FROM
+
     def choose_prior(self, parameters: int) -> tuple[bool, Checkpoint, tuple[Note, ...]]:
         """Whether to fit under the prior, given the `parameters` of a feature; that fit's checkpoint; and any notes."""
         bayesian, notes = self.em_settings.decide(self.first, self.scaling.columns, parameters)
         checkpoint = self.passes.checkpoint
         return bayesian, checkpoint.scoped("bayes") if bayesian else checkpoint, notes
 
-    def driver(self, expect: Callable[[Factors], Expectations], bayesian: bool) -> EM:
+    def driver(self, expect: Callable[[Factors], Expectations], bayesian: bool, accelerated: bool = True) -> EM:
         """The EM iteration that has `expect` as its E-step."""
-        return EM(expect, self.first.moments.weight, self.noise_model, self.floor, bayesian)
+        weight = self.first.moments.weight
+        return EM(expect, weight, self.noise_model, self.floor, bayesian, accelerated, self.passes.compiled)
 
     def tolerance(self, default: float, parameters: int, coarse: bool) -> float:
         """The user's tolerance, or else `default`, for a model with so many `parameters` a feature.

@@ -35,7 +35,11 @@ class Trial:
 
 @dataclass(frozen=True)
 class MixtureStarts:
-    """Starting points for a mixture, tried on a sample of `rows`. `whole` says that the sample is all the data."""
+    """Starting points for a mixture, tried on a sample of `rows`. `whole` says that the sample is all the data.
+
+    A gain in the mean log-likelihood below `least_gain` is not worth another step. `float32_to` and `compiled`
+    are those of the trials' E-steps.
+    """
 
     rows: Rows
     whole: bool
@@ -45,6 +49,13 @@ class MixtureStarts:
     floor: Array | float
     threads: int
     bayesian: bool = False
+    least_gain: float = 0
+    float32_to: float = 0
+    compiled: bool = False
+
+    def untried(self, generator: np.random.Generator) -> Factors:
+        """The start from one partition by k-means, where there is no room to run EM beside the sample."""
+        return self.from_labels(_kmeans(self, int(generator.integers(2**31))))
 
     def best(self, number: int, generator: np.random.Generator) -> Factors:
         """Try every start briefly and finish the most promising; then try to merge one cluster and split another."""
@@ -55,7 +66,7 @@ class MixtureStarts:
         for _ in range(self.clusters if self.clusters > 1 else 0):
             moves = self._split_merge_moves(best.climb.model, generator)
             trial = self._run_trials([self.from_labels(labels) for labels in moves], *SHORT_RUN)[0]
-            if trial.score <= (best.score[0], best.score[1] + (1e-3 if self.whole else 1e-2)):
+            if trial.score <= (best.score[0], best.score[1] + max(1e-3 if self.whole else 1e-2, self.least_gain)):
                 break
             best = max(trial, self._finish([trial.climb.proposal]), key=attrgetter("score"))
         return self._start_of_full_fit(best)
@@ -80,10 +91,12 @@ class MixtureStarts:
 
     def _run_trials(self, models: list[Factors], tol: float, steps: int) -> list[Trial]:
         """Run EM from each model, and sort the best first."""
-        em = EM.on_sample(self.rows, self.noise_model, self.floor, self.bayesian)
+        em = EM.on_sample(self.rows, self.noise_model, self.floor, self.bayesian, self.float32_to, self.compiled)
+        tol = max(tol, self.least_gain)
         keys = [f"start-{index}" for index in range(len(models))]
         graph = {
-            key: Task(key, em.run, partial(replace, model), tol, steps) for key, model in zip(keys, models, strict=True)
+            key: Task(key, _climb, em, partial(replace, model), tol, steps)
+            for key, model in zip(keys, models, strict=True)
         }
         large = self.rows.values.size > 2**17  # on small arrays, threads only queue for the interpreter
         with blas_threads():
@@ -132,6 +145,11 @@ class MixtureStarts:
             side = (self.rows.values - model.means[crowded]) @ direction
             moves.append(np.where((remaining == crowded) & (side > 0), spare, remaining))
         return moves
+
+
+def _climb(em: EM, start: Callable[[], Factors], tol: float, steps: int) -> Climb:
+    """The end of a run, without the past steps, which are several times the model's size."""
+    return replace(em.run(start, tol, steps), recent=())
 
 
 def _approximate_ppca(rows: Rows, count: int) -> tuple[Array, Array, Array]:

@@ -22,7 +22,7 @@ from scalable_fa.algebra.spectrum import Spectrum, leading_eigenpairs
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.components import Components, require_integer
-from scalable_fa.solvers.em.driver import EM, streamed
+from scalable_fa.solvers.em.driver import EM, FLOAT32_SIGNAL_TO, streamed
 from scalable_fa.solvers.em.fit import EMFit
 from scalable_fa.solvers.em.starts import Restarts, unlinked_note
 from scalable_fa.solvers.first_pass.findings import FirstPass
@@ -34,7 +34,7 @@ from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 from scalable_fa.solvers.profile import fit_profile
-from scalable_fa.solvers.routes import em_route, gap_routes, surplus_factors
+from scalable_fa.solvers.routes import START_SWEEPS, em_route, gap_routes, surplus_factors
 from scalable_fa.solvers.samples import draw_usable
 from scalable_fa.solvers.spectrum.eigenpairs import by_inner_products, by_krylov, streamed_product
 from scalable_fa.solvers.spectrum.krylov import Krylov
@@ -42,7 +42,6 @@ from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local optima
 MOST_BY_DEFAULT_TO = 64  # features for which, with gaps, None means as many components as they allow
-LARGE_FROM = 2**24  # entries, from which EM stops once its steps are small beside the parameters' sampling error
 FEW_GAPS = 0.05  # the share of large data's entries below which gaps cause no poor optima
 ALL_FADED = (
     "The observed values support no component, so every loading is zero and gaps are filled with means. Sample weights "
@@ -104,13 +103,13 @@ class GaussianEM(EMFit):
         return not NOISE_MODELS[self.noise_model].same_for_features
 
     @property
-    def _is_large(self) -> bool:
-        return self.first.moments.size * self._width >= LARGE_FROM
+    def _in_float32(self) -> bool:
+        return use_float32(self.passes.matrix, self.scaling.gain)
 
     def _em(self, bayesian: bool = False) -> EM:
         if self.first.features.gaps:
-            float32 = use_float32(self.passes.matrix, self.scaling.gain)
-            expect = streamed(self.passes.blocks, self.scaling, gaps=True, float32=float32)
+            float32_to = FLOAT32_SIGNAL_TO if self._in_float32 else 0
+            expect = streamed(self.passes.blocks, self.scaling, True, float32_to, self.passes.compiled)
         else:
             expect = by_products(self.first, self.passes, self.scaling)
         return self.driver(expect, bayesian)
@@ -129,11 +128,11 @@ class GaussianEM(EMFit):
         if better is not None:
             start = better
             checkpoint = checkpoint.scoped("restarted")
-        tol = self._tolerance(1e-8, count, bayesian or self._is_large)
+        tol = self._tolerance(1e-8, count, bayesian or self.is_large)
         return self.climb(self._em(bayesian), start, tol, checkpoint, (*notes, *thin_notes, *start_notes))
 
     def _gap_routes(self, count: int, bayesian: bool) -> list[Route]:
-        item = 4 if use_float32(self.passes.matrix, self.scaling.gain) else FLOAT
+        item = 4 if self._in_float32 else FLOAT
         return gap_routes(self.passes.shape, count, bayesian, self._width, item)
 
     def _first_start(self, count: int, bayesian: bool, checkpoint: Checkpoint) -> Factors:
@@ -155,13 +154,13 @@ class GaussianEM(EMFit):
         """Whether the gaps are heavy and, in large data, also patchy."""
         if self.first.features.coverage[self.scaling.columns].mean() >= 1 - HEAVY_GAPS:
             return False
-        return not self._is_large or self._sample.observed is None or is_patchy(self._sample.observed)
+        return not self.is_large or self._sample.observed is None or is_patchy(self._sample.observed)
 
     def _restart(self, start: Factors, bayesian: bool) -> tuple[Factors | None, tuple[Note, ...]]:
         """A better start than the first, if there is one, and what the sample says about the gaps."""
         n_init = self.em_settings.n_init
         missing = 1 - self.first.features.coverage[self.scaling.columns].mean()
-        if self._is_large and missing < FEW_GAPS and not n_init:
+        if self.is_large and missing < FEW_GAPS and not n_init:
             return None, ()
         rows = self._sample
         count = start.loadings.shape[2]
@@ -172,7 +171,8 @@ class GaussianEM(EMFit):
             return None, ()
         seen = len(rows) if rows.observed is None else rows.observed.sum(axis=0).min()
         thin_sample = not whole and seen < AMPLE_ROWS * (count + 1)
-        restarts = Restarts(rows, count, self.noise_model, self.floor, bayesian or thin_sample, self.passes.seeded(3))
+        objective = (self.noise_model, self.floor, bayesian or thin_sample)
+        restarts = Restarts(rows, count, *objective, self.passes.seeded(3), self.passes.compiled)
         better, notes = restarts.improve(start, n_init, self.stopping.max_iter)
         # A posterior from a sample is far wider than that from all the rows.
         return better and replace(better, uncertainty=None), notes
@@ -208,7 +208,9 @@ class GaussianEM(EMFit):
         product = streamed_product(self.first, self.passes.blocks, boosted)
         krylov = Krylov(lambda block, in_float32: product(block, in_float32) - block * excess, count, 1e-2)
         shape = (krylov_width(count, self._width), self._width)
-        search = krylov.run(lambda: self.passes.seeded(1).standard_normal(shape), False, 4, self.passes.checkpoint)
+        search = krylov.run(
+            lambda: self.passes.seeded(1).standard_normal(shape), self._in_float32, START_SWEEPS, self.passes.checkpoint
+        )
         return search.values[:count], search.vectors(count)
 
     def _start_from_pairs(self, values: Array, vectors: Array) -> Factors:

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from scalable_fa.algebra.kernels.packed import packed_length
 from scalable_fa.algebra.latent.em import NOISE_MODELS, Climb
 from scalable_fa.algebra.latent.gaussian import Factors
-from scalable_fa.algebra.latent.packed import packed_length
 from scalable_fa.algebra.moments.features import is_patchy, unlinked_features
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Rows
@@ -51,6 +51,7 @@ class Restarts:
     floor: Array | float
     bayesian: bool
     generator: np.random.Generator
+    compiled: bool = False
 
     def improve(self, first: Factors, n_init: int | None, max_iter: int) -> tuple[Factors | None, tuple[Note, ...]]:
         """A model that beats EM from `first`, if some start finds one; and a note if the starts disagree.
@@ -89,7 +90,7 @@ class Restarts:
         return max(0.05 / len(self.rows), 1e-4 * self.rows.values.shape[1])
 
     def _run(self, model: Factors, rows: Rows, tol: float, steps: int, bayesian: bool) -> Climb:
-        em = EM.on_sample(rows, self.noise_model, self.floor, bayesian)
+        em = EM.on_sample(rows, self.noise_model, self.floor, bayesian, compiled=self.compiled)
         return em.run(model, tol * rows.values.shape[1], steps)
 
     def _trial(self, model: Factors, steps: int) -> Trial:

@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
-from scalable_fa.algebra.latent import bayes, packed
+from scalable_fa.algebra.kernels import packed
+from scalable_fa.algebra.latent import bayes
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.solvers.em.driver import EM, in_memory

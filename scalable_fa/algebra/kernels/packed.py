@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
+from scalable_fa.algebra.kernels.twins import with_compiled_twin
 from scalable_fa.algebra.types import Array
 
 CACHED_ENTRIES = 2**18  # of the matrices that are worked on together
@@ -29,9 +31,24 @@ def _order(packed: Array) -> int:
     return math.isqrt(2 * len(packed))
 
 
+@cache
+def _triangle(order: int) -> tuple[Array, Array]:
+    """The row and the column of each packed entry."""
+    return np.tril_indices(order)
+
+
+@cache
+def _positions(order: int) -> Array:
+    """Where each entry of a full matrix lies in the packed one."""
+    rows, columns = _triangle(order)
+    position = np.empty((order, order), int)
+    position[rows, columns] = position[columns, rows] = np.arange(len(rows))
+    return position
+
+
 def diagonal(order: int) -> Array:
     """Where the diagonal's entries lie in a packed matrix."""
-    return np.cumsum(np.arange(1, order + 1)) - 1
+    return _positions(order).diagonal()
 
 
 def multiplicities(order: int) -> Array:
@@ -49,7 +66,7 @@ def batches(count: int, entries: int) -> Iterator[slice]:
 
 def pack(matrices: Array) -> Array:
     """Symmetric matrices (L, L, ...) as packed ones (P, ...)."""
-    return matrices[np.tril_indices(len(matrices))]
+    return matrices[_triangle(len(matrices))]
 
 
 def congruent(packed: Array, change: Array, out: Array) -> None:
@@ -69,13 +86,10 @@ def outer(first: Array, second: Array) -> Array:
 
 def unpack(packed: Array) -> Array:
     """The full symmetric matrices (L, L, ...) of packed ones (P, ...)."""
-    order = _order(packed)
-    rows, columns = np.tril_indices(order)
-    position = np.empty((order, order), int)
-    position[rows, columns] = position[columns, rows] = np.arange(len(packed))
-    return packed[position]
+    return packed[_positions(_order(packed))]
 
 
+@with_compiled_twin
 def inverse_root_of_identity_plus(packed: Array) -> Array:
     """The lower triangular T (L, L, ...) with T'T = inv(I + A): the inverse Cholesky factor, grown a row at a time."""
     order = _order(packed)
@@ -97,3 +111,13 @@ def square(root: Array) -> Array:
     for index in range(len(root)):
         np.einsum("k...,kj...->j...", root[index:, index], root[index:, : index + 1], out=packed[_row(index)])
     return packed
+
+
+@with_compiled_twin
+def solve(packed: Array, shared: Array, target: Array) -> Array:
+    """The x (L, K, n) in float64 with (A + S) x = `target`, for packed A (P, K, n) and a `shared` S (P, K).
+
+    Each sum must be positive definite.
+    """
+    matrices = unpack(packed + shared[..., None].astype(np.float64)).transpose(2, 3, 0, 1)
+    return np.linalg.solve(matrices, target.transpose(1, 2, 0)[..., None])[..., 0].transpose(2, 0, 1)
