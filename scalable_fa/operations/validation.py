@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,10 @@ from scalable_fa.solvers.samples import choose_rows, in_order, pick
 MOST_PATTERNS = 512
 PATTERN_ENTRIES = 2**22  # in all the rows that are drawn for their gaps
 ENOUGH_ROWS = 200  # with hidden entries; fewer rows than this are all used, a fold at a time
+# No more folds are tried once so many entries show each candidate to be as good as the best, or far worse.
+ENOUGH_ENTRIES = 500
+AS_GOOD = 1.0002
+FAR_WORSE = 1.25
 SCATTERED = 0.1  # the share of a row that is hidden at random where the data has next to no gaps to imitate
 RATIOS = np.geomspace(1e-3, 1e3, 2401)  # the edges of a histogram of errors over their deviations
 
@@ -90,11 +95,12 @@ def with_hidden(table: Table, hiding: Hiding) -> Table:
 
 @dataclass(frozen=True)
 class Errors:
-    """The errors of filled values: their weight, and a histogram of each over its deviation.
+    """The errors of filled values: their number and weight, and a histogram of each over its deviation.
 
     `squares` (D) has each feature's sum of squared errors.
     """
 
+    entries: int
     weight: float
     squares: Array
     histogram: Array
@@ -102,11 +108,11 @@ class Errors:
     @classmethod
     def of(cls, model: Any, data: Input, hiding: Hiding) -> Errors:
         """One pass, in which a fitted model fills the entries that were hidden from it."""
-        weight, squares, histogram = model._reduce_imputed(data.table, partial(_errors, hiding)).terms
-        return cls(float(weight), squares, histogram)
+        entries, weight, squares, histogram = model._reduce_imputed(data.table, partial(_errors, hiding)).terms
+        return cls(int(entries), float(weight), squares, histogram)
 
     def __add__(self, other: Errors) -> Errors:
-        return Errors(self.weight + other.weight, self.squares + other.squares, self.histogram + other.histogram)
+        return Errors(*map(add, astuple(self), astuple(other)))
 
     @property
     def rmse(self) -> float:
@@ -150,7 +156,7 @@ def _errors(hiding: Hiding, impute: Any, panel: Panel) -> Sums:
     varying = deviation > 0
     bins = np.searchsorted(RATIOS, errors[varying] / deviation[varying])
     histogram = np.bincount(bins, weights[varying], len(RATIOS) + 1).astype(float)
-    return Sums((weights.sum(), squares, histogram))
+    return Sums((hidden.sum(), weights.sum(), squares, histogram))
 
 
 def select_by_imputing(
@@ -169,22 +175,23 @@ def select_by_imputing(
     def folder(name: str) -> Path | None:
         return None if checkpoint is None else Path(checkpoint) / name
 
+    def fitted(at: int, hiding: Hiding, suffix: str, start_from: Any = None) -> Any:
+        with ignoring():  # the fit to all the data will give those that hold for it
+            saved = folder(f"{at}-{hiding.fold}{suffix}")
+            return clone(candidates[at]).fit(with_hidden(data.table, hiding), checkpoint=saved, start_from=start_from)
+
     # Candidates that differ only in size come in a row, smallest first, and each starts from the one before.
     kinds = [repr({name: value for name, value in item.items() if name != "n_components"}) for item in settings]
     order = sorted(range(len(candidates)), key=lambda at: (kinds.index(kinds[at]), candidates[at].n_components or 0))
     errors: dict[int, Errors] = {}
     variances = None
     converged = dict.fromkeys(order, True)
-    for hiding in tests:
+    while tests and not _is_clear(errors, variances):
+        hiding = tests.pop(0)
         smaller: dict[str, Any] = {}
         cut_short = ""  # a start that `max_iter` cut short gives way to another when that is raised
         for at in order:
-            with ignoring():  # the fit to all the data will give those that hold for it
-                model = clone(candidates[at]).fit(
-                    with_hidden(data.table, hiding),
-                    checkpoint=folder(f"{at}-{hiding.fold}{cut_short}"),
-                    start_from=smaller.get(kinds[at]),
-                )
+            model = fitted(at, hiding, cut_short, smaller.get(kinds[at]))
             smaller = {kinds[at]: model}
             if not model.converged_:
                 cut_short = f"-after-{model.max_iter}"
@@ -204,11 +211,24 @@ def select_by_imputing(
         }
         for at, setting in enumerate(settings)
     ]
-    chosen = min(order, key=lambda at: rows[at]["relative_rmse"])
+    least = min(row["relative_rmse"] for row in rows)
+    as_good = [at for at in order if rows[at]["relative_rmse"] <= AS_GOOD * least]
+    chosen = min(as_good, key=lambda at: (candidates[at].n_components, rows[at]["relative_rmse"]))
     best = candidates[chosen].fit(data.table, checkpoint=folder(f"{chosen}-all"))
+    suffix = "-from-all" if best.converged_ else f"-from-all-after-{best.max_iter}"
+    for hiding in tests:  # the deviations are calibrated on every fold
+        errors[chosen] += Errors.of(fitted(chosen, hiding, suffix, best), data, hiding)
     best.deviation_scale_ = errors[chosen].deviation_scale
     best.validation_ = [{name: plain(value) for name, value in row.items()} for row in rows]
     return best, pd.DataFrame(rows)
+
+
+def _is_clear(errors: dict[int, Errors], variances: Array | None) -> bool:
+    """Whether the errors so far leave no close contest among the candidates."""
+    if variances is None or min(found.entries for found in errors.values()) < ENOUGH_ENTRIES:
+        return False
+    relative = np.array([found.relative_rmse(variances) for found in errors.values()])
+    return not np.any((relative > AS_GOOD * relative.min()) & (relative < FAR_WORSE * relative.min()))
 
 
 def _check_imputing(candidates: list[Any], X: Any) -> None:

@@ -1,9 +1,13 @@
 import json
+import subprocess
+import sys
 
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp, softmax
 from sklearn.base import clone
@@ -12,6 +16,9 @@ from sklearn.metrics import adjusted_rand_score
 
 import scalable_fa as sfa
 from scalable_fa import MixtureOfFactorAnalyzers as Mixture
+from scalable_fa.engine import graphs
+from scalable_fa.engine.budget import BASELINE, schedule
+from scalable_fa.solvers import mixture as solver
 from tests.planted import clustered, counted, dense_conditional, dense_log_density, hide, linear
 
 NOISES = ["shared", "per_cluster", "isotropic"]
@@ -184,3 +191,49 @@ def test_far_clusters_keep_their_noise_a_collapse_is_warned_of_and_clones_keep_t
     model = Mixture(2).fit(X)
     assert model.noise_variance_.max() < 0.6
     assert clone(Mixture(2, init=model)).init is model
+
+
+def test_a_thousand_clusters_are_planned_in_a_few_times_their_size():
+    stored = zarr.create_array({}, shape=(10**6, 12_288), chunks=(1000, 12_288), dtype="f4")
+    with dask.config.set({"scalable_fa.memory": "8GiB", "scalable_fa.scratch": 0}):
+        for data in (stored, da.from_zarr(stored)):
+            assert sfa.plan(Mixture(1000, 10), data).budget_bytes == 8 * 2**30
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_with_no_room_for_trials_or_past_steps_the_clusters_are_still_found(lazy, small_blocks, monkeypatch, tmp_path):
+    X, labels = clustered(300, 8, 3, 1, spread=4)
+    data = da.from_array(X, (40, 8)) if lazy else X
+    expected = Mixture(3, 1).fit(X)
+    monkeypatch.setattr(solver, "EFFORTS", solver.EFFORTS[-1:])
+    for module in (schedule, graphs):
+        monkeypatch.setattr(module, "SERIAL_FROM", 0)
+    peak = schedule._peak
+    monkeypatch.setattr(schedule, "_peak", lambda *given: peak(*given) if given[2].serial or not given[1][-1].statistic else 2**62)
+    for _ in range(2):  # the second time, from the checkpoint
+        with pytest.warns(UserWarning, match="no room to try several starts"):
+            model = Mixture(3, 1).fit(data, checkpoint=tmp_path / "saved")
+        assert model.log_likelihood_ == pytest.approx(expected.log_likelihood_, abs=1e-4)
+    assert adjusted_rand_score(labels, model.predict(X)) > 0.99
+
+
+MEASURE = """
+import json, re, sys, dask, scalable_fa as sfa
+with dask.config.set({"scalable_fa.memory": sys.argv[2]}):
+    model = sfa.MixtureOfFactorAnalyzers(150, 10, max_iter=3)
+    planned = sfa.plan(model, sys.argv[1]).peak_bytes
+    model.fit(sys.argv[1]).save(sys.argv[1] + ".model")  # which calibrates it
+print(json.dumps([planned, 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_mixtures_measured_peak_is_a_few_times_its_parameters(tmp_path):
+    generator = np.random.default_rng(0)
+    X = generator.standard_normal((1800, 6144), "f4") + np.tile(generator.standard_normal((150, 6144), "f4"), (12, 1))
+    zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(100, 6144), compressors=None)
+    limit = BASELINE + 7 * 150 * 12 * 6144 * 8
+    command = [sys.executable, "-c", MEASURE, str(tmp_path / "x.zarr"), str(limit)]
+    planned, peak = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert peak <= min(planned, limit)

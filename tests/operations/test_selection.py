@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose
 from scipy.signal import lfilter
 
 import scalable_fa as sfa
+from scalable_fa.operations.validation import Errors
 from tests.planted import clustered, counted, hide, linear
 
 X = linear(1500, 15)
@@ -65,3 +66,22 @@ def test_the_best_model_is_calibrated_though_an_outage_fills_a_fold():
     best = sfa.select(sfa.PPCA(), X, "cv", folds=4, n_components=[1]).best
     assert best.n_effective_ < 200
     assert best.monitor(X[100:]).alarm.mean() < 0.04
+
+
+def test_a_clear_choice_by_imputing_tries_the_other_folds_on_the_best_alone(monkeypatch):
+    generator = np.random.default_rng(0)
+    values = generator.normal(size=(60, 2)) @ generator.normal(size=(2, 250)) + 0.3 * generator.normal(size=(60, 250))
+    sizes = []
+    errors_of = Errors.of
+    monkeypatch.setattr(Errors, "of", lambda model, *rest: sizes.append(model.n_components) or errors_of(model, *rest))
+    best = sfa.select(sfa.PPCA(), hide(values, 0.4), "impute", n_components=[1, 2, 3]).best
+    assert sizes == [1, 2, 3, 2, 2, 2, 2]
+    assert best.n_components_ == 2
+    assert best.deviation_scale_ == pytest.approx(1, abs=0.1)
+
+
+def test_selection_by_imputing_is_not_misled_by_poor_optima_where_sensors_come_and_go():
+    generator = np.random.default_rng(1)
+    values = generator.normal(size=(150, 4)) @ generator.normal(size=(4, 40)) + 0.3 * generator.normal(size=(150, 40))
+    values[abs(np.arange(150)[:, None] / 150 - generator.uniform(-0.1, 1.1, 40)) > 0.27] = np.nan
+    assert sfa.select(sfa.PPCA(), values, "impute", n_components=[3, 4, 5]).best.n_components_ == 4

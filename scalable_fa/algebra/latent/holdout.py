@@ -23,6 +23,7 @@ from scalable_fa.algebra.types import Array
 MOST_FOLDS = 10
 FEWEST_FOLDS = 5
 MOST_STEPS = 6
+LEAST_SHARE = 1e-9  # of a row in a cluster
 WORK = 2e9  # operations, beyond which there are fewer folds and steps
 
 
@@ -116,14 +117,18 @@ class Holdout:
         for part in range(folds):
             held = self.rows.take(parts == part)
             clusters = kept or self._clusters(shares)
-            models = (each._refitted(each.rows.take(parts != part), steps) for each in clusters)
+            moved = shares[:, parts == part].max(axis=1) > LEAST_SHARE
+            models = (
+                each._without(parts == part, steps) if moves else each.factors
+                for each, moves in zip(clusters, moved, strict=True)
+            )
             yield Fold(held, Factors.joined(models, self.factors.weights), self.n_samples - held.weights.sum())
 
     def _clusters(self, shares: Array) -> Iterator[Holdout]:
         """Each cluster by itself, with the rows weighted by its `shares` (K, n) of them."""
         for number, weight in enumerate(self.factors.weights):
             factors = replace(self.factors.take(slice(number, number + 1)), weights=np.ones(1))
-            rows = replace(self.rows, weights=self.rows.weights * np.maximum(shares[number], 1e-9))
+            rows = replace(self.rows, weights=self.rows.weights * np.maximum(shares[number], LEAST_SHARE))
             yield Holdout(factors, rows, self.n_samples * weight, self.counts * weight)
 
     @cached_property
@@ -145,8 +150,10 @@ class Holdout:
             anchor[:, :-1] += 1 / np.maximum(strength, 1e-6)
         return anchor
 
-    def _refitted(self, kept: Rows, steps: int) -> Factors:
+    def _without(self, held: Array, steps: int) -> Factors:
+        """The model after some steps of EM on the rows that are not `held`."""
         model = self.factors
+        kept = self.rows.take(~held)
         found = _Expected.of(model, kept)
         for _ in range(steps):
             model = self._step(model, found)

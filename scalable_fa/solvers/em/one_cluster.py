@@ -173,6 +173,9 @@ class GaussianEM(EMFit):
         thin_sample = not whole and seen < AMPLE_ROWS * (count + 1)
         objective = (self.noise_model, self.floor, bayesian or thin_sample)
         restarts = Restarts(rows, count, *objective, self.passes.seeded(3), self.passes.compiled)
+        if not n_init and whole and self.passes.matrix.edit is not None:  # one of a selection's many small fits
+            given = self.em_settings.initial
+            return None if given and given.model.count >= count else restarts.realigned(start), ()
         better, notes = restarts.improve(start, n_init, self.stopping.max_iter)
         # A posterior from a sample is far wider than that from all the rows.
         return better and replace(better, uncertainty=None), notes

@@ -27,6 +27,7 @@ FEWEST_STARTS = 4  # that are tried, if more than one is
 MOST_STARTS = 16  # that are tried in search of a second that agrees with the best
 TRIAL_STEPS = 100
 GROWTH_STAGES = 10
+SPARE_FACTORS = 2
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,14 @@ class Restarts:
         best = max(trials, key=lambda trial: trial.log_likelihood)
         gained = best.log_likelihood - trials[0].log_likelihood > self._margin
         return best.climb.model if gained else None, self._disagreement(best, trials)
+
+    def realigned(self, model: Factors) -> Factors:
+        """A model after a short fit with spare factors: the cheapest way out of most poor optima."""
+        return self._strongest(model.padded(self.count + SPARE_FACTORS, self.generator))
+
+    def _strongest(self, model: Factors) -> Factors:
+        """The `count` strongest factors of a short fit from a model that has more."""
+        return self._run(model, self.rows, 1e-4, 25, bayesian=True).proposal.leading(self.count)
 
     def _affordable(self) -> int:
         rows, width = self.rows.values.shape
@@ -136,8 +145,7 @@ class Restarts:
 
     def _overfactored(self) -> Factors:
         """Fit too many factors, which lets groups of features that disagree realign, and keep the strongest."""
-        model = self._random(self.count + surplus_factors(self.count))
-        return self._run(model, self.rows, 1e-4, 25, bayesian=True).proposal.leading(self.count)
+        return self._strongest(self._random(self.count + surplus_factors(self.count)))
 
     def _incremental(self) -> Factors:
         """A fit to rows with similar gaps, to which the other rows are added a few at a time.
@@ -150,7 +158,7 @@ class Restarts:
         model = self._random()
         for stage in range(1, GROWTH_STAGES + 1):
             some = self.rows.take(order[: max(2, stage * len(order) // GROWTH_STAGES)])
-            wider = model.padded(self.count + 2, self.generator)
+            wider = model.padded(self.count + SPARE_FACTORS, self.generator)
             model = self._run(wider, some, 1e-4, 4, bayesian=True).proposal.leading(self.count)
         return model
 

@@ -1,15 +1,17 @@
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
 import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
-from scalable_fa.algebra.latent import em
+from scalable_fa.algebra.kernels import packed
+from scalable_fa.algebra.latent import bayes, em, gaussian
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.solvers.em.driver import EM, in_memory
+from scalable_fa.solvers.em.driver import EM, float32_limit, in_memory
 from tests.planted import hide, linear
 
 X = linear(200, 6, 2)
@@ -141,3 +143,67 @@ def test_a_climb_cut_short_goes_on_from_its_checkpoint_with_one_e_step_an_iterat
     assert len(resumed.history) == len(calls)
     assert_allclose(resumed.history[-1], driver.run(start, 1e-10, 500).history[-1], atol=1e-8)
     assert_array_equal(resumed.history[:4], short.history)
+
+
+def random_model(clusters, width, count, spread=1.0):
+    generator = np.random.default_rng(0)
+    means = generator.normal(0, spread, (clusters, width))
+    loadings = generator.normal(size=(clusters, width, count))
+    return Factors(np.full(clusters, 1 / clusters), means, loadings, generator.uniform(0.5, 2, means.shape))
+
+
+def assert_same_model(found, expected, atol):
+    for name in ("weights", "means", "loadings", "noise"):
+        assert_allclose(getattr(found, name), getattr(expected, name), atol=atol, err_msg=name)
+
+
+@pytest.mark.parametrize("maximize", [em.maximize, bayes.maximize])
+def test_unsummed_rows_and_runs_of_gaps_give_the_same_step(maximize, compiled, monkeypatch):
+    monkeypatch.setattr(packed, "CACHED_ENTRIES", 67 * 36)  # batches of features that end within a byte of the mask
+    generator = np.random.default_rng(1)
+    model = random_model(1, 203, 5)
+    values = model.draw(60, generator)
+    values[10:][(generator.random((50, 11)) < 0.5).repeat(20, axis=1)[:, :203]] = np.nan
+    rows = rows_of(values, generator.uniform(0.5, 2, 60))
+    whole = em.expect(model, rows)
+    # A pass that an earlier release began has summed its part.
+    parts = [em.expect(model, rows.take(slice(at, at + 20)), at == 0, compiled) for at in (0, 20, 40)]
+    merged = reduce(em.Expectations.merge, parts)
+    assert merged.unsummed[0].shape[-1] == 40
+    assert merged.log_likelihood == pytest.approx(whole.log_likelihood, rel=1e-12)
+    expected = maximize(whole, model, "shared", 1e-8)
+    assert_same_model(maximize(merged, model, "shared", 1e-8, compiled), expected, 1e-9)
+
+
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_a_large_mixture_takes_the_same_step_by_batches_and_by_each_clusters_own_rows(gaps, monkeypatch):
+    model = random_model(20, 60, 2, spread=3)
+    values = hide(model.draw(300, np.random.default_rng(1)), gaps)
+    rows = rows_of(values, np.arange(300) % 3 + 1.0)
+    expected = em.maximize(em.expect(model, rows), model, "per_cluster", 1e-8)
+    canonical = expected.canonical(np.ones(60))
+    monkeypatch.setattr(em, "GATHERING_FROM", 0)
+    monkeypatch.setattr(gaussian, "LARGE_BYTES", 0)
+    monkeypatch.setattr(gaussian, "BATCH_ENTRIES", 3 * 120)
+    model = replace(model)
+    found = em.maximize(em.expect(model, rows), model, "per_cluster", 1e-8)
+    assert_same_model(found, expected, 1e-9)
+    assert_same_model(found.canonical(np.ones(60)), canonical, 1e-8)
+    assert_allclose(model.predict(model.posterior(rows, keep=False)), model.predict(model.posterior(rows)))
+
+
+def test_float32_is_used_only_where_its_rounding_is_within_the_tolerance():
+    model = random_model(3, 50, 2)
+    rows = rows_of(model.draw(500, np.random.default_rng(1)))
+    exact = in_memory(rows)(model)
+    coarse, fine = (in_memory(rows, float32_limit(tol, 50))(model) for tol in (1e-4, 1e-9))
+    assert 0 < abs(coarse.log_likelihood - exact.log_likelihood) / 500 < 1e-4
+    assert_same_model(em.maximize(coarse, model, "shared", 0), em.maximize(exact, model, "shared", 0), 1e-4)
+    assert fine.log_likelihood == exact.log_likelihood
+
+
+def test_em_without_acceleration_keeps_no_steps_and_reaches_the_same_maximum():
+    driver = solver(X, "isotropic")
+    plain = replace(driver, accelerated=False).run(start, 1e-12, 500)
+    assert not plain.recent
+    assert plain.history[-1] == pytest.approx(driver.run(start, 1e-12, 500).history[-1], abs=1e-9)
