@@ -19,7 +19,7 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Panel, Scaling, select_columns
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget import BASELINE
-from scalable_fa.engine.budget.resources import Resources
+from scalable_fa.engine.budget.resources import Resources, give_back_memory
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.em.driver import EM, float32_limit, in_memory, streamed
@@ -142,7 +142,7 @@ class MixtureProblem(Problem):
         fit, em, pending, tol, checkpoint, notes, heywood_below = self._prepare(first, require_passes(passes))
         if checkpoint.has("start"):
             pending.clear()
-        solution = fit.climb(em, lambda: pending.pop()(), tol, checkpoint, notes)
+        solution = fit.climb(em, partial(_make_start, pending), tol, checkpoint, notes)
         collapsed = np.any(solution.parameters.noise < heywood_below, axis=0)
         return replace(solution, notes=(*notes, *_heywood_notes(fit.scaling.columns[collapsed])))
 
@@ -233,6 +233,13 @@ class MixtureProblem(Problem):
             raise ValueError(
                 f"n_clusters={self.clusters} is more than the input's {distinct} distinct rows{where}. Ask for fewer."
             )
+
+
+def _make_start(pending: list[Callable[[], Factors]]) -> Factors:
+    """The start, after which the sample and the scratch of many small fits are let go."""
+    start = pending.pop()()
+    give_back_memory()
+    return start
 
 
 def _heywood_notes(features: Array) -> list[Note]:

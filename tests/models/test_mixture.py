@@ -209,7 +209,9 @@ def test_with_no_room_for_trials_or_past_steps_the_clusters_are_still_found(lazy
     for module in (schedule, graphs):
         monkeypatch.setattr(module, "SERIAL_FROM", 0)
     peak = schedule._peak
-    monkeypatch.setattr(schedule, "_peak", lambda *given: peak(*given) if given[2].serial or not given[1][-1].statistic else 2**62)
+    monkeypatch.setattr(
+        schedule, "_peak", lambda *given: peak(*given) if given[2].serial or not given[1][-1].statistic else 2**62
+    )
     for _ in range(2):  # the second time, from the checkpoint
         with pytest.warns(UserWarning, match="no room to try several starts"):
             model = Mixture(3, 1).fit(data, checkpoint=tmp_path / "saved")

@@ -115,8 +115,12 @@ class MixtureStarts:
     def from_labels(self, labels: Array) -> Factors:
         """Roughly PPCA on each cluster's rows. A cluster with none borrows them all."""
         members = [labels == label for label in range(self.clusters)]
-        fits = [_approximate_ppca(self.rows.take(some) if some.any() else self.rows, self.count) for some in members]
-        means, loadings, residual = map(np.array, zip(*fits, strict=True))
+        means = np.empty((self.clusters, self.rows.values.shape[1]))
+        residual = np.empty_like(means)
+        loadings = np.empty((*means.shape, min(self.count, means.shape[1])))
+        for label, some in enumerate(members):
+            own = self.rows.take(some) if some.any() else self.rows
+            means[label], loadings[label], residual[label] = _approximate_ppca(own, self.count)
         weights = self.rows.weights
         sizes = np.array([max(weights[some].sum(), 1e-3 * weights.mean()) for some in members])
         counts = np.broadcast_to(sizes[:, None], residual.shape)
