@@ -22,7 +22,7 @@ from scalable_fa.engine.budget import BASELINE
 from scalable_fa.engine.budget.resources import Resources, give_back_memory
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.solvers.em.driver import EM, float32_limit, in_memory, streamed
+from scalable_fa.solvers.em.driver import EM, WINDOW, float32_limit, in_memory, streamed
 from scalable_fa.solvers.em.fit import EMFit
 from scalable_fa.solvers.em.mixture_starts import MixtureStarts
 from scalable_fa.solvers.em.starts import unlinked_note
@@ -41,9 +41,9 @@ from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 SAMPLE_COPIES = 6  # held at once while starts are tried
 START_COPIES = 4  # of the parameters, held while one start is made
-# By chance alone, P parameters that are fitted to N rows gain P / 2 N in each row's log-likelihood. On large data, EM
-# ends at a step that gains less than these shares of that: over all rows, and on the sample.
-LAST_GAIN = 0.1
+# By chance alone, P parameters that are fitted to N rows gain P / 2 N in each row's log-likelihood. On large data,
+# these shares of that are negligible: for the last few steps over all rows, and for one step on the sample.
+LAST_GAIN = 0.25
 LAST_TRIAL_GAIN = 0.04
 NO_TRIALS = (
     "The memory budget has no room to try several starts, so EM began from one partition of the rows. Raise the budget "
@@ -169,13 +169,13 @@ class MixtureProblem(Problem):
         self._check_distinct(values, whole)
         held = whole and effort.trials
         by_chance = parameters * width / 2 if fit.is_large and self.clusters > 1 else 0
-        default = max(
-            self._default_tolerance(held, width), LAST_GAIN * by_chance / max(first.moments.weight, first.moments.size)
-        )
-        tol = fit.tolerance(default, parameters, coarse=bayesian)
+        tol = fit.tolerance(self._default_tolerance(held, width), parameters, coarse=bayesian)
+        counted = max(first.moments.weight, first.moments.size)
+        negligible = LAST_GAIN * by_chance / counted if self.stopping.tol is None else 0
         least_gain = 0 if whole else LAST_TRIAL_GAIN * by_chance / len(rows)
+        gains = (least_gain, max(tol, negligible / WINDOW))
         float32 = use_float32(passes.matrix, scaling.gain)
-        trial_limit, limit = (float32_limit(gain, width) if float32 else 0 for gain in (least_gain, tol))
+        trial_limit, limit = (float32_limit(gain, width) if float32 else 0 for gain in gains)
         objective = (self.noise_model, floor, passes.blocks.schedule.threads, bayesian)
         starts = MixtureStarts(rows, whole, self.clusters, count, *objective, least_gain, trial_limit, passes.compiled)
         labels = None if self.labels is None else self.labels[sample.index[usable]]
@@ -195,7 +195,7 @@ class MixtureProblem(Problem):
         notes = (*notes, *thin_notes, *unlinked_note(rows, scaling.columns, whole))
         if not effort.trials and self.n_init > 1 and given is None:
             notes = (*notes, Note(NO_TRIALS))
-        em = fit.driver(expect, bayesian, effort.accelerated)
+        em = replace(fit.driver(expect, bayesian), accelerated=effort.accelerated, negligible=negligible)
         return Prepared(fit, em, [start], tol, checkpoint, notes, np.where(least > discrete, 1.01 * least, 0))
 
     def _floors(self, first: FirstPass, scaling: Scaling, sample: Array, weights: Array) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ ROWS_COUNTED = 16
 def runs_pay(observed: Array, terms: int) -> bool:
     """Whether the gaps in a mask (n, D) come in such long runs that sums of so many `terms` are best taken by those."""
     some = observed[:: 1 + len(observed) // ROWS_COUNTED]
-    return terms >= LEAST_TERMS and np.count_nonzero(some[:, 1:] != some[:, :-1]) < MOST_EDGES * some.size
+    return terms >= LEAST_TERMS and int(np.count_nonzero(some[:, 1:] != some[:, :-1])) < MOST_EDGES * some.size
 
 
 @with_compiled_twin

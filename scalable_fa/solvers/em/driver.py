@@ -28,6 +28,7 @@ from scalable_fa.solvers.plan.em_costs import em_memory, em_needs, unsummed_rows
 # Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the local maximum:
 # until a step gains less than this for each row and feature.
 SETTLED = 1e-4
+WINDOW = 4  # steps; one extrapolation may gain next to nothing far from the maximum
 FLOAT32_SIGNAL_TO = 300  # times the noise; float32 products then leave the noise variances about five digits
 
 
@@ -36,7 +37,8 @@ class EM:
     """A likelihood to maximise: an E-step over all rows, their total weight, and the constraints on the noise.
 
     If it is `bayesian`, the variational bound is maximised instead. Unless it is `accelerated`, no past steps are kept.
-    `compiled` chooses the M-step's kernels.
+    `compiled` chooses the M-step's kernels. Whatever the tolerance, it ends once the last `WINDOW` steps together gain
+    less than `negligible`.
     """
 
     expect: Callable[[Factors], em.Expectations]
@@ -46,6 +48,7 @@ class EM:
     bayesian: bool = False
     accelerated: bool = True
     compiled: bool = False
+    negligible: float = 0
 
     @classmethod
     def on_sample(
@@ -117,6 +120,7 @@ class EM:
             return replace(climb, history=history, trust=climb.trust / 4, converged=bool(at_maximum))
         # A damped step gains little even far from the maximum.
         converged = gain < (tol if climb.trust == 1 else tol / 10)
+        converged |= len(climb.history) >= WINDOW and likelihood - climb.history[-WINDOW] < self.negligible
         trust = min(1.0, climb.trust * (2 if extrapolating else 1))
         return Climb(model, proposal, np.append(climb.history, likelihood), recent, trust, bool(converged))
 
@@ -134,7 +138,7 @@ def _anderson(recent: tuple[tuple[Array, Array], ...]) -> Array:
 
 
 def float32_limit(tol: float, width: int) -> float:
-    """The signal-to-noise ratio up to which float32 products give a row's log-likelihood to within `tol`."""
+    """The signal-to-noise ratio up to which float32 products give the mean log-likelihood to within `tol`."""
     return min(FLOAT32_SIGNAL_TO, tol / (float(np.finfo(np.float32).eps) * width**0.5))
 
 

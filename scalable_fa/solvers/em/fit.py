@@ -42,10 +42,10 @@ class EMFit:
         checkpoint = self.passes.checkpoint
         return bayesian, checkpoint.scoped("bayes") if bayesian else checkpoint, notes
 
-    def driver(self, expect: Callable[[Factors], Expectations], bayesian: bool, accelerated: bool = True) -> EM:
+    def driver(self, expect: Callable[[Factors], Expectations], bayesian: bool) -> EM:
         """The EM iteration that has `expect` as its E-step."""
         weight = self.first.moments.weight
-        return EM(expect, weight, self.noise_model, self.floor, bayesian, accelerated, self.passes.compiled)
+        return EM(expect, weight, self.noise_model, self.floor, bayesian, compiled=self.passes.compiled)
 
     def tolerance(self, default: float, parameters: int, coarse: bool) -> float:
         """The user's tolerance, or else `default`, for a model with so many `parameters` a feature.

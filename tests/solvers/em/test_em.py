@@ -11,7 +11,7 @@ from scalable_fa.algebra.latent import bayes, em, gaussian
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.solvers.em.driver import EM, float32_limit, in_memory
+from scalable_fa.solvers.em.driver import EM, WINDOW, float32_limit, in_memory
 from tests.planted import hide, linear
 
 X = linear(200, 6, 2)
@@ -207,3 +207,9 @@ def test_em_without_acceleration_keeps_no_steps_and_reaches_the_same_maximum():
     plain = replace(driver, accelerated=False).run(start, 1e-12, 500)
     assert not plain.recent
     assert plain.history[-1] == pytest.approx(driver.run(start, 1e-12, 500).history[-1], abs=1e-9)
+
+
+def test_em_ends_once_several_steps_together_gain_a_negligible_amount():
+    history = replace(solver(hide(X, 0.3), "shared"), negligible=1e-3).run(start, 0, 500).history
+    gains = history[WINDOW:] - history[:-WINDOW]
+    assert gains[-1] < 1e-3 <= gains[:-1].min()
