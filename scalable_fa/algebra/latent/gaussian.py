@@ -159,18 +159,26 @@ class Factors(Storable):
 
         return self._kept("linear", dtype, make)
 
-    def _precision(self, dtype: DTypeLike) -> Array:
-        """inv(Psi): (K, D), or (1, D) if the clusters share it."""
+    def _weighted_squares(self, squares: Array) -> Array:
+        """inv(Psi) times each row's `squares`: (K, n), or (1, n) if the clusters share their noise.
+
+        The first feature's noise is taken out, so that where all have the same, rounding it does not bias every row.
+        """
 
         def make() -> Array:
             distinct = self.noise[:1] if (self.noise == self.noise[0]).all() else self.noise
-            return (1 / distinct).astype(dtype, copy=False)
+            return (distinct[:, :1] / distinct).astype(squares.dtype, copy=False)
 
-        return self._kept("precision", dtype, make)
+        relative = self._kept("precision", squares.dtype, make)
+        return relative @ squares.T / self.noise[: len(relative), :1]
 
     def _whitened(self) -> Array:
         """`coefficients` over the deviation of their feature's noise."""
         return self.coefficients / np.sqrt(self.noise[..., None])
+
+    def _log_noise_ratios(self) -> Array:
+        """The log of each noise over the first feature's, whose own part of a density is added in float64."""
+        return np.log(self.noise / self.noise[:, :1])
 
     def _gap_terms(self, dtype: DTypeLike) -> Array:
         """(P K, D): each feature's packed E[c c'] over its noise, for its coefficients c.
@@ -182,9 +190,10 @@ class Factors(Storable):
             scaled = np.ascontiguousarray(self._whitened().transpose(2, 0, 1), dtype)
             terms = packed.outer(scaled, scaled)
             if self.uncertainty is not None:
+                precision = (1 / self.noise).astype(dtype)
                 for pair, covariance in enumerate(self.uncertainty.covariance):
-                    terms[pair] += covariance * self._precision(dtype)
-            terms[-1] += np.log(self.noise) + LOG_TWO_PI
+                    terms[pair] += covariance * precision
+            terms[-1] += self._log_noise_ratios()
             return terms.reshape(-1, self.noise.shape[1])
 
         return self._kept("gap terms", dtype, make)
@@ -198,7 +207,7 @@ class Factors(Storable):
         if not (compiled and plain and masks.runs_pay(rows.observed, packed.packed_length(self.count + 1))):
             return (self._gap_terms(dtype) @ rows.mask.T).reshape(-1, len(self.weights), len(rows))
         vectors = self._kept("whitened", np.float64, self._whitened)[0]
-        constants = self._kept("constants", np.float64, lambda: np.log(self.noise[0]) + LOG_TWO_PI)
+        constants = self._kept("constants", np.float64, self._log_noise_ratios)[0]
         sums = masks.sum_outer_products(vectors, constants, rows.observed, compiled=True)
         return np.ascontiguousarray(sums[:, None], dtype)
 
@@ -256,9 +265,12 @@ class Factors(Storable):
             deviance = self._residual_deviance(rows, means)
         else:
             squares = rows.values**2 if squares is None else squares
-            deviance = (self._precision(dtype) @ squares.T).astype(np.float64, copy=False) + (
+            deviance = self._weighted_squares(squares) + (
                 constant[:, -1] - 2 * linear[:, -1] - np.einsum("kln,kln->kn", whitened, whitened)
             )
+            if rows.observed is not None:
+                counts = rows.observed.sum(axis=1, dtype=np.uint32)
+                deviance += (np.log(self.noise[:, :1]) + LOG_TWO_PI) * counts
         return Posterior(means, root, np.log(self.weights)[:, None] + log_root - deviance / 2)
 
     def _residual_deviance(self, rows: Rows, means: Array) -> Array:
