@@ -1,5 +1,7 @@
 """Models that are fitted by EM: a mixture against plain NumPy, and a choice of size against one fit."""
 
+from collections.abc import Callable
+
 import numpy as np
 import zarr
 
@@ -92,21 +94,23 @@ def _em_step(model: tuple, values: np.ndarray, squares: np.ndarray, floor: np.nd
     return sizes / len(values), coefficients, np.maximum(noise, floor)
 
 
-def _held_out_likelihood(score, reference: dict) -> errors.Error:
+def _held_out_likelihood(score: Callable, reference: dict) -> errors.Error:
     return "held-out log-likelihood", float(score(reference["held_out"].astype(float)))
 
 
 def our_selection(trial: Trial) -> None:
     import scalable_fa as sfa
 
-    data = zarr.open_array(trial.path, mode="r")[:]
-    selection = trial.time(lambda: sfa.select(sfa.PPCA(), data, "impute", n_components=SIZES), IN_MEMORY_SECONDS)
-    trial.judge(errors.filled_values, selection.best.impute(data))
+    _time_on_record(trial, lambda data: sfa.select(sfa.PPCA(), data, "impute", n_components=SIZES).best)
 
 
 def our_fit(trial: Trial) -> None:
     import scalable_fa as sfa
 
+    _time_on_record(trial, lambda data: sfa.PPCA(trial.n_components).fit(data))
+
+
+def _time_on_record(trial: Trial, fit: Callable) -> None:
     data = zarr.open_array(trial.path, mode="r")[:]
-    model = trial.time(lambda: sfa.PPCA(trial.n_components).fit(data), IN_MEMORY_SECONDS)
-    trial.judge(errors.filled_values, model.impute(data))
+    fit(data)  # the first call's imports would be most of the time
+    trial.judge(errors.filled_values, trial.time(lambda: fit(data), IN_MEMORY_SECONDS).impute(data))

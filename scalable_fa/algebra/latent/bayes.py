@@ -17,7 +17,7 @@ import numpy as np
 import scipy.optimize
 
 from scalable_fa.algebra.kernels import packed
-from scalable_fa.algebra.latent.em import NOISE_MODELS, Expectations, pooled_noise
+from scalable_fa.algebra.latent.em import NOISE_MODELS, Expectations, Map, pooled_noise
 from scalable_fa.algebra.latent.gaussian import Factors, Uncertainty
 from scalable_fa.algebra.spectrum import symmetric_power
 from scalable_fa.algebra.types import Array
@@ -53,10 +53,15 @@ def penalty(model: Factors, noise_model: str) -> float:
 
 
 def maximize(
-    expectations: Expectations, model: Factors, noise_model: str, floor: Array | float, compiled: bool = False
+    expectations: Expectations,
+    model: Factors,
+    noise_model: str,
+    floor: Array | float,
+    compiled: bool = False,
+    each: Map = map,
 ) -> Factors:
     """Update the coefficients' posterior, the noise and the cluster weights; then change the factors' basis."""
-    coefficients, uncertainty, residual, counts = _regress(expectations, model, compiled)
+    coefficients, uncertainty, residual, counts = _regress(expectations, model, compiled, each)
     kind = NOISE_MODELS[noise_model]
     rows = 1e-10 if kind.same_for_features else NOISE_ROWS / (len(model.weights) if kind.same_for_clusters else 1)
     noise = pooled_noise(residual + rows * _typical_noise(model), counts + rows, noise_model, floor)
@@ -95,7 +100,9 @@ def _second_moments(model: Factors) -> Array:
     return second + packed.unpack(model.uncertainty.covariance.sum(axis=2, dtype=np.float64)).transpose(2, 0, 1)
 
 
-def _regress(expectations: Expectations, model: Factors, compiled: bool) -> tuple[Array, Uncertainty, Array, Array]:
+def _regress(
+    expectations: Expectations, model: Factors, compiled: bool, each: Map
+) -> tuple[Array, Uncertainty, Array, Array]:
     """Each feature's posterior mean (K, D, L + 1) and covariance, and its expected residual squares and count (K, D).
 
     In units of the prior's deviations the posterior precision is the identity plus the normal matrix over the noise.
@@ -108,8 +115,9 @@ def _regress(expectations: Expectations, model: Factors, compiled: bool) -> tupl
     covariance = np.empty((len(scales), clusters, width), dtype)
     coefficients = np.empty((order, clusters, width))
     residual, counts = np.empty((2, clusters, width))
-    log_determinant = 2 * width * float(np.log(deviations).sum())
-    for some in packed.batches(width, clusters * order**2):
+
+    def solve(some: slice) -> float:
+        """Fill in some features, and give their part of the log determinant."""
         noise = model.noise[:, some]
         target = expectations.cross[..., some].transpose(1, 0, 2) * deviations / noise
         normal = expectations.normal_matrices(some)
@@ -123,7 +131,10 @@ def _regress(expectations: Expectations, model: Factors, compiled: bool) -> tupl
         residual[:, some] = expectations.squares[:, some] + noise * (fitted - explained)
         coefficients[..., some] = means * deviations
         covariance[..., some] = unit_covariance * scales
-        log_determinant += 2 * float(np.log(root.diagonal()).sum())
+        return 2 * float(np.log(root.diagonal()).sum())
+
+    log_determinant = 2 * width * float(np.log(deviations).sum())
+    log_determinant += sum(each(solve, packed.batches(width, clusters * order**2)))
     return coefficients.transpose(1, 2, 0), Uncertainty(covariance, log_determinant), np.maximum(residual, 0), counts
 
 

@@ -9,10 +9,10 @@ expansion to accelerate EM: the PX-EM algorithm, Biometrika 85.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -58,6 +58,7 @@ GATHERING_FROM = 2**16  # entries of a panel, below which one product is quicker
 
 # Of rows with gaps: each one's packed E[v v'] times its share (P, K, n), and its mask as bits (n, D / 8).
 Unsummed: TypeAlias = tuple[Array, Array]
+Map: TypeAlias = Callable[[Callable[[slice], Any], Iterable[slice]], Iterator[Any]]  # as `map` is, or a pool's
 
 
 @dataclass(frozen=True)
@@ -209,9 +210,17 @@ def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Arr
 
 
 def maximize(
-    expectations: Expectations, model: Factors, noise_model: str, floor: Array | float, compiled: bool = False
+    expectations: Expectations,
+    model: Factors,
+    noise_model: str,
+    floor: Array | float,
+    compiled: bool = False,
+    each: Map = map,
 ) -> Factors:
-    """The M-step, with parameter expansion: the factors' own mean and covariance are fitted, then folded into W."""
+    """The M-step, with parameter expansion: the factors' own mean and covariance are fitted, then folded into W.
+
+    Where there are gaps, batches of features are solved by way of `each`.
+    """
     latent = expectations.latent_moments
     sizes = latent[:, -1, -1]
     latent = latent / sizes[:, None, None]
@@ -220,7 +229,7 @@ def maximize(
     means, residual, counts = (np.empty(model.means.shape) for _ in range(3))
     loadings = np.empty(model.loadings.shape)
     for some in model.batches():
-        coefficients, residual[some], counts[some] = _regress(expectations, model, some, compiled)
+        coefficients, residual[some], counts[some] = _regress(expectations, model, some, compiled, each)
         means[some] = coefficients[:, -1] + (centre[some].mT @ coefficients[:, :-1])[:, 0]
         np.matmul(coefficients[:, :-1].mT, root[some], out=loadings[some])
     noise = pooled_noise(residual + RIDGE * model.noise, counts + RIDGE, noise_model, floor)
@@ -234,7 +243,9 @@ def pooled_noise(squares: Array, counts: Array, noise_model: str, floor: Array |
     return np.maximum(np.broadcast_to(noise, squares.shape), floor)
 
 
-def _regress(expectations: Expectations, model: Factors, clusters: slice, compiled: bool) -> tuple[Array, Array, Array]:
+def _regress(
+    expectations: Expectations, model: Factors, clusters: slice, compiled: bool, each: Map
+) -> tuple[Array, Array, Array]:
     """For some clusters, the coefficients on v (K, L + 1, D), and each feature's residual squares and count (K, D)."""
     last = model.take(clusters).coefficients.mT
     complete = expectations.complete[clusters] + RIDGE * np.eye(last.shape[1])
@@ -245,11 +256,14 @@ def _regress(expectations: Expectations, model: Factors, clusters: slice, compil
     else:
         coefficients = np.empty_like(target)
         shared = packed.pack(complete.transpose(1, 2, 0))
-        for some in packed.batches(last.shape[2], complete.size):
+
+        def solve(some: slice) -> None:
             partial = expectations.partial_matrices(some, clusters)
             counts[:, some] += partial[-1]
             solution = packed.solve(partial, shared, target[..., some].transpose(1, 0, 2), compiled=compiled)
             coefficients[..., some] = solution.transpose(1, 0, 2)
+
+        list(each(solve, packed.batches(last.shape[2], complete.size)))
     explained = np.einsum("kld,kld->kd", coefficients, target) - RIDGE * np.einsum("kld,kld->kd", last, last)
     return coefficients, np.maximum(expectations.squares[clusters] - explained, 0), counts
 

@@ -8,6 +8,7 @@ Walker and Ni (2011), Anderson acceleration for fixed-point iterations, SIAM J. 
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from itertools import pairwise
@@ -23,6 +24,7 @@ from scalable_fa.algebra.rows.panel import Rows, Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
+from scalable_fa.engine.system.blas import blas_threads
 from scalable_fa.solvers.plan.em_costs import em_memory, em_needs, unsummed_rows
 
 # Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the local maximum:
@@ -37,8 +39,8 @@ class EM:
     """A likelihood to maximise: an E-step over all rows, their total weight, and the constraints on the noise.
 
     If it is `bayesian`, the variational bound is maximised instead. Unless it is `accelerated`, no past steps are kept.
-    `compiled` chooses the M-step's kernels. Whatever the tolerance, it ends once the last `WINDOW` steps together gain
-    less than `negligible`.
+    The M-step may be `compiled`, and shares the sums that the E-step left to it among `threads`. Whatever the
+    tolerance, EM ends once the last `WINDOW` steps together gain less than `negligible`.
     """
 
     expect: Callable[[Factors], em.Expectations]
@@ -49,6 +51,7 @@ class EM:
     accelerated: bool = True
     compiled: bool = False
     negligible: float = 0
+    threads: int = 1
 
     @classmethod
     def on_sample(
@@ -90,7 +93,11 @@ class EM:
 
     def _maximize(self, expectations: em.Expectations, model: Factors) -> Factors:
         maximize = bayes.maximize if self.bayesian else em.maximize
-        return maximize(expectations, model, self.noise_model, self.floor, self.compiled)
+        step = partial(maximize, expectations, model, self.noise_model, self.floor, self.compiled)
+        if expectations.unsummed is None or self.threads == 1:
+            return step()
+        with blas_threads(), ThreadPoolExecutor(self.threads) as pool:
+            return step(pool.map)
 
     def _evaluate(self, model: Factors) -> tuple[float, Factors]:
         expectations = self.expect(model)

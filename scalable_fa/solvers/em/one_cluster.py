@@ -42,6 +42,7 @@ from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
 HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local optima
 MOST_BY_DEFAULT_TO = 64  # features for which, with gaps, None means as many components as they allow
+FLOAT32_GAIN = 2.4e-7  # in the log-likelihood of each feature, that rounding alone gives or takes in a step
 FEW_GAPS = 0.05  # the share of large data's entries below which gaps cause no poor optima
 ALL_FADED = (
     "The observed values support no component, so every loading is zero and gaps are filled with means. Sample weights "
@@ -110,9 +111,8 @@ class GaussianEM(EMFit):
         if self.first.features.gaps:
             float32_to = FLOAT32_SIGNAL_TO if self._in_float32 else 0
             expect = streamed(self.passes.blocks, self.scaling, True, float32_to, self.passes.compiled)
-        else:
-            expect = by_products(self.first, self.passes, self.scaling)
-        return self.driver(expect, bayesian)
+            return replace(self.driver(expect, bayesian), threads=self.passes.blocks.schedule.threads)
+        return self.driver(by_products(self.first, self.passes, self.scaling), bayesian)
 
     @cached_property
     def _sample(self) -> Rows:
@@ -128,7 +128,8 @@ class GaussianEM(EMFit):
         if better is not None:
             start = better
             checkpoint = checkpoint.scoped("restarted")
-        tol = self._tolerance(1e-8, count, bayesian or self.is_large)
+        float32 = self._in_float32 and start.signal_to_noise < FLOAT32_SIGNAL_TO
+        tol = self._tolerance(FLOAT32_GAIN if float32 else 1e-8, count, bayesian or self.is_large)
         return self.climb(self._em(bayesian), start, tol, checkpoint, (*notes, *thin_notes, *start_notes))
 
     def _gap_routes(self, count: int, bayesian: bool) -> list[Route]:

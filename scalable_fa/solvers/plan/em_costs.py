@@ -14,7 +14,7 @@ from scalable_fa.solvers.plan.route import Shape
 
 # The seconds that compiled kernels save
 SOLVE_SECONDS = 2e-8  # for each entry of a small matrix that the M-step solves
-ROOT_SECONDS = 5e-9  # for each entry of a row's posterior covariance
+ROOT_SECONDS = 2.5e-9  # for each entry of a row's posterior covariance
 RUN_SECONDS = 1e-10  # for each term that a map sums over an entry, where gaps come in runs
 
 
