@@ -37,7 +37,7 @@ from scalable_fa.models.core.fit import Fitted, naming_features
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.core.rowwise import compiles, map_rows, reduce_rows, restoring
 from scalable_fa.models.mixins.calibration import Calibrated, Learnt
-from scalable_fa.solvers.plan.em_costs import filling_needs, filling_saving
+from scalable_fa.solvers.plan.em_costs import filling_needs, filling_saving, without_deviations
 from scalable_fa.solvers.problem import InitialModel, Problem, Solution
 
 
@@ -319,7 +319,7 @@ class Generative(Density):
         """
         table = self._match_input(X)
         width = self.n_features_in_
-        needs = self._filling_needs()
+        needs = self._filling_needs() if return_std else without_deviations(self._filling_needs(), width)
         tail = (2, width) if return_std else (width,)
         compiled = table.sized and compiles(table, tail, needs, self._filling_saving(table.matrix.shape[0]))
         if not return_std:

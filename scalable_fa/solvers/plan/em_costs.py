@@ -124,4 +124,12 @@ def map_needs(width: int, count: int, clusters: int = 1) -> Needs:
 def filling_needs(needs: Needs, width: int, count: int, clusters: int, bayesian: bool) -> Needs:
     """A map that is sure to meet gaps, and so holds each feature's packed second moments, and any uncertainty."""
     packed = clusters * packed_length(count + 1) * width * FLOAT
-    return replace(needs, solver=needs.solver + (2 if bayesian else 1) * packed)
+    # Each panel goes through all the moments, so it should not be much smaller than they are.
+    return replace(
+        needs, solver=needs.solver + (2 if bayesian else 1) * packed, panel=max(needs.panel, packed * 4 // 7)
+    )
+
+
+def without_deviations(needs: Needs, width: int) -> Needs:
+    """A map that fills gaps, and works out no predictive variances."""
+    return replace(needs, row=needs.row - 3 * width * FLOAT)
