@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from scalable_fa.algebra.kernels.packed import packed_length
 from scalable_fa.algebra.latent.em import NOISE_MODELS, Climb
 from scalable_fa.algebra.latent.gaussian import Factors
-from scalable_fa.algebra.latent.packed import packed_length
 from scalable_fa.algebra.moments.features import is_patchy, unlinked_features
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Rows
@@ -27,6 +27,7 @@ FEWEST_STARTS = 4  # that are tried, if more than one is
 MOST_STARTS = 16  # that are tried in search of a second that agrees with the best
 TRIAL_STEPS = 100
 GROWTH_STAGES = 10
+SPARE_FACTORS = 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Restarts:
     floor: Array | float
     bayesian: bool
     generator: np.random.Generator
+    compiled: bool = False
 
     def improve(self, first: Factors, n_init: int | None, max_iter: int) -> tuple[Factors | None, tuple[Note, ...]]:
         """A model that beats EM from `first`, if some start finds one; and a note if the starts disagree.
@@ -71,6 +73,14 @@ class Restarts:
         gained = best.log_likelihood - trials[0].log_likelihood > self._margin
         return best.climb.model if gained else None, self._disagreement(best, trials)
 
+    def realigned(self, model: Factors) -> Factors:
+        """A model after a short fit with spare factors: the cheapest way out of most poor optima."""
+        return self._strongest(model.padded(self.count + SPARE_FACTORS, self.generator))
+
+    def _strongest(self, model: Factors) -> Factors:
+        """The `count` strongest factors of a short fit from a model that has more."""
+        return self._run(model, self.rows, 1e-4, 25, bayesian=True).proposal.leading(self.count)
+
     def _affordable(self) -> int:
         rows, width = self.rows.values.shape
         work = rows * width * packed_length(self.count + 1) + 10 * (rows + width) * (self.count + 1) ** 3
@@ -89,7 +99,7 @@ class Restarts:
         return max(0.05 / len(self.rows), 1e-4 * self.rows.values.shape[1])
 
     def _run(self, model: Factors, rows: Rows, tol: float, steps: int, bayesian: bool) -> Climb:
-        em = EM.on_sample(rows, self.noise_model, self.floor, bayesian)
+        em = EM.on_sample(rows, self.noise_model, self.floor, bayesian, compiled=self.compiled)
         return em.run(model, tol * rows.values.shape[1], steps)
 
     def _trial(self, model: Factors, steps: int) -> Trial:
@@ -135,8 +145,7 @@ class Restarts:
 
     def _overfactored(self) -> Factors:
         """Fit too many factors, which lets groups of features that disagree realign, and keep the strongest."""
-        model = self._random(self.count + surplus_factors(self.count))
-        return self._run(model, self.rows, 1e-4, 25, bayesian=True).proposal.leading(self.count)
+        return self._strongest(self._random(self.count + surplus_factors(self.count)))
 
     def _incremental(self) -> Factors:
         """A fit to rows with similar gaps, to which the other rows are added a few at a time.
@@ -149,7 +158,7 @@ class Restarts:
         model = self._random()
         for stage in range(1, GROWTH_STAGES + 1):
             some = self.rows.take(order[: max(2, stage * len(order) // GROWTH_STAGES)])
-            wider = model.padded(self.count + 2, self.generator)
+            wider = model.padded(self.count + SPARE_FACTORS, self.generator)
             model = self._run(wider, some, 1e-4, 4, bayesian=True).proposal.leading(self.count)
         return model
 
