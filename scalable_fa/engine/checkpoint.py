@@ -166,6 +166,7 @@ class Checkpoint:
             for start in range(done, len(tasks), length):
                 statistic = reduce(tasks[start : start + length])
                 total = statistic if total is None else total.merge(statistic)
+                del statistic  # or it would be held while the next is made
                 unsaved = (min(start + length, len(tasks)), total)
                 if time.monotonic() - saved_at > SAVE_EVERY:
                     self._save("pass", tag, unsaved)

@@ -193,7 +193,12 @@ def fold(
 ) -> Any:
     """The merged statistic of some blocks: `kernel` of each of their panels."""
     panels = (panel for block in blocks for panel in reader.panels(block, sources, needs, copy))
-    return reduce(merge, map(kernel, panels))
+    statistics = map(kernel, panels)
+    total = next(statistics)
+    for statistic in statistics:
+        total = merge(total, statistic)
+        del statistic  # or it would be held while the next is made
+    return total
 
 
 def keep_task(reader: Reader, blocks: range, sources: Sequence[Any]) -> Copy:

@@ -14,7 +14,9 @@ SHAPES = [(1, 1), (3, 4101), (131, 7)]
 
 def table(shape, dtype, order="C"):
     values = np.random.default_rng(0).normal(size=shape) * 20 + np.arange(shape[1]) % 5
-    return np.asarray(values, dtype, order=order)
+    if order == "F":  # with space between the columns, as in some rows of a longer table
+        return np.asfortranarray(np.r_[values, values + 100], dtype)[: shape[0]]
+    return values.astype(dtype)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -62,7 +64,8 @@ def test_moments_keep_their_digits_where_the_pivot_is_wild(compiled):
 @pytest.mark.parametrize("shape", [(1, 1), (1031, 7), (512, 12)])
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_a_survey_of_a_narrow_table_is_the_same_either_way(shape, order):
-    values = table(shape, "f8", order) + 1e6
+    values = table(shape, "f8", order)
+    values += 1e6
     values[:, 0] = 0.1
     mean = values.mean(axis=0)
     assert_allclose(centred_gram(values, mean, compiled=True), centred_gram(values, mean), atol=1e-8)

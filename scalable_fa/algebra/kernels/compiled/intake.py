@@ -27,7 +27,7 @@ def column_sums(values: Array, pivot: Array, weights: Array) -> Array:
     found[2:] = values[0]
     arguments = (np.array(pivot, np.float64), np.array(weights, np.float64), *found)
     if _lies_by_columns(values):
-        _sum_each_row(read_only(values.T), *arguments)
+        _sum_each_row(_padded_rows(values.T), *arguments)
     else:
         _sum_down_columns(read_only(values), *arguments)
     return found
@@ -53,13 +53,25 @@ def centred_gram(values: Array, mean: Array) -> Array:
     padded = -(-width // 4) * 4
     gram = np.zeros((padded, padded))
     tile = aligned_zeros((padded, TILE_ROWS + 8), np.float64)  # the spare places put its rows in different cache sets
-    _add_products(read_only(values.T if by_columns else values), by_columns, np.array(mean, np.float64), tile, gram)
+    table = _padded_rows(values.T) if by_columns else read_only(values)
+    _add_products(table, len(values), by_columns, np.array(mean, np.float64), tile, gram)
     upper = gram[:width, :width]
     return np.triu(upper) + np.triu(upper, 1).T
 
 
 def _lies_by_columns(values: Array) -> bool:
     return values.strides[0] < values.strides[1]
+
+
+def _padded_rows(table: Array) -> Array:
+    """A table as a loop takes it. Where there is space between its rows, they grow over that, which spares a copy.
+
+    The loop must be told their true length.
+    """
+    step, item = table.strides
+    if item == table.itemsize and step > table.shape[1] * item and step % item == 0 and table.dtype != np.float16:
+        table = np.lib.stride_tricks.as_strided(table, (len(table), step // item), writeable=False)
+    return read_only(table)
 
 
 @inlined
@@ -104,8 +116,8 @@ def _sum_each_row(
     values: Array, pivot: Array, weights: Array, sums: Array, squares: Array, low: Array, high: Array
 ) -> None:
     lanes = np.empty((2, LANES), values.dtype)
-    size, width = values.shape
-    for row in range(size):
+    width = len(weights)
+    for row in range(len(values)):
         total = 0.0
         square = 0.0
         for column in range(width):
@@ -147,9 +159,8 @@ def _standardize(values: Array, mean: Array, gain: Array, along_rows: bool, resu
 
 
 @Loop
-def _add_products(table: Array, by_columns: bool, mean: Array, tile: Array, gram: Array) -> None:
+def _add_products(table: Array, size: int, by_columns: bool, mean: Array, tile: Array, gram: Array) -> None:
     """Centre a run of rows into `tile`, a column to a row, and add to the upper triangle of `gram`, 4 x 2 at a time."""
-    size = table.shape[1] if by_columns else len(table)
     for start in range(0, size, TILE_ROWS):
         length = min(TILE_ROWS, size - start)
         for column in range(len(mean)):
