@@ -199,7 +199,8 @@ class ICAProblem(Problem):
             on_disk = passes.strategy.allotments[-1].derived_on_disk
             reduced = passes.blocks.derive(project, count, needs, dtype, on_disk)
             picard = Picard(reduced, self.prior, passes.compiled)
-            return picard, lambda: _usable(reduced.reduce(partial(pick, chosen), picard.needs, "sampling"))
+            by_blocks = replace(picard.needs, row=24)  # picking takes only a row's number
+            return picard, lambda: _usable(reduced.reduce(partial(pick, chosen), by_blocks, "sampling"))
         draw = partial(passes.blocks.reduce, partial(_pick_projected, project, chosen), needs, "sampling")
         sample = _usable(passes.checkpoint.once("sample", draw)).take(slice(self.max_samples))
         if len(sample.values) <= count:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalable_fa.algebra.rows.compact import AnyPanel, Compact
+from scalable_fa.algebra.rows.panel import select_columns
 from scalable_fa.algebra.types import Array, Storable
 
 # These are hardly ever measurements.
@@ -160,7 +161,8 @@ class Fills(Storable):
             light_tailed = reach < (2 + np.sqrt(2 * log_rows)) * others.deviation
             remote = (clearance > OTHER_GAP * width) | across_zero
             any_code = repeated & (others.rows >= FEW_ROWS) & remote & light_tailed & ~bursty
-            usual_code = customary & (values != 8) & ~(bursty & (values < 50))  # 8 is a code only beside 9
+            # 8 is a code only beside 9.
+            usual_code = customary & (values != 8) & ~(bursty & (values < np.where(repeated, 50, 99)))
             possible = sure_and_clear | ((others.deviation > 0) & (usual_code | any_code))
         return np.where(others.rows > 0, possible & apart & far & unlikely, sure & (self.total(~sure) == 0))
 
@@ -180,15 +182,18 @@ class Others:
     least_exponent: Array | float = 1
 
 
-def find_fills(panel: AnyPanel, ranges: Array | None = None) -> tuple[Fills | None, Array]:
+def find_fills(
+    panel: AnyPanel, ranges: Array | None = None, only_customary: bool = False
+) -> tuple[Fills | None, Array]:
     """The values in a panel that could be codes, or None; and the least and greatest (2, D) of the others, or NaN.
 
-    `ranges` is the least and greatest of all that is held in each dense column, if the caller knows them.
+    `ranges` is the least and greatest of all that is held in each dense column, if the caller knows them. With
+    `only_customary`, dense columns whose range holds no customary code are not searched.
     """
     with np.errstate(all="ignore"):  # codes may overflow
         if isinstance(panel, Compact):
-            return _find_in_compact(panel, ranges)
-        return _find_in_dense(panel.values, panel.weights, 0, ranges)
+            return _find_in_compact(panel, ranges, only_customary)
+        return _find_in_dense(panel.values, panel.weights, 0, ranges, only_customary)
 
 
 def merge_extremes(first: Array | None, second: Array | None) -> Array | None:
@@ -237,6 +242,13 @@ def _could_be_code(values: Array) -> Array:
     return (size >= LEAST_CODE) & (size < np.inf) & (short | (size >= HUGE))
 
 
+def _spans_customary(extremes: Array) -> Array:
+    """Which ranges (2, D) may hold a customary code."""
+    low, high = extremes.astype(np.float32)
+    long = np.maximum(-low, high) >= np.float32(LONG_NINES[0])
+    return long | (CUSTOMARY.searchsorted(low) < CUSTOMARY.searchsorted(high, "right"))
+
+
 def _extremes(values: Array) -> Array:
     """The least and greatest (2, D) of each column, or NaN if it has no value."""
     size, width = values.shape
@@ -251,12 +263,13 @@ def _extremes(values: Array) -> Array:
 
 
 def _find_in_dense(
-    values: Array, weights: Array | None, shift: Array | int, ranges: Array | None
+    values: Array, weights: Array | None, shift: Array | int, ranges: Array | None, only_customary: bool
 ) -> tuple[Fills | None, Array]:
     """`find_fills`, for a table that is held less a `shift` of each column."""
     shift = np.broadcast_to(shift, values.shape[1])
     extremes = (_extremes(values) if ranges is None else ranges) + shift
-    columns = np.flatnonzero(_could_be_code(extremes).any(axis=0))
+    columns = np.flatnonzero(_spans_customary(extremes) if only_customary else np.ones(len(shift), bool))
+    columns = columns[_could_be_code(select_columns(extremes, columns)).any(axis=0)]
     if len(columns):  # four rows clear most columns
         ends = extremes[:, columns]
         few = values[:: len(values) // 4 + 1, columns] + shift[columns]
@@ -308,13 +321,13 @@ def _stand_apart(extremes: Array, sample: Array) -> Array:
     return apart
 
 
-def _find_in_compact(rows: Compact, ranges: Array | None) -> tuple[Fills | None, Array]:
+def _find_in_compact(rows: Compact, ranges: Array | None, only_customary: bool) -> tuple[Fills | None, Array]:
     """`find_fills`, with work that follows the entries that are held."""
     extremes = np.full((2, rows.width), np.nan)
     fills = None
     if rows.sparse_part is not None:
         fills, extremes = _find_in_sparse(rows)
-    found, extremes[:, rows.columns] = _find_in_dense(rows.dense, rows.weights, rows.shift, ranges)
+    found, extremes[:, rows.columns] = _find_in_dense(rows.dense, rows.weights, rows.shift, ranges, only_customary)
     if found is None:
         return fills, extremes
     found = replace(found, columns=rows.columns[found.columns])

@@ -153,7 +153,7 @@ class FillCheck:
 
     def __call__(self, panel: AnyPanel) -> None:
         panel = panel.weighted()
-        fills, extremes = find_fills(panel)
+        fills, extremes = find_fills(panel, only_customary=True)
         if fills is not None:
             fills, extremes = fills.apart_from(extremes)
         if fills is None or not (customary := is_customary(fills.values)).any():

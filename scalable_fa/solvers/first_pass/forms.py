@@ -104,8 +104,7 @@ class UnmaskedCovariance(Covariance):
         first, *later = (
             replace(needs, row=needs.row + 2 * width * FLOAT, solver=needs.solver + 4 * wide) for needs in route.needs
         )
-        first = replace(first, panel=max(first.panel, 4 * first.statistic))
-        return replace(route, form=cls(), needs=(first, *later))
+        return replace(route, form=cls(), needs=(replace(first, outweighs=8), *later))
 
 
 class TSQR(WholeScatter):
