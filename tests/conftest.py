@@ -39,7 +39,7 @@ def small_blocks():
         yield
 
 
-@pytest.fixture(params=[False, True], ids=["numpy", "compiled"])
+@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["numpy", "compiled"])
 def compiled(request):
     """Run a test with the kernels in NumPy, and again with their compiled twins, however small its input is."""
     if request.param:

@@ -107,7 +107,9 @@ def choose(routes: list[Route], setting: Setting) -> Strategy:
             continue
         if route.work is None:
             return strategy
-        costed.append((route.work.dense + _sweep_cost(matrix, strategy) * route.work.sweeps, strategy))
+        blocks = strategy.rows.schedules[0].n_blocks if strategy.rows else 0
+        sweeps = route.work.sweeps * _sweep_cost(matrix) * (1 + BLOCK_COST * blocks / matrix.shape[0])
+        costed.append((route.work.dense + sweeps, strategy))
     if costed:
         return _with_fewest_reads(min(costed, key=itemgetter(0))[1], setting)
     nearest = min(refusals, key=lambda refusal: refusal.least)
@@ -200,12 +202,9 @@ def _by_columns(float64: Needs, float32: Needs | None, setting: Setting, least_b
     return columns
 
 
-def _sweep_cost(matrix: Matrix, strategy: Strategy) -> float:
+def _sweep_cost(matrix: Matrix) -> float:
     """The cost of an operation in a sweep by rows, in operations on dense matrices."""
-    if strategy.rows is None:
-        return 0
-    per_block = 1 + BLOCK_COST * strategy.rows.schedules[0].n_blocks / matrix.shape[0]
     if matrix.fill is not None:
-        return per_block * min(SPARSE_COST * matrix.fill, 1)
+        return min(SPARSE_COST * matrix.fill, 1)
     lengths = [math.prod(max(part.chunks[axis]) for axis in part.sample_axes) for part in matrix.parts if part.chunks]
-    return per_block * (TALL_CHUNK_COST if 4 * max(lengths, default=0) >= matrix.shape[0] else 1)
+    return TALL_CHUNK_COST if 4 * max(lengths, default=0) >= matrix.shape[0] else 1

@@ -4,6 +4,8 @@ from numpy.testing import assert_allclose
 
 from scalable_fa.algebra.kernels.ica import source_sums
 
+pytestmark = pytest.mark.slow  # each loop takes a second or two to compile
+
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -8,6 +8,7 @@ from scalable_fa.algebra.moments.scatter import Gram
 from scalable_fa.algebra.rows.panel import Panel
 
 pytest.importorskip("numba")
+pytestmark = pytest.mark.slow  # each loop takes a second or two to compile
 
 SHAPES = [(1, 1), (3, 4101), (131, 7)]
 

@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose
 from scalable_fa.algebra.kernels import masks, packed
 
 pytest.importorskip("numba")
+pytestmark = pytest.mark.slow  # each loop takes a second or two to compile
 
 TYPES = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
