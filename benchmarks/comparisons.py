@@ -175,6 +175,9 @@ GROUPS = {
 }
 
 
+HEADLINES = {*GROUPS["real"], *_contenders(ROWS[name] for name in ("anomalies", "workers-krylov", "sources10"))}
+
+
 def select(names: Iterable[str]) -> list[Contender]:
     """The contenders that these groups, rows and contenders need, each once."""
     known = GROUPS | {name: _contenders([row]) for name, row in ROWS.items()}

@@ -12,8 +12,8 @@ from benchmarks import comparisons, workloads
 from benchmarks.contenders import Contender
 from benchmarks.trial import Measurement
 
-SLOW_SECONDS = 15  # a contender that takes longer runs once
-SLOW_HEADLINE_SECONDS = 100  # the same, for those of the leading table
+SLOW_SECONDS = 4  # a contender that takes longer runs once
+SLOW_HEADLINE_SECONDS = 100  # the same, for those of the leading table and a few others
 
 # A contender that failed has no entry.
 Results = dict[Contender, Measurement]
@@ -38,7 +38,7 @@ def run(contenders: Sequence[Contender], stores: Path, repeats: int) -> Results:
 
 
 def _worth_repeating(contender: Contender, measurement: Measurement | None) -> bool:
-    slow = SLOW_HEADLINE_SECONDS if contender in comparisons.GROUPS["real"] else SLOW_SECONDS
+    slow = SLOW_HEADLINE_SECONDS if contender in comparisons.HEADLINES else SLOW_SECONDS
     return measurement is not None and measurement.seconds < slow and not measurement.scheduler
 
 
