@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import dask
@@ -58,6 +59,12 @@ def run(
     get = dask.get if chosen_scheduler() is dask.get else dask.threaded.get
     with blas_threads(cores_each):
         return get(graph, keys, num_workers=threads, callbacks=callbacks)
+
+
+def on_threads(threads: int, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`map`, on so many of this process's threads."""
+    tasks = [Task(("item", number), partial(function, item)) for number, item in enumerate(items)]
+    return iter(run({task.key: task for task in tasks}, [task.key for task in tasks], (), None, None, threads))
 
 
 def _run_on_cluster(

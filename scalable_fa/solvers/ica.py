@@ -34,6 +34,8 @@ from scalable_fa.solvers.spectrum.rank import cut_to_rank
 WARM_ROWS = 2**15  # on which a rotation is found before all rows refine it
 SMALL_ENTRIES = 2**18  # of whitened rows, below which sweeps cost so little that they go on to full precision
 ERROR_SHARE = 0.3  # of the gradient's standard error, at which larger fits stop
+MOST_INFLATION = 4  # that is allowed for, since weak sources have less memory than the features
+LAST_STEP = 4  # times the tolerance: the gradient from which one more fixed-point step usually ends within it
 FLOAT32_TOLERANCE = 1e-6  # down to which float32 sweeps can tell the gradient
 
 
@@ -104,7 +106,10 @@ class ICAProblem(Problem):
         white = passes.checkpoint.once("reduction", partial(self._reduce, first, passes))
         in_float32 = use_float32(passes.matrix, white.scaling.gain, white.spread, most_spread=100)
         rows = min(first.moments.size, self.max_samples or first.moments.size)
-        tol, dtype = self._precision(rows, len(white.whitening), in_float32, passes.matrix.weights is not None)
+        inflation = min(first.moments.counted_rows / first.moments.effective_rows(), MOST_INFLATION)
+        tol, dtype = self._precision(
+            rows, inflation, len(white.whitening), in_float32, passes.matrix.weights is not None
+        )
         picard, draw_sample = self._project(first, passes, white, in_float32, dtype)
         refined = self.max_samples is None and rows > WARM_ROWS
 
@@ -116,7 +121,7 @@ class ICAProblem(Problem):
 
         warm, stability = passes.checkpoint.once("warm-up", warm_up)
         if refined and not first.features.gaps:  # rows whose gaps were filled are not quite white
-            start = partial(picard.begin_fixed_point, warm.rotation, tol, warm)
+            start = partial(picard.begin_fixed_point, warm.rotation, LAST_STEP * tol, warm)
         else:
             start = partial(picard.begin, warm.rotation, warm)
         descent = picard.run(start, tol, self.stopping.max_iter, passes.checkpoint)
@@ -125,9 +130,15 @@ class ICAProblem(Problem):
         unmixing = Unmixing(white, descent, stability)
         return Solution(unmixing, white.scaling, first, "picard", iterations, converged, white.notes)
 
-    def _precision(self, rows: int, count: int, in_float32: bool, weighted: bool) -> tuple[float, DTypeLike]:
-        """The gradient at which the search stops, and the type in which it sweeps the whitened rows."""
-        negligible = 0.0 if rows * count < SMALL_ENTRIES else ERROR_SHARE * GRADIENT_ERROR / rows**0.5
+    def _precision(
+        self, rows: int, inflation: float, count: int, in_float32: bool, weighted: bool
+    ) -> tuple[float, DTypeLike]:
+        """The gradient at which the search stops, and the type in which it sweeps the whitened rows.
+
+        `inflation` is what the rows' memory multiplies the variance of a mean by.
+        """
+        error = GRADIENT_ERROR * (inflation / rows) ** 0.5
+        negligible = 0.0 if rows * count < SMALL_ENTRIES else ERROR_SHARE * error
         tol = self.stopping.tolerance(max(negligible, 1e-5 if in_float32 else 1e-7))
         # Whitened rows suit float32 whatever the input's scale, which cannot be said of their weights.
         float32_tells = self.stopping.tol is None and negligible >= FLOAT32_TOLERANCE and not weighted

@@ -1,6 +1,6 @@
-"""Sums over the entries that are observed: products with the mask of some rows.
+"""Rows with gaps: finding their mask, and summing over the entries that are observed, which is a product with it.
 
-Where gaps come in runs, as under clouds, the compiled twin takes the difference of a running sum over each run instead.
+Where gaps come in runs, as under clouds, the compiled twin of that takes a running sum's difference over each run.
 """
 
 from __future__ import annotations
@@ -31,3 +31,14 @@ def sum_outer_products(vectors: Array, constants: Array, observed: Array) -> Arr
     terms = packed.outer(vectors.T, vectors.T)
     terms[-1] += constants
     return terms @ observed.T
+
+
+@with_compiled_twin
+def scaled_entries(values: Array, mean: Array, gain: Array) -> tuple[Array, Array, Array]:
+    """(values - mean) * gain in the type of `mean`, with zero in the gaps; the mask; and each row's finite entries.
+
+    A row with an infinity counts as having none.
+    """
+    observed = ~np.isnan(values)
+    scaled = np.where(observed, np.subtract(values, mean, dtype=mean.dtype) * gain, 0)
+    return scaled, observed, observed.sum(axis=1) * ~np.isinf(values).any(axis=1)

@@ -58,7 +58,7 @@ GATHERING_FROM = 2**16  # entries of a panel, below which one product is quicker
 
 # Of rows with gaps: each one's packed E[v v'] times its share (P, K, n), and its mask as bits (n, D / 8).
 Unsummed: TypeAlias = tuple[Array, Array]
-Map: TypeAlias = Callable[[Callable[[slice], Any], Iterable[slice]], Iterator[Any]]  # as `map` is, or a pool's
+Map: TypeAlias = Callable[[Callable[[slice], Any], Iterable[slice]], Iterator[Any]]  # as `map` is, or one on threads
 
 
 @dataclass(frozen=True)

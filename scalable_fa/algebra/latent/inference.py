@@ -51,7 +51,7 @@ class Inference:
 
     def _per_row(self, panel: Panel, tail: tuple[int, ...], result: Callable[[Posterior, Rows], Array]) -> Array:
         """`result` of the posterior, of shape `tail` for each row, with NaN for the rows that cannot be used."""
-        rows, usable = self.scaling.rows(panel)
+        rows, usable = self.scaling.rows(panel, compiled=self.compiled)
         found = result(self.factors.posterior(rows, compiled=self.compiled), rows) if len(rows) else None
         if found is not None and len(rows) == len(panel.values):
             return found.astype(np.float64, copy=False)

@@ -9,9 +9,9 @@ import numpy as np
 
 from scalable_fa.algebra.moments.fills import Fills, merge_extremes
 from scalable_fa.algebra.moments.memory import Memory
-from scalable_fa.algebra.moments.scatter import FilledGram, Gram, Root, Scatter, Sketch, widened
+from scalable_fa.algebra.moments.scatter import FilledGram, Gram, Root, Scatter, Sketch
 from scalable_fa.algebra.notes import FeatureError, Note
-from scalable_fa.algebra.rows.panel import KEEP_OUT_OF_RANGE
+from scalable_fa.algebra.rows.panel import KEEP_OUT_OF_RANGE, widened
 from scalable_fa.algebra.types import Array, Storable
 
 # Weights that sum to no more than this count as one row: variances divide by the sum less 1, which is then only the

@@ -15,6 +15,7 @@ import numpy as np
 import scipy.linalg
 from numpy.typing import DTypeLike
 
+from scalable_fa.algebra.rows.panel import widened
 from scalable_fa.algebra.types import Array, Storable
 
 CACHE_ROWS = 2048
@@ -245,13 +246,6 @@ class Sketch(Storable):
 
 
 Scatter: TypeAlias = Gram | Root
-
-
-def widened(values: Array, columns: Array, width: int, elsewhere: float = 0) -> Array:
-    """Values whose last axis is some `columns`, spread over all `width` of them."""
-    wide = np.full_like(values, elsewhere, shape=(*values.shape[:-1], width))
-    wide[..., columns] = values
-    return wide
 
 
 def add_outer(matrix: Array, vector: Array, factor: float = 1) -> None:

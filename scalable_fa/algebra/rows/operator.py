@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from scalable_fa.algebra.kernels.products import add_transposed_times, aligned_zeros, times
 from scalable_fa.algebra.rows.compact import AnyPanel, Compact
-from scalable_fa.algebra.rows.panel import Rows, Scaling, select_columns
+from scalable_fa.algebra.rows.panel import Rows, Scaling, widened
 from scalable_fa.algebra.types import Array
 
 MOST_OFFSET = 8  # deviations; a larger mean is subtracted before a product, in which digits would cancel
@@ -23,8 +23,11 @@ def scaled_rows(scaling: Scaling, panel: AnyPanel, dtype: DTypeLike = np.float64
     panel = panel.weighted()
     if isinstance(panel, Compact) and panel.sparse_part is None and np.array_equal(panel.columns, scaling.present):
         narrow = panel.narrow()
-        places = np.searchsorted(scaling.present, scaling.columns)
-        return replace(scaling, present=np.arange(len(scaling.present)), columns=places).rows(narrow, dtype)[0]
+        all_modelled = len(scaling.columns) == len(scaling.present)
+        places = np.arange(len(scaling.present)) if all_modelled else scaling.present.searchsorted(scaling.columns)
+        return replace(scaling, present=np.arange(len(scaling.present)), columns=places).rows(
+            narrow, dtype, panel.compiled
+        )[0]
     return scaling.rows(panel.whole(), dtype)[0]
 
 
@@ -80,49 +83,44 @@ class Thin:
             self._matrices[width] = matrix
         return operator.times(self._matrices[width])
 
-    def _widened(self, values: Array, width: int, elsewhere: float = 0.0) -> Array:
-        """Values along the modelled columns, spread over all of them."""
-        if len(values) == width:
-            return values
-        wide = np.full(width, elsewhere)
-        wide[self.scaling.columns] = values
-        return wide
+    def _at(self, values: Array, rows: Compact, elsewhere: float) -> Array:
+        """Values along the modelled columns, at the dense columns of some rows."""
+        return widened(values, self.scaling.columns, rows.width, elsewhere)[rows.columns]
 
     def _operator(self, rows: Compact) -> _Operator:
         dtype = self.matrix.dtype
-        mean = self._widened(self.scaling.mean, rows.width)
+        aligned = rows.sparse_part is None and np.array_equal(rows.columns, self.scaling.columns)
+        mean = self.scaling.mean if aligned else self._at(self.scaling.mean, rows, 0)
+        deviation = self.deviation if aligned or self.deviation is None else self._at(self.deviation, rows, np.inf)
         dense = rows.dense
         left = np.empty((len(dense), 0), dtype)
         right = np.empty((0, dense.shape[1]), dtype)
         if rows.baseline is not None:
             level, left, right = rows.baseline.factors(rows.index, rows.columns, dtype)
-            mean = mean.copy()
-            mean[rows.columns] += level
-            if self._would_cancel(np.abs(left).max(axis=0) @ np.abs(right), rows, MOST_AMPLITUDE):
+            mean = mean + level
+            if _would_cancel(np.abs(left).max(axis=0) @ np.abs(right), deviation, MOST_AMPLITUDE):
                 anomalies = rows.narrow().values
                 return self._operator(replace(rows, dense=anomalies, shift=0 * rows.shift, baseline=None))
-        offset = mean[rows.columns] - rows.shift
-        if dense.dtype != dtype or self._would_cancel(offset, rows, MOST_OFFSET):
+        offset = mean - rows.shift
+        if dense.dtype != dtype or _would_cancel(offset, deviation, MOST_OFFSET):
             rounded = offset.astype(dtype)
             dense = np.subtract(dense, rounded, dtype=dtype)
             offset = offset - rounded
         left = np.hstack([left, np.ones((len(dense), 1))], dtype=dtype)
         operator = _Operator(dense, left, np.vstack([right, offset], dtype=dtype), rows.compiled)
-        if rows.sparse_part is None and np.array_equal(rows.columns, self.scaling.columns):
+        if aligned:
             return operator
         operator = replace(operator, columns=rows.columns, width=rows.width)
         if rows.sparse_part is None:
             return operator
-        sparse_mean = mean[None].astype(dtype)
+        sparse_mean = widened(self.scaling.mean.astype(dtype)[None], self.scaling.columns, rows.width)
         sparse_mean[:, rows.columns] = 0
         return replace(operator, sparse_part=rows.sparse_part, sparse_mean=sparse_mean)
 
-    def _would_cancel(self, offset: Array, rows: Compact, most: float) -> bool:
-        """Whether what is left in some dense column is over `most` deviations, and so too large to leave in."""
-        if self.deviation is None:
-            return True
-        deviation = select_columns(self._widened(self.deviation, rows.width, np.inf)[None], rows.columns)[0]
-        return bool((np.abs(offset) > most * deviation).any())
+
+def _would_cancel(offset: Array, deviation: Array | None, most: float) -> bool:
+    """Whether what is left in some column is over `most` deviations, and so too large to leave in."""
+    return deviation is None or bool((np.abs(offset) > most * deviation).any())
 
 
 @dataclass(frozen=True)

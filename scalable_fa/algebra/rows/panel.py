@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import DTypeLike
 
+from scalable_fa.algebra.kernels.masks import scaled_entries
 from scalable_fa.algebra.types import Array, Storable
 
 CACHED_ENTRIES = 2**16
@@ -86,6 +87,13 @@ def select_columns(values: Array, columns: Array | None) -> Array:
     return values.take(columns, axis=1, mode="clip")  # which spares a check of each index
 
 
+def widened(values: Array, columns: Array, width: int, elsewhere: float = 0) -> Array:
+    """Values whose last axis is some `columns`, spread over all `width` of them."""
+    wide = np.full_like(values, elsewhere, shape=(*values.shape[:-1], width))
+    wide[..., columns] = values
+    return wide
+
+
 def row_hash(index: Array, seed: int) -> Array:
     """A uniform number in [0, 1) for each row number, so that random choices do not depend on chunking."""
     state = (index.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
@@ -145,9 +153,17 @@ class Scaling(Storable):
     gain: Array
     missing: str
 
-    def rows(self, panel: Panel, dtype: DTypeLike = np.float64) -> tuple[Rows, Array | slice]:
+    def rows(self, panel: Panel, dtype: DTypeLike = np.float64, compiled: bool = False) -> tuple[Rows, Array | slice]:
         """The usable rows of a panel, and which rows those are."""
         values = select_columns(panel.values, self.columns)
+        weights = np.ones(len(values)) if panel.weights is None else panel.weights
+        if compiled and self.missing in ("marginalize", "mean", "fill") and len(self.columns) == len(self.present):
+            scaled, observed, counts = scaled_entries(
+                values, self.mean.astype(dtype), self.gain.astype(dtype), compiled=True
+            )
+            if counts.all():  # else a row is to be left out or refused
+                masked = self.missing != "mean" and (counts < len(self.columns)).any()
+                return Rows(scaled, observed if masked else None, weights), slice(None)
         usable: Array | slice = slice(None)
         gaps = None
         if self.missing != "none":
@@ -158,10 +174,10 @@ class Scaling(Storable):
                 panel = panel.take(usable)
                 values = values[usable]
                 gaps = gaps[usable]
+                weights = weights[usable]
             if len(self.columns) < len(self.present):
                 gaps = select_columns(gaps, np.searchsorted(self.present, self.columns))
         own_copy = len(self.columns) < panel.values.shape[1] and values.dtype == dtype
-        weights = np.ones(len(values)) if panel.weights is None else panel.weights
         gaps = gaps if gaps is not None and gaps.any() else None
         values = self._scaled(values, gaps, values if own_copy else np.empty_like(values, dtype))
         return Rows(values, None if gaps is None or self.missing == "mean" else ~gaps, weights), usable

@@ -122,7 +122,7 @@ def schedule(
     solver = BASELINE + max(need.solver for need in needs)
     least = math.inf
     for regroup in [fixed.regroup] if fixed else regroupings:
-        for (threads, serial), shrink in itertools.product(ways, (1, 4, 16, 64)):
+        for (threads, serial), shrink in itertools.product(ways, (1, 2, 4, 16, 64)):
             rows = max(1, target * (2 if serial else 1) // shrink, matrix.shape[0] // MOST_BLOCKS)
             chunks = fixed.chunks if fixed else _block_lengths(matrix, rows, regroup)
             peak = _peak(matrix, needs, Schedule(chunks, threads, regroup, 0, serial), resources)

@@ -13,10 +13,14 @@ from threadpoolctl import ThreadpoolController
 
 
 @cache
+def _all_libraries() -> list[Any]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+@cache
 def _libraries(per_thread: bool) -> list[Any]:
     """The BLAS libraries whose limit is each thread's own, as in MKL and builds with OpenMP; or else the others."""
-    found = ThreadpoolController().select(user_api="blas").lib_controllers
-    return [library for library in found if _is_per_thread(library) == per_thread]
+    return [library for library in _all_libraries() if _is_per_thread(library) == per_thread]
 
 
 def _is_per_thread(library: Any) -> bool:

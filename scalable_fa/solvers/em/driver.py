@@ -8,7 +8,6 @@ Walker and Ni (2011), Anderson acceleration for fixed-point iterations, SIAM J. 
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from itertools import pairwise
@@ -24,7 +23,7 @@ from scalable_fa.algebra.rows.panel import Rows, Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.checkpoint import Checkpoint
-from scalable_fa.engine.system.blas import blas_threads
+from scalable_fa.engine.run import on_threads
 from scalable_fa.solvers.plan.em_costs import em_memory, em_needs, unsummed_rows
 
 # Extrapolation heads for the nearest fixed point, good or not, so plain EM first chooses the local maximum:
@@ -96,8 +95,7 @@ class EM:
         step = partial(maximize, expectations, model, self.noise_model, self.floor, self.compiled)
         if expectations.unsummed is None or self.threads == 1:
             return step()
-        with blas_threads(), ThreadPoolExecutor(self.threads) as pool:
-            return step(pool.map)
+        return step(partial(on_threads, self.threads))
 
     def _evaluate(self, model: Factors) -> tuple[float, Factors]:
         expectations = self.expect(model)

@@ -194,7 +194,7 @@ class SnapshotMethod(Form):
             row=(item + 2) * rows,
             statistic=statistic,
             solver=square + axes + 4 * moments_bytes(width) + decomposition,
-            panel=max(32 * MIB, 13 * statistic // 4),  # twice as many columns as rows, so that merging costs little
+            panel=max(32 * MIB, 13 * statistic // 2),  # a block has half of it: twice as many columns as rows
             between=decomposition,
             compact=True,
         )

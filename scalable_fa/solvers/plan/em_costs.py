@@ -78,7 +78,7 @@ def em_needs(
     statistic = parameters + (unsummed * (packed + width // 8 + 1) + width * FLOAT if unsummed else terms)
     return replace(
         needs,
-        row=(4 * item + 8) * width + posterior + 5 * packed,
+        row=(3 * item + 4 if unsummed else 4 * item + 8) * width + posterior + 5 * packed,
         statistic=statistic,
         solver=needs.solver + 2 * terms + 40 * MIB,
         # The posterior takes many short vector steps, between which threads queue for the interpreter.

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from scalable_fa.algebra.kernels import masks, packed
+from scalable_fa.algebra.rows.panel import Panel, Scaling
 
 pytest.importorskip("numba")
 pytestmark = pytest.mark.slow  # each loop takes a second or two to compile
@@ -75,3 +76,23 @@ def test_runs_pay_only_if_they_are_long_and_there_are_many_terms():
     assert masks.runs_pay(scattered.repeat(20, axis=1), 66)
     assert not masks.runs_pay(scattered.repeat(20, axis=1), 6)
     assert not masks.runs_pay(scattered, 66)
+
+
+@pytest.mark.parametrize(("stored", "dtype"), [("f4", "f4"), ("f4", "f8"), ("f8", "f8")])
+@pytest.mark.parametrize("missing", ["marginalize", "mean", "fill", "drop_rows"])
+def test_rows_with_gaps_are_scaled_the_same_either_way(stored, dtype, missing):
+    rng = np.random.default_rng(0)
+    values = rng.normal(280, 3, (9, 37)).astype(stored)
+    values[2:][rng.random((7, 37)) < 0.4] = np.nan
+    columns = np.arange(1, 37)
+    scaling = Scaling(columns, columns, rng.normal(280, 1, 36), rng.uniform(0.5, 2, 36), missing)
+    arguments = (values[:, 1:], scaling.mean.astype(dtype), scaling.gain.astype(dtype))
+    np.testing.assert_equal(masks.scaled_entries(*arguments, compiled=True), masks.scaled_entries(*arguments))
+    values[-1] = np.nan
+    for size in (2, 8, 9):  # complete rows, then some with gaps, then an empty one
+        panel = Panel(values[:size], np.arange(size), np.arange(size) + 1.0)
+        found, expected = (scaling.rows(panel, dtype, compiled)[0] for compiled in (True, False))
+        np.testing.assert_equal(vars(found), vars(expected))
+    values[3, 5] = np.inf
+    with pytest.raises(ValueError, match="infinity at row 3, column 5"):
+        scaling.rows(Panel(values[:8], np.arange(8)), dtype, compiled=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from scalable_fa.algebra.kernels.compiled.compiler import Loop, inlined
+from scalable_fa.algebra.kernels.compiled.compiler import Loop, inlined, read_only
 from scalable_fa.algebra.types import Array
 
 TILE = 96
@@ -16,6 +16,12 @@ def sum_outer_products(vectors: Array, constants: Array, observed: Array) -> Arr
     seen = np.ascontiguousarray(observed).view(np.uint8)
     _over_features(np.ascontiguousarray(vectors), np.ascontiguousarray(constants), seen, sums)
     return sums.T
+
+
+def scaled_entries(values: Array, mean: Array, gain: Array) -> tuple[Array, Array, Array]:
+    found = (np.empty(values.shape, mean.dtype), np.empty(values.shape, bool), np.empty(len(values), int))
+    _scale(read_only(values), read_only(mean), read_only(gain), *found)
+    return found
 
 
 @inlined
@@ -52,3 +58,20 @@ def _over_features(vectors: Array, constants: Array, observed: Array, sums: Arra
                 first, stop = edges[2 * run], edges[2 * run + 1]
                 for term in range(length):
                     sums[row, term] += running[stop, term] - running[first, term]
+
+
+@Loop
+def _scale(values: Array, mean: Array, gain: Array, scaled: Array, observed: Array, counts: Array) -> None:
+    kind = mean.dtype.type
+    for row in range(len(values)):
+        count = np.int32(0)
+        infinite = False
+        for column in range(len(mean)):
+            value = values[row, column]
+            seen = value == value
+            result = (kind(value) - mean[column]) * gain[column]
+            scaled[row, column] = result if seen else kind(0)
+            observed[row, column] = seen
+            count = np.int32(count + np.int32(seen))
+            infinite |= np.isinf(value)
+        counts[row] = 0 if infinite else count
