@@ -15,14 +15,11 @@ SIZES = range(1, 9)  # that a selection tries
 
 
 def our_mixture(trial: Trial) -> None:
-    import dask
-
     import scalable_fa as sfa
     from benchmarks.contenders.ours import _fit
 
     model = _fit(trial, sfa.MixtureOfFactorAnalyzers(CLUSTERS, trial.n_components, n_init=1))
-    with dask.config.set({"scalable_fa.trust": ["fill_values"]}):  # one pixel of the test images looks like a code
-        trial.judge(_held_out_likelihood, model.score)
+    trial.judge(_held_out_likelihood, model.score)
 
 
 def plain_em(trial: Trial) -> None:

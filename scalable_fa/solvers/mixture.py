@@ -43,7 +43,7 @@ SAMPLE_COPIES = 6  # held at once while starts are tried
 START_COPIES = 4  # of the parameters, held while one start is made
 # By chance alone, P parameters that are fitted to N rows gain P / 2 N in each row's log-likelihood. On large data,
 # these shares of that are negligible: for the last few steps over all rows, and for one step on the sample.
-LAST_GAIN = 0.25
+LAST_GAIN = 0.05
 LAST_TRIAL_GAIN = 0.04
 NO_TRIALS = (
     "The memory budget has no room to try several starts, so EM began from one partition of the rows. Raise the budget "

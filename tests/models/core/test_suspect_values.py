@@ -167,3 +167,18 @@ def test_a_short_scale_that_runs_into_the_nines_is_data(least, most):
     values = np.random.default_rng(0).integers(least, most + 1, (300, 3)).astype(float)
     assert sfa.inspect(values).doubts == []
     assert np.isfinite(sfa.PCA(2).fit(values).transform(values)).all()
+
+
+@pytest.mark.parametrize(
+    ("value", "repeats", "stops"), [(77, 1, False), (88, 1, False), (77, 20, True), (999, 1, True)]
+)
+def test_one_bright_pixel_in_a_dark_corner_is_data(value, repeats, stops):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (2000, 4)).astype(float)
+    pixels[:, 0] = rng.geometric(0.8, 2000) * (rng.random(2000) < 0.02)
+    model = sfa.PCA(2).fit(pixels)
+    pixels[:repeats, 0] = value
+    if stops:
+        assert "'x0'" in stop(model.transform, pixels)
+    else:
+        assert model.transform(pixels) == pytest.approx((pixels - model.mean_) @ model.components_.T)
