@@ -139,7 +139,7 @@ OVERHEADS = _rows(
         "select-impute": ("select-impute:record", "memory-ppca:record", None),
         "compile-dense": ("first-pca:ocean", "pca:ocean", None),
         "compile-sparse": ("first-pca:atlas", "pca:atlas", None),
-        "compile-ica": ("first-unmix:sources", "unmix:sources", None),
+        "compile-ica": ("first-unmix:sources10", "unmix:sources10", None),
         "help": ("help:small", "python:small", None),
     },
 )
@@ -175,7 +175,10 @@ GROUPS = {
 }
 
 
-HEADLINES = {*GROUPS["real"], *_contenders(ROWS[name] for name in ("anomalies", "workers-krylov", "sources10"))}
+HEADLINES = {
+    *GROUPS["real"],
+    *_contenders(ROWS[name] for name in ("anomalies", "workers-krylov", "sources10", "compile-ica")),
+}
 
 
 def select(names: Iterable[str]) -> list[Contender]:

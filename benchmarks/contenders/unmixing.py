@@ -24,7 +24,8 @@ def fast_ica(trial: Trial) -> None:
 
     from benchmarks.contenders.peers import _load_and_fit
 
-    model = _load_and_fit(trial, FastICA(whiten_solver="eigh", random_state=0))
+    # From the seed 0 it diverges on the Student-t sources on some processors, which would flatter us tenfold.
+    model = _load_and_fit(trial, FastICA(whiten_solver="eigh", random_state=1))
     trial.judge(partial(contrast, trial.path), model.components_)
 
 
