@@ -198,8 +198,9 @@ def test_large_patches_of_gaps_do_not_trap_em(seed):
     assert sfa.PPCA(3).fit(cloudy).log_likelihood_ > sfa.PPCA(3).fit(X).score(cloudy)
 
 
-def test_one_gap_changes_little_beside_a_huge_column():
-    X = linear(300, 40) * np.r_[1e6, np.ones(39)]
+@pytest.mark.parametrize("size", [3e5, 1e6, 2e6])
+def test_one_gap_changes_little_beside_a_huge_column(size):
+    X = linear(300, 40) * np.r_[size, np.ones(39)]
     expected = sfa.PPCA(3).fit(X).noise_variance_
     assert sfa.PPCA(3, solver="em").fit(X).noise_variance_ == pytest.approx(expected, rel=1e-2)
     X[0, 5] = np.nan

@@ -8,6 +8,7 @@ Walker and Ni (2011), Anderson acceleration for fixed-point iterations, SIAM J. 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from itertools import pairwise
@@ -117,7 +118,9 @@ class EM:
         model = climb.proposal
         if extrapolating:
             model = em.unflatten(recent[-1][0] + climb.trust * _anderson(recent), model, self.floor)
-        likelihood, proposal = self._evaluate(model)
+        likelihood, proposal = -np.inf, model
+        with suppress(np.linalg.LinAlgError) if extrapolating else nullcontext():  # the noise may have all but vanished
+            likelihood, proposal = self._evaluate(model)
         gain = likelihood - climb.history[-1]
         if not gain >= 0:  # extrapolated too far; after a plain step it can only be rounding, at the maximum
             history = np.append(climb.history, climb.history[-1])
