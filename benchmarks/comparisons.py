@@ -123,6 +123,7 @@ UNATTENDED = _rows(
         "slow-store": ("slow-pca:pieces:1GiB", "slow-read:pieces", 1.3),
         "slow-store-tall": ("slow-pca:tall", "slow-read:tall", 1.3),
         "nightly": ("update:ocean:1GiB", "pca:ocean:1GiB", None),
+        "year": ("night-365:small", "night-5:small", 2),
     },
 )
 OVERHEADS = _rows(

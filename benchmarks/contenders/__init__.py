@@ -41,6 +41,8 @@ METHODS = {
     "mca": ("paired:mca", "MCA"),
     "slow-pca": ("unattended:pca_of_slow_store", "PCA at 100 ms a request"),
     "update": ("unattended:update", "Update by 128 rows"),
+    "night-5": ("unattended:fifth_night", "The 5th night"),
+    "night-365": ("unattended:last_night", "The 365th night"),
     "slow-read": ("unattended:read_slowly", "Zarr's read"),
     "help": ("ours:show_help", "scalable-fa --help"),
     "one-worker": ("cluster:one_worker", "PCA, one worker"),
@@ -78,6 +80,8 @@ OURS = (
     "paired:mca",
     "unattended:pca",
     "unattended:update",
+    "unattended:fifth_night",
+    "unattended:last_night",
     "unmixing:ours",
     "latent:our_",
 )

@@ -1,10 +1,15 @@
-"""Stores that are slow to answer, and nightly updates of a grid."""
+"""Stores that are slow to answer, and nightly updates of a grid and of a folder of tables."""
 
 import asyncio
+import shutil
+import statistics
 import tempfile
+import time
+from pathlib import Path
 from typing import Any
 
 import dask
+import numpy as np
 import zarr
 
 from benchmarks import errors
@@ -12,6 +17,9 @@ from benchmarks.trial import Trial
 
 LATENCY = 0.1  # seconds a request
 STEPS = 8
+SITES = ("north", "south")
+MINUTES = 1440  # rows from each site, each night
+SENSORS = 20
 
 
 class SlowStore(zarr.storage.WrapperStore):
@@ -58,3 +66,49 @@ def update(trial: Trial) -> None:
             sfa.update(estimator, trial.path, state, holdback=left * step)
         trial.time(lambda: sfa.update(estimator, trial.path, state))
         trial.judge(errors.approximate_singular_values, sfa.load(f"{state}/latest.zarr").singular_values_)
+
+
+def fifth_night(trial: Trial) -> None:
+    _night(trial, 5)
+
+
+def last_night(trial: Trial) -> None:
+    _night(trial, 365)
+
+
+def _night(trial: Trial, number: int) -> None:
+    """Scoring and folding one night's CSV files, after all earlier nights have been run. The median of five reruns."""
+    import pandas as pd
+
+    import scalable_fa as sfa
+
+    generator = np.random.default_rng(0)
+    loadings = generator.normal(size=(trial.n_components, SENSORS))
+
+    def deliver(folder: Path, night: int) -> None:
+        times = pd.date_range(pd.Timestamp("2024") + pd.Timedelta(days=night), periods=MINUTES, freq="min", name="time")
+        for site in SITES:
+            values = generator.normal(size=(MINUTES, len(loadings))) @ loadings + generator.normal(
+                size=(MINUTES, SENSORS)
+            )
+            (folder / f"site={site}").mkdir(parents=True, exist_ok=True)
+            pd.DataFrame(values.round(3), times).add_prefix("sensor").to_csv(folder / f"site={site}" / f"{night}.csv")
+
+    def run(folder: Path) -> float:
+        start = time.perf_counter()
+        sfa.update(sfa.FactorAnalysis(trial.n_components), folder / "in", folder / "state", index="time", score=True)
+        return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory(dir=trial.store.parent) as name:
+        folder = Path(name)
+        for night in range(number - 1):
+            deliver(folder / "in", night)
+            run(folder)
+        deliver(folder / "in", number - 1)
+        (folder / "state").rename(folder / "before")
+        seconds = []
+        for _ in range(5):
+            shutil.copytree(folder / "before", folder / "state")
+            seconds.append(run(folder))
+            shutil.rmtree(folder / "state")
+        trial.measurement.seconds = statistics.median(seconds)

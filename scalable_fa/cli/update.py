@@ -27,14 +27,20 @@ def update(
     holdback: Annotated[int, Option(metavar="ROWS", help="Leave this many of the newest rows for later.")] = 0,
     frozen: Annotated[bool, Option("--frozen", help="Keep the model, and only score the new rows.")] = False,
     score: Annotated[bool, Option("--score", help="Score the new rows before folding them in.")] = False,
-    rebuild: Annotated[bool, Option("--rebuild", help="Start again from the first row.")] = False,
+    rebuild: Annotated[bool, Option("--rebuild", help="Fit the input as it is now.")] = False,
     keep_rank: Annotated[
         int | None,
         Option(help="pca, ppca: keep only so many directions. Default, where all do not fit: 8 a component."),
     ] = None,
     half_life: Annotated[
-        float | None, Option(metavar="ROWS", help="A row's weight halves with every so many newer rows.")
+        str | None, Option(metavar="AGE", help="A row's weight halves in this time, such as 30D, or so many rows.")
     ] = None,
+    window: Annotated[
+        str | None, Option(metavar="AGE", help="Keep only the rows of this time, such as 90D; with no dates, a number.")
+    ] = None,
+    exclude_below: Annotated[
+        float, Option(metavar="P", help="With --score, rows of a smaller p-value are not folded. 0 folds all.")
+    ] = 1e-6,
     start_from: Annotated[
         str | None, Option(metavar="MODEL", help="For a new state: a saved model to score with, or to go on from.")
     ] = None,
@@ -54,7 +60,9 @@ def update(
             score=score,
             rebuild=rebuild,
             keep_rank=keep_rank,
-            half_life=half_life,
+            half_life=_age(half_life),
+            window=_age(window),
+            exclude_below=exclude_below,
             start_from=start_from,
             **running.reading.given,
         )
@@ -66,13 +74,23 @@ def update(
         raise typer.Exit(NOT_CONVERGED)
 
 
+def _age(text: str | None) -> float | str | None:
+    """A number of rows, or else a duration."""
+    try:
+        return text and float(text)
+    except ValueError:
+        return text
+
+
 def _lines(outcome: Outcome, latest: str) -> Iterator[str]:
     if scored := outcome.scored:
-        yield f"Scored {scored['rows_scored']:,} rows into {scored['path']}"
+        yield f"Scored {scored['rows_scored']:,} rows into {scored['path']}. Alarms: {scored['alarms']:,}"
     if record := outcome.published:
         yield f"Added {record['rows_added']:,} rows, {record['rows']:,} in all. Published {latest}"
+        if record["rows_excluded"]:
+            yield f"{record['rows_excluded']:,} alarms were kept out of the model."
         if record["approximate"]:
-            yield "The model is approximate, as the state keeps only the leading directions. --rebuild makes it exact."
+            yield "The model is approximate: gaps were filled, or only the leading directions kept. --rebuild is exact."
         if record["drift"]:
             yield f"The subspace turned by {record['drift']['subspace_degrees']:.3g} degrees."
     if not (scored or record):

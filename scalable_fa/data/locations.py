@@ -36,6 +36,7 @@ class Place:
     inner: str = ""
     number: int = 0  # its place in a list, if only its query tells it from another
     root: str | None = field(default=None, compare=False)  # the folder that was searched for it, if it was not named
+    start: int = field(default=0, compare=False)  # in a text table, the byte before which rows are passed over
 
     def __str__(self) -> str:
         name = shown("/".join(filter(None, [self.path, self.inner])))

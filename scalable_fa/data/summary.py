@@ -172,11 +172,10 @@ class Summary:
         """The regression of both sets of rows, if the later one's scheme goes on from this one's."""
         if not (self.scheme and self.regressed and later.scheme and later.regressed):
             return None
-        known = len(self.scheme.groups)
-        if replace(later.scheme, groups=later.scheme.groups[:known]) != self.scheme:
+        if not later.scheme.goes_on_from(self.scheme):
             return None
         order = match(self.layout, later.layout, "the summary")
-        earlier = self.regressed.with_more_groups(len(later.scheme.groups) - known)
+        earlier = self.regressed.with_more_groups(len(later.scheme.groups) - len(self.scheme.groups))
         return earlier.merge(later.regressed if order is None else later.regressed.reorder(order))
 
     def __radd__(self, other: object) -> Summary:

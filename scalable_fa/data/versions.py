@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -71,12 +72,14 @@ def version_of(place: Place) -> Version:
         return Version.of(place, None)
 
 
-def checksum(place: Place) -> int:
-    """The CRC-32 of a file."""
-    total = 0
+def checksum(place: Place, stop: float = math.inf, start: int = 0, total: int = 0) -> int:
+    """The CRC-32 of a file, up to the byte `stop`. If that of the bytes before `start` is known, it is `total`."""
     with place.files.open(place.path, "rb") as stream:
-        while block := stream.read(2**22):
+        if start:
+            stream.seek(start)
+        while block := stream.read(min(2**22, stop - start)):
             total = zlib.crc32(block, total)
+            start += len(block)
     return total
 
 

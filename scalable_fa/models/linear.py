@@ -115,9 +115,8 @@ class Linear(Monitored, Decomposition):
             return self._publish(self._with_more_rows(X, sample_weight))
 
     def _with_more_rows(self, X: Any, sample_weight: Any) -> Outcome:
-        problem = self._checked_problem()
-        before = self._fitted_attributes()
-        earlier = before.get("summary_")
+        self._check_parameters()
+        earlier = vars(self).get("summary_")
         if withheld(self):
             raise ValueError(
                 f"This model {WITHHELD}, so partial_fit cannot go on from it. Use fit on all the rows, or {KEEP_ROWS}."
@@ -138,9 +137,13 @@ class Linear(Monitored, Decomposition):
             read = Batch(X, [], 0)
         else:
             read = self._summarize_batch(X, sample_weight, earlier, sampled=True)
-        batch = read.summary
-        check_same_scale(earlier.assumes if earlier else "", batch)
-        total = batch if earlier is None else earlier + batch
+        check_same_scale(earlier.assumes if earlier else "", read.summary)
+        return self._grown_to(read.summary if earlier is None else earlier + read.summary, read)
+
+    def _grown_to(self, total: Summary, read: Batch) -> Outcome:
+        """The fit to the summary of all rows so far, of which the last have just been `read`."""
+        problem = self._checked_problem()
+        before = self._fitted_attributes()
         self._check_removal(total)
         fitted: Fitted = {}
         self._check_summary(problem, total)

@@ -2,6 +2,7 @@
 
 import json
 
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -165,7 +166,8 @@ def test_an_update_reads_as_the_model_that_it_starts_from(tmp_path):
     estimator = sfa.PCA(2, missing="drop_rows")
     start = sfa.PCA(2, missing="drop_rows").fit(sfa.open_data(CODED[:20], missing_value=-200))
     np.save(tmp_path / "1.npy", CODED[20:40])
-    sfa.update(estimator, f"{tmp_path}/*.npy", tmp_path / "state", start_from=start)
+    with dask.config.set({"scalable_fa.trust": ["seen_rows"]}):
+        sfa.update(estimator, f"{tmp_path}/*.npy", tmp_path / "state", start_from=start)
     np.save(tmp_path / "2.npy", CODED[40:])
     sfa.update(estimator, f"{tmp_path}/*.npy", tmp_path / "state")
     assert_allclose(sfa.load(tmp_path / "state/latest.zarr").mean_, frame(CLEAN).dropna().mean())

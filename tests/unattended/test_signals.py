@@ -98,7 +98,7 @@ def updated():
     for path in Path("out/scores").glob("0*"):
         assert np.isfinite(xr.open_zarr(path).log_likelihood).all()
     model = sfa.load("out/latest.zarr")
-    assert model.summary_.moments.size == model.update_["seal"]["rows"]
+    assert model.summary_.moments.size == model.update_["record"]["rows"]
     return model.components_
 
 

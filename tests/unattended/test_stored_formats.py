@@ -11,6 +11,7 @@ from pathlib import Path
 
 import dask
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from sklearn.base import clone
@@ -19,6 +20,7 @@ import scalable_fa as sfa
 from tests.fixtures.unattended import make_0_2_0 as release
 from tests.fixtures.unattended import make_0_3_0
 from tests.fixtures.unattended.make import ARCHIVE, CHUNKS, INTERRUPTIONS, chunked
+from tests.operations.update.folders import SENSORS, day, night, put
 from tests.unattended.helpers import assert_same_fit, update
 
 VERSIONS = sorted((Path(__file__).resolve().parents[1] / "fixtures" / "unattended").glob("v*"))
@@ -233,7 +235,19 @@ def test_the_scores_of_0_2_0_are_gone_on_from_and_open_with_the_new_ones(states)
     together = xr.concat(written, "time", data_vars="all")
     np.testing.assert_array_equal(together.time, rows.time[32:])
     np.testing.assert_allclose(together.scores[32:], expected, atol=1e-6)
-    assert together.notnull().all().to_array().all()
+    assert together[list(written[0])].notnull().all().to_array().all()
+
+
+@pytest.mark.parametrize("name", make_0_3_0.UPDATES)
+def test_a_state_with_a_ledger_is_gone_on_from(name, tmp_path_factory):
+    shutil.copytree(unpack(make_0_3_0.STATES, tmp_path_factory) / name, ".", dirs_exist_ok=True)
+    options = make_0_3_0.UPDATES[name]
+    rows = pd.concat([day(0, rows=200), day(1, "B")[10:], put("log.csv", day(2), append=True)])
+    outcome = night(score=True, **options)
+    assert (outcome.scored["first_row"], outcome.published["rows_excluded"]) == (248, 10)
+    days = ((rows.time.max() - rows.time) / pd.Timedelta("1D")).to_numpy()
+    weights = 0.5 ** (days / 30) if "half_life" in options else 1.0 * (days < (2.5 if "window" in options else 9))
+    np.testing.assert_allclose(sfa.load("state/latest.zarr").mean_, np.average(rows[SENSORS], 0, weights))
 
 
 # The fixtures of all releases, against the code

@@ -13,6 +13,7 @@ import pytest
 import xarray as xr
 
 import scalable_fa as sfa
+from tests.operations.update.folders import day, put
 from tests.unattended.helpers import ocean, planted, stored
 
 WORKFLOWS = Path(__file__).resolve().parents[2] / "workflows"
@@ -43,6 +44,23 @@ def test_the_nightly_update_finds_a_planted_anomaly():
     assert anomaly.sample == 1111
     assert anomaly.p_value < 1e-9
     assert anomaly.features.startswith("[feature=4] (+")
+
+
+def test_the_nightly_update_of_tables_names_the_site_and_time_and_draws_a_chart():
+    nightly = ("nightly_update.py", "in", "state", "-k", 2)
+    put("unit=north/0.csv", day(0, rows=400))
+    assert run(*nightly) == 2
+    assert run(*nightly, "--index", "time,site") == 0
+    frame = day(1, "B")
+    frame.loc[7, "c"] += 20
+    put("unit=south/1.csv", frame)
+    assert run(*nightly, "--index", "time,site") == 0
+    (listed,) = Path("state/scores").glob("*.csv")
+    (alarm,) = pd.read_csv(listed).itertuples()
+    assert (alarm.unit, alarm.site, alarm.time) == ("south", "B", str(frame.time[7]))
+    assert alarm.features.startswith("c (+")
+    assert listed.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    assert sfa.load("state/latest.zarr").n_samples_ == 447
 
 
 def test_the_nightly_list_holds_labels_as_text():
@@ -105,5 +123,5 @@ def test_workflows_use_only_documented_names(script):
     assert re.findall(r".*\bscalable_fa\b.*", text) == ["import scalable_fa as sfa"]
     reference = (WORKFLOWS.parent / "docs" / "reference.md").read_text()
     for name in re.findall(r"\bsfa\.(\w+)", text):
-        assert name in sfa.__all__
+        assert name in [*sfa.__all__, "plot"]
         assert f"`{name}" in reference

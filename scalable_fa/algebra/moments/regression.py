@@ -240,6 +240,10 @@ class Regressed(Storable):
 
     def with_more_groups(self, more: int) -> Regressed:
         """The same with some groups at the end that have no rows, if the scatter is exact."""
+
+        def wider(values: Array) -> Array:
+            return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, more)])
+
         moments = self.moments
         last = {name: getattr(moments, name) for name in ("seen", "holes", "count")}
         vectors: dict[str, Any] = {name: np.pad(vector, (0, more), "edge") for name, vector in last.items()}
@@ -250,9 +254,9 @@ class Regressed(Storable):
         if isinstance(scatter, Gram):
             scatter = Gram(np.pad(scatter.matrix, (0, more)))
         elif isinstance(scatter, Truncated):
-            scatter = Truncated(np.pad(scatter.matrix, ((0, 0), (0, more))), np.pad(scatter.lost, (0, more)))
+            scatter = scatter.changed(wider(scatter.matrix), wider)
         elif isinstance(scatter, Root):
-            scatter = Root(np.pad(scatter.matrix, ((0, 0), (0, more))))
+            scatter = Root(wider(scatter.matrix))
         return Regressed(replace(moments, scatter=scatter, **vectors), self.regression.with_more_groups(more))
 
     def coefficients(self, design: Design) -> Coefficients:
@@ -285,7 +289,10 @@ class Regressed(Storable):
         elif isinstance(scatter, Root):
             matrix = scatter.matrix[:, width:] @ -about_mean
             matrix += scatter.matrix[:, :width]
-            scatter = Truncated(matrix, scatter.lost[:width]) if isinstance(scatter, Truncated) else Root.of(matrix)
+            if isinstance(scatter, Truncated):
+                scatter = scatter.changed(matrix, lambda lost: lost[..., :width])
+            else:
+                scatter = Root.of(matrix)
             squares = np.einsum("nd,nd->d", scatter.matrix, scatter.matrix) + lost_by(scatter)
         else:
             explained = np.where(moments.count > 0, self.regression.about(moments.mean), 0)

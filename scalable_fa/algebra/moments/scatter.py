@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ from scalable_fa.algebra.types import Array, Storable
 
 CACHE_ROWS = 2048
 TILE_COLUMNS = 1024
+SKETCH_ROWS = 16
 FLOAT32_FROM = 2**21  # entries of a truncated root, from which it is kept in float32: truncation loses far more
 
 # Rounding perturbs entry (i, j) of a Gram matrix by about eps * sqrt(S_ii S_jj), so every eigenvalue keeps a relative
@@ -157,10 +159,14 @@ class Root(Storable):
 class Truncated(Root):
     """A root of only the leading directions of S, with each feature's sum of squares in the others, which is `lost`.
 
+    `sketch` has random mixtures of the rows that were cut off, if any were: the squared length of its product with a
+    direction estimates the scatter that was lost along that.
+
     Brand (2002), Incremental singular value decomposition of uncertain data with missing values, ECCV.
     """
 
     lost: Array
+    sketch: Array | None = None
 
     @property
     def gram(self) -> Array:
@@ -170,18 +176,24 @@ class Truncated(Root):
     def merge(self, other: Scatter, bridge: Array) -> Scatter:
         if isinstance(other, Gram):
             return other.merge(self, bridge)
-        return Truncated(
-            np.vstack([self.matrix, other.matrix, bridge], dtype=self.matrix.dtype), self.lost + lost_by(other)
-        )
+        matrix = np.vstack([self.matrix, other.matrix, bridge], dtype=self.matrix.dtype)
+        sketches = [part.sketch for part in (self, other) if isinstance(part, Truncated) and part.sketch is not None]
+        return Truncated(matrix, self.lost + lost_by(other), reduce(np.add, sketches) if sketches else None)
+
+    def changed(self, matrix: Array, change: Callable[[Array], Array]) -> Truncated:
+        """With another `matrix`, and with the same `change` made to the columns of what was lost."""
+        return Truncated(matrix, change(self.lost), None if self.sketch is None else change(self.sketch))
 
     def select(self, columns: Array, gain: Array) -> Truncated:
-        return Truncated(super().select(columns, gain).matrix, self.lost[columns] * gain**2)
+        sketch = None if self.sketch is None else self.sketch[:, columns] * gain.astype(self.sketch.dtype)
+        return Truncated(super().select(columns, gain).matrix, self.lost[columns] * gain**2, sketch)
 
     def plus_row(self, row: Array) -> Truncated:
-        return Truncated(super().plus_row(row).matrix, self.lost)
+        return replace(self, matrix=super().plus_row(row).matrix)
 
     def times(self, factor: float) -> Truncated:
-        return Truncated(self.matrix * factor**0.5, self.lost * factor)
+        sketch = None if self.sketch is None else self.sketch * factor**0.5
+        return Truncated(self.matrix * factor**0.5, self.lost * factor, sketch)
 
 
 def lost_by(scatter: Scatter) -> Array:
@@ -189,35 +201,55 @@ def lost_by(scatter: Scatter) -> Array:
     return scatter.lost if isinstance(scatter, Truncated) else np.zeros(scatter.matrix.shape[1])
 
 
-def truncated(root: Root, rank: int, gain: Array) -> Truncated:
-    """A root cut to the `rank` strongest directions of its features times `gain`.
+def as_root(scatter: Scatter) -> Root:
+    """A root of any scatter."""
+    if isinstance(scatter, Root):
+        return scatter
+    deviation = np.sqrt(np.where(scatter.matrix.diagonal() > 0, scatter.matrix.diagonal(), 1))
+    values, vectors = np.linalg.eigh(scatter.matrix / np.outer(deviation, deviation))
+    real = values > 1e-13 * values[-1]
+    return Root(np.sqrt(values[real, None]) * vectors.T[real] * deviation)
 
-    Any columns beyond those of `gain` are a design's. What they explain of the features is kept whole, so that the
-    regression on them stays exact.
+
+def truncated(root: Root, rank: int, gain: Array, seed: int, protected: Array | None = None) -> tuple[Truncated, float]:
+    """A root cut to `rank` directions of its features times `gain`, and the largest eigenvalue of what was cut off.
+
+    The product of S with each `protected` direction (k, D) stays exact, and the others are the strongest. Any columns
+    beyond those of `gain` are a design's. What they explain of the features is kept whole, so that the regression on
+    them stays exact. Each cut of one root needs another `seed`.
     """
     matrix = root.matrix
     width = len(gain)
-    design = matrix[:, width:].astype(float)
-    lengths = np.linalg.norm(design, axis=0)
-    explained = (
-        scipy.linalg.orth(design[:, lengths > 0] / lengths[lengths > 0], 1e-5) if lengths.any() else design[:, :0]
-    )
-    rest = np.linalg.qr(explained, mode="complete")[0][:, explained.shape[1] :]
-    inner = np.zeros((rest.shape[1],) * 2)
     tiles = [slice(start, min(start + TILE_COLUMNS, width)) for start in range(0, width, TILE_COLUMNS)]
+    design = known = matrix[:, width:].astype(float)
+    if protected is not None:
+        known = np.hstack([design, sum((matrix[:, tile] * gain[tile]) @ protected[:, tile].T for tile in tiles)])
+        rank -= len(protected)
+    lengths = np.linalg.norm(known, axis=0)
+    explained = scipy.linalg.orth(known[:, lengths > 0] / lengths[lengths > 0], 1e-5) if lengths.any() else known[:, :0]
+    rest = np.linalg.qr(explained, mode="complete")[0][:, explained.shape[1] :]
+    inner = np.zeros((len(matrix), len(matrix)))
     for tile in tiles:
         scaled = matrix[:, tile] * gain[tile]
-        scaled = rest.T @ scaled if explained.size else scaled
         inner += scaled @ scaled.T
-    weak, strong = np.split(rest @ np.linalg.eigh(inner)[1], [max(len(inner) - rank, 0)], axis=1)
+    inner = rest.T @ inner @ rest
+    values, vectors = np.linalg.eigh(inner)
+    weak, strong = np.split(rest @ vectors, [max(len(inner) - rank, 0)], axis=1)
     basis = np.hstack([explained, strong]).T
     kept = np.empty((len(basis), matrix.shape[1]), np.float32 if width * rank > FLOAT32_FROM else np.float64)
     kept[:, width:] = basis @ design
     lost = lost_by(root).copy()
+    sketch = np.zeros((SKETCH_ROWS, matrix.shape[1]), kept.dtype)
+    if isinstance(root, Truncated) and root.sketch is not None:
+        sketch += root.sketch
+    mixing = np.random.default_rng(seed).normal(0, SKETCH_ROWS**-0.5, (SKETCH_ROWS, weak.shape[1]))
     for tile in tiles:
-        kept[:, tile] = basis @ matrix[:, tile]
-        lost[tile] += ((weak.T @ matrix[:, tile]) ** 2).sum(axis=0)
-    return Truncated(kept, lost)
+        some = matrix[:, tile].astype(float, copy=False)
+        kept[:, tile] = basis @ some
+        some = weak.T @ some
+        lost[tile] += np.einsum("nd,nd->d", some, some)
+        sketch[:, tile] += mixing @ some
+    return Truncated(kept, lost, sketch), float(values[: weak.shape[1]].max(initial=0))
 
 
 @dataclass(frozen=True)

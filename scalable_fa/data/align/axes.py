@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 import warnings
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -92,18 +93,30 @@ class Axis:
 
     def places(self, wanted: Any) -> Places:
         """The positions of a label, a range, or a list of them. One label that is there once gives an integer."""
-        if isinstance(wanted, slice) and wanted.step is not None:
-            raise ValueError(f"The selection along {self.name!r} has a step. Give only its two ends.")
         if not len(self.labels):
             raise ValueError(f"There is nothing along {self.name!r} to select from.")
-        items = list(map(as_text, wanted)) if _is_list(wanted) else self.items(as_text(wanted))
-        if not items or not all(items):
-            raise ValueError(f"The selection along {self.name!r} lacks a label. Give VALUE, FROM:TO, or a list.")
+        items = self._items_of(wanted)
         found = [self._one(item) for item in items]
         if len(found) > 1:
             return np.unique(np.concatenate(found))
         single = len(found[0]) == len(self.split(items[0])) == 1 and not _is_list(wanted)
         return int(found[0][0]) if single else found[0]
+
+    def matches(self, wanted: Any) -> Array:
+        """Whether each label is among those that are wanted, which need not be there."""
+        found = np.zeros(len(self.labels), bool)
+        for item in self._items_of(wanted):
+            with suppress(ValueError):
+                found[self._one(item)] = True
+        return found
+
+    def _items_of(self, wanted: Any) -> list[str]:
+        if isinstance(wanted, slice) and wanted.step is not None:
+            raise ValueError(f"The selection along {self.name!r} has a step. Give only its two ends.")
+        items = list(map(as_text, wanted)) if _is_list(wanted) else self.items(as_text(wanted))
+        if not items or not all(items):
+            raise ValueError(f"The selection along {self.name!r} lacks a label. Give VALUE, FROM:TO, or a list.")
+        return items
 
     def _one(self, text: str) -> Array:
         ends = self.split(text)

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.axes import as_text, axis_of, is_degrees_east
 from scalable_fa.data.align.match import is_occasion
 from scalable_fa.data.cf import grids
@@ -46,6 +47,16 @@ def locate(dataset: xr.Dataset, sel: Selection) -> dict[Hashable, Places]:
                 raise ValueError(f"Nothing along {dim!r} meets all of the selection {listing(described(sel))}.")
         places[dim] = np.atleast_1d(found) if is_time(dataset, dim) or holds_dates(coordinate.variable) else found
     return places
+
+
+def along(dataset: xr.Dataset, sel: Selection, dim: Hashable) -> Selection:
+    """The part of a selection that chooses among the steps of one dimension."""
+    return {name: wanted for name, wanted in sel.items() if _coordinate(dataset, name).dims == (dim,)}
+
+
+def matching(dataset: xr.Dataset, sel: Selection) -> Array:
+    """Whether each step meets a selection that is `along` its dimension. It is no error if none does."""
+    return np.all([axis_of(_coordinate(dataset, name)).matches(wanted) for name, wanted in sel.items()], axis=0)
 
 
 def fitted_labels(layout: Layout, dataset: xr.Dataset) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from typing import Any
 import xarray as xr
 
 from scalable_fa.data.files.heads import Head
-from scalable_fa.data.files.opener import Paths, open_files, open_found, places_of
+from scalable_fa.data.files.opener import Paths, open_found, places_of
 from scalable_fa.data.formats.opened import mark_of
 from scalable_fa.data.formats.tables.folders import table_files
 from scalable_fa.data.formats.tables.formulas import as_plain_text
+from scalable_fa.data.formats.tables.sources import NoRowsError
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.locations import Place
 from scalable_fa.data.reading import TEXT_OPTIONS, KeptReading, Reading
@@ -40,12 +41,18 @@ def open_alike(
 
     Where only some columns of a table are read, those in `also` are among them.
     """
-    if layout is None:
-        return open_files(path, replace(said, variables=said.variables and (*said.variables, *also)), storage_options)
-    kept = layout.reading or KeptReading()
-    places = places_of(path, storage_options)
+    return open_found_alike(path, places_of(path, storage_options), said, layout, also)
+
+
+def open_found_alike(
+    path: Paths, places: list[Place], said: Reading, layout: Layout | None, also: tuple[str, ...] = ()
+) -> Any:
+    """`open_alike`, given some of the `places` that were found for a path."""
     tables = table_files(places)
     open_by = partial(open_found, path, places, tables)
+    if layout is None:
+        return open_by(replace(said, variables=said.variables and (*said.variables, *also)))
+    kept = layout.reading or KeptReading()
     if tables:
         return _open_table(open_by, tables[0], said, layout, also)
     needed: dict[str, Any] = {"missing_value": kept.missing_value, "valid_range": kept.valid_range}
@@ -85,7 +92,7 @@ def _first_that_opens(open_by: Open, readings: list[Reading]) -> Any:
             break
         try:
             return open_by(reading)
-        except DoubtError:
+        except (DoubtError, NoRowsError):
             raise
         except ValueError:
             continue

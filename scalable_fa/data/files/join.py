@@ -53,7 +53,7 @@ def join_datasets(opened: Files, wanted: Sequence[str], concat_dim: str | None, 
     """
     check_variables(list(opened.values()), wanted)
     if all(map(SCORES_OF_UPDATE.search, opened)):
-        opened = scores_with_units(opened)
+        opened = _with_common_labels(scores_with_units(opened))
         wanted = wanted or common_score_variables(opened)
     files = {}
     for path, dataset in _with_scalar_labels(opened, wanted, concat_dim).items():
@@ -66,6 +66,20 @@ def join_datasets(opened: Files, wanted: Sequence[str], concat_dim: str | None, 
         held = frozenset(name for name in measurements(dataset) if dataset.variables[name].ndim)
         groups.setdefault(held, {})[path] = dataset
     return merge({next(iter(group)): _join_alike(group, concat_dim, listed) for group in groups.values()})
+
+
+def _with_common_labels(files: Files) -> Files:
+    """The scores of several nights, in which labels that are text in any of them are so in all."""
+    kinds = {(name, item.dtype.kind) for dataset in files.values() for name, item in dataset.coords.items()}
+    mixed = {name for name, kind in kinds if kind in "OTU"} & {name for name, kind in kinds if kind in "iu"}
+
+    def as_text(dataset: xr.Dataset) -> xr.Dataset:
+        own = {name: dataset[name].variable.compute() for name in mixed & set(dataset.coords)}
+        return dataset.assign_coords(
+            {name: item.astype(object).astype(str).astype(object) for name, item in own.items()}
+        )
+
+    return {path: as_text(dataset) for path, dataset in files.items()}
 
 
 def _with_scalar_labels(files: Files, wanted: Sequence[str], concat_dim: str | None) -> Files:
@@ -219,6 +233,8 @@ def _in_order(labels: dict[str, pd.Index], dim: Hashable, listed: bool, along_ti
         rising = sorted(filled, key=lambda path: filled[path].min())
     except TypeError:
         raise disagreement(f"their labels along {dim!r} are of different kinds", _concat_dim_advice(dim)) from None
+    if all(map(SCORES_OF_UPDATE.search, filled)):  # a late file's rows are scored with those of a later night
+        return rising
     for before, after in pairwise(rising):
         if filled[before].max() > filled[after].min() and not isinstance(whole[0], str | bytes):
             raise disagreement(f"{shown(before)} and {shown(after)} overlap along {dim!r}", _concat_dim_advice(dim))

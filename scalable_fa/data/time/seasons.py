@@ -68,6 +68,12 @@ class Scheme:
         terms = (self.harmonics, self.degree, self.origin, self.span)
         return Design((0,), np.zeros((), int), len(self.groups), np.zeros(()), *terms, self)
 
+    def goes_on_from(self, earlier: Scheme) -> bool:
+        """Whether this is an earlier scheme, with perhaps more groups after its own."""
+        pairs = zip(earlier.groups, self.groups, strict=False)
+        same = len(self.groups) >= len(earlier.groups) and all(new in (old, str(old)) for old, new in pairs)
+        return same and replace(self, groups=earlier.groups) == earlier
+
     def begun_on(self, table: Table) -> Scheme:
         """The scheme with the clock of a table, and an origin amid its times."""
         scheme = replace(self, by_bounds=True)
@@ -86,14 +92,18 @@ class Scheme:
         if times is not None:
             self._check_clock(times)
         codes, labels = self._groups(table, times)
-        known = set(self.groups)
+        groups_so_far = self.groups
+        if any(isinstance(label, str) for label in (*labels, *groups_so_far)):  # as where site 3A joins 1 and 2
+            labels = list(map(str, labels))
+            groups_so_far = tuple(map(str, groups_so_far))
+        known = set(groups_so_far)
         new = [label for label in labels if label not in known]
         if new and not growing:
             raise ValueError(
                 f"The data has samples whose {self.climatology} is {listing(new)}, which the model's climatology never "
                 f"saw: it has {listing(self.groups)}. Leave those samples out, or fit to a record that covers them."
             )
-        scheme = replace(self, groups=(*self.groups, *new))
+        scheme = replace(self, groups=(*groups_so_far, *new))
         numbers = {label: number for number, label in enumerate(scheme.groups)}
         groups = np.array([numbers[label] for label in labels], np.int32)[codes]
         design = replace(scheme.without_rows, shape=table.matrix.sample_shape, groups=groups)

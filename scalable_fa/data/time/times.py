@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +65,17 @@ class Labels:
             days = (values.values.astype("datetime64[us]") - np.datetime64(EPOCH)) / np.timedelta64(1, "D")
             return days / GREGORIAN_YEAR
         return np.asarray(values.total_seconds() if values.dtype.kind == "m" else values, float)
+
+    def number_of(self, written: str) -> float:
+        """One of `numbers`, from a time as a `Period` spells it."""
+        if isinstance(self.values, xr.CFTimeIndex):
+            parts = [int(part) for part in re.findall(r"\d+", written)]
+            if len(parts) < 3:
+                raise ValueError(f"{written} is no date.")
+            return float(self._as_numbers(xr.CFTimeIndex([self.values.date_type(*parts)]))[0])
+        if self.are_dates:
+            return float(self._as_numbers(pd.DatetimeIndex([datetime.fromisoformat(written)]))[0])
+        return pd.Timedelta(written).total_seconds() if self.values.dtype.kind == "m" else float(written)
 
     def period(self) -> Period | None:
         """The span of the times, if any is known."""

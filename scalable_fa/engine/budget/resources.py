@@ -9,6 +9,9 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -28,7 +31,34 @@ from scalable_fa.engine.system.settings import setting
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 SHARE = 0.6  # of a machine's, job's or worker's limit; Dask's workers start to spill there
+MOST_RESERVED = 0.3  # of the room above the baseline
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's options
+LARGEST_FROM_HEAP = 32 * MIB  # to which the second rises by itself, and the first to twice that
 LOADING_SECONDS = 0.4  # to import Numba and load compiled kernels from its cache, for which every thread waits
+
+
+_reserved: ContextVar[int] = ContextVar("reserved", default=0)
+
+
+@contextmanager
+def reserving(size: int) -> Iterator[None]:
+    """A context, in this thread alone, whose work leaves so many bytes of the budget to its caller.
+
+    It gives up no more than a share of the room. If that is too little, glibc meanwhile returns freed memory at once,
+    which is slower: each thread would otherwise keep all that it has ever used, and `malloc_trim` does not reach that.
+    """
+    most = int(MOST_RESERVED * max(Resources.find(local=True).memory - BASELINE, 0))
+    tune = getattr(ctypes.CDLL(None), "mallopt", None) if size > most else None
+    token = _reserved.set(_reserved.get() + min(size, most))
+    try:
+        if tune:
+            tune(M_MMAP_THRESHOLD, LARGEST_FROM_HEAP)
+            tune(M_TRIM_THRESHOLD, 2 * MIB)
+        yield
+    finally:
+        _reserved.reset(token)
+        if tune:
+            tune(M_TRIM_THRESHOLD, 2 * LARGEST_FROM_HEAP)
 
 
 def chosen_scheduler() -> Any:
@@ -72,6 +102,7 @@ class Resources:
         client = None if local else active_client()
         worker = running_worker()
         own = given or (int(SHARE * memory_limit()) if worker is None else _share_of(worker))
+        own -= _reserved.get()
         workers = list(client.scheduler_info(n_workers=-1)["workers"].values()) if client else []
         if not workers:
             threads = (dask.config.get("num_workers", None) or CPU_COUNT) if worker is None or client else 1

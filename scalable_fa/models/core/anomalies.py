@@ -84,15 +84,34 @@ def _powers_about(origin: float, scheme: Scheme, coefficients: Array) -> Array:
 
 def as_anomalies(model: Any, table: Table) -> Table:
     """A table in the model's order of features, whose panels have the model's climatology and trend taken from them."""
-    described = model.anomalies_
-    if described is None:
+    if model.anomalies_ is None:
         return table
+    design = _scheme_of(model.anomalies_).design(table)
+    trend = np.zeros((1, model.n_features_in_)) if model.trend_ is None else model.trend_
+    levels, waves = np.split(trend[:1] if model.climatology_ is None else model.climatology_, [design.n_groups])
+    baseline = Baseline(design, np.vstack([waves, trend[1:], levels]))
+    return replace(table, matrix=replace(table.matrix, baseline=baseline))
+
+
+def with_new_groups(model: Any, table: Table) -> Any:
+    """The model, or a copy whose climatology also has the groups of a table that it never saw, at unknown levels."""
+    described = model.anomalies_
+    if described is None or described["climatology"] in (None, HARMONIC):
+        return model
+    groups = list(_scheme_of(described).design(table, growing=True).scheme.groups)
+    if not (more := len(groups) - len(described["groups"])):
+        return model
+    levels = np.pad(model.climatology_, ((0, more), (0, 0)), constant_values=np.nan)
+    changes = {"anomalies_": described | {"groups": groups}, "climatology_": levels}
+    wider = model._holding(model._fitted_attributes() | changes)
+    wider.missing = "marginalize" if model.missing == "raise" else model.missing  # an unknown level makes a gap
+    return wider
+
+
+def _scheme_of(described: dict[str, Any]) -> Scheme:
+    """The scheme that a model's `anomalies_` describes."""
     climatology = described["climatology"]
     groups = ONE_GROUP if climatology in (None, HARMONIC) else tuple(described["groups"])
     clock = (described["unit"], described["calendar"], described["origin_number"])
     scheme = Scheme(climatology, described["degree"], groups, *clock)
-    design = replace(scheme, by_bounds=described.get("by_bounds", False), zone=described.get("zone", "")).design(table)
-    trend = np.zeros((1, model.n_features_in_)) if model.trend_ is None else model.trend_
-    levels, waves = np.split(trend[:1] if model.climatology_ is None else model.climatology_, [len(groups)])
-    baseline = Baseline(design, np.vstack([waves, trend[1:], levels]))
-    return replace(table, matrix=replace(table.matrix, baseline=baseline))
+    return replace(scheme, by_bounds=described.get("by_bounds", False), zone=described.get("zone", ""))

@@ -142,7 +142,7 @@ def common_facts(model: Any) -> dict[str, str]:
         "solver": f"{model.solver_}: {passes}, {iterations}, {'converged' if model.converged_ else 'NOT converged'}",
     }
     if "update_" in fitted and fitted["update_"]["record"].get("approximate"):
-        lines["solver"] = "approximate, from the leading directions that update keeps"
+        lines["solver"] = "approximate, as its update kept only the leading directions, or filled gaps"
     if masked:
         lines["data"] += f" ({masked:,} masked)"
     if model.is_rotated:

@@ -67,6 +67,8 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
     )
     if isinstance(moments.scatter, Truncated):
         variables["lost"] = ("feature", moments.scatter.lost)
+        if moments.scatter.sketch is not None:
+            variables["sketch"] = (("mixture", "feature"), moments.scatter.sketch)
     if moments.extremes is not None:
         variables["bounds"] = (("end", "feature"), _rounded_outwards(moments.extremes))
     if moments.fills is not None:
@@ -105,7 +107,9 @@ def _rounded_outwards(extremes: Array) -> Array:
 def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
     """The summary that `summary_to_dataset` stored, in this or an earlier release."""
     scatter = Gram(dataset["scatter"].values) if "scatter" in dataset else Root(dataset["root"].values)
-    scatter = Truncated(scatter.matrix, dataset["lost"].values) if "lost" in dataset else scatter
+    if "lost" in dataset:
+        sketch = dataset["sketch"].values if "sketch" in dataset else None
+        scatter = Truncated(scatter.matrix, dataset["lost"].values, sketch)
     vectors: dict[str, Any] = {name: dataset[name].values for name in MOMENT_VECTORS}
     attrs = dataset.attrs
     fills = {str(name).removeprefix("fill_"): item.values for name, item in dataset.items() if "fill" in item.dims}

@@ -1,82 +1,74 @@
-"""What an update writes about its new rows before it folds them in, and the alarms among them."""
+"""What an update writes about its new rows before it folds them in."""
 
 from __future__ import annotations
 
-from pathlib import Path
+import warnings
 from typing import Any
 
+import dask.array as da
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from scalable_fa.data.formats.tables.formulas import as_plain_text
-from scalable_fa.data.output.publication import PathLike
-from scalable_fa.data.table import open_table
+from scalable_fa.data.output.writer import write
+from scalable_fa.engine.budget.resources import give_back_memory
 from scalable_fa.engine.system.doubts import trusting
-from scalable_fa.engine.system.files import replacing
-from scalable_fa.operations.update.source import Growth
+from scalable_fa.models.core.anomalies import with_new_groups
+from scalable_fa.operations.update.intake.arrivals import Arrivals
+from scalable_fa.operations.update.intake.ledger import Ledger, Piece
+from scalable_fa.operations.update.intake.source import Opened, Positions, chained
+from scalable_fa.operations.update.records import Record
+from scalable_fa.operations.update.state import State
 
-MOST_FEATURES = 3  # that are named for one row
-LEAST_DEVIATIONS = 3  # of any feature that is named after the first
+MONITORED = ["t2", "spe", "p_value", "t2_limit", "spe_limit"]
 
 
-def scores_of(model: Any, growth: Growth, start: int, stop: int) -> xr.Dataset:
-    """The scores, likelihoods and monitoring of some rows, lazily. Rows without labels get their numbers."""
-    rows = growth.rows(start, stop)
-    dim = growth.dim
+def write_scores(
+    state: State, arrivals: Arrivals, ledger: Ledger, pieces: list[Piece], level: float
+) -> tuple[Ledger, Record]:
+    """Score new pieces under the published model, and commit the ledger with their alarms, which is returned."""
+    opened = arrivals.opened
+    first = pieces[0].number
+    counts = [piece.count for piece in pieces]
+    give_back_memory()
+    found = _scores_of(state.model, opened, chained(opened.positions_of(ledger, piece) for piece in pieces), level)
+    if opened.dim not in found.coords:
+        found = found.assign_coords({opened.dim: np.arange(first, first + sum(counts))})
+    source = arrivals.recognition.source
+    if source.is_tabular and not source.is_one_file and "file" not in found.coords:
+        names = [_repeated(arrivals.members[piece.entry].name, piece.count) for piece in pieces]
+        found = found.assign_coords(file=(opened.dim, da.concatenate(names).rechunk(found.p_value.chunks)))
+    alarms = opened.by_rows((found.p_value < level).transpose(*opened.sizes).values)
+    ledger = ledger.with_pieces(map(Piece.with_alarms, pieces, np.split(alarms, np.cumsum(counts)[:-1])))
+    name = f"{state.record['built_at_update']:06d}-{first:012d}-{first + sum(counts):012d}.zarr"
+    path = state.folder / "scores" / name
+    arrivals.check_still(pieces)
+    with state.noting(ledger, path):
+        write(found.assign_attrs(update=state.record["update"], level=level), path)
+    return ledger, {"first_row": first, "rows_scored": sum(counts), "alarms": int(alarms.sum()), "path": str(path)}
+
+
+def _repeated(name: str, count: int) -> da.Array:
+    return da.broadcast_to(da.from_array(np.array([name], object), chunks=1), (count,), chunks=(2**16,))
+
+
+def _scores_of(model: Any, opened: Opened, positions: Positions, level: float) -> xr.Dataset:
+    """The scores, likelihoods and monitoring of some rows, lazily. They are NaN in a season not yet seen."""
+    rows = opened.rows(positions)
+    if (wider := with_new_groups(model, opened.table_of(positions))) is not model:
+        new = wider.anomalies_["groups"][len(model.anomalies_["groups"]) :]
+        unseen = f"{model.climatology} {', '.join(map(str, new))}"
+        warnings.warn(f"The climatology has not seen {unseen} yet, so those rows have no scores.", stacklevel=2)
+        model = wider
     scores = model.transform(rows)
     likelihood = model.score_samples(rows)
     with trusting(["uncalibrated"]):  # a state of an earlier release goes on as it did
         blame = model.contributions(rows).astype(np.float32)
-        distances = model.monitor(rows)[["t2", "spe", "p_value"]]
+        distances = model.monitor(rows, level=level)[MONITORED]
     if not isinstance(scores, xr.DataArray):
-        scores = ((dim, "component"), scores)
-        likelihood = ((dim,), likelihood)
-        blame = ((dim, "feature"), blame)
+        scores = ((opened.dim, "component"), scores)
+        likelihood = ((opened.dim,), likelihood)
+        blame = ((opened.dim, "feature"), blame)
     several = isinstance(blame, xr.Dataset) and len(blame) > 1
     by_variable = blame.items() if isinstance(blame, xr.Dataset) else [(None, blame)]
     blames = {f"contributions_{name}" if several else "contributions": item for name, item in by_variable}
-    found = xr.Dataset({"scores": scores, "log_likelihood": likelihood, **distances, **blames})
-    return found if dim in found.coords else found.assign_coords({dim: np.arange(start, stop)})
-
-
-def list_alarms(scores: xr.Dataset, level: float = 1e-6, csv: PathLike | None = None) -> pd.DataFrame:
-    """List the unusual rows among those that `update` scored, the most unusual first.
-
-    Parameters
-    ----------
-    scores : xarray.Dataset
-        One or more of the stores in a state's folder `scores`, opened.
-    level : float, default 1e-6
-        The p-value below which a row is an alarm.
-    csv : path, optional
-        A local file to which the list is also written, in one step, replacing any that is there. A label that a
-        spreadsheet would compute, such as =1+1, gets an apostrophe in front.
-
-    Returns
-    -------
-    pandas.DataFrame
-        For each alarm its labels, such as time and site, its `p_value` and `log_likelihood`, and as `features` up to
-        three features that are farthest from what the others predict, with those distances in standard deviations.
-    """
-    p_value = scores["p_value"]
-    table = scores[["p_value", "log_likelihood"]].to_dataframe(p_value.dims).reset_index()
-    table = table[table["p_value"] < level].sort_values(["p_value", "log_likelihood"])
-    places = (dict(zip(p_value.dims, np.unravel_index(row, p_value.shape), strict=True)) for row in table.index)
-    table["features"] = [_largest_contributions(scores.isel(place, drop=True)) for place in places]
-    if csv is not None:
-        texts = {name: as_plain_text(table[name]) for name in table.select_dtypes(exclude=["number", "datetime"])}
-        with replacing(Path(csv)) as stream:
-            table.assign(**texts).to_csv(stream, index=False, header=list(as_plain_text(table.columns)))
-    return table.reset_index(drop=True)
-
-
-def _largest_contributions(row: xr.Dataset) -> str:
-    """The features of one row that have the largest standardised residuals, as in `flow (+7.2); level (-3.4)`."""
-    names = [str(name) for name in row.data_vars if str(name).startswith("contributions")]
-    features = row[names].rename({name: name.removeprefix("contributions_") for name in names})
-    layout = open_table(features.expand_dims("one"), "one").layout
-    values = np.nan_to_num(np.concatenate([row[name].values.ravel() for name in names]), posinf=np.inf, neginf=-np.inf)
-    first, *others = np.argsort(-np.abs(values), kind="stable")[:MOST_FEATURES]
-    named = [first, *(column for column in others if abs(values[column]) > LEAST_DEVIATIONS)]
-    return "; ".join(f"{layout.name_of(at).removeprefix('contributions')} ({values[at]:+.1f})" for at in named)
+    return xr.Dataset({"scores": scores, "log_likelihood": likelihood, **distances, **blames})

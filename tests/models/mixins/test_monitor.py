@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import scalable_fa as sfa
 from scalable_fa.cli import app
-from scalable_fa.operations.update.run import LATEST
+from scalable_fa.operations.update import LATEST
 
 MODELS = [sfa.PCA(3), sfa.PPCA(3, standardize=True), sfa.FactorAnalysis(3, rotation="oblimin")]
 

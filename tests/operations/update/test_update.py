@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from fsspec.implementations.local import LocalFileSystem
 from numpy.testing import assert_allclose
 
 import scalable_fa as sfa
-from scalable_fa.data.reading import Reading
 from scalable_fa.engine.system.locks import exclusive
-from scalable_fa.operations.update import checksums as seal
-from scalable_fa.operations.update import run as operation
+from scalable_fa.operations.update import state as state_module
+from scalable_fa.operations.update.folding.fold import Folding
+from scalable_fa.operations.update.records import history
 from tests.unattended.helpers import (
     append,
     assert_same_fit,
@@ -155,17 +156,18 @@ def test_a_glob_gains_files_and_its_last_file_grows(suffix, tmp_path):
     assert update(source)["published"] is None
     write_part(suffix, 8, slice(1, 20) if suffix == "npy" else slice(0, 19))
     write_part(suffix, 11, slice(70, 90))
-    assert_refused("was rewritten", source=source)
+    assert_refused(f"part8.{suffix} was shortened", source=source)
 
 
-def test_an_old_file_is_not_read_again(monkeypatch):
+def test_an_old_file_is_not_read_again():
     write_part("npy", 1, slice(0, 50))
     update("part*.npy")
     write_part("npy", 2, slice(50, 90))
-    summed, checksums = [], seal._checksums
-    monkeypatch.setattr(seal, "_checksums", lambda files, paths: summed.extend(paths) or checksums(files, paths))
+    before = Path("part1.npy").stat()
+    Path("part1.npy").write_bytes(bytes(before.st_size))
+    os.utime("part1.npy", ns=(before.st_atime_ns, before.st_mtime_ns))
     update("part*.npy")
-    assert [Path(path).name for path in summed] == ["part2.npy"]
+    assert_same_fit(latest(), sfa.PCA(2).fit(ROWS[:90]))
 
 
 @pytest.mark.parametrize("number", [1, 2])
@@ -195,13 +197,13 @@ def test_a_changed_time_coordinate_is_noticed():
     stored_ocean("in.zarr", ocean(30))
     update("in.zarr")
     zarr.open_array("in.zarr/time")[:] = np.arange(30) + 1
-    assert_refused("values of 'time' have changed")
+    assert_refused("values or times of its rows 0 to 29 have changed")
 
 
-def test_a_day_appended_twice_is_warned_of():
+def test_a_day_appended_twice_is_refused():
     stored_ocean("in.zarr", ocean(30))
     append("in.zarr", ocean(30).isel(time=[29]))
-    assert "repeat an earlier" in cli("update", "in.zarr", "--model", "pca", "--state", "state").stderr
+    assert "repeat an earlier 'time', such as 2020-01-30" in update("in.zarr", code=2)
 
 
 def test_a_copied_store_is_no_false_alarm(array):
@@ -210,10 +212,10 @@ def test_a_copied_store_is_no_false_alarm(array):
     assert update("copy.zarr")["published"]["rows_added"] == 30
 
 
-def test_the_seal_does_not_grow_with_the_chunks():
-    zarr.create_array("in.zarr", shape=(100_000, 2), chunks=(1, 2), dtype=float)
-    growth = operation.Growth.open("in.zarr", Reading(), None)
-    assert len(json.dumps(vars(seal.Seal().extended(growth, growth.pieces(), 100_000)))) < 12_000
+def test_the_ledger_does_not_grow_with_the_chunks():
+    stored("in.zarr", ROWS, (1, 6))
+    update("in.zarr")
+    assert len(json.dumps(latest().update_["ledger"])) < 600
 
 
 def test_changed_settings_are_refused_with_the_fix(array):
@@ -300,13 +302,13 @@ def test_a_group_in_the_middle_of_an_append_waits():
 
 def test_a_chunk_written_to_during_the_update_waits(array, monkeypatch):
     array.append(ROWS[130:200])
-    fitted = operation._Run._fitted
+    fitted = Folding.run
 
     def disturbed(*arguments):
         array[160] = ROWS[0]
         return fitted(*arguments)
 
-    monkeypatch.setattr(operation._Run, "_fitted", disturbed)
+    monkeypatch.setattr(Folding, "run", disturbed)
     assert_refused("changed while it was being read", code=75)
 
 
@@ -315,11 +317,11 @@ def test_one_row_waits_for_more():
     assert_refused("too few", code=75)
 
 
-def test_gaps_are_refused_unless_dropped():
+def test_rows_with_gaps_may_be_dropped():
     values = ROWS[:200].copy()
     values[150, 2] = np.nan
     stored("in.zarr", values, (50, 6))
-    assert_refused("drop_rows")
+    assert_refused("drop_rows", "--missing", "mean")
     update("in.zarr", "--missing", "drop_rows", "--holdback", 60)
     assert update("in.zarr", "--missing", "drop_rows")["published"]["n_samples"] == 199
 
@@ -347,17 +349,17 @@ def test_frozen_scores_each_row_once_and_leaves_it_to_be_folded(array):
 
 def test_a_record_lost_in_a_crash_is_recovered(array, monkeypatch):
     array.append(ROWS[130:160])
-    write_record = operation.write_record
+    write_record = state_module.write_record
     with monkeypatch.context() as patch:
         patch.setattr(
-            operation,
+            state_module,
             "write_record",
             lambda folder, record: write_record(folder, record) if record["update"] == 1 else 1 / 0,
         )
         update("in.zarr", code=1)
     assert update("in.zarr")["published"] is None
     assert json.loads((STATE / "update.json").read_text())["rows_added"] == 30
-    assert [record["rows"] for record in operation.history(STATE)] == [130, 160]
+    assert [record["rows"] for record in history(STATE)] == [130, 160]
 
 
 def test_a_corrupt_chunk_is_named_and_a_failed_rebuild_keeps_the_model(array):
@@ -393,4 +395,4 @@ def test_a_selection_is_followed_and_sealed():
     assert_allclose(latest().mean_, values[13:, 1, :3].mean(0))
     assert_refused("sel=", *flags(sel | {"level": 850}))
     array[25, 1, 0] = 7
-    assert_refused("rows 7 to 16 has changed", *flags(sel))
+    assert_refused("rows 0 to 29 have changed", *flags(sel))

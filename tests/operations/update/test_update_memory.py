@@ -68,7 +68,7 @@ def test_a_grid_too_wide_for_its_covariance_is_truncated_unasked(reads):
         follow(sfa.PCA(2), [10])
     before = reads.count
     assert "approximate" in cli("update", "in.zarr", "--model", "pca", "-k", 2, "--state", "state").stdout
-    assert reads.count - before == 1
+    assert reads.count - before == 2  # the new block, for its marks and for its moments
     assert len(sfa.load("state/latest.zarr").summary_.moments.scatter.matrix) == 16
 
 
@@ -98,6 +98,9 @@ def test_going_on_from_a_saved_model_counts_no_row_twice(first, labelled):
     found, start = xr.open_zarr(scored["path"]), sfa.load("start.zarr")
     assert_allclose(found.p_value, start.monitor(data[80:]).p_value)
     assert_allclose(found.contributions, start.contributions(data[80:]), atol=1e-5)
+    if first and not labelled:  # nothing tells that these rows are new
+        assert "count twice" in cli(*run, code=2).stderr
+        run += ("--trust", "seen_rows")
     assert json.loads(cli(*run, "-q").stdout)["published"]["rows_added"] == 40
     assert_allclose(sfa.load("state/latest.zarr").explained_variance_, sfa.PCA(2).fit(data).explained_variance_)
 

@@ -52,10 +52,15 @@ class CsvTable(StreamedTable):
         self._header = Header.of(lines, self._delimiter, reading, self.name)
         self._places = self._named(self._header.names)
         self._note_rows = 0
-        self._start = self._header.start
+        self._start = max(self._header.start, text.place.start)
         self.zones: dict[str, str] = {}
         self.columns = list(self._places)
         self.own_labels = [name for name in self.columns if name == stored.ROW_NAME]
+
+    @property
+    def has_ranges(self) -> bool:
+        """Whether it can be read from any byte at which a line begins."""
+        return self._text.has_ranges
 
     def _named(self, names: list[str]) -> dict[str, int]:
         """The place of each column. A nameless one is left out if it is empty, and labels the rows if first."""
@@ -86,7 +91,7 @@ class CsvTable(StreamedTable):
                 f"skip_rows={skipped} (--skip-rows {skipped}).",
             )
             if self._header.has_mostly_words(first, places):  # and so the only way to go on is without them
-                self._start = data.start
+                self._start = max(self._start, data.start)
 
     def other_content(self, column: str) -> str | None:
         example = self._header.text_in(self._places[column], self._note_rows)

@@ -53,7 +53,7 @@ class Sheet(Text):
         super().__init__(place, "utf-8")
 
     @contextmanager
-    def opened(self) -> Iterator[Callable[[int], bytes]]:
+    def opened(self, start: int = 0) -> Iterator[Callable[[int], bytes]]:
         text = io.StringIO()
         csv.writer(text, delimiter="\t").writerows(map(_as_texts, self._rows()))
         yield io.BytesIO(text.getvalue().encode()).read

@@ -30,6 +30,10 @@ from scalable_fa.engine.matrix import Box
 DIMS = ("row", "feature")
 
 
+class NoRowsError(ValueError):
+    """None of the tables has a row."""
+
+
 def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
     """Some of the files that `table_files` gave."""
     parsed = Spool()
@@ -46,7 +50,11 @@ def open_tables(files: Sequence[Place], reading: Reading) -> xr.DataArray:
             return packages.StatisticalTable(place, parsed)
         return parquet.ParquetTable(place, cursors, groups)
 
-    tables = list(map(opened, files))
+    # An empty frame may be written with no columns at all.
+    found = [(place, table) for place in files if set((table := opened(place)).columns) - set(table.own_labels)]
+    if not found:
+        raise NoRowsError(f"{files[0]} has no columns of values.")
+    files, tables = (list(column) for column in zip(*found, strict=True))
     reading = parquet.spread_vectors(tables, reading)
     return as_array(with_partition_keys(tables, files), reading)
 
@@ -70,7 +78,7 @@ def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
         delimited.agree_on_labels([table for table in texts if name in table.columns], name)
     filled = [table for table in tables if table.lengths]
     if not filled:
-        raise ValueError(f"{first.name} has no rows.")
+        raise NoRowsError(f"{first.name} has no rows.")
     for table in filled[1:]:
         for name in numbers:
             if table.categories(name) != filled[0].categories(name):

@@ -63,9 +63,14 @@ class Text:
                 raise ValueError(f"{self.place} is damaged or cut short ({error}). Write or copy it again.") from None
 
     @contextmanager
-    def opened(self) -> Iterator[Callable[[int], bytes]]:
-        """A function that reads about so many more bytes. Those that the encoding lacks stay invalid in UTF-8."""
+    def opened(self, start: int = 0) -> Iterator[Callable[[int], bytes]]:
+        """A function that reads about so many more bytes. Those that the encoding lacks stay invalid in UTF-8.
+
+        Only a file that `has_ranges` may be given a `start`.
+        """
         with self._bytes() as stream:
+            if start:
+                stream.seek(start)
             if self.encoding == "utf-8":
                 yield stream.read
                 return
@@ -93,8 +98,9 @@ class Text:
 
     def blocks(self, start: int, size: int, delimiter: str) -> Iterator[tuple[int, bytes]]:
         """The content from the offset `start`, in blocks of about `size` bytes, each with its offset."""
-        with self.opened() as read:
-            rest = read(start)[start:]
+        sought = start if self.has_ranges and start > SAMPLE_BYTES else 0  # not every server lets a file be sought
+        with self.opened(sought) as read:
+            rest = read(start - sought)[start - sought :]
             while more := read(size):
                 rest += more
                 if end := _end_of_records(rest, delimiter):

@@ -1,0 +1,1 @@
+"""From the pieces that wait in the ledger to a new model."""
