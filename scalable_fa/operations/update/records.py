@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
+from scalable_fa.data.time.times import written_time
 from scalable_fa.engine.system.files import replacing
+from scalable_fa.operations.update.intake.ledger import Ledger
+from scalable_fa.operations.update.intake.source import Opened
 
 Record = dict[str, Any]
 
@@ -27,6 +30,21 @@ def drift(previous: Any, model: Any) -> Record:
         if shared.any()
         else None,
     }
+
+
+def last_label(ledger: Ledger, opened: Opened | None) -> str | None:
+    """The latest time that has been taken, or else the label of the last row."""
+    if opened is None or not (pieces := [piece for piece in ledger.pieces if piece.count]):
+        return None
+    if opened.times is not None and opened.clock is not None and any(piece.period for piece in pieces):
+        newest = max(piece.period[1] for piece in pieces if piece.period)
+        is_flat = len(opened.clock.values) == opened.length
+        if is_flat and len(at := (opened.times == newest).nonzero()[0]):
+            return str(opened.clock.values[at[0]])
+        return written_time(newest, opened.clock.calendar).replace("T", " ")
+    if opened.index is None or opened.member_of(ledger.entries[pieces[-1].entry]) is None:
+        return None
+    return str(opened.index[opened.positions_of(ledger, pieces[-1])[-1]])
 
 
 def history(folder: Path) -> list[Record]:

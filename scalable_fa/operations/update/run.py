@@ -14,7 +14,6 @@ from scalable_fa.data.files.opener import Paths
 from scalable_fa.data.output.guard import check_apart
 from scalable_fa.data.output.publication import PathLike, check_output
 from scalable_fa.data.reading import Reading, with_reading_options
-from scalable_fa.data.time.times import written_time
 from scalable_fa.engine.budget.resources import reserving
 from scalable_fa.engine.system.files import TryLaterError
 from scalable_fa.engine.system.locks import exclusive
@@ -27,7 +26,7 @@ from scalable_fa.operations.update.intake.ledger import Ledger, Piece
 from scalable_fa.operations.update.intake.migration import ledger_from_seal
 from scalable_fa.operations.update.intake.recognition import open_changed
 from scalable_fa.operations.update.intake.source import Opened, Source
-from scalable_fa.operations.update.records import Record, drift
+from scalable_fa.operations.update.records import Record, drift, last_label
 from scalable_fa.operations.update.scores import write_scores
 from scalable_fa.operations.update.state import LATEST, WRITTEN, State
 
@@ -229,7 +228,7 @@ class _Run:
 
     def _take(self, arrivals: Arrivals, earlier: Ledger | None = None) -> _Taken:
         """Take all rows but those to be held back. In a rebuild, they keep the alarms of the `earlier` ledger."""
-        stops = arrivals.stops(self.request.holdback)
+        stops = arrivals.stops(self.request.holdback, earlier)
         arrivals.check_written(stops)
         ledger = arrivals.take(stops) if earlier is None else arrivals.take_again(stops, earlier)
         new = tuple(piece for piece in ledger.pieces[len(arrivals.ledger.pieces) :] if piece.count)
@@ -302,7 +301,7 @@ class _Run:
             "rows_added": folded.added,
             "rows_excluded": folded.excluded,
             "rows": folded.fit.rows,
-            "last_label": _last_label(folded.ledger, opened),
+            "last_label": last_label(folded.ledger, opened),
             "n_samples": model.n_samples_,
             "n_components": int(model.n_components_),
             "converged": model.converged_,
@@ -312,18 +311,3 @@ class _Run:
         settings = self.request.identity(model.layout_, opened, self.source.reading).values
         self.state.publish(model, folded.ledger, settings=settings, record=record, discarded=folded.fit.discarded)
         return record
-
-
-def _last_label(ledger: Ledger, opened: Opened | None) -> str | None:
-    """The latest time that has been taken, or else the label of the last row."""
-    if opened is None or not (pieces := [piece for piece in ledger.pieces if piece.count]):
-        return None
-    if opened.times is not None and opened.clock is not None and any(piece.period for piece in pieces):
-        newest = max(piece.period[1] for piece in pieces if piece.period)
-        is_flat = len(opened.clock.values) == opened.length
-        if is_flat and len(at := (opened.times == newest).nonzero()[0]):
-            return str(opened.clock.values[at[0]])
-        return written_time(newest, opened.clock.calendar).replace("T", " ")
-    if opened.index is None or opened.member_of(ledger.entries[pieces[-1].entry]) is None:
-        return None
-    return str(opened.index[opened.positions_of(ledger, pieces[-1])[-1]])

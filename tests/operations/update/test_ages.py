@@ -78,3 +78,15 @@ def test_a_bad_window_is_refused(window):
     put("0.csv", day(0))
     with pytest.raises(ValueError, match="window must be"):
         night(window=window)
+
+
+def test_a_window_needs_no_file_that_held_only_alarms():
+    options = {"score": True, "window": "9D"}
+    frames = [put("0.csv", day(0, rows=200))]
+    night(**options)
+    put("1.csv", day(1).eval("a = a + 30"))
+    night(**options)
+    Path("in/1.csv").unlink()
+    frames.append(put("2.csv", day(2)))
+    night(**options)
+    assert_holds(frames)

@@ -2,6 +2,7 @@
 
 import gzip
 import logging
+import os
 import shutil
 from pathlib import Path
 
@@ -152,6 +153,114 @@ def test_a_night_that_comes_twice_is_named(how):
         night()
     with trusting("repeated_rows"):
         assert night().published
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_short_night_that_comes_twice_is_named(rows):
+    put("0.csv", day(0))
+    put("1.csv", day(1, rows=rows))
+    night()
+    put("2.csv", day(1, rows=rows))
+    with pytest.raises(sfa.DoubtError, match=r"2\.csv.* one in 1\.csv"):
+        night()
+
+
+def test_exports_that_overlap_by_a_row_are_named():
+    put("0.csv", day(0))
+    night()
+    put("1.csv", pd.concat([day(0)[-1:], day(1)]))
+    with pytest.raises(sfa.DoubtError, match="row 0 has the time and values"):
+        night()
+
+
+def test_idle_sites_with_no_label_are_no_repeat():
+    put("0.csv", day(0))
+    for name in "AB":
+        put(f"{name}.csv", day(1, rows=1).assign(**dict.fromkeys(SENSORS, 0.5)))
+    assert night().rows == 50
+
+
+def test_renamed_files_that_begin_alike_are_both_known():
+    frames = [put(f"{site}.csv", day(0, site, rows=10)[SENSORS].mul(np.arange(10) > 0, axis=0)) for site in "AB"]
+    sfa.update(sfa.PPCA(2), "in", "state")
+    for site in "AB":
+        Path(f"in/{site}.csv").rename(f"in/old-{site}.csv")
+    sfa.update(sfa.PPCA(2), "in", "state")
+    assert_holds(frames)
+
+
+def test_an_idle_site_is_not_taken_for_another_that_was_deleted():
+    idle = dict.fromkeys(SENSORS, 0.0)
+    frames = [put("0.csv", day(0)), put("A.csv", day(1).assign(**idle))]
+    night()
+    Path("in/A.csv").unlink()
+    frames.append(put("B.csv", day(1, "B").assign(**idle)))
+    night()
+    assert_holds(frames)
+
+
+def test_a_name_may_be_used_again_for_later_rows_but_not_for_the_same_values():
+    frames = []
+    for number in range(3):
+        frames.append(put("today.csv", day(number)))
+        night()
+    assert_holds(frames)
+    put("today.csv", day(2).assign(time=day(3).time))
+    with pytest.raises(ValueError, match="was rewritten"):
+        night()
+
+
+def test_all_files_may_be_deleted():
+    put("A/0.csv", day(0))
+    night()
+    Path("in/A/0.csv").unlink()
+    assert night(score=True).rows == 48
+
+
+def test_one_variable_s_old_file_may_be_deleted_first():
+    Path("in").mkdir()
+    for number in range(3):
+        for names in ("abc", "def"):
+            sfa.write(day(number).set_index("time")[list(names)].to_xarray(), f"in/{names}{number}.nc")
+        assert sfa.update(sfa.PCA(2), "in/*.nc", "state").rows == 48 * (number + 1)
+        Path(f"in/abc{number}.nc").unlink()
+
+
+def test_files_with_no_last_line_break_are_whole_after_a_day():
+    frames = [put(f"{site}.csv", day(0, site)) for site in "AB"]
+    paths = sorted(Path("in").iterdir())
+    for path in paths:
+        path.write_bytes(path.read_bytes().rstrip())
+    with pytest.raises(sfa.TryLaterError, match="--holdback 1"):
+        night()
+    assert night(holdback=1).held_back == 2
+    for path in paths:
+        os.utime(path, (1e9, 1e9))
+    night()
+    assert_holds(frames)
+
+
+def test_a_last_number_that_gets_longer_is_named():
+    put("0.csv", day(0)[["time", "site", *SENSORS]].round(dict.fromkeys(SENSORS, 2)))
+    path = Path("in/0.csv")
+    path.write_bytes(path.read_bytes().rstrip())
+    os.utime(path, (1e9, 1e9))
+    night()
+    path.write_bytes(path.read_bytes() + b"7\n")
+    with pytest.raises(ValueError, match="was rewritten"):
+        night()
+
+
+@pytest.mark.parametrize("score", [False, True])
+def test_a_rebuild_holds_back_no_row_that_has_scores(score):
+    put("0.csv", day(0))
+    night()
+    put("1.csv", day(1))
+    night(frozen=True)
+    for _ in range(2):
+        night(rebuild=True, score=score, holdback=10)
+    night(score=True)
+    assert len(scored()) == 48
 
 
 def test_rows_that_are_alike_by_chance_or_by_a_stuck_logger_are_no_repeat():

@@ -129,3 +129,32 @@ def test_a_month_that_the_climatology_has_not_seen_is_folded(share, options):
     assert_allclose(latest().climatology_, exact.climatology_, atol=0.25 if share else 1e-9)
     assert_allclose(latest().explained_variance_ratio_, exact.explained_variance_ratio_, rtol=0.03)
     assert latest().noise_variance_ == pytest.approx(exact.noise_variance_, rel=0.2 if share else 0.01)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_a_column_that_a_file_lacks_is_a_gap(suffix):
+    put(f"unit=1/0{suffix}", day(0))
+    night()
+    put(f"unit=1/1{suffix}", day(1).drop(columns="c"))
+    with pytest.warns(UserWarning, match="no value of 'c'"):
+        assert night(score=True).rows == 96
+    night(rebuild=True)
+    exact = sfa.PPCA(2).fit(pd.concat([day(0), day(1).assign(c=np.nan)])[SENSORS])
+    assert_allclose(latest().mean_, exact.mean_, atol=1e-3)
+    with pytest.raises(ValueError, match="lacks the column"):
+        night(rebuild=True, variables=[*SENSORS, "typo"])
+    put(f"unit=1/2{suffix}", day(2).drop(columns=list("abc")))
+    with pytest.raises(ValueError, match="lacks the column"):
+        night()
+
+
+def test_a_dead_sensor_s_absent_chunks_are_gaps():
+    def store(frame, **options):
+        frame.set_index("time")[SENSORS].to_xarray().to_zarr("in.zarr", consolidated=False, **options)
+        return sfa.update(sfa.PPCA(2), "in.zarr", "state")
+
+    store(day(0))
+    with pytest.warns(UserWarning, match="no value of 'c'"):
+        assert store(day(1).assign(c=np.nan), append_dim="time").rows == 96
+    with pytest.raises(sfa.TryLaterError, match="absent"):
+        store(day(2).assign(**dict.fromkeys("abc", np.nan)), append_dim="time")

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import scalable_fa as sfa
+from scalable_fa.engine.system import files
 from tests.operations.update.folders import SENSORS, assert_holds, day, latest, night, put, scored
 
 pytestmark = pytest.mark.filterwarnings("ignore:The new rows have no value")
@@ -31,7 +33,11 @@ def killed_at(count):
         return step
 
     patches = mock.patch.multiple(os, replace=stopping(os.replace), rename=stopping(os.rename))
-    with patches, contextlib.suppress(KeyboardInterrupt):
+    with (
+        patches,
+        mock.patch.object(files, "_exchange", stopping(files._exchange)),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
         yield
 
 
@@ -81,6 +87,24 @@ def play(nights, seed, suffix, gaps=False, window=None):
 def test_the_model_has_each_row_once_and_so_have_the_scores(nights, suffix):
     assert_holds([play(nights, len(suffix), suffix)])
     assert not latest().update_["record"]["approximate"]
+
+
+@pytest.mark.parametrize(("options", "steps"), [({}, 6), ({"window": "9D"}, 7), ({"rebuild": True}, 6)])
+def test_a_run_may_be_killed_at_each_step(options, steps):
+    frames = [put("0.csv", day(0))]
+    night(window=options.get("window"))
+    frames.append(put("1.csv", day(1)))
+    shutil.copytree("state", "before")
+    for count in range(steps + 1):
+        outcome = None
+        with killed_at(count):
+            outcome = night(score=True, exclude_below=0, **options)
+        assert (outcome is None) == (count < steps)
+        night(score=True, exclude_below=0, window=options.get("window"))
+        assert_holds(frames)
+        assert len(scored()) == 48
+        shutil.rmtree("state")
+        shutil.copytree("before", "state")
 
 
 @pytest.mark.parametrize("nights", [12, pytest.param(60, marks=pytest.mark.slow)])

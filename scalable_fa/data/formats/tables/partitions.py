@@ -84,5 +84,5 @@ class Partition:
 
 
 def bare(table: Any) -> StoredTable:
-    """A table without its partition keys."""
-    return table.table if isinstance(table, Partition) else table
+    """A table without its partition keys or padding."""
+    return bare(table.table) if isinstance(table, Partition) else table

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from scalable_fa.operations.update.folding.summaries import Summarizer
 from scalable_fa.operations.update.folding.truncation import RANK_A_COMPONENT, TOLERANCE, Kept, Truncation
 from scalable_fa.operations.update.folding.window import Shelf
 from scalable_fa.operations.update.intake.ledger import Ledger, Piece
-from scalable_fa.operations.update.intake.source import Source
+from scalable_fa.operations.update.intake.source import Opened, Source
 from scalable_fa.solvers.components import is_integer
 from scalable_fa.solvers.first_pass.findings import TooFewRowsError
 from scalable_fa.solvers.plan.choice import Setting, choose
@@ -34,7 +33,7 @@ from scalable_fa.solvers.routes import batch_route
 
 @dataclass(frozen=True)
 class Fit:
-    """A new model, and the pieces that it has had with gaps `filled`.
+    """A model, and the pieces that it has just had with gaps `filled`.
 
     Attributes
     ----------
@@ -92,17 +91,17 @@ class Folding:
     def _fit(self, new: list[Piece], rows: WeightedRows, ages: Ages | None) -> Fit:
         previous = self.previous
         if previous is not None and not len(rows.aged(ages)):
+            for piece in new if self.request.window is not None else ():
+                self.shelf.put(piece, None)
             return replace(previous, pieces=self._held(ages))
         rank = self._rank(rows)
-        can_extend = previous is not None and previous.model.summary_ is not None and self.request.window is None
-        if rank is not None:
-            extended = self._within_tolerance(previous, new, rows, ages, rank) if previous and can_extend else None
-            return extended or self._refitted(rank, ages)
-        if ages is not None and self.request.window is not None:
-            return self._windowed(new, ages)
-        if previous is not None and can_extend:
-            return self._extended(previous, new, rows.aged(ages), self._fading(ages))
-        return self._refitted(None, ages)
+        if previous is not None and previous.model.summary_ is not None and self.request.window is None:
+            if rank is None:
+                return self._extended(previous, new, rows.aged(ages), self._fading(ages))
+            return self._within_tolerance(previous, new, rows, ages, rank) or self._refitted(rank, ages)
+        if rank is None and ages is not None and self.request.window is not None:
+            return self._windowed(ages)
+        return self._refitted(rank, ages)
 
     def _within_tolerance(
         self, previous: Fit, new: list[Piece], rows: WeightedRows, ages: Ages | None, rank: int
@@ -123,14 +122,15 @@ class Folding:
     # The rows
 
     def _rows(self, pieces: list[Piece]) -> WeightedRows:
+        return WeightedRows.of(self._opened(pieces), self.ledger, pieces, self.request.is_by_age)
+
+    def _opened(self, pieces: list[Piece]) -> Opened:
         if gone := self._gone(pieces):
             raise ValueError(
                 f"Some rows that are to be folded are gone, such as those of {listing(gone)}. Restore them, "
                 "or pass --rebuild to fit the input as it is now."
             )
-        return WeightedRows.of(
-            self.source.open_pieces(self.ledger, pieces), self.ledger, pieces, self.request.is_by_age
-        )
+        return self.source.open_pieces(self.ledger, pieces)
 
     def _gone(self, pieces: list[Piece]) -> list[str]:
         entries = (self.ledger.entries[number] for number in sorted({piece.entry for piece in pieces}))
@@ -236,44 +236,27 @@ class Folding:
         fit = Fit(model, previous.rows + len(rows), True, new if summarize.filled else [], discarded)
         return fit, kept.error(model.n_components_, discarded)
 
-    def _windowed(self, new: list[Piece], ages: Ages) -> Fit:
+    def _windowed(self, ages: Ages) -> Fit:
         """The sum of the summaries of the pieces in the window. One that is partly outside it is read again."""
-        is_first = self.previous is None or not any(map(self.shelf.has, self.ledger.pieces))
-        first = self._refitted(None, ages) if is_first else None
-        guide = first.model if first else self.previous.model  # type: ignore[union-attr]
         pieces = self._held(ages)
+        if self.previous is None or not any(map(self.shelf.has, self.ledger.pieces)):
+            fit = self._refitted(None, ages)
+            return replace(fit, filled=self._shelve(pieces, Summarizer(self.request.estimator, fit.model), ages))
+        guide = self.previous.model
+        summarize = Summarizer(self.request.estimator, guide)
         partly = [piece for piece in pieces if piece.span[0] <= ages.cutoff]
         unread = [piece for piece in pieces if not piece.folded or not self.shelf.has(piece)]
         unread += [piece for piece in partly if piece not in unread and not self._gone([piece])]
-        samples_a_row = self._rows(unread).opened.samples_a_row  # which opens them all at once
-        summarize = Summarizer(self.request.estimator, guide)
-        latest = guide.summary_
-        filled = []
-        for piece in unread:
-            rows = self._rows([piece]).aged(ages)
-            summarize.filled = False
-            if len(rows):
-                latest = summarize(rows, latest).summary
-                self.shelf.put(piece, latest.reweighted(1 / self._weight_of(piece, ages)))
-            else:
-                self.shelf.put(piece, None)
-            filled += [piece] if summarize.filled else []
-        if first is not None:
-            return replace(first, filled=filled)
-        parts = [(self.shelf.get(piece, guide.layout_), self._weight_of(piece, ages)) for piece in pieces]
-        summaries = [summary.reweighted(weight) for summary, weight in parts if summary is not None]
-        if not summaries:
+        filled = self._shelve(unread, summarize, ages)
+        if (total := self.shelf.total(pieces, guide.layout_, ages)) is None:
             raise TooFewRowsError
-        summaries.sort(key=lambda summary: len(summary.scheme.groups) if summary.scheme else 0)
-        total = reduce(Summary.__add__, summaries)
         model = self._solved(total, Batch(total, summarize.findings(), 1), guide._settled())
         approximate = bool(filled or self._gone(partly) or any(piece.filled for piece in pieces))
-        held = -(-total.moments.size // samples_a_row)
+        held = -(-total.moments.size // self._opened(unread).samples_a_row)
         return Fit(model, held, approximate, filled, pieces=pieces)
 
-    def _weight_of(self, piece: Piece, ages: Ages) -> float:
-        """That of the newest row of a piece."""
-        return float(ages.weights(np.array([min(piece.span[1], ages.newest)]))[0])
+    def _shelve(self, pieces: list[Piece], summarize: Summarizer, ages: Ages) -> list[Piece]:
+        return self.shelf.fill(self._opened(pieces), self.ledger, pieces, summarize, ages)
 
     def _has_filled(self, summarize: Summarizer) -> bool:
         return summarize.filled or any(piece.filled for piece in self.ledger.pieces)

@@ -10,7 +10,7 @@ import numpy as np
 
 from scalable_fa.operations.update.intake import readiness
 from scalable_fa.operations.update.intake.ledger import Ledger, Piece
-from scalable_fa.operations.update.intake.marks import ROWS_AT_ONCE, as_text, marks_of, run_length
+from scalable_fa.operations.update.intake.marks import ROWS_AT_ONCE, as_text, digest, marks_of, run_length
 from scalable_fa.operations.update.intake.recognition import Recognition
 from scalable_fa.operations.update.intake.repeats import Repeats
 from scalable_fa.operations.update.intake.source import Member, Opened, Positions, Source, as_index, chained
@@ -49,8 +49,28 @@ class Arrivals:
         """For each entry, the end of its rows that lie before a position."""
         return {number: int(np.clip(position - item.offset, 0, item.length)) for number, item in self.members.items()}
 
-    def stops(self, holdback: int) -> dict[int, int]:
-        """For each entry, the row before which to stop, so as to leave the newest rows: by time, if they have one."""
+    def stops(self, holdback: int, earlier: Ledger | None = None) -> dict[int, int]:
+        """For each entry, the row before which to stop.
+
+        A `holdback` also leaves any unfinished line. It leaves no row that the `earlier` ledger of a rebuild has
+        scored, as that would be scored again.
+        """
+        stops = self._before_newest(holdback)
+        for number, member in self.members.items() if holdback else ():
+            if self.ledger.taken(number) < member.length and self.opened.files[member.name].is_unfinished():
+                stops[number] = min(stops[number], member.length - 1)
+        for number, pieces in self._earlier_pieces(earlier or Ledger()).items():
+            scored = max((piece.stop for piece in pieces if piece.scored), default=0)
+            stops[number] = max(stops[number], scored if scored <= self.members[number].length else 0)
+        return stops
+
+    def _earlier_pieces(self, earlier: Ledger) -> dict[int, list[Piece]]:
+        """For each entry, the pieces that another ledger has of a file of that name."""
+        numbers = {name: number for number, entry in enumerate(earlier.entries) for name in entry.versions}
+        return {entry: earlier.pieces_of(numbers.get(member.name, -1)) for entry, member in self.members.items()}
+
+    def _before_newest(self, holdback: int) -> dict[int, int]:
+        """The stops that leave so many of the newest rows: by time, if they have one."""
         stops = {number: member.length for number, member in self.members.items()}
         if not holdback or not len(positions := chained(self.waiting.values())):
             return stops
@@ -118,26 +138,28 @@ class Arrivals:
                 number=number,
                 count=len(positions),
                 version=self.recognition.version(self.members[piece.entry], piece),
-                digest=marks.digest(),
+                digest=digest(marks.rows),
+                values=digest(marks.values),
                 head="".join(map(as_text, marks.rows[:1])),
                 tail="".join(map(as_text, runs[runs != 0][-1:])),
+                last="".join(map(as_text, marks.labelled[-1:])) if len(times) else "",
                 period=[float(times.min()), float(times.max())] if len(times) else None,
             )
-            repeats.check_values(piece, positions, runs)
+            repeats.check_runs(piece, positions, runs)
+            repeats.check_rows(piece, positions, marks)
             pieces.append(piece)
             number += piece.count
         return self.ledger.with_pieces(pieces)
 
     def take_again(self, stops: Mapping[int, int], earlier: Ledger) -> Ledger:
         """`take`, for a rebuild. Pieces that are as an `earlier` ledger had them keep their alarms."""
-        numbers = {name: number for number, entry in enumerate(earlier.entries) for name in entry.versions}
-        own = {entry: earlier.pieces_of(numbers.get(member.name, -1)) for entry, member in self.members.items()}
-        cuts = {entry: [piece.stop for piece in pieces] for entry, pieces in own.items()}
+        cuts = {entry: [piece.stop for piece in pieces] for entry, pieces in self._earlier_pieces(earlier).items()}
         count = sum(map(len, self.waiting.values())) - self.held_back(stops)
         # The running numbers go on after those of deleted files, so that no later scores repeat one.
         ledger = self.take(stops, cuts, 0 if self.recognition.source.is_one_file else earlier.next_number - count)
-        alarms = {piece.digest: piece.alarms for piece in earlier.pieces}
-        return ledger.with_pieces(replace(piece, alarms=alarms.get(piece.digest, "")) for piece in ledger.pieces)
+        alarms = {piece.digest: piece.alarms for piece in earlier.pieces if piece.scored}
+        known = (piece for piece in ledger.pieces if piece.digest in alarms)
+        return ledger.with_pieces(replace(piece, scored=True, alarms=alarms[piece.digest]) for piece in known)
 
     def _edges(self, entry: int, stop: int, cuts: list[int]) -> list[int]:
         """Rows in a chunk that will be written again make a piece of their own, as only they must then be compared."""

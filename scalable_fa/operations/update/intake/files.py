@@ -6,16 +6,18 @@ import hashlib
 import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from scalable_fa.data.files.opener import Paths, places_of
 from scalable_fa.data.formats.tables.delimited import PLAIN_TEXT
 from scalable_fa.data.formats.tables.folders import table_files
-from scalable_fa.data.locations import Place, is_zarr
+from scalable_fa.data.locations import Place, can_list, is_zarr
 from scalable_fa.data.network import each, is_local
 from scalable_fa.data.versions import Version, version_of
 
 EMPTY_BYTES = 5  # no more than a byte-order mark and a line's end
+SETTLED = timedelta(days=1)  # after which a file that ends within a line is taken to be whole
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,23 @@ class File:
         last = self.place.files.cat_file(self.place.path, start=max(self.size - 2, 0), end=self.size)
         return last.rstrip(b"\0")[-1:] in b"\r\n"
 
+    def is_unfinished(self) -> bool:
+        """Whether it is text that ends within a line, and was written lately or at an unknown time."""
+        if not self.is_text or self.ends_a_line():
+            return False
+        try:
+            return datetime.now(UTC) - self.place.files.modified(self.place.path).astimezone(UTC) < SETTLED
+        except NotImplementedError:
+            return True
+
 
 def list_files(source: Paths, storage_options: dict[str, Any] | None) -> tuple[dict[str, File], bool]:
     """The input's files by name, without those that are still empty; and whether they are tables."""
     found = places_of(source, storage_options)
     tables = table_files(found)
-    places = tables or found
+    places = tables or [place for place in found if not _is_empty_folder(place)]
+    if not places:
+        return {}, False
     roots = [posixpath.dirname(place.path) if place.root is None else place.root for place in places]
     depth = len(posixpath.commonprefix([root.rstrip("/").split("/") for root in set(roots)]))
 
@@ -71,6 +84,12 @@ def list_files(source: Paths, storage_options: dict[str, Any] | None) -> tuple[d
     if len({file.name for file in files}) < len(files):
         raise ValueError("A file is in the input more than once. Give each once.")
     return {file.name: file for file in files if not _is_empty(file)}, bool(tables)
+
+
+def _is_empty_folder(place: Place) -> bool:
+    """Whether there is no file in it or below it, as when all have been deleted."""
+    files, path = place.files, place.path
+    return can_list(files, path) and files.isdir(path) and not any(names for _, _, names in files.walk(path))
 
 
 def _is_empty(file: File) -> bool:

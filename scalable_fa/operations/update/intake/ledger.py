@@ -47,9 +47,10 @@ class Piece:
     ----------
     number, count : the running number of its first row among all that were taken, and how many meet the selection
     version : a mark of the versions of the files or chunks that hold it
-    digest, head, tail : marks of all its values, of its first row, and of its last few
+    digest, values : marks of all its rows, with their times and without
+    head, tail, last : marks of its first row; and with their labels, of its last few and of the very last
     period : its first and last time, if its rows have times
-    alarms : which of its samples were alarms when they were scored, packed
+    scored, alarms : whether it has scores, and which of its samples were alarms, packed
     folded, excluded, filled : whether the model has had it; without its alarms; and with gaps filled in
     """
 
@@ -60,9 +61,12 @@ class Piece:
     count: int = 0
     version: str = ""
     digest: str = ""
+    values: str = ""
     head: str = ""
     tail: str = ""
+    last: str = ""
     period: list[float] | None = None
+    scored: bool = False
     alarms: str = ""
     folded: bool = False
     excluded: bool = False
@@ -74,9 +78,9 @@ class Piece:
         return self.period or [self.number, self.number + self.count - 1]
 
     def with_alarms(self, alarms: Array) -> Piece:
-        """The piece with a record of its alarms, which are given as (rows, samples in a row)."""
+        """The piece once it is scored, with a record of its alarms, which are given as (rows, samples in a row)."""
         packed = base64.b64encode(zlib.compress(np.packbits(alarms).tobytes())).decode()
-        return replace(self, alarms=packed if alarms.any() else "")
+        return replace(self, scored=True, alarms=packed if alarms.any() else "")
 
     def left_out(self, samples_a_row: int) -> Array:
         """Which samples are kept out of the model, as (rows, samples in a row)."""

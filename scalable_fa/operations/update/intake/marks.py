@@ -34,10 +34,6 @@ class Marks:
     rows: Array
     labelled: Array
 
-    def digest(self) -> str:
-        """One mark for them all."""
-        return as_text(_mixed(self.rows + np.arange(len(self.rows), dtype=np.uint64)).sum())
-
     def after(self, earlier: Marks, count: int) -> Marks:
         """These with the last few of some `earlier` ones in front."""
         return Marks(*(np.r_[vars(earlier)[name][-count:], marks] for name, marks in vars(self).items()))
@@ -80,6 +76,11 @@ def labels_of(opened: Opened, positions: Positions) -> Array:
     if opened.index is not None:
         return pd.util.hash_array(np.asarray(opened.index[at]).astype(str).astype(object))
     return np.zeros(len(positions), np.uint64)
+
+
+def digest(marks: Array) -> str:
+    """One mark for some that are in order."""
+    return as_text(_mixed(marks + np.arange(len(marks), dtype=np.uint64)).sum())
 
 
 def as_text(mark: np.uint64) -> str:

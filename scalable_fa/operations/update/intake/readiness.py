@@ -29,7 +29,7 @@ def check_written(
     """
     start, stop = int(positions[0]) - member.offset, int(positions[-1]) + 1 - member.offset
     file = opened.files[member.name]
-    if file.is_text and stop == member.length and not file.ends_a_line():
+    if stop == member.length and file.is_unfinished():
         raise half_a_line(file)
     if setting("allow_absent_chunks") or is_table_array(opened.data):  # a table has no room set aside for rows
         return
@@ -67,7 +67,8 @@ def _wait(finding: str) -> NoReturn:
 
 def _check_chunks(chunks: Chunks, start: int, stop: int, going_on: bool) -> None:
     wanted = chunks.holding(start, stop)
-    if not (absent := [chunk for chunk in wanted if chunk.version is None]):
+    absent = [chunk for chunk in wanted if chunk.version is None]
+    if not absent or _are_dead_sensors(absent, chunks):
         return
     masked = _masked_columns(chunks.all, going_on)
     if unexplained := [chunk for chunk in absent if chunk.column not in masked]:
@@ -81,6 +82,12 @@ def _check_chunks(chunks: Chunks, start: int, stop: int, going_on: bool) -> None
             "land.",
             stacklevel=2,
         )
+
+
+def _are_dead_sensors(absent: list[Chunk], chunks: Chunks) -> bool:
+    """Whether they are of a few variables with one value a row, and read as NaN, which Zarr does not store."""
+    few = 2 * len({chunk.column for chunk in absent}) < len(chunks.variables)
+    return few and all(len(chunk.position) == 1 and _reads_as_nan(chunk) for chunk in absent)
 
 
 def _check_shard(shard: Chunk, start: int, stop: int) -> None:

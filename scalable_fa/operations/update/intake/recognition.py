@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.addresses import shown
@@ -10,8 +13,8 @@ from scalable_fa.data.versions import checksum
 from scalable_fa.operations.update.intake.chunks import Chunks
 from scalable_fa.operations.update.intake.files import total
 from scalable_fa.operations.update.intake.ledger import Entry, Ledger, Piece
-from scalable_fa.operations.update.intake.marks import as_text, labels_of, marks_of
-from scalable_fa.operations.update.intake.source import Member, Opened, Source, resume_point
+from scalable_fa.operations.update.intake.marks import Marks, as_text, digest, labels_of, marks_of
+from scalable_fa.operations.update.intake.source import Member, Opened, Source, as_index, resume_point
 
 EDGE_BYTES = 2**25  # of the old values that are compared in a file that has grown
 
@@ -34,10 +37,11 @@ def open_changed(source: Source, ledger: Ledger) -> tuple[Ledger, Opened | None,
     done: set[str] = set()
     for number, entry in enumerate(ledger.entries):
         now = {name: source.files[name].version for name in entry.versions if name in source.files}
-        if now and (now == entry.versions or _has_only_grown(source, entry)):
+        is_taken = entry.length == ledger.taken(number)
+        if now and (now == entry.versions or _has_only_grown(source, entry, is_taken)):
             intact.add(number)
             wanted |= dict.fromkeys(now, resume_point(entry, ledger.taken(number)))
-        if now == entry.versions and entry.length == ledger.taken(number):
+        if is_taken and now.items() <= entry.versions.items():
             done.update(now)
     wanted = {name: start for name, start in wanted.items() if name not in done}
     if not source.is_tabular:
@@ -59,10 +63,16 @@ def _with_lone_name(source: Source, ledger: Ledger) -> Ledger:
     )
 
 
-def _has_only_grown(source: Source, entry: Entry) -> bool:
-    """Whether a text table still begins with the bytes that it had."""
+def _has_only_grown(source: Source, entry: Entry, is_taken: bool) -> bool:
+    """Whether a text table still begins with the bytes that it had, and no row that was taken can have got longer."""
     file = source.files.get(min(entry.versions))
-    return bool(file and 0 < entry.size <= file.size and checksum(file.place, entry.size) == entry.checksum)
+    if (
+        file is None
+        or not 0 < entry.size <= file.size
+        or (is_taken and not replace(file, size=entry.size).ends_a_line())
+    ):
+        return False
+    return checksum(file.place, entry.size) == entry.checksum
 
 
 @dataclass
@@ -94,7 +104,7 @@ class Recognition:
         entries = dict(enumerate(self.ledger.entries))
         rewritten = set()
         for number in sorted(faults.keys() - moved.keys()):
-            if found[number] in moved.values():  # it was deleted, and another has taken its name
+            if found[number] in moved.values() or self._follows(number, found[number]):  # another has taken its name
                 entries[number] = replace(entries[number], versions={})
                 del found[number]
             elif self.lenient:
@@ -142,23 +152,49 @@ class Recognition:
             touched = [piece for piece in touched if piece.stop + most >= taken]
         positions = [self.opened.positions(member, piece.start, piece.stop) for piece in touched]
         for piece, marks in zip(touched, marks_of(self.opened, self.source.layout, positions), strict=True):
-            if marks.digest() != piece.digest:
+            if digest(marks.rows) != piece.digest:
                 return f"was rewritten: the values or times of its rows {piece.start} to {piece.stop - 1} have changed"
         return None
 
+    def _follows(self, number: int, member: Member) -> bool:
+        """Whether a member has other values and only later times than an entry, all of whose rows were taken."""
+        if self.ledger.taken(number) < self.ledger.entries[number].length:
+            return False
+        pieces = [piece for piece in self.ledger.pieces_of(number) if piece.count]
+        positions = self.opened.positions(member, 0, member.length)
+        if self.opened.times is None or not len(positions) or not pieces or not all(piece.period for piece in pieces):
+            return False
+        if not np.fmin.reduce(self.opened.times[as_index(positions)]) > max(piece.span[1] for piece in pieces):
+            return False
+        (marks,) = marks_of(self.opened, self.source.layout, [positions[: pieces[0].count]])
+        return digest(marks.values) != pieces[0].values
+
     def _moved(self, lost: list[int], strangers: list[Member]) -> dict[int, Member]:
         """The members that hold, under another name, the rows of entries that are lost, as a rotated log does."""
-        heads = {}
+        heads: dict[str, list[Piece]] = {}
         for number in lost:
-            head = next((piece.head for piece in self.ledger.pieces_of(number) if piece.count), None)
-            heads[head] = number
+            if piece := next((piece for piece in self.ledger.pieces_of(number) if piece.count), None):
+                heads.setdefault(piece.head, []).append(piece)
         firsts = [self.opened.positions(member, 0, member.length)[: bool(heads)] for member in strangers]
-        moved = {}
+        moved: dict[int, Member] = {}
         for member, marks in zip(strangers, marks_of(self.opened, self.source.layout, firsts), strict=True):
-            number = heads.get(as_text(marks.rows[0]), -1) if len(marks.rows) else -1
-            if number >= 0 and number not in moved and not self._fault(number, member):
-                moved[number] = member
+            pieces = heads.get(as_text(marks.rows[0]), []) if len(marks.rows) else []
+            numbers = (piece.entry for piece in self._held_by(member, pieces) if piece.entry not in moved)
+            if (known := next((number for number in numbers if not self._fault(number, member)), None)) is not None:
+                moved[known] = member
         return moved
+
+    def _held_by(self, member: Member, pieces: list[Piece]) -> Iterator[Piece]:
+        """Those of some pieces whose rows a member has. Rows all alike, as at an idle site, go by labels too."""
+        read: dict[tuple[int, int], Marks] = {}
+        for piece in (piece for piece in pieces if piece.stop <= member.length):
+            if (span := (piece.start, piece.stop)) not in read:
+                (read[span],) = marks_of(self.opened, self.source.layout, [self.opened.positions(member, *span)])
+            marks = read[span]
+            if digest(marks.rows) == piece.digest:
+                is_dull = (marks.values == marks.values[0]).all()
+                if not is_dull or piece.last in ("", as_text(marks.labelled[-1])):
+                    yield piece
 
     def _entry(self, member: Member, earlier: Entry | None, intact: bool) -> Entry:
         versions = {name: self.opened.files[name].version for name in member.spans}

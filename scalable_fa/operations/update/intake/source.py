@@ -19,10 +19,11 @@ from scalable_fa.data.addresses import shown
 from scalable_fa.data.align.selection import along, locate, matching
 from scalable_fa.data.cf.conventions import is_time
 from scalable_fa.data.columns import is_table_array, open_for_model
-from scalable_fa.data.files.alike import open_found_alike
+from scalable_fa.data.files.alike import model_columns, open_found_alike
 from scalable_fa.data.files.opener import Paths, open_one
 from scalable_fa.data.formats.opened import mark_of
 from scalable_fa.data.formats.source import source_of
+from scalable_fa.data.formats.tables.padding import absent_as_gaps
 from scalable_fa.data.formats.tables.parquet import UnfinishedFileError
 from scalable_fa.data.formats.tables.sources import DIMS, NoRowsError
 from scalable_fa.data.formats.windows import whole_of
@@ -225,7 +226,8 @@ class Source:
         places = [replace(file.place, start=wanted[name][0]) for name, file in files.items()]
 
         def joined(sel: Selection) -> Any:
-            return open_found_alike(self.path, places, replace(self.reading, sel=sel), self.layout)
+            with absent_as_gaps(model_columns(self.layout)):
+                return open_found_alike(self.path, places, replace(self.reading, sel=sel), self.layout)
 
         sel = self.reading.sel
         of_rows: Selection
