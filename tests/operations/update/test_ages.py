@@ -90,3 +90,18 @@ def test_a_window_needs_no_file_that_held_only_alarms():
     frames.append(put("2.csv", day(2)))
     night(**options)
     assert_holds(frames)
+
+
+@pytest.mark.parametrize("name", ["{}.csv", "log.csv", "{}.parquet"])
+def test_a_night_whose_times_are_all_missing_is_as_new_as_the_last(name):
+    frames = [day(0), day(1, rows=2), day(2)]
+    frames[1]["time"] = frames[1].time.shift(2)
+    labels = []
+    for number, frame in enumerate(frames):
+        put(name.format(number), frame, append=True)
+        labels.append(night(score=True, window="9D").published["last_label"])
+    assert_holds(frames)
+    assert pd.Timestamp(labels[1]) == pd.Timestamp(labels[0])
+    assert sfa.open_data("state/scores/*.zarr").time.isnull().sum() == 2
+    night(rebuild=True, window="9D")
+    assert_holds(frames)

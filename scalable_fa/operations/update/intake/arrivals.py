@@ -131,8 +131,6 @@ class Arrivals:
         for piece, positions, marks in zip(bare, parts, marked, strict=True):
             latest = marks.after(latest, length - 1) if latest and pieces[-1].entry == piece.entry else marks
             runs = latest.runs(length)
-            times = np.zeros(0) if opened.times is None else opened.times[as_index(positions)]
-            times = times[~np.isnan(times)]
             piece = replace(
                 piece,
                 number=number,
@@ -142,8 +140,8 @@ class Arrivals:
                 values=digest(marks.values),
                 head="".join(map(as_text, marks.rows[:1])),
                 tail="".join(map(as_text, runs[runs != 0][-1:])),
-                last="".join(map(as_text, marks.labelled[-1:])) if len(times) else "",
-                period=[float(times.min()), float(times.max())] if len(times) else None,
+                last="".join(map(as_text, marks.labelled[-1:])) if opened.times is not None else "",
+                period=self._period(positions),
             )
             repeats.check_runs(piece, positions, runs)
             repeats.check_rows(piece, positions, marks)
@@ -160,6 +158,16 @@ class Arrivals:
         alarms = {piece.digest: piece.alarms for piece in earlier.pieces if piece.scored}
         known = (piece for piece in ledger.pieces if piece.digest in alarms)
         return ledger.with_pieces(replace(piece, scored=True, alarms=alarms[piece.digest]) for piece in known)
+
+    def _period(self, positions: Positions) -> list[float] | None:
+        """The first and last time of some rows. If all are missing, they count as the latest time so far."""
+        if self.opened.times is None or not len(positions):
+            return None
+        times = self.opened.times[as_index(positions)]
+        if np.isnan(times).all():
+            times = np.r_[self.opened.times, [piece.period[1] for piece in self.ledger.pieces if piece.period]]
+            times = np.fmax.reduce(times, keepdims=True)
+        return None if np.isnan(times).all() else [float(np.nanmin(times)), float(np.nanmax(times))]
 
     def _edges(self, entry: int, stop: int, cuts: list[int]) -> list[int]:
         """Rows in a chunk that will be written again make a piece of their own, as only they must then be compared."""

@@ -49,7 +49,7 @@ class Piece:
     version : a mark of the versions of the files or chunks that hold it
     digest, values : marks of all its rows, with their times and without
     head, tail, last : marks of its first row; and with their labels, of its last few and of the very last
-    period : its first and last time, if its rows have times
+    period : its first and last time, if the input has times
     scored, alarms : whether it has scores, and which of its samples were alarms, packed
     folded, excluded, filled : whether the model has had it; without its alarms; and with gaps filled in
     """

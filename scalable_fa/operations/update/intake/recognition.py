@@ -50,7 +50,13 @@ def open_changed(source: Source, ledger: Ledger) -> tuple[Ledger, Opened | None,
         also = [entry for entry in present if not entry.length]
         also += [] if wanted else [entry for entry in present if entry.length][-1:]
         wanted |= {name: (0, 0) for entry in also for name in entry.versions}
-    return ledger, source.open(wanted), intact
+    opened = source.open(wanted)
+    if source.is_tabular and opened is not None and (opened.times is None or np.isnan(opened.times).all()):
+        # An empty column does not say that it is of dates. A file that has some does.
+        dated = (ledger.entries[piece.entry] for piece in ledger.pieces if piece.period)
+        for entry in list(filter(source.has, dated))[:1]:
+            opened = source.open(wanted | dict.fromkeys(entry.versions, (0, 0)))
+    return ledger, opened, intact
 
 
 def _with_lone_name(source: Source, ledger: Ledger) -> Ledger:
