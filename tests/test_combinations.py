@@ -52,6 +52,8 @@ def draw(seed):
     container = str(rng.choice(["array", "dask", "zarr", "sparse", "labelled", "netcdf", "frame"]))
     if container in ("labelled", "netcdf", "frame") and rng.random() < 0.5:
         options |= {"climatology": "season", "detrend": bool(rng.random() < 0.5)}
+        if rows % 2:
+            options["base_period"] = (None, str(months(rows)[2 * rows // 3].date()))
         values += np.outer(months(rows).month % 12 // 3, rng.normal(size=width))
     elif rng.random() < 0.5:
         policies = ["drop_rows"] + ["marginalize"] * 2 * (model in HAVE_A_LIKELIHOOD)
@@ -127,6 +129,9 @@ def prepare(case):
             design = np.c_[design, (time - time[0]).days / 1000]
         root = np.sqrt(case.weights)[:, None]
         values = values - design @ np.linalg.lstsq(design * root, values * root)[0]
+        if "base_period" in options:
+            root = root * (time <= options["base_period"][1])[:, None]
+            values = values - design[:, :4] @ np.linalg.lstsq(design[:, :4] * root, values * root)[0]
     repeated = values[rows].repeat(case.weights[rows], axis=0)
     scale = np.nanstd(repeated, axis=0, ddof=1) if options["standardize"] else 1
     gain = options.get("feature_weights", np.ones(len(columns)))[columns] / scale

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +22,17 @@ Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME", help="A sample dimension, if the model was fitted to a bare array."),
 ]
+
+
+class Holds(StrEnum):
+    """The values of `transform --anomalies`."""
+
+    RAW = "none"
+    GIVEN = "given"
+    OWN = "own"
+
+
+ANOMALIES = {Holds.RAW: False, Holds.GIVEN: True, Holds.OWN: "own"}
 
 
 @contextmanager
@@ -92,6 +104,9 @@ def transform(
     method: Annotated[
         str | None, typer.Option(help="'bartlett' or 'ten_berge' for fa, 'mean' for pca, 'map' for ica.")
     ] = None,
+    anomalies: Annotated[
+        Holds, Option(help="'given': INPUT holds anomalies already. 'own': take off its own climatology and trend.")
+    ] = Holds.RAW,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -106,7 +121,7 @@ def transform(
             second.check(len(fields) == 2, f"A {type(model).__name__} model")
             inputs.append(second.open(source, running, model.dim, output, fields[1].layout_))
         scores = [
-            _dataset(field.transform(item, method), "scores", "component")
+            _dataset(field.transform(item, method, anomalies=ANOMALIES[anomalies]), "scores", "component")
             for field, item in zip(fields, inputs, strict=False)
         ]
         sfa.write(as_one(*scores) if len(fields) == 2 else scores[0], output, overwrite)
@@ -235,8 +250,13 @@ def regress(
     modes: Modes,
     running: RunOptions,
     anomalies: Annotated[
-        bool, Option("--anomalies", help="Remove the second field's own climatology and trend, as the model did.")
-    ] = False,
+        bool | None,
+        Option(
+            "--anomalies/--no-anomalies",
+            help="Remove the second field's own climatology and trend. Default: if the model removed any.",
+        ),
+    ] = None,
+    lag: Annotated[int, Option(help="The second field is so many steps later.")] = 0,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -244,7 +264,8 @@ def regress(
     second.check(True, "regress")
     with opened("regress", saved, source, output, overwrite, dim, running, *second.files) as (model, data):
         other = second.open(source, running, model.dim, output)
-        sfa.write(modes.of(model).regress(data, other, anomalies=anomalies), output, overwrite)
+        lagging = {"lag": lag} if lag else {}
+        sfa.write(modes.of(model).regress(data, other, anomalies=anomalies, **lagging), output, overwrite)
 
 
 @command

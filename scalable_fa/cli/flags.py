@@ -60,6 +60,9 @@ class Settings:
         int | None,
         Option(metavar="[DEGREE]", help="Remove a line in time, or a polynomial. --no-detrend is the default."),
     ] = None
+    base_period: Annotated[
+        str | None, Option(metavar="FROM:TO", help="The rows that give the climatology, such as 1991:2020.")
+    ] = None
     standardize: Annotated[
         bool | None, Option("--standardize/--no-standardize", help="Divide each feature by its deviation.")
     ] = None
@@ -103,6 +106,7 @@ class Settings:
     n_pcs: Annotated[
         str | None, Option(help="cca: the principal components to whiten, or a fraction; 10,20 gives each field's.")
     ] = None
+    lag: Annotated[int | None, Option(help="mca, cca: the second field is so many steps later.")] = None
 
     def estimator(self) -> Any:
         given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None and value != []}
@@ -117,6 +121,7 @@ class Settings:
             "feature_weights": _weights,
             "init": _start,
             "detrend": lambda degree: bool(degree) if degree in (0, 1) else degree,
+            "base_period": lambda text: tuple(end or None for end in text.split(":")),
             "n_pcs": lambda text: tuple(map(_number, text.split(","))) if "," in text else _number(text),
         }
         estimator.set_params(

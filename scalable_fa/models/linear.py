@@ -236,11 +236,11 @@ class Linear(Monitored, Decomposition):
         """Refuse a summary that lacks what the model's anomalies are worked out from."""
         wanted = scheme_for(self)
         held = summary.scheme
-        if wanted and (held is None or (held.climatology, held.degree) != (wanted.climatology, wanted.degree)):
+        if wanted and (held is None or held.asked != wanted.asked):
             raise ValueError(
                 f"These rows were summed without the times that climatology={self.climatology!r} and "
-                f"detrend={self.detrend!r} need. Give the data itself, to a model that has had these settings from its "
-                "first rows."
+                f"detrend={self.detrend!r} need, or with another base_period. Give the data itself, to a model that "
+                "has had these settings from its first rows."
             )
 
     def _fit_summary(self, problem: Problem, summary: Summary, sample_weight: Any) -> tuple[Fitted, list[Note]]:

@@ -26,6 +26,7 @@ from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.checks import check_choice, check_count, check_uniqueness, em_settings_of
 from scalable_fa.models.core.fit import Fitted, likelihood_attributes
 from scalable_fa.models.core.model import RowFunction
+from scalable_fa.models.core.projection import Anomalies
 from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.solvers.mixture import MixtureProblem
 from scalable_fa.solvers.plan.em_costs import map_needs
@@ -146,36 +147,40 @@ class MixtureOfFactorAnalyzers(Generative):
         )
         return fitted, [Note(text)] if len(starved) else []
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Any, *, anomalies: Anomalies = False) -> Any:
         """Give the likeliest cluster of each row.
 
         Parameters
         ----------
         X : array, DataFrame, xarray object or path
             Samples by the model's features.
+        anomalies : False, True or "own"
+            What `X` holds, as for `transform`.
 
         Returns
         -------
         integer array or DataArray of shape (n_samples,)
             Lazy if `X` is. An empty row gets -1.
         """
-        table = self._match_input(X)
+        table = self._match_input(X, anomalies)
         return table.per_row(self._map(table, self._inference().clusters, (), np.int64), "cluster")
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Any, *, anomalies: Anomalies = False) -> Any:
         """Give the probability that each row comes from each cluster.
 
         Parameters
         ----------
         X : array, DataFrame, xarray object or path
             Samples by the model's features.
+        anomalies : False, True or "own"
+            What `X` holds, as for `transform`.
 
         Returns
         -------
         array or DataArray of shape (n_samples, n_clusters)
             Lazy if `X` is.
         """
-        table = self._match_input(X)
+        table = self._match_input(X, anomalies)
         probabilities = self._map(table, self._inference().probabilities, self.weights_.shape)
         return table.per_row(probabilities, "probability", "cluster", "1")
 

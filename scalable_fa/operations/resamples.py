@@ -120,7 +120,7 @@ def _routes(model: Linear, data: Input, draws: Draws, held: int) -> list[Route]:
 def _draft(model: Linear) -> Any:
     """An unfitted model like this one, with its size and feature weights, for rows that are anomalies already."""
     settings = {"n_components": model.n_components_, "feature_weights": model.feature_weights_, "solver": "auto"}
-    settings |= {"rotation": None, "climatology": None, "detrend": False, "weighting": "frequency"}
+    settings |= {"rotation": None, "climatology": None, "detrend": False, "base_period": None, "weighting": "frequency"}
     return clone(model).set_params(**settings)
 
 

@@ -216,7 +216,8 @@ class ColumnSurvey:
 def survey_anomalies(survey: ColumnSurvey, design: Design, block: AnyPanel) -> Several:
     """A kernel that gives the `Snapshots` of the raw rows, those of their anomalies, and the coefficients.
 
-    Below each feature's coefficients stand the design's rank, and whether its harmonics are aliased.
+    Below each feature's coefficients stand the design's rank, and whether its harmonics are aliased. With a base
+    period, a last row has `outside_base`.
     """
     panel, numbers = survey.transposed(block, survey.gain)
     raw = survey.of(panel, numbers, products=False)
@@ -228,6 +229,8 @@ def survey_anomalies(survey: ColumnSurvey, design: Design, block: AnyPanel) -> S
         left = column_squares(np.nan_to_num(anomalies.values))[places] * count / rows
         anomalies.values[:, places[is_flat(left, squares, count * mean**2)]] *= 0  # or a scale would blow it up
     table = np.vstack([found.values, np.full(len(numbers), found.rank), found.aliased])
+    if found.outside_base is not None:
+        table = np.vstack([table, found.outside_base])
     return Several((raw, survey.of(anomalies, numbers), ByFeature((numbers,), (table,))))
 
 

@@ -31,11 +31,15 @@ ROUNDING_SHARE = 1e-27  # of the squares about zero: what float64 leaves of a fe
 
 @dataclass(frozen=True)
 class Coefficients(Storable):
-    """The solution B (K, D), the `rank` of the design, and which features' harmonics are `aliased` (D)."""
+    """The solution B (K, D), the `rank` of the design, and which features' harmonics are `aliased` (D).
+
+    With a base period, `outside_base` (D) marks the features that lack values there for some group.
+    """
 
     values: Array
     rank: int
     aliased: Array
+    outside_base: Array | None = None
 
     def notes(self, design: Design, used: Array) -> list[Note]:
         """What the user should know of the features that are `used`."""
@@ -53,6 +57,12 @@ class Coefficients(Storable):
                 'harmonics, which may be far off at other times of the year. Use climatology="month".'
             )
             notes.append(Note.about(aliased, text))
+        if self.outside_base is not None and len(outside := used[self.outside_base[used]]):
+            text = (
+                f"{len(outside)} feature(s), such as {{feature}}, have no value within base_period for some group of "
+                "the climatology. There the whole record gives their climatology."
+            )
+            notes.append(Note.about(outside, text))
         return notes
 
 
@@ -67,6 +77,7 @@ class Regression(Storable):
     crosses : (G, T, P), their sums of each term
     products : (T, T, P), the sums of the terms' products
     sums : (K, D), Z'X
+    base : the equations of the rows in the base period alone, if there is one
     """
 
     pattern: Array
@@ -74,11 +85,19 @@ class Regression(Storable):
     crosses: Array
     products: Array
     sums: Array
+    base: Regression | None = None
 
     @classmethod
     def of(cls, design: Design, panel: AnyPanel) -> Regression:
         """The kernel. Anything that is not finite is a gap here; a survey of the same rows refuses infinities."""
-        panel = panel.weighted()
+        whole = cls._of_rows(design, panel.weighted())
+        if design.base is None:
+            return whole
+        inside = np.broadcast_to(design.base, design.shape)[np.unravel_index(panel.index, design.shape)]
+        return replace(whole, base=whole if inside.all() else cls._of_rows(design, panel.take(inside).weighted()))
+
+    @classmethod
+    def _of_rows(cls, design: Design, panel: AnyPanel) -> Regression:
         if isinstance(panel, Compact) and panel.sparse_part is None and panel.finite:
             values, columns, shift, width = panel.dense, panel.columns, panel.shift, panel.width
             observed = np.ones((len(values), 1), bool)
@@ -119,6 +138,7 @@ class Regression(Storable):
             self.crosses[..., own] + other.crosses[..., theirs],
             self.products[..., own] + other.products[..., theirs],
             self.sums + other.sums,
+            self.base and other.base and self.base.merge(other.base),
         )
 
     def with_more_groups(self, more: int) -> Regression:
@@ -127,13 +147,45 @@ class Regression(Storable):
         def longer(values: Array) -> Array:
             return np.concatenate([values, np.zeros((more, *values.shape[1:]))])
 
-        return replace(self, counts=longer(self.counts), crosses=longer(self.crosses), sums=longer(self.sums))
+        base = self.base and self.base.with_more_groups(more)
+        counts = longer(self.counts)
+        return Regression(self.pattern, counts, longer(self.crosses), self.products, longer(self.sums), base)
+
+    def reweighted(self, scale: float) -> Regression:
+        """The same with every row's weight multiplied by `scale`."""
+        sums = (values * scale for values in (self.counts, self.crosses, self.products, self.sums))
+        counts, crosses, products, totals = sums
+        return Regression(self.pattern, counts, crosses, products, totals, self.base and self.base.reweighted(scale))
 
     def reorder(self, order: Array) -> Regression:
         """The equations of the features in `order`."""
-        return replace(self, pattern=self.pattern[order], sums=self.sums[:, order])
+        base = self.base and self.base.reorder(order)
+        return replace(self, pattern=self.pattern[order], sums=self.sums[:, order], base=base)
 
     def solve(self, harmonics: int) -> Coefficients:
+        """Least squares. With a base period, all rows give the trend, and what it leaves there the climatology."""
+        whole = self._least_squares(harmonics)
+        if self.base is None:
+            return whole
+        waves, trend, levels = np.split(whole.values, [2 * harmonics, len(self.products)])
+        own = self.base._without_trend(trend)._least_squares(harmonics)
+        own_waves, own_levels = np.split(own.values, [2 * harmonics])
+        lacking = np.isnan(own_levels) & ~np.isnan(levels)
+        outside = lacking.any(axis=0)
+        values = np.vstack([np.where(outside, waves, own_waves), trend, np.where(lacking, levels, own_levels)])
+        return Coefficients(values, whole.rank, np.where(outside, whole.aliased, own.aliased), outside)
+
+    def _without_trend(self, trend: Array) -> Regression:
+        """The equations of the other terms, for rows that have lost the last terms times `trend` (degree, D)."""
+        n_terms = len(self.products)
+        kept = n_terms - len(trend)
+        sums = np.delete(self.sums, np.s_[kept:n_terms], axis=0)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for term, slopes in enumerate(trend, kept):
+                sums -= np.vstack([self.products[:kept, term], self.crosses[:, term]])[:, self.pattern] * slopes
+        return Regression(self.pattern, self.counts, self.crosses[:, :kept], self.products[:kept, :kept], sums)
+
+    def _least_squares(self, harmonics: int) -> Coefficients:
         """The terms are fitted to what varies within the groups, and each group's level is what they leave."""
         n_terms = len(self.products)
         counts = np.where(self.counts > 0, self.counts, np.inf)
@@ -218,8 +270,7 @@ class Regressed(Storable):
 
     def reweighted(self, scale: float) -> Regressed:
         """The same with every row's weight multiplied by `scale`."""
-        sums = {name: values * scale for name, values in vars(self.regression).items() if name != "pattern"}
-        return Regressed(self.moments.reweighted(scale), replace(self.regression, **sums))
+        return Regressed(self.moments.reweighted(scale), self.regression.reweighted(scale))
 
     @property
     def width(self) -> int:
@@ -272,7 +323,8 @@ class Regressed(Storable):
     def anomalies(self, design: Design, coefficients: Array, probe: Array | None = None) -> Moments:
         """The moments of the anomalies. Their scatter holds among the features that have no gaps.
 
-        A sketch must be of rows of which none was dropped, and needs the `probe` that it was made with.
+        A sketch must be of rows of which none was dropped, and needs the `probe` that it was made with. With a
+        base period the scatter must be exact.
         """
         moments = self.moments
         width = self.width
@@ -299,7 +351,7 @@ class Regressed(Storable):
             squares = moments.squares - (explained * about_mean).sum(axis=0)
             if isinstance(scatter, Sketch) and probe is not None:
                 scatter = Sketch(scatter.matrix - (probe @ explained.T) @ about_mean, np.zeros(len(probe)))
-        if moments.dropped:
+        if moments.dropped or self.regression.base is not None:
             mean = -moments.mean[width:] @ about_mean
         return replace(self.raw(), mean=mean, squares=np.maximum(squares, 0), scatter=scatter)
 

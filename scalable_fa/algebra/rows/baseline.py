@@ -27,6 +27,7 @@ class Design:
     groups : each sample's group, from 0 to `n_groups` - 1
     times : each sample's time; for harmonics, in years
     scheme : how these were made from labels, for the layers that know those
+    base : which samples give the climatology, if not all do. It broadcasts to `shape`. The trend is that of all.
     """
 
     shape: tuple[int, ...]
@@ -38,6 +39,7 @@ class Design:
     origin: float = 0.0
     span: float = 1.0
     scheme: Any = None
+    base: Array | None = None
 
     @property
     def n_terms(self) -> int:

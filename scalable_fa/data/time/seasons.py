@@ -14,6 +14,8 @@ from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf.conventions import plain_labels
 from scalable_fa.data.table import Table
+from scalable_fa.data.time.base_period import BasePeriod, within
+from scalable_fa.data.time.forecasts import valid_times
 from scalable_fa.data.time.times import (
     Labels,
     Period,
@@ -21,7 +23,6 @@ from scalable_fa.data.time.times import (
     find_times,
     label_names,
     sample_labels,
-    unspanned_lead,
     year_length,
 )
 from scalable_fa.engine.system.doubts import doubt
@@ -45,6 +46,7 @@ class Scheme:
     origin, span : the trend is in powers of (time - origin) / span
     by_bounds : whether a time with bounds counts as their middle. Earlier releases took its label.
     zone : the time zone in which months, days and hours are counted, if the times had one
+    base : the period whose rows give the climatology, if they are not all
     """
 
     climatology: str | None
@@ -56,6 +58,12 @@ class Scheme:
     span: float = 1.0
     by_bounds: bool = field(default=False, compare=False)
     zone: str = field(default="", compare=False)
+    base: BasePeriod = ()
+
+    @property
+    def asked(self) -> tuple[Any, ...]:
+        """What the model's parameters settle, whatever the data."""
+        return self.climatology, self.degree, self.base
 
     @property
     def harmonics(self) -> int:
@@ -107,6 +115,8 @@ class Scheme:
         numbers = {label: number for number, label in enumerate(scheme.groups)}
         groups = np.array([numbers[label] for label in labels], np.int32)[codes]
         design = replace(scheme.without_rows, shape=table.matrix.sample_shape, groups=groups)
+        if self.base and times is not None:
+            design = replace(design, base=within(self.base, times))
         return replace(design, times=times.numbers.reshape(times.shape)) if times and design.n_terms else design
 
     def _by_coordinate(self, table: Table) -> bool:
@@ -115,10 +125,10 @@ class Scheme:
     def _times(self, table: Table) -> Labels | None:
         """The samples' times, if they are needed."""
         by_dates = self.climatology in (*OF_DATES, HARMONIC) and not self._by_coordinate(table)
-        if not (by_dates or self.degree):
+        if not (by_dates or self.degree or self.base):
             return None
-        asked = f"climatology={self.climatology!r}" if by_dates else "detrend"
-        times = find_times(table)
+        asked = f"climatology={self.climatology!r}" if by_dates else "detrend" if self.degree else "base_period"
+        times = valid_times(table)
         if times is None:
             raise ValueError(
                 f"{asked} needs the time of each sample, and the data has none. Give an xarray object with a time "
@@ -129,11 +139,6 @@ class Scheme:
             raise ValueError(
                 f"{asked} needs dates, but {times.name!r} holds plain numbers. Decode them, or add a coordinate that "
                 "gives each sample's group, and name that."
-            )
-        if lead := unspanned_lead(table, times):
-            raise ValueError(
-                f"{asked} needs the time at which each sample is valid, but {times.name!r} does not change along "
-                f"{lead!r}. Add it, as with assign_coords(valid_time=data[{times.name!r}] + data[{lead!r}])."
             )
         if not np.isfinite(times.numbers).all():
             raise ValueError(f"{asked} needs the time of each sample, but some of {times.name!r} are missing.")
@@ -179,11 +184,7 @@ class Scheme:
             values = source.values
         elif times is not None and self.climatology in OF_DATES:
             source = times
-            dates: Any = times.values
-            by_season = self.climatology == "season"
-            values = pd.Index(
-                SEASONS[np.asarray(dates.month) % 12 // 3] if by_season else getattr(dates, self.climatology)
-            )
+            values = _date_part(times.values, self.climatology)
         else:
             raise ValueError(
                 f"climatology must be {listing([*OF_DATES, HARMONIC])} or a coordinate of the samples, not "
@@ -194,6 +195,17 @@ class Scheme:
         labels = plain_labels(values)
         codes, found = pd.factorize(labels if labels.dtype.kind in "biuf" else labels.astype(str), sort=True)
         return codes.reshape(source.shape), found.tolist()
+
+
+def _date_part(dates: Any, name: str) -> pd.Index:
+    """One of `OF_DATES`, of each date."""
+    if name == "season":
+        return pd.Index(SEASONS[np.asarray(dates.month) % 12 // 3])
+    if name != "dayofyear":
+        return pd.Index(getattr(dates, name))
+    if isinstance(dates, pd.DatetimeIndex):
+        return pd.Index(dates.day_of_year)
+    return pd.Index([date.dayofyr for date in dates])
 
 
 def _zone_name(times: pd.Index) -> str:

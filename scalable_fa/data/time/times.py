@@ -175,9 +175,15 @@ def find_times(table: Table) -> Labels | None:
     return next(iter([*spanning, *numbers, *dates, *lone]), None)
 
 
+def all_dates(table: Table) -> list[Labels]:
+    """Every coordinate of the samples that holds dates."""
+    candidates = (sample_labels(table, name) for name in label_names(table) if _may_be_time(table, name))
+    return [labels for labels in candidates if labels.are_dates]
+
+
 def at_middles(table: Table, times: Labels) -> Labels:
     """Times that have bounds, moved to the middle of them. Others stay as they are."""
-    if table.labels is None or not times.are_dates:
+    if table.labels is None or not times.are_dates or times.name not in table.labels.variables:
         return times
     variable = table.labels.variables[times.name]
     in_order = xr.Variable("sample", times.values.values, variable.attrs, variable.encoding)
@@ -207,15 +213,6 @@ def _rank(table: Table, dates: Labels) -> tuple[bool, ...]:
         dates.name not in table.layout.sample_dims,
         standard_name != "time" and dates.name != "time",
     )
-
-
-def unspanned_lead(table: Table, times: Labels) -> Hashable | None:
-    """A dimension of lead times along which the dates stay the same, and so are not when the samples are valid."""
-    if table.labels is None or not times.are_dates:
-        return None
-    sizes = zip(table.layout.sample_dims, times.shape, table.matrix.sample_shape, strict=True)
-    leads = (dim for dim, spanned, size in sizes if spanned < size and table.labels[dim].dtype.kind == "m")
-    return next(leads, None)
 
 
 def row_order(table: Table, times: Labels | None) -> RowOrder:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Table
+from scalable_fa.data.time.base_period import checked_base_period
 from scalable_fa.data.time.seasons import HARMONIC, ONE_GROUP, Scheme
 from scalable_fa.data.time.times import Period, written_time
 from scalable_fa.solvers.components import is_integer
@@ -30,13 +32,37 @@ def scheme_for(model: Any) -> Scheme | None:
         )
     if not (isinstance(detrend, bool | np.bool_) or (is_integer(detrend) and 0 <= detrend <= MOST_DEGREE)):
         raise ValueError(f"detrend must be True, False or a degree of at most {MOST_DEGREE}, not {detrend!r}.")
-    return Scheme(climatology, int(detrend)) if climatology is not None or detrend else None
+    base = checked_base_period(model.base_period)
+    if base and climatology is None:
+        raise ValueError('base_period says which rows give the climatology. Name one, such as climatology="month".')
+    return Scheme(climatology, int(detrend), base=base) if climatology is not None or detrend else None
 
 
 def design_for(model: Any, table: Table) -> Design | None:
     """What a fit of a model to a table regresses its features on, if anything."""
     scheme = scheme_for(model)
-    return scheme.begun_on(table).design(table, growing=True) if scheme else None
+    if scheme is None:
+        return None
+    design = scheme.begun_on(table).design(table, growing=True)
+    check_base_period(design)
+    return design
+
+
+def check_base_period(design: Design) -> None:
+    """Refuse a base period that has no sample of some group of the climatology."""
+    if design.base is None:
+        return
+    scheme: Scheme = design.scheme
+    period = " to ".join(end or "any time" for end in scheme.base)
+    if not design.base.any():
+        raise ValueError(f"No sample lies within base_period, {period}. Give a period that the record covers.")
+    groups, inside = np.broadcast_arrays(design.groups, design.base)
+    lacking = [scheme.groups[number] for number in np.setdiff1d(groups, groups[inside])]
+    if lacking:
+        raise ValueError(
+            f"No sample within base_period, {period}, has the {scheme.climatology} {listing(lacking)}. Give a longer "
+            "period, or larger groups."
+        )
 
 
 def attributes(first: FirstPass, period: Period | None = None) -> dict[str, Any]:
@@ -65,11 +91,19 @@ def attributes(first: FirstPass, period: Period | None = None) -> dict[str, Any]
         "by_bounds": scheme.by_bounds,
         "zone": scheme.zone,
     }
+    if period and scheme.degree:
+        description["reach"] = _reach(removal.design, period)
     return {
         "anomalies_": description,
         "climatology_": np.vstack([levels, waves]) if scheme.climatology else None,
         "trend_": trend if scheme.degree else None,
     }
+
+
+def _reach(design: Design, period: Period) -> float:
+    """How far the rows' times lie from the middle of their period. Those of a forecast go beyond its last start."""
+    of_period = (period.end - period.start) / 2
+    return max(of_period, float(np.abs(design.times - period.middle).max())) if design.times.ndim else of_period
 
 
 def _powers_about(origin: float, scheme: Scheme, coefficients: Array) -> Array:

@@ -25,6 +25,9 @@ climatology : str, optional
 detrend : bool or int, default False
     True removes a line in time, and a number a polynomial of that degree. It is fitted with the climatology by least
     squares, for each feature, over its observed entries.
+base_period : pair of str, optional
+    The first and last times of the rows that give the climatology, such as ("1991", "2020"); None leaves an end open.
+    The trend and the components are still those of all rows.
 standardize : bool or str, default False
     True divides each feature by its deviation. "variable", or a coordinate's name, uses one scale for each group.
     Variables in different units need it to be given, even if as False.
@@ -78,7 +81,7 @@ solver_, n_iter_, n_passes_, converged_, warnings_
 solver : "auto", "covariance", "gram" or "krylov"
     "covariance" takes memory for the square of the features of both fields, and "gram" for n_samples squared.
     "krylov" takes many sweeps and far less memory. "auto" takes the quickest that fits the budget.
-climatology, detrend
+climatology, detrend, base_period
     As for `PCA`. They are removed from both fields.
 standardize, dim, feature_weights
     As for `PCA`: one value for both fields, or a pair.

@@ -128,7 +128,7 @@ def check_scale_of_rows(model: Any, table: Table) -> None:
         return
     if table.matrix.in_memory and table.matrix.shape[0] >= FEWEST_ROWS:
         moments = reduce_rows(table, Survey(None), Marginals.needs(table.matrix.shape), "moments")
-        deviation = _deviation(model)
+        deviation = input_deviation(model)
         count = np.maximum(moments.count, 1)
         slack = np.minimum(4 / np.sqrt(count), 0.3) * deviation
         off = np.abs(moments.mean) > slack
@@ -178,21 +178,26 @@ class FillCheck:
             raise DoubtError("fill_values", _about_fills(fills, plain, self.layout))
 
 
-def _deviation(model: Any) -> Array:
-    """That of each feature of the training rows, in input units; NaN if it is masked."""
+def input_deviation(model: Any) -> Array:
+    """The deviation of each feature of the training rows, in input units; NaN if it is masked."""
     return np.sqrt(model.feature_variance_) * model._input_units()
+
+
+def usual_level(model: Any) -> Array:
+    """A typical raw value of each feature: its mean, with the first row of any climatology and trend."""
+    level = model.mean_
+    for removed in (model.climatology_, model.trend_):
+        if removed is not None:
+            level = level + removed[0]
+    return level
 
 
 def fill_check(model: Any, table: Table) -> FillCheck | None:
     """The check of a table that a model is given, or None if the doubt is settled."""
     if "fill_values" in trusted():
         return None
-    mean = model.mean_
-    deviation = _deviation(model)
+    deviation = input_deviation(model)
     if model.climatology_ is not None:  # the rows are checked before it is removed
         spread = np.fmax.reduce(model.climatology_) - np.fmin.reduce(model.climatology_)
         deviation = np.hypot(deviation, spread / 2)
-        mean = mean + model.climatology_[0]
-    if model.trend_ is not None:
-        mean = mean + model.trend_[0]
-    return FillCheck(model.layout_, mean, deviation, table.matrix.shape[0])
+    return FillCheck(model.layout_, usual_level(model), deviation, table.matrix.shape[0])

@@ -42,6 +42,7 @@ class SharedParameters:
 
     climatology: str | None = None
     detrend: bool | int = False
+    base_period: Any = None
     standardize: Any = UNSTATED
     dim: Any = None
     feature_weights: Any = None

@@ -30,10 +30,12 @@ from scalable_fa.data.time.times import Period
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.system.doubts import trusting
-from scalable_fa.models.core import anomalies, checks, doubts, fit, rowwise
+from scalable_fa.models.core import checks, doubts, fit, projection, rowwise
+from scalable_fa.models.core.anomalies import design_for
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.core.fit import Fitted, Input, Outcome, Posed, Saving
 from scalable_fa.models.core.memo import remembered
+from scalable_fa.models.core.projection import Anomalies
 from scalable_fa.models.results import quantities, tables
 from scalable_fa.models.storage import stores
 from scalable_fa.models.storage.migrations import Stored
@@ -104,7 +106,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             self._check_start(start_from)
         data = Input.open(X, self.dim, sample_weight)
         doubts.check_units(self, data.table.layout, problem)
-        design = anomalies.design_for(self, data.table)
+        design = design_for(self, data.table)
         treatment = replace(self._treatment(data.table.layout), design=design)
         routes = fit.routes_for(problem, data.shape, treatment)
         period = data.times.period() if data.times else None
@@ -239,7 +241,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
 
     # Using a fit
 
-    def _match_input(self, X: Any) -> Table:
+    def _match_input(self, X: Any, anomalies: Anomalies = False) -> Table:
         """Open new data with its columns in the model's order, and as anomalies if the model is of those."""
         self._require_fit()
         with self._trusting():
@@ -248,8 +250,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             for text in table.doubts:
                 warnings.warn(text, stacklevel=3)
             doubts.check_scale_of_rows(self, table)
-            table = replace(table, matrix=replace(table.matrix, check=doubts.fill_check(self, table)))
-        return anomalies.as_anomalies(self, table)
+            return projection.prepared(self, table, anomalies)
 
     def _assumes(self) -> str:
         """The key of `ASSUMPTIONS` for what the model takes for granted of any rows, or "" for nothing."""
@@ -285,10 +286,10 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         """
         X, sample_weight = split_off_weights(X, sample_weight)
         self.fit(X, sample_weight=sample_weight, checkpoint=checkpoint)
-        with trusting(doubts.OF_VALUES):  # the fit has seen these rows
+        with trusting([*doubts.OF_VALUES, "anomalies"]):  # the fit has seen these rows
             return self.transform(X)
 
-    def transform(self, X: Any, method: str | None = None) -> Any:
+    def transform(self, X: Any, method: str | None = None, *, anomalies: Anomalies = False) -> Any:
         """Give each row's scores on the components.
 
         Parameters
@@ -299,13 +300,17 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             "bartlett" gives the unbiased scores of PPCA and FA, in place of posterior means, and "ten_berge" scores
             whose correlations, in complete rows, are the factors'. "map" gives ICA's likeliest sources under its noise.
             "mean" makes PCA count a gap as the mean, where by default it places a row by its observed entries.
+        anomalies : False, True or "own"
+            False: `X` holds raw values, and loses the model's mean, climatology and trend. True: it holds anomalies
+            already. "own": it loses its own climatology and trend, of the kinds that the model removed, or else its own
+            mean. That takes one pass at once, and uses any `base_period` if `X` has samples in it.
 
         Returns
         -------
         array or DataArray of shape (n_samples, n_components)
             Labelled if `X` is, and lazy if it is. A row that is left out for its gaps is NaN.
         """
-        table = self._match_input(X)
+        table = self._match_input(X, anomalies)
         scores = remembered(self, repr(method), partial(self._scores, method))
         values = rowwise.map_rows(table, scores, (self.n_components_,), self._scores_needs())
         if table.labels is None:
@@ -317,23 +322,25 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
     def inverse_transform(self, Z: Any) -> Any:
         """Map scores back to features."""
 
-    def reconstruct(self, X: Any) -> Any:
+    def reconstruct(self, X: Any, *, anomalies: Anomalies = False) -> Any:
         """Give the part of the data that the model explains.
 
         Parameters
         ----------
         X : array, DataFrame, xarray object or path
             Samples by the model's features.
+        anomalies : False, True or "own"
+            What `X` holds, as for `transform`.
 
         Returns
         -------
         array, DataArray or Dataset
-            Shaped and labelled like `X`, in its units, and lazy if it is. Any climatology and trend are added back.
+            Shaped and labelled like `X`, in its units, and lazy if it is. What was taken from it is added back.
         """
-        table = self._match_input(X)
+        table = self._match_input(X, anomalies)
         return table.like_input(self._map(*rowwise.restoring(table, self._reconstruction()), (self.n_features_in_,)))
 
-    def reconstruction_error(self, X: Any, per_row: bool = False) -> Any:
+    def reconstruction_error(self, X: Any, per_row: bool = False, *, anomalies: Anomalies = False) -> Any:
         """Give the mean squared difference between the observed entries and their reconstruction.
 
         Parameters
@@ -342,12 +349,14 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             Samples by the model's features.
         per_row : bool, default False
             Whether to give each row's own mean.
+        anomalies : False, True or "own"
+            What `X` holds, as for `transform`.
 
         Returns
         -------
         float; or with `per_row` an array or DataArray of shape (n_samples,), lazy if `X` is
         """
-        table = self._match_input(X)
+        table = self._match_input(X, anomalies)
         squared = partial(rowwise.squared_error, self._reconstruction())
         if per_row:
             return table.per_row(self._map(table, partial(rowwise.row_means, squared), ()), "reconstruction_error")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,9 @@ import scipy.optimize
 import xarray as xr
 
 from scalable_fa.algebra.latent.inference import Decoder
+from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.rows.panel import Panel, Scaling
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.match import match
 from scalable_fa.engine.budget.schedule import Needs
@@ -20,6 +23,7 @@ from scalable_fa.engine.budget.sizes import listed
 from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.core.model import Model, RowFunction
+from scalable_fa.models.core.projection import Anomalies
 from scalable_fa.models.mixins import regress
 from scalable_fa.models.results import tables
 from scalable_fa.models.results.quantities import QUANTITIES, listed_by_component, rearranged
@@ -106,7 +110,7 @@ class Decomposition(Model):
         fitted = rearranged(self._fitted_attributes(), np.r_[ours, unmatched], np.where(matched < 0, -1.0, 1.0))
         return self._holding(fitted | {"congruence_": np.abs(matched)})._detached()
 
-    def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
+    def regress(self, X: Any, other: Any, *, anomalies: bool | None = None, lag: int = 0) -> xr.Dataset:
         """Map how another field varies with each component, in one pass over it.
 
         Each feature is regressed on each component alone, over the samples where both are known.
@@ -117,9 +121,11 @@ class Decomposition(Model):
             Samples by the model's features, which give the scores.
         other : array, DataFrame, xarray object or path
             Any features, on any grid. Its samples are matched to those of `X` by label, or else by position.
-        anomalies : bool, default False
-            Whether to take from `other` its own climatology and trend, of the kinds that the model removed. That takes
-            one more pass. By default it is used as it is.
+        anomalies : bool, optional
+            Whether to take from `other` its own climatology and trend, of the kinds that the model removed, which takes
+            one more pass. By default it is done if the model removed any. False uses `other` as it is.
+        lag : int, default 0
+            `other` is taken so many steps later than `X`.
 
         Returns
         -------
@@ -129,7 +135,40 @@ class Decomposition(Model):
             `other`. If that has several variables, each has its own, such as `slope_rain`.
         """
         table = self._match_input(X)
-        return regress.regress(self, table, self._scores(None), self._scores_needs(), other, anomalies)
+        return regress.regress(self, table, self._scores(None), self._scores_needs(), other, anomalies, lag=lag)
+
+    def explained_variance_of(self, X: Any, anomalies: Anomalies = False) -> Any:
+        """Give the share of some data's variance that each component accounts for, in one pass.
+
+        That is the variance of the component's part of `reconstruct(X)` over the variance of `X`, both about their own
+        means, and with the model's weights and scales. For PCA of the training rows it is `explained_variance_ratio_`.
+        The scores of PPCA and FA are shrunk towards zero, so their shares are smaller than that.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the model's features.
+        anomalies : False, True or "own"
+            What `X` holds, as for `transform`.
+
+        Returns
+        -------
+        array or DataArray of shape (n_components,)
+            Labelled if `X` is. The shares of components whose scores are correlated in `X` may overlap.
+        """
+        table = self._match_input(X, anomalies).with_sizes()
+        kernel = partial(_power_sums, self._scores(None), self._scaling())
+        counts, sums, squares = rowwise.reduce_rows(table, kernel, self._needs(), "variances").terms
+        counts = np.maximum(counts, 1)
+        variances = np.maximum(squares / counts - (sums / counts) ** 2, 0)
+        of_scores, of_features = np.split(variances, [self.n_components_])
+        if not of_features.sum() > 0:
+            raise ValueError("The data has no variance to explain: it needs at least 2 samples that differ.")
+        shares = of_scores * (self._generator()[0] ** 2).sum(axis=1) / of_features.sum()
+        if table.labels is None:
+            return shares
+        attrs = {"long_name": "share of the variance", "units": "1"}
+        return xr.DataArray(shares, {"component": np.arange(len(shares))}, name="explained_variance_ratio", attrs=attrs)
 
     def flip(self, components: Any) -> Self:
         """Reverse the signs of some components, and so of their scores.
@@ -235,6 +274,16 @@ class Divisible(Decomposition):
     def _without_the_others(self, fitted: Fitted, chosen: Array) -> Fitted:
         """The attributes of the `chosen` components, with any change that leaving out the others makes to them."""
         return fitted
+
+
+def _power_sums(scores_of: RowFunction, scaling: Scaling, panel: Panel) -> Sums:
+    """The count, sum and sum of squares of each score and then of each scaled feature, in the rows that have scores."""
+    scores = scores_of(panel)
+    scaled = (panel.values[:, scaling.columns] - scaling.mean) * scaling.gain
+    values = np.hstack([scores, scaled], dtype=float)[~np.isnan(scores).any(axis=1)]
+    known = ~np.isnan(values)
+    values[~known] = 0
+    return Sums((known.sum(axis=0), values.sum(axis=0), np.einsum("nd,nd->d", values, values)))
 
 
 def _congruence(first: Array, second: Array) -> Any:

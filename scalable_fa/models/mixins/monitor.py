@@ -17,7 +17,9 @@ from scalable_fa.algebra.latent.monitor import Constants, Healthy, Monitor
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.data.layout import description
 from scalable_fa.data.summary import Summary
+from scalable_fa.data.table import Table
 from scalable_fa.engine.budget.schedule import Needs
+from scalable_fa.engine.system.doubts import trusting
 from scalable_fa.models.core import rowwise
 from scalable_fa.models.core.fit import lacked_values
 from scalable_fa.models.mixins.likelihood import Density
@@ -68,7 +70,7 @@ class Monitored(Density):
         """
         if not (isinstance(level, Real) and 0 < level < 1):
             raise ValueError(f"level must be a number between 0 and 1, such as 0.01, not {level!r}.")
-        table = self._match_input(X)
+        table = self._match_watched(X)
         monitor = replace(self._monitor(reference), widening=self._widening(table))
         statistics = partial(monitor.statistics, float(level))
         values = rowwise.map_rows(table, statistics, (5,), self._monitoring_needs(), np.float64)
@@ -96,10 +98,15 @@ class Monitored(Density):
             Shaped and labelled like `X`, and lazy if it is. Each entry less what the rest of its row predicts, in
             deviations: about standard normal in healthy rows, infinite where a constant has moved, and NaN in gaps.
         """
-        table = self._match_input(X)
+        table = self._match_watched(X)
         monitor = replace(self._monitor(reference), widening=self._widening(table))
         values = rowwise.map_rows(table, monitor.contributions, (self.n_features_in_,), self._monitoring_needs())
         return table.like_input(values, "standardised residual of {}", units="1")
+
+    def _match_watched(self, X: Any) -> Table:
+        """`_match_input` for rows that may show any fault, even one that brings every feature near zero."""
+        with trusting(["anomalies"]):
+            return self._match_input(X)
 
     def _t2_scale(self) -> float:
         """The variances that the model is fitted by over those that it reports."""

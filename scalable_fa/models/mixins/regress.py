@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.moments.features import safe_divide
-from scalable_fa.algebra.moments.regression import Regression, is_flat
+from scalable_fa.algebra.moments.regression import is_flat
 from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.statistics.regression_maps import CrossSums
@@ -24,7 +24,7 @@ from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.pairs import pair_samples
 from scalable_fa.data.table import Table, open_table
-from scalable_fa.data.time.times import time_axis
+from scalable_fa.data.time.times import find_times, time_axis
 from scalable_fa.engine.blocks import Blocks
 from scalable_fa.engine.budget import MIB
 from scalable_fa.engine.budget.resources import Resources, require_memory
@@ -34,6 +34,7 @@ from scalable_fa.models.core.anomalies import design_for
 from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.fit import Input, naming_features
 from scalable_fa.models.core.model import Model, RowFunction
+from scalable_fa.models.core.projection import fit_baseline, with_baseline
 from scalable_fa.models.core.rowwise import reduce_rows
 from scalable_fa.solvers.plan.costs import FLOAT
 
@@ -51,30 +52,37 @@ def regress(
     scores_of: RowFunction,
     needs: Needs,
     other: Any,
-    anomalies: bool,
+    anomalies: bool | None,
     least_p_values: Callable[[Array], Array] | None = None,
+    lag: int = 0,
 ) -> xr.Dataset:
     """What `Decomposition.regress` gives, for a table whose panels' scores take `needs` to find.
 
     `least_p_values` gives a floor (L) for each component's p-values, from the correlations (L, D).
     """
-    check_choice("anomalies", anomalies, (True, False))
+    check_choice("anomalies", anomalies, (None, True, False))
     if anomalies and model.anomalies_ is None:
         raise ValueError(
             "anomalies=True removes what the model removed, and it was fitted with no climatology or detrend."
         )
+    if anomalies is None:
+        anomalies = model.anomalies_ is not None
     count = model.n_components_
     table = table.with_sizes()
     field = _open_beside(other, table)
-    shared, paired = pair_samples(table, field)
+    lagging: dict[str, Any] = {"lag": lag} if lag else {}
+    pair = partial(pair_samples, **lagging)
+    shared, paired = pair(table, field)
     if shared.matrix.shape[0] < FEWEST_SAMPLES:
         raise ValueError(f"A regression needs {FEWEST_SAMPLES} samples, and the inputs share {shared.matrix.shape[0]}.")
     for text in (*shared.doubts[len(table.doubts) :], *(note.text for note in Input(paired, 0).notes())):
         warnings.warn(text, stacklevel=3)
     axis = time_axis(shared)
     length = shared.matrix.sample_shape[axis]
-    design = design_for(model, _with_time_last(shared, axis)) if anomalies else None
-    scores = _scores(table, scores_of, count, needs, field)
+    dated = paired if lag and find_times(paired) else shared
+    with model._trusting():
+        design = design_for(model, _with_time_last(dated, axis)) if anomalies else None
+    scores = _scores(table, scores_of, count, needs, partial(pair, second=field))
     scores = np.moveaxis(scores, axis, -2).reshape(-1, count)
     own = _sums_of_scores(scores, length)
     if own.count[0] < FEWEST_SAMPLES:
@@ -105,8 +113,10 @@ def _open_beside(other: Any, table: Table) -> Table:
     return open_table(other, dims if named else None).with_sizes()
 
 
-def _scores(table: Table, scores_of: RowFunction, count: int, needs: Needs, field: Table) -> Array:
-    """The scores of the samples that the field has too, in memory, with the sample axes first."""
+def _scores(
+    table: Table, scores_of: RowFunction, count: int, needs: Needs, pair: Callable[[Table], tuple[Table, Table]]
+) -> Array:
+    """The scores of the samples that `pair` keeps, in memory, with the sample axes first."""
     matrix = table.matrix
     size = matrix.shape[0] * count * (3 * matrix.dtype.itemsize + 4 * FLOAT)
     require_memory(size, f"Holding the scores of {matrix.shape[0]:,} samples", "Keep fewer components or samples")
@@ -115,7 +125,7 @@ def _scores(table: Table, scores_of: RowFunction, count: int, needs: Needs, fiel
     values = Blocks(matrix, schedule(matrix, [needs], resources), resources).collect(scores_of, (count,), needs)
     scores = table.per_row(values, "scores", "component")
     held = replace(open_table(scores, None if table.labels is None else scores.dims[:-1]), row_index=table.row_index)
-    (part,) = pair_samples(held, field)[0].matrix.parts
+    (part,) = pair(held)[0].matrix.parts
     return np.asarray(part.source[tuple(slice(0, size) for size in part.source.shape)])
 
 
@@ -133,9 +143,8 @@ def _sums_of_field(
     """The sums of a field, or of its anomalies from a `design`, and how many terms that takes from each feature."""
     if design is None:
         return reduce_rows(field, kernel, needs, "regression"), 1
-    size = design.size * field.layout.width * FLOAT
-    fitting = replace(needs, statistic=(design.n_terms + 2) * size, solver=needs.solver + 4 * size)
-    found = reduce_rows(field, partial(Regression.of, design), fitting, "climatology").solve(design.harmonics)
+    fitting = with_baseline(needs, design, field.layout.width)
+    found = fit_baseline(field, design, fitting)
     coefficients = np.nan_to_num(found.values, posinf=0, neginf=0)
     field = replace(field, matrix=replace(field.matrix, baseline=Baseline(design, coefficients)))
     sums = reduce_rows(field, kernel, replace(needs, solver=fitting.solver), "regression")

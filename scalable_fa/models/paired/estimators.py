@@ -26,6 +26,7 @@ from scalable_fa.engine.system.doubts import trusted
 from scalable_fa.models.core import checks, doubts, fit
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.core.fit import Fitted, Input, Outcome, Saving
+from scalable_fa.models.core.projection import Anomalies
 from scalable_fa.models.paired import fit as paired_fitting
 from scalable_fa.models.paired import results as paired_results
 from scalable_fa.models.paired import significance
@@ -145,6 +146,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         if all(isinstance(dim, str) and dim in getattr(first_input, "dims", ()) for dim in dims) and dims[0] != dims[1]:
             dims = (self.dim, self.dim)
         common = {name: getattr(self, name) for name in ("n_components", "climatology", "detrend", "weighting")}
+        common["base_period"] = self.base_period
         common["missing"] = "drop_rows" if self.missing == "auto" else self.missing
         own = zip(_for_each(n_pcs), dims, _for_each(self.standardize), _for_each(self.feature_weights), strict=True)
         first, second = (
@@ -175,20 +177,37 @@ class Paired(Estimator, auto_wrap_output_keys=None):
 
     # Using a fit
 
-    def transform(self, X: Any = None, Y: Any = None) -> Any:
+    def transform(self, X: Any = None, Y: Any = None, *, anomalies: Anomalies = False) -> Any:
         """Give the scores of either field, or of both.
 
         Parameters
         ----------
         X, Y : array, DataFrame, xarray object or path, optional
             Samples by that field's features. Each keeps its own samples, which need not be the other's.
+        anomalies : False, True or "own"
+            What the fields hold, as for `PCA.transform`.
 
         Returns
         -------
         array or DataArray of shape (n_samples, n_components); a pair of them if both fields are given
             Labelled if the field is, and lazy if it is. A row that is left out for its gaps is NaN.
         """
-        return self._on_each("transform", X, Y)
+        return self._on_each("transform", X, Y, anomalies=anomalies)
+
+    def explained_variance_of(self, X: Any = None, Y: Any = None, *, anomalies: Anomalies = False) -> Any:
+        """Give the share of either field's variance, or of both, that each mode's pattern accounts for.
+
+        Parameters
+        ----------
+        X, Y, anomalies
+            As for `transform`.
+
+        Returns
+        -------
+        array or DataArray of shape (n_components,); a pair of them if both fields are given
+            As from `PCA.explained_variance_of`.
+        """
+        return self._on_each("explained_variance_of", X, Y, anomalies=anomalies)
 
     def fit_transform(self, X: Any, Y: Any, sample_weight: Any = None, *, checkpoint: PathLike | None = None) -> Any:
         """Fit the model, and give the scores of both fields.
@@ -220,14 +239,14 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         """
         return self._on_each("inverse_transform", X, Y)
 
-    def _on_each(self, method: str, *inputs: Any) -> Any:
+    def _on_each(self, method: str, *inputs: Any, **options: Any) -> Any:
         fields: Sequence[PairedField] = self._fields()
         if output := vars(self).get("_sklearn_output_config"):  # which `set_output` leaves
             fields = [copy.copy(field).set_output(**output) for field in fields]
         given = [(field, data) for field, data in zip(fields, inputs, strict=True) if data is not None]
         if not given:
             raise TypeError(f"{method} needs X, Y or both.")
-        results = tuple(getattr(field, method)(data) for field, data in given)
+        results = tuple(getattr(field, method)(data, **options) for field, data in given)
         return results if len(results) == 2 else results[0]
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
@@ -262,7 +281,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         first, second = self._fields()
         return first.patterns(kind), second.patterns(kind)
 
-    def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
+    def regress(self, X: Any, other: Any, *, anomalies: bool | None = None) -> xr.Dataset:
         """Map how any field varies with the first field's scores. For the second's, call `fields_[1].regress`.
 
         Parameters

@@ -30,7 +30,7 @@ class PairedField(Divisible):
 
     Parameters
     ----------
-    n_components, n_pcs, climatology, detrend, standardize, dim, feature_weights, missing, weighting
+    n_components, n_pcs, climatology, detrend, base_period, standardize, dim, feature_weights, missing, weighting
         Those that the pair used for this field.
 
     Attributes
@@ -126,12 +126,12 @@ class PairedField(Divisible):
                 return self._pair._least_p_values(*inputs)
         return np.zeros(self.n_components_)
 
-    def regress(self, X: Any, other: Any, *, anomalies: bool = False) -> xr.Dataset:
+    def regress(self, X: Any, other: Any, *, anomalies: bool | None = None, lag: int = 0) -> xr.Dataset:
         """Map how any field varies with this field's scores.
 
         Parameters
         ----------
-        X, other, anomalies
+        X, other, anomalies, lag
             As for `MCA.regress`.
 
         Returns
@@ -141,7 +141,7 @@ class PairedField(Divisible):
         """
         table = self._match_input(X)
         least = partial(self._least_p_values, X, other)
-        return regress(self, table, self._scores(None), self._scores_needs(), other, anomalies, least)
+        return regress(self, table, self._scores(None), self._scores_needs(), other, anomalies, least, lag)
 
     def _unit_powers(self) -> dict[str, int]:
         if self.n_pcs_ is None:

@@ -22,6 +22,7 @@ from scalable_fa.data.output.guard import check_apart
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.output.storable import plain
 from scalable_fa.data.table import Table
+from scalable_fa.data.time.base_period import checked_base_period
 from scalable_fa.engine.checkpoint import Checkpoint, Identity
 from scalable_fa.models.storage.stores import library_class
 
@@ -33,6 +34,7 @@ def identity_of(model: BaseEstimator, **of_input: Any) -> Identity:
     """
     parameters = model.get_params(deep=False)
     del parameters["max_iter"]
+    parameters["base_period"] = checked_base_period(parameters["base_period"]) or None
     defaults = library_class(model)().get_params(deep=False)
     return Identity(_as_json({"model": type(model).__name__, **parameters, **of_input}), _as_json(defaults))
 

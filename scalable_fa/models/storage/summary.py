@@ -92,8 +92,9 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
         attrs["period"] = json.dumps(asdict(summary.period))
     if regressed is not None and summary.scheme is not None:
         attrs["scheme"] = json.dumps(asdict(summary.scheme))
-        equations = vars(regressed.regression).items()
-        variables |= {f"regression_{name}": (REGRESSION_DIMS[name], array) for name, array in equations if array.size}
+        variables |= _regression_variables(regressed.regression, "regression")
+        if regressed.regression.base is not None:
+            variables |= _regression_variables(regressed.regression.base, "base")
     return xr.Dataset(variables, attrs=attrs)
 
 
@@ -134,15 +135,27 @@ def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
     if "scheme" not in attrs:
         return summary
     scheme = json.loads(attrs["scheme"])
-    scheme = Scheme(**scheme | {"groups": tuple(scheme["groups"])})
-    regressed = Regressed(moments, _regression(dataset))
+    scheme = Scheme(**scheme | {"groups": tuple(scheme["groups"]), "base": tuple(scheme.get("base", ()))})
+    base = _regression(dataset, "base") if scheme.base else None
+    regressed = Regressed(moments, replace(_regression(dataset, "regression"), base=base))
     return replace(summary, moments=regressed.raw(), scheme=scheme, regressed=regressed)
 
 
-def _regression(dataset: xr.Dataset) -> Regression:
+def _regression_dims(prefix: str) -> dict[str, tuple[str, ...]]:
+    """The dimensions of each array of some equations. Those of a base period have their own patterns of gaps."""
+    renamed = {"pattern": "base_gap_pattern"} if prefix == "base" else {}
+    return {name: tuple(renamed.get(dim, dim) for dim in dims) for name, dims in REGRESSION_DIMS.items()}
+
+
+def _regression_variables(regression: Regression, prefix: str) -> dict[str, Any]:
+    arrays = {name: (dims, getattr(regression, name)) for name, dims in _regression_dims(prefix).items()}
+    return {f"{prefix}_{name}": (dims, array) for name, (dims, array) in arrays.items() if array.size}
+
+
+def _regression(dataset: xr.Dataset, prefix: str) -> Regression:
     """Arrays over the terms in time are not stored if there are no such terms."""
-    arrays = {}
-    for name, dims in REGRESSION_DIMS.items():
-        stored = dataset.get(f"regression_{name}")
+    arrays: dict[str, Any] = {}
+    for name, dims in _regression_dims(prefix).items():
+        stored = dataset.get(f"{prefix}_{name}")
         arrays[name] = np.zeros([dataset.sizes.get(dim, 0) for dim in dims]) if stored is None else stored.values
     return Regression(**arrays)

@@ -59,9 +59,10 @@ def _scores_of(model: Any, opened: Opened, positions: Positions, level: float) -
         unseen = f"{model.climatology} {', '.join(map(str, new))}"
         warnings.warn(f"The climatology has not seen {unseen} yet, so those rows have no scores.", stacklevel=2)
         model = wider
-    scores = model.transform(rows)
-    likelihood = model.score_samples(rows)
-    with trusting(["uncalibrated"]):  # a state of an earlier release goes on as it did
+    # A state of an earlier release goes on as it did, and rows that are far from the model are alarms.
+    with trusting(["uncalibrated", "anomalies", "distant_trend"]):
+        scores = model.transform(rows)
+        likelihood = model.score_samples(rows)
         blame = model.contributions(rows).astype(np.float32)
         distances = model.monitor(rows, level=level)[MONITORED]
     if not isinstance(scores, xr.DataArray):

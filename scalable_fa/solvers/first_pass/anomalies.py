@@ -72,7 +72,8 @@ def by_rows(
 ) -> tuple[Removal, Moments, dict[str, Any]]:
     """What is removed, the moments of the anomalies, and the statistics of extra `kernels`, which see raw rows.
 
-    Complete data takes one sweep, unless its anomalies are so small that a difference of sums cannot resolve them.
+    Complete data takes one sweep, unless its anomalies are so small that a difference of sums cannot resolve them,
+    or it has a base period and the route keeps no exact scatter.
     """
     design = treatment.design
     assert design is not None
@@ -83,7 +84,7 @@ def by_rows(
     passes.subtract(removal.baseline)
     gaps = treatment.missing != "drop_features" and raw.holes[raw.count > 0].any()
     moments = None
-    if not gaps and (raw.is_exact or not raw.dropped):
+    if not gaps and (raw.is_exact or not (raw.dropped or design.base is not None)):
         moments = regressed.anomalies(design, removal.coefficients.values, probe_of(passes))
     if moments is None or (not isinstance(raw.scatter, Root) and _cancelled(moments, raw)):
         (moments,) = survey(passes, replace(treatment, design=None), again=True)

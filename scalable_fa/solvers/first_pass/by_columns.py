@@ -83,9 +83,11 @@ def survey_column_anomalies(
 
     statistics, inner = _first_survey(passes, treatment, kernel_of)
     raw, found, by_feature = statistics.items
-    table = np.full((design.size + 2, width), np.nan)
+    table = np.full((design.size + (2 if design.base is None else 3), width), np.nan)
     by_feature.write_into(table)
-    coefficients = Coefficients(table[:-2], int(np.nanmax(table[-2], initial=0)), table[-1] == 1)
+    ranks, aliased, *of_base = table[design.size :]
+    outside_base = of_base[0] == 1 if of_base else None
+    coefficients = Coefficients(table[: design.size], int(np.nanmax(ranks, initial=0)), aliased == 1, outside_base)
     passes.subtract(Baseline(design, coefficients.values))
     return coefficients, raw.moments(width, inner.weights), *_without_dropped_rows(passes, treatment, found, inner)
 

@@ -251,8 +251,7 @@ def test_members_and_forecasts():
     valid = data[5:9]
     lead = (valid.time - valid.time[0]).values
     forecast = valid.rename(time="step").assign_coords(step=lead, time=valid.time.values[0])
-    with pytest.raises(ValueError, match=r"does not change along 'step'.*valid_time"):
-        model.transform(forecast)
+    assert_array_equal(model.transform(forecast), model.transform(valid))
     assert_array_equal(
         model.transform(forecast.assign_coords(valid_time=forecast.time + forecast.step)), model.transform(valid)
     )
