@@ -41,13 +41,13 @@ def valid_times(table: Table) -> Labels | None:
         return times
     dates = all_dates(table)
     leads = _leads(table)
+    if len(dates) == 1 and not leads:
+        return times
     stated = [labels for labels in dates if _is_stated_valid(labels, times, dates, leads)]
     if stated:
         times = max(stated, key=lambda labels: (_is_named_valid(labels), len(_varying_axes(labels))))
-    if _is_named_valid(times) and not leads:
-        return times
     # Where the start has a coordinate of its own that tells the leads apart, the other dates are the valid ones.
-    starts = [labels for labels in dates if labels is not times and labels.name != times.name and _is_start(labels)]
+    starts = [labels for labels in dates if labels.name != times.name and _is_start(labels)]
     covered = _varying_axes(times).union(*map(_varying_axes, starts))
     unspanned = [lead for lead in leads if not _axes_of(lead) <= covered]
     if unspanned:
@@ -94,11 +94,15 @@ def _is_stated_valid(labels: Labels, times: Labels, dates: list[Labels], leads: 
     if not own >= others:
         return False
     if own > others:
-        return True
+        return bool(leads) or _is_named_valid(labels) or not _is_named_valid(times)
     if _is_named_valid(times):
         return False
-    is_forecast = _is_start(times) or any(map(_is_lead, leads))
-    return is_forecast and (_is_named_valid(labels) or len(dates) == 2) and _is_later(labels, times)
+    has_lead = any(map(_is_lead, leads))
+    if _is_named_valid(labels):
+        return (has_lead or _is_start(times)) and _is_later(labels, times)
+    # A table's "start" may as well be that of an interval, whose end is no valid time.
+    is_forecast = has_lead or (_is_start(times) and not _plain_name(times.name).startswith("start"))
+    return is_forecast and len(dates) == 2 and _is_later(labels, times)
 
 
 def _is_later(dates: Labels, starts: Labels) -> bool:

@@ -20,7 +20,8 @@ from scalable_fa.data.align.intervals import intervals_of
 from scalable_fa.data.cf.conventions import TIME_NAMES, TIME_ZONE, dates_along, is_time, time_dimensions, with_zone
 from scalable_fa.data.table import Table
 
-EPOCH = "2000-01-01"
+EPOCH_YEAR = 2000
+EPOCH = f"{EPOCH_YEAR}-01-01"
 DAYS_A_YEAR = {"360_day": 360, "noleap": 365, "all_leap": 366, "julian": 365.25}
 GREGORIAN_YEAR = 365.2425
 YEAR_NAMES = {"year", "years"}

@@ -14,7 +14,7 @@ from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.table import Table
 from scalable_fa.data.time.seasons import Scheme
-from scalable_fa.data.time.times import written_time
+from scalable_fa.data.time.times import EPOCH_YEAR
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.system.doubts import DoubtError, doubt, trusted
 from scalable_fa.models.core import doubts
@@ -135,14 +135,18 @@ def _check_trend(model: Any, baseline: Baseline) -> None:
     size = np.sqrt(np.mean((change[known] / deviation[known]) ** 2)) if known.any() else 0.0
     if size <= 1:
         return
-    first, last = (written_time(design.origin + side * half_span, calendar)[:10] for side in (-1, 1))
-    reached = written_time(design.origin + farthest, calendar)[:10]
+    first, last, reached = (_rough_time(design.origin + step, calendar) for step in (-half_span, half_span, farthest))
     doubt(
         "distant_trend",
-        f"The model's trend was fitted from about {first} to {last}, and would be carried to {reached}, which moves "
+        f"The model's trend was fitted from {first} to {last}, and would be carried to {reached}, which moves "
         f"the features by {size:,.1f} deviations. If the data has a clock or a trend of its own, as a control run has, "
         'give transform anomalies="own" (--anomalies own). Otherwise fit a longer record, or leave out detrend.',
     )
+
+
+def _rough_time(number: float, calendar: str) -> str:
+    """One of `Labels.numbers` as text. A date is given as its year, which is the same on any calendar."""
+    return str(int(np.floor(EPOCH_YEAR + number + 0.01))) if calendar else f"{number:.6g}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -101,3 +101,5 @@ def test_a_table_of_starts_and_leads():
     assert_allclose(model.transform(rows.set_axis(index)), model.transform(rows))
     index = pd.MultiIndex.from_arrays([rows.index - leads, rows.index], names=["issued", "day"])
     assert_allclose(model.transform(rows.set_axis(index)), model.transform(rows))
+    intervals = pd.MultiIndex.from_arrays([rows.index, rows.index + leads], names=["start", "end"])
+    assert_allclose(model.transform(rows.set_axis(intervals)), model.transform(rows))

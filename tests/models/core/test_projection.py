@@ -63,10 +63,10 @@ def test_a_base_period_in_updates(tmp_path):
     model = sfa.PCA(3, climatology="month", base_period=BASE)
     for number, rows in enumerate((slice(70), slice(70, None))):
         data[rows].to_netcdf(tmp_path / f"sst_{number}.nc")
-        sfa.update(str(tmp_path / "sst_*.nc"), tmp_path / "state", model)
+        sfa.update(model, str(tmp_path / "sst_*.nc"), tmp_path / "state")
     assert_allclose(sfa.load(tmp_path / "state").climatology_, clone(model).fit(data).climatology_)
     with pytest.raises(ValueError, match="base_period"):
-        sfa.update(str(tmp_path / "sst_*.nc"), tmp_path / "state", model.set_params(base_period=None))
+        sfa.update(model.set_params(base_period=None), str(tmp_path / "sst_*.nc"), tmp_path / "state")
 
 
 def test_a_base_period_counts_in_a_checkpoint_however_it_is_spelt(tmp_path):
@@ -176,7 +176,7 @@ def test_a_distant_trend_is_a_doubt_and_its_own_trend_the_cure(kind, tmp_path):
     kind(2, climatology="month", detrend=True).fit(data).save(tmp_path / "model")
     model = sfa.load(tmp_path / "model")
     control = archive(start="0200-01-01", calendar="noleap")
-    with pytest.raises(sfa.DoubtError, match=r"1990.* to 2002.*0200.*distant_trend"):
+    with pytest.raises(sfa.DoubtError, match=r"1990 to 2002.* to 200,.*distant_trend"):
         model.transform(control.chunk(time=50))
     expected = model.transform(by_hand(control, "month", 1), anomalies=True)
     assert_allclose(model.transform(control.chunk(time=50), anomalies="own"), expected, atol=1e-7)
