@@ -102,6 +102,10 @@ class FactorAnalysis(FactorModel):
     heywood_: Array = field(init=False)
     non_normal_: bool = field(init=False)
 
+    def _share_terms(self) -> tuple[Array, Array]:
+        """Shares are of the standardised variance."""
+        return self._generator()[0], 1 / self.feature_variance_[self.modelled_features()]
+
     def _problem(self, stopping: Stopping) -> FactorProblem:
         check_uniqueness(self.min_uniqueness)
         em_settings = em_settings_of(self.bayesian, self.n_init)

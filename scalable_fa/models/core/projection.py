@@ -35,8 +35,8 @@ FEWEST_FEATURES = 3  # one or two that fall to zero are failed sensors
 MOST_OF_THEM = 0.8
 OTHER_SIGN = 0.02  # the least share of anomalies whose sign is not that of the level
 LEAST_SPREAD = 0.02  # of anomalies, in deviations; values that vary less are a plant at rest
-ROWS_CHECKED = 64  # of each panel
-FEATURES_CHECKED = 256
+ROWS_CHECKED = 32  # of each panel
+FEATURES_CHECKED = 64
 
 # A line may be carried for so many lengths of the training record, and any trend for so many years.
 TREND_LENGTHS = 5
@@ -203,9 +203,9 @@ class LevelCheck:
                 f"With anomalies=True the data should be near zero, but it looks like raw values: about "
                 f'{np.median(np.abs(values)):.4g}, as in the fit. Leave out anomalies, or pass "own".',
             )
-        near_zero = np.mean(np.abs(shares) < 0.5) > MOST_OF_THEM
-        varies = np.mean(shares < 0) > OTHER_SIGN and np.median(np.abs(scaled)) > LEAST_SPREAD
-        if not self.declared and near_zero and varies:
+        if self.declared or np.mean(np.abs(shares) < 0.5) <= MOST_OF_THEM:
+            return
+        if np.mean(shares < 0) > OTHER_SIGN and np.median(np.abs(scaled)) > LEAST_SPREAD:
             raise DoubtError(
                 "anomalies",
                 f"The data looks like anomalies: it varies about zero where the training rows were about "

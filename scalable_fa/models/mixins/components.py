@@ -142,7 +142,7 @@ class Decomposition(Model):
 
         That is the variance of the component's part of `reconstruct(X)` over the variance of `X`, both about their own
         means, and with the model's weights and scales. For PCA of the training rows it is `explained_variance_ratio_`.
-        The scores of PPCA and FA are shrunk towards zero, so their shares are smaller than that.
+        The scores of PPCA and FA are shrunk towards zero, so their shares are a little smaller than that.
 
         Parameters
         ----------
@@ -164,11 +164,17 @@ class Decomposition(Model):
         of_scores, of_features = np.split(variances, [self.n_components_])
         if not of_features.sum() > 0:
             raise ValueError("The data has no variance to explain: it needs at least 2 samples that differ.")
-        shares = of_scores * (self._generator()[0] ** 2).sum(axis=1) / of_features.sum()
+        patterns, weights = self._share_terms()
+        shares = of_scores * (patterns**2 @ weights) / (of_features @ weights)
         if table.labels is None:
             return shares
         attrs = {"long_name": "share of the variance", "units": "1"}
         return xr.DataArray(shares, {"component": np.arange(len(shares))}, name="explained_variance_ratio", attrs=attrs)
+
+    def _share_terms(self) -> tuple[Array, Array]:
+        """Each modelled feature's change for one unit of each score (L, D), and the weight of its variance (D)."""
+        patterns = self._generator()[0]
+        return patterns, np.ones(patterns.shape[1])
 
     def flip(self, components: Any) -> Self:
         """Reverse the signs of some components, and so of their scores.

@@ -71,8 +71,8 @@ def regress(
     table = table.with_sizes()
     field = _open_beside(other, table)
     lagging: dict[str, Any] = {"lag": lag} if lag else {}
-    pair = partial(pair_samples, **lagging)
-    shared, paired = pair(table, field)
+    pair = partial(pair_samples, second=field, **lagging)
+    shared, paired = pair(table)
     if shared.matrix.shape[0] < FEWEST_SAMPLES:
         raise ValueError(f"A regression needs {FEWEST_SAMPLES} samples, and the inputs share {shared.matrix.shape[0]}.")
     for text in (*shared.doubts[len(table.doubts) :], *(note.text for note in Input(paired, 0).notes())):
@@ -82,7 +82,7 @@ def regress(
     dated = paired if lag and find_times(paired) else shared
     with model._trusting():
         design = design_for(model, _with_time_last(dated, axis)) if anomalies else None
-    scores = _scores(table, scores_of, count, needs, partial(pair, second=field))
+    scores = _scores(table, scores_of, count, needs, pair)
     scores = np.moveaxis(scores, axis, -2).reshape(-1, count)
     own = _sums_of_scores(scores, length)
     if own.count[0] < FEWEST_SAMPLES:

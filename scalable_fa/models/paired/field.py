@@ -95,6 +95,10 @@ class PairedField(Divisible):
     def _unit_loadings(self) -> tuple[Array, Array]:
         return self.homogeneous_ * self._deviation(), self.homogeneous_
 
+    def _share_terms(self) -> tuple[Array, Array]:
+        slopes = self._unit_loadings()[0][:, self.modelled_features()] / self._score_deviations()[:, None]
+        return slopes, np.ones(slopes.shape[1])
+
     def _component_patterns(self) -> Array:
         return self.components_ if self.n_pcs_ is None else self._unit_loadings()[0]
 

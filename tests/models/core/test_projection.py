@@ -64,7 +64,7 @@ def test_a_base_period_in_updates(tmp_path):
     for number, rows in enumerate((slice(70), slice(70, None))):
         data[rows].to_netcdf(tmp_path / f"sst_{number}.nc")
         sfa.update(model, str(tmp_path / "sst_*.nc"), tmp_path / "state")
-    assert_allclose(sfa.load(tmp_path / "state").climatology_, clone(model).fit(data).climatology_)
+    assert_allclose(sfa.load(tmp_path / "state/latest.zarr").climatology_, clone(model).fit(data).climatology_)
     with pytest.raises(ValueError, match="base_period"):
         sfa.update(model.set_params(base_period=None), str(tmp_path / "sst_*.nc"), tmp_path / "state")
 
@@ -188,6 +188,16 @@ def test_a_distant_trend_is_a_doubt_and_its_own_trend_the_cure(kind, tmp_path):
 def test_the_shares_of_the_training_rows_are_the_models(options):
     model = sfa.PCA(3, climatology="month", feature_weights="coslat", **options).fit(archive())
     assert_allclose(model.explained_variance_of(archive().chunk(time=40)), model.explained_variance_ratio_)
+
+
+def test_the_shares_of_two_fields_and_of_factors_are_counted_as_in_their_fits():
+    data = archive()
+    fields = (data[:, :2], data[:, 2:])
+    pair = sfa.MCA(2, climatology="month").fit(*fields)
+    assert_allclose(pair.explained_variance_of(*fields), pair.explained_variance_ratio_)
+    scaled = data * 10.0**data.lon
+    factors = sfa.FactorAnalysis(3, climatology="month", detrend=True).fit(scaled)
+    assert_allclose(factors.explained_variance_of(scaled), factors.explained_variance_ratio_, rtol=0.05)
 
 
 def test_the_shares_of_other_rows():
