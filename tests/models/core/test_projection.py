@@ -69,6 +69,15 @@ def test_a_base_period_in_updates(tmp_path):
         sfa.update(model.set_params(base_period=None), str(tmp_path / "sst_*.nc"), tmp_path / "state")
 
 
+def test_an_update_scores_a_plant_that_has_stopped(tmp_path):
+    data = archive()
+    for number, rows in enumerate((data[:120], (data - data.mean("time"))[120:])):
+        rows.to_netcdf(tmp_path / f"sst_{number}.nc")
+        sfa.update(sfa.PPCA(3), str(tmp_path / "sst_*.nc"), tmp_path / "state", score=True)
+    (scores,) = (tmp_path / "state/scores").glob("*.zarr")
+    assert (xr.open_zarr(scores, consolidated=False).p_value < 1e-6).all()
+
+
 def test_a_base_period_counts_in_a_checkpoint_however_it_is_spelt(tmp_path):
     for spelt in (("1992", "1997"), [1992, 1997]):
         sfa.PCA(2, climatology="month", base_period=spelt).fit(archive(), checkpoint=tmp_path)
