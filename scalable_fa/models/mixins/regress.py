@@ -71,7 +71,10 @@ def regress(
     table = table.with_sizes()
     field = _open_beside(other, table)
     lagging: dict[str, Any] = {"lag": lag} if lag else {}
-    pair = partial(pair_samples, second=field, **lagging)
+
+    def pair(first: Table) -> tuple[Table, Table]:
+        return pair_samples(first, field, **lagging)
+
     shared, paired = pair(table)
     if shared.matrix.shape[0] < FEWEST_SAMPLES:
         raise ValueError(f"A regression needs {FEWEST_SAMPLES} samples, and the inputs share {shared.matrix.shape[0]}.")
