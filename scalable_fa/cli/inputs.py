@@ -94,7 +94,7 @@ class Second:
         import numpy as np
         import xarray as xr
 
-        from scalable_fa.data.align.selection import select_labels
+        from scalable_fa.data.align.selection import select_labels, subject_of
         from scalable_fa.data.cf.conventions import is_time
 
         paths = self.files or first
@@ -108,7 +108,9 @@ class Second:
         shared = {
             name: wanted
             for name, wanted in reading.sel.items()
-            if name not in own and (name in samples or (name in data.coords and samples & {*data[name].dims}))
+            if (subject := subject_of(data, name)) in samples
+            or (subject in data.coords and samples & {*data[subject].dims})
+            if name not in own
         }
         return select_labels(data, shared) if shared else data
 

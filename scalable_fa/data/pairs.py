@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
-import cftime
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -14,13 +14,18 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.intervals import intervals_of
+from scalable_fa.data.align.periods import Step
+from scalable_fa.data.align.samples import Samples, lagged_keys, matching_keys, time_level
 from scalable_fa.data.cf.bounds import Intervals
-from scalable_fa.data.cf.conventions import dates_along, plain_labels
+from scalable_fa.data.cf.conventions import dates_along, with_zone
 from scalable_fa.data.formats.frames import FrameSource
 from scalable_fa.data.formats.objects import as_part, variable_part
+from scalable_fa.data.formats.source import Source
 from scalable_fa.data.formats.tables.stored import ROW_NAME
+from scalable_fa.data.formats.windows import Window
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Table
+from scalable_fa.data.time.times import time_axis
 from scalable_fa.engine.matrix import Matrix, Part
 
 Selection = slice | Array  # of the places along one sample dimension
@@ -28,37 +33,74 @@ EVERYTHING = slice(None)
 FIELD_NAMES = ("X", "Y")
 
 
-def pair_samples(first: Table, second: Table) -> tuple[Table, Table]:
+def pair_samples(first: Table, second: Table, lag: int = 0) -> tuple[Table, Table]:
     """Cut two tables down to the samples that they share, in the order of the first. No rows are read.
 
-    Dimensions of the same name go together, and the others in their order. Dates match across calendars, and those
-    with bounds by their intervals. Where either table has no labels, the samples go by position.
+    Dimensions of the same name go together, and the others in their order. Yearly, monthly and daily dates match by
+    their period, in any calendar, and those with bounds by their intervals. Where either table has no labels, the
+    samples go by position.
+
+    Parameters
+    ----------
+    first, second : Table
+    lag : int, default 0
+        Each sample of the first goes with the second's that is so many steps of time later; see `lag_step`.
 
     Returns
     -------
     Table, Table
-        If some samples are left out, the `doubts` of the first say how many. The caller warns of them.
+        Each keeps its own labels. If more samples are left out than the lag costs, the `doubts` of the first say how
+        many. The caller warns of them.
 
     Raises
     ------
     ValueError
         If no sample is shared, labels are repeated, or unlabelled samples differ in number.
     """
+    check_lag(lag)
     first = first.with_sizes()
     second = second.with_sizes()
     dims = first.layout.sample_dims
     partners = _partners(dims, second.layout.sample_dims)
-    found = [_shared(first, dim, second, partner) for dim, partner in zip(dims, partners, strict=True)]
-    ours = _selected(first, dims, [selections[0] for selections in found])
-    theirs = _selected(second, partners, [selections[1] for selections in found])
-    kept, first_size, second_size = (table.matrix.shape[0] for table in (ours, first, second))
-    if kept < max(first_size, second_size):
-        text = (
-            f"The two inputs share only {kept:,} samples, of {first_size:,} in the first and {second_size:,} in the "
-            "second. The others are left out."
+    time = _time_dimension(first, second)
+    found = [
+        _shared(first, dim, second, partner, int(lag) if dim == time else 0)
+        for dim, partner in zip(dims, partners, strict=True)
+    ]
+    ours = _selected(first, dims, [match.ours for match in found])
+    theirs = _selected(second, partners, [match.theirs for match in found])
+    doubts = [match.doubt for match in found if match.doubt]
+    if not all(match.is_whole for match in found):
+        kept, first_size, second_size = (table.matrix.shape[0] for table in (ours, first, second))
+        doubts.append(
+            f"The two inputs share only {kept:,} samples{f' at lag={lag}' if lag else ''}, of {first_size:,} in the "
+            f"first and {second_size:,} in the second. The others are left out."
         )
-        ours = replace(ours, doubts=(*ours.doubts, text))
-    return ours, theirs
+    return replace(ours, doubts=(*ours.doubts, *doubts)) if doubts else ours, theirs
+
+
+def check_lag(lag: Any) -> None:
+    """Refuse a lag that is not a whole number."""
+    if isinstance(lag, bool) or not isinstance(lag, Integral):
+        raise ValueError(f"lag must be a whole number of steps, not {lag!r}.")
+
+
+def lag_step(first: Table, second: Table) -> Step | None:
+    """The step that a lag counts: the shortest between two times of either table. None if it counts rows."""
+    time = _time_dimension(first, second)
+    dims = first.layout.sample_dims
+    partner = _partners(dims, second.layout.sample_dims)[dims.index(time)]
+    samples = _samples(first, time, second, partner, lagged=True)
+    return None if samples is None else _step(*samples)
+
+
+def _step(ours: Samples, theirs: Samples) -> Step:
+    return Step.of(ours.times(), theirs.times())
+
+
+def _time_dimension(first: Table, second: Table) -> Hashable:
+    """The first table's sample dimension along which a lag counts."""
+    return first.layout.sample_dims[time_axis(first)]
 
 
 def _partners(ours: tuple[Hashable, ...], theirs: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
@@ -81,24 +123,45 @@ def _labels(table: Table, dim: Hashable) -> pd.Index | None:
     if table.labels is None:
         return table.row_index
     if dim in table.labels.indexes:
-        return table.labels.indexes[dim]
-    dates = dates_along(table.labels, dim)
-    return pd.Index(table.labels.variables[dates[0]].values) if dates else None
+        return with_zone(table.labels.indexes[dim], table.labels.variables[dim].attrs)
+    dates = [table.labels.variables[name] for name in dates_along(table.labels, dim)]
+    return with_zone(pd.Index(dates[0].values), dates[0].attrs) if dates else None
+
+
+def _is_numbering(labels: pd.Index) -> bool:
+    """Whether labels are pandas' default: 0, 1, 2, ..."""
+    return isinstance(labels, pd.RangeIndex) and labels.equals(pd.RangeIndex(len(labels)))
 
 
 def _are_labels(ours: pd.Index, theirs: pd.Index) -> bool:
     """Whether to match by label. The numbers 0, 1, 2, ... of a DataFrame are labels only against some of themselves."""
-    numbered = [
-        isinstance(index, pd.RangeIndex) and index.equals(pd.RangeIndex(len(index))) for index in (ours, theirs)
-    ]
+    numbered = [_is_numbering(index) for index in (ours, theirs)]
     if not any(numbered):
         return True
     numbers, other = (ours, theirs) if numbered[0] else (theirs, ours)
     return not all(numbered) and other.dtype.kind in "iu" and other.is_unique and bool(other.isin(numbers).all())
 
 
-def _shared(first: Table, dim: Hashable, second: Table, partner: Hashable) -> tuple[Selection, Selection]:
-    """Where the shared labels of one dimension are in each table."""
+@dataclass(frozen=True)
+class _Match:
+    """Where the shared samples of one dimension are in each table.
+
+    `is_whole` if no more are left out than a lag costs. `doubt` is any warning about the way in which they matched.
+    """
+
+    ours: Selection
+    theirs: Selection
+    is_whole: bool = True
+    doubt: str = ""
+
+
+def _samples(
+    first: Table, dim: Hashable, second: Table, partner: Hashable, lagged: bool
+) -> tuple[Samples, Samples] | None:
+    """The labels by which two dimensions are matched, or None if they go by position.
+
+    A lag needs times, so if it is `lagged`, those of one table also serve for another that has no labels.
+    """
     ours = _labels(first, dim)
     theirs = _labels(second, partner)
     common = [name for name in first.label_names() if name in second.label_names()]
@@ -106,34 +169,71 @@ def _shared(first: Table, dim: Hashable, second: Table, partner: Hashable) -> tu
         common = [name for name in common if name != ROW_NAME] or common  # which may only count the rows
         ours = first.row_labels(common)
         theirs = second.row_labels(common)
-    bare = [table.labels is None for table in (first, second)]
-    if ours is None or theirs is None or (any(bare) and not _are_labels(ours, theirs)):
-        if _size(first, dim) != _size(second, partner):
-            raise ValueError(
-                f"The first input has {_size(first, dim):,} samples along {dim!r} and the second has "
-                f"{_size(second, partner):,}, and there are no labels to match them by. Give both a coordinate or an "
-                "index, or the same samples."
-            )
-        return EVERYTHING, EVERYTHING
-    our_keys, their_keys = _comparable(
-        *_by_intervals(ours, _intervals(first, dim), theirs, _intervals(second, partner))
-    )
+    our_samples = None if ours is None else Samples(ours, _intervals(first, dim))
+    their_samples = None if theirs is None else Samples(theirs, _intervals(second, partner))
+    bare = first.labels is None or second.labels is None
+    if our_samples and their_samples and (not bare or _are_labels(our_samples.labels, their_samples.labels)):
+        untimed = lagged and time_level(our_samples.labels) is None and our_samples.labels.nlevels == 1
+        if untimed and our_samples.labels.equals(their_samples.labels):
+            return None
+        return our_samples, their_samples
+    if _size(first, dim) != _size(second, partner):
+        raise ValueError(
+            f"The first input has {_size(first, dim):,} samples along {dim!r} and the second has "
+            f"{_size(second, partner):,}, and there are no labels to match them by. Give both a coordinate or an "
+            "index, or the same samples."
+        )
+    for samples in (our_samples, their_samples) if lagged else ():
+        if samples and not _is_numbering(samples.labels) and time_level(samples.labels) is not None:
+            return samples, samples
+    return None
+
+
+def _by_position(size: int, lag: int, dim: Hashable) -> _Match:
+    if abs(lag) >= size:
+        raise ValueError(f"lag={lag} leaves no pairs: there are only {size:,} samples along {dim!r}.")
+    if not lag:
+        return _Match(EVERYTHING, EVERYTHING)
+    earlier = slice(0, size - abs(lag))
+    later = slice(abs(lag), size)
+    return _Match(earlier, later) if lag > 0 else _Match(later, earlier)
+
+
+def _shared(first: Table, dim: Hashable, second: Table, partner: Hashable, lag: int) -> _Match:
+    """Match one sample dimension of each table, with the second's samples `lag` steps later."""
+    samples = _samples(first, dim, second, partner, lagged=bool(lag))
+    if samples is None:
+        return _by_position(_size(first, dim), lag, dim)
+    ours, theirs = samples
+    if ours.labels.equals(theirs.labels) and not (ours.intervals and theirs.intervals):
+        intervals = ours.intervals or theirs.intervals  # the very same dates stand for the same intervals
+        ours = replace(ours, intervals=intervals)
+        theirs = replace(theirs, intervals=intervals)
+    step = _step(ours, theirs) if lag else None
+    our_keys, their_keys, doubt = matching_keys(ours, theirs) if step is None else lagged_keys(ours, theirs, step, lag)
     if our_keys.equals(their_keys):
-        return EVERYTHING, EVERYTHING
-    for which, labels, keys in (("first", ours, our_keys), ("second", theirs, their_keys)):
+        return _Match(EVERYTHING, EVERYTHING, doubt=doubt)
+    for which, labels, keys in (("first", ours.labels, our_keys), ("second", theirs.labels, their_keys)):
         if keys.has_duplicates:
+            remedy = (
+                "add a label that tells them apart" if lag else "give both inputs the same labels in the same order"
+            )
             raise ValueError(
                 f"The samples cannot be matched by label: the {which} input has {labels[keys.duplicated()][0]} more "
-                "than once. Drop the repeats, or give both inputs the same labels in the same order."
+                f"than once. Drop the repeats, or {remedy}."
             )
-    places = their_keys.get_indexer(our_keys) if ours.nlevels == theirs.nlevels else np.full(len(ours), -1)
-    if (places < 0).all():
+    places = their_keys.get_indexer(our_keys) if our_keys.nlevels == their_keys.nlevels else np.full(len(our_keys), -1)
+    kept = np.flatnonzero(places >= 0)
+    if not len(kept):
+        at_lag = "" if step is None else f" at lag={lag}, which is {step.describe(lag)}"
         raise ValueError(
-            f"The two inputs have no sample in common: along {dim!r} the first runs from {ours[0]} to {ours[-1]}, and "
-            f"the second from {theirs[0]} to {theirs[-1]}. If they are the same samples under other labels, such as "
-            "months stamped on different days, give one the labels of the other."
+            f"The two inputs have no sample in common{at_lag}: along {dim!r} the first runs from {ours.labels[0]} to "
+            f"{ours.labels[-1]}, and the second from {theirs.labels[0]} to {theirs.labels[-1]}. If they are the same "
+            "samples under other labels, give one the labels of the other."
         )
-    return _as_run(np.flatnonzero(places >= 0), len(ours)), _as_run(places[places >= 0], len(theirs))
+    cost = abs(lag) * ours.n_series() if lag else 0
+    is_whole = len(kept) + cost >= max(len(our_keys), len(their_keys))
+    return _Match(_as_run(kept, len(our_keys)), _as_run(places[kept], len(their_keys)), is_whole, doubt)
 
 
 def _intervals(table: Table, dim: Hashable) -> Intervals | None:
@@ -142,66 +242,6 @@ def _intervals(table: Table, dim: Hashable) -> Intervals | None:
         return None
     name = dim if dim in table.labels.indexes else dates[0]
     return intervals_of(name, table.labels.variables[name])
-
-
-def _by_intervals(
-    ours: pd.Index, our_intervals: Intervals | None, theirs: pd.Index, their_intervals: Intervals | None
-) -> tuple[pd.Index, pd.Index]:
-    """Two lists of labels, in which those with bounds are replaced so that the same interval has the same date."""
-    if ours.nlevels > 1 or theirs.nlevels > 1:
-        return ours, theirs
-    if our_intervals and their_intervals:
-        # A month has another middle in each calendar, but the same start.
-        starts = pd.Index(our_intervals.starts), pd.Index(their_intervals.starts)
-        our_starts, their_starts = _comparable(*starts)
-        return starts if our_starts.isin(their_starts).any() else (ours, theirs)
-    if our_intervals:
-        return _dates_within(our_intervals, theirs), theirs
-    return ours, _dates_within(their_intervals, ours) if their_intervals else theirs
-
-
-def _dates_within(intervals: Intervals, others: pd.Index) -> pd.Index:
-    """For each interval, the one of some dates without bounds that lies in it, or else its middle.
-
-    The intervals' own labels stand if the others are the very same, or if any interval holds several of them.
-    """
-    others = plain_labels(others)
-    if not isinstance(others[0], cftime.datetime | pd.Timestamp):
-        return intervals.dates
-    starts, ends, middles, own, dates = (
-        _written_dates(pd.Index(values)) if object in (others.dtype, intervals.dates.dtype) else pd.Index(values)
-        for values in (intervals.starts, intervals.ends, intervals.middles, intervals.dates, others)
-    )
-    rising = dates.sort_values()
-    first = rising.searchsorted(starts)
-    counts = rising.searchsorted(ends) - first
-    if own.equals(dates) or counts.max() != 1:
-        return intervals.dates
-    return rising[first.clip(max=len(rising) - 1)].where(counts == 1, middles)
-
-
-def _comparable(ours: pd.Index, theirs: pd.Index) -> tuple[pd.Index, pd.Index]:
-    """Two lists of labels in a form in which those of the same sample are equal."""
-    if ours.nlevels == theirs.nlevels > 1:
-        same_names = set(ours.names) == set(theirs.names) and len(set(ours.names)) == ours.nlevels
-        levels = ours.names if same_names else range(ours.nlevels)
-        pairs = [_comparable(ours.get_level_values(level), theirs.get_level_values(level)) for level in levels]
-        our_levels, their_levels = zip(*pairs, strict=True)
-        return pd.MultiIndex.from_arrays(our_levels), pd.MultiIndex.from_arrays(their_levels)
-    ours = plain_labels(ours)
-    theirs = plain_labels(theirs)
-    if any(isinstance(labels[0], cftime.datetime) for labels in (ours, theirs)):
-        return _written_dates(ours), _written_dates(theirs)
-    if np.float32 in (ours.dtype, theirs.dtype) and ours.dtype.kind == theirs.dtype.kind:
-        return ours.astype(np.float32), theirs.astype(np.float32)
-    return ours, theirs
-
-
-def _written_dates(labels: pd.Index) -> pd.Index:
-    """Dates as text, which is the same in every calendar. Other labels stay as they are."""
-    if not isinstance(labels[0], cftime.datetime | pd.Timestamp):
-        return labels
-    return pd.Index([date.isoformat() for date in labels])
 
 
 def _as_run(places: Array, size: int) -> Selection:
@@ -222,9 +262,9 @@ def _selected(table: Table, dims: tuple[Hashable, ...], selections: list[Selecti
         weights = _taken(replace(weights, sample_axes=axes), selections)
     matrix = replace(table.matrix, weights=weights)
     if table.labels is None:
-        assert table.row_index is not None
         parts = tuple(_taken(part, selections) for part in matrix.parts)
-        return replace(table, matrix=replace(matrix, parts=parts), row_index=table.row_index[selections[0]])
+        row_index = None if table.row_index is None else table.row_index[selections[0]]
+        return replace(table, matrix=replace(matrix, parts=parts), row_index=row_index)
     labels = table.labels.isel(dict(zip(dims, selections, strict=True)))
     variables = [labels.variables[name] for name in labels.data_vars]
     parts = tuple(
@@ -236,9 +276,13 @@ def _selected(table: Table, dims: tuple[Hashable, ...], selections: list[Selecti
 
 
 def _taken(part: Part, selections: list[Selection]) -> Part:
-    """Some rows of a DataFrame, or of weights."""
+    """Some rows of an input without coordinates, or of weights. Nothing is read from a file."""
     if isinstance(part.source, FrameSource):
         return as_part(part.source.frame.iloc[selections[0]])
+    if isinstance(part.source, Source) and not part.in_memory and part.entries is None:
+        chosen = dict(zip(part.sample_axes, selections, strict=True))
+        places = [np.arange(size)[chosen.get(axis, EVERYTHING)] for axis, size in enumerate(part.source.shape)]
+        return replace(part, source=Window(part.source, places))
     source: Any = part.as_dask() if part.chunks else part.source
     for axis, selection in zip(part.sample_axes, selections, strict=True):
         source = source[(*(EVERYTHING,) * axis, selection)]

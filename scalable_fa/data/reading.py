@@ -154,8 +154,9 @@ class Reading:
         "it are read. A key is a dimension, or any coordinate along one. A single label removes its dimension, unless "
         "that is time. A range includes its ends, in whichever order the coordinate runs, and may be open. A list, or "
         "text with commas, takes several. A partial date stands for all of its year, month or day. Longitudes go from "
-        "west to east in either convention, and are renumbered to rise where they cross the grid's seam.",
-        flag_details="Such as level=500, lat=20:60, time=1990: or level=500,850; repeat for several.",
+        "west to east in either convention, and are renumbered to rise where they cross the grid's seam. A key may "
+        'also be any of xarray\'s parts of a date, as in `{"time.month": [12, 1, 2]}` or `{"time.season": "DJF"}`.',
+        flag_details="Such as level=500, lat=20:60, time=1990: or time.month=12,1,2; repeat for several.",
         check=_selection,
     )
     index: tuple[str, ...] = option(

@@ -95,6 +95,12 @@ def named_ticks(axis: Axis, count: int, name: Callable[[int], str], most: int = 
     axis.set_major_formatter(lambda at, _: name(round(at)) if 0 <= round(at) < count else "")
 
 
+def date_ticks(axis: Axis) -> None:
+    dates = require("matplotlib.dates")
+    locator = dates.AutoDateLocator(minticks=3, maxticks=7)
+    axis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+
+
 def check_model(model: Any, plot: str, kind: type | UnionType = Estimator, applies_to: str = "") -> None:
     """Refuse anything but a fitted model of this kind."""
     if not isinstance(model, Estimator):

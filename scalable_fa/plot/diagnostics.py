@@ -154,6 +154,9 @@ def _write_salient(ax: Axes, values: Array, limit: float) -> None:
 def convergence(model: Any, *, ax: Any = None) -> Axes:
     """The mean log-likelihood at each iteration.
 
+    A fit under the prior climbs the variational bound instead, so that is the curve. A dashed line then marks
+    `log_likelihood_`, which is the likelihood at the posterior mean.
+
     Parameters
     ----------
     model : fitted PPCA, FactorAnalysis or MixtureOfFactorAnalyzers
@@ -167,18 +170,31 @@ def convergence(model: Any, *, ax: Any = None) -> Axes:
     check_model(model, "convergence", Generative, "PPCA, FactorAnalysis and MixtureOfFactorAnalyzers")
     ax, count = one_axes(ax), len(model.history_)
     marker = "o" if count <= MOST_MARKERS else ""
-    ax.plot(np.arange(1, count + 1), model.history_, color=INK, marker=marker, markersize=4)
+    (curve,) = ax.plot(np.arange(1, count + 1), model.history_, color=INK, marker=marker, markersize=4)
     ax.set(xlabel="iteration", ylabel="log-likelihood per row")
+    if climbed_bound(model):
+        curve.set_label(f"variational bound: {model.history_[-1]:.6g}")
+        label = f"log-likelihood at the posterior mean: {model.log_likelihood_:.6g}"
+        ax.axhline(model.log_likelihood_, color="0.4", linewidth=1, linestyle="--", label=label)
+        ax.set_ylabel("bound and log-likelihood per row")
+        ax.legend(frameon=False, loc="best")
     ax.set_title(f"{model.solver_}: {'converged' if model.converged_ else 'not converged'}", size="medium")
     ax.ticklabel_format(axis="y", useOffset=False)
     whole_ticks(ax.xaxis)
     return ax
 
 
+def climbed_bound(model: Any) -> bool:
+    """Whether a model's `history_` is the variational bound, and so does not end at its `log_likelihood_`."""
+    return bool(vars(model).get("bayesian_"))
+
+
 def paired_scores(
     model: Any, X: Any, Y: Any, components: Any = None, *, max_rows: int = MAX_ROWS, ax: Any = None
 ) -> Array:
     """Both fields' scores on each mode as series, in deviations, over the samples that the fields share.
+
+    With a `lag`, each score of the second field is drawn at the time of the first's that it goes with.
 
     Parameters
     ----------
@@ -199,18 +215,21 @@ def paired_scores(
     check_model(model, "paired_scores", Paired, "MCA and CCA; use scores")
     chosen = choose(components, model.n_components_, 4)
     scores = [
-        labelled_scores(field, data) / field._score_deviations()
+        labelled_scores(model._for_scoring(field, data), data) / field._score_deviations()
         for field, data in zip(model.fields_, (X, Y), strict=True)
     ]
-    axes = draw_series(model, _on_shared_samples(*scores), chosen, max_rows, ax, (INK, POSITIVE))
-    axes[0].legend(axes[0].lines[1:], FIELD_NAMES, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
+    axes = draw_series(model, _on_shared_samples(scores, model.lag), chosen, max_rows, ax, (INK, POSITIVE))
+    later = f"{abs(model.lag)} step{'s' * (abs(model.lag) > 1)} {'later' if model.lag > 0 else 'earlier'}"
+    names = [FIELD_NAMES[0], f"{FIELD_NAMES[1]}, {later}" if model.lag else FIELD_NAMES[1]]
+    axes[0].legend(axes[0].lines[1:], names, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
     return axes
 
 
-def _on_shared_samples(*scores: xr.DataArray) -> list[xr.DataArray]:
+def _on_shared_samples(scores: list[xr.DataArray], lag: int) -> list[xr.DataArray]:
     """Two fields' scores, matched as in a fit, with the samples in the order of the first's."""
     shared = []
-    for table in pair_samples(*(open_table(item.rename("scores"), item.dims[:-1]) for item in scores)):
+    first, second = (open_table(item.rename("scores"), item.dims[:-1]) for item in scores)
+    for table in pair_samples(first, second, lag):
         assert table.labels is not None
         shared.append(table.labels["scores"].transpose(*table.layout.sample_dims, ...))
     return shared

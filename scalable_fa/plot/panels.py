@@ -24,6 +24,7 @@ from scalable_fa.plot.globe import has_projection
 from scalable_fa.plot.layers import MARKED
 from scalable_fa.plot.selection import MOST_VIEWS, SUBJECTS, Maps, feature_dims, gather, selected
 
+MOST_OF_A_RANGE = 24  # panels
 FLAT = 0.3  # the height over the width below which a map counts as flat
 Subject = dict[str, int]  # a position along "cluster", "component" or both
 
@@ -63,8 +64,9 @@ def patterns(
     variables : a name or several
         By default a Dataset's first four.
     select : dict, optional
-        Labels along feature dimensions, as for `DataArray.sel`. Of the dimensions that a map has no room for,
-        a few evenly spread positions are drawn, and named in the titles.
+        Labels along feature dimensions, as for `DataArray.sel`. Of a dimension that a map has no room for, such as
+        a level or a lag, each selected label gets a panel, though a range gets at most 24. Without a selection, a few
+        evenly spread positions are drawn. The titles name them.
     projection : cartopy.crs.Projection, optional
         That of the new axes. Cartopy's axes may also be given as `ax`.
     contours : "filled", "lines" or "both", optional
@@ -93,44 +95,64 @@ def patterns(
     check_choice("colorbar", colorbar, ("each", "shared", True, False))
     colouring = Colouring(cmap, vmin, vmax, contours, levels)
     maps = selected(gather(model, kind, variables, stipple, significance), select or {})
-    given = [item for item in np.ravel(np.array(ax, object)) if hasattr(item, "transData")]
-    on_globe = projection is not None or any(map(has_projection, given))
-    if projection is not None and not all(getattr(item, "projection", None) == projection for item in given):
-        raise ValueError("The axes given as ax do not have that projection. Give the projection or the axes, not both.")
-    views = [view for item in maps for view in _views(item, max(1, MOST_VIEWS // len(maps)), on_globe)]
+    on_globe = is_on_globe(ax, projection)
+    views = [view for item in maps for view in views_of(item, max(1, MOST_VIEWS // len(maps)), on_globe, select or {})]
     subjects = _subjects(maps[0].field, components, clusters, len(views))
     panels = [_panel(view, subject) for subject in subjects for view, _ in views]
     shape = _arrangement(subjects, len(views))
     width, height = np.max([panel_size(panel.field) for panel in panels], axis=0)
     resizable = may_resize(ax)
     axes = grid_of_axes(ax, shape, (shape[1] * width, shape[0] * height), subplot_kw={"projection": projection})
-    _draw(list(axes.flat), panels, colouring, colorbar)
+    draw_panels(list(axes.flat), panels, colouring, colorbar)
     for target, (subject, (_, where)) in zip(axes.flat, itertools.product(subjects, views), strict=True):
         target.set_title("\n".join(filter(None, [_subject_label(model, maps[0].field, subject), where])), size="medium")
         if aspect is not None:
             target.set_aspect(aspect)
     if resizable:
-        _fit_figure(axes, width)
+        fit_figure(axes, width)
     return axes
 
 
-def _views(maps: Maps, most: int, on_globe: bool) -> list[tuple[Maps, str]]:
-    """Cuts of a field with at most two feature dimensions, each with the words that say which it is."""
+def is_on_globe(ax: Any, projection: Any) -> bool:
+    """Whether the maps have a projection: the one that is asked for, or that of the caller's axes."""
+    given = [item for item in np.ravel(np.array(ax, object)) if hasattr(item, "transData")]
+    if projection is not None and not all(getattr(item, "projection", None) == projection for item in given):
+        raise ValueError("The axes given as ax do not have that projection. Give the projection or the axes, not both.")
+    return projection is not None or any(map(has_projection, given))
+
+
+def views_of(maps: Maps, most: int, on_globe: bool, select: Mapping[Hashable, Any]) -> list[tuple[Maps, str]]:
+    """Cuts of a field with at most two feature dimensions, each with the words that say which it is.
+
+    There is one for every label that `select` has left. Other dimensions add cuts while there are fewer than `most`.
+    """
     field = maps.field
     dims = feature_dims(field)
     horizontal = [dim for dim in dims if dim in spanned(field, (*NORTHWARD, *EASTWARD))]
     drawn = horizontal if on_globe and horizontal else [dim for dim in dims if field.sizes[dim] > 1]
     drawn = map_dimensions(field, drawn) or dims[-1:]
     fixed = {dim: size for dim, size in field.sizes.items() if dim not in (*drawn, *SUBJECTS)}
-    count = math.prod(fixed.values())
+    wanted = {
+        dim: _spread(size, MOST_OF_A_RANGE if isinstance(select[dim], slice) else size)
+        for dim, size in fixed.items()
+        if dim in select
+    }
+    others = {dim: size for dim, size in fixed.items() if dim not in wanted}
+    numbers = _spread(math.prod(others.values()), max(1, most // math.prod(map(len, wanted.values()))))
     views = []
-    for number in np.linspace(0, count - 1, min(count, most)).astype(int):
-        place = dict(zip(fixed, np.unravel_index(number, tuple(fixed.values())), strict=True))
+    for number, *positions in itertools.product(numbers, *wanted.values()):
+        at_each = zip((*others, *wanted), (*np.unravel_index(number, tuple(others.values())), *positions), strict=True)
+        place = dict(sorted(at_each, key=lambda item: field.dims.index(item[0])))
         words = [] if field.name is None else [str(field.name)]
         words += [f"{dim} = {position_text(field, dim, int(at))}" for dim, at in place.items()]
         view = field.isel(place).transpose(..., *drawn)
         views.append((replace(maps, field=view), literal(", ".join(words), 48)))
     return views
+
+
+def _spread(count: int, most: int) -> Array:
+    """At most so many of some positions, from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round(6).astype(int)
 
 
 def _subjects(field: xr.DataArray, components: Any, clusters: Any, views: int) -> list[Subject]:
@@ -161,15 +183,17 @@ def _panel(view: Maps, subject: Subject) -> Maps:
 
 
 def _arrangement(subjects: list[Subject], views: int) -> tuple[int, int]:
-    """A row for each cluster or component, unless that leaves a single long column."""
+    """A row for each cluster or component, unless that leaves a single long column or row."""
     count = len(subjects) * views
     rows = len({next(iter(subject.values()), 0) for subject in subjects})
     if rows == count:
         rows //= next((columns for columns in (2, 3) if count % columns == 0), 1)
+    elif len(subjects) == 1 and views > MOST_VIEWS:
+        rows = count // next((columns for columns in (4, 3, 5, 2) if count % columns == 0), count)
     return rows, count // rows
 
 
-def _draw(axes: list[Any], panels: list[Maps], colouring: Colouring, colorbar: str | bool) -> None:
+def draw_panels(axes: list[Any], panels: list[Maps], colouring: Colouring, colorbar: str | bool) -> None:
     """Draw the panels in groups that have one colour scale."""
     groups: dict[Hashable, list[tuple[Any, Maps]]] = {}
     for number, (ax, panel) in enumerate(zip(axes, panels, strict=True)):
@@ -191,7 +215,7 @@ def _draw(axes: list[Any], panels: list[Maps], colouring: Colouring, colorbar: s
             bar.set_label(first.quantity.replace("\n", " ") if below else first.quantity)
 
 
-def _fit_figure(axes: Array, width: float) -> None:
+def fit_figure(axes: Array, width: float) -> None:
     """Make the figure as high as its maps need, if all of them have a fixed shape."""
     shapes = [shape for ax in axes.flat if (shape := _height_ratio(ax))]
     if len(shapes) == axes.size:

@@ -44,7 +44,7 @@ class Maps:
     limit: float | None = None
 
 
-def gather(source: Any, kind: str | None, variables: Any, stipple: Any, significance: float) -> list[Maps]:
+def gather(source: Any, kind: str | None, variables: Any, stipple: Any, significance: float = 0.05) -> list[Maps]:
     """The chosen variables' patterns. Those to be stippled have the coordinate `MARKED`."""
     if not 0 < significance < 1:
         raise ValueError(f"significance must lie between 0 and 1, not {significance!r}.")
@@ -56,8 +56,8 @@ def gather(source: Any, kind: str | None, variables: Any, stipple: Any, signific
     elif isinstance(source, xr.Dataset) and _is_regression(source, variables):
         check_choice("kind", kind, REGRESSED)
         title = REGRESSED[kind]
-        labelled = _family(source, title)
-        stipple = _family(source, "p_value") if stipple is None or stipple is True else stipple
+        labelled = family(source, title)
+        stipple = family(source, "p_value") if stipple is None or stipple is True else stipple
     elif kind is None:
         labelled = source
     else:
@@ -117,7 +117,7 @@ def _is_regression(dataset: xr.Dataset, variables: Any) -> bool:
     return tested and (variables is None or not set(np.ravel(variables)) <= set(names))
 
 
-def _family(dataset: xr.Dataset, stem: str) -> Any:
+def family(dataset: xr.Dataset, stem: str) -> Any:
     """The variable `stem`, or else those that are named `stem_NAME`, each under its NAME."""
     if stem in dataset:
         return dataset[stem].rename(None)
@@ -152,7 +152,7 @@ def _with_marks(field: xr.DataArray, stipple: Any, significance: float) -> xr.Da
     if stipple is None or stipple is False:
         return field
     if isinstance(stipple, xr.Dataset):
-        stipple = _family(stipple, "p_value") if _is_regression(stipple, None) else stipple
+        stipple = family(stipple, "p_value") if _is_regression(stipple, None) else stipple
     if isinstance(stipple, xr.Dataset):
         if field.name not in stipple:
             raise ValueError(f"stipple has no variable {field.name!r}, only {listing(stipple.data_vars)}.")
@@ -201,7 +201,8 @@ def selected(maps: list[Maps], select: Mapping[Hashable, Any]) -> list[Maps]:
             raise ValueError(f"There is no feature dimension {dim!r}. There are: {listing(known)}.")
         try:
             maps = [
-                replace(item, field=_at(item.field, dim, label)) if dim in item.field.dims else item for item in maps
+                replace(item, field=at_labels(item.field, dim, label)) if dim in item.field.dims else item
+                for item in maps
             ]
         except (KeyError, IndexError):
             raise ValueError(f"There is no {label!r} along {dim!r}.") from None
@@ -210,7 +211,7 @@ def selected(maps: list[Maps], select: Mapping[Hashable, Any]) -> list[Maps]:
     return maps
 
 
-def _at(field: xr.DataArray, dim: Hashable, label: Any) -> xr.DataArray:
+def at_labels(field: xr.DataArray, dim: Hashable, label: Any) -> xr.DataArray:
     """A range of numbers is taken as `open_data` takes it: in either order, and across the seam of the longitudes."""
     if not isinstance(label, slice):
         return field.sel({dim: [label] if np.ndim(label) == 0 else label})

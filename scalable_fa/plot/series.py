@@ -16,11 +16,11 @@ from scalable_fa.plot.canvas import (
     axis_label,
     check_model,
     choose,
+    date_ticks,
     grid_of_axes,
     literal,
     named_ticks,
     position_text,
-    require,
 )
 from scalable_fa.plot.model_scores import (
     MAX_ROWS,
@@ -145,9 +145,7 @@ def _mark_samples(ax: Axes, labelled: xr.DataArray, rows: Array, along: Array | 
     if along is None:
         named_ticks(ax.xaxis, len(rows), name)
     elif along.dtype.kind == "M":
-        dates = require("matplotlib.dates")
-        locator = dates.AutoDateLocator(minticks=3, maxticks=7)
-        ax.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+        date_ticks(ax.xaxis)
     if 0 < len(joins) <= MOST_DIVIDERS:
         ax.vlines(joins - 0.5, 0, 1, transform=ax.get_xaxis_transform(), color="0.2", linewidth=0.6, zorder=3)
     if len(joins) > 1:

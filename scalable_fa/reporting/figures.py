@@ -20,7 +20,7 @@ from scalable_fa.models.linear import Linear
 from scalable_fa.models.mixins.assess import Assessment
 from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.plot.canvas import require
-from scalable_fa.plot.diagnostics import draw_eigenvalues
+from scalable_fa.plot.diagnostics import climbed_bound, draw_eigenvalues
 from scalable_fa.plot.model_scores import has_eigenvalues
 from scalable_fa.plot.selection import MOST_VIEWS
 from scalable_fa.reporting.tables import first_of
@@ -132,4 +132,10 @@ def paired_scores(model: Any, data: Any) -> list[Picture]:
 def convergence(model: Any) -> list[Picture]:
     if not isinstance(model, Generative) or len(model.history_) < 2:
         return []
-    return [picture("The log-likelihood at each iteration.", partial(plot.convergence, model))]
+    caption = "The log-likelihood at each iteration."
+    if climbed_bound(model):
+        caption = (
+            "The variational bound at each iteration, which is what a fit under the prior climbs. It pays for the "
+            "loadings' uncertainty, so it ends below the dashed line: the log-likelihood that the table states."
+        )
+    return [picture(caption, partial(plot.convergence, model))]

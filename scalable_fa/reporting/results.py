@@ -16,6 +16,7 @@ from scalable_fa.models.mixins.likelihood import Generative
 from scalable_fa.models.paired.results import by_mode
 from scalable_fa.models.results.tables import correlation_tables, loadings_table, strongest_features, variance_table
 from scalable_fa.models.results.text_table import SALIENT, TextTable, formatted
+from scalable_fa.plot.diagnostics import climbed_bound
 from scalable_fa.plot.model_scores import north_errors
 from scalable_fa.reporting.tables import MOST_COLUMNS, MOST_ROWS, feature_names, shortened
 
@@ -111,6 +112,11 @@ def diagnostics(model: Any, fields: dict[str, Any]) -> TextTable:
     if isinstance(model, Generative):
         found = model._training_likelihood()
         lines["total log-likelihood"] = f"{found.total:,.2f}"
+        if climbed_bound(model):
+            lines["log-likelihood per row, at the posterior mean"] = f"{model.log_likelihood_:.6g}"
+            lines["variational bound per row"] = f"{model.history_[-1]:.6g}"
+        else:
+            lines["log-likelihood per row"] = f"{model.log_likelihood_:.6g}"
         lines["free parameters"] = f"{found.n_parameters:,}"
         lines["AIC"] = f"{found.aic:,.2f}"
         lines["BIC"] = f"{found.bic:,.2f}"

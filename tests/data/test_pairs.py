@@ -93,7 +93,8 @@ def test_nothing_is_read():
 @pytest.mark.parametrize(
     ("second", "dim", "complaint"),
     [
-        (series(MONTHS + pd.Timedelta(days=14)), None, "no sample in common.*2000-01-01.*2000-01-15"),
+        (series(MONTHS + pd.DateOffset(years=2)), None, "no sample in common.*2000-01-01.*2002-01-01"),
+        (series(xr.date_range("2000-01-01T03", periods=24, freq="6h")), None, "no sample in common"),
         (series(NUMBERS), None, "no sample in common"),
         (series()[[0, 1, 1, 2]], None, "second input has 2000-02-01 00:00:00 more than once"),
         (VALUES[:20], None, "24 samples along 'time' and the second has 20"),
@@ -103,3 +104,95 @@ def test_nothing_is_read():
 def test_samples_that_cannot_be_matched(second, dim, complaint):
     with pytest.raises(ValueError, match=complaint):
         pair_samples(open_table(series()), open_table(second, dim))
+
+
+def lagged(first, second, lag):
+    """The row numbers that are paired, and the warnings."""
+    tables = pair_samples(open_table(first), open_table(second), lag=lag)
+    return first_column(tables[0]), first_column(tables[1]), tables[0].doubts
+
+
+def dates(freq, start="2000", **options):
+    return xr.date_range(start, periods=24, freq=freq, **options)
+
+
+def with_bounds(edges, at):
+    bounds = (("time", "nb"), np.c_[edges[:-1], edges[1:]])
+    data = series(edges[at : 24 + at]).to_dataset(name="v").assign(time_bnds=bounds)
+    data.time.attrs["bounds"] = "time_bnds"
+    return data
+
+
+EDGES = xr.date_range("2000", periods=25, freq="MS")
+SITES = pd.concat({"a": FRAME}, names=["site", "date"])
+SAME_STEPS = [
+    (series(), series(dates("ME"))),
+    (series(MONTHS + pd.to_timedelta(SHUFFLE, "D")), series(dates("ME", calendar="360_day"))),
+    (series(dates("ME", calendar="noleap")), FRAME.to_period()),
+    (with_bounds(EDGES, 1), series(dates("ME"))),
+    (series(), with_bounds(EDGES, 1)),
+    (with_bounds(EDGES, 1), series(EDGES[1:])),
+    (with_bounds(EDGES, 1), with_bounds(EDGES + pd.Timedelta("12h"), 0)),
+    (series(dates("YS")), series(dates("YE", calendar="noleap"))),
+    (series(dates("QS-DEC")), series(dates("QS-DEC") + pd.Timedelta("15D"))),
+    (series(dates("D", "2001-02-20")), series(dates("D", "2001-02-20T12", calendar="noleap"))),
+    (FRAME.set_index(dates("D", "2020-03-20", tz="Europe/Berlin")), series(dates("D", "2020-03-20T12"))),
+    (FRAME.tz_localize("Europe/Berlin"), FRAME.tz_localize("Europe/Berlin").tz_convert("UTC")),
+    (series(dates("7D")), series(dates("7D"))),
+    (series(dates("6h", calendar="noleap")), series(dates("6h"))),
+    (series(pd.to_timedelta(NUMBERS, "h")), series(pd.to_timedelta(NUMBERS, "h"))),
+    (series(2000 + NUMBERS / 12), series((2000 + NUMBERS / 12).astype("f4"))),
+    (series(NUMBERS / 10), series(NUMBERS / 10)),
+    (series(1900 + 5 * np.arange(24)), series(1900 + 5 * np.arange(24))),
+    (SITES, SITES.swaplevel()),
+    (series(), VALUES),
+]
+
+
+@pytest.mark.parametrize("lag", [0, 1, -5])
+@pytest.mark.parametrize(("first", "second"), [*SAME_STEPS, (VALUES, VALUES), (pd.DataFrame(VALUES), VALUES)])
+def test_periods_pair_at_any_lag_whatever_their_stamps(first, second, lag):
+    ours, theirs, doubts = lagged(first, second, lag)
+    assert_array_equal(theirs, ours + lag)
+    assert len(ours) == 24 - abs(lag)
+    assert not doubts
+
+
+@pytest.mark.parametrize(("first", "second"), SAME_STEPS)
+def test_absent_steps_do_not_shift_the_pairs(first, second):
+    kept = np.delete(np.arange(24), [3, 4, 11, 20])
+    first, second = (item.isel(time=kept) if hasattr(item, "isel") else item.take(kept, 0) for item in (first, second))
+    ours, theirs, doubts = lagged(first, second, 2)
+    assert_array_equal(ours, kept[np.isin(kept + 2, kept)])
+    assert_array_equal(theirs, ours + 2)
+    assert "at lag=2" in doubts[0]
+
+
+def test_one_month_of_each_year_counts_in_the_other_inputs_months():
+    ours, theirs, _ = lagged(series()[2::12], series(dates("ME")), 3)
+    assert (list(ours), list(theirs)) == ([2, 14], [5, 17])
+
+
+def test_members_are_lagged_along_time_only():
+    runs = xr.concat([series(), series() + 100], "member").transpose("time", "member", "site")
+    ours, theirs = pair_samples(*(open_table(runs, ["time", "member"]) for _ in range(2)), lag=2)
+    assert_array_equal(first_column(theirs), first_column(ours) + 2)
+
+
+def test_seasons_of_different_months_are_paired_by_year_with_a_warning():
+    assert "month 12 and the second in month 1" in lagged(series(dates("YS-DEC")), series(dates("YS")), 1)[2][0]
+
+
+@pytest.mark.parametrize(
+    ("field", "lag", "complaint"),
+    [
+        (series(), 1.5, "whole number of steps"),
+        (series(), 24, "no sample in common at lag=24, which is 24 months"),
+        (VALUES, -24, "leaves no pairs"),
+        (series(np.cumsum(MONTHS.days_in_month)), 1, "not a whole number of steps apart"),
+        (FRAME.set_index([NUMBERS // 2, NUMBERS % 2]), 1, "Label them by their times"),
+    ],
+)
+def test_lags_that_cannot_be_counted(field, lag, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        lagged(field, field, lag)

@@ -247,25 +247,18 @@ def test_anomalies_equal_least_squares_by_hand(model, n_pcs, solver):
     assert model.period_ == ["2000-03-01", "2004-02-01"]
 
 
-def test_anomalies_need_one_clock():
+def test_anomalies_need_the_times_of_both_fields():
     other = AIR.convert_calendar("noleap")
     expected = sfa.MCA(2, climatology="month").fit(SEA, AIR).singular_values_
     assert_allclose(sfa.MCA(2, climatology="month").fit(SEA, other).singular_values_, expected)
-    for options, field, complaint in [
-        ({"detrend": True}, other, "one clock"),
-        ({"climatology": "dayofyear"}, other, "different dayofyear"),
-        ({"detrend": True}, Y, "In Y: detrend needs the time"),
-    ]:
-        with pytest.raises(ValueError, match=complaint):
-            sfa.MCA(2, **options).fit(SEA, field)
+    with pytest.raises(ValueError, match="In Y: detrend needs the time"):
+        sfa.MCA(2, detrend=True).fit(SEA, Y)
 
 
 def test_sea_and_heights_equal_xeofs(shared):
     sea = sfa.open_data(shared / "climate/sst_ndjfm_anom.nc").sst
     heights = sfa.open_data(shared / "climate/hgt_djf.nc").z[15:]
-    with pytest.raises(ValueError, match="no sample in common"):  # the winters are stamped half a day apart
-        sfa.MCA(3).fit(sea, heights)
-    model = sea.fa.mca(heights.assign_coords(time=sea.time), 3, feature_weights="coslat")
+    model = sea.fa.mca(heights, 3, feature_weights="coslat")  # the winters are stamped half a day apart
     # From xeofs 3.0 with use_pca=False. Its correlations are N / (N - 1) times Pearson's.
     assert_allclose(model.squared_covariance_fraction_, [0.55588821, 0.29846551, 0.05802089], rtol=1e-6)
     assert_allclose(model.correlations_ * 50 / 49, [0.39896497, 0.5953727, 0.52690636], rtol=1e-6)

@@ -29,6 +29,14 @@ DATE_FIELDS = {
     "minute": (0, 59),
     "second": (0, 59),
 }
+DATE_PART = "date_part"  # the attribute by which `date_part` marks its result
+DATE_PARTS = (
+    *("year", "season", "quarter", "month", "week", "weekofyear", "day", "dayofyear", "dayofweek", "weekday"),
+    *("hour", "minute", "second", "microsecond", "nanosecond", "date", "time", "decimal_year"),
+    *("days_in_month", "daysinmonth", "days_in_year", "is_leap_year", "is_month_start", "is_month_end"),
+    *("is_quarter_start", "is_quarter_end", "is_year_start", "is_year_end"),
+)
+SEASONS = ("DJF", "MAM", "JJA", "SON")
 OF_A_CELL = 1e-4  # how far off a position may be on a grid that was built by adding up float32 steps
 NEAR = 3  # labels that an error suggests
 
@@ -51,10 +59,37 @@ def is_degrees_east(coordinate: xr.DataArray) -> bool:
     return matching_role(coordinate.name, coordinate) in grids.LONGITUDES
 
 
+def date_part(dates: xr.DataArray, part: str) -> xr.DataArray:
+    """One of xarray's parts of some dates, such as "month" or "season". A time with bounds counts as their middle."""
+    name = f"{dates.name}.{part}"
+    if not holds_dates(dates.variable):
+        raise ValueError(f"Cannot select by {name!r}, since {dates.name!r} does not hold dates.")
+    if part not in DATE_PARTS:
+        raise ValueError(f"Cannot select by {name!r}. The parts of a date are: {', '.join(DATE_PARTS)}.")
+    axis = _Dates(dates)
+    times = xr.DataArray(axis.intervals.middles if axis.intervals else axis.labels.values)
+    try:
+        values = _part_of(times, part)
+    except AttributeError:
+        raise ValueError(f"Cannot select by {name!r}: dates of this calendar have no {part}.") from None
+    labels = values.values if values.dtype.kind in "iuf" else values.values.astype(str)
+    return xr.DataArray(labels.reshape(dates.shape), dims=dates.dims, name=name, attrs={DATE_PART: part})
+
+
+def _part_of(times: xr.DataArray, part: str) -> xr.DataArray:
+    if part in ("week", "weekofyear"):
+        return times.dt.isocalendar().week
+    if part == "quarter":  # which xarray gives only in the standard calendar
+        return (times.dt.month + 2) // 3
+    return getattr(times.dt, part)
+
+
 def axis_of(coordinate: xr.DataArray) -> Axis:
     """The way to search a coordinate of at most one dimension."""
     if holds_dates(coordinate.variable):
         return _Dates(coordinate)
+    if part := coordinate.attrs.get(DATE_PART):
+        return _DateNumbers(coordinate, part) if coordinate.dtype.kind in "iuf" else _DateNames(coordinate, part)
     if coordinate.dtype.kind == "m":
         return _Durations(coordinate)
     if coordinate.dtype.kind not in "iuf":
@@ -267,6 +302,43 @@ class _Longitudes(_Numbers):
                 f"{self.name!r} runs from {first:g} to {last:g}, so it is unclear where an open range at {end} ends. "
                 "Give both ends, from west to east."
             )
+
+
+class _DateNumbers(_Numbers):
+    """A part of dates that is a number. All but years come round again, so the months 11:2 are November to February."""
+
+    def __init__(self, coordinate: xr.DataArray, part: str) -> None:
+        super().__init__(coordinate)
+        self.is_cyclic = part not in ("year", "decimal_year")
+
+    def between(self, low: str, high: str) -> Array:
+        if self.is_cyclic and low and high and self.parse(low) > self.parse(high):
+            return np.union1d(super().between(low, ""), super().between("", high))
+        return super().between(low, high)
+
+
+class _DateNames(_Names):
+    """A part of dates that is text. A range of seasons, days or times of day goes forward in time."""
+
+    def __init__(self, coordinate: xr.DataArray, part: str) -> None:
+        super().__init__(coordinate)
+        self.part = part
+
+    def at(self, text: str) -> Array:
+        return np.flatnonzero(self.labels.str.upper() == text.strip().upper())
+
+    def split(self, text: str) -> list[str]:
+        return [text] if self.part == "time" else super().split(text)  # a time of day has colons of its own
+
+    def between(self, low: str, high: str) -> Array:
+        if self.part != "season":
+            return np.flatnonzero((self.labels >= low) & (self.labels <= (high or self.labels.max())))
+        ends = (low.upper() or SEASONS[0], high.upper() or SEASONS[-1])
+        if not set(ends) <= set(SEASONS):
+            raise ValueError(f"Cannot read {self.name}={low}:{high}. The seasons are {listing(SEASONS)}.")
+        first, last = map(SEASONS.index, ends)
+        wanted = np.roll(SEASONS, -first)[: (last - first) % len(SEASONS) + 1]
+        return np.flatnonzero(self.labels.isin(wanted))
 
 
 def _date_fields(dates: Array) -> list[Array]:

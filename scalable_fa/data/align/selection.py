@@ -11,7 +11,7 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.align.axes import as_text, axis_of, is_degrees_east
+from scalable_fa.data.align.axes import DATE_PART, as_text, axis_of, date_part, is_degrees_east
 from scalable_fa.data.align.match import is_occasion
 from scalable_fa.data.cf import grids
 from scalable_fa.data.cf.conventions import dates_along, holds_dates, is_time, labels_of
@@ -45,7 +45,8 @@ def locate(dataset: xr.Dataset, sel: Selection) -> dict[Hashable, Places]:
             found = earlier[np.isin(earlier, found)]
             if not len(found):
                 raise ValueError(f"Nothing along {dim!r} meets all of the selection {listing(described(sel))}.")
-        places[dim] = np.atleast_1d(found) if is_time(dataset, dim) or holds_dates(coordinate.variable) else found
+        of_time = is_time(dataset, dim) or holds_dates(coordinate.variable) or DATE_PART in coordinate.attrs
+        places[dim] = np.atleast_1d(found) if of_time else found
     return places
 
 
@@ -80,8 +81,16 @@ def described(sel: Selection) -> tuple[str, ...]:
     return tuple(sorted(f"{name}={plain(as_text(wanted))}" for name, wanted in sel.items()))
 
 
+def subject_of(dataset: xr.Dataset, name: str) -> str:
+    """The coordinate or dimension that a key of a selection is about: "time" for "time.month"."""
+    return name if name in dataset.coords or name in dataset.dims else name.rpartition(".")[0] or name
+
+
 def _coordinate(dataset: xr.Dataset, name: str) -> xr.DataArray:
-    """The labels that a name stands for. A dimension that has none of its own may have dates along it."""
+    """The labels that a name stands for. A dimension that has none of its own may have dates along it.
+
+    A name such as "time.month" stands for that part of the dates.
+    """
     if name in dataset.coords:
         if dataset[name].ndim > 1:
             raise ValueError(
@@ -91,6 +100,9 @@ def _coordinate(dataset: xr.Dataset, name: str) -> xr.DataArray:
         return dataset[name]
     if name in dataset.dims and (dates := dates_along(dataset, name)):
         return dataset[dates[0]]
+    whole, _, part = str(name).rpartition(".")
+    if name not in dataset.dims and (whole in dataset.coords or whole in dataset.dims):
+        return date_part(_coordinate(dataset, whole), part)
     usable = listing(key for key, item in dataset.coords.items() if item.ndim == 1) or "none"
     if name in dataset.dims:
         raise ValueError(

@@ -75,11 +75,14 @@ autocorrelation_ : array
 solver_, n_iter_, n_passes_, converged_, warnings_
     How the fit went. A pass is one read of the source.""",
     "shared pair_parameters": """\
+lag : int, default 0
+    The second field is so many steps later; or earlier, if it is negative. A step is the shortest time between two
+    samples of either field, such as a month, so absent steps shift nothing. Samples without times count in rows.
 solver : "auto", "covariance", "gram" or "krylov"
     "covariance" takes memory for the square of the features of both fields, and "gram" for n_samples squared.
     "krylov" takes many sweeps and far less memory. "auto" takes the quickest that fits the budget.
 climatology, detrend
-    As for `PCA`. They are removed from both fields.
+    As for `PCA`. They are removed from both fields, each at its own times.
 standardize, dim, feature_weights
     As for `PCA`: one value for both fields, or a pair.
 missing : "auto", "drop_rows", "drop_features", "mean" or "raise"

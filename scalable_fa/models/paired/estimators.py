@@ -17,18 +17,18 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.output.publication import PathLike
-from scalable_fa.data.pairs import side_by_side
-from scalable_fa.data.table import open_table
+from scalable_fa.data.pairs import check_lag, side_by_side
+from scalable_fa.data.table import match_table, open_table
 from scalable_fa.data.time.seasons import period_of
 from scalable_fa.engine.budget.sizes import MOST_RESAMPLES
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.system.doubts import trusted
-from scalable_fa.models.core import checks, doubts, fit
+from scalable_fa.models.core import anomalies, checks, doubts, fit
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.core.fit import Fitted, Input, Outcome, Saving
 from scalable_fa.models.paired import fit as paired_fitting
+from scalable_fa.models.paired import own_anomalies, prediction, significance
 from scalable_fa.models.paired import results as paired_results
-from scalable_fa.models.paired import significance
 from scalable_fa.models.paired.field import PairedField
 from scalable_fa.models.paired.fit import PosedPair
 from scalable_fa.models.results.text_table import TextTable
@@ -59,6 +59,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
 
     n_components: int | None = None
     _: KW_ONLY
+    lag: int = 0
     solver: str = "auto"
     missing: str = "auto"
 
@@ -81,6 +82,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         ----------
         X, Y : array, DataFrame, xarray object or path
             Samples by features, of any size. Samples are matched by label, or by position where there are none.
+            Yearly, monthly and daily ones are matched by their period, whatever their stamps and calendars.
         sample_weight : array with one value for each sample of `X`, optional
             Or the name of the column of `X` that holds them. `weighting` says what they mean.
         checkpoint : path, optional
@@ -96,15 +98,18 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         if self.n_components is not None:
             checks.check_count("n_components", self.n_components)
         super()._check_parameters()
+        check_lag(self.lag)
         self._checked_pcs()
 
     def _solve(self, posed: PosedPair, saving: Saving | None) -> Outcome:
         find = paired_fitting.solved_with_best_policy if self.missing == "auto" else paired_fitting.solved
         with saving or nullcontext(Checkpoint()) as progress:
-            solution, notes, passes = find(posed, progress, self.random_state)
+            solution, notes, passes = find(*own_anomalies.removed(posed, progress), self.random_state)
         notes = [*posed.data.notes(), *fit.common_notes(solution, type(self).__name__), *notes]
+        notes += own_anomalies.notes(solution.first, posed.layouts)
         layout = posed.data.table.layout
-        attributes = paired_fitting.field_attributes(solution, layout, posed.layouts, posed.period)
+        attributes = paired_fitting.field_attributes(solution, layout, posed)
+        attributes[1]["timing_"] = posed.timing
         fields = []
         for field, fitted in zip(posed.fields, attributes, strict=True):
             field.set_params(missing=solution.first.treatment.missing)
@@ -122,18 +127,23 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         inputs = (X, as_input(Y))
         fields = self._unfitted_fields(inputs[0], n_pcs)
         opened = [open_table(data, field.dim) for data, field in zip(inputs, fields, strict=True)]
-        first, second = paired_fitting.paired_tables(opened[0], opened[1], sample_weight)
+        first, second = paired_fitting.paired_tables(opened[0], opened[1], sample_weight, self.lag)
         data = Input(side_by_side(first, second), 0 if all(table.sized for table in opened) else 1)
         layouts = (first.layout, second.layout)
         treatment = paired_fitting.joined_treatment(fields[0]._treatment(layouts[0]), fields[1]._treatment(layouts[1]))
-        treatment = replace(treatment, design=paired_fitting.shared_design(self, first, second))
+        designs = own_anomalies.designs_of(self, first, second)
+        if own_anomalies.are_alike(designs):
+            treatment = replace(treatment, design=designs[0])
+            designs = ()
         widths = (first.layout.width, second.layout.width)
         stopping = Stopping(self.tol, self.max_iter)
         problem = CrossProblem(self.n_components, stopping, self.solver, widths, len(first.matrix.parts), n_pcs)
         for field, layout in zip(fields, layouts, strict=True):
             doubts.check_units(field, layout, problem)
         routes = fit.routes_for(problem, data.shape, treatment)
-        return PosedPair(data, problem, routes, treatment, period_of(data.table), None, fields, layouts)
+        timing = prediction.timing_of(opened[0], opened[1], (first, second), self.lag)
+        period = period_of(data.table)
+        return PosedPair(data, problem, routes, treatment, period, None, fields, (first, second), designs, timing)
 
     def _checked_pcs(self) -> tuple[Components, Components] | None:
         """The principal components to whiten in each field, or None if there is no whitening."""
@@ -181,7 +191,8 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         Parameters
         ----------
         X, Y : array, DataFrame, xarray object or path, optional
-            Samples by that field's features. Each keeps its own samples, which need not be the other's.
+            Samples by that field's features. Each keeps its own samples, which need not be the other's. With a `lag`,
+            a score of `X` goes with that of `Y` so many steps later.
 
         Returns
         -------
@@ -227,8 +238,18 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         given = [(field, data) for field, data in zip(fields, inputs, strict=True) if data is not None]
         if not given:
             raise TypeError(f"{method} needs X, Y or both.")
+        if method == "transform":
+            given = [(self._for_scoring(field, data), data) for field, data in given]
         results = tuple(getattr(field, method)(data) for field, data in given)
         return results if len(results) == 2 else results[0]
+
+    def _for_scoring(self, field: PairedField, data: Any) -> PairedField:
+        """A field that gives NaN for the months that a lag left out of its climatology, as they had no partner."""
+        if not self.lag or field.anomalies_ is None:
+            return field
+        with field._trusting():
+            table = match_table(data, field.layout_, type(self).__name__, field.dim)
+            return anomalies.with_new_groups(field, table)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Name the columns of either field's scores, as in `mca0`.
@@ -315,7 +336,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         with self._trusting():
             posed = copy.copy(self).set_params(missing="drop_rows")._pose(X, Y, sample_weight)
             posed = significance.posed_test(self, posed, missing, n_resamples)
-            return paired_fitting.solved(posed, Checkpoint(), random_state)[0]
+            return paired_fitting.solved(*own_anomalies.removed(posed, Checkpoint()), random_state)[0]
 
     def _least_p_values(self, X: Any, Y: Any) -> Array:
         """The least p-value that a feature of one field can have against each of the other's scores."""
@@ -483,6 +504,24 @@ class CCA(Paired):
     """
 
     n_pcs: Any = None
+
+    def predict(self, X: Any) -> Any:
+        """Predict the second field from the first, by least squares on the modes that were kept.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path
+            Samples by the first field's features.
+
+        Returns
+        -------
+        array, DataFrame, DataArray or Dataset
+            The second field in its units, with any climatology and trend added back; lazy if `X` is. It has a sample
+            for each of `X`, labelled with the time that it is valid for: `lag` steps later, and dated within its year,
+            month or day as the second field was. A row that is left out for its gaps is NaN.
+        """
+        first, second = self._fields()
+        return prediction.predict(self._for_scoring(first, X), second, X, self.lag)
 
     def _checked_pcs(self) -> tuple[Components, Components]:
         pair = _for_each(self.n_pcs)

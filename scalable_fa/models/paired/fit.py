@@ -19,9 +19,9 @@ from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.layout import Layout
-from scalable_fa.data.pairs import FIELD_NAMES, pair_samples, side_by_side
+from scalable_fa.data.pairs import pair_samples, side_by_side
 from scalable_fa.data.table import Table
-from scalable_fa.data.time.times import Period
+from scalable_fa.data.time.seasons import period_of
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.engine.checkpoint import Checkpoint
@@ -37,6 +37,7 @@ from scalable_fa.solvers.plan.costs import FLOAT
 from scalable_fa.solvers.plan.route import Route
 from scalable_fa.solvers.problem import Solution
 from scalable_fa.solvers.routes import for_mean_filling
+from scalable_fa.solvers.two_fields.anomalies import FirstPassOfAnomalies
 from scalable_fa.solvers.two_fields.modes import Modes
 from scalable_fa.solvers.two_fields.problem import CrossProblem
 
@@ -48,11 +49,27 @@ FEW_GAPS = 0.1  # the share of a field's values that it fills with means
 
 @dataclass(frozen=True)
 class PosedPair(Posed):
-    """A fit to two fields side by side, with the unfitted model and the layout of each."""
+    """A fit to two fields side by side.
+
+    Attributes
+    ----------
+    fields, tables : the unfitted model and the paired samples of each
+    designs : of each field's climatology and trend, if they differ. One that both share is in the `treatment`.
+    timing : what a prediction needs to know of the times, from `prediction.timing_of`
+    removed : each field's own first pass, once `data` holds the anomalies from its design
+    """
 
     fields: tuple[PairedField, PairedField]
-    layouts: tuple[Layout, Layout]
+    tables: tuple[Table, Table]
+    designs: tuple[Design, ...]
+    timing: dict[str, Any]
     problem: CrossProblem
+    removed: tuple[FirstPass, ...] = ()
+
+    @property
+    def layouts(self) -> tuple[Layout, Layout]:
+        """The layout of each field."""
+        return self.tables[0].layout, self.tables[1].layout
 
     def with_policy(self, missing: str) -> PosedPair:
         """A fit that was posed to drop rows with gaps, with another policy for them."""
@@ -119,16 +136,18 @@ def _first_pass(posed: PosedPair, passes: Passes, most_dropped: float) -> FirstP
     dropped = first.moments.dropped / (first.moments.dropped + first.moments.size)
     if dropped > most_dropped:
         raise _TooManyDroppedError(dropped, passes.count)
+    if posed.removed:
+        return FirstPassOfAnomalies.of(first, posed.removed)
     check_values(first, posed.layouts)
     return first
 
 
-def paired_tables(first: Table, second: Table, sample_weight: Any) -> tuple[Table, Table]:
+def paired_tables(first: Table, second: Table, sample_weight: Any, lag: int) -> tuple[Table, Table]:
     """Both fields' shared samples. Weights go by label, or else lie along the first field's samples."""
     first = first.with_sizes()
     if not hasattr(sample_weight, "coords") and np.size(sample_weight) == first.matrix.shape[0]:
-        return pair_samples(with_sample_weight(first, sample_weight), second)
-    first, second = pair_samples(first, second)
+        return pair_samples(with_sample_weight(first, sample_weight), second, lag)
+    first, second = pair_samples(first, second, lag)
     weights = with_sample_weight(side_by_side(first, second), sample_weight).matrix.weights
     return replace(first, matrix=replace(first.matrix, weights=weights)), second
 
@@ -141,32 +160,6 @@ def joined_treatment(first: Treatment, second: Treatment) -> Treatment:
     ours = np.full(len(first.weights), -1) if first.groups is None else first.groups
     theirs = np.full(len(second.weights), -1) if second.groups is None else second.groups + ours.max() + 1
     return replace(first, weights=weights, groups=np.r_[ours, theirs])
-
-
-def shared_design(model: Any, *tables: Table) -> Design | None:
-    """What both fields are regressed on. Each is later scored by its own labels, so they must give the same design."""
-    designs = []
-    for name, table in zip(FIELD_NAMES, tables, strict=True):
-        try:
-            designs.append(anomalies.design_for(model, table))
-        except ValueError as error:
-            raise ValueError(f"In {name}: {error}") from None
-    ours, theirs = designs
-    if ours is None or theirs is None:
-        return None
-    rows = np.arange(tables[0].matrix.shape[0])
-    our_terms, our_groups = ours.at(rows)
-    their_terms, their_groups = theirs.at(rows)
-    if ours.scheme.groups != theirs.scheme.groups or (our_groups != their_groups).any():
-        raise ValueError(
-            f"The same samples have a different {model.climatology} in X and in Y. Give Y the coordinate that X has."
-        )
-    if ours.n_terms and (ours.scheme.unit != theirs.scheme.unit or not np.allclose(our_terms, their_terms, 0, 1e-9)):
-        raise ValueError(
-            "A trend or harmonics need X and Y on one clock, but their times differ, or are in different calendars. "
-            "Use xarray's convert_calendar, or give Y the time coordinate of X."
-        )
-    return ours
 
 
 def check_values(first: FirstPass, layouts: tuple[Layout, Layout]) -> None:
@@ -227,10 +220,9 @@ def gap_notes(first: FirstPass, lone_rows: int) -> list[Note]:
     return notes
 
 
-def field_attributes(
-    solution: Solution[Modes], layout: Layout, halves: tuple[Layout, Layout], period: Period | None
-) -> list[Fitted]:
+def field_attributes(solution: Solution[Modes], layout: Layout, posed: PosedPair) -> list[Fitted]:
     """The fitted attributes of each field, with ddof=1 and in the model's units."""
+    halves = posed.layouts
     modes = solution.parameters
     first = solution.first
     columns = solution.scaling.columns
@@ -251,7 +243,7 @@ def field_attributes(
         signs = canonical_signs(weights[:, spans[0]])
     widen = partial(first.features.widen, columns=columns)
     correlations = widen(np.clip(correlations, -1, 1) * signs[:, None])
-    shared = fit.common_attributes(solution, layout, period) | {
+    shared = fit.common_attributes(solution, layout, posed.period) | {
         "components_": widen(weights * signs[:, None]),
         "n_components_": len(values),
         "singular_values_": values,
@@ -265,6 +257,10 @@ def field_attributes(
             name: (values[..., own] if dims[-1] == "feature" else values).copy()
             for name, (dims, values) in arrays(fitted).items()
         }
+        period = period_of(posed.tables[at]) or posed.period
+        fitted["period_"] = period and [period.first, period.last]
+        if isinstance(first, FirstPassOfAnomalies):
+            fitted |= anomalies.attributes(first.fields[at], period)
         fields.append(
             fitted | {"layout_": halves[at], "n_features_in_": halves[at].width, "n_pcs_": modes.n_pcs[at] or None}
         )

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.data.pairs import FIELD_NAMES
+from scalable_fa.models.paired.prediction import stored_step
 from scalable_fa.models.results.tables import common_facts
 from scalable_fa.models.results.text_table import formatted
 
@@ -57,6 +58,10 @@ def key_facts(model: Any) -> dict[str, str]:
         masked = int(np.isnan(field.mean_).sum())
         widths.append(f"{field.n_features_in_:,} features of {name}" + (f" ({masked:,} masked)" if masked else ""))
     lines = common_facts(model.fields_[0]) | {"data": f"{model.n_samples_:,} samples; {', '.join(widths)}"}
+    if model.lag:
+        step = stored_step(model.fields_[1])
+        length = f"{model.lag} row(s)" if step is None else step.describe(model.lag)
+        lines["lag"] = f"Y is {length.removeprefix('-')} {'after' if model.lag > 0 else 'before'} X"
     if not model._is_whitened:
         return lines | {"squared covariance": f"{model.squared_covariance_fraction_.sum():.1%}"}
     return lines | {"whitened": f"{model.n_pcs_[0]:,} principal components of X, {model.n_pcs_[1]:,} of Y"}
