@@ -41,7 +41,7 @@ def test_the_way_back_from_extended_eofs_is_diagonal_averaging(names, lazy):
     exec(recipe("hilbert"), names)
     field = names["field"]
     names["field"] = field.chunk(time=50) if lazy else field
-    exec(recipe("construct"), names)
+    exec(recipe("rolling"), names)
     sea = field[0].notnull().values
     windows = np.lib.stride_tricks.sliding_window_view(at_sea(field, sea), 10, axis=0)
     mean = windows.mean(0)

@@ -206,6 +206,8 @@ def _shared(first: Table, dim: Hashable, second: Table, partner: Hashable, lag: 
         return _by_position(_size(first, dim), lag, dim)
     ours, theirs = samples
     if ours.labels.equals(theirs.labels) and not (ours.intervals and theirs.intervals):
+        if not lag:
+            return _Match(EVERYTHING, EVERYTHING)
         intervals = ours.intervals or theirs.intervals  # the very same dates stand for the same intervals
         ours = replace(ours, intervals=intervals)
         theirs = replace(theirs, intervals=intervals)

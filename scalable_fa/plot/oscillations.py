@@ -56,7 +56,7 @@ def oscillation(
     resizable = may_resize(ax)
     size = (2 * width, len(amplitudes) * height)
     axes = grid_of_axes(ax, (len(amplitudes), 2), size, subplot_kw={"projection": projection})
-    titles = (f"mode {mode}: {_period_text(chosen)}", f"decays by 1/e in {_duration(chosen, 'decay')}")
+    titles = (f"mode {mode}: {_period_text(chosen)}", f"decay time {_duration(chosen, 'decay')}")
     if not 0 < float(chosen["decay"]) < np.inf:
         titles = (titles[0], "does not decay")
     for row, (amplitude, where), (phase, _) in zip(axes, amplitudes, phases, strict=True):

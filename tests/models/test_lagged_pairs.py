@@ -154,3 +154,16 @@ def test_files_with_weights_and_an_empty_month(tmp_path):
         model = sfa.MCA(2, lag=3, climatology="month").fit(tmp_path / "x.nc", tmp_path / "y.nc", weights)
     expected = singular_values(anomalies(X[rows], "month"), anomalies(Y[rows + 3], "month"))
     assert_allclose(model.singular_values_, expected)
+
+
+def test_stacked_members_are_predicted_at_their_valid_times():
+    model = sfa.CCA(2, lag=3, climatology="month").fit(X, Y)
+    stacked = X.expand_dims(member=["a", "b"]).stack(sample=("member", "time"))
+    xr.testing.assert_allclose(model.predict(stacked).sel(member="b", drop=True), model.predict(X))
+
+
+def test_bare_files_are_lagged_by_rows(tmp_path):
+    left, right = X.values, Y.values.reshape(N, -1)
+    np.save(tmp_path / "x.npy", left)
+    model = sfa.MCA(2, lag=-2).fit(np.load(tmp_path / "x.npy", mmap_mode="r"), da.from_array(right, 7))
+    assert_allclose(model.singular_values_, singular_values(anomalies(X[2:]), anomalies(Y[:-2])))

@@ -76,6 +76,8 @@ def period_unit(dates: pd.Index) -> str | None:
     No two may share a period. Either most periods follow one another, or the dates keep their place within them.
     """
     dates = dates.unique()
+    if len(dates) > np.ptp(elapsed(dates)) // DAY + 2:  # more than one a day
+        return None
     for unit in PERIODS:
         numbers = period_numbers(dates, unit)
         gaps = np.diff(np.sort(numbers))

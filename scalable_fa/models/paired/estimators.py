@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -23,7 +23,8 @@ from scalable_fa.data.time.seasons import period_of
 from scalable_fa.engine.budget.sizes import MOST_RESAMPLES
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.system.doubts import trusted
-from scalable_fa.models.core import anomalies, checks, doubts, fit
+from scalable_fa.models.core import checks, doubts, fit
+from scalable_fa.models.core.anomalies import with_new_groups
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.core.fit import Fitted, Input, Outcome, Saving
 from scalable_fa.models.paired import fit as paired_fitting
@@ -236,10 +237,10 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         if output := vars(self).get("_sklearn_output_config"):  # which `set_output` leaves
             fields = [copy.copy(field).set_output(**output) for field in fields]
         given = [(field, data) for field, data in zip(fields, inputs, strict=True) if data is not None]
-        if not given:
-            raise TypeError(f"{method} needs X, Y or both.")
         if method == "transform":
             given = [(self._for_scoring(field, data), data) for field, data in given]
+        if not given:
+            raise TypeError(f"{method} needs X, Y or both.")
         results = tuple(getattr(field, method)(data) for field, data in given)
         return results if len(results) == 2 else results[0]
 
@@ -247,9 +248,10 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         """A field that gives NaN for the months that a lag left out of its climatology, as they had no partner."""
         if not self.lag or field.anomalies_ is None:
             return field
-        with field._trusting():
+        with field._trusting(), suppress(ValueError):  # scoring will say what is wrong with the data
             table = match_table(data, field.layout_, type(self).__name__, field.dim)
-            return anomalies.with_new_groups(field, table)
+            return with_new_groups(field, table)
+        return field
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Name the columns of either field's scores, as in `mca0`.

@@ -55,6 +55,9 @@ def are_alike(designs: tuple[Design, ...]) -> bool:
     their_terms, their_groups = theirs.at(rows)
     if ours.scheme.groups != theirs.scheme.groups or (our_groups != their_groups).any():
         return False
+    others = vars(ours).keys() - {"scheme", "groups", "times", "origin", "span"}
+    if not all(np.array_equal(vars(ours)[name], vars(theirs)[name]) for name in others):
+        return False
     same_clock = ours.scheme.unit == theirs.scheme.unit and np.isclose(ours.origin, theirs.origin, 0, 1e-9)
     return not ours.n_terms or bool(same_clock and np.allclose(our_terms, their_terms, 0, 1e-9))
 

@@ -14,12 +14,13 @@ from scalable_fa.algebra.latent.inference import Decoder
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
-from scalable_fa.data.align.periods import PERIODS, Stamp, Step, as_dates, period_numbers, period_unit
+from scalable_fa.data.align.periods import PERIODS, Stamp, Step, period_numbers, period_unit
 from scalable_fa.data.align.samples import time_level
 from scalable_fa.data.cf.conventions import holds_dates
 from scalable_fa.data.pairs import lag_step
 from scalable_fa.data.table import Table
-from scalable_fa.data.time.times import Labels, at_middles, find_times, sample_labels, time_axis
+from scalable_fa.data.time.seasons import OF_DATES
+from scalable_fa.data.time.times import Labels, at_middles, find_times, label_names, sample_labels, time_axis
 from scalable_fa.models.core import anomalies, rowwise
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.paired.field import PairedField
@@ -41,7 +42,8 @@ def timing_of(first: Table, second: Table, paired: tuple[Table, Table], lag: int
         return timing
     our_middles = at_middles(paired[0], ours).values
     middles = at_middles(paired[1], theirs).values
-    if our_middles.hasnans or middles.hasnans or (not lag and ours.values.astype(str).equals(middles.astype(str))):
+    same_dates = ours.values.equals(theirs.values) and our_middles.equals(middles)
+    if same_dates or our_middles.hasnans or middles.hasnans:
         return timing
     unit = period_unit(our_middles) if step is None else step.unit
     if unit is None or unit not in PERIODS:
@@ -68,6 +70,11 @@ def _valid_periods(dates: pd.Index, unit: str, step: Step | None, lag: int) -> A
 def predict(first: PairedField, second: PairedField, X: Any, lag: int) -> Any:
     """What `CCA.predict` gives."""
     table = first._match_input(X)
+    if lag and second.anomalies_ is not None and second.climatology in set(label_names(table)) - {None, *OF_DATES}:
+        raise ValueError(
+            f"The second field's climatology goes by the coordinate {second.climatology!r}, and X does not tell its "
+            'value at the later time. Fit with a climatology of dates, such as "month".'
+        )
     labelled, at_middle = (_at_valid_times(table, second, lag, stamp) for stamp in STAMPS)
     with second._trusting():
         known = anomalies.with_new_groups(second, at_middle) if lag else second
@@ -129,7 +136,7 @@ def _at_valid_times(table: Table, second: PairedField, lag: int, stamp_name: str
 
 
 def _times_to_move(table: Table, step: Step | None) -> Labels | None:
-    """The labels that tell when a table's samples are: its times, or the numbers along its rows if a lag counts those."""
+    """The labels that a lag moves: the times of the samples, or the numbers along them if it counts in those."""
     times = find_times(table)
     if step is None or step.unit:
         return times
@@ -142,16 +149,14 @@ def _times_to_move(table: Table, step: Step | None) -> Labels | None:
 
 
 def _relabelled(table: Table, times: Labels, values: pd.Index, moved: bool) -> Table:
-    """A table with other values of one label. If its samples have `moved` in time, labels that vary with it are lost."""
+    """A table with other values of one label. If its samples have `moved`, labels that vary with it are lost."""
     if table.labels is None:
         assert table.row_index is not None
-        index = table.row_index
-        at = index.names.index(times.name)
-        levels = [index.get_level_values(level) for level in range(index.nlevels)]
-        if isinstance(levels[at], pd.PeriodIndex) and as_dates(values) is not None:
-            values = pd.DatetimeIndex(values).to_period(levels[at].freq)
-        levels[at] = values.rename(times.name)
-        return replace(table, row_index=levels[0] if len(levels) == 1 else pd.MultiIndex.from_arrays(levels))
+        return replace(table, row_index=_with_level(table.row_index, times.name, values))
+    for dim, index in table.labels.indexes.items():
+        if dim in table.labels.dims and isinstance(index, pd.MultiIndex) and times.name in index.names:
+            stacked = xr.Coordinates.from_pandas_multiindex(_with_level(index, times.name, values), dim)
+            return replace(table, labels=table.labels.drop_vars([dim, *index.names]).assign_coords(stacked))
     old = table.labels.variables[times.name]
     dims = table.layout.sample_dims
     attrs = {key: value for key, value in old.attrs.items() if key not in ("bounds", "actual_range")}
@@ -167,3 +172,13 @@ def _relabelled(table: Table, times: Labels, values: pd.Index, moved: bool) -> T
         if moved and not of_table and old.ndim == 1 and item.dims == old.dims and name not in (times.name, *old.dims)
     ]
     return replace(table, labels=table.labels.drop_vars(stale).assign_coords({times.name: new}))
+
+
+def _with_level(index: pd.Index, name: Hashable, values: pd.Index) -> Any:
+    """An index with other values in the level of this name, which may be its only one."""
+    at = index.names.index(name)
+    levels = [index.get_level_values(level) for level in range(index.nlevels)]
+    if isinstance(levels[at], pd.PeriodIndex):
+        values = pd.DatetimeIndex(values).to_period(levels[at].freq)
+    levels[at] = values.rename(name)
+    return levels[0] if len(levels) == 1 else pd.MultiIndex.from_arrays(levels)
