@@ -139,6 +139,8 @@ SAME_STEPS = [
     (FRAME.set_index(dates("D", "2020-03-20", tz="Europe/Berlin")), series(dates("D", "2020-03-20T12"))),
     (FRAME.tz_localize("Europe/Berlin"), FRAME.tz_localize("Europe/Berlin").tz_convert("UTC")),
     (series(dates("7D")), series(dates("7D"))),
+    (series(dates("35D")), series(dates("35D"))),
+    (series(dates("30h")), series(dates("30h"))),
     (series(dates("6h", calendar="noleap")), series(dates("6h"))),
     (series(pd.to_timedelta(NUMBERS, "h")), series(pd.to_timedelta(NUMBERS, "h"))),
     (series(2000 + NUMBERS / 12), series((2000 + NUMBERS / 12).astype("f4"))),

@@ -73,17 +73,21 @@ def _period_starts(numbers: Array, unit: str, like: Any) -> Array:
 def period_unit(dates: pd.Index) -> str | None:
     """The longest of `PERIODS` that some dates stand for, or None if they are finer or irregular.
 
-    No two may share a period. Either most periods follow one another, or the dates keep their place within them.
+    No two may share a period. Either the dates keep their place within the periods, or most periods follow one another
+    and the dates have no even step of their own, such as five weeks.
     """
     dates = dates.unique()
-    if len(dates) > np.ptp(elapsed(dates)) // DAY + 2:  # more than one a day
+    lengths = np.diff(np.sort(elapsed(dates)))
+    if len(dates) > lengths.sum() // DAY + 2:  # more than one a day
         return None
     for unit in PERIODS:
         numbers = period_numbers(dates, unit)
         gaps = np.diff(np.sort(numbers))
         if not len(gaps) or not gaps.all():
             continue
-        if np.median(gaps) == 1 or np.ptp(_offsets(dates, numbers, unit), axis=1).min() <= SAME_PLACE[unit]:
+        if (gaps == 1).all() or np.ptp(_offsets(dates, numbers, unit), axis=1).min() <= SAME_PLACE[unit]:
+            return unit
+        if np.median(gaps) == 1 and (lengths % lengths.min()).any():
             return unit
     return None
 
@@ -161,7 +165,7 @@ class Step:
         else:
             unit = "microsecond" if series[0].dtype.kind == "m" else ""
             numbers = [times.values / np.timedelta64(1, "us") if unit else times.to_numpy() for times in series]
-        gaps = np.concatenate([np.diff(np.unique(values)) for values in numbers])
+        gaps = np.concatenate([np.diff(np.sort(pd.unique(values))) for values in numbers])
         if not len(gaps):
             raise ValueError("lag counts steps of time, and a single time does not tell how long a step is.")
         whole = gaps.dtype.kind in "iu"

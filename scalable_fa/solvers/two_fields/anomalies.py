@@ -22,7 +22,7 @@ class FirstPassOfAnomalies(FirstPass):
     def of(cls, joint: FirstPass, fields: tuple[FirstPass, ...]) -> FirstPassOfAnomalies:
         """The treatment gets the second field's design, since that is the field which a test of the modes reorders."""
         treatment = replace(joint.treatment, design=fields[1].treatment.design)
-        return cls(**vars(joint) | {"treatment": treatment}, fields=fields)
+        return cls(**vars(replace(joint, treatment=treatment)), fields=fields)
 
     @property
     def free_rows(self) -> int:
