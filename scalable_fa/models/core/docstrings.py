@@ -82,7 +82,7 @@ solver : "auto", "covariance", "gram" or "krylov"
     "covariance" takes memory for the square of the features of both fields, and "gram" for n_samples squared.
     "krylov" takes many sweeps and far less memory. "auto" takes the quickest that fits the budget.
 climatology, detrend
-    As for `PCA`. They are removed from both fields, each at its own times.
+    As for `PCA`. They are removed from both fields.
 standardize, dim, feature_weights
     As for `PCA`: one value for both fields, or a pair.
 missing : "auto", "drop_rows", "drop_features", "mean" or "raise"

@@ -192,13 +192,13 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         Parameters
         ----------
         X, Y : array, DataFrame, xarray object or path, optional
-            Samples by that field's features. Each keeps its own samples, which need not be the other's. With a `lag`,
-            a score of `X` goes with that of `Y` so many steps later.
+            Samples by that field's features. Each keeps its own samples, which need not be the other's.
 
         Returns
         -------
         array or DataArray of shape (n_samples, n_components); a pair of them if both fields are given
-            Labelled if the field is, and lazy if it is. A row that is left out for its gaps is NaN.
+            Labelled if the field is, and lazy if it is. A row that is left out for its gaps is NaN. With a `lag`, a
+            score of `X` goes with that of `Y` so many steps later.
         """
         return self._on_each("transform", X, Y)
 
