@@ -304,14 +304,14 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         first, second = self._fields()
         return first.patterns(kind), second.patterns(kind)
 
-    def regress(self, X: Any, other: Any, *, anomalies: bool | None = None) -> xr.Dataset:
+    def regress(self, X: Any, other: Any, *, anomalies: bool | None = None, lag: int = 0) -> xr.Dataset:
         """Map how any field varies with the first field's scores. For the second's, call `fields_[1].regress`.
 
         Parameters
         ----------
-        X, other, anomalies
-            As for `PCA.regress`. With the second field of the fit as `other`, this tests the heterogeneous pattern. The
-            scores were chosen to go with that field, so no feature gets a smaller p-value than its mode has by
+        X, other, anomalies, lag
+            As for `PCA.regress`. With the second field and the lag of the fit, this tests the heterogeneous pattern.
+            The scores were chosen to go with that field, so no feature gets a smaller p-value than its mode has by
             `significance`, unless that is as small as it can be.
 
         Returns
@@ -319,7 +319,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         Dataset
             `slope`, `correlation` and `p_value`, along `component` and the grid of `other`.
         """
-        return self._fields()[0].regress(X, other, anomalies=anomalies)
+        return self._fields()[0].regress(X, other, anomalies=anomalies, lag=lag)
 
     def significance(
         self, X: Any, Y: Any, n_resamples: int = 200, *, sample_weight: Any = None, random_state: Any = 0
