@@ -77,6 +77,7 @@ PLANTED = _rows(
         "wide-xeofs": ("pca:wide", "xeofs:wide", 5),
         "wide-sklearn": ("pca:wide", "sklearn-pca:wide", 1.1),
         "gappy-statsmodels": ("ppca:gappy", "statsmodels:gappy", 9),
+        "dynamics-statsmodels": ("dynamic-fa:panel", "dynamic-mq:panel", 10),
         "mixture-sklearn": ("mfa:mixture", "sklearn-gmm:mixture", 10),
     },
 )
@@ -130,6 +131,8 @@ OVERHEADS = _rows(
     Cost,
     {
         "anomalies": ("anomalies:ocean", "pca:ocean", 1.25),
+        "dynamics-clouds": ("dynamic:clouds:1GiB", "static:clouds:1GiB", 2),
+        "dynamics-tall": ("dynamic:series:1GiB", "static:series:1GiB", 2),
         "bootstrap-tall": ("bootstrap:tall", "pca:tall", 5),
         "bootstrap-ocean": ("bootstrap:ocean", "pca:ocean", 15),
         "wide-fa": ("fa:wide", "pca:wide", None),

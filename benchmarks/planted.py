@@ -1,12 +1,13 @@
 """Data drawn from known models, with the answers that a fit should give."""
 
 import numpy as np
-from scipy import linalg, special
+from scipy import linalg, signal, special
 from sklearn.decomposition import FactorAnalysis
 
 Reference = dict[str, np.ndarray]
 
 _SLAB = 8192
+JUDGED_ROWS = 4096
 
 
 def linear(shape: tuple[int, int], n_components: int, decimals: int | None = None) -> tuple[np.ndarray, Reference]:
@@ -86,3 +87,17 @@ def _converged_noise(covariance: np.ndarray, n_components: int) -> np.ndarray:
     half = linalg.cholesky(covariance) * np.sqrt(len(covariance))
     model = FactorAnalysis(n_components, svd_method="lapack", tol=1e-7, max_iter=10_000)
     return model.fit(np.vstack([half, -half])).noise_variance_
+
+
+def series(shape: tuple[int, int], n_components: int) -> tuple[np.ndarray, Reference]:
+    """Draw from factors that each remember their last value, and hide 30% of the entries and 5% of the rows."""
+    rng = np.random.default_rng(0)
+    persistence = np.linspace(0.95, 0.6, n_components)
+    shocks = rng.normal(size=(n_components, shape[0])) * np.sqrt(1 - persistence**2)[:, None]
+    factors = np.array([signal.lfilter([1], [1, -each], own) for each, own in zip(persistence, shocks, strict=True)])
+    data = rng.standard_normal(shape, dtype=np.float32) * np.sqrt(rng.uniform(0.5, 2, shape[1])).astype(np.float32)
+    data += factors.T.astype(np.float32) @ rng.normal(size=(n_components, shape[1])).astype(np.float32)
+    hidden = (rng.random(shape, dtype=np.float32) < 0.3) | (rng.random((shape[0], 1)) < 0.05)
+    reference = {"hidden": np.where(hidden[:JUDGED_ROWS], data[:JUDGED_ROWS], np.nan)}
+    data[hidden] = np.nan
+    return data, reference

@@ -17,7 +17,7 @@ BY_PEOPLE = {"dim": "samples"}
 class Drawn:
     """A float32 Zarr array drawn from a planted model."""
 
-    model: Literal["linear", "gappy", "mixture"]
+    model: Literal["linear", "gappy", "series", "mixture"]
     shape: tuple[int, int]
     chunk_rows: int
     n_components: int = 16
@@ -172,6 +172,8 @@ WORKLOADS = {
     "wide": Drawn("linear", (4_096, 65_536), 128),
     "wide10": Repeated("wide", 320),
     "gappy": Drawn("gappy", (131_072, 256), 16_384),
+    "panel": Drawn("series", (1_000, 200), 1_000, n_components=5),
+    "series": Drawn("series", (1_048_576, 256), 32_768),
     "mixture": Drawn("mixture", (393_216, 128), 32_768, n_components=6),
     "mixture10": Repeated("mixture", 120),
     "field": Field("tall", (16, 16)),

@@ -1,6 +1,7 @@
 """Data with known truth, slow but obvious oracles, and a store that counts its reads."""
 
 import numpy as np
+import scipy.signal
 import scipy.stats
 import zarr
 
@@ -77,3 +78,14 @@ def counted(X, chunks):
     array = stored(store, X, chunks)
     store.reads.clear()
     return array, lambda: len(store.reads) / array.nchunks
+
+
+def oscillating(rows=300, width=8, period=12.0, persistence=0.95, noise=0.5, seed=0, series=None):
+    """Features driven by a pair of factors that turn and decay; (rows, width), or (series, rows, width)."""
+    rng = np.random.default_rng(seed)
+    loadings = rng.normal(size=(2, width))
+    shocks = rng.normal(size=(series or 1, rows + 200, 2)) @ [1, 1j] * np.sqrt(1 - persistence**2)
+    state = scipy.signal.lfilter([1], [1, -persistence * np.exp(2j * np.pi / period)], shocks)[:, 200:]
+    X = np.stack([state.real, state.imag], axis=-1) @ loadings + rng.uniform(-5, 5, width)
+    X += noise * rng.normal(size=X.shape)
+    return X if series else X[0]

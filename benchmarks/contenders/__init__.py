@@ -38,6 +38,10 @@ METHODS = {
     "plain-em": ("latent:plain_em", "k-means and 40 EM steps in NumPy"),
     "select-impute": ("latent:our_selection", "select by imputation"),
     "memory-ppca": ("latent:our_fit", "PPCA in memory"),
+    "static": ("dynamics:our_static_fit", "PPCA"),
+    "dynamic": ("dynamics:our_dynamic_fit", "PPCA with dynamics"),
+    "dynamic-fa": ("dynamics:our_factor_analysis", "FA with dynamics"),
+    "dynamic-mq": ("dynamics:statsmodels_mq", "statsmodels DynamicFactorMQ"),
     "mca": ("paired:mca", "MCA"),
     "slow-pca": ("unattended:pca_of_slow_store", "PCA at 100 ms a request"),
     "update": ("unattended:update", "Update by 128 rows"),
@@ -84,6 +88,7 @@ OURS = (
     "unattended:last_night",
     "unmixing:ours",
     "latent:our_",
+    "dynamics:our_",
 )
 
 # Fits of milliseconds are repeated for this long in one process.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -88,6 +89,12 @@ Reference = Annotated[
 ]
 
 
+Std = Annotated[bool, Option("--std", help="Also write the predictive deviation, as NAME_std.")]
+Bounds = Annotated[
+    str | None, Option(metavar="LOW:HIGH", help="Keep within these; either may be left out. Default: the valid range.")
+]
+
+
 def _healthy(reference: str | None, model: Any, running: RunOptions, output: str) -> Any:
     """Any reference, opened whole."""
     return reference and open_input([reference], replace(running.reading, sel={}), model.layout_, output=output)
@@ -102,7 +109,8 @@ def transform(
     modes: Modes,
     running: RunOptions,
     method: Annotated[
-        str | None, typer.Option(help="'bartlett' or 'ten_berge' for fa, 'mean' for pca, 'map' for ica.")
+        str | None,
+        typer.Option(help="'bartlett' or 'ten_berge' for fa, 'mean' for pca, 'map' for ica, 'filter' with dynamics."),
     ] = None,
     anomalies: Annotated[
         Holds, Option(help="'given': INPUT holds anomalies already. 'own': take off its own climatology and trend.")
@@ -133,20 +141,49 @@ def impute(
     source: Input,
     output: Output,
     running: RunOptions,
-    std: Annotated[bool, typer.Option("--std", help="Also write the predictive deviation, as NAME_std.")] = False,
+    std: Std = False,
+    bounds: Bounds = None,
     reference: Reference = None,
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write the input with its gaps filled."""
     with opened("impute", saved, source, output, overwrite, dim, running, reference) as (model, data):
-        result = model.impute(data, std, _healthy(reference, model, running, output))
-        if std:
-            filled, spread = (_dataset(item, "values", "feature") for item in result)
-            if taken := [f"{name}_std" for name in spread if f"{name}_std" in filled]:
-                raise ValueError(f"--std would replace the input's own {taken[0]!r}. Rename that, or leave out --std.")
-            result = filled.assign({f"{name}_std": item for name, item in spread.items()})
-        sfa.write(result, output, overwrite)
+        result = model.impute(data, std, _healthy(reference, model, running, output), _limits(bounds))
+        sfa.write(_with_deviations(*result) if std else result, output, overwrite)
+
+
+@command
+def forecast(
+    saved: Saved,
+    source: Input,
+    output: Output,
+    steps: Annotated[int, Option(help="How many steps after the end of INPUT.")],
+    running: RunOptions,
+    std: Std = False,
+    bounds: Bounds = None,
+    dim: Dims = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the steps that follow the input, by a model with --dynamics."""
+    with opened("forecast", saved, source, output, overwrite, dim, running) as (model, data):
+        result = model.forecast(data, steps, std, _limits(bounds))
+        sfa.write(_with_deviations(*result) if std else result, output, overwrite)
+
+
+def _limits(text: str | None) -> tuple[float | None, ...] | None:
+    try:
+        return None if text is None else tuple(float(end) if end else None for end in re.split("[:,]", text))
+    except ValueError:
+        raise ValueError(f"--bounds takes LOW:HIGH, such as 0:100 or 0:, not {text!r}.") from None
+
+
+def _with_deviations(values: Any, deviations: Any) -> Any:
+    """One Dataset, which has each variable's deviations as NAME_std."""
+    filled, spread = (_dataset(item, "values", "feature") for item in (values, deviations))
+    if taken := [f"{name}_std" for name in spread if f"{name}_std" in filled]:
+        raise ValueError(f"--std would replace the input's own {taken[0]!r}. Rename that, or leave out --std.")
+    return filled.assign({f"{name}_std": item for name, item in spread.items()})
 
 
 @command
@@ -209,13 +246,12 @@ def predict(
     dim: Dims = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write each row's likeliest cluster under a mixture, as the variable `cluster`."""
-    with opened("predict", saved, source, output, overwrite, dim, running) as (model, data):
-        result = (
-            _dataset(model.predict_proba(data), "probability", "cluster")
-            if proba
-            else _dataset(model.predict(data), "cluster")
-        )
+    """Write each row's likeliest `cluster` under a mixture, or the second field of a CCA."""
+    method = "predict_proba" if proba else "predict"
+    with opened(method, saved, source, output, overwrite, dim, running) as (model, data):
+        result = getattr(model, method)(data)
+        if hasattr(model, "predict_proba"):
+            result = _dataset(result, "probability", "cluster") if proba else _dataset(result, "cluster")
         sfa.write(result, output, overwrite)
 
 

@@ -1,4 +1,4 @@
-"""`demo`, `fit` and `plan`."""
+"""`demo`, `fit`, `select` and `plan`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import scalable_fa as sfa
-from scalable_fa.cli.flags import NAMED_WEIGHTS, Input, Output, Overwrite, SampleWeight, Settings, command, row_weights
+from scalable_fa.cli.flags import Input, Overwrite, SampleWeight, Settings, command, row_weights
 from scalable_fa.cli.inputs import Second, open_input
 from scalable_fa.cli.run import NOT_CONVERGED, RunOptions
 
@@ -73,7 +73,7 @@ def demo(rows: Annotated[int, typer.Option(min=1000, help="Rows of planted data.
 @command
 def fit(
     source: Input,
-    output: Output,
+    output: Annotated[str, typer.Option("--output", "-o", help="Where to save the model, as Zarr.")],
     settings: Settings,
     second: Second,
     running: RunOptions,
@@ -88,24 +88,58 @@ def fit(
     ] = False,
 ) -> None:
     """Fit a model and save it."""
-    from scalable_fa.data.addresses import shown
-    from scalable_fa.models.results.tables import key_facts_table
-
     model = settings.estimator()
-    weights = None if settings.feature_weights in NAMED_WEIGHTS else settings.feature_weights
-    check_output(
-        output, overwrite, *source, *second.files, checkpoint, sample_weight, weights, settings.init, is_model=True
-    )
+    check_output(output, overwrite, *source, *second.files, checkpoint, sample_weight, *settings.files, is_model=True)
     of_rows = row_weights(sample_weight)
     fields = _fields(source, settings, second, running, of_rows, output)
     with running.started():
         if n_samples is not None:
             fields = [_published_matrix(fields, n_samples)]
         model.fit(*fields, sample_weight=of_rows, checkpoint=checkpoint)
+    _save(model, output, overwrite, running, keep_rows)
+
+
+def _save(model: Any, output: str, overwrite: bool, running: RunOptions, keep_rows: bool = False) -> None:
+    from scalable_fa.data.addresses import shown
+    from scalable_fa.models.results.tables import key_facts_table
+
     model.save(output, overwrite, keep_rows=keep_rows)
     running.say(f"{key_facts_table(model).as_text()}\nSaved to {shown(output)}")
     if not model.converged_:
         raise typer.Exit(NOT_CONVERGED)
+
+
+@command
+def select(
+    source: Input,
+    settings: Settings,
+    running: RunOptions,
+    output: Annotated[str | None, typer.Option("--output", "-o", help="Where to save the best model, as Zarr.")] = None,
+    criterion: Annotated[
+        str, typer.Option(help="bic, aic, cv, or impute: the error in filling hidden values.")
+    ] = "bic",
+    folds: Annotated[
+        str, typer.Option(help="For cv and impute: how many. For cv also a label, such as time.year.")
+    ] = "5",
+    sample_weight: SampleWeight = None,
+    checkpoint: Annotated[str | None, typer.Option(metavar="DIR", help="For impute: keep progress here.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Compare models of several sizes, such as -k 1-8 --dynamics 0,1, and save the best."""
+    model, grid = settings.grid()
+    if output is not None:
+        check_output(output, overwrite, *source, checkpoint, sample_weight, *settings.files, is_model=True)
+    weights = row_weights(sample_weight)
+    data = open_input(source, running.reading, weights=weights, output=output)
+    division = int(folds) if folds.isdecimal() else folds
+    with running.started():
+        chosen = sfa.select(
+            model, data, criterion, folds=division, sample_weight=weights, checkpoint=checkpoint, **grid
+        )
+    typer.echo(chosen.table.to_string(index=False))
+    typer.echo("Best: " + ", ".join(f"{name}={getattr(chosen.best, name)}" for name in grid))
+    if output is not None:
+        _save(chosen.best, output, overwrite, running)
 
 
 @command

@@ -33,6 +33,7 @@ Output = Annotated[str, Option("--output", "-o", help="Where to write it: .nc, .
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing result.")]
 SampleWeight = Annotated[str | None, Option(help="The name of a column, or a file, with a weight for each row.")]
 NAMED_WEIGHTS = ("coslat", "area")
+SIZES = ("n_components", "dynamics", "n_clusters")  # of which `select` takes several
 
 
 Kind = StrEnum("Kind", list(BY_FLAG))  # type: ignore[misc]
@@ -96,7 +97,10 @@ class Settings:
     bayesian: Annotated[
         bool | None, Option("--bayesian/--no-bayesian", help="A prior on the loadings. Default: where gaps need it.")
     ] = None
-    n_clusters: Annotated[int | None, Option(help="mfa: the number of clusters.")] = None
+    dynamics: Annotated[
+        str | None, Option(metavar="ORDER", help="ppca, fa: the order of an autoregression of the factors in time.")
+    ] = None
+    n_clusters: Annotated[str | None, Option(metavar="N", help="mfa: the number of clusters.")] = None
     noise: Annotated[str | None, Option(help="mfa: shared, per_cluster or isotropic.")] = None
     init: Annotated[str | None, Option(help="mfa: a saved mixture, or a file of labels, to start from.")] = None
     n_init: Annotated[int | None, Option(help="ppca, fa, mfa, ica: the number of starts.")] = None
@@ -116,7 +120,7 @@ class Settings:
         if foreign := sorted(set(given) - set(estimator.get_params())):
             raise ValueError(f"--{foreign[0].replace('_', '-')} does not apply to --model {self.model}.")
         readers: dict[str, Callable[[Any], Any]] = {
-            "n_components": _number,
+            **dict.fromkeys(SIZES, _number),
             "dim": _one_or_all,
             "feature_weights": _weights,
             "init": _start,
@@ -129,6 +133,18 @@ class Settings:
         )
         estimator._check_parameters()
         return estimator
+
+    def grid(self) -> tuple[Any, dict[str, list[Any]]]:
+        """The estimator, and the values to try of each size that is given, as in 2,5,10 or 1-8."""
+        grid = {name: _numbers(name, text) for name in SIZES if (text := getattr(self, name)) is not None}
+        if not grid:
+            raise ValueError("Give the values to choose among, such as -k 1-8 or --dynamics 0,1,2.")
+        return dataclasses.replace(self, **{name: str(values[0]) for name, values in grid.items()}).estimator(), grid  # type: ignore[arg-type]
+
+    @property
+    def files(self) -> list[str | None]:
+        """The paths that these flags read."""
+        return [None if self.feature_weights in NAMED_WEIGHTS else self.feature_weights, self.init]
 
     @property
     def paired(self) -> bool:
@@ -164,6 +180,16 @@ def _number(text: str) -> int | float | str:
         except ValueError:
             continue
     return text
+
+
+def _numbers(name: str, text: str) -> list[Any]:
+    numbers: list[Any] = []
+    for piece in text.split(","):
+        ends = re.fullmatch(r"\s*(\d{1,4})[-:](\d{1,4})\s*", piece)
+        numbers += range(int(ends[1]), int(ends[2]) + 1) if ends else [_number(piece)]
+    if not numbers:
+        raise ValueError(f"--{name.replace('_', '-')} {text} has no values. Give a range that rises, such as 1-8.")
+    return numbers
 
 
 def _one_or_all(names: list[str]) -> str | list[str]:

@@ -50,6 +50,7 @@ class FactorAnalysis(FactorModel):
     {shared bayesian}
     n_init : int, optional
         Starts to try, against local optima. By default the number follows from what they cost.
+    {shared dynamics}
     {shared parameters}
 
     Attributes
@@ -72,6 +73,8 @@ class FactorAnalysis(FactorModel):
         The correlation between each factor and its score, in complete rows.
     log_likelihood_ : float
         The mean over the training rows. `history_` has its value at each iteration.
+    transition_ : array of shape (dynamics, n_components, n_components)
+        With `dynamics`: the scores are the sum of these times those of 1, 2, ... steps before, plus noise.
     {shared attributes}
 
     References
@@ -95,6 +98,7 @@ class FactorAnalysis(FactorModel):
     normalize_rotation: bool = True
     bayesian: bool | str = "auto"
     n_init: int | None = None
+    dynamics: int = 0
 
     _choices: ClassVar = {"solver": ("auto", "profile", "em")}
 
@@ -108,7 +112,7 @@ class FactorAnalysis(FactorModel):
 
     def _problem(self, stopping: Stopping) -> FactorProblem:
         check_uniqueness(self.min_uniqueness)
-        em_settings = em_settings_of(self.bayesian, self.n_init)
+        em_settings = em_settings_of(self.bayesian, self.n_init, self.dynamics)
         return FactorProblem(self.n_components, stopping, self.solver, self.min_uniqueness, em_settings=em_settings)
 
     def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:

@@ -17,12 +17,12 @@ from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.fit import Fitted, likelihood_attributes
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.linear import Linear
-from scalable_fa.models.mixins.likelihood import Generative
+from scalable_fa.models.mixins.dynamics import Dynamic
 from scalable_fa.solvers.first_pass.forms import WholeScatter
 from scalable_fa.solvers.problem import EMSettings, Solution
 
 
-class FactorModel(Generative, Linear):
+class FactorModel(Dynamic, Linear):
     """A model u = W (z - prior mean) + noise, with a Gaussian prior on the factors z."""
 
     prior_mean_: Array
@@ -30,7 +30,17 @@ class FactorModel(Generative, Linear):
 
     @property
     def _summary_form(self) -> type[WholeScatter] | None:
-        return None if EMSettings(self.bayesian).insists_on_bayes else super()._summary_form
+        return None if self.dynamics or EMSettings(self.bayesian).insists_on_bayes else super()._summary_form
+
+    def _as_principal(self, fitted: Fitted, chosen: Array, mixed: bool) -> Fitted:
+        if self._has_memory:
+            raise ValueError(
+                "Factors with dynamics drive one another, and some of them are no model by themselves. Fit fewer."
+            )
+        return super()._as_principal(fitted, chosen, mixed)
+
+    def _count_parameters(self, noises: int) -> int:
+        return super()._count_parameters(noises) + np.size(vars(self).get("partial_autocorrelation_", ()))
 
     def _factor_attributes(self, solution: Solution[Factors]) -> tuple[Fitted, Array]:
         """The attributes but for the noise; and the noise of each modelled feature, in the model's units."""
@@ -47,6 +57,7 @@ class FactorModel(Generative, Linear):
         loadings = model.loadings[0].T
         fitted |= self._loading_attributes(features.widen(loadings, columns), np.eye(len(loadings)))
         fitted |= likelihood_attributes(solution, model)
+        fitted |= self._dynamic_attributes(solution, model)
         fitted |= {"n_components_": len(loadings)}
         return fitted, model.noise[0]
 

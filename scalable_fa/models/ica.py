@@ -150,7 +150,10 @@ class ICA(Divisible):
         mixing = descent.rotation @ white.colouring * solution.units
         noise = white.noise * solution.units**2
         ratio = (mixing**2).sum(axis=1) / np.nansum(self.feature_variance_)
+        mean = self.mean_.copy()
+        mean[solution.scaling.columns] = solution.scaling.mean
         fitted = {
+            "mean_": mean,
             "n_components_": len(mixing),
             "components_": widen(descent.rotation @ white.whitening / solution.units),
             "mixing_": widen(mixing).T,

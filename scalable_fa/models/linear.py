@@ -78,6 +78,13 @@ class Linear(Monitored, Decomposition):
         """The form of first pass that the solver can work from; None if it must have rows."""
         return {"em": None, "krylov": None, "gram": None, "tsqr": TSQR}.get(self.solver, Covariance)
 
+    @property
+    def _sweeping_setting(self) -> tuple[str, Any]:
+        """The parameter, and its value, for which there is no `_summary_form`."""
+        if getattr(self, "dynamics", 0):
+            return "dynamics", self.get_params()["dynamics"]
+        return ("bayesian", True) if self.solver == "auto" else ("solver", self.solver)
+
     def _check_parameters(self) -> None:
         check_choice("rotation", self.rotation, (None, *WITHOUT_TARGET))
         check_choice("normalize_rotation", self.normalize_rotation, (True, False))
@@ -124,8 +131,8 @@ class Linear(Monitored, Decomposition):
         if self._summary_form is None or (earlier is None and self.is_fitted):
             raise ValueError(
                 "partial_fit goes on from a covariance, which this model does not keep: it is fitted by EM or Krylov, "
-                'had gaps, or has lost leading components. Use fit on all the rows, or start again with solver="auto" '
-                "and partial_fit."
+                "has dynamics, had gaps, or has lost leading components. Use fit on all the rows, or start again with "
+                'solver="auto", no dynamics, and partial_fit.'
             )
         if earlier is not None and earlier.is_truncated:
             raise ValueError(
@@ -247,8 +254,10 @@ class Linear(Monitored, Decomposition):
         if sample_weight is not None:
             raise ValueError("A Summary already holds its weights: pass sample_weight to summarize.")
         if self._summary_form is None:
+            name, value = self._sweeping_setting
             raise ValueError(
-                f'solver="{self.solver}" makes passes over the data, and a Summary has no rows. Use solver="auto".'
+                f"{name}={value!r} makes passes over the data, and a Summary has no rows. Give the data itself, or "
+                f"leave {name} out."
             )
         self._check_removal(summary)
         self._check_summary(problem, summary)

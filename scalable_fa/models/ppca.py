@@ -36,6 +36,7 @@ class PPCA(Divisible, FactorModel):
     {shared bayesian}
     n_init : int, optional
         Starts to try, against local optima. By default the number follows from what they cost.
+    {shared dynamics}
     {shared parameters}
 
     Attributes
@@ -48,6 +49,8 @@ class PPCA(Divisible, FactorModel):
         Of the factors; the last given a complete row.
     log_likelihood_ : float
         The mean over the training rows. `history_` has its value at each iteration.
+    transition_ : array of shape (dynamics, n_components, n_components)
+        With `dynamics`: the scores are the sum of these times those of 1, 2, ... steps before, plus noise.
     {shared attributes}
 
     References
@@ -70,12 +73,16 @@ class PPCA(Divisible, FactorModel):
     normalize_rotation: bool = True
     bayesian: bool | str = "auto"
     n_init: int | None = None
+    dynamics: int = 0
 
     _choices: ClassVar = {"solver": ("auto", "closed_form", "gram", "em")}
 
     def _problem(self, stopping: Stopping) -> PPCAProblem:
         return PPCAProblem(
-            self.n_components, stopping, self.solver, em_settings=em_settings_of(self.bayesian, self.n_init)
+            self.n_components,
+            stopping,
+            self.solver,
+            em_settings=em_settings_of(self.bayesian, self.n_init, self.dynamics),
         )
 
     def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:

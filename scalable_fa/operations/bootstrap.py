@@ -119,6 +119,11 @@ def _check(model: Any, X: Any, n_resamples: Any, block: Any) -> None:
     if not isinstance(model, Linear):
         raise TypeError(f"bootstrap takes a fitted PCA, PPCA or FactorAnalysis, not {type(model).__name__}.")
     model._require_fit()
+    if hasattr(model, "transition_"):
+        raise ValueError(
+            "Resampled rows are no series, so a model with dynamics cannot be fitted to them. For intervals of the "
+            "patterns, bootstrap a fit with dynamics=0: its blocks allow for the rows' memory."
+        )
     if isinstance(X, Summary):
         raise TypeError("A Summary has no rows to resample. Pass the data itself.")
     check_count("n_resamples", n_resamples, MOST_RESAMPLES)

@@ -32,7 +32,7 @@ from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Marginals
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.route import Route, Shape
-from scalable_fa.solvers.problem import Problem, Stopping
+from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 MOST_SHOWN = 40  # variables or columns
 
@@ -184,8 +184,8 @@ class _MomentsOnly(Problem):
     def gap_routes(self, shape: Shape, missing: str) -> list[Route]:
         return []
 
-    def solve(self, first: FirstPass, passes: Passes | None) -> Any:
-        return first
+    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[None]:
+        return Solution(None, first.features.correlation(), first, "none", 0, True)
 
 
 class _FirstPassOnly(PCA):
@@ -199,7 +199,7 @@ class _FirstPassOnly(PCA):
     def _results(
         self, problem: Problem, solution: Any, layout: Layout, period: Any = None
     ) -> tuple[Fitted, list[Note]]:
-        return {"moments_": solution.observed}, solution.notes
+        return {"moments_": solution.first.observed}, solution.first.notes
 
 
 def _inspected(data: Any, table: Table, dim: Dims, weights: Any) -> Inspection:

@@ -131,6 +131,7 @@ def _posed(model: Model | Paired, X: Any, Y: Any) -> tuple[Problem, Matrix, list
     table = open_table(X, model.dim)
     _require_sizes(table)
     treatment = replace(model._treatment(table.layout), design=design_for(model, table))
+    problem = model._along_time(problem, table)
     return problem, table.matrix, routes_for(problem, table.matrix.shape, treatment)
 
 

@@ -156,13 +156,14 @@ def _by_likelihood(
     folds: Any,
 ) -> Selection:
     splits = _Splits(model, X, sample_weight, folds if criterion == "cv" else None, set(settings[0]) <= AFTER_THE_PASS)
+    dynamic = any(getattr(candidate, "dynamics", 0) for candidate in candidates)
     rows = []
     best = None
     used = set()
     thin = False
     for setting, candidate in zip(settings, candidates, strict=True):
         with ignoring():
-            rows.append({**setting, **splits.assess(candidate)})
+            rows.append({**setting, **splits.assess(candidate, dynamic)})
         thin |= _is_thin(candidate)
         used.add((round(candidate.n_samples_, 6), int(np.isnan(candidate.mean_).sum())))
         if len(used) > 1:
@@ -280,13 +281,13 @@ class _Splits:
         X, _ = self.source
         return X, chosen.reshape(self.data.table.matrix.sample_shape) * self._weights
 
-    def assess(self, candidate: Any) -> dict[str, Any]:
-        """A candidate's row of the table. It leaves the candidate fitted to the whole data."""
+    def assess(self, candidate: Any, dynamic: bool) -> dict[str, Any]:
+        """A candidate's row of the table, where some may be `dynamic`. It is left fitted to the whole data."""
         trainee = clone(candidate)
         candidate.fit(self.whole[0], sample_weight=self.whole[1])
         if self.worth is None:
             self.memory = candidate._memory()
-            self.worth = candidate._row_worth() * candidate._counted_rows() / candidate.n_samples_
+            self.worth = candidate._row_worth(dynamic) * candidate._counted_rows() / candidate.n_samples_
         held_out = [_held_out(trainee.fit(train[0], sample_weight=train[1]), *test) for train, test in self.folds]
         known = isinstance(candidate, Generative)
         found = candidate._training_likelihood() if known else candidate.likelihood(*self.whole)

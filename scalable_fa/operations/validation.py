@@ -108,7 +108,7 @@ class Errors:
     @classmethod
     def of(cls, model: Any, data: Input, hiding: Hiding) -> Errors:
         """One pass, in which a fitted model fills the entries that were hidden from it."""
-        entries, weight, squares, histogram = model._reduce_imputed(data.table, partial(_errors, hiding)).terms
+        entries, weight, squares, histogram = model._reduce_imputed(data.table, hiding, partial(_errors, hiding)).terms
         return cls(int(entries), float(weight), squares, histogram)
 
     def __add__(self, other: Errors) -> Errors:
@@ -141,11 +141,11 @@ class Errors:
         return float(RATIOS[min(int(np.searchsorted(self._shares, 0.95)), len(RATIOS) - 1)] / NORMAL_95)
 
 
-def _errors(hiding: Hiding, impute: Any, panel: Panel) -> Sums:
-    panel = panel.weighted()
+def _errors(hiding: Hiding, impute: Any, whole: bool, panel: Panel) -> Sums:
+    panel = panel if whole else panel.weighted()
     hidden = hiding.hidden(panel)
-    tested = panel.take(np.any(hidden, axis=1))
-    hidden = hidden[hidden.any(axis=1)]
+    tested = panel if whole else panel.take(np.any(hidden, axis=1))
+    hidden = hidden if whole else hidden[hidden.any(axis=1)]
     filled, deviation = impute(hiding(tested)).transpose(1, 0, 2)
     hidden &= ~np.isnan(filled)  # a feature that was hidden wherever it was observed
     errors = np.abs(np.where(hidden, filled - tested.values, 0))

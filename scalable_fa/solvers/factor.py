@@ -22,6 +22,7 @@ from scalable_fa.algebra.statistics.dimension import (
 )
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import require_integer
+from scalable_fa.solvers.em.dynamics import with_dynamic_sweeps, with_dynamics
 from scalable_fa.solvers.em.fit import solution_of
 from scalable_fa.solvers.em.one_cluster import GaussianEM, bayesian_route
 from scalable_fa.solvers.first_pass.findings import FirstPass
@@ -51,6 +52,13 @@ class FactorProblem(SizedProblem):
         return False
 
     def routes(self, shape: Shape) -> list[Route]:
+        return [with_dynamic_sweeps(route, self, shape) for route in self._static_routes(shape)]
+
+    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
+        static = super().solve(first, passes)
+        return with_dynamics(self, static, passes, "shared", self._floors(first, static.scaling))
+
+    def _static_routes(self, shape: Shape) -> list[Route]:
         if self.em_settings.insists_on_bayes:
             return [bayesian_route(self, self.solver, shape)]
         if self.solver == "em":
@@ -144,6 +152,8 @@ def chi_square_test(solution: Solution[Factors]) -> tuple[float, int, float]:
     _, width, count = solution.parameters.loadings.shape
     weight = first.moments.effective_rows("noise")
     dof = factor_dof(width, count)
+    if solution.parameters.dynamics is not None:  # the likelihood is then that of the whole series
+        return np.nan, dof, np.nan
     if dof < 0 or weight <= width or first.features.gaps or not isinstance(first.moments.scatter, Gram):
         return np.nan, dof, np.nan
     correlation = first.covariance(solution.scaling).gram

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -45,7 +46,10 @@ class TooManyDroppedError(Exception):
 
 @dataclass(frozen=True)
 class Whitener(Storable):
-    """A reduction: `whitening` (L, D) takes scaled rows to unit covariance, and `colouring` (L, D) takes them back."""
+    """A reduction: `whitening` (L, D) takes scaled rows to unit covariance, and `colouring` (L, D) takes them back.
+
+    `baseline` has the coefficients of any climatology and trend that were fitted with it, through gaps.
+    """
 
     scaling: Scaling
     whitening: Array
@@ -53,12 +57,23 @@ class Whitener(Storable):
     noise: Array
     converged: bool
     notes: tuple[Note, ...] = ()
+    baseline: Array | None = None
 
     @property
     def spread(self) -> float:
         """How much whitening can magnify the rounding of float32 products."""
         lengths = np.linalg.norm(self.colouring, axis=1)
         return float(lengths.max() / lengths.min())
+
+
+def _about(scaling: Scaling, shift: Array) -> Scaling:
+    """The scaling about a model's mean, which with gaps is not that of the observed entries."""
+    return replace(scaling, mean=scaling.mean + shift / scaling.gain)
+
+
+def _refitted(reduction: Solution[Any]) -> Array | None:
+    first = reduction.first
+    return first.removal.coefficients.values if first.removal and first.features.gaps else None
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,9 @@ class ICAProblem(Problem):
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Unmixing]:
         passes = require_passes(passes)
         white = passes.checkpoint.once("reduction", partial(self._reduce, first, passes))
+        if white.baseline is not None:
+            first = first.with_baseline(white.baseline)
+            passes.subtract(first.baseline)
         in_float32 = use_float32(passes.matrix, white.scaling.gain, white.spread, most_spread=100)
         rows = min(first.moments.size, self.max_samples or first.moments.size)
         inflation = min(first.moments.counted_rows / first.moments.effective_rows(), MOST_INFLATION)
@@ -156,9 +174,12 @@ class ICAProblem(Problem):
 
     def _reduce_by_pca(self, first: FirstPass, passes: Passes) -> Whitener:
         features = first.features
+        baseline = None
         if features.gaps:
             pca = PCAProblem(self.n_components, Stopping(), "auto").solve(first, passes)
-            scaling, spectrum, converged = pca.scaling, pca.parameters.spectrum, pca.converged
+            baseline = _refitted(pca)
+            scaling = _about(pca.scaling, pca.parameters.shift)
+            spectrum, converged = pca.parameters.spectrum, pca.converged
             notes = tuple(note for note in pca.notes if note.about_convergence)
         else:
             # With everything kept the scale is free, and only on the correlation scale do tesla survive beside volts.
@@ -170,7 +191,7 @@ class ICAProblem(Problem):
         axes = spectrum.vectors * canonical_signs(spectrum.vectors)[:, None]
         deviations = np.sqrt(spectrum.values)[:, None]
         noise = np.full(width, spectrum.rest / max(width - len(axes), 1))
-        return Whitener(scaling, axes / deviations, axes * deviations, noise, converged, notes)
+        return Whitener(scaling, axes / deviations, axes * deviations, noise, converged, notes, baseline)
 
     def _reduce_by_fa(self, first: FirstPass, passes: Passes) -> Whitener:
         """Bartlett's scores, which are unbiased for the factors, whitened."""
@@ -192,7 +213,9 @@ class ICAProblem(Problem):
             covariance = multiply(bartlett, False) @ bartlett.T
         root = np.linalg.cholesky(covariance)
         whitening = np.linalg.solve(root, bartlett)
-        return Whitener(scaling, whitening, root.T @ loadings, noise, found.converged, (*found.notes, *notes))
+        notes = (*found.notes, *notes)
+        scaling = _about(scaling, model.means[0])
+        return Whitener(scaling, whitening, root.T @ loadings, noise, found.converged, notes, _refitted(found))
 
     def _project(
         self, first: FirstPass, passes: Passes, white: Whitener, in_float32: bool, dtype: DTypeLike

@@ -17,6 +17,7 @@ from scalable_fa.algebra.rows.panel import Scaling
 from scalable_fa.algebra.spectrum import Spectrum
 from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.components import Components, require_integer
+from scalable_fa.solvers.em.dynamics import with_dynamic_sweeps, with_dynamics
 from scalable_fa.solvers.em.one_cluster import GaussianEM, bayesian_route
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import TSQR, Covariance, RandomSketch, SnapshotMethod
@@ -99,7 +100,7 @@ class PCAProblem(SizedProblem):
         singular, vectors = np.linalg.svd(loadings.T, full_matrices=False)[1:]
         spectrum = Spectrum(singular**2 + noise, vectors, noise * (width - len(singular)))
         axes = Axes(spectrum, unit, ppca.parameters.means[0], ppca.parameters.uncertainty is not None)
-        return Solution(axes, scaling, first, "em", ppca.iterations, ppca.converged, (*ppca.notes, *faded))
+        return Solution(axes, scaling, ppca.first, "em", ppca.iterations, ppca.converged, (*ppca.notes, *faded))
 
 
 def _faded_notes(model: Factors) -> tuple[Note, ...]:
@@ -123,6 +124,13 @@ class PPCAProblem(SizedProblem):
         return width - 1  # the noise needs a direction of its own
 
     def routes(self, shape: Shape) -> list[Route]:
+        return [with_dynamic_sweeps(route, self, shape) for route in self._static_routes(shape)]
+
+    def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
+        static = super().solve(first, passes)
+        return with_dynamics(self, static, passes, "isotropic", _noise_floor(first, static.scaling))
+
+    def _static_routes(self, shape: Shape) -> list[Route]:
         if self.em_settings.insists_on_bayes:
             return [bayesian_route(self, self.solver, shape)]
         if self.solver == "em":
@@ -162,11 +170,15 @@ def _greatest_likelihood(spectrum: Spectrum) -> float:
     return -(deviance + width * LOG_TWO_PI) / 2
 
 
+def _noise_floor(first: FirstPass, scaling: Scaling) -> float:
+    variance = first.variance(scaling)
+    return max(NOISE_FLOOR * float(np.median(variance[variance > 0])), 1e-15)
+
+
 def _by_em(
     problem: Problem, first: FirstPass, passes: Passes | None, scaling: Scaling, wanted: Components
 ) -> Solution[Factors]:
-    variance = first.variance(scaling)
-    floor = max(NOISE_FLOOR * float(np.median(variance[variance > 0])), 1e-15)
+    floor = _noise_floor(first, scaling)
     most = min(first.moments.size - 2, len(scaling.columns) - 1)
     em = GaussianEM(first, require_passes(passes), scaling, "isotropic", floor, problem.stopping, problem.em_settings)
     solution = em.solve(wanted, most)

@@ -7,6 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from scalable_fa.algebra.latent.baseline import BaselineFit
+from scalable_fa.algebra.latent.dynamics import Timeline
 from scalable_fa.algebra.latent.em import NOISE_MODELS
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.moments.features import thin_features
@@ -65,11 +67,17 @@ class InitialModel:
 
 @dataclass(frozen=True)
 class EMSettings:
-    """The user's say in EM: whether it is `bayesian`, how many starts it tries, and a model to start from."""
+    """The user's say in EM: whether it is `bayesian`, how many starts it tries, and a model to start from.
+
+    `dynamics` is the order of the factors' autoregression along the `timeline`. `step` describes one step of that.
+    """
 
     bayesian: bool | str = "auto"
     n_init: int | None = None
     initial: InitialModel | None = None
+    dynamics: int = 0
+    timeline: Timeline | None = None
+    step: dict[str, Any] | None = None
 
     @property
     def insists_on_bayes(self) -> bool:
@@ -102,6 +110,7 @@ class Solution(Generic[P]):
     history : the mean log-likelihood of the scaled rows at each iteration, where the model has one; under a prior,
         the variational bound
     likelihood : under a prior, the mean log-likelihood of the scaled rows at the end
+    baseline : what EM made of a climatology and a trend, where the rows have gaps
     notes : warnings, which give features by column number
     """
 
@@ -114,6 +123,7 @@ class Solution(Generic[P]):
     notes: tuple[Note, ...] = ()
     history: Array | None = None
     likelihood: float | None = None
+    baseline: BaselineFit | None = None
 
     @property
     def units(self) -> Array:

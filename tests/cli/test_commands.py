@@ -14,7 +14,7 @@ import scalable_fa as sfa
 from scalable_fa.cli import app
 from scalable_fa.cli.flags import Settings
 from scalable_fa.models.registry import BY_FLAG
-from tests.planted import hide, linear, stored
+from tests.planted import hide, linear, oscillating, stored
 
 X = linear()
 
@@ -178,3 +178,41 @@ def test_update_follows_a_variable_and_single_steps():
     for state, source in enumerate(("group.zarr/v", "'step*.nc'")):
         run(f"update {source} --model pca -k 2 --state {state}")
         assert_allclose(sfa.load(f"{state}/latest.zarr").mean_, X[:20].mean(0))
+
+
+def test_select_compares_sizes_and_orders_and_forecast_carries_on():
+    times = xr.date_range("2000", periods=150, freq="MS")
+    record = xr.DataArray(hide(oscillating(150), 0.1), {"time": times}, ("time", "x"), "v")
+    record.to_netcdf("record.nc")
+    printed = run("select record.nc --model ppca -k 1-3 --dynamics 0,1 -o best.zarr").stdout
+    assert "Best: n_components=2, dynamics=1" in printed
+    run("forecast best.zarr record.nc --steps 3 --std --bounds -1: -o ahead.nc")
+    ahead, deviation = sfa.load("best.zarr").forecast(record, 3, return_std=True)
+    written = xr.load_dataset("ahead.nc")
+    xr.testing.assert_allclose(written.v, ahead.clip(-1))
+    xr.testing.assert_allclose(written.v_std, deviation)
+    run("transform best.zarr record.nc --method filter -o scores.nc")
+    assert_allclose(xr.load_dataset("scores.nc").scores, sfa.load("best.zarr").transform(record, "filter"), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("select x.zarr --model ppca", "Give the values"),
+        ("select x.zarr --model ppca -k 5-2", "range that rises"),
+        ("select x.zarr --model pca --dynamics 0,1", "does not apply"),
+        ("fit x.zarr --model ppca --dynamics 0,1 -o other.zarr", "dynamics must be"),
+        ("forecast model.zarr x.zarr --steps 2 -o out.nc", "--dynamics 1"),
+        ("impute model.zarr x.zarr --bounds low -o out.nc", "LOW:HIGH"),
+    ],
+)
+def test_select_and_forecast_say_what_is_amiss(line, says):
+    run("fit x.zarr --model ppca -k 2 -o model.zarr")
+    assert says in run(line, 2).stderr
+
+
+def test_predict_gives_the_second_field_of_a_cca():
+    stored("y.zarr", X[:, :5] + linear(width=5, seed=1), (200, 5))
+    run("fit x.zarr --with y.zarr --model cca -k 2 -o model.zarr")
+    run("predict model.zarr x.zarr -o second.zarr")
+    assert_allclose(sfa.open_data("second.zarr"), sfa.load("model.zarr").predict(X), atol=1e-9)

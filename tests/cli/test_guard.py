@@ -75,6 +75,8 @@ SPELLINGS = [
 COMMANDS = {
     "fit": "fit {input} --model pca -k 1",
     "fit --with": "fit other.npy --with {input} --model mca -k 1",
+    "select": "select {input} --model ppca -k 1,2",
+    "forecast": "forecast ppca.zarr {input} --steps 1",
     "transform": "transform pca.zarr {input}",
     "impute": "impute ppca.zarr {input}",
     "score": "score ppca.zarr {input}",

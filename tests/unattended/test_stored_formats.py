@@ -264,8 +264,8 @@ def stored_values(outlined):
 
 
 @pytest.fixture(scope="module")
-def stored_classes(unpacked, checkpoints):
-    paths = [*unpacked.rglob("*.npz"), *checkpoints.rglob("*.npz")]
+def stored_classes(unpacked, checkpoints, second_attempts):
+    paths = [path for folder in (unpacked, checkpoints, second_attempts) for path in folder.rglob("*.npz")]
     return {found for path in paths for found in stored_values(outline(path)["value"])}
 
 

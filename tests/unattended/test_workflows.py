@@ -14,6 +14,7 @@ import xarray as xr
 
 import scalable_fa as sfa
 from tests.operations.update.folders import day, put
+from tests.planted import oscillating
 from tests.unattended.helpers import ocean, planted, stored
 
 WORKFLOWS = Path(__file__).resolve().parents[2] / "workflows"
@@ -102,6 +103,19 @@ def test_gap_filling_recovers_hidden_values():
     assert filled.sst.where(~clouds).equals(truth.where(~clouds))
     assert 0.85 < ((filled.sst - truth).where(clouds) / filled.sst_std).std() < 1.15
     assert (filled.sst - truth).where(clouds).std() < 0.6 * truth.std()
+
+
+@pytest.mark.parametrize("even", [True, False])
+def test_gap_filling_borrows_from_the_next_images_if_they_come_in_even_steps(even):
+    days = np.arange(120) if even else np.cumsum(10 + 6 * (np.arange(120) % 3))
+    truth = xr.DataArray(
+        oscillating(120, 12, 30, 0.99, 0.1), {"time": np.datetime64("2020-01-01") + days}, ("time", "x")
+    )
+    record = truth.where(np.random.default_rng(0).random(truth.shape) < 0.7)
+    record[5::10] = np.nan
+    record.to_dataset(name="sst").to_netcdf("sst.nc")
+    assert run("fill_gaps.py", "sst.nc", "sst", "filled.zarr", "-k", 2) == 0
+    assert (float((xr.open_zarr("filled.zarr").sst - truth)[5::10].std()) < 0.3) == even
 
 
 def test_artefact_removal_takes_out_the_blinks():

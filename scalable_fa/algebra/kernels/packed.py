@@ -89,6 +89,17 @@ def unpack(packed: Array) -> Array:
     return packed[_positions(_order(packed))]
 
 
+def unpack_each(packed: Array) -> Array:
+    """Packed matrices (P, n) as whole ones, one after another: (n, L, L)."""
+    return np.ascontiguousarray(packed.T).take(_positions(_order(packed)), axis=1, mode="clip")
+
+
+def pack_each(matrices: Array) -> Array:
+    """The reverse of `unpack_each`."""
+    rows, columns = _triangle(matrices.shape[1])
+    return matrices.reshape(len(matrices), -1).take(rows * matrices.shape[1] + columns, axis=1, mode="clip").T
+
+
 @with_compiled_twin
 def inverse_root_of_identity_plus(packed: Array) -> Array:
     """The lower triangular T (L, L, ...) with T'T = inv(I + A): the inverse Cholesky factor, grown a row at a time."""

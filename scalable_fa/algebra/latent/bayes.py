@@ -17,6 +17,7 @@ import numpy as np
 import scipy.optimize
 
 from scalable_fa.algebra.kernels import packed
+from scalable_fa.algebra.latent import autoregression
 from scalable_fa.algebra.latent.em import NOISE_MODELS, Expectations, Map, pooled_noise
 from scalable_fa.algebra.latent.gaussian import Factors, Uncertainty
 from scalable_fa.algebra.spectrum import symmetric_power
@@ -68,7 +69,11 @@ def maximize(
     latent = expectations.latent_moments
     sizes = latent[:, -1, -1]
     updated = Factors(sizes / sizes.sum(), coefficients[..., -1], coefficients[..., :-1], noise, uncertainty)
-    changed = updated.in_basis(_best_basis(latent, _second_moments(updated)))
+    change = _best_basis(latent, _second_moments(updated))
+    changed = updated.in_basis(change)
+    if expectations.lagged is not None:
+        dynamics = autoregression.estimate(expectations.lagged, change[0, :-1, :-1], change[0, :-1, -1])
+        changed = replace(changed, dynamics=dynamics)
     changed.loadings[np.abs(changed.loadings) < LEAST_VARIANCE] = 0
     return changed
 

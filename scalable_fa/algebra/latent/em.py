@@ -17,7 +17,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from scalable_fa.algebra.kernels import packed
-from scalable_fa.algebra.latent.gaussian import Factors, Posterior
+from scalable_fa.algebra.latent import autoregression
+from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.rows.panel import Rows
 from scalable_fa.algebra.spectrum import symmetric_power
 from scalable_fa.algebra.types import Array, Storable
@@ -68,6 +69,7 @@ class Expectations(Storable):
     `cross` (K, L + 1, D) is E[v] u and `squares` (K, D) is u². E[v v'] is kept three times: `latent` over all rows,
     `complete` over complete rows, and `partial` (P, K, D), packed, over the other rows that observe each feature.
     Where rows are so few that their own terms take less room than `partial`, those are left `unsummed` in its place.
+    `lagged` is E[y y'] for y = (z(t), ..., z(t - order), 1), if the factors have dynamics.
     """
 
     log_likelihood: float
@@ -77,6 +79,7 @@ class Expectations(Storable):
     complete: Array
     partial: Array | None
     unsummed: Unsummed | None = None
+    lagged: Array | None = None
 
     def merge(self, other: Expectations) -> Expectations:
         partials = [part for part in (self.partial, other.partial) if part is not None]
@@ -89,6 +92,7 @@ class Expectations(Storable):
             self.complete + other.complete,
             reduce(np.add, partials) if partials else None,
             reduce(_joined, unsummed) if unsummed else None,
+            None if self.lagged is None or other.lagged is None else self.lagged + other.lagged,
         )
 
     @property
@@ -152,8 +156,26 @@ def _expect_part(model: Factors, rows: Rows, summed: bool = True, compiled: bool
         latent = (latent + latent.mT) / 2
         latent[:, :-1, :-1] += latent[:, -1:, -1:] * (posterior.root.mT @ posterior.root)
         return Expectations(*sums, latent, latent, None)
-    second = _second_moments(posterior, augmented, share)
+    return _with_second_moments(sums, _second_moments(augmented, packed.square(posterior.root), share), rows, summed)
+
+
+def expect_given(
+    rows: Rows, squares: Array, means: Array, covariances: Array, likelihood: float, summed: bool
+) -> Expectations:
+    """The E-step of one cluster over rows whose factors have these posterior means (n, L) and covariances (n, L, L)."""
+    dtype = rows.values.dtype
+    share = rows.weights[None].astype(dtype)
+    augmented = np.vstack([means.T, np.ones(len(rows))], dtype=dtype)[None]
+    sums = (likelihood, *_weighted_sums(augmented * share[:, None], rows.values, squares))
+    second = _second_moments(augmented, packed.pack_each(covariances.astype(dtype))[:, None], share)
+    return _with_second_moments(sums, second, rows, summed)
+
+
+def _with_second_moments(sums: tuple[float, Array, Array], second: Array, rows: Rows, summed: bool) -> Expectations:
+    """The statistics of rows that each have their own E[v v']."""
     latent = packed.unpack(second.sum(axis=2, dtype=np.float64)).transpose(2, 0, 1)
+    if rows.observed is None:
+        return Expectations(*sums, latent, latent, None)
     if not summed:
         return Expectations(*sums, latent, np.zeros_like(latent), None, (second, np.packbits(rows.observed, axis=1)))
     partial = (second.reshape(-1, len(rows)) @ rows.mask).reshape(*second.shape[:2], -1)
@@ -199,11 +221,10 @@ def expect_from_covariance(
     return replace(expectations, log_likelihood=log_likelihood, squares=weight * variance[None])
 
 
-def _second_moments(posterior: Posterior, augmented: Array, share: Array) -> Array:
-    """Each row's E[v v'] times its share, packed: (P, K, n)."""
+def _second_moments(augmented: Array, covariance: Array, share: Array) -> Array:
+    """Each row's E[v v'] times its share, from its factors' packed `covariance`: (P, K, n)."""
     vectors = augmented.transpose(1, 0, 2)
     second = packed.outer(vectors, vectors)
-    covariance = packed.square(posterior.root)
     second[: len(covariance)] += covariance
     second *= share
     return second
@@ -233,7 +254,10 @@ def maximize(
         means[some] = coefficients[:, -1] + (centre[some].mT @ coefficients[:, :-1])[:, 0]
         np.matmul(coefficients[:, :-1].mT, root[some], out=loadings[some])
     noise = pooled_noise(residual + RIDGE * model.noise, counts + RIDGE, noise_model, floor)
-    return Factors(sizes / sizes.sum(), means, loadings, noise)
+    dynamics = (
+        None if expectations.lagged is None else autoregression.estimate(expectations.lagged, root[0], centre[0, :, 0])
+    )
+    return Factors(sizes / sizes.sum(), means, loadings, noise, dynamics=dynamics)
 
 
 def pooled_noise(squares: Array, counts: Array, noise_model: str, floor: Array | float) -> Array:
@@ -287,15 +311,14 @@ class Climb(Storable):
 
 def flatten(model: Factors) -> Array:
     """The parameters as a vector in which any point is a valid model, for extrapolation."""
-    return np.concatenate(
-        [part.ravel() for part in (np.log(model.weights), model.means, model.loadings, np.log(model.noise))]
-    )
+    parts = (np.log(model.weights), model.means, model.loadings, np.log(model.noise), model.dynamics)
+    return np.concatenate([part.ravel() for part in parts if part is not None])
 
 
 def unflatten(vector: Array, like: Factors, floor: Array | float) -> Factors:
     """The model that a vector stands for. Any uncertainty is that of `like`."""
-    weights, means, loadings, noise = np.split(
-        vector, np.cumsum([like.weights.size, like.means.size, like.loadings.size])
+    weights, means, loadings, noise, dynamics = np.split(
+        vector, np.cumsum([like.weights.size, like.means.size, like.loadings.size, like.noise.size])
     )
     weights = np.exp(np.maximum(weights - weights.max(), -100))
     shape = like.means.shape
@@ -306,4 +329,5 @@ def unflatten(vector: Array, like: Factors, floor: Array | float) -> Factors:
         loadings.reshape(like.loadings.shape),
         noise,
         like.uncertainty,
+        None if like.dynamics is None else autoregression.stable(dynamics.reshape(like.dynamics.shape)),
     )

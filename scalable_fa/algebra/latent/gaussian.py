@@ -74,6 +74,8 @@ class Factors(Storable):
     """The parameters of the model: cluster weights (K), means (K, D), loadings (K, D, L) and noise variances (K, D).
 
     With an `uncertainty`, the loadings and means are posterior means. Densities are then variational lower bounds.
+    `dynamics` (order, L, L) has the partial autocorrelations of one cluster's factors, if they have memory. Each row by
+    itself has the same distribution with them as without.
     """
 
     weights: Array
@@ -81,6 +83,7 @@ class Factors(Storable):
     loadings: Array
     noise: Array
     uncertainty: Uncertainty | None = None
+    dynamics: Array | None = None
 
     @classmethod
     def one_cluster(cls, loadings: Array, noise: Array | float) -> Factors:
@@ -273,6 +276,22 @@ class Factors(Storable):
                 deviance += (np.log(self.noise[:, :1]) + LOG_TWO_PI) * counts
         return Posterior(means, root, np.log(self.weights)[:, None] + log_root - deviance / 2)
 
+    def evidence(self, rows: Rows, squares: Array | None = None, compiled: bool = False) -> tuple[Array, Array, Array]:
+        """Each row's density in one cluster as exp(c + h'z - z'Jz / 2): J (n, L, L), h (n, L) and c (n)."""
+        count = self.count
+        linear, terms = self._products(rows, True, compiled)
+        deviance = self._weighted_squares(rows.values**2 if squares is None else squares)[0] - 2 * linear[0, -1]
+        if terms is None or rows.observed is None:
+            root, constants = self._complete_terms
+            constant = constants[0]
+            information = np.linalg.inv(root[0].T @ root[0]) - np.eye(count)
+            information = np.broadcast_to(information, (len(rows), count, count))
+        else:
+            constant = terms[-count - 1 :, 0]
+            information = packed.unpack_each(terms[: -count - 1, 0])
+            deviance += (np.log(self.noise[0, 0]) + LOG_TWO_PI) * rows.observed.sum(axis=1, dtype=np.uint32)
+        return information, (linear[0, :-1] - constant[:-1]).T, -(deviance + constant[-1]) / 2
+
     def _residual_deviance(self, rows: Rows, means: Array) -> Array:
         """The deviance (K, n) that `posterior` needs, from the residuals: slower, but with no cancellation."""
         deviance = np.einsum("kln,kln->kn", means, means)
@@ -363,7 +382,7 @@ class Factors(Storable):
         if uncertainty is not None:
             uncertainty = Uncertainty(uncertainty.covariance * (gain**2).astype(uncertainty.covariance.dtype))
         loadings = self.loadings * gain[:, None]
-        return Factors(self.weights, self.means * gain, loadings, self.noise * gain**2, uncertainty)
+        return Factors(self.weights, self.means * gain, loadings, self.noise * gain**2, uncertainty, self.dynamics)
 
     def in_basis(self, change: Array) -> Factors:
         """The model whose coefficients are these times `change` (K, L + 1, L + 1)."""
@@ -386,7 +405,10 @@ class Factors(Storable):
             signs = canonical_signs((self.loadings[some] @ rotation[some]).mT / sign_scale)
             change[some, :-1, :-1] = rotation[some] * signs[:, None]
         if clusters == 1:
-            return self.in_basis(change)
+            turn = change[0, :-1, :-1]
+            return replace(
+                self.in_basis(change), dynamics=None if self.dynamics is None else turn.T @ self.dynamics @ turn
+            )
         order = np.argsort(-self.weights, kind="stable")
         each = (slice(cluster, cluster + 1) for cluster in order)
         return Factors.joined((self.take(own).in_basis(change[own]) for own in each), self.weights[order])

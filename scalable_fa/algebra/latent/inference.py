@@ -41,16 +41,22 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Inference:
-    """Per-row results from the posterior of a linear Gaussian model."""
+    """Per-row results from the posterior of a linear Gaussian model.
+
+    Where the factors have memory, `in_series` gives the posterior of every row of a panel, which must then stay whole.
+    """
 
     scaling: Scaling
     factors: Factors
     centre: Array
     deviation_scale: float = 1.0
     compiled: bool = False
+    in_series: Callable[[Panel], Posterior] | None = None
 
     def _per_row(self, panel: Panel, tail: tuple[int, ...], result: Callable[[Posterior, Rows], Array]) -> Array:
         """`result` of the posterior, of shape `tail` for each row, with NaN for the rows that cannot be used."""
+        if self.in_series is not None:
+            return result(self.in_series(panel), replace(self.scaling, missing="fill").rows(panel)[0])
         rows, usable = self.scaling.rows(panel, compiled=self.compiled)
         found = result(self.factors.posterior(rows, compiled=self.compiled), rows) if len(rows) else None
         if found is not None and len(rows) == len(panel.values):
@@ -137,7 +143,9 @@ class Inference:
     def _incomplete(self, panel: Panel) -> Array:
         """Which rows have a gap in a feature that is not masked."""
         gaps = panel.gaps(self.scaling.present)
-        return np.zeros(len(panel.values), bool) if gaps is None else np.any(gaps, axis=1)
+        if gaps is None or self.in_series is not None:
+            return np.full(len(panel.values), gaps is not None)
+        return np.any(gaps, axis=1)
 
     @property
     def _filling(self) -> Inference:

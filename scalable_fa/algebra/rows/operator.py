@@ -20,15 +20,21 @@ MOST_AMPLITUDE = 32  # the same for a seasonal cycle, whose rounding errors chan
 
 def scaled_rows(scaling: Scaling, panel: AnyPanel, dtype: DTypeLike = np.float64) -> Rows:
     """The rows of a panel that count, in the model's units. Masked columns that were left out are not put back."""
+    return numbered_rows(scaling, panel, dtype)[0]
+
+
+def numbered_rows(scaling: Scaling, panel: AnyPanel, dtype: DTypeLike = np.float64) -> tuple[Rows, Array]:
+    """`scaled_rows`, and their numbers."""
     panel = panel.weighted()
     if isinstance(panel, Compact) and panel.sparse_part is None and np.array_equal(panel.columns, scaling.present):
         narrow = panel.narrow()
         all_modelled = len(scaling.columns) == len(scaling.present)
         places = np.arange(len(scaling.present)) if all_modelled else scaling.present.searchsorted(scaling.columns)
-        return replace(scaling, present=np.arange(len(scaling.present)), columns=places).rows(
-            narrow, dtype, panel.compiled
-        )[0]
-    return scaling.rows(panel.whole(), dtype)[0]
+        narrowed = replace(scaling, present=np.arange(len(scaling.present)), columns=places)
+        rows, usable = narrowed.rows(narrow, dtype, panel.compiled)
+    else:
+        rows, usable = scaling.rows(panel.whole(), dtype)
+    return rows, panel.index[usable]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,8 @@ class Decoding:
     high: Any = None
     scale: Any = None
     offset: Any = None
+    # By how much `low` and `high` lie beyond the valid range, for the rounding of unpacked values.
+    slack: float = field(default=0.0, repr=False)
 
     @classmethod
     def of(cls, dtype: np.dtype, attrs: Mapping[Any, Any], reading: Reading, default_fill: Any = None) -> Decoding:
@@ -92,7 +94,15 @@ class Decoding:
             tuple(self._unpacked(np.array(self.fills, dtype))),
             None if low is None else low - half_step,
             None if high is None else high + half_step,
+            slack=half_step,
         )
+
+    @property
+    def valid_range(self) -> tuple[float, float]:
+        """The least and the greatest valid measurement, or infinities."""
+        ends = np.array([-np.inf if self.low is None else self.low, np.inf if self.high is None else self.high], float)
+        low, high = np.sort(self._unpacked(ends))
+        return float(low) + self.slack, float(high) - self.slack
 
     @property
     def packed(self) -> bool:

@@ -18,11 +18,11 @@ from scalable_fa.data.formats.decoding import Decoded, Decoding, netcdf_fill
 from scalable_fa.data.formats.frames import ColumnsSource, FrameSource, partitions_as_array
 from scalable_fa.data.formats.graphs import simplified, sources_within
 from scalable_fa.data.formats.hdf5 import backed_matrix, hdf5_source
-from scalable_fa.data.formats.internals import is_loaded, wrapped_arrays
+from scalable_fa.data.formats.internals import is_loaded, only_moves, wrapped_arrays
 from scalable_fa.data.formats.netcdf import netcdf_source
 from scalable_fa.data.formats.npy import MappedFile, covers_a_file
 from scalable_fa.data.formats.sliced import SlicedSource, VariableSource, can_be_sliced
-from scalable_fa.data.formats.source import Source, check_real, from_objects, fused_chunks
+from scalable_fa.data.formats.source import Source, check_real, from_objects, fused_chunks, nested
 from scalable_fa.data.formats.zarr.arrays import zarr_source
 from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget.sizes import bounded, check_fits
@@ -168,6 +168,17 @@ def variable_part(variable: xr.Variable, name: Hashable, sample_axes: tuple[int,
         return Part(source.map_blocks(decoding, meta=np.empty((0,) * source.ndim, decoding.dtype)), sample_axes)
     raw = source if isinstance(source, Source) else VariableSource(variable, None, what)
     return _part(Decoded(raw, decoding), sample_axes)
+
+
+def declared_range(part: Part, variable: xr.DataArray | None) -> tuple[float, float]:
+    """The valid range of a part, in measured units, as its file or its `variable` declares it; or else infinities."""
+    sources = (inner for source in sources_within(part.source) for inner in nested(source))
+    decodings = [source.decoding for source in sources if isinstance(source, Decoded)]
+    if isinstance(part.source, da.Array) and not only_moves(part.source):  # its values are no longer the file's
+        decodings = []
+    remaining = None if variable is None else _remaining_decoding(variable.variable)
+    ranges = np.array([decoding.valid_range for decoding in decodings or filter(None, [remaining])])
+    return (ranges[:, 0].min(), ranges[:, 1].max()) if len(ranges) else (-np.inf, np.inf)
 
 
 def _part(source: Any, sample_axes: tuple[int, ...]) -> Part:

@@ -16,6 +16,7 @@ from scalable_fa.engine.budget.sizes import MOST_FITS
 from scalable_fa.solvers.components import is_integer
 from scalable_fa.solvers.problem import EMSettings
 
+MOST_ORDER = 24
 POLICIES = ("marginalize", "drop_rows", "drop_features", "mean", "raise")
 WEIGHTINGS = ("frequency", "sampling")
 WITHOUT_TARGET = [name for name, method in ROTATIONS.items() if not method.needs_target]  # for `rotation=`
@@ -84,9 +85,11 @@ def generator_of(random_state: Any) -> np.random.Generator:
     return np.random.default_rng(random_state)
 
 
-def em_settings_of(bayesian: Any, n_init: Any = None) -> EMSettings:
+def em_settings_of(bayesian: Any, n_init: Any = None, dynamics: Any = 0) -> EMSettings:
     """Check the parameters that steer EM."""
     check_choice("bayesian", bayesian, ("auto", True, False))
     if n_init is not None:
         check_count("n_init", n_init, MOST_FITS)
-    return EMSettings(bayesian, n_init)
+    if not (is_integer(dynamics) and 0 <= dynamics <= MOST_ORDER):
+        raise ValueError(f"dynamics must be the order of an autoregression, from 0 to {MOST_ORDER}, not {dynamics!r}.")
+    return EMSettings(bayesian, n_init, dynamics=int(dynamics))

@@ -52,6 +52,11 @@ rotation : None, {_quoted(WITHOUT_TARGET)}
     Applied after the fit, as `rotate` would.
 normalize_rotation : bool, default True
     Whether that rotation uses Kaiser's normalisation. psych and lavaan leave it out by default.""",
+    "shared dynamics": """\
+dynamics : int, default 0
+    The order of a vector autoregression of the factors, along time or else along the rows. Other sample dimensions
+    are separate series, and an absent step is a row of gaps. Scores, fills and likelihoods then rest on the whole
+    series, and there are `forecast` and `oscillations`.""",
     "shared bayesian": """\
 bayesian : "auto", True or False
     True puts a Gaussian prior on the loadings, whose variance is learnt for each component, and carries their

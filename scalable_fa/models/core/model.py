@@ -16,6 +16,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from scalable_fa.algebra.latent.inference import weighted_total
 from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.moments.memory import Memory
+from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.panel import Panel, Scaling
@@ -119,13 +120,14 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         gap_routes = posed.problem.gap_routes(data.shape, self.missing)
         with data.passes(posed.routes, self.random_state, saving, gap_routes=gap_routes) as passes:
             store_notes = data.notes()
-            problem = self._with_start(posed.problem, data.table, posed.start_from)
+            problem = self._with_start(self._along_time(posed.problem, data.table), data.table, posed.start_from)
             self._before_first_pass(passes)
             first = FirstPass.of_rows(passes, treatment, problem.extra_kernels(passes))
             doubts.check_not_a_matrix(data.table, first.raw)
             doubts.check_values(first.raw, treatment.weights > 0, layout)
-            fitted, notes = self._results(problem, problem.solve(first, passes), layout, posed.period)
-        fitted |= self._holding_out(passes.sample, first.baseline)
+            solution = problem.solve(first, passes)
+            fitted, notes = self._results(problem, solution, layout, posed.period)
+        fitted |= self._holding_out(passes.sample, solution.first.baseline)
         return Outcome(fitted, [*store_notes, *notes], layout, passes.count)
 
     def _before_first_pass(self, passes: Passes) -> None:
@@ -158,6 +160,10 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
     def _check_start(self, start_from: Any) -> None:
         """Refuse a `start_from` that this model cannot start from."""
         raise TypeError(f"{type(self).__name__} takes no start_from. PPCA, FactorAnalysis and mixtures do.")
+
+    def _along_time(self, problem: Problem, table: Table) -> Problem:
+        """The problem, with how a table's rows follow one another if that matters to it."""
+        return problem
 
     def _with_start(self, problem: Problem, table: Table, start_from: Any) -> Problem:
         """The problem with any initial model that the user gave, matched to the input by label."""
@@ -300,6 +306,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             "bartlett" gives the unbiased scores of PPCA and FA, in place of posterior means, and "ten_berge" scores
             whose correlations, in complete rows, are the factors'. "map" gives ICA's likeliest sources under its noise.
             "mean" makes PCA count a gap as the mean, where by default it places a row by its observed entries.
+            With `dynamics`, scores rest on the whole series, and with "filter" only on the rows up to their own.
         anomalies : False, True or "own"
             False: `X` holds raw values, and loses the model's mean, climatology and trend. True: it holds anomalies
             already. "own": it loses its own climatology and trend, of the kinds that the model removed, or else its own
@@ -311,12 +318,16 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             Labelled if `X` is, and lazy if it is. A row that is left out for its gaps is NaN.
         """
         table = self._match_input(X, anomalies)
-        scores = remembered(self, repr(method), partial(self._scores, method))
-        values = rowwise.map_rows(table, scores, (self.n_components_,), self._scores_needs())
+        values = self._score_values(table, method)
         if table.labels is None:
             return values
         units = quantities.model_units(self.scale_, self.layout_.fields, self._unit_powers().get("scores"))
         return table.per_row(values, "scores", "component", units)
+
+    def _score_values(self, table: Table, method: str | None) -> Any:
+        """The scores of a matched table, without labels."""
+        scores = remembered(self, repr(method), partial(self._scores, method))
+        return rowwise.map_rows(table, scores, (self.n_components_,), self._scores_needs())
 
     @abstractmethod
     def inverse_transform(self, Z: Any) -> Any:
@@ -338,7 +349,11 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             Shaped and labelled like `X`, in its units, and lazy if it is. What was taken from it is added back.
         """
         table = self._match_input(X, anomalies)
-        return table.like_input(self._map(*rowwise.restoring(table, self._reconstruction()), (self.n_features_in_,)))
+        return table.like_input(self._reconstructed(table))
+
+    def _reconstructed(self, table: Table) -> Any:
+        """The reconstruction of a matched table, without labels."""
+        return self._map(*rowwise.restoring(table, self._reconstruction()), (self.n_features_in_,))
 
     def reconstruction_error(self, X: Any, per_row: bool = False, *, anomalies: Anomalies = False) -> Any:
         """Give the mean squared difference between the observed entries and their reconstruction.
@@ -357,11 +372,18 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         float; or with `per_row` an array or DataArray of shape (n_samples,), lazy if `X` is
         """
         table = self._match_input(X, anomalies)
-        squared = partial(rowwise.squared_error, self._reconstruction())
         if per_row:
-            return table.per_row(self._map(table, partial(rowwise.row_means, squared), ()), "reconstruction_error")
-        total, count = self._total(table, squared)
+            return table.per_row(self._row_errors(table), "reconstruction_error")
+        total, count = self._error_total(table)
         return total / count
+
+    def _row_errors(self, table: Table) -> Any:
+        """The mean squared error of each row of a matched table, without labels."""
+        return self._map(table, partial(rowwise.row_means, partial(rowwise.squared_error, self._reconstruction())), ())
+
+    def _error_total(self, table: Table) -> tuple[float, float]:
+        """The sum of the squared errors, and their number."""
+        return self._total(table, partial(rowwise.squared_error, self._reconstruction()))
 
     @abstractmethod
     def _reconstruction(self) -> RowFunction:
@@ -379,7 +401,12 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
     def _total(self, table: Table, function: RowFunction, sample_weight: Any = None) -> tuple[float, float]:
         """One pass to the sum of a function's values, and their number."""
         table = with_sample_weight(table.with_sizes(), sample_weight)
-        sums = rowwise.reduce_rows(table, partial(weighted_total, function), self._needs(), "scoring")
+        return self._checked_total(
+            rowwise.reduce_rows(table, partial(weighted_total, function), self._needs(), "scoring")
+        )
+
+    def _checked_total(self, sums: Sums) -> tuple[float, float]:
+        """A sum and its number of terms, from what `weighted_total` gives."""
         total, count, square_weight = sums.terms
         if not count:
             raise NothingToScoreError(

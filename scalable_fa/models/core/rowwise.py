@@ -24,7 +24,7 @@ from scalable_fa.data.weights import row_values
 from scalable_fa.engine.blocks import Blocks, S
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.budget.schedule import BudgetError, Needs, schedule
-from scalable_fa.engine.reader import RowMap
+from scalable_fa.engine.reader import Reader, RowMap
 from scalable_fa.solvers.plan.em_costs import map_needs
 
 
@@ -53,12 +53,33 @@ def map_rows(
         return rows.map_blocks(
             mapper.of_block, chunks=chunks, meta=meta, drop_axis=1, new_axis=list(range(1, 1 + len(tail)))
         )
-    if not table.lazy and matrix.in_memory and matrix.shape[0] <= needs.panel_rows:  # one panel needs no plan
+    if _is_one_panel(table, needs):
         return RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs).of_matrix(matrix)
+    blocks, needs = _blocks_to_map(table, tail, needs, compiled)
+    return (blocks.map if table.lazy else blocks.collect)(function, tail, needs, dtype)
+
+
+def reduce_as_mapped(
+    table: Table, tail: tuple[int, ...], needs: Needs, compiled: bool, kernel: Callable[[Panel], S]
+) -> S:
+    """The statistic of the very panels that `map_rows` gives its function when it has these arguments."""
+    if _is_one_panel(table, needs):
+        reader = Reader.of(table.matrix, tuple((size,) for size in table.matrix.sample_shape))
+        (panel,) = reader.panels(0, [part.source for part in table.matrix.parts_and_weights], needs)
+        return kernel(panel)
+    blocks, needs = _blocks_to_map(table, tail, needs, compiled)
+    return blocks.prepared().reduce(kernel, needs, "condensing")
+
+
+def _is_one_panel(table: Table, needs: Needs) -> bool:
+    """Whether a table is so small that it needs no plan."""
+    return not table.lazy and table.matrix.in_memory and table.matrix.shape[0] <= needs.panel_rows
+
+
+def _blocks_to_map(table: Table, tail: tuple[int, ...], needs: Needs, compiled: bool) -> tuple[Blocks, Needs]:
     resources = replace(Resources.find(local=not table.lazy), compiled=compiled)
     needs = _with_output(needs, table, tail)
-    blocks = Blocks(matrix, schedule(matrix, [needs], resources), resources)
-    return (blocks.map if table.lazy else blocks.collect)(function, tail, needs, dtype)
+    return Blocks(table.matrix, schedule(table.matrix, [needs], resources), resources), needs
 
 
 def _with_output(needs: Needs, table: Table, tail: tuple[int, ...]) -> Needs:

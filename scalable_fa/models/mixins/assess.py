@@ -49,6 +49,7 @@ UNASKED_GAPS_TO = 300
 SAME_LIKELIHOOD = 1e-3  # of an average row; other data differs by more
 SCALED_TO = 80  # features. The scaled test holds matrices of the fourth power of their number
 NEEDS_ROWS = "Pass the training data as X (INPUT), or assume normal features with robust=False (--no-robust)."
+DYNAMIC = "They are for independent rows, and the model has dynamics. Compare models with select, or fit without any."
 OTHER_DATA = "X is not the data that this model was fitted to. Pass the same rows, and any sample_weight of the fit."
 
 
@@ -75,6 +76,8 @@ class Assessment:
     def of(cls, model: Any, X: Any = None, sample_weight: Any = None, robust: bool | str = False) -> Assessment:
         """From the training data `X`, or else from the summary that the model keeps."""
         model._require_fit()
+        if model._has_memory:
+            raise ValueError(f"The indices of fit cannot be had. {DYNAMIC}")
         with _training_data(model, X, sample_weight, partial(_covariance_route, model)) as (first, passes):
             factors = _scaled(model, first)
             likelihood = _checked_likelihood(model, factors, first, passes)
@@ -330,6 +333,8 @@ def _require_identified(width: int, count: int) -> None:
 
 def _why_theory_fails(model: Any) -> str:
     """Why the tests and standard errors of maximum likelihood do not hold for a fit, with the remedy; or ""."""
+    if model._has_memory:
+        return DYNAMIC
     digest = withheld(model)
     if (model.summary_ is not None and model.summary_.missing_share) or (digest and digest.doubts):
         return "The model was fitted to a Summary that was estimated from rows with gaps. Fit the rows themselves."

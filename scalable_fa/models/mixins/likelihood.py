@@ -29,13 +29,14 @@ from scalable_fa.data.table import Table
 from scalable_fa.data.time.times import Period
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.budget.sizes import MOST_LENGTH, chunk_counts
-from scalable_fa.models.core import anomalies
+from scalable_fa.models.core import anomalies, baseline_errors
 from scalable_fa.models.core.anomalies import as_anomalies
 from scalable_fa.models.core.checks import check_count, generator_of
 from scalable_fa.models.core.doubts import check_values
 from scalable_fa.models.core.fit import Fitted, naming_features
+from scalable_fa.models.core.limits import limited, limits_of
 from scalable_fa.models.core.model import RowFunction
-from scalable_fa.models.core.rowwise import compiles, map_rows, reduce_rows, restoring
+from scalable_fa.models.core.rowwise import compiles, map_rows, reduce_as_mapped, reduce_rows, restoring
 from scalable_fa.models.mixins.calibration import Calibrated, Learnt
 from scalable_fa.solvers.plan.em_costs import filling_needs, filling_saving, without_deviations
 from scalable_fa.solvers.problem import InitialModel, Problem, Solution
@@ -63,10 +64,19 @@ class Density(Calibrated):
         Returns
         -------
         array or DataArray of shape (n_samples,)
-            Lazy if `X` is. An empty row, or one left out for its gaps, is NaN.
+            Lazy if `X` is. An empty row, or one left out for its gaps, is NaN. With `dynamics`, each is given the rows
+            before it, so that they sum to the likelihood of the whole series.
         """
         table = self._match_input(X)
-        return table.per_row(self._map(table, self._inference().log_likelihood, ()), "log_likelihood")
+        return table.per_row(self._log_likelihoods(table), "log_likelihood")
+
+    def _log_likelihoods(self, table: Table) -> Any:
+        """Those of the rows of a matched table, without labels."""
+        return self._map(table, self._inference().log_likelihood, ())
+
+    def _likelihood_total(self, table: Table, sample_weight: Any) -> tuple[float, float]:
+        """Their sum and their number."""
+        return self._total(table, self._inference().log_likelihood, sample_weight)
 
     def score(self, X: Any, y: None = None, sample_weight: Any = None) -> float:
         """Give the mean log-likelihood of a row, in one pass.
@@ -137,11 +147,16 @@ class Density(Calibrated):
             total, count = self._summary_total(X, sample_weight)
         else:
             table, weights = self._match_weighted(X, sample_weight)
-            total, count = self._total(table, self._inference().log_likelihood, weights)
+            total, count = self._likelihood_total(table, weights)
         return Likelihood(total, count, self.n_parameters_, self._row_worth())
 
-    def _row_worth(self) -> float:
-        """The independent rows that one row is worth to a choice of size, given the training rows' memory."""
+    def _row_worth(self, dynamic: bool = False) -> float:
+        """The independent rows that one row is worth to a choice of size, given the training rows' memory.
+
+        Where the choice is among `dynamic` models, which allow for the factors' memory, only that of the noise counts.
+        """
+        if dynamic:
+            return 1 / self._memory().inflation("noise")
         counted = self._counted_rows()
         return rows_for_size(counted, int(self.modelled_features().sum()), self._memory()) / counted
 
@@ -246,6 +261,7 @@ class Generative(Density):
     ) -> tuple[Fitted, list[Note]]:
         """Features without weight keep their climatology and trend, which filling them needs."""
         fitted, notes = super()._results(problem, solution, layout, period)
+        fitted |= baseline_errors.attributes(solution, period)
         first = solution.first
         if not len(weightless := self._holding(fitted)._weightless()):
             return fitted, notes
@@ -273,10 +289,19 @@ class Generative(Density):
             warnings.warn(text, stacklevel=3)
         return fill if table is None else Weightless(fill, table, columns)
 
-    def _reduce_imputed(self, table: Table, kernel: Callable[[RowFunction, Panel], Sums]) -> Sums:
-        """Make one pass with `kernel(fill, panel)`, where `fill` gives a panel's values and deviations (n, 2, D)."""
-        fill = partial(kernel, self._imputation().impute_with_deviation)
-        return reduce_rows(as_anomalies(self, table), fill, self._filling_needs(), "validating")
+    def _reduce_imputed(self, table: Table, hide: Callable[[Panel], Panel], kernel: Callable[..., Sums]) -> Sums:
+        """Make a pass with `kernel(fill, whole, panel)`, where `fill` takes rows after `hide`, as `impute` does.
+
+        It gives their values and deviations (n, 2, D). If it must have `whole` panels, there is a first sweep too.
+        """
+        table = as_anomalies(self, table)
+        needs = self._needs_along(table, self._filling_needs())
+        hidden = replace(table, matrix=replace(table.matrix, edit=hide))
+        imputation = self._along_series(
+            table, self._imputation(), partial(reduce_rows, hidden, needs=needs, label="condensing")
+        )
+        fill = self._with_baseline_errors(table, imputation.impute_with_deviation)
+        return reduce_rows(table, partial(kernel, fill, imputation.in_series is not None), needs, "validating")
 
     def _filling_needs(self) -> Needs:
         clusters, width, count = self._factors().loadings.shape
@@ -297,8 +322,8 @@ class Generative(Density):
         """Factor scores have no unit, and loadings have that of the scaled features."""
         return {"scores": 0, "components_": 1}
 
-    def impute(self, X: Any, return_std: bool = False, reference: Any = None) -> Any:
-        """Fill each gap with its predictive mean, given the rest of its row.
+    def impute(self, X: Any, return_std: bool = False, reference: Any = None, bounds: Any = None) -> Any:
+        """Fill each gap with its predictive mean, given the rest of its row; with `dynamics`, of its series.
 
         Parameters
         ----------
@@ -308,6 +333,8 @@ class Generative(Density):
             Whether to give the predictive deviations too.
         reference : the same as `X`, optional
             Rows that were not fitted, on which the deviations are calibrated in place of the fit's own held-out rows.
+        bounds : (low, high), optional
+            A fill beyond one of these is set to it. Either may be None. By default they are the data's valid range.
 
         Returns
         -------
@@ -318,17 +345,47 @@ class Generative(Density):
             scaled so that 95% intervals cover 95% of the entries that were hidden in held-out rows.
         """
         table = self._match_input(X)
+        return self._imputed(table, return_std, reference, limits_of(table, bounds))
+
+    def _imputed(self, table: Table, return_std: bool, reference: Any, limits: Array | None, starts: Any = None) -> Any:
+        """`impute` of a matched table. `starts` has the states before its series, if the factors have memory."""
         width = self.n_features_in_
         needs = self._filling_needs() if return_std else without_deviations(self._filling_needs(), width)
+        needs = self._needs_along(table, needs)
         tail = (2, width) if return_std else (width,)
         compiled = table.sized and compiles(table, tail, needs, self._filling_saving(table.matrix.shape[0]))
+        imputation = self._imputation(self._deviation_scales(reference) if return_std else 1.0, compiled)
+        imputation = self._along_series(
+            table, imputation, partial(reduce_as_mapped, table, tail, needs, compiled), starts
+        )
+        fill = self._filling_weightless(imputation.impute_with_deviation if return_std else imputation.impute)
+        if return_std:
+            fill = self._with_baseline_errors(table, partial(widened, self._widening(table), fill))
+        raw, fill = restoring(table, fill, True)
+        values = map_rows(
+            raw, fill if limits is None else partial(limited, limits, fill), tail, needs, compiled=compiled
+        )
         if not return_std:
-            fill = self._filling_weightless(self._imputation(compiled=compiled).impute)
-            return table.like_input(map_rows(*restoring(table, fill, True), tail, needs, compiled=compiled))
-        imputation = self._imputation(self._deviation_scales(reference), compiled)
-        fill = partial(widened, self._widening(table), self._filling_weightless(imputation.impute_with_deviation))
-        both = map_rows(*restoring(table, fill, True), tail, needs, compiled=compiled)
-        return table.like_input(both[..., 0, :]), table.like_input(both[..., 1, :], "predictive deviation of {}")
+            return table.like_input(values)
+        return table.like_input(values[..., 0, :]), table.like_input(values[..., 1, :], "predictive deviation of {}")
+
+    def _with_baseline_errors(self, table: Table, fill: RowFunction) -> RowFunction:
+        errors = baseline_errors.errors_of(self, table)
+        return fill if errors is None else partial(errors.added, fill)
+
+    def _needs_along(self, table: Table, needs: Needs) -> Needs:
+        """The needs of a sweep over a table, with whatever it takes to follow its series."""
+        return needs
+
+    def _along_series(
+        self, table: Table, inference: Inference, sweep: Callable[..., Panel], starts: Any = None
+    ) -> Inference:
+        """Inference that allows for the other rows of a table, where they matter. `sweep` runs a kernel over it."""
+        return inference
+
+    def _drawing(self, n_samples: int, seed: int) -> Callable[[slice, np.random.Generator], Array]:
+        """The function that draws some of so many rows, in the model's units."""
+        return partial(_drawn, self._factors())
 
     def sample(self, n_samples: int, random_state: Any = None) -> Any:
         """Draw rows from the model, lazily.
@@ -346,7 +403,7 @@ class Generative(Density):
         self._require_fit()
         check_count("n_samples", n_samples, MOST_LENGTH)
         seed = int(generator_of(self.random_state if random_state is None else random_state).integers(2**63))
-        factors = self._factors()
+        drawing = self._drawing(n_samples, seed)
         decoder = Decoder(self._scaling(), self.mean_)
         width = self.n_features_in_
         rows = max(1, 2**21 // width)
@@ -354,7 +411,8 @@ class Generative(Density):
         chunks = ((rows,) * (count - 1) + (n_samples - rows * (count - 1),), (width,))
 
         def draw(block_id: Any = None) -> Array:
-            return decoder(factors.draw(chunks[0][block_id[0]], np.random.default_rng([seed, block_id[0]])))
+            some = slice(rows * block_id[0], min(rows * (block_id[0] + 1), n_samples))
+            return decoder(drawing(some, np.random.default_rng([seed, block_id[0]])))
 
         values = da.map_blocks(draw, chunks=chunks, meta=np.empty((0, 0)))
         if self.layout_.kind == "array":
@@ -364,3 +422,7 @@ class Generative(Density):
 
     def _key_facts(self) -> dict[str, str]:
         return super()._key_facts() | {"log-likelihood": f"{self.log_likelihood_:.6g} a row"}
+
+
+def _drawn(factors: Factors, rows: slice, generator: np.random.Generator) -> Array:
+    return factors.draw(rows.stop - rows.start, generator)

@@ -59,9 +59,16 @@ QUANTITIES = {
     "uniqueness_": Quantity(FEATURE, "uniqueness", power=0),
     "heywood_": Quantity(FEATURE, "Heywood case"),
     "n_observed_": Quantity(FEATURE, "observations", power=0),
-    # These two stay in the basis of the fit, which no rotation changes: filled values do not depend on it.
+    # These stay in the basis of the fit, which no rotation changes: filled values do not depend on it.
     "loading_mean_": Quantity(("fitted_component", "feature"), "posterior mean", exported=False),
     "loading_covariance_": Quantity(("pair", "feature"), "posterior covariance, packed", exported=False),
+    "partial_autocorrelation_": Quantity(
+        ("transition_lag", "fitted_component", "other_fitted"), "dynamics", exported=False
+    ),
+    "baseline_variance_": Quantity(("baseline_level", "feature"), "variance of the baseline", exported=False),
+    "baseline_error_": Quantity(
+        ("baseline_shape", "baseline_term", "feature"), "error of the baseline", exported=False
+    ),
     # These two are only stored: a model holds them as what it learnt from held-out rows.
     "feature_calibration_": Quantity(("calibrated", "feature"), "calibration", exported=False),
     "weightless_regression_": Quantity(("regression_term", "feature"), "regression of a pole", exported=False),
@@ -86,6 +93,7 @@ QUANTITIES = {
     "prior_mean_": Quantity(COMPONENT, "prior mean", signed=True, power=0),
     "prior_covariance_": Quantity(COMPONENT_PAIRS, "prior covariance", signed=True, power=0),
     "posterior_covariance_": Quantity(COMPONENT_PAIRS, "posterior covariance", signed=True, power=0),
+    "transition_": Quantity(("transition_lag", *COMPONENT_PAIRS), "transition of the factors", signed=True, power=0),
     "factor_correlation_": Quantity(COMPONENT_PAIRS, "correlation of the components", signed=True, power=0),
     "determinacy_": Quantity(COMPONENT, "determinacy", listed=True, power=0),
     "rotation_target_": Quantity(("target_component", "feature"), "target of the rotation", power=0),

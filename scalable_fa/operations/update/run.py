@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 import warnings
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from scalable_fa.data.output.guard import check_apart
 from scalable_fa.data.output.publication import PathLike, check_output
 from scalable_fa.data.reading import Reading, with_reading_options
 from scalable_fa.engine.budget.resources import reserving
-from scalable_fa.engine.system.files import TryLaterError
+from scalable_fa.engine.system.files import TryLaterError, naming_failures
 from scalable_fa.engine.system.locks import exclusive
 from scalable_fa.operations.update import start
 from scalable_fa.operations.update.folding.fold import Fit, Folded, Folding
@@ -123,6 +124,8 @@ def update(
     folder = Path(state).expanduser()
     check_apart(folder, source, names=WRITTEN, source_options=storage_options)
     with exclusive(folder, f"the state {state}"):
+        with naming_failures(f"the state {state}"), tempfile.TemporaryFile(buffering=0, dir=folder) as probe:
+            probe.write(b"0")  # a full disk is found before the work
         kept = State.open(folder, rebuild)
         if frozen and kept.model is None and start_from is None:
             raise ValueError(f"There is no model in {state} to keep frozen. Run once without it, or give --start-from.")

@@ -80,7 +80,7 @@ class EM:
         def first() -> Climb:
             model = start if isinstance(start, Factors) else checkpoint.once("start", start)
             if self.bayesian and model.uncertainty is None:  # a point estimate has no bound
-                model = self._maximize(self.expect(model), model)
+                model = self.maximize(self.expect(model), model)
             likelihood, proposal = self._evaluate(model)
             return Climb(model, proposal, np.array([likelihood]))
 
@@ -91,7 +91,8 @@ class EM:
             lambda climb: climb.converged or len(climb.history) >= max_iter,
         )
 
-    def _maximize(self, expectations: em.Expectations, model: Factors) -> Factors:
+    def maximize(self, expectations: em.Expectations, model: Factors) -> Factors:
+        """The M-step."""
         maximize = bayes.maximize if self.bayesian else em.maximize
         step = partial(maximize, expectations, model, self.noise_model, self.floor, self.compiled)
         if expectations.unsummed is None or self.threads == 1:
@@ -101,7 +102,7 @@ class EM:
     def _evaluate(self, model: Factors) -> tuple[float, Factors]:
         expectations = self.expect(model)
         penalty = bayes.penalty(model, self.noise_model) if self.bayesian else 0
-        return (expectations.log_likelihood - penalty) / self.weight, self._maximize(expectations, model)
+        return (expectations.log_likelihood - penalty) / self.weight, self.maximize(expectations, model)
 
     def _remembered(self, climb: Climb) -> tuple[tuple[Array, Array], ...]:
         """The recent steps, with that to the proposal."""

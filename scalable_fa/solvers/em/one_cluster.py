@@ -8,6 +8,8 @@ from functools import cache, cached_property, partial
 
 import numpy as np
 
+from scalable_fa.algebra.latent import baseline as baselines
+from scalable_fa.algebra.latent.baseline import BaselineFit
 from scalable_fa.algebra.latent.bayes import prune_factors
 from scalable_fa.algebra.latent.em import NOISE_MODELS, Expectations, expect_from_covariance
 from scalable_fa.algebra.latent.gaussian import EXPANDED_SIGNAL_TO, Factors
@@ -29,7 +31,7 @@ from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Covariance, Marginals, RandomSketch
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.costs import FLOAT, krylov_width
-from scalable_fa.solvers.plan.em_costs import sample_rows
+from scalable_fa.solvers.plan.em_costs import sample_rows, with_baseline_equations
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
@@ -44,6 +46,9 @@ HEAVY_GAPS = 0.5  # the share of entries missing beyond which EM has poor local 
 MOST_BY_DEFAULT_TO = 64  # features for which, with gaps, None means as many components as they allow
 FLOAT32_GAIN = 2.4e-7  # in the log-likelihood of each feature, that rounding alone gives or takes in a step
 FEW_GAPS = 0.05  # the share of large data's entries below which gaps cause no poor optima
+ROUGH = 1e-3  # the gain for each feature at which a start is good enough
+BASELINE_SETTLED = 0.05  # of its sampling error
+MOST_BASELINE_STEPS = 50
 ALL_FADED = (
     "The observed values support no component, so every loading is zero and gaps are filled with means. Sample weights "
     "count as frequencies: if you gave small ones, scale them to sum to the number of samples, or pass "
@@ -90,6 +95,11 @@ class GaussianEM(EMFit):
         """A row's likelihood is a sum over its features, so a gain means less the more of them there are."""
         return self.tolerance(each * max(self._width, 10), count + 1, coarse)
 
+    def sweep_tolerance(self, start: Factors, coarse: bool) -> float:
+        """That of a climb by sweeps over the rows, whose rounding may set a limit."""
+        float32 = self._in_float32 and start.signal_to_noise < FLOAT32_SIGNAL_TO
+        return self._tolerance(FLOAT32_GAIN if float32 else 1e-8, start.count, coarse)
+
     def _pruned(self, solution: Solution[Factors]) -> Solution[Factors]:
         model, supported = prune_factors(solution.parameters)
         notes = solution.notes if supported else (*solution.notes, Note(ALL_FADED))
@@ -107,10 +117,11 @@ class GaussianEM(EMFit):
     def _in_float32(self) -> bool:
         return use_float32(self.passes.matrix, self.scaling.gain)
 
-    def _em(self, bayesian: bool = False) -> EM:
+    def _em(self, bayesian: bool = False, baseline: BaselineFit | None = None) -> EM:
         if self.first.features.gaps:
             float32_to = FLOAT32_SIGNAL_TO if self._in_float32 else 0
             expect = streamed(self.passes.blocks, self.scaling, True, float32_to, self.passes.compiled)
+            expect = counting_baseline(expect, baseline, self.first.moments.weight)
             return replace(self.driver(expect, bayesian), threads=self.passes.blocks.schedule.threads)
         return self.driver(by_products(self.first, self.passes, self.scaling), bayesian)
 
@@ -128,9 +139,61 @@ class GaussianEM(EMFit):
         if better is not None:
             start = better
             checkpoint = checkpoint.scoped("restarted")
-        float32 = self._in_float32 and start.signal_to_noise < FLOAT32_SIGNAL_TO
-        tol = self._tolerance(FLOAT32_GAIN if float32 else 1e-8, count, bayesian or self.is_large)
-        return self.climb(self._em(bayesian), start, tol, checkpoint, (*notes, *thin_notes, *start_notes))
+        tol = self.sweep_tolerance(start, bayesian or self.is_large)
+        if self.em_settings.dynamics and self.is_large:  # this fit is then only a start
+            tol = max(tol, ROUGH * self._width)
+        notes = (*notes, *thin_notes, *start_notes)
+        if self.first.removal is None:
+            return self.climb(self._em(bayesian), start, tol, checkpoint, notes)
+        baseline = self._fit_baseline(start, bayesian, checkpoint)
+        refitted = replace(self, first=self._subtract(baseline))
+        found = refitted.climb(self._em(bayesian, baseline), baseline.model, tol, checkpoint.scoped("anomalies"), notes)
+        return replace(found, baseline=baseline)
+
+    def _fit_baseline(self, start: Factors, bayesian: bool, checkpoint: Checkpoint) -> BaselineFit:
+        """Take turns between the baseline, given the factors, and a step of EM, until the baseline settles."""
+        assert self.first.removal is not None
+        given = self.first.removal.design
+        design = replace(given, base=None)
+        route = self.passes.route
+        needs = with_baseline_equations(route.needs[-1], self._width, design)
+        self.passes.reroute(replace(route, needs=(*route.needs, needs)))
+
+        def refitted(model: Factors, before: Array, changes: Array) -> BaselineFit:
+            kernel = partial(baselines.equations, replace(model), self.scaling, design, self.passes.compiled)
+            return baselines.maximize(self.passes.blocks.reduce(kernel, needs, "baseline"), model, before, changes)
+
+        def step(fit: BaselineFit) -> BaselineFit:
+            self._subtract(fit)
+            em = self._em(bayesian, fit)
+            return refitted(em.maximize(em.expect(fit.model), fit.model), fit.coefficients, fit.changes)
+
+        least_squares = self.first.removal.baseline.coefficients[:, self.scaling.columns] * self.scaling.gain
+        # The sampling error of a baseline, in deviations of the noise, is about the root of its terms over the rows.
+        settled = BASELINE_SETTLED * (design.size / self.first.moments.size) ** 0.5
+        fit = checkpoint.iterate(
+            "baseline",
+            partial(refitted, start, least_squares, np.zeros(0)),
+            step,
+            lambda fit: (len(fit.changes) > 2 and fit.changes[-1] < settled) or len(fit.changes) >= MOST_BASELINE_STEPS,
+        )
+        if given.base is None:
+            return fit
+        # A base period's climatology differs from the whole record's by that of the anomalies there, seen or not.
+        self._subtract(fit)
+        kernel = partial(baselines.filled_equations, replace(fit.model), self.scaling, given, self.passes.compiled)
+        shift = self.passes.blocks.reduce(kernel, needs, "base period").solve(given.harmonics).values
+        return replace(fit, coefficients=fit.coefficients + np.nan_to_num(shift))
+
+    def _subtract(self, fit: BaselineFit) -> FirstPass:
+        """Have the sweeps from here on see the anomalies from a baseline. A level that was never seen stays unknown."""
+        removal = self.first.removal
+        assert removal is not None
+        values = removal.coefficients.values.copy()
+        values[:, self.scaling.columns] = fit.coefficients / self.scaling.gain + 0 * values[:, self.scaling.columns]
+        first = self.first.with_baseline(values)
+        self.passes.subtract(first.baseline)
+        return first
 
     def _gap_routes(self, count: int, bayesian: bool) -> list[Route]:
         item = 4 if self._in_float32 else FLOAT
@@ -147,7 +210,7 @@ class GaussianEM(EMFit):
         # Spare factors give groups of features that disagree a way round, and are then dropped.
         self.passes.reroute(roomy)
         guess = partial(self._start_with_gaps, count + surplus)
-        climb = self._em().run(guess, 1e-3 * self._width, 25, checkpoint.scoped("spare"))
+        climb = self._em().run(guess, ROUGH * self._width, 25, checkpoint.scoped("spare"))
         self.passes.reroute(lean)
         return climb.proposal.leading(count)
 
@@ -221,6 +284,22 @@ class GaussianEM(EMFit):
         variance = self.first.variance(self.scaling)
         rest = max(variance.sum() - values.sum(), 0.01 * np.median(variance) * (self._width - len(values)))
         return self._start_from(Spectrum(np.maximum(values, np.min(self.floor)), vectors, rest))
+
+
+def counting_baseline(
+    expect: Callable[[Factors], Expectations], baseline: BaselineFit | None, weight: float
+) -> Callable[[Factors], Expectations]:
+    """An E-step that adds back the noise which a baseline absorbs where it is fitted to only some of the rows."""
+    if baseline is None:
+        return expect
+    absorbed = baselines.lost_freedom(baseline, weight) * baseline.model.noise
+
+    def corrected(model: Factors) -> Expectations:
+        found = expect(model)
+        likelihood = found.log_likelihood - float((absorbed / model.noise).sum()) / 2
+        return replace(found, log_likelihood=likelihood, squares=found.squares + absorbed)
+
+    return corrected
 
 
 def _filled_gram(scaling: Scaling, panel: AnyPanel) -> Sums:

@@ -153,6 +153,12 @@ class FirstPass:
         """What was taken from the rows, if anything."""
         return None if self.removal is None else self.removal.baseline
 
+    def with_baseline(self, coefficients: Array) -> FirstPass:
+        """The same, of a baseline whose coefficients EM has fitted anew."""
+        assert self.removal is not None
+        fitted = replace(self.removal.coefficients, values=coefficients, outside_base=None)
+        return replace(self, removal=replace(self.removal, coefficients=fitted))
+
     @property
     def free_rows(self) -> int:
         """The most directions that the rows can span, once their mean or their baseline is taken from them."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from scalable_fa.algebra.kernels.packed import packed_length
 from scalable_fa.algebra.latent.gaussian import BATCH_ENTRIES, LARGE_BYTES
+from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.engine.budget import MIB
 from scalable_fa.engine.budget.resources import active_client
 from scalable_fa.engine.budget.schedule import PANEL_BYTES, Needs
@@ -84,6 +85,15 @@ def em_needs(
         # The posterior takes many short vector steps, between which threads queue for the interpreter.
         panel=max(24 * MIB, 3 * terms // 2 if unsummed else 3 * statistic),
         between=between + terms + (40 * MIB if unsummed else 0),
+    )
+
+
+def with_baseline_equations(needs: Needs, width: int, design: Design) -> Needs:
+    """From those of an E-step, the needs of a sweep that sums each feature's regression on a design."""
+    equations = (design.size * (design.n_terms + 2) + design.n_terms**2) * width * FLOAT
+    row = needs.row + 3 * width * FLOAT
+    return replace(
+        needs, row=row, statistic=equations, solver=needs.solver + 3 * equations, between=needs.between + 3 * equations
     )
 
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import scalable_fa as sfa
+from tests.planted import dense_conditional
 
 
 def archive(steps=150, grid=(4, 5), frequency="MS", calendar="standard", gaps=0.0, start="1990-01-01", cycle=6):
@@ -123,10 +124,10 @@ def test_float32_products_keep_six_digits_in_one_read(solver, cycle, tmp_path, m
 @pytest.mark.parametrize(
     ("model", "gaps"),
     [
-        (sfa.PPCA(3), 0.1),
+        (sfa.PPCA(3), 0),  # gaps that are marginalised have tests of their own
         (sfa.FactorAnalysis(2), 0),
         (sfa.FactorAnalysis(2, solver="em", tol=1e-12), 0),
-        (sfa.ICA(3), 0.01),
+        (sfa.ICA(3), 0),
         (sfa.MixtureOfFactorAnalyzers(2, 1, n_init=1), 0),
         *(
             (sfa.PCA(3, missing=policy, solver=solver, tol=1e-9), 0.004)
@@ -145,14 +146,20 @@ def test_every_model_and_policy_for_gaps(model, gaps):
 
 def test_filled_and_cleaned_fields_are_raw():
     data = archive(gaps=0.1)
-    anomalies = by_hand(data, "month", 0)
-    removed = data.groupby("time.month").mean().sel(month=data["time.month"]).values
     model = sfa.PPCA(3, climatology="month").fit(data)
+    removed = model.climatology_[data["time.month"].values - 1].reshape(data.shape)
+    anomalies = data - removed
     filled, deviation = model.impute(data, return_std=True)
-    expected, expected_deviation = plain(model).fit(anomalies).impute(anomalies, return_std=True)
-    assert_allclose(filled, expected + removed, atol=1e-4)
+    sea = model.modelled_features()
+    covariance = model.get_covariance()[np.ix_(sea, sea)]
+    for row, found in zip(
+        *(item.values.reshape(len(data), -1)[:, sea] for item in (anomalies, filled - removed)), strict=True
+    ):
+        assert_allclose(found[np.isnan(row)], dense_conditional(row, model.mean_[sea], covariance)[0], atol=1e-4)
+    expected_deviation = plain(model).fit(anomalies).impute(anomalies, return_std=True)[1]
     ratio = np.asarray(deviation)[np.asarray(deviation) > 0] / np.asarray(expected_deviation)[np.asarray(deviation) > 0]
-    assert 1 < ratio.min() <= ratio.max() < 1.12  # the error of the baseline adds to that of the anomalies
+    # The error of a month's level adds to that of the anomalies: most are from 11 values, and the thinnest from 7.
+    assert 1 < ratio.min() < np.median(ratio) < 1.1 < ratio.max() < (8 / 6) ** 0.5
     assert_allclose(np.sign(deviation), np.sign(expected_deviation))
     assert_array_equal(filled.where(data.notnull()), data)
     assert_array_equal(model.impute(data), filled)

@@ -41,7 +41,8 @@ class Request:
         if not isinstance(estimator, Linear):
             raise ValueError("Only pca, ppca and fa can be updated, as only they need no more than a covariance.")
         if estimator._summary_form is None:
-            raise ValueError(f"--solver {estimator.solver} reads all the rows, so it cannot update. Leave it out.")
+            name, value = estimator._sweeping_setting
+            raise ValueError(f"--{name} {value} reads all the rows, so it cannot update. Leave it out.")
         if self.holdback < 0:
             raise ValueError(f"--holdback must not be negative, but it is {self.holdback}.")
         if self.frozen and self.rebuild:
