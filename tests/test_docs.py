@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_COMMANDS = {
     "README.md",
     "climate.md",
+    "dynamics.md",
     "questionnaires.md",
 }  # pages whose last shell block runs on what their Python wrote
 

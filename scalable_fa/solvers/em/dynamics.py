@@ -91,7 +91,7 @@ def with_dynamics(
     em = fit.driver(counting_baseline(expect, baseline, first.moments.weight), start.uncertainty is not None)
     em = replace(em, threads=passes.blocks.schedule.threads)
     # The rounding of the loadings shifts every row's likelihood alike, and no smaller gain can be told from that.
-    rounding = float32 * float(np.finfo(np.float32).eps) * shape[1] * start.signal_to_noise
+    rounding = 2 * float32 * float(np.finfo(np.float32).eps) * shape[1] * start.signal_to_noise
     tol = problem.stopping.tolerance(max(fit.sweep_tolerance(start, coarse=True), rounding))
     found = fit.climb(em, first_guess, tol, passes.checkpoint.scoped("dynamics"), static.notes)
     return replace(found, baseline=baseline)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.linalg
+import scipy.ndimage
 import scipy.signal
 import scipy.stats
 import xarray as xr
@@ -14,6 +15,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import scalable_fa as sfa
 from tests.planted import counted, hide, oscillating
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
 
 KINDS = pytest.mark.parametrize("kind", [sfa.PPCA, sfa.FactorAnalysis])
 
@@ -101,7 +107,7 @@ def test_everything_equals_the_dense_gaussian(kind, order, options):
     assert_allclose(model.impute(X, return_std=True)[1], calibration * dense.filled(X)[1], atol=1e-6)
 
 
-@pytest.mark.parametrize("chunks", [(1, 5), (7, 2), (64, 5), (400, 3)])
+@pytest.mark.parametrize("chunks", [slow((1, 5)), slow((7, 2)), (64, 5), slow((400, 3))])
 @pytest.mark.parametrize("gaps", [False, True])
 def test_no_chunking_changes_a_fit_or_a_result(chunks, gaps, small_blocks):
     X = gappy(130) if gaps else oscillating(130, 5)
@@ -127,7 +133,7 @@ def test_a_long_stretch_is_known_by_its_ends_only_where_it_forgets(noise, compil
 
 
 @pytest.mark.parametrize("dims", [("member", "time"), ("time", "member")])
-@pytest.mark.parametrize("chunks", [None, {"time": 7}, {"member": 1, "time": 25}, {"member": 2}])
+@pytest.mark.parametrize("chunks", [None, slow({"time": 7}), {"member": 1, "time": 25}, slow({"member": 2})])
 def test_members_are_separate_series(dims, chunks, small_blocks):
     X = hide(oscillating(40, 5, series=3), 0.2)
     data = dated(X).transpose(*dims, "x")
@@ -142,7 +148,7 @@ def test_members_are_separate_series(dims, chunks, small_blocks):
     assert_allclose(ahead.transpose("member", ...), wanted, atol=1e-8)
 
 
-@pytest.mark.parametrize("freq", ["MS", "ME", "D", "6h", "YS"])
+@pytest.mark.parametrize("freq", ["MS", *map(slow, ["ME", "D", "6h", "YS"])])
 def test_an_absent_step_is_a_row_of_gaps(freq, small_blocks):
     full = dated(gappy(130), freq)[1:-1]
     some = full.dropna("time", how="all")
@@ -164,7 +170,7 @@ def test_no_dynamics_changes_nothing(kind):
 
 
 @KINDS
-@pytest.mark.parametrize("period", [5.3, 12, 43])
+@pytest.mark.parametrize("period", [slow(5.3), slow(12), 43])
 def test_a_planted_oscillation_is_found(kind, period, compiled):
     places = np.arange(12)
     rng = np.random.default_rng(0)
@@ -237,6 +243,18 @@ def test_samples_have_the_models_memory():
     model = sfa.PPCA(2, dynamics=1).fit(oscillating(400, 6))
     again = sfa.PPCA(2, dynamics=1).fit(np.asarray(model.sample(3000, 0)))
     assert again.oscillations().period[0].item() == pytest.approx(model.oscillations().period[0].item(), rel=0.04)
+
+
+def test_a_sea_under_cloud_is_filled_to_a_third_of_a_kelvin(shared):
+    sea = xr.load_dataset(shared / "climate/HadISST_sst_5x5.nc").sst[-180:].sel(lon=slice(120, 290))
+    rng = np.random.default_rng(5)
+    haze = scipy.ndimage.gaussian_filter(rng.normal(size=sea.shape), (0, 2, 3))
+    cloudy = sea.where(haze > np.quantile(haze, 0.6))
+    cloudy[6::13] = np.nan
+    filled, deviation = cloudy.fa.ppca(20, dynamics=1).impute(cloudy, return_std=True)
+    errors = (filled - sea).where(cloudy.isnull())
+    assert max(errors.std(), errors[6::13].std()) < 0.36
+    assert 0.91 < (abs(errors) < 1.96 * deviation).sum() / errors.count() < 0.985
 
 
 def test_a_forecast_reads_the_data_once():

@@ -381,3 +381,17 @@ def test_a_grid_search_on_joblib_s_dask_backend(cluster):
     with joblib.parallel_config(backend="dask", client=cluster):
         found = clone(search).fit(planted()).cv_results_["mean_test_score"]
     np.testing.assert_allclose(found, search.fit(planted()).cv_results_["mean_test_score"])
+
+
+def test_dynamics_and_a_baseline_through_gaps(on_workers):
+    data = archive(gaps=0.2).chunk(time=40)
+    model = sfa.PPCA(3, dynamics=1, climatology="month", detrend=True, n_init=1)
+    expected = clone(model).fit(data)
+    with on_workers():
+        model.fit(data)
+        filled, deviation = dask.compute(*model.impute(data, return_std=True))
+        ahead = model.forecast(data, 3)
+    np.testing.assert_allclose(model.transition_, expected.transition_, atol=1e-5)
+    for found, wanted in zip((filled, deviation), expected.impute(data, return_std=True), strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+    np.testing.assert_allclose(ahead, expected.forecast(data, 3), atol=1e-4)
