@@ -53,7 +53,8 @@ def with_dynamics(
     if not settings.dynamics:
         return static
     passes = require_passes(passes)
-    first, scaling, start = static.first, static.scaling, static.parameters
+    first, scaling = static.first, static.scaling
+    start = replace(static.parameters, noise=np.maximum(static.parameters.noise, floor))  # a closed form may go lower
     timeline = settings.timeline
     assert timeline is not None
     gaps = first.features.gaps

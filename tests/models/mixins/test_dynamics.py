@@ -1,6 +1,7 @@
 """Factors with memory, against one dense Gaussian over the whole series and against planted truth."""
 
 import pickle
+import warnings
 
 import dask.array as da
 import numpy as np
@@ -184,6 +185,14 @@ def test_a_planted_oscillation_is_found(kind, period, compiled):
     assert_allclose(mode.phase, np.degrees(0.25 * places), atol=6)
     assert_allclose(mode.amplitude, (3 - places / 6) * np.sqrt(np.mean(np.abs(state) ** 2)), rtol=0.08)
     assert (mode.attrs["step"], mode.amplitude.units) == ("1 day", "K")
+
+
+@KINDS
+@pytest.mark.parametrize("noise", [1e-4, 0])
+def test_data_without_noise_has_its_dynamics_too(kind, noise):
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of Heywood cases
+        model = kind(2, dynamics=1).fit(oscillating(240, 12, noise=noise))
+    assert model.oscillations().period.item() == pytest.approx(12, rel=0.05)
 
 
 def test_forecast_bands_cover_at_every_lead():
