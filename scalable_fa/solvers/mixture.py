@@ -25,6 +25,7 @@ from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.solvers.em.driver import EM, WINDOW, float32_limit, in_memory, streamed
 from scalable_fa.solvers.em.fit import EMFit
 from scalable_fa.solvers.em.mixture_starts import MixtureStarts
+from scalable_fa.solvers.em.one_cluster import GaussianEM
 from scalable_fa.solvers.em.starts import unlinked_note
 from scalable_fa.solvers.first_pass.by_rows import SAMPLE, Kernel
 from scalable_fa.solvers.first_pass.findings import FirstPass
@@ -34,11 +35,12 @@ from scalable_fa.solvers.plan.costs import FLOAT
 from scalable_fa.solvers.plan.em_costs import em_needs, em_saving, parameter_bytes
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route, Shape
-from scalable_fa.solvers.problem import Problem, Solution
+from scalable_fa.solvers.problem import EMSettings, Problem, Solution, Stopping
 from scalable_fa.solvers.routes import EM_SWEEPS
 from scalable_fa.solvers.samples import choose_rows, choose_within_labels, draw_usable, in_order, pick
 from scalable_fa.solvers.spectrum.rank import cut_to_rank
 
+MOST_SPANNED = 20  # factors of the one analyser that fits a baseline through gaps
 SAMPLE_COPIES = 6  # held at once while starts are tried
 START_COPIES = 4  # of the parameters, held while one start is made
 # By chance alone, P parameters that are fitted to N rows gain P / 2 N in each row's log-likelihood. On large data,
@@ -139,12 +141,33 @@ class MixtureProblem(Problem):
         return {SAMPLE: partial(pick, chosen)}
 
     def solve(self, first: FirstPass, passes: Passes | None) -> Solution[Factors]:
-        fit, em, pending, tol, checkpoint, notes, heywood_below = self._prepare(first, require_passes(passes))
+        passes = require_passes(passes)
+        first = self._with_baseline_through_gaps(first, passes)
+        fit, em, pending, tol, checkpoint, notes, heywood_below = self._prepare(first, passes)
         if checkpoint.has("start"):
             pending.clear()
         solution = fit.climb(em, partial(_make_start, pending), tol, checkpoint, notes)
         collapsed = np.any(solution.parameters.noise < heywood_below, axis=0)
         return replace(solution, notes=(*notes, *_heywood_notes(fit.scaling.columns[collapsed])))
+
+    def _with_baseline_through_gaps(self, first: FirstPass, passes: Passes) -> FirstPass:
+        """Where there are gaps, fit any climatology and trend anew, by one factor analyser that spans the clusters."""
+        scaling = first.features.correlation()
+        spanned = self.clusters * (self.n_components + 1) - 1
+        count = min(spanned, MOST_SPANNED, len(scaling.columns) // 2, first.moments.size // 4)
+        before = first.baseline
+        if before is None or not first.features.gaps or not count:
+            return first
+        route, checkpoint = passes.route, passes.checkpoint
+        passes.checkpoint = checkpoint.scoped("baseline")
+        em = GaussianEM(first, passes, scaling, "shared", 1e-4, Stopping(), EMSettings(n_init=1))
+        first = em.solve(count, count).first
+        passes.checkpoint = checkpoint
+        passes.reroute(route)
+        assert first.baseline is not None
+        change = replace(before, coefficients=first.baseline.coefficients - before.coefficients)
+        first.extras[SAMPLE] = change.remove(first.extras[SAMPLE])
+        return first
 
     def _prepare(self, first: FirstPass, passes: Passes) -> Prepared:
         features = first.features

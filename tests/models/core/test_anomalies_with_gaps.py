@@ -54,6 +54,15 @@ def test_fills_are_near_the_noise_and_their_intervals_cover(options):
     assert 0.92 < (abs(filled - whole) < 1.96 * deviation).values[hidden].mean() < 0.985
 
 
+def test_a_mixture_has_the_same_baseline(tmp_path):
+    whole, gappy = record()
+    model = sfa.MixtureOfFactorAnalyzers(2, 2, n_init=1, climatology="month", detrend=True)
+    wanted = model.fit(whole).climatology_
+    for _ in range(2):  # the second resumes
+        assert np.std(model.fit(gappy, checkpoint=tmp_path / "saved").climatology_ - wanted) < 0.12
+        assert np.std((model.impute(gappy) - whole).values[gappy.isnull()]) < 0.3
+
+
 def test_no_chunking_changes_it(small_blocks):
     gappy = record()[1]
     found, wanted = (sfa.PPCA(2, **OPTIONS[3], n_init=1).fit(data) for data in (gappy.chunk(time=17, x=9), gappy))
