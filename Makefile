@@ -6,7 +6,7 @@ NEWEST := $(VENV)-newest
 KILLS ?= 10
 PYTEST := -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-floors test-newest lint bench calibration kill-test wheel-test
+.PHONY: demo test test-slow test-floors test-newest lint docs bench calibration kill-test wheel-test
 
 demo: $(VENV)/base.stamp
 	$(BIN)/scalable-fa demo
@@ -44,6 +44,12 @@ lint: $(VENV)/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site, with its gallery run afresh. Any warning fails the build.
+docs: $(VENV)/docs.stamp
+	rm -rf docs/_build docs/api docs/examples
+	$(BIN)/python -m sphinx --fail-on-warning --quiet docs docs/_build
+	@echo "Open $(abspath docs/_build/index.html)"
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks --write-docs

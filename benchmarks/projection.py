@@ -26,4 +26,4 @@ def render(results: Results) -> str:
         f"work and equals it at about {WORKERS * working / scheduling:.0f} workers. A Dask array that you have "
         "transformed keeps its own tasks, and meets that limit sooner."
     )
-    return f"### A terabyte on a hundred workers\n\n{textwrap.fill(text, 120)}"
+    return f"## A terabyte on a hundred workers\n\n{textwrap.fill(text, 120)}"

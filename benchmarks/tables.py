@@ -35,7 +35,7 @@ def render_comparisons(results: Results) -> str:
 
 
 def _sections(sections: dict[str, list[dict[str, str]]]) -> str:
-    return "\n\n".join(f"### {title}\n\n{_table(rows)}" for title, rows in sections.items() if rows)
+    return "\n\n".join(f"## {title}\n\n{_table(rows)}" for title, rows in sections.items() if rows)
 
 
 def _comparisons(results: Results) -> dict[str, list[dict[str, str]]]:

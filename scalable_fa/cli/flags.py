@@ -16,6 +16,7 @@ import typer
 from typer import Option
 from typer.core import TyperCommand
 
+from scalable_fa.cli.help import write_parameters
 from scalable_fa.cli.run import guarded
 from scalable_fa.data.addresses import redacted
 from scalable_fa.models.registry import BY_FLAG
@@ -270,6 +271,9 @@ class Command(TyperCommand):
             if isinstance(message := getattr(error, "message", None), str):  # a usage error quotes the bad value
                 vars(error)["message"] = redacted(message)
             raise
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        write_parameters(self.get_params(ctx), ctx, formatter)
 
     def get_help(self, ctx: Any) -> str:
         """Without the Python type that Typer puts after an argument that takes several values."""

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -216,3 +217,11 @@ def test_predict_gives_the_second_field_of_a_cca():
     run("fit x.zarr --with y.zarr --model cca -k 2 -o model.zarr")
     run("predict model.zarr x.zarr -o second.zarr")
     assert_allclose(sfa.open_data("second.zarr"), sfa.load("model.zarr").predict(X), atol=1e-9)
+
+
+def test_the_help_of_fit_groups_its_flags_by_purpose():
+    sections = dict(re.findall(r"^(\w[\w ]*):\n((?:  .*\n)+)", run("fit --help").stdout, re.MULTILINE))
+    flags = {heading: re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE) for heading, text in sections.items()}
+    assert flags["Options"] == ["--output", "--overwrite", "--keep-rows", "--help"]  # any other needs a heading
+    assert "--memory" in flags["Running"]
+    assert ".csv" not in sections["Options"]
