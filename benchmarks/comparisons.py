@@ -148,6 +148,15 @@ OVERHEADS = _rows(
     },
 )
 ROWS = REAL | PLANTED | WORKERS | SCALE | TABLES | UNATTENDED | OVERHEADS
+IN_README = {
+    "pca-read": "PCA of a million rows by 256",
+    "ocean": "20 EOFs of an ocean field, 4,096 x 180 x 360",
+    "ocean-budget": "The same, under a budget of 1 GiB",
+    "atlas": "PCA of sparse counts, 50,000 x 20,000",
+    "genotypes": "PCA of genotypes, 2,500 x 200,000, under 1 GiB",
+    "sources": "ICA of 200,000 x 96",
+    "clouds": "Filling 60% cloud in 1,024 maps, under 1 GiB",
+}
 
 SCHEDULER = [Contender("scheduler", workload) for workload in ("crumbs-10k", "tall-10k", "tall-100k")]
 

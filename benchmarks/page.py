@@ -1,4 +1,4 @@
-"""Rewrite the generated part of the manual's performance page."""
+"""Rewrite the generated parts of the manual's performance page, and of the README."""
 
 import os
 import platform
@@ -11,28 +11,33 @@ import psutil
 from benchmarks import chart, projection, tables
 from benchmarks.runner import Results
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+README = Path(__file__).parents[1] / "README.md"
+PAGE = README.parent / "docs" / "performance.md"
 
 _BEGIN, _END = "<!-- begin generated: make bench -->", "<!-- end generated -->"
 _PACKAGES = "scalable-fa numpy scipy numba dask zarr xarray pyarrow scikit-learn dask-ml xeofs statsmodels"
 
 
-def write(results: Results, repeats: int, page: Path = PAGE) -> None:
-    """Replace what lies between the page's markers, and draw the chart beside the page."""
-    before, rest = page.read_text(encoding="utf-8").split(_BEGIN)
-    _, after = rest.split(_END)
-    picture = page.with_suffix(".png")
+def write(results: Results, repeats: int) -> None:
+    """Fill in both files, and draw the chart beside the page."""
+    picture = PAGE.with_suffix(".png")
     chart.draw(results, picture)
     parts = [
-        before + _BEGIN,
         tables.render_headlines(results),
         f"Measured with `--repeats {repeats}` on {_hardware()}.\n{_versions()}.",
         f"![The other's time over ours, on the realistic inputs]({picture.name})",
         tables.render_comparisons(results),
         projection.render(results),
-        _END + after,
     ]
-    page.write_text("\n\n".join(parts), encoding="utf-8")
+    _fill(PAGE, parts)
+    _fill(README, [tables.render_readme(results)])
+
+
+def _fill(page: Path, parts: list[str]) -> None:
+    """Replace what lies between a page's markers."""
+    before, rest = page.read_text(encoding="utf-8").split(_BEGIN)
+    _, after = rest.split(_END)
+    page.write_text("\n\n".join([before + _BEGIN, *parts, _END + after]), encoding="utf-8")
 
 
 def _hardware() -> str:

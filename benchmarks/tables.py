@@ -29,6 +29,16 @@ def render_headlines(results: Results) -> str:
     return _table(_headlines(results))
 
 
+def render_readme(results: Results) -> str:
+    """A few of its rows, in brief."""
+    lines = []
+    for name, work in comparisons.IN_README.items():
+        (line,) = _ratios({name: comparisons.ROWS[name]}, results, _cost)
+        other = f"{line['Against']}: {line['Its time']}"
+        lines.append({"Work": work, "Time": line["Our time"], "Peak memory": line["Peak"], "For comparison": other})
+    return _table(lines)
+
+
 def render_comparisons(results: Results) -> str:
     """The other tables of that page."""
     return _sections(_comparisons(results))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
+from matplotlib.patches import Ellipse
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
@@ -82,6 +83,61 @@ def planes(generator: np.random.Generator) -> Figure:
     return figure
 
 
+def family(generator: np.random.Generator) -> Figure:
+    """Each model's line and noise in two of the features, and where it moves a few rows."""
+    along = generator.uniform(-1.6, 1.6, 500)
+    arc = np.c_[2.2 * np.sin(along), 2.6 * np.cos(along) - 1.5, np.zeros(500)] + 0.15 * generator.normal(size=(500, 3))
+    line = generator.normal(size=(500, 1)) * [1.2, 0.7, 0.5] + generator.normal(size=(500, 3)) * [0.25, 0.9, 0.3]
+    panels = {
+        "Mixture: several lines": (sfa.MixtureOfFactorAnalyzers(3, 1), arc),
+        "FA: a noise for each feature": (sfa.FactorAnalysis(1), line),
+        "PPCA: one noise for all": (sfa.PPCA(1), line),
+        "PCA: no noise": (sfa.PCA(1), line),
+    }
+    figure = Figure((10, 2.9), layout="constrained")
+    for ax, (title, (model, rows)) in zip(figure.subplots(1, 4, sharey=True), panels.items(), strict=True):
+        model.fit(rows)
+        ax.scatter(*rows[:, :2].T, s=4, color="0.75", linewidths=0)
+        means = getattr(model, "means_", model.mean_[None])
+        noises = np.broadcast_to(np.sqrt(model.noise_variance_), means.shape)
+        for mean, loadings, noise in zip(means, model.components_.reshape(means.shape), noises, strict=True):
+            reach = 3.2 / np.linalg.norm(loadings) if len(means) == 1 else 1.8
+            ax.plot(*(mean + np.outer([-reach, reach], loadings))[:, :2].T, color="C0")
+            if not isinstance(model, sfa.PCA):
+                ax.add_patch(Ellipse(mean[:2], *4 * noise[:2], fill=False, color="C1", linewidth=1.6))
+        ax.set(title=title, xlim=(-3.4, 3.4), ylim=(-3.2, 3.2), aspect=1, xticks=[], yticks=[], xlabel="feature 1")
+        ax.title.set_fontsize(11)
+    figure.axes[0].set_ylabel("feature 2")
+    return figure
+
+
+def directions(generator: np.random.Generator) -> Figure:
+    """Three sets of rows with one covariance, and the directions that PCA and ICA find."""
+    mixing = np.array([[1.3, 0.25], [0.6, 0.95]])
+    sources = {
+        "Gaussian sources: any pair will do": generator.normal(size=(3000, 2)),
+        "Uniform sources": generator.uniform(-(3**0.5), 3**0.5, (3000, 2)),
+        "Sparse sources": generator.normal(size=(3000, 2)) * (generator.random((3000, 2)) < 0.25) * 1.95
+        + 0.2 * generator.normal(size=(3000, 2)),
+    }
+    figure = Figure((9, 3.2), layout="constrained")
+    for ax, (title, values) in zip(figure.subplots(1, 3, sharey=True), sources.items(), strict=True):
+        rows = values @ mixing
+        ax.scatter(*rows.T, s=3, color="0.75", linewidths=0)
+        pca = sfa.PCA(2).fit(rows)
+        found = {"PCA": pca.components_ * np.sqrt(pca.explained_variance_)[:, None]}
+        if not title.startswith("Gaussian"):
+            found["ICA"] = sfa.ICA(2).fit(rows).mixing_.T
+        for colour, (name, vectors) in zip(("C0", "C3"), found.items(), strict=False):
+            ends = np.stack([-2 * vectors, 2 * vectors, np.nan * vectors], axis=1).reshape(-1, 2)
+            ax.plot(*ends.T, color=colour, label=name)
+        ax.set(title=title, xlim=(-4.4, 4.4), ylim=(-3.6, 3.6), aspect=1, xticks=[], yticks=[], xlabel="feature 1")
+        ax.title.set_fontsize(11)
+    figure.axes[0].set_ylabel("feature 2")
+    figure.axes[1].legend(loc="upper left", frameon=False)
+    return figure
+
+
 def save(figure: Figure, name: str) -> None:
     """With a palette, which keeps the file small."""
     buffer = io.BytesIO()
@@ -93,4 +149,6 @@ def save(figure: Figure, name: str) -> None:
 if __name__ == "__main__":
     save(eofs(np.random.default_rng(0)), "eofs.png")
     save(gaps(np.random.default_rng(0)), "gaps.png")
+    save(family(np.random.default_rng(0)), "family.png")
+    save(directions(np.random.default_rng(0)), "directions.png")
     save(planes(np.random.default_rng(0)), "planes.png")
