@@ -27,7 +27,7 @@ from scalable_fa.data.formats.hdf5_storage import check_sources, describe_unwrit
 from scalable_fa.data.formats.internals import NETCDF_LOCK
 from scalable_fa.data.formats.netcdf_classic import check_length
 from scalable_fa.data.formats.sliced import VariableSource, corrupt
-from scalable_fa.data.formats.source import Source, check_loadable, fused_chunks, overhang_bytes
+from scalable_fa.data.formats.source import Source, UnfinishedFileError, check_loadable, fused_chunks, overhang_bytes
 from scalable_fa.data.locations import Place
 from scalable_fa.data.network import is_local
 from scalable_fa.data.reading import Reading
@@ -199,7 +199,9 @@ def open_netcdf(place: Place, reading: Reading) -> xr.Dataset:
     except (OSError, ValueError) as error:
         if isinstance(error, PermissionError) or str(error).startswith(shown(place.path)):
             raise
-        raise ValueError(
+        # The HDF5 library knows the file for its own, and finds it shorter than its header says.
+        kind = UnfinishedFileError if "HDF error" in str(error) or "truncated file" in str(error) else ValueError
+        raise kind(
             f"Cannot open {shown(place.path)} as a NetCDF file ({error}). Inputs are Zarr stores, and NetCDF, HDF5, "
             "AnnData, .npy, CSV, Parquet, Excel, SPSS and Stata files."
         ) from None

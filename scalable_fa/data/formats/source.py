@@ -29,6 +29,10 @@ CHUNK_BYTES = 2**24  # of the chunks given to an array that has none, or only sm
 _SOURCES: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
 
 
+class UnfinishedFileError(ValueError):
+    """A file lacks its end, as it does while it is being written."""
+
+
 class Source:
     """An array that is read a box at a time. A format sets the attributes and writes `read`.
 

@@ -241,6 +241,7 @@ class _Run:
         model = self.state.model
         identity = self.request.identity(model.layout_, opened, self.source.reading)
         for name, begun in ({} if lenient else identity.differences(model.update_["settings"])).items():
+            self.source.check_none_is_late(name, begun, identity.values[name])
             raise ValueError(
                 f"The state in {self.state.folder} was built with {name}={begun!r}, and this run has "
                 f"{identity.values[name]!r}. Use the same settings, or pass --rebuild to start again with the new ones."

@@ -373,3 +373,35 @@ def test_a_start_is_placed_by_its_times_in_any_calendar(calendar):
     sfa.write(data.isel(time=slice(20, None)), "in.zarr")
     sfa.update(sfa.PCA(2), "in.zarr", "state", start_from=sfa.PCA(2).fit(data.isel(time=slice(61))))
     assert_same_fit(latest(), sfa.PCA(2).fit(data))
+
+
+def test_a_field_waits_for_the_file_of_a_late_site_or_variable():
+    def of_site(number, site):
+        frame = day(number, site)
+        return xr.Dataset(
+            {"v": (("site", "time", "x"), frame[SENSORS].values[None])}, {"site": [site], "time": frame.time.values}
+        )
+
+    def of_variables(number, names):
+        return day(number).set_index("time")[list(names)].to_xarray()
+
+    for make, (first, late), dim in ((of_site, "AB", ["site", "time"]), (of_variables, ("abc", "def"), None)):
+        folder = Path(make.__name__)
+        folder.mkdir()
+        outcomes = []
+        for files in ([(0, first), (0, late)], [(1, first)], [(2, first), (2, late)], [(1, late)]):
+            for number, name in files:
+                make(number, name).to_netcdf(folder / f"{name}{number}.nc")
+            try:
+                outcomes.append(sfa.update(sfa.PPCA(2, dim=dim), f"{folder}/*.nc", f"{folder}-state").rows)
+            except sfa.TryLaterError as error:
+                outcomes.append("late" in str(error))
+        assert outcomes == [48, True, True, 144]
+
+
+def test_half_a_netcdf_file_is_waited_for():
+    for number in range(2):
+        day(number).set_index("time")[SENSORS].to_xarray().to_netcdf(f"{number}.nc")
+    os.truncate("1.nc", 3000)
+    with pytest.raises(sfa.TryLaterError, match="still being written"):
+        sfa.update(sfa.PPCA(2), "*.nc", "state")

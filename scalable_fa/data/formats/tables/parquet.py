@@ -17,6 +17,7 @@ import pandas as pd
 from dask.system import CPU_COUNT
 
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.formats.source import UnfinishedFileError
 from scalable_fa.data.formats.tables import stored, vectors
 from scalable_fa.data.formats.tables.spool import NoScratchError, Spool, compacted, joined
 from scalable_fa.data.locations import ARRAY_SUFFIXES, Place
@@ -36,10 +37,6 @@ PAGE_BYTES = MIB  # that a reader holds of each column
 SKIPPED_RUNS = 3  # that are decoded and thrown away to reach a later one; beyond them, the group is spooled
 UNEVEN = 8  # times their mean size, that a run's labels may take where the long ones lie together
 SPOOLED_GROUPS = 4
-
-
-class UnfinishedFileError(ValueError):
-    """A file lacks its footer, as it does while it is being written."""
 
 
 def is_parquet(place: Place) -> bool:

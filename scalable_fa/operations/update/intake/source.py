@@ -22,9 +22,8 @@ from scalable_fa.data.columns import is_table_array, open_for_model
 from scalable_fa.data.files.alike import model_columns, open_found_alike
 from scalable_fa.data.files.opener import Paths, open_one
 from scalable_fa.data.formats.opened import mark_of
-from scalable_fa.data.formats.source import source_of
+from scalable_fa.data.formats.source import UnfinishedFileError, source_of
 from scalable_fa.data.formats.tables.padding import absent_as_gaps
-from scalable_fa.data.formats.tables.parquet import UnfinishedFileError
 from scalable_fa.data.formats.tables.sources import DIMS, NoRowsError
 from scalable_fa.data.formats.windows import whole_of
 from scalable_fa.data.layout import Layout
@@ -36,6 +35,7 @@ from scalable_fa.operations.update.intake.files import File, list_files
 from scalable_fa.operations.update.intake.ledger import Entry, Ledger, Piece
 
 Positions = range | Array  # of some rows among those that were opened, rising
+LATE = "A file seems to be late: try again when it has come. If it never will, write one of gaps in its place."
 
 
 @dataclass(frozen=True)
@@ -197,6 +197,14 @@ class Source:
         """Whether the files of one of the ledger's entries are still there."""
         return bool(entry.versions) and all(name in self.files for name in entry.versions)
 
+    def check_none_is_late(self, setting: str, before: Any, now: Any) -> None:
+        """Raise `TryLaterError` if new files hold only some of the variables, sites or members of the earlier ones."""
+        if self.is_tabular or self.is_one_file or self.reading.variables or not before or not now:
+            return
+        fewer_sites = setting == "other_sample_dims" and all(now.get(dim, np.inf) <= before[dim] for dim in before)
+        if fewer_sites or (setting == "variables" and set(now) < set(before)):
+            raise TryLaterError(f"The new files of {shown(self.path)} hold {now}, and earlier ones {before}. {LATE}")
+
     def open_all(self) -> Opened | None:
         """All the files, or None if they have no rows."""
         return self.open(dict.fromkeys(self.files, (0, 0)))
@@ -241,6 +249,9 @@ class Source:
         except NoRowsError:
             return None
         except ValueError as error:
+            dims = self.layout.sample_dims if self.layout else ()
+            if any(f"differ along {dim!r}" in str(error) for dim in dims):
+                raise TryLaterError(f"{error} {LATE}") from None
             raise _perhaps_half_written(error, self.path, files.values()) from None
         if 0 in (stored.sizes.values() if isinstance(stored, xr.Dataset) else stored.shape[:1]):
             return None
