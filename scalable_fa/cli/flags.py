@@ -94,6 +94,9 @@ class Settings:
         Option("--normalize-rotation/--no-normalize-rotation", help="Kaiser's normalisation. Default: with it."),
     ] = None
     min_uniqueness: Annotated[float | None, Option(help="fa, mfa: the floor on noise over variance.")] = None
+    correlation: Annotated[
+        str | None, Option(metavar="KIND", help="fa: pearson, or polychoric for ordered answers.")
+    ] = None
     bayesian: Annotated[
         bool | None, Option("--bayesian/--no-bayesian", help="A prior on the loadings. Default: where gaps need it.")
     ] = None

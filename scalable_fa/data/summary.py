@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ import pandas as pd
 from scalable_fa.algebra.moments.moments import ONE_ROW, Moments
 from scalable_fa.algebra.moments.regression import Regressed
 from scalable_fa.algebra.moments.scatter import Gram, Truncated
+from scalable_fa.algebra.notes import FeatureError
 from scalable_fa.algebra.spectrum import EPSILON
-from scalable_fa.algebra.statistics.fit_indices import Adequacy, adequacy_of
+from scalable_fa.algebra.statistics.fit_indices import Adequacy, adequacy_of, correlation_of
+from scalable_fa.algebra.statistics.polychoric import Polychoric
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.coordinates import positions
 from scalable_fa.data.align.match import match
@@ -50,7 +53,8 @@ class Summary:
     count : int or float
         The number of rows, the sum of their frequencies, or their effective number. `n_samples` is the same.
     mean : array of shape (n_features,)
-    covariance : array of shape (n_features, n_features)
+    covariance, correlation : arrays of shape (n_features, n_features)
+        Of a summary of ordered answers, both are the polychoric correlations. Only FactorAnalysis fits such a one.
     """
 
     moments: Moments
@@ -79,10 +83,35 @@ class Summary:
 
     @property
     def covariance(self) -> Array:
-        """(D, D) with ddof=1. A feature that is masked or has gaps is NaN."""
+        """(D, D) with ddof=1. A feature that is masked or has gaps is NaN. Of ordered answers, the polychorics."""
+        if self.is_polychoric:
+            known = np.where(self.moments.count > 0, 0.0, np.nan)
+            covariance = np.outer(known, known)
+            covariance[np.ix_(*[self.moments.squares > 0] * 2)] = self._polychoric.matrix
+            return covariance
         known = np.where((self.moments.count > 0) & (self.moments.holes == 0), 1.0, np.nan)
         dof = self.moments.weight * (1 - 1 / self.count) if self.count > ONE_ROW else np.nan
         return self.moments.exact_scatter.gram * np.outer(known, known) / dof
+
+    @property
+    def correlation(self) -> Array:
+        """(D, D), with NaN for a feature that is masked or constant."""
+        with np.errstate(invalid="ignore"):
+            return correlation_of(self.covariance)
+
+    @property
+    def is_polychoric(self) -> bool:
+        """Whether it is of ordered answers."""
+        return self.moments.tables is not None
+
+    @cached_property
+    def _polychoric(self) -> Polychoric:
+        tables = self.moments.reweighted(self.moments.kish_scale if self.sampling else 1).tables
+        assert tables is not None
+        try:
+            return Polychoric.of(tables, np.flatnonzero(self.moments.squares > 0))
+        except FeatureError as error:
+            raise ValueError(error.args[0].worded(self.layout.name_of)) from None
 
     @property
     def is_truncated(self) -> bool:
@@ -101,7 +130,7 @@ class Summary:
         columns = np.count_nonzero(moments.squares) if isinstance(moments.scatter, Gram) else len(moments.squares)
         own = self.moments
         lone = (own.squares > 0) & np.isclose(own.squares, own.mean**2 * own.count * (own.count - 1), 1e-6, 0)
-        return bool(round(rows) - 1 <= columns or lone.any())
+        return bool(round(rows) - 1 <= columns or lone.any() or (own.tables and own.tables.reveals_rows))
 
     def reweighted(self, scale: float) -> Summary:
         """Give the summary with every row's weight multiplied by a number.
@@ -125,13 +154,14 @@ class Summary:
         Adequacy
             `kmo`; `kmo_per_feature`, a Series with NaN for masked and constant features; and Bartlett's test that all
             correlations are zero: `chi_square`, `dof` and `p_value`. With gaps the test counts every row, as is usual.
-            It has no p-value if the rows have memory.
+            It has no p-value if the rows have memory, and is NaN for polychoric correlations.
         """
         covariance = self.covariance
         varying = np.flatnonzero(covariance.diagonal() > 0)
         moments = self.moments.reweighted(self.moments.kish_scale if self.sampling else 1)
         found = adequacy_of(covariance[np.ix_(varying, varying)], moments.effective_rows())
         found = replace(found, p_value=np.nan) if moments.memory else found
+        found = replace(found, chi_square=np.nan, p_value=np.nan) if self.is_polychoric else found
         per_feature = pd.Series(np.nan, self.layout.feature_index(), name="kmo")
         per_feature.iloc[varying] = found.kmo_per_feature
         return replace(found, kmo_per_feature=per_feature)
@@ -143,6 +173,8 @@ class Summary:
         -------
         list of str
         """
+        if self.is_polychoric:
+            return [note.text for note in self._polychoric.notes()]
         text = (
             f"This Summary is an estimate from rows with {self.missing_share:.1%} of their values missing, and is "
             "fitted as if they were complete, so there are no tests or standard errors. For those, fit the rows."
@@ -156,6 +188,8 @@ class Summary:
             raise ValueError(
                 'Only one of these summaries was made with missing="drop_rows". Use one policy for all rows.'
             )
+        if self.is_polychoric != other.is_polychoric:
+            raise ValueError('Only one of these summaries was made with correlation="polychoric". Use it for all rows.')
         if self.missing_share or other.missing_share:
             raise ValueError(
                 "A summary of rows with gaps is an estimate, and estimates do not add up. Summarize all the rows at "
@@ -166,7 +200,10 @@ class Summary:
         sampling = self.sampling or other.sampling
         if (regressed := self._regressed_with(other)) is not None:
             return Summary(regressed.raw(), *common, other.scheme, regressed, sampling)
-        return Summary(self.moments.merge(other.ordered_as(self.layout)), *common, sampling=sampling)
+        try:
+            return Summary(self.moments.merge(other.ordered_as(self.layout)), *common, sampling=sampling)
+        except FeatureError as error:
+            raise ValueError(error.args[0].worded(self.layout.name_of)) from None
 
     def _regressed_with(self, later: Summary) -> Regressed | None:
         """The regression of both sets of rows, if the later one's scheme goes on from this one's."""
@@ -182,7 +219,7 @@ class Summary:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # so that sum() works
 
     def __repr__(self) -> str:
-        return f"Summary(count={self.count}, features={self.layout.width})"
+        return f"Summary(count={self.count}, features={self.layout.width}{', polychoric' * self.is_polychoric})"
 
     def ordered_as(self, layout: Layout) -> Moments:
         """The moments, with the features in another input's order.

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.latent.floors import bounds_of
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.notes import Note
@@ -17,23 +18,25 @@ from scalable_fa.algebra.statistics.normality import sample_is_not_normal
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.summary import Summary
-from scalable_fa.models.core.checks import check_uniqueness, em_settings_of
+from scalable_fa.models.core.checks import CORRELATIONS, check_uniqueness, em_settings_of
 from scalable_fa.models.core.fit import Fitted
-from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.linear import shares
 from scalable_fa.models.mixins.assess import Assessment, assessment_or_reason, errors_of
+from scalable_fa.models.mixins.ordinal import Ordinal
 from scalable_fa.models.results import tables
 from scalable_fa.models.results.text_table import SummaryText
+from scalable_fa.models.storage.summary import rounded_outwards
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.factor import FactorProblem, chi_square_test
 from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.polychoric import PolychoricProblem, PolychoricSolution
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
 HEYWOOD = 0.005  # a uniqueness at or below this is a Heywood case
 
 
 @dataclass(eq=False, repr=False)
-class FactorAnalysis(FactorModel):
+class FactorAnalysis(Ordinal):
     """Factor analysis: x ~ N(mean, W W' + Psi) with Psi diagonal, by maximum likelihood, with gaps marginalised.
 
     Parameters
@@ -46,6 +49,10 @@ class FactorAnalysis(FactorModel):
     min_uniqueness : float, default 1e-6
         The floor on each feature's noise, as a share of its variance. R's `factanal` uses 0.005.
         A nearly constant feature, such as a neuron that fired k times, has a floor of its own, of about 1 / k.
+    correlation : "pearson" or "polychoric", default "pearson"
+        "polychoric" takes the features as ordered answers, of at most 20 categories each, and factors the normal
+        responses behind them, by pairs where there are gaps. Such a model has no likelihood, tests or standard errors.
+        A Summary of ordered answers is always fitted so.
     {shared rotation}
     {shared bayesian}
     n_init : int, optional
@@ -66,6 +73,11 @@ class FactorAnalysis(FactorModel):
         independent rows, and gives no p-value where the noise has much memory.
     non_normal_ : bool
         Whether a sample of the rows ruled out normal features, which that test assumes. `fit_indices` does not.
+    feature_range_ : array of shape (2, n_features)
+        The ends of each item's scale. Those of measurements are rounded outwards.
+    polychoric_, categories_, thresholds_ : arrays with a row for each feature
+        Of ordered answers: the correlations, after any mending; each item's codes; and where its standard normal
+        response passes from one to the next. The last two are padded with NaN.
     prior_mean_, prior_covariance_, posterior_covariance_ : arrays
         Of the factors; the last given a complete row.
     factor_correlation_ : array of shape (n_components, n_components)
@@ -94,13 +106,14 @@ class FactorAnalysis(FactorModel):
     _: KW_ONLY
     solver: str = "auto"
     min_uniqueness: float = 1e-06
+    correlation: str = "pearson"
     rotation: str | None = None
     normalize_rotation: bool = True
     bayesian: bool | str = "auto"
     n_init: int | None = None
     dynamics: int = 0
 
-    _choices: ClassVar = {"solver": ("auto", "profile", "em")}
+    _choices: ClassVar = {"solver": ("auto", "profile", "em"), "correlation": CORRELATIONS}
 
     uniqueness_: Array = field(init=False)
     heywood_: Array = field(init=False)
@@ -113,7 +126,8 @@ class FactorAnalysis(FactorModel):
     def _problem(self, stopping: Stopping) -> FactorProblem:
         check_uniqueness(self.min_uniqueness)
         em_settings = em_settings_of(self.bayesian, self.n_init, self.dynamics)
-        return FactorProblem(self.n_components, stopping, self.solver, self.min_uniqueness, em_settings=em_settings)
+        kind = PolychoricProblem if self.correlation == "polychoric" else FactorProblem
+        return kind(self.n_components, stopping, self.solver, self.min_uniqueness, em_settings=em_settings)
 
     def _attributes(self, solution: Solution[Factors]) -> tuple[Fitted, list[Note]]:
         features = solution.first.features
@@ -122,11 +136,17 @@ class FactorAnalysis(FactorModel):
         uniqueness = features.widen(noise / fitted["feature_variance_"][columns], columns, constant=1.0)
         heywood = uniqueness <= max(HEYWOOD, self.min_uniqueness) * (1 + 1e-6)
         fitted |= {"noise_variance_": features.widen(noise, columns), "uniqueness_": uniqueness, "heywood_": heywood}
+        notes = _diagnose(np.flatnonzero(heywood), len(columns), fitted["n_components_"])
+        if (raw := solution.first.raw).extremes is not None:
+            ends = rounded_outwards(np.stack(bounds_of(raw, raw.extremes)))
+            fitted["feature_range_"] = features.widen(ends[:, features.present], features.present)
+        if isinstance(solution, PolychoricSolution):
+            return fitted | self._ordinal_attributes(solution), notes
         fitted["chi_square_"], fitted["dof_"], fitted["p_value_"] = chi_square_test(solution)
         if fitted["bayesian_"] or not solution.converged or solution.first.unfilled is not None:
             fitted["p_value_"] = np.nan  # the test is of a maximum of the likelihood of observed values
         fitted["non_normal_"] = _is_not_normal(solution.first)
-        return fitted, _diagnose(np.flatnonzero(heywood), len(columns), fitted["n_components_"])
+        return fitted, notes
 
     def _solve_summary(self, problem: Problem, summary: Summary, growing: bool) -> tuple[Fitted, list[Note]]:
         """A summary that was estimated from rows with gaps is worth fewer rows than it counts, so it has no p-value."""
@@ -157,6 +177,7 @@ class FactorAnalysis(FactorModel):
             `tli` and `srmr`. Unlike `chi_square_`, this chi-square is without Bartlett's correction. The robust
             test adds `chi_square_scaled` and `rmsea_robust` with its interval, and `p_value` is then its own. A
             p-value and intervals that would not hold are NaN: for rows with memory, and where that test lacks `X`.
+            For polychoric correlations only `dof` and `srmr` hold, and the rest are NaN.
         """
         return Assessment.of(self, X, sample_weight, robust).indices()
 
@@ -176,6 +197,26 @@ class FactorAnalysis(FactorModel):
             A named row and column for each feature that the model describes.
         """
         return Assessment.of(self, X, sample_weight).residuals()
+
+    def reliability(self, X: Any = None, sample_weight: Any = None) -> pd.DataFrame:
+        """Give the reliability of sums of standardised items: Cronbach's alpha, and McDonald's omega total.
+
+        With polychoric correlations these are the ordinal coefficients, of the responses behind the answers.
+
+        Parameters
+        ----------
+        X : array, DataFrame, xarray object or path, optional
+            The training data. It is needed after a fit of Pearson's correlations with gaps.
+        sample_weight : optional
+            That of the fit.
+
+        Returns
+        -------
+        DataFrame
+            `alpha` and `omega`. In the row "all", items are keyed by the first principal component. Each factor's row
+            is of the items that load most on it, keyed by those loadings; it is NaN if they are fewer than two.
+        """
+        return Assessment.of(self, X, sample_weight).reliability()
 
     def standard_errors(self, X: Any = None, sample_weight: Any = None, *, robust: bool | str = "auto") -> xr.Dataset:
         """Give the standard errors of the standardised, rotated solution, by the delta method.
@@ -209,7 +250,7 @@ class FactorAnalysis(FactorModel):
         standard_errors: bool = False,
         robust: bool | str = "auto",
     ) -> SummaryText:
-        """Describe the analysis as a paper would: sorted loadings, communalities, factor correlations and fit.
+        """Describe the analysis as a paper would: sorted loadings, ranges, factor correlations, reliability and fit.
 
         Parameters
         ----------
@@ -233,8 +274,9 @@ class FactorAnalysis(FactorModel):
         if X is not None and not isinstance(X, Summary):
             X, sample_weight = split_off_weights(X, sample_weight, self.layout_)
         found = self._tables(self.standard_errors(X, sample_weight, robust=robust) if standard_errors else None)
-        fit = tables.fit_table(assessment_or_reason(self, X, sample_weight, robust))
-        return tables.summary_text(self, [*found, fit], cutoff)
+        assessment = assessment_or_reason(self, X, sample_weight, robust)
+        found += [*tables.reliability_tables(assessment), tables.fit_table(assessment)]
+        return tables.summary_text(self, found, cutoff)
 
     def modelled_features(self) -> Array:
         return self.noise_variance_ > 0
@@ -265,7 +307,10 @@ class FactorAnalysis(FactorModel):
         return {"SS loadings": sums} | super()._component_columns()
 
     def _feature_columns(self) -> dict[str, Array]:
-        return {"uniqueness": self.uniqueness_}
+        columns = {"uniqueness": self.uniqueness_}
+        if "feature_range_" in vars(self):
+            columns["range"] = np.array([f"{low:zg} to {high:zg}" for low, high in self.feature_range_.T], object)
+        return columns
 
 
 def _is_not_normal(first: FirstPass) -> bool:

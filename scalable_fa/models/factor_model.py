@@ -65,12 +65,16 @@ class FactorModel(Dynamic, Linear):
         return {"components_": loadings, "prior_covariance_": covariance, "prior_mean_": np.zeros(len(loadings))}
 
     def _derived(self) -> Fitted:
-        factors = self._factors()
         root = symmetric_power(self.prior_covariance_, 0.5)
-        information = (factors.loadings[0].T / factors.noise[0]) @ factors.loadings[0]
-        posterior = root @ np.linalg.inv(np.eye(len(root)) + information) @ root
+        posterior = root @ self._standard_posterior() @ root
         determinacy = np.sqrt(np.maximum(1 - posterior.diagonal() / self.prior_covariance_.diagonal(), 0))
         return super()._derived() | {"posterior_covariance_": posterior, "determinacy_": determinacy}
+
+    def _standard_posterior(self) -> Array:
+        """The covariance of standard normal factors, given a complete row."""
+        factors = self._factors()
+        information = (factors.loadings[0].T / factors.noise[0]) @ factors.loadings[0]
+        return np.linalg.inv(np.eye(len(information)) + information)
 
     def with_prior(self, mean: Any = None, covariance: Any = None) -> Self:
         """Give the factors another Gaussian prior. The distribution of the data stays the same.
@@ -155,11 +159,10 @@ class FactorModel(Dynamic, Linear):
         Ten Berge, Krijnen, Wansbeek and Shapiro (1999), Some new results on correlation-preserving factor scores
         prediction methods, Linear Algebra Appl. 289.
         """
-        factors = self._factors()
-        values, vectors = np.linalg.eigh((factors.loadings[0].T / factors.noise[0]) @ factors.loadings[0])
+        values, vectors = np.linalg.eigh(np.eye(self.n_components_) - self._standard_posterior())
         if values[0] < 1e-10:
             raise ValueError("A factor has no loadings, so no scores have the factors' correlations. Fit fewer.")
-        variances = values / (1 + values) * self.n_samples_ / (self.n_samples_ - 1)
+        variances = values * self.n_samples_ / (self.n_samples_ - 1)
         return (vectors / np.sqrt(variances)) @ vectors.T
 
     def _generator(self) -> tuple[Array, Array | float]:

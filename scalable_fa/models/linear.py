@@ -186,6 +186,11 @@ class Linear(Monitored, Decomposition):
 
     def _check_summary(self, problem: Problem, summary: Summary) -> None:
         """Raise the doubts that a fit to the summary's rows would."""
+        if summary.is_polychoric and "correlation" not in self.get_params(deep=False):
+            raise ValueError(
+                f"{type(self).__name__} takes no Summary of ordered answers. Use FactorAnalysis, or fit its polychoric "
+                "correlations as a matrix: Summary.from_covariance(summary.correlation, summary.count)."
+            )
         doubts.check_units(self, summary.layout, problem)
         doubts.check_values(summary.moments, self._treatment(summary.layout).weights > 0, summary.layout)
 
@@ -281,7 +286,7 @@ class Linear(Monitored, Decomposition):
         treatment = replace(treatment, sampling=treatment.sampling or summary.sampling)
         if treatment.sampling and np.isnan(moments.square_weight) and moments.weight != moments.size:
             raise ValueError('These rows were summed without what weighting="sampling" needs. Fit the data itself.')
-        if self.missing != "drop_features":
+        if self.missing != "drop_features" and not summary.is_polychoric:
             moments.refuse_gaps("partial_fit" if growing else "A Summary", np.flatnonzero(treatment.weights))
         removal = None
         if scheme_for(self) and summary.scheme and summary.regressed:

@@ -27,6 +27,7 @@ from scalable_fa.models.core.fit import Input, lacked_values
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.linear import Linear
+from scalable_fa.models.mixins.ordinal import is_polychoric
 from scalable_fa.solvers.bootstrap import groups_route, inner_route, resampled_spectra
 from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
 from scalable_fa.solvers.first_pass.forms import SnapshotMethod
@@ -80,6 +81,8 @@ def resamples_of(model: Linear, data: Input, draws: Draws, held: int) -> Generat
 
 def _obstacle(model: Linear) -> str:
     """Why no sums of the data would serve every resample; empty if some would."""
+    if is_polychoric(model):
+        return "The correlations are polychoric"
     if model.missing == "marginalize" and lacked_values(model):
         return "The data has gaps"
     if model._fitted_attributes()["bayesian_"]:
@@ -121,6 +124,7 @@ def _draft(model: Linear) -> Any:
     """An unfitted model like this one, with its size and feature weights, for rows that are anomalies already."""
     settings = {"n_components": model.n_components_, "feature_weights": model.feature_weights_, "solver": "auto"}
     settings |= {"rotation": None, "climatology": None, "detrend": False, "base_period": None, "weighting": "frequency"}
+    settings |= {"correlation": "polychoric"} if is_polychoric(model) else {}  # which a Summary may have settled
     return clone(model).set_params(**settings)
 
 

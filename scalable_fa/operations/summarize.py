@@ -12,15 +12,22 @@ from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
 from scalable_fa.models.core import doubts
-from scalable_fa.models.core.checks import POLICIES, WEIGHTINGS, check_choice
+from scalable_fa.models.core.checks import CORRELATIONS, POLICIES, WEIGHTINGS, check_choice
 from scalable_fa.models.core.fit import Input, as_warnings, read_summaries
 from scalable_fa.solvers.em.saturated import UNSETTLED, as_complete, saturated
 from scalable_fa.solvers.first_pass.findings import FirstPass
+from scalable_fa.solvers.first_pass.forms import PairTables
 from scalable_fa.solvers.routes import saturated_route, summary_route
 
 
 def summarize(
-    X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: str = "marginalize", weighting: str = "frequency"
+    X: Any,
+    sample_weight: Any = None,
+    dim: Dims = None,
+    *,
+    missing: str = "marginalize",
+    weighting: str = "frequency",
+    correlation: str = "pearson",
 ) -> Summary:
     """Reduce data to its count, mean and covariance. Masked features and empty rows are skipped.
 
@@ -37,6 +44,9 @@ def summarize(
         by EM, for up to 1,000 features. `covariance` is then that estimate times n / (n - 1), as for complete rows.
     weighting : "frequency" or "sampling"
         What the weights mean, as for the models.
+    correlation : "pearson" or "polychoric"
+        "polychoric" takes the features as ordered answers, and keeps the table of each pair, for FactorAnalysis. That
+        takes one pass even with gaps, and such summaries always add up.
 
     Returns
     -------
@@ -46,12 +56,15 @@ def summarize(
     # Rows filled with their own means would not add up with others.
     check_choice("missing", missing, [policy for policy in POLICIES if policy != "mean"])
     check_choice("weighting", weighting, WEIGHTINGS)
+    check_choice("correlation", correlation, CORRELATIONS)
     data = Input.open(X, dim, sample_weight)
     layout = data.table.layout
     treatment = Treatment(np.ones(layout.width), missing=missing, sampling=weighting == "sampling")
     missing_share = 0.0
-    gap_routes = [saturated_route(data.shape)] if missing == "marginalize" else []
-    with data.passes([summary_route(data.shape)], gap_routes=gap_routes) as passes:
+    by_em = missing == "marginalize" and correlation == "pearson"
+    gap_routes = [saturated_route(data.shape)] if by_em else []
+    route = summary_route(data.shape) if correlation == "pearson" else PairTables.route(data.shape)
+    with data.passes([route], gap_routes=gap_routes) as passes:
         for warning in as_warnings(data.notes(), layout):
             warnings.warn(warning, stacklevel=2)
         (summary,) = read_summaries(data.table, passes, treatment, layout)
@@ -61,7 +74,7 @@ def summarize(
         doubts.check_values(moments, np.ones(layout.width, bool), layout)
         notes = moments.notes()
         holes = moments.holes[moments.count > 0]
-        if missing == "marginalize" and holes.any():
+        if by_em and holes.any():
             missing_share = float(holes.mean() / moments.size)
             first = FirstPass.of_moments(moments, treatment, passes.epsilon)
             passes.reweight(first.weight_scale)

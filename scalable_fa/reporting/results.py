@@ -109,7 +109,7 @@ def diagnostics(model: Any, fields: dict[str, Any]) -> TextTable:
             lines[f"constant features of {name}" if name else "constant features"] = f"{constant:,}"
     if isinstance(model._fitted_attributes().get("noise_variance_"), float):
         lines["noise variance"] = f"{model.noise_variance_:.5g}"
-    if isinstance(model, Generative):
+    if isinstance(model, Generative) and not np.isnan(model.log_likelihood_):
         found = model._training_likelihood()
         lines["total log-likelihood"] = f"{found.total:,.2f}"
         if climbed_bound(model):

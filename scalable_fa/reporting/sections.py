@@ -15,7 +15,7 @@ from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.mixins.assess import assessment_or_reason
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
 from scalable_fa.models.paired.estimators import Paired
-from scalable_fa.models.results.tables import fit_table
+from scalable_fa.models.results.tables import fit_table, reliability_tables
 from scalable_fa.models.results.text_table import TextTable
 from scalable_fa.plot.model_scores import independent_samples
 from scalable_fa.reporting import figures, inputs, results
@@ -63,9 +63,14 @@ def _results(model: Any, X: Any, sample_weight: Any) -> Sections:
     return {
         "Components": [figures.spectrum(model, n_effective, assessment), *results.components(model, n_effective)],
         "Patterns": [*figures.patterns(model), *listed],
-        "Fit": [] if assessment is None else [replace(fit_table(assessment), title="How well the factors fit.")],
+        "Fit": [] if assessment is None else _fit_tables(assessment),
         "Scores": figures.scores(model, X),
     }
+
+
+def _fit_tables(assessment: Any) -> list[TextTable]:
+    reliability = [replace(table, title=f"{table.title}.") for table in reliability_tables(assessment)]
+    return [replace(fit_table(assessment), title="How well the factors fit."), *reliability]
 
 
 @_results.register(MixtureOfFactorAnalyzers)

@@ -30,13 +30,13 @@ def nearly_constant_floor(moments: Moments) -> Array:
     if moments.extremes is None:
         return np.zeros(len(moments.mean))
     with np.errstate(all="ignore"):  # constant and masked features have no step
-        step = _step(moments, *_bounds(moments, moments.extremes))
+        step = _step(moments, *bounds_of(moments, moments.extremes))
         variance = moments.squares / moments.count
         rows = np.maximum(moments.count, moments.size - moments.holes)
         return np.where(variance < ROUNDING * step**2, np.minimum(step**2 / rows, variance), 0)
 
 
-def _bounds(moments: Moments, extremes: Array) -> tuple[Array, Array]:
+def bounds_of(moments: Moments, extremes: Array) -> tuple[Array, Array]:
     """Each feature's least and greatest value, with those that were set aside as possible codes for gaps."""
     low, high = extremes.copy()
     if moments.fills is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.moments.crosstabs import Crosstabs
 from scalable_fa.algebra.moments.fills import Fills, merge_extremes
 from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.scatter import FilledGram, Gram, Root, Scatter, Sketch
@@ -33,7 +34,7 @@ class Moments(Storable):
     `fills` holds the values that may be undeclared codes for gaps, if there are any, and `extremes` (2, D) the least
     and greatest of each feature's other values, if they are known. `dropped` counts the rows that `whole` has left
     out. `square_weight` is the sum of the squares of the rows' weights, or NaN if that is not known.
-    `memory` is that of the rows, once a whole pass has shown it.
+    `memory` is that of the rows, once a whole pass has shown it. `tables` are kept of ordered answers.
     """
 
     size: int
@@ -51,6 +52,7 @@ class Moments(Storable):
     square_weight: float = np.nan
     extremes: Array | None = None
     memory: Memory | None = None
+    tables: Crosstabs | None = None
 
     @classmethod
     def empty(cls, seen: Array, whole: bool) -> Moments:
@@ -136,7 +138,8 @@ class Moments(Storable):
         if len(kept) < 2:
             alone = kept[0] if kept else Moments.empty(seen, self.whole)
             dropped += self.size + other.size - alone.size
-            return replace(alone, seen=seen, out_of_range=out_of_range, dropped=dropped)
+            tables = alone.tables if kept else self.tables and self.tables.emptied()
+            return replace(alone, seen=seen, out_of_range=out_of_range, dropped=dropped, tables=tables)
         count = self.count + other.count
         share = other.count / np.where(count > 0, count, 1)
         step = other.mean - self.mean
@@ -159,6 +162,7 @@ class Moments(Storable):
             self.square_weight + other.square_weight,
             extremes,
             self._merge_memory(other),
+            self.tables and other.tables and self.tables.merge(other.tables),
         )
 
     def _merge_memory(self, other: Moments) -> Memory | None:
@@ -198,6 +202,7 @@ class Moments(Storable):
             scatter=self.scatter and self.scatter.times(scale),
             fills=self.fills and replace(self.fills, weights=self.fills.weights * scale),
             square_weight=self.square_weight * scale**2,
+            tables=self.tables and self.tables.times(scale),
         )
 
     def _merge_scatter(self, other: Moments, bridge: Array, moved: Array) -> Gram | Root | Sketch | None:
@@ -243,7 +248,8 @@ class Moments(Storable):
         vectors = {name: getattr(self, name)[order] for name in ("seen", "holes", "count", "mean", "squares")}
         extremes = None if self.extremes is None else self.extremes[:, order]
         fills = self.fills and self.fills.reorder(order)
-        return replace(self, scatter=scatter, fills=fills, extremes=extremes, **vectors)
+        tables = self.tables and self.tables.reorder(order)
+        return replace(self, scatter=scatter, fills=fills, extremes=extremes, tables=tables, **vectors)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from scalable_fa.solvers.problem import EMSettings
 
 MOST_ORDER = 24
 POLICIES = ("marginalize", "drop_rows", "drop_features", "mean", "raise")
+CORRELATIONS = ("pearson", "polychoric")
 WEIGHTINGS = ("frequency", "sampling")
 WITHOUT_TARGET = [name for name, method in ROTATIONS.items() if not method.needs_target]  # for `rotation=`
 

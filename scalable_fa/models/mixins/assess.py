@@ -27,6 +27,7 @@ from scalable_fa.algebra.statistics.information import (
     without_means,
 )
 from scalable_fa.algebra.statistics.normality import is_not_normal, power_sums
+from scalable_fa.algebra.statistics.reliability import reliabilities
 from scalable_fa.algebra.statistics.scaled_test import Correction, correction, correction_sums
 from scalable_fa.algebra.statistics.standard_errors import standard_errors
 from scalable_fa.algebra.types import Array
@@ -35,13 +36,15 @@ from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.fit import Input, as_warnings, lacked_values, naming_features
+from scalable_fa.models.mixins.ordinal import is_polychoric
 from scalable_fa.models.mixins.rotation import aim_of
 from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, withheld
 from scalable_fa.solvers.em.saturated import UNSETTLED, saturated
 from scalable_fa.solvers.first_pass.findings import FirstPass
-from scalable_fa.solvers.first_pass.forms import Covariance
+from scalable_fa.solvers.first_pass.forms import Covariance, PairTables
 from scalable_fa.solvers.passes import Passes, require_passes
 from scalable_fa.solvers.plan.route import Route, Shape
+from scalable_fa.solvers.polychoric import polychoric_of
 from scalable_fa.solvers.routes import for_mean_filling, information_route, saturated_route, spectral_route
 
 UNASKED_TO = 2000  # features
@@ -50,6 +53,7 @@ SAME_LIKELIHOOD = 1e-3  # of an average row; other data differs by more
 SCALED_TO = 80  # features. The scaled test holds matrices of the fourth power of their number
 NEEDS_ROWS = "Pass the training data as X (INPUT), or assume normal features with robust=False (--no-robust)."
 DYNAMIC = "They are for independent rows, and the model has dynamics. Compare models with select, or fit without any."
+POLYCHORIC = "Polychoric correlations vary more than those of normal rows. For intervals, use bootstrap."
 OTHER_DATA = "X is not the data that this model was fitted to. Pass the same rows, and any sample_weight of the fit."
 
 
@@ -78,6 +82,9 @@ class Assessment:
         model._require_fit()
         if model._has_memory:
             raise ValueError(f"The indices of fit cannot be had. {DYNAMIC}")
+        if is_polychoric(model):
+            check_choice("robust", robust, ("auto", True, False))
+            return cls._of_answers(model, X, sample_weight)
         with _training_data(model, X, sample_weight, partial(_covariance_route, model)) as (first, passes):
             factors = _scaled(model, first)
             likelihood = _checked_likelihood(model, factors, first, passes)
@@ -89,9 +96,29 @@ class Assessment:
         independent = -float(first.features.coverage[columns].sum()) * (LOG_TWO_PI + 1) / 2
         return cls(model, columns, _as_normal(factors), found, likelihood, independent, corrected)
 
+    @classmethod
+    def _of_answers(cls, model: Any, X: Any, sample_weight: Any) -> Assessment:
+        """From the polychoric correlations that the model keeps. Any `X` must give the same."""
+        columns = np.flatnonzero(model.modelled_features())
+        matrix = model.polychoric_[np.ix_(columns, columns)]
+        if X is not None:
+            with _training_data(model, X, sample_weight, PairTables.route) as (first, _):
+                given = polychoric_of(first).matrix
+            if given.shape != matrix.shape or not np.allclose(given, matrix, rtol=0, atol=1e-5):
+                raise ValueError(OTHER_DATA)
+        implied = _as_normal(model._factors().rescaled(model.feature_variance_[columns] ** -0.5))
+        return cls(model, columns, implied, Saturated.of_complete(matrix, model.polychoric_rows_), np.nan, np.nan)
+
+    @property
+    def is_polychoric(self) -> bool:
+        """Whether the correlations are those of ordered answers."""
+        return is_polychoric(self.model)
+
     @property
     def untested(self) -> str:
         """Why the test has no p-value and the RMSEA no interval, if so."""
+        if self.is_polychoric:
+            return "The chi-square, RMSEA, CFI and TLI of normal rows do not hold for polychoric correlations."
         if self.model._memory():
             return "The rows have memory, under which the statistic is no chi-square."
         return self.correction if isinstance(self.correction, str) else ""
@@ -106,6 +133,10 @@ class Assessment:
         width = len(self.columns)
         _require_identified(width, model.n_components_)
         require_invertible(self.found.covariance)
+        if self.is_polychoric:
+            unknown = dict.fromkeys(fit_indices.fit_indices(0, 0, 0, width, 1), np.nan)
+            srmr = fit_indices.srmr(self._sample, self.implied, with_means=False)
+            return pd.Series(unknown | {"dof": factor_dof(width, model.n_components_), "srmr": srmr}, name="fit")
         _require_theory(model, "The test and the indices of fit")
         rows = model._counted_rows() / model._memory().inflation("noise")  # the misfit lies in the noise
         chi_square = 2 * rows * max(self.found.log_likelihood - self.likelihood, 0)
@@ -124,6 +155,14 @@ class Assessment:
         names = self.model.layout_.feature_index(self.columns)
         return pd.DataFrame(fit_indices.residuals(self._sample, self.implied), names, names)
 
+    def reliability(self) -> pd.DataFrame:
+        """Alpha and omega, of all items and of each factor's."""
+        model = self.model
+        loadings = model._standardized_loadings()[:, self.columns]
+        correlation = correlation_of(self.found.covariance)
+        found = reliabilities(correlation, loadings, model.factor_correlation_, model.uniqueness_[self.columns])
+        return pd.DataFrame(found, pd.Index(["all", *range(model.n_components_)], name="scale"), ["alpha", "omega"])
+
     def adequacy(self) -> Adequacy:
         """KMO and Bartlett's test."""
         found = adequacy_of(self.found.covariance, self.model.n_effective_)
@@ -140,7 +179,7 @@ def assessment_or_reason(
 ) -> Assessment | str:
     """An assessment for a description or a plot, which can do without; or else a sentence on why there is none."""
     width = int(model.modelled_features().sum())
-    if had_gaps(model) and width > UNASKED_GAPS_TO:
+    if had_gaps(model) and not is_polychoric(model) and width > UNASKED_GAPS_TO:
         return f"With gaps and over {UNASKED_GAPS_TO} features, this is worked out only by fit_indices."
     if width > UNASKED_TO:
         return f"With over {UNASKED_TO:,} features, this is worked out only by fit_indices."
@@ -274,7 +313,7 @@ def _training_data(
     source = model.summary_ if X is None else X
     if source is None and withheld(model):
         raise ValueError(f"This model {WITHHELD}. Pass its training data as X (INPUT), or {KEEP_ROWS}.")
-    if source is None or (isinstance(source, Summary) and had_gaps(model)):
+    if source is None or (isinstance(source, Summary) and had_gaps(model) and not is_polychoric(model)):
         cause = "had gaps" if lacked_values(model) else "kept no covariance"
         raise ValueError(f"This model's fit {cause}, so this needs its training data. Pass that as X (INPUT).")
     if isinstance(source, Summary):
@@ -335,6 +374,8 @@ def _why_theory_fails(model: Any) -> str:
     """Why the tests and standard errors of maximum likelihood do not hold for a fit, with the remedy; or ""."""
     if model._has_memory:
         return DYNAMIC
+    if is_polychoric(model):
+        return POLYCHORIC
     digest = withheld(model)
     if (model.summary_ is not None and model.summary_.missing_share) or (digest and digest.doubts):
         return "The model was fitted to a Summary that was estimated from rows with gaps. Fit the rows themselves."

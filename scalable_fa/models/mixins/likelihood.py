@@ -162,6 +162,8 @@ class Density(Calibrated):
 
     def _summary_total(self, summary: Summary, sample_weight: Any) -> tuple[float, float]:
         self._require_fit()
+        if summary.is_polychoric:
+            raise ValueError("A Summary of polychoric correlations has no likelihood. Score the data itself.")
         if self.anomalies_ is not None:
             raise ValueError("This model is of anomalies, and a Summary has no times. Score the data itself.")
         moments = summary.ordered_as(self.layout_)

@@ -58,6 +58,10 @@ QUANTITIES = {
     "noise_variance_": Quantity(FEATURE, "noise variance", power=2),
     "uniqueness_": Quantity(FEATURE, "uniqueness", power=0),
     "heywood_": Quantity(FEATURE, "Heywood case"),
+    "feature_range_": Quantity(("end", "feature"), "range", exported=False),
+    "categories_": Quantity(("feature", "category"), "code of the answer", input_units=True),
+    "thresholds_": Quantity(("feature", "threshold"), "threshold of the response", power=0),
+    "polychoric_": Quantity(("feature", "other_feature"), "polychoric correlation", exported=False),
     "n_observed_": Quantity(FEATURE, "observations", power=0),
     # These stay in the basis of the fit, which no rotation changes: filled values do not depend on it.
     "loading_mean_": Quantity(("fitted_component", "feature"), "posterior mean", exported=False),

@@ -45,7 +45,9 @@ def loadings_table(
     count = model.n_components_
     loadings = table.iloc[:, :count].to_numpy()
     table.insert(count, "communality", ((loadings @ model.factor_correlation_) * loadings).sum(axis=1))
-    cells = table.map("{:z.3f}".format).rename_axis(index=None, columns=None)
+    cells = table.map(lambda value: value if isinstance(value, str) else f"{value:z.3f}").rename_axis(
+        index=None, columns=None
+    )
     if errors is not None:
         cells.iloc[:, :count] += errors.loadings.to_pandas().loc[table.index].map(" ({:.3f})".format).to_numpy()
     order = np.lexsort((-np.abs(loadings).max(axis=1), np.abs(loadings).argmax(axis=1)))
@@ -101,6 +103,8 @@ def fit_table(assessment: Any) -> TextTable:
         adequacy = assessment.adequacy()
     except ValueError as error:
         return fit_table(str(error))
+    if np.isnan(fit.chi_square):
+        return TextTable.of_lines("Fit", {"test": f"none. {assessment.untested}", **_descriptive(fit, adequacy)})
     scaled = "chi_square_scaled" in fit
     rmsea, lower, upper = (fit[("rmsea_robust" if scaled else "rmsea") + end] for end in ("", "_lower", "_upper"))
     plain_test = _test(fit.chi_square, fit.dof, np.nan if scaled else fit.p_value)
@@ -116,11 +120,25 @@ def fit_table(assessment: Any) -> TextTable:
         "robust RMSEA" if scaled else "RMSEA": f"{rmsea:.4f}{interval}",
         "CFI": f"{fit.cfi:.3f}",
         "TLI": f"{fit.tli:.3f}",
-        "SRMR": f"{fit.srmr:.4f}",
-        "KMO": f"{adequacy.kmo:.3f}, least for one feature {np.min(adequacy.kmo_per_feature):.3f}",
+        **_descriptive(fit, adequacy),
         "sphericity": _test(adequacy.chi_square, adequacy.dof, np.nan if assessment.correction else adequacy.p_value),
     }
     return TextTable.of_lines("Fit", {name: text for name, text in lines.items() if not text.startswith("nan")})
+
+
+def _descriptive(fit: pd.Series, adequacy: Any) -> dict[str, str]:
+    """The lines on fit that rest on no distribution."""
+    kmo = f"{adequacy.kmo:.3f}, least for one feature {np.min(adequacy.kmo_per_feature):.3f}"
+    return {"SRMR": f"{fit.srmr:.4f}", "KMO": kmo}
+
+
+def reliability_tables(assessment: Any) -> list[TextTable]:
+    """Alpha and omega from a factor analysis's `Assessment`, if it has one and its features are items."""
+    if isinstance(assessment, str) or is_grid(assessment.model.layout_):
+        return []
+    cells = assessment.reliability().apply(formatted, style="z.3f").rename_axis(index=None)
+    basis = ", of the responses behind the answers" if assessment.is_polychoric else ""
+    return [TextTable(f"Reliability (standardised{basis})", cells)]
 
 
 def _test(chi_square: float, dof: float, p_value: float) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from scalable_fa.algebra.moments.crosstabs import Crosstabs
 from scalable_fa.algebra.moments.fills import Fills
 from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.moments import Moments
@@ -22,6 +23,7 @@ from scalable_fa.data.time.times import Period
 
 WITHHELD = "was saved without its summary, from which its training rows could be recovered"
 KEEP_ROWS = "save the fitted model with keep_rows=True (--keep-rows)"
+LONGEST_SCALE = 100
 MOMENT_VECTORS = ("seen", "holes", "count", "mean", "squares")
 REGRESSION_DIMS = {
     "pattern": ("input_feature",),
@@ -70,9 +72,12 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
         if moments.scatter.sketch is not None:
             variables["sketch"] = (("mixture", "feature"), moments.scatter.sketch)
     if moments.extremes is not None:
-        variables["bounds"] = (("end", "feature"), _rounded_outwards(moments.extremes))
+        variables["bounds"] = (("end", "feature"), rounded_outwards(moments.extremes))
     if moments.fills is not None:
         variables |= {f"fill_{name}": ("fill", vector) for name, vector in vars(moments.fills).items()}
+    if (tables := moments.tables) is not None:
+        variables |= {"items": ("category", tables.items), "codes": ("category", tables.codes)}
+        variables["tables"] = (("category", "other_category"), tables.counts)
     attrs = {
         "size": moments.size,
         "weight": moments.weight,
@@ -98,10 +103,14 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
     return xr.Dataset(variables, attrs=attrs)
 
 
-def _rounded_outwards(extremes: Array) -> Array:
-    """Bounds on each feature, to the leading digit of its range. The extremes themselves are entries of some rows."""
+def rounded_outwards(extremes: Array) -> Array:
+    """Bounds on each feature, to the leading digit of its range. The extremes themselves are entries of some rows.
+
+    The ends of a short scale of whole numbers stay as they are.
+    """
     low, high = extremes
     place = 10 ** np.floor(np.log10(np.where(high > low, high - low, 1)))
+    place[(high - low <= LONGEST_SCALE) & (extremes == np.round(extremes)).all(axis=0)] = 1
     return np.stack([np.floor(low / place), np.ceil(high / place)]) * place
 
 
@@ -127,6 +136,9 @@ def summary_from_dataset(dataset: xr.Dataset, layout: Layout) -> Summary:
         memory=Memory.from_fields(json.loads(attrs["memory"])) if "memory" in attrs else None,
         **vectors,
     )
+    if "tables" in dataset:
+        tables = Crosstabs(layout.width, *(dataset[name].values for name in ("items", "codes", "tables")))
+        moments = replace(moments, tables=tables)
     # Where the assumption was not stored, a mean of exactly zero tells a published matrix from the moments of rows.
     assumes = attrs.get("assumes", "" if moments.mean.any() else assumption_of(moments, mean_given=False))
     period = Period(**json.loads(attrs["period"])) if "period" in attrs else None

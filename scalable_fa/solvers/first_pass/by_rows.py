@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from scalable_fa.algebra.moments.by_rows import Survey
+from scalable_fa.algebra.moments.crosstabs import Crosstabs
 from scalable_fa.algebra.moments.features import Treatment
 from scalable_fa.algebra.moments.memory import Series, SeriesSample
 from scalable_fa.algebra.moments.moments import Moments, Several
@@ -19,7 +20,7 @@ from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.rows.compact import AnyPanel, Compact
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
-from scalable_fa.solvers.first_pass.forms import UnmaskedCovariance
+from scalable_fa.solvers.first_pass.forms import PairTables, UnmaskedCovariance
 from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.precision import use_float32
 
@@ -65,6 +66,8 @@ def survey_with(
     of_rows: Kernel = moments_of.unmasked if narrow else moments_of
     if design is not None:
         of_rows = partial(_regress, moments_of, design)
+    if isinstance(route.form, PairTables):
+        of_rows = partial(_tabulate, moments_of)
     if passes.spread and not again:
         kernels = kernels | {SPREAD: passes.spread}
     kernel = partial(_survey_panel, of_rows, kernels, folds)
@@ -124,6 +127,12 @@ def _survey_panel(of_rows: Kernel, kernels: dict[str, Kernel], folds: Folds | No
         statistics.append(kernels[SAMPLE](panel))
     names = tuple(name for name in kernels if name != SAMPLE)
     return Several((*statistics, *(kernels[name](panel) for name in names)), names)
+
+
+def _tabulate(moments_of: Survey, panel: AnyPanel) -> Moments:
+    """The moments, with the tables of the same rows and features."""
+    moments = moments_of(panel)
+    return replace(moments, tables=Crosstabs.of(panel.whole(), np.flatnonzero(moments.seen), moments.whole))
 
 
 def _regress(moments_of: Survey, design: Design, panel: AnyPanel) -> Regressed:

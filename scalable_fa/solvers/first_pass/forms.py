@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from scalable_fa.algebra.kernels.intake import suits_compiled_gram
+from scalable_fa.algebra.moments.crosstabs import RUN, most_categories
 from scalable_fa.algebra.moments.scatter import Gram, Root, Sketch
 from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.types import Array
@@ -105,6 +106,29 @@ class UnmaskedCovariance(Covariance):
             replace(needs, row=needs.row + 2 * width * FLOAT, solver=needs.solver + 4 * wide) for needs in route.needs
         )
         return replace(route, form=cls(), needs=(replace(first, outweighs=8), *later))
+
+
+class PairTables(WholeScatter):
+    """The scatter matrix, and the contingency table of each pair of features."""
+
+    stage = "survey-tables"
+    solver = "covariance"
+    scatter = Gram
+
+    @staticmethod
+    def needs(shape: Shape) -> Needs:
+        """Of as many categories as the items may have, since only the pass tells how many they do."""
+        plain = Covariance.needs(shape)
+        categories = most_categories(shape[1])
+        tables = categories**2 * FLOAT
+        indicators = categories * min(RUN, shape[0]) * (FLOAT + 5)
+        return Needs(
+            row=2 * plain.row,
+            statistic=plain.statistic + tables + indicators // 3,  # a task has room for three
+            solver=plain.solver + 2 * tables + 16 * MIB,
+            panel=32 * MIB,
+            by_columns_too=True,
+        )
 
 
 class TSQR(WholeScatter):

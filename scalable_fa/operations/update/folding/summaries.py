@@ -45,7 +45,7 @@ class Summarizer:
         moments = batch.summary.moments
         self.seen = moments.seen if self.seen is None else self.seen | moments.seen
         self.notes += [note for note in batch.notes if note not in self.notes]
-        if self.guide is None or self.estimator.missing not in FILLED_UNDER:
+        if self.guide is None or self.estimator.missing not in FILLED_UNDER or batch.summary.is_polychoric:
             return batch
         gaps = bool(moments.holes[~np.isnan(self.guide.mean_)].any())
         if not (gaps or self._unwatched(moments.seen).any()):
@@ -61,7 +61,8 @@ class Summarizer:
 
     def needs_guide(self, moments: Moments) -> bool:
         """Whether the first rows of a state have gaps that only a fit to those rows can fill."""
-        return self.estimator.missing == "marginalize" and bool(moments.holes[moments.count > 0].any())
+        by_pairs = moments.tables is not None
+        return self.estimator.missing == "marginalize" and not by_pairs and bool(moments.holes[moments.count > 0].any())
 
     def _unwatched(self, seen: Array) -> Array:
         """The features that have values, and that the guide lacks only because it has seen none."""

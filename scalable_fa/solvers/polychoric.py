@@ -1,0 +1,73 @@
+"""Factor analysis of ordered answers: the maximum-likelihood loadings of their polychoric correlations."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from scalable_fa.algebra.latent.gaussian import Factors
+from scalable_fa.algebra.latent.saturated import Saturated
+from scalable_fa.algebra.statistics.polychoric import Polychoric, UnrelatedPairError
+from scalable_fa.solvers.em.saturated import as_complete
+from scalable_fa.solvers.factor import FactorProblem
+from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
+from scalable_fa.solvers.first_pass.forms import PairTables
+from scalable_fa.solvers.passes import Passes
+from scalable_fa.solvers.plan.route import Route, Shape
+from scalable_fa.solvers.problem import Solution
+
+LEAST_UNIQUENESS = 0.2  # by which an item's noise is judged; a pilot fit's smaller ones are mostly chance
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolychoricSolution(Solution[Factors]):
+    """A solution, with the correlations that it was fitted to."""
+
+    polychoric: Polychoric
+
+
+@dataclass(frozen=True)
+class PolychoricProblem(FactorProblem):
+    """Factors of the responses behind the answers. Each response has unit variance in the model's units."""
+
+    def routes(self, shape: Shape) -> list[Route]:
+        return [PairTables.route(shape, self.n_components).named("profile")]
+
+    def gap_routes(self, shape: Shape, missing: str) -> list[Route]:
+        return []
+
+    def solve(self, first: FirstPass, passes: Passes | None) -> PolychoricSolution:
+        found = polychoric_of(first)
+        features = first.features
+        deviation = np.sqrt(np.where(features.variance > 0, features.variance, 1))
+        first = replace(first, features=replace(features, scale=deviation, coverage=np.ones(len(deviation))))
+        rows = found.rows()
+        if self.n_components in ("bic", "minka"):  # which weigh each item's errors against its uniqueness
+            pilot = replace(self, n_components="parallel")._of_responses(first, found, rows)
+            rows = found.rows(np.maximum(pilot.parameters.noise[0], LEAST_UNIQUENESS))
+        solution = self._of_responses(first, found, rows)
+        changes = {"first": first, "notes": (*found.notes(), *solution.notes)}
+        return PolychoricSolution(**vars(solution) | changes, polychoric=found)
+
+    def _of_responses(self, first: FirstPass, found: Polychoric, rows: float) -> Solution[Factors]:
+        """The fit to so many complete rows that have these correlations."""
+        share = max(rows, 2) / first.moments.weight
+        moments = as_complete(first, Saturated.of_complete(found.matrix, rows)).reweighted(share)
+        moments = replace(moments, square_weight=first.moments.square_weight * share, extremes=None)
+        return self._by_profile(replace(first, moments=moments), first.features.correlation())
+
+
+def polychoric_of(first: FirstPass) -> Polychoric:
+    """The correlations of the items that vary."""
+    if first.moments.tables is None:
+        raise ValueError(
+            "This Summary has no tables of pairs, from which polychoric correlations come. Make it with "
+            'summarize(..., correlation="polychoric"). Fit a published matrix with correlation="pearson".'
+        )
+    try:
+        return Polychoric.of(first.moments.tables, first.features.varying)
+    except UnrelatedPairError:
+        if first.growing:
+            raise TooFewRowsError("Some pairs of items have not yet varied in the same rows.") from None
+        raise
