@@ -135,6 +135,7 @@ OVERHEADS = _rows(
         "dynamics-tall": ("dynamic:series:1GiB", "static:series:1GiB", 2),
         "bootstrap-tall": ("bootstrap:tall", "pca:tall", 5),
         "bootstrap-ocean": ("bootstrap:ocean", "pca:ocean", 15),
+        "polychoric": ("polychoric:answers", "pearson:answers", 10),
         "wide-fa": ("fa:wide", "pca:wide", None),
         "field-path": ("pca:field", "pca:tall", 1.25),
         "field-accessor": ("accessor:field", "pca:tall", 1.25),

@@ -153,6 +153,7 @@ WORKLOADS = {
     "eeglab": Realistic("eeglab", 32, module="recordings"),
     "fashion": Realistic("fashion", 5, module="pictures"),
     "record": Realistic("record", 5, module="pictures"),
+    "answers": Realistic("answers", 5, module="questionnaires"),
     "table": Tabular(".parquet"),
     "text-table": Tabular(".csv", (1_000_000, 64)),
     "wide-text": Tabular(".csv", (50, 6_000)),

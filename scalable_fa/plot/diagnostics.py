@@ -100,7 +100,8 @@ def draw_eigenvalues(assessment: Assessment, ax: Any = None) -> Axes:
     label = f"parallel analysis: {(values > threshold).sum()} above"
     ax.axhline(threshold, color="0.4", linewidth=1, linestyle="--", label=label)
     ax.legend(frameon=False, loc="upper right")
-    ax.set(xlabel="component", ylabel="eigenvalue of the correlation matrix")
+    matrix = "polychorics, weighted by information" if assessment.is_polychoric else "correlation matrix"
+    ax.set(xlabel="component", ylabel=f"eigenvalue of the {matrix}")
     ax.set_ylim(bottom=0)
     whole_ticks(ax.xaxis)
     return ax

@@ -9,6 +9,7 @@ import numpy as np
 from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.latent.saturated import Saturated
 from scalable_fa.algebra.statistics.polychoric import Polychoric, UnrelatedPairError
+from scalable_fa.algebra.types import Array
 from scalable_fa.solvers.em.saturated import as_complete
 from scalable_fa.solvers.factor import FactorProblem
 from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
@@ -17,7 +18,7 @@ from scalable_fa.solvers.passes import Passes
 from scalable_fa.solvers.plan.route import Route, Shape
 from scalable_fa.solvers.problem import Solution
 
-LEAST_UNIQUENESS = 0.2  # by which an item's noise is judged; a pilot fit's smaller ones are mostly chance
+AGAINST_NOISE = ("parallel", "bic", "minka")  # the rules for the size that count on the noise of normal rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,18 +43,17 @@ class PolychoricProblem(FactorProblem):
         features = first.features
         deviation = np.sqrt(np.where(features.variance > 0, features.variance, 1))
         first = replace(first, features=replace(features, scale=deviation, coverage=np.ones(len(deviation))))
-        rows = found.rows()
-        if self.n_components in ("bic", "minka"):  # which weigh each item's errors against its uniqueness
-            pilot = replace(self, n_components="parallel")._of_responses(first, found, rows)
-            rows = found.rows(np.maximum(pilot.parameters.noise[0], LEAST_UNIQUENESS))
-        solution = self._of_responses(first, found, rows)
+        sized = self
+        if self.n_components in AGAINST_NOISE:
+            sized = replace(self, n_components=self._of_matrix(first, found.levelled, found.rows).parameters.count)
+        solution = sized._of_matrix(first, found.matrix, found.rows)
         changes = {"first": first, "notes": (*found.notes(), *solution.notes)}
         return PolychoricSolution(**vars(solution) | changes, polychoric=found)
 
-    def _of_responses(self, first: FirstPass, found: Polychoric, rows: float) -> Solution[Factors]:
+    def _of_matrix(self, first: FirstPass, correlation: Array, rows: float) -> Solution[Factors]:
         """The fit to so many complete rows that have these correlations."""
         share = max(rows, 2) / first.moments.weight
-        moments = as_complete(first, Saturated.of_complete(found.matrix, rows)).reweighted(share)
+        moments = as_complete(first, Saturated.of_complete(correlation, rows)).reweighted(share)
         moments = replace(moments, square_weight=first.moments.square_weight * share, extremes=None)
         return self._by_profile(replace(first, moments=moments), first.features.correlation())
 

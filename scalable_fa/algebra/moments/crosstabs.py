@@ -13,7 +13,7 @@ from scalable_fa.algebra.types import Array, Storable
 MOST_CATEGORIES = 20  # of one item
 MOST_IN_ALL = 2560  # categories, or else so many for each item:
 MOST_ON_AVERAGE = 7
-RUN = 2048  # rows whose indicators are multiplied at once
+RUN = 2048  # weighted rows whose indicators are multiplied at once
 
 
 def most_categories(width: int) -> int:
@@ -49,14 +49,11 @@ class Crosstabs(Storable):
         places, at = np.divmod(np.flatnonzero(is_first), max(ordered.shape[1], 1))
         codes = ordered[places, at]
         _check_size(columns[places], width)
-        counts = np.zeros((len(codes), len(codes)))
-        for start in range(0, answers.shape[1], RUN):
-            chosen = answers[places, start : start + RUN] == codes[:, None]
-            if panel.weights is None:
-                indicators = chosen.astype(np.float32)  # which is exact for counts
-            else:
-                indicators = chosen * np.sqrt(panel.weights[start : start + RUN], dtype=float)
-            counts += indicators @ indicators.T
+        del ordered, is_first
+        if panel.weights is None:
+            counts = _counted(answers, places, codes)
+        else:
+            counts = _weighed(answers, places, codes, panel.weights)
         return cls(width, columns[places], codes.astype(float), counts)
 
     def merge(self, other: Crosstabs) -> Crosstabs:
@@ -108,6 +105,29 @@ class Crosstabs(Storable):
     def reveals_rows(self) -> bool:
         """Whether all rows in some category are alike, as when it has only one. Its counts then spell that row out."""
         return bool(((self.counts == 0) | (self.counts >= self.counts.diagonal() * (1 - 1e-9))).all(axis=0).any())
+
+
+def _counted(answers: Array, items: Array, codes: Array) -> Array:
+    """Burt's table of `answers` (D, n). A category has a bit for each row, so a count is of the bits that two share."""
+    size = answers.shape[1]
+    packed = np.zeros((len(codes), 8 * -(-size // 64)), np.uint8)
+    for bits, item, code in zip(packed, items, codes, strict=True):
+        bits[: -(-size // 8)] = np.packbits(answers[item] == code)
+    words = packed.view(np.uint64)
+    counts = np.empty((len(codes), len(codes)))
+    for at, own in enumerate(words):
+        counts[at, at:] = counts[at:, at] = np.bitwise_count(own & words[at:]).sum(axis=1, dtype=np.uint32)
+    return counts
+
+
+def _weighed(answers: Array, items: Array, codes: Array, weights: Array) -> Array:
+    """The same of rows with weights."""
+    counts = np.zeros((len(codes), len(codes)))
+    for start in range(0, len(weights), RUN):
+        chosen = answers[items, start : start + RUN] == codes[:, None]
+        indicators = chosen * np.sqrt(weights[start : start + RUN], dtype=float)
+        counts += indicators @ indicators.T
+    return counts
 
 
 def _check_size(items: Array, width: int) -> None:

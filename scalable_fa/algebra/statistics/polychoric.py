@@ -38,22 +38,24 @@ class Polychoric:
     ----------
     matrix : the correlations, mended if they were not positive definite
     change : the most that mending moved one
-    pairs : the weight of the rows that answer each two items
-    information : the share of the variance of each item's response that its answers keep
+    levelled : the correlations times the root of each item's information, which is the share of its response's variance
+        that the answers keep. Between independent items a polychoric correlation has the variance 1 / (rows x the
+        information of both), which is huge for rare answers. These have the same factors, and the noise of Pearson's.
+    rows : the harmonic mean of the weight of the rows that answer a pair
     """
 
     matrix: Array
     change: float
-    pairs: Array
-    information: Array
+    levelled: Array
+    rows: float
 
     @classmethod
     def of(cls, tables: Crosstabs, columns: Array) -> Polychoric:
         """Estimate those of some `columns`, none of which is constant."""
         width = len(columns)
         matrix = np.eye(width)
-        pairs = np.full((width, width), np.inf)
         first, second = np.triu_indices(width, 1)
+        pairs = np.empty(len(first))
         sizes = tables.sizes[columns]
         shapes = sizes[first] + 1j * sizes[second]
         for shape in np.unique(shapes):
@@ -62,11 +64,14 @@ class Polychoric:
                 rows, others = first[some], second[some]
                 counts = tables.of_pairs(columns[rows], columns[others])
                 _check_related(counts, np.c_[columns[rows], columns[others]])
-                pairs[rows, others] = pairs[others, rows] = counts.sum(axis=(1, 2))
+                pairs[some] = counts.sum(axis=(1, 2))
                 matrix[rows, others] = matrix[others, rows] = _likeliest(_off_the_boundary(counts))
         mended = _positive_definite(matrix)
         margins = np.nan_to_num(tables.by_item(tables.counts.diagonal())[columns])
-        return cls(mended, float(np.abs(mended - matrix).max(initial=0)), pairs, _information(margins))
+        information = _information(margins)
+        levelled = matrix * np.sqrt(np.outer(information, information)) + np.diag(1 - information)
+        weight = 1 / np.mean(1 / pairs) if len(pairs) else margins.sum()
+        return cls(mended, float(np.abs(mended - matrix).max(initial=0)), _positive_definite(levelled), float(weight))
 
     def notes(self) -> tuple[Note, ...]:
         """A note if the matrix was mended."""
@@ -76,23 +81,6 @@ class Polychoric:
             "answers, and items that nearly repeat others."
         )
         return (Note(text),) if self.change else ()
-
-    def rows(self, uniqueness: Array | float = 1.0) -> float:
-        """The rows of the responses themselves whose noise would reach the same largest eigenvalue.
-
-        Cutting a response into answers adds to its noise, and gaps leave each pair fewer rows. For independent items
-        the variance of a correlation is 1 / (rows x the information of both). The edge of the spectrum of such errors
-        is the least level at which m = 1 / (level - variances @ m) has a positive solution: Ajanki, Erdős and Krüger
-        (2017), Universality for general Wigner-type matrices, Probab. Theory Relat. Fields 169.
-        """
-        inflation = 1 + (1 / self.information - 1) / uniqueness
-        variances = np.outer(inflation, inflation) / self.pairs
-        high = 2 * np.sqrt(variances.sum(axis=1).max())
-        low = 0.0
-        for _ in range(12):
-            level = (low + high) / 2
-            low, high = (low, level) if _is_beyond_edge(variances, level) else (level, high)
-        return float(4 * (len(variances) - 1) / high**2) if high else 2.0
 
 
 def thresholds_of(tables: Crosstabs) -> Array:
@@ -105,15 +93,6 @@ def thresholds_of(tables: Crosstabs) -> Array:
 def density(values: Array) -> Array:
     """The standard normal density."""
     return np.exp(-0.5 * values**2) / np.sqrt(2 * np.pi)
-
-
-def _is_beyond_edge(variances: Array, level: float) -> bool:
-    room = np.full(len(variances), level)
-    for _ in range(100):
-        room = level - variances @ (1 / room)
-        if room.min() <= 0:
-            return False
-    return True
 
 
 def _cuts(margins: Array) -> Array:

@@ -169,8 +169,14 @@ class Assessment:
         return replace(found, p_value=np.nan) if self.model._memory() else found
 
     def eigenvalues(self) -> tuple[Array, float]:
-        """Those of the correlation matrix, falling; and the level above which parallel analysis counts them."""
-        values = np.linalg.eigvalsh(correlation_of(self.found.covariance))[::-1]
+        """Those of the correlation matrix, falling; and the level above which parallel analysis counts them.
+
+        Polychoric correlations are weighted by the items' information, as they are for that rule.
+        """
+        if self.is_polychoric:
+            values = self.model.levelled_eigenvalues_
+        else:
+            values = np.linalg.eigvalsh(correlation_of(self.found.covariance))[::-1]
         return values, parallel_threshold(self.found.pair_weight, np.ones(len(values)))
 
 

@@ -89,7 +89,8 @@ class Ordinal(FactorModel):
         thresholds = features.widen(thresholds_of(tables)[features.present].T, features.present)
         return {
             "polychoric_": matrix,
-            "polychoric_rows_": solution.polychoric.rows(),
+            "polychoric_rows_": solution.polychoric.rows,
+            "levelled_eigenvalues_": np.linalg.eigvalsh(solution.polychoric.levelled)[::-1],
             "mended_by_": solution.polychoric.change,
             "categories_": codes.T,
             "thresholds_": thresholds.T,

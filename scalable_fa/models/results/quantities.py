@@ -62,6 +62,7 @@ QUANTITIES = {
     "categories_": Quantity(("feature", "category"), "code of the answer", input_units=True),
     "thresholds_": Quantity(("feature", "threshold"), "threshold of the response", power=0),
     "polychoric_": Quantity(("feature", "other_feature"), "polychoric correlation", exported=False),
+    "levelled_eigenvalues_": Quantity(("eigenvalue",), "eigenvalue for parallel analysis", exported=False),
     "n_observed_": Quantity(FEATURE, "observations", power=0),
     # These stay in the basis of the fit, which no rotation changes: filled values do not depend on it.
     "loading_mean_": Quantity(("fitted_component", "feature"), "posterior mean", exported=False),
