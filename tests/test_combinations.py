@@ -74,6 +74,9 @@ def draw(seed):
     weights = rng.integers(1, 4, rows) if rng.random() < 0.4 else np.ones(rows, int)
     chunks = (int(rng.choice([17, rows])), int(rng.choice([4, width])))
     steps = [step for step in ("checkpoint", "no scratch", "save") if rng.random() < 0.25]
+    if model == "FactorAnalysis" and "climatology" not in options and rng.random() < 0.5:
+        options["correlation"] = "polychoric"
+        values = np.clip(np.round((values - values[~np.isnan(values)].mean()) / 2), -2, 2)
     return Case(model, options, values.astype(rng.choice(["f4", "f8"])), weights, container, chunks, steps)
 
 
@@ -171,6 +174,15 @@ def check_factors(model, X, truth):
     assert np.abs(gradient * np.sqrt(noise)[:, None]).max() < 0.02 * truth.weights.sum()
 
 
+def check_answers(model, X, truth):
+    answers = truth.anomalies.repeat(truth.weights, axis=0)
+    plain = sfa.FactorAnalysis(model.n_components_, correlation="polychoric").fit(answers)
+    close(model.polychoric_[np.ix_(truth.columns, truth.columns)], plain.polychoric_)
+    close(model.uniqueness_[truth.columns], plain.uniqueness_)
+    explained = np.asarray(model.transform(X))[truth.rows] @ model.loadings().to_numpy()[truth.columns].T
+    close(explained, plain.transform(truth.anomalies) @ plain.components_)
+
+
 def check_ica(model, X, truth):
     sources = np.asarray(model.transform(X))[truth.rows]
     close(sources, truth.centred @ model.components_[:, truth.columns].T)
@@ -217,4 +229,5 @@ def test_a_combination_of_options_gives_the_dense_answer(seed, tmp_path):
     if "save" in case.steps:
         model.save(tmp_path / "model.zarr")
         model = sfa.load(tmp_path / "model.zarr")
-    CHECKS[case.model](model, inputs[0], prepare(case))
+    check = check_answers if "correlation" in case.options else CHECKS[case.model]
+    check(model, inputs[0], prepare(case))

@@ -264,8 +264,8 @@ def stored_values(outlined):
 
 
 @pytest.fixture(scope="module")
-def stored_classes(unpacked, checkpoints, second_attempts):
-    paths = [path for folder in (unpacked, checkpoints, second_attempts) for path in folder.rglob("*.npz")]
+def stored_classes(unpacked, checkpoints, second_attempts, answers):
+    paths = [path for folder in (unpacked, checkpoints, second_attempts, answers) for path in folder.rglob("*.npz")]
     return {found for path in paths for found in stored_values(outline(path)["value"])}
 
 
@@ -303,6 +303,18 @@ def test_a_second_attempt_of_0_3_0_resumes_to_the_calm_answer(scope, second_atte
     assert begun - {"pass"} <= saved_stages("calm")
     assert resumed.n_passes_ < calm.n_passes_
     assert_same_model(resumed, calm)
+
+
+@pytest.fixture(scope="module")
+def answers(tmp_path_factory):
+    return unpack(make_0_3_0.ANSWERS, tmp_path_factory)
+
+
+def test_stored_tables_of_answers_resume_to_the_calm_answer(answers):
+    copy_here(answers / "polychoric", None)
+    resumed, calm = (make_0_3_0.fit_answers(np.load("values.npy"), folder) for folder in ("checkpoint", "calm"))
+    assert resumed.n_passes_ < calm.n_passes_
+    np.testing.assert_allclose(resumed.polychoric_, calm.polychoric_)
 
 
 def spelt_out(node):

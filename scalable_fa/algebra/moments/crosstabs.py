@@ -114,9 +114,18 @@ def _counted(answers: Array, items: Array, codes: Array) -> Array:
     for bits, item, code in zip(packed, items, codes, strict=True):
         bits[: -(-size // 8)] = np.packbits(answers[item] == code)
     words = packed.view(np.uint64)
-    counts = np.empty((len(codes), len(codes)))
-    for at, own in enumerate(words):
-        counts[at, at:] = counts[at:, at] = np.bitwise_count(own & words[at:]).sum(axis=1, dtype=np.uint32)
+    margins = np.bitwise_count(words).sum(axis=1, dtype=float)
+    # The first category of an item with no gaps has whatever rows the others leave, and need not be counted.
+    _, firsts = np.unique(items, return_index=True)
+    complete = np.add.reduceat(margins, firsts) == size
+    counted = np.delete(np.arange(len(codes)), firsts[complete])
+    words = words[counted]
+    counts = np.zeros((len(codes), len(codes)))
+    for at, category in enumerate(counted):
+        shared = np.bitwise_count(words[at] & words[at:]).sum(axis=1, dtype=np.uint32)
+        counts[category, counted[at:]] = counts[counted[at:], category] = shared
+    for side in (counts, counts.T):
+        side[firsts[complete]] += margins - np.add.reduceat(side, firsts)[complete]
     return counts
 
 
