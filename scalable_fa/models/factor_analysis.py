@@ -22,16 +22,16 @@ from scalable_fa.models.core.checks import CORRELATIONS, check_uniqueness, em_se
 from scalable_fa.models.core.fit import Fitted
 from scalable_fa.models.linear import shares
 from scalable_fa.models.mixins.assess import Assessment, assessment_or_reason, errors_of
-from scalable_fa.models.mixins.ordinal import Ordinal
+from scalable_fa.models.ordinal import Ordinal
 from scalable_fa.models.results import tables
 from scalable_fa.models.results.text_table import SummaryText
-from scalable_fa.models.storage.summary import rounded_outwards
 from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.factor import FactorProblem, chi_square_test
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.polychoric import PolychoricProblem, PolychoricSolution
 from scalable_fa.solvers.problem import Problem, Solution, Stopping
 
+LARGEST_CODE = 9999  # of an answer, or of a gap that was not declared
 HEYWOOD = 0.005  # a uniqueness at or below this is a Heywood case
 
 
@@ -74,7 +74,7 @@ class FactorAnalysis(Ordinal):
     non_normal_ : bool
         Whether a sample of the rows ruled out normal features, which that test assumes. `fit_indices` does not.
     feature_range_ : array of shape (2, n_features)
-        The ends of each item's scale. Those of measurements are rounded outwards.
+        Each item's lowest and highest answer. It is NaN for measurements, whose ends are not small whole numbers.
     polychoric_, categories_, thresholds_ : arrays with a row for each feature
         Of ordered answers: the correlations, after any mending; each item's codes; and where its standard normal
         response passes from one to the next. The last two are padded with NaN.
@@ -137,9 +137,7 @@ class FactorAnalysis(Ordinal):
         heywood = uniqueness <= max(HEYWOOD, self.min_uniqueness) * (1 + 1e-6)
         fitted |= {"noise_variance_": features.widen(noise, columns), "uniqueness_": uniqueness, "heywood_": heywood}
         notes = _diagnose(np.flatnonzero(heywood), len(columns), fitted["n_components_"])
-        if (raw := solution.first.raw).extremes is not None:
-            ends = rounded_outwards(np.stack(bounds_of(raw, raw.extremes)))
-            fitted["feature_range_"] = features.widen(ends[:, features.present], features.present)
+        fitted["feature_range_"] = _ranges(solution.first)
         if isinstance(solution, PolychoricSolution):
             return fitted | self._ordinal_attributes(solution), notes
         fitted["chi_square_"], fitted["dof_"], fitted["p_value_"] = chi_square_test(solution)
@@ -308,9 +306,20 @@ class FactorAnalysis(Ordinal):
 
     def _feature_columns(self) -> dict[str, Array]:
         columns = {"uniqueness": self.uniqueness_}
-        if "feature_range_" in vars(self):
-            columns["range"] = np.array([f"{low:zg} to {high:zg}" for low, high in self.feature_range_.T], object)
+        ranges = vars(self).get("feature_range_", np.nan)  # which a model of an earlier release lacks
+        if np.isfinite(ranges).any():
+            texts = ["" if np.isnan(low) else f"{low:zg} to {high:zg}" for low, high in np.transpose(ranges)]
+            columns["range"] = np.array(texts, object)
         return columns
+
+
+def _ranges(first: FirstPass) -> Array:
+    """The ends (2, D) of the features that are items. Those of measurements would give away entries of some rows."""
+    raw = first.raw
+    ends = np.full((2, len(raw.mean)), np.nan) if raw.extremes is None else np.stack(bounds_of(raw, raw.extremes))
+    is_item = ((ends == np.round(ends)) & (np.abs(ends) <= LARGEST_CODE)).all(axis=0)
+    present = first.features.present
+    return first.features.widen(np.where(is_item, ends, np.nan)[:, present], present)
 
 
 def _is_not_normal(first: FirstPass) -> bool:

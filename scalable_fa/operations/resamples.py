@@ -23,11 +23,10 @@ from scalable_fa.engine.matrix import Part
 from scalable_fa.engine.system.doubts import trusting
 from scalable_fa.engine.system.quiet import ignoring
 from scalable_fa.models.core.doubts import OF_VALUES
-from scalable_fa.models.core.fit import Input, lacked_values
+from scalable_fa.models.core.fit import Input, is_polychoric, lacked_values
 from scalable_fa.models.factor_analysis import FactorAnalysis
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.linear import Linear
-from scalable_fa.models.mixins.ordinal import is_polychoric
 from scalable_fa.solvers.bootstrap import groups_route, inner_route, resampled_spectra
 from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
 from scalable_fa.solvers.first_pass.forms import SnapshotMethod

@@ -47,8 +47,8 @@ class PolychoricProblem(FactorProblem):
         if self.n_components in AGAINST_NOISE:
             sized = replace(self, n_components=self._of_matrix(first, found.levelled, found.rows).parameters.count)
         solution = sized._of_matrix(first, found.matrix, found.rows)
-        changes = {"first": first, "notes": (*found.notes(), *solution.notes)}
-        return PolychoricSolution(**vars(solution) | changes, polychoric=found)
+        solution = replace(solution, first=first, notes=(*found.notes(), *solution.notes))
+        return PolychoricSolution(**vars(solution), polychoric=found)
 
     def _of_matrix(self, first: FirstPass, correlation: Array, rows: float) -> Solution[Factors]:
         """The fit to so many complete rows that have these correlations."""

@@ -39,7 +39,7 @@ class Crosstabs(Storable):
         """The tables of some `columns`; if `whole`, of only the rows that have all of them."""
         panel = panel.weighted()
         if whole:
-            panel = panel.take(~np.isnan(select_columns(panel.values, columns)).any(axis=1))
+            panel = panel.take(~np.any(np.isnan(select_columns(panel.values, columns)), axis=1))
         width = panel.values.shape[1]
         # In float32, a code is the same whichever type a file stores it in.
         answers = np.ascontiguousarray(select_columns(panel.values, columns).T, np.float32)

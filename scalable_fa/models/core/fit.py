@@ -312,6 +312,11 @@ def lacked_values(model: Any) -> bool:
     return bool((counts < model.n_samples_ * (1 - 1e-9)).any())
 
 
+def is_polychoric(model: Any) -> bool:
+    """Whether a model was fitted to polychoric correlations."""
+    return "polychoric_" in vars(model)
+
+
 def likelihood_attributes(solution: Solution[Any], model: Factors) -> Fitted:
     """The fitted attributes of a model that was found by its likelihood. `model` is in its final units and basis."""
     assert solution.history is not None

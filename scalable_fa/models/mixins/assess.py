@@ -35,8 +35,7 @@ from scalable_fa.data.layout import description
 from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.models.core.checks import check_choice
-from scalable_fa.models.core.fit import Input, as_warnings, lacked_values, naming_features
-from scalable_fa.models.mixins.ordinal import is_polychoric
+from scalable_fa.models.core.fit import Input, as_warnings, is_polychoric, lacked_values, naming_features
 from scalable_fa.models.mixins.rotation import aim_of
 from scalable_fa.models.storage.summary import KEEP_ROWS, WITHHELD, withheld
 from scalable_fa.solvers.em.saturated import UNSETTLED, saturated

@@ -72,7 +72,7 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
         if moments.scatter.sketch is not None:
             variables["sketch"] = (("mixture", "feature"), moments.scatter.sketch)
     if moments.extremes is not None:
-        variables["bounds"] = (("end", "feature"), rounded_outwards(moments.extremes))
+        variables["bounds"] = (("end", "feature"), _rounded_outwards(moments.extremes))
     if moments.fills is not None:
         variables |= {f"fill_{name}": ("fill", vector) for name, vector in vars(moments.fills).items()}
     if (tables := moments.tables) is not None:
@@ -103,7 +103,7 @@ def summary_to_dataset(summary: Summary) -> xr.Dataset:
     return xr.Dataset(variables, attrs=attrs)
 
 
-def rounded_outwards(extremes: Array) -> Array:
+def _rounded_outwards(extremes: Array) -> Array:
     """Bounds on each feature, to the leading digit of its range. The extremes themselves are entries of some rows.
 
     The ends of a short scale of whole numbers stay as they are.

@@ -20,18 +20,13 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.models.core.checks import check_choice
-from scalable_fa.models.core.fit import Fitted
+from scalable_fa.models.core.fit import Fitted, is_polychoric
 from scalable_fa.models.core.model import RowFunction
 from scalable_fa.models.factor_model import FactorModel
 from scalable_fa.models.mixins.calibration import Learnt
 from scalable_fa.solvers.first_pass.forms import PairTables, WholeScatter
 from scalable_fa.solvers.polychoric import PolychoricProblem, PolychoricSolution
 from scalable_fa.solvers.problem import EMSettings, Problem
-
-
-def is_polychoric(model: Any) -> bool:
-    """Whether a model was fitted to polychoric correlations."""
-    return "polychoric_" in vars(model)
 
 
 class Ordinal(FactorModel):
