@@ -12,7 +12,7 @@ import pandas as pd
 from scalable_fa.algebra.moments.moments import ONE_ROW, Moments
 from scalable_fa.algebra.moments.regression import Regressed
 from scalable_fa.algebra.moments.scatter import Gram, Truncated
-from scalable_fa.algebra.notes import FeatureError
+from scalable_fa.algebra.notes import FeatureError, listing
 from scalable_fa.algebra.spectrum import EPSILON
 from scalable_fa.algebra.statistics.fit_indices import Adequacy, adequacy_of, correlation_of
 from scalable_fa.algebra.statistics.polychoric import Polychoric
@@ -195,6 +195,7 @@ class Summary:
                 "A summary of rows with gaps is an estimate, and estimates do not add up. Summarize all the rows at "
                 'once, or each part with missing="drop_rows".'
             )
+        _check_same_categories(self.layout, other.layout)
         period = self.period and other.period and self.period.merge(other.period)
         common = (self.layout, max(self.epsilon, other.epsilon), self.assumes or other.assumes, period)
         sampling = self.sampling or other.sampling
@@ -297,6 +298,17 @@ def check_same_scale(assumes: str, new: Summary) -> None:
     """Stop if a model whose own summary `assumes` something of the rows is given a `new` one that does not."""
     if assumes and new.assumes != assumes:
         doubt("raw_rows", ASSUMPTIONS[assumes])
+
+
+def _check_same_categories(*layouts: Layout) -> None:
+    """Refuse to add summaries in which the same rank stands for different ordered categories."""
+    ours, theirs = (layout.reading.categories if layout.reading else {} for layout in layouts)
+    for name in ours:
+        if any(own != other for own, other in zip(ours[name], theirs.get(name, ()), strict=False)):
+            raise ValueError(
+                f"The column {name!r} has the categories {listing(ours[name])} in one summary, and "
+                f"{listing(theirs[name])} in the other. Give it the same ones in both, as cat.set_categories does."
+            )
 
 
 def _checked_covariance(matrix: Any) -> Array:

@@ -10,6 +10,7 @@ from scalable_fa.algebra.latent.gaussian import Factors
 from scalable_fa.algebra.latent.saturated import Saturated
 from scalable_fa.algebra.statistics.polychoric import Polychoric, UnrelatedPairError
 from scalable_fa.algebra.types import Array
+from scalable_fa.solvers.components import Components
 from scalable_fa.solvers.em.saturated import as_complete
 from scalable_fa.solvers.factor import FactorProblem
 from scalable_fa.solvers.first_pass.findings import FirstPass, TooFewRowsError
@@ -43,12 +44,20 @@ class PolychoricProblem(FactorProblem):
         features = first.features
         deviation = np.sqrt(np.where(features.variance > 0, features.variance, 1))
         first = replace(first, features=replace(features, scale=deviation, coverage=np.ones(len(deviation))))
-        sized = self
-        if self.n_components in AGAINST_NOISE:
-            sized = replace(self, n_components=self._of_matrix(first, found.levelled, found.rows).parameters.count)
+        sized = replace(self, n_components=self._ruled(first, found)) if self.n_components in AGAINST_NOISE else self
         solution = sized._of_matrix(first, found.matrix, found.rows)
         solution = replace(solution, first=first, notes=(*found.notes(), *solution.notes))
         return PolychoricSolution(**vars(solution), polychoric=found)
+
+    def _ruled(self, first: FirstPass, found: Polychoric) -> int:
+        """The size that the rule gives for the levelled correlations."""
+
+        def size(rule: Components) -> int:
+            return replace(self, n_components=rule)._of_matrix(first, found.levelled, found.rows).parameters.count
+
+        if self.n_components == "minka":  # whose equal noise fails among closely related, rare answers
+            return min(size("minka"), max(size("parallel"), size("bic")))
+        return size(self.n_components)
 
     def _of_matrix(self, first: FirstPass, correlation: Array, rows: float) -> Solution[Factors]:
         """The fit to so many complete rows that have these correlations."""

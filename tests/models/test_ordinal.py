@@ -93,6 +93,13 @@ def test_only_the_order_of_the_codes_counts():
     assert_allclose(plain.thresholds_[2], CUTS[2], atol=0.15)
 
 
+def test_summaries_do_not_add_ranks_of_different_categories():
+    full = GAPPY.assign(q1=pd.Categorical.from_codes(GAPPY.q1.fillna(-1).astype(int), ["no", "some", "all"], True))
+    short = full.assign(q1=full.q1.cat.remove_categories("no"))
+    with pytest.raises(ValueError, match="'q1' has the categories"):
+        summarize(full) + summarize(short)
+
+
 def test_weights_count_rows_or_have_no_scale():
     X = GAPPY.assign(q5=GAPPY.q2 > 3).astype(float)[:80]  # with an empty cell, whose half row depends on the scale
     weights = np.arange(80) % 4
@@ -131,6 +138,8 @@ def test_a_lone_answer_keeps_the_tables_out_of_a_saved_model(tmp_path):
 @pytest.mark.parametrize("options", [{}, pytest.param({"window": 1000}, marks=pytest.mark.slow)])
 def test_an_update_with_gaps_is_exact(tmp_path, options):
     (tmp_path / "in").mkdir()
+    with pytest.raises(ValueError, match="needs a likelihood"):
+        sfa.update(model(), tmp_path / "in", tmp_path / "state", score=True)
     for start in (0, 300):
         GAPPY[start : start + 300].to_csv(tmp_path / "in" / f"{start}.csv", index=False)
         sfa.update(model(), tmp_path / "in", tmp_path / "state", **options)

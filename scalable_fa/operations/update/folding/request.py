@@ -43,6 +43,8 @@ class Request:
         if estimator._summary_form is None:
             name, value = estimator._sweeping_setting
             raise ValueError(f"--{name} {value} reads all the rows, so it cannot update. Leave it out.")
+        if self.score and getattr(estimator, "correlation", None) == "polychoric":
+            raise ValueError("--score needs a likelihood, which polychoric correlations do not give. Leave it out.")
         if self.holdback < 0:
             raise ValueError(f"--holdback must not be negative, but it is {self.holdback}.")
         if self.frozen and self.rebuild:
