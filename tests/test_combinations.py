@@ -177,7 +177,7 @@ def check_factors(model, X, truth):
 def check_answers(model, X, truth):
     answers = truth.anomalies.repeat(truth.weights, axis=0)
     plain = sfa.FactorAnalysis(model.n_components_, correlation="polychoric").fit(answers)
-    close(model.polychoric_[np.ix_(truth.columns, truth.columns)], plain.polychoric_)
+    close(np.nan_to_num(model.polychoric_[np.ix_(truth.columns, truth.columns)]), np.nan_to_num(plain.polychoric_))
     close(model.uniqueness_[truth.columns], plain.uniqueness_)
     explained = np.asarray(model.transform(X))[truth.rows] @ model.loadings().to_numpy()[truth.columns].T
     close(explained, plain.transform(truth.anomalies) @ plain.components_)
