@@ -71,7 +71,7 @@ class Settings:
         str | None, Option(help="One scale for each 'variable', or for each value of a coordinate.")
     ] = None
     feature_weights: Annotated[
-        str | None, Option(help="'coslat', 'area', or a .npy, Zarr or NetCDF file of weights.")
+        str | None, Option(help="'coslat', 'area', a column of var, or a .npy, Zarr or NetCDF file of weights.")
     ] = None
     missing: Annotated[
         str | None, Option(help="marginalize, drop_rows, drop_features, mean or raise; for mca and cca also auto.")
@@ -197,7 +197,7 @@ def _one_or_all(names: list[str]) -> str | list[str]:
 
 
 def _weights(text: str) -> Any:
-    return text if text in NAMED_WEIGHTS else read_values(text)
+    return text if text in NAMED_WEIGHTS else row_weights(text)
 
 
 def _start(path: str) -> Any:

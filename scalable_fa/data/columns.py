@@ -15,10 +15,12 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.files.alike import model_columns, open_alike
+from scalable_fa.data.files.batches import Cells
 from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.formats import frames
-from scalable_fa.data.formats.objects import as_part, column_names, is_anndata_object
-from scalable_fa.data.formats.opened import Opened, layer_of, mark_of, marked, with_declared_gaps, with_gaps
+from scalable_fa.data.formats.cells import annotations_in, as_numbers
+from scalable_fa.data.formats.objects import as_part, column_names
+from scalable_fa.data.formats.opened import Opened, mark_of, marked, with_declared_gaps, with_gaps
 from scalable_fa.data.formats.source import lazily, source_of
 from scalable_fa.data.formats.tables.sources import DIMS, ColumnSource, TableSource
 from scalable_fa.data.layout import Layout
@@ -34,7 +36,8 @@ def is_table_array(data: Any) -> bool:
 def open_for_model(data: Any, layout: Layout | None, also: Sequence[str] = ()) -> Any:
     """An input, opened and read as that of the model with this `layout` was.
 
-    Of a table that has them, only the model's features and those `also` are left. Doing it again changes nothing.
+    Of a table, whose other columns may hold anything, only the model's features and those `also` are left. Doing it
+    again changes nothing.
     """
     wanted = model_columns(layout)
     wanted += also if wanted else ()
@@ -42,10 +45,10 @@ def open_for_model(data: Any, layout: Layout | None, also: Sequence[str] = ()) -
     if layout is not None and layout.reading is not None:
         data = _read_alike(data, layout.reading)
     names = _names(data)
-    if not wanted or names is None or not names.is_unique or len(names) == len(wanted):
+    if not wanted or names is None:
         return data
     kept = names[names.isin(wanted)]
-    return _only(data, list(kept)) if len(kept) == len(wanted) else data
+    return _only(data, list(kept)) if 0 < len(kept) < len(names) and kept.is_unique else data
 
 
 def _read_alike(data: Any, kept: KeptReading) -> Any:
@@ -65,8 +68,9 @@ def _read_alike(data: Any, kept: KeptReading) -> Any:
     data = data.data if isinstance(data, Opened) else data
     if codes and not kept.packed:
         own = replace(own, missing_value=codes)
-    if is_anndata_object(data) and kept.kind == "anndata" and not own.variables:
-        return Opened(layer_of(data, kept.variables), replace(own, variables=kept.variables))
+    if isinstance(data, Cells):
+        layers = own.variables or (kept.variables if kept.kind == "anndata" else ())
+        return Opened(data.reading(layers), replace(own, variables=layers))
     if isinstance(data, pd.DataFrame) and not own.index:
         data = frames.with_index(data, [name for name in kept.index if name in data.columns])
     data = frames.without_texts(data, own.text_codes)
@@ -106,6 +110,10 @@ def split_off_weights(data: Any, sample_weight: Any, layout: Layout | None = Non
         return open_for_model(data, layout), sample_weight
     name = sample_weight
     data = open_for_model(data, layout, [name])
+    if (annotation := annotation_of(data, name, "sample_weight")) is not None:
+        if annotation.dtype.kind not in "biuf":
+            raise ValueError(f"sample_weight names the column {name!r} of obs, which does not hold numbers.")
+        return data, annotation
     if isinstance(data, xr.DataArray | xr.Dataset) and name in data.coords:
         labels = data[name]
         if labels.dtype == object:  # a column of labels keeps 1.50 and 1,5 as the text that they are
@@ -124,12 +132,27 @@ def split_off_weights(data: Any, sample_weight: Any, layout: Layout | None = Non
     return _only(data, list(names.drop(name))), weights
 
 
+def annotation_of(data: Any, name: str, what: str) -> Array | None:
+    """The column of an opened AnnData's `obs` that `what` names; or None for other input, and for other labels."""
+    if isinstance(data, Opened) and isinstance(data.data, Cells):
+        columns = dict(data.data.obs.items())
+    elif isinstance(data, xr.DataArray | xr.Dataset) and (found := annotations_in(data, "obs")):
+        columns = {own: data[key] for key, own in found.items()}
+        if name not in columns and name in getattr(data, "variables", data.coords):
+            return None
+    else:
+        return None
+    if name not in columns:
+        raise ValueError(f"{what} names the column {name!r}, but obs has: {listing(columns)}.")
+    return as_numbers(columns[name]) if columns[name].dtype.kind in "biuf" else np.asarray(columns[name])
+
+
 def _names(data: Any) -> pd.Index | None:
     if isinstance(data, Opened):
         return _names(data.data)
     if is_table_array(data):
         return data.indexes[DIMS[1]]
-    return None if hasattr(data, "var_names") else column_names(data)
+    return None if isinstance(data, Cells) else column_names(data)
 
 
 def _only(data: Any, names: list[Any]) -> Any:

@@ -16,6 +16,7 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf.units import same_units
+from scalable_fa.data.formats.cells import ANNOTATION
 from scalable_fa.data.reading import KeptReading
 
 CELL_SIZE = "cell_size_from_bounds"  # an attribute of a coordinate
@@ -60,6 +61,7 @@ class Layout:
     """The features of an input. `coords` holds the coordinates that do not vary from sample to sample.
 
     Those marked `CELL_SIZE` were worked out from the input's bounds. They serve area weights, and label nothing.
+    Nor do those marked `ANNOTATION`, the columns of an AnnData's `var` that `feature_weights` may name.
     """
 
     kind: Literal["array", "dataarray", "dataset"]
@@ -91,8 +93,8 @@ class Layout:
             yield field, slice(start, start := start + field.size)
 
     def coords_of(self, field: Field) -> xr.Coordinates:
-        sizes = [name for name, item in self.coords.variables.items() if CELL_SIZE in item.attrs]
-        return self.coords.drop_dims(set(self.coords.dims) - set(field.dims)).drop_vars(sizes, errors="ignore").coords
+        hidden = [name for name, item in self.coords.variables.items() if serves_weights(item)]
+        return self.coords.drop_dims(set(self.coords.dims) - set(field.dims)).drop_vars(hidden, errors="ignore").coords
 
     def column_labels(self) -> pd.Index | None:
         """The labels of a table's columns, or None if the features are not one labelled list."""
@@ -195,6 +197,11 @@ class Layout:
             if not any(same_units(units, other) for other in distinct):
                 distinct.add(units)
         return distinct
+
+
+def serves_weights(coordinate: xr.Variable) -> bool:
+    """Whether a coordinate is kept only for the sake of `feature_weights`."""
+    return CELL_SIZE in coordinate.attrs or ANNOTATION in coordinate.attrs
 
 
 def is_permutation(first: pd.Index, second: pd.Index) -> bool:

@@ -21,9 +21,9 @@ from scalable_fa.data.addresses import shown as shown  # outside programs import
 from scalable_fa.data.directories import ZARR_ROOTS, matching, split_glob
 from scalable_fa.data.network import Connector, fetch, is_local, retrying_async
 
-ARRAY_SUFFIXES = (".npy", ".nc", ".nc4", ".h5", ".h5ad", ".hdf", ".hdf5", ".nwb")
+ARRAY_SUFFIXES = (".npy", ".nc", ".nc4", ".h5", ".h5ad", ".loom", ".hdf", ".hdf5", ".nwb")
 METADATA = (*ZARR_ROOTS, ".zattrs", ".zmetadata")
-CONTAINER = re.compile(r"(.*?\.(?:h5|hdf5?|he5|nwb|nc4?|cdf|zip))/(.+)", re.IGNORECASE)
+CONTAINER = re.compile(r"(.*?\.(?:h5|h5ad|loom|hdf5?|he5|nwb|nc4?|cdf|zip))/(.+)", re.IGNORECASE)
 BUCKETS = r"s3a?|gc?s|abfss?|az"
 
 

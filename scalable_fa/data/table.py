@@ -14,7 +14,9 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.match import differing_scalars, is_occasion, match, named_columns
+from scalable_fa.data.align.names import are_names
 from scalable_fa.data.align.regions import cut_to_model
 from scalable_fa.data.areas import extents_from_bounds
 from scalable_fa.data.cf import grids
@@ -24,10 +26,11 @@ from scalable_fa.data.cf.variables import doubts_about_variables, measurements, 
 from scalable_fa.data.columns import is_table_array, open_for_model
 from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.files.watch import Watch
+from scalable_fa.data.formats.cells import annotations_in, is_cells, possible_weights, without_annotations
 from scalable_fa.data.formats.decoding import descriptive
 from scalable_fa.data.formats.frames import categories_in
 from scalable_fa.data.formats.internals import is_loaded
-from scalable_fa.data.formats.objects import as_part, column_names, gives_lazy_results, variable_part
+from scalable_fa.data.formats.objects import Annotated, as_part, column_names, gives_lazy_results, variable_part
 from scalable_fa.data.formats.opened import Opened, mark_of, with_gaps
 from scalable_fa.data.layout import Field, Layout, description, renamed, renaming
 from scalable_fa.data.reading import KeptReading
@@ -79,15 +82,17 @@ class Table:
     def like_input(self, values: Any, title: str | None = None, units: str | None = None) -> Any:
         """Values for each sample and each of the model's features, arranged and labelled as the input is.
 
-        With a `title` they are another quantity, in these `units` or else the input's, without its other attributes.
+        They cover the features that both have. With a `title` they are another quantity, in these `units` or else the
+        input's, without its other attributes.
         """
-        if self.matrix.order is not None:
-            back = np.argsort(self.matrix.order)
-            values = (
-                values.map_blocks(np.take, back, axis=-1, meta=values._meta)
-                if isinstance(values, da.Array)
-                else values[..., back]
-            )
+        if (order := self.matrix.order) is not None:
+            back = np.argsort(order)[np.count_nonzero(order < 0) :]
+            if isinstance(values, da.Array):
+                chunks = (*values.chunks[:-1], (len(back),))
+                values = values.map_blocks(np.take, back, axis=-1, chunks=chunks, meta=values._meta)
+            else:
+                values = values[..., back]
+            return self._covering(order[back]).like_input(values, title, units)
         if self.labels is None:
             return values
         layout = self.layout.described(title, lambda item: units or item.units) if title else self.layout
@@ -97,13 +102,25 @@ class Table:
             for name, item in self.labels.data_vars.items()
             if name in flat
         }
+        coords = self.labels.drop_vars(annotations_in(self.labels)).coords
         if self.layout.kind == "dataset":
-            return self.without_lent(xr.Dataset(variables, self.labels.coords, self.labels.attrs))
+            return self.without_lent(xr.Dataset(variables, coords, self.labels.attrs))
         (original,) = self.labels.data_vars.values()
         variable = flat[self.layout.fields[0].name].variable.transpose(*original.dims)
-        result = xr.DataArray(variable, self.labels.coords)
+        result = xr.DataArray(variable, coords)
         result.name = self.layout.fields[0].name
         return self.without_lent(result)
+
+    def _covering(self, columns: Array) -> Table:
+        """The labels of some rising columns of a list of named features, or of all columns, in their own order."""
+        table = replace(self, matrix=replace(self.matrix, order=None))
+        if self.labels is None or len(columns) == self.layout.width:
+            return table
+        (item,) = self.layout.fields
+        places = {item.dims[0]: columns}
+        fields = (replace(item, shape=(len(columns),)),)
+        layout = replace(self.layout, fields=fields, coords=self.layout.coords.isel(places))
+        return replace(table, layout=layout, labels=self.labels.isel(places))
 
     def label_names(self) -> list[Hashable]:
         """The names of the columns, or of the levels of an index, that label the rows of a table."""
@@ -195,10 +212,14 @@ def _holds_numbers(variable: xr.Variable) -> bool:
     return any(isinstance(value, Number | np.bool_) and value == value for value in variable.values.flat)
 
 
-def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Table:
-    """An input to a fitted model, with its columns in the model's order. A larger region is cut to the model's."""
+def match_table(data: Any, expected: Layout, who: str, dim: Dims = None, needed: Array | None = None) -> Table:
+    """An input to a fitted model, with its columns in the model's order. A larger region is cut to the model's.
+
+    Named features are cut only as they are read, by the matrix's `order`. By default all are `needed`.
+    """
     data = open_for_model(data, expected)
-    if expected.kind != "array" and (table := _by_column_name(data, expected)):
+    by_name = are_names(expected.column_labels())
+    if expected.kind != "array" and not by_name and (table := _by_column_name(data, expected)):
         return table
     if is_table_array(data) and expected.column_labels() is not None:
         table = open_table(data)
@@ -206,7 +227,7 @@ def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Tabl
         table = open_table(data, dim)
     else:
         dataset = _as_dataset(data)
-        names = _matching_variables(dataset, expected, isinstance(data, xr.Dataset))
+        names = _matching_variables(dataset, expected, isinstance(data, xr.Dataset) and not is_cells(data))
         for key, item in zip(names, expected.fields, strict=True):
             if absent := [name for name in item.dims if name not in dataset[key].dims]:
                 raise ValueError(
@@ -220,13 +241,15 @@ def match_table(data: Any, expected: Layout, who: str, dim: Dims = None) -> Tabl
         if any(set(dims) != set(samples[0]) for dims in samples):
             raise ValueError(f"The variables {listing(names)} do not all have the same sample dimensions.")
         doubts = differing_scalars(expected, dataset)
-        dataset = cut_to_model(dataset, names, expected)[names]
+        by_name = by_name and all(are_names(dataset.indexes.get(name)) for name in expected.fields[0].dims)
+        dataset = (dataset if by_name else cut_to_model(dataset, names, expected))[names]
         if not samples[0]:
             dataset, samples[0] = dataset.expand_dims(ONE_SAMPLE), [ONE_SAMPLE]
         table = _labelled(dataset, names, tuple(samples[0]), isinstance(data, xr.Dataset))
         fitted_dims = tuple(expected.sample_dims) if set(expected.sample_dims) == set(samples[0]) else ()
         table = replace(table, doubts=(*table.doubts, *doubts), fitted_dims=fitted_dims)
-    return replace(table, matrix=replace(table.matrix, order=match(expected, table.layout, who)))
+    order = match(expected, table.layout, who, np.ones(expected.width, bool) if needed is None else needed)
+    return replace(table, matrix=replace(table.matrix, order=order))
 
 
 def _by_column_name(data: Any, expected: Layout) -> Table | None:
@@ -263,10 +286,10 @@ def _matching_variables(dataset: xr.Dataset, expected: Layout, named: bool) -> l
 def _as_dataset(data: xr.DataArray | xr.Dataset) -> xr.Dataset:
     if isinstance(data, xr.DataArray):
         name = "__values__" if data.name is None or data.name in data.coords else data.name
-        return with_fixed_grid(data.to_dataset(name=name))
+        return with_fixed_grid(without_annotations(data.to_dataset(name=name)))
     if {"format_version", "checksums"} <= set(data.attrs):
         raise ValueError("The input is a saved model, not data. Give the path of the data; sfa.load opens a model.")
-    if not (dataset := choose_variables(data, [])).data_vars:
+    if not (dataset := choose_variables(without_annotations(data), [])).data_vars:
         raise ValueError("The dataset has no data variables.")
     return with_fixed_grid(with_date_labels(dataset))
 
@@ -290,6 +313,10 @@ def _unlabelled(data: Any) -> Table:
     _check_shape(shape)
     _check_size(Matrix((part,)))
     layout = Layout.plain(shape[1], column_names(data))
+    if isinstance(data, Annotated):
+        layout = replace(
+            layout, coords=layout.coords.assign_coords(possible_weights(dict(data.var.items()), "feature"))
+        )
     row_index = data.index if isinstance(data, pd.DataFrame) else None
     return Table(Matrix((part,)), layout, gives_lazy_results(data), row_index=row_index)
 

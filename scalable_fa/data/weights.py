@@ -16,6 +16,7 @@ from scalable_fa.data.align.coordinates import matching_role, positions
 from scalable_fa.data.align.match import named_columns
 from scalable_fa.data.areas import cosines_of_latitude, relative_areas
 from scalable_fa.data.cf.conventions import plain_labels
+from scalable_fa.data.formats.cells import annotations_in
 from scalable_fa.data.formats.objects import as_part
 from scalable_fa.data.formats.source import check_real
 from scalable_fa.data.layout import Field, Layout, is_permutation
@@ -118,13 +119,13 @@ def feature_weights(layout: Layout, given: Any) -> Array:
     """One weight for each feature."""
     if given is None:
         return np.ones(layout.width)
+    if isinstance(given, str) and given not in NAMED_WEIGHTS:
+        given = _named_by(layout, given)
     if isinstance(given, xr.DataArray) and layout.kind == "array" and given.ndim == 1:
         given = given.to_series()
     if isinstance(given, pd.Series) and layout.column_labels() is None and layout.kind != "array":
         given = _series_on_grid(layout, given)
     if isinstance(given, str):
-        if given not in NAMED_WEIGHTS:
-            raise ValueError(f'feature_weights must be an array, a DataArray, "coslat" or "area", not {given!r}.')
         weights = np.sqrt(np.concatenate([NAMED_WEIGHTS[given](layout, field) for field in layout.fields]))
     elif isinstance(given, xr.Dataset) or (isinstance(given, xr.DataArray) and layout.kind != "array"):
         weights = np.concatenate([_broadcast(layout, field, given) for field in layout.fields])
@@ -145,6 +146,18 @@ def feature_weights(layout: Layout, given: Any) -> Array:
     if not weights.any():
         raise ValueError("feature_weights are all zero, which masks every feature.")
     return weights.astype(np.float64)
+
+
+def _named_by(layout: Layout, name: str) -> Array:
+    """The weights in a column of an AnnData's `var`, for the features of each layer."""
+    columns = {own: key for key, own in annotations_in(layout.coords).items()}
+    if name not in columns:
+        known = f" Of those, var has: {listing(columns)}." if columns else ""
+        raise ValueError(
+            'feature_weights must be an array, a DataArray, "coslat", "area" or a column of numbers or booleans in an '
+            f"AnnData's var, not {name!r}.{known}"
+        )
+    return np.tile(layout.coords[columns[name]].values, len(layout.fields))
 
 
 def _series_on_grid(layout: Layout, given: pd.Series) -> Any:

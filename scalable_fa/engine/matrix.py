@@ -110,7 +110,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Parts side by side, with optional row weights. `order` lists which column each feature is read from."""
+    """Parts side by side, with optional row weights. `order` lists which column each feature is read from.
+
+    It may leave columns out, and mark features that are absent, as `take_columns` describes.
+    """
 
     parts: tuple[Part, ...]
     weights: Part | None = None
@@ -134,7 +137,17 @@ class Matrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return math.prod(self.sample_shape), sum(part.width for part in self.parts)
+        return math.prod(self.sample_shape), self.stored_width if self.order is None else len(self.order)
+
+    @property
+    def stored_width(self) -> int:
+        """The number of columns that are read."""
+        return sum(part.width for part in self.parts)
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the features are other than the columns that are read, in whatever order."""
+        return self.order is not None and (len(self.order) != self.stored_width or bool((self.order < 0).any()))
 
     @property
     def dtype(self) -> np.dtype:
@@ -162,7 +175,7 @@ class Matrix:
         entries = [part.entries for part in self.parts]
         if None in entries or self.edit is not None or self.baseline is not None:
             return None
-        return sum(filter(None, entries)) / math.prod(self.shape)
+        return sum(filter(None, entries)) / (self.shape[0] * self.stored_width)
 
     @property
     def in_memory(self) -> bool:

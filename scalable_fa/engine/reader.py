@@ -20,6 +20,7 @@ from scalable_fa.engine.budget.resources import Room
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.cache.copy import Copy
 from scalable_fa.engine.chunks import as_csr, csr_slice, dense, edges_of, is_sparse
+from scalable_fa.engine.columns import take_columns
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
 from scalable_fa.engine.system.blas import blas_threads
 
@@ -114,9 +115,9 @@ class Reader:
 
     def _dense_panels(self, tables: list[Any], index: Array, weights: Array | None, needs: Needs) -> Iterator[Panel]:
         for rows in _runs(len(index), needs.panel_rows):
-            parts = [dense(table[rows], self.dtype) for table in tables]
+            parts = [table[rows] if len(tables) == 1 else dense(table[rows], self.dtype) for table in tables]
             values = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-            values = values if self.order is None else values.take(self.order, axis=1)
+            values = dense(values if self.order is None else take_columns(values, self.order), self.dtype)
             if not (needs.by_columns_too and values.strides[0] == values.itemsize):
                 values = np.ascontiguousarray(values)
             yield self._finished(Panel(values, index[rows], None if weights is None else weights[rows]))
@@ -136,7 +137,7 @@ class Reader:
             plain = [dense(table, self.dtype) if _is_special(table) else np.asarray(table) for table in tables]
             table = plain[0] if len(plain) == 1 else np.concatenate(plain, axis=1)
         if self.order is not None:
-            table = table[:, self.order]
+            table = take_columns(table, self.order)
         if self.plain:
             return Compact.plain(table, self.dtype, index, weights)
         return Compact.of(table, self.dtype, index, weights, self.masked, self.compiled)

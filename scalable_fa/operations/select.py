@@ -22,7 +22,7 @@ from scalable_fa.algebra.moments.memory import Memory
 from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.statistics.dimension import Likelihood
-from scalable_fa.data.columns import split_off_weights
+from scalable_fa.data.columns import annotation_of, split_off_weights
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import open_table
@@ -139,6 +139,8 @@ def select(
     settings = list(ParameterGrid(values))
     candidates = [_candidate(model, setting) for setting in settings]
     X, sample_weight = split_off_weights(X, sample_weight)
+    if isinstance(folds, str) and (annotation := annotation_of(X, folds, "folds")) is not None:
+        folds = annotation
     if criterion == "impute":
         return Selection(*select_by_imputing(candidates, settings, X, sample_weight, folds, checkpoint), criterion)
     if checkpoint is not None:

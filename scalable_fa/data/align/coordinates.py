@@ -13,7 +13,7 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf import grids
 from scalable_fa.data.cf.conventions import labels_of, plain_labels
-from scalable_fa.data.layout import CELL_SIZE
+from scalable_fa.data.layout import serves_weights
 
 FLOAT32_ROUNDING = 2e-7
 TWO_DECIMALS = 0.0101  # in degrees: the coarsest that a grid's angles are written
@@ -101,7 +101,7 @@ def along(ours: xr.Dataset, theirs: Any, dim: Hashable, complaint: str) -> tuple
         return dim, positions(ours.indexes[dim], theirs.indexes[dim], f"{complaint} along {dim!r}", role)
     for key, item in sorted(ours.coords.variables.items(), key=lambda item: item[1].dtype.kind == "f"):
         other = theirs.coords.variables.get(key)
-        if other is None or CELL_SIZE in item.attrs or not item.dims == other.dims == (dim,):
+        if other is None or serves_weights(item) or not item.dims == other.dims == (dim,):
             continue
         if (labels := labels_of(item)).is_unique and not labels.isna().any():
             if item.shape == other.shape and same_values(key, item, other):

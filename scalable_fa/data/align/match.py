@@ -13,6 +13,7 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.coordinates import along, matching_role, positions, same_values
+from scalable_fa.data.align.names import are_names, match_names
 from scalable_fa.data.cf import grids
 from scalable_fa.data.cf.conventions import is_time, labels_of
 from scalable_fa.data.cf.units import same_units
@@ -28,11 +29,19 @@ OCCASIONS = re.compile(
 LEVELS = re.compile(r"level|pressure|isobaric|depth|height|altitude|wavelength|(^|_)(lev|band|layer|variable)(_|$)")
 
 
-def match(expected: Layout, found: Layout, who: str) -> Array | None:
-    """For each expected feature, its column in the found layout; None where that is the same order."""
+def match(expected: Layout, found: Layout, who: str, needed: Array | None = None) -> Array | None:
+    """For each expected feature, its column in the found layout; None where that is the same order.
+
+    Both must have the same features, unless these have names and it is said which are `needed`: see `match_names`.
+    """
     if found.kind == "array" and not (found.numbered or found.coords.variables) and found.width == expected.width:
         return None  # there are no labels to go by
-    if "array" in (expected.kind, found.kind):
+    wanted, given = expected.column_labels(), found.column_labels()
+    if needed is not None and wanted is not None and given is not None and are_names(wanted) and are_names(given):
+        order = match_names(wanted, given, needed, who)
+        if "array" not in (expected.kind, found.kind):
+            _check_named(expected, found, order)
+    elif "array" in (expected.kind, found.kind):
         order = _match_columns(expected, found, who)
     else:
         spans = {field.name: (field, span.start) for field, span in found.spans()}
@@ -47,7 +56,7 @@ def match(expected: Layout, found: Layout, who: str) -> Array | None:
                 raise ValueError("{} has the variables {}, but the data has {}.".format(who, *names))
             field_orders.append(start + _match_field(expected, field, found, other))
         order = np.concatenate(field_orders)
-    return None if (order == np.arange(len(order))).all() else order
+    return None if np.array_equal(order, np.arange(found.width)) else order
 
 
 def _match_columns(expected: Layout, found: Layout, who: str) -> Array:
@@ -67,14 +76,45 @@ def _match_columns(expected: Layout, found: Layout, who: str) -> Array:
     return positions(wanted, given, "The feature names should match those that were passed during fit")
 
 
-def _match_field(expected: Layout, field: Field, found: Layout, other: Field) -> Array:
+def _check_named(expected: Layout, found: Layout, order: Array) -> None:
+    """Refuse features that have the same names, but other units or other coordinates."""
+    present = np.flatnonzero(order >= 0)
+    if not expected.fields[0].dims:  # each feature is a variable
+        for column in present:
+            _check_units(expected.fields[column], found.fields[order[column]])
+        return
+    (field,), (other,) = expected.fields, found.fields
+    ours = expected.coords_of(field).to_dataset().isel({field.dims[0]: present}).drop_vars(field.dims)
+    _check_coordinates(ours.coords, field, found, {field.dims[0]: order[present]}, _check_units(field, other))
+
+
+def _check_units(field: Field, other: Field) -> str:
+    """Refuse a variable in other units than the model's. The result begins any complaint about its grid."""
     name = "the data" if other.name is None else repr(other.name)
     units = [str(item.attrs.get("units", "")).strip() for item in (field, other)]
     if all(units) and not same_units(*units):
         raise ValueError(
             f"The model was fitted in units {units[0]!r}, but {name} has units {units[1]!r}. Convert it first."
         )
-    complaint = f"The grid of {name} is not the model's"
+    return f"The grid of {name} is not the model's"
+
+
+def _check_coordinates(
+    ours: xr.Coordinates, field: Field, found: Layout, takes: dict[Hashable, Array], complaint: str
+) -> None:
+    """Refuse data whose other coordinates, such as a curvilinear grid's latitudes, differ at the model's places."""
+    measures = grids.measures(field.attrs.get("cell_measures", "")).values()
+    for key, coordinate in ours.items():
+        if key in found.coords and key not in (*takes, *measures) and coordinate.ndim:
+            theirs = found.coords[key].variable
+            comparable = set(theirs.dims) == set(coordinate.dims)
+            theirs = theirs.isel(takes, missing_dims="ignore").transpose(*coordinate.dims) if comparable else theirs
+            if comparable and not same_values(key, coordinate.variable, theirs):
+                raise ValueError(f"{complaint}: its coordinate {key!r} differs. Regrid it first.")
+
+
+def _match_field(expected: Layout, field: Field, found: Layout, other: Field) -> Array:
+    complaint = _check_units(field, other)
     sizes = [dict(zip(item.dims, item.shape, strict=True)) for item in (field, other)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"{complaint}: it has dimensions {sizes[1]} where the model has {sizes[0]}. Regrid it first.")
@@ -83,14 +123,7 @@ def _match_field(expected: Layout, field: Field, found: Layout, other: Field) ->
         _, takes[dim] = along(expected.coords, found.coords, dim, complaint) or (dim, np.arange(size))
         if len(np.unique(takes[dim])) < size:
             raise ValueError(f"{complaint}: the model has a place twice along {dim!r}, and the data has it once.")
-    measures = grids.measures(field.attrs.get("cell_measures", "")).values()
-    for key, coordinate in expected.coords_of(field).items():  # such as the latitudes of a curvilinear grid
-        if key in found.coords and key not in (*takes, *measures) and coordinate.ndim:
-            theirs = found.coords[key].variable
-            comparable = set(theirs.dims) == set(coordinate.dims)
-            theirs = theirs.isel(takes, missing_dims="ignore").transpose(*coordinate.dims) if comparable else theirs
-            if comparable and not same_values(key, coordinate.variable, theirs):
-                raise ValueError(f"{complaint}: its coordinate {key!r} differs. Regrid it first.")
+    _check_coordinates(expected.coords_of(field), field, found, takes, complaint)
     columns = np.arange(other.size).reshape(other.shape).transpose([other.dims.index(dim) for dim in field.dims])
     return np.ravel(columns[np.ix_(*takes.values())])
 

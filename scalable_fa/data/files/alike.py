@@ -15,6 +15,7 @@ from scalable_fa.data.files.opener import Paths, open_found, places_of
 from scalable_fa.data.formats.opened import mark_of
 from scalable_fa.data.formats.tables.folders import table_files
 from scalable_fa.data.formats.tables.formulas import as_plain_text
+from scalable_fa.data.formats.tables.padding import where_present
 from scalable_fa.data.formats.tables.sources import NoRowsError
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.locations import Place
@@ -82,7 +83,8 @@ def _open_table(open_by: Open, first: Place, said: Reading, layout: Layout, also
     options |= said.given | {"variables": columns}
     reading = Reading(**options)
     labels = said.index or tuple(name for name in kept.index if name not in columns)
-    return _first_that_opens(open_by, [replace(reading, index=labels), reading])
+    with where_present(() if said.variables else model_columns(layout)):
+        return _first_that_opens(open_by, [replace(reading, index=labels), reading])
 
 
 def _first_that_opens(open_by: Open, readings: list[Reading]) -> Any:

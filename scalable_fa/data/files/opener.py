@@ -16,10 +16,20 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.data.addresses import redacted, shown
 from scalable_fa.data.align.selection import select_labels
 from scalable_fa.data.cf.conventions import choose_variables, is_time
+from scalable_fa.data.files.batches import (
+    Cells,
+    are_batches,
+    holds_anndata,
+    in_one_order,
+    is_list_of_matrices,
+    join_batches,
+    join_matrices,
+)
 from scalable_fa.data.files.concatenation import Files, same_labels
 from scalable_fa.data.files.heads import Head
 from scalable_fa.data.files.join import join_arrays, join_datasets
 from scalable_fa.data.formats import hdf5
+from scalable_fa.data.formats.cells import is_cells
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import Decoded
 from scalable_fa.data.formats.frames import with_columns
@@ -30,6 +40,7 @@ from scalable_fa.data.formats.objects import is_lazy_table, pandas_index_in, wit
 from scalable_fa.data.formats.opened import Opened, data_variables, mark_of, marked, open_object, with_gaps_masked
 from scalable_fa.data.formats.source import Source, as_lazy, check_regular, nested, source_of
 from scalable_fa.data.formats.tables.folders import is_table_file, refuse_logged, table_files
+from scalable_fa.data.formats.tables.padding import where_present
 from scalable_fa.data.formats.tables.sources import as_array, open_tables
 from scalable_fa.data.formats.tables.streams import LazyTable
 from scalable_fa.data.formats.zarr.groups import open_zarr, open_zipped
@@ -53,7 +64,8 @@ def open_data(
     Parameters
     ----------
     path : path, glob or fsspec URL, or a list of them; or an array, table, xarray object or AnnData
-        It may go on into a file, as in "session.nwb/acquisition/lfp/data". A list is joined in the order given. The
+        It may go on into a file, as in "session.nwb/acquisition/lfp/data" or "cells.h5ad/layers/counts". A list, which
+        may also be of arrays or of AnnData objects, is joined in the order given. The
         files of a glob are joined by their coordinates or, where they are bare arrays, by rows in the natural order
         of their names ("2.npy" comes before "10.npy"). So are tables, and the files in a folder of Parquet files.
     storage_options : dict, optional
@@ -114,8 +126,10 @@ def open_found(
         raise ValueError(f"{repeated[0]} is among the files more than once. Give each once.")
     if tables:
         return _table(tables, reading)
-    data = _arrays(path, places, reading)
-    kind = "anndata" if isinstance(data, xr.Dataset) and set(data.dims) == {"obs", "var"} else ""
+    data: Any = _arrays(path, places, reading)
+    kind = "anndata" if is_cells(data) else ""
+    if kind and (reading.variables or list(data.data_vars) != ["X"]):  # a path may name the layer, or spell it out
+        reading = replace(reading, variables=tuple(data.data_vars))
     packed = bool(reading.numeric_codes) and _is_packed(data)
     return marked(data, KeptReading(**reading.given, kind=kind, packed=packed))
 
@@ -176,6 +190,10 @@ def _categories(table: xr.DataArray) -> dict[str, list[str]]:
 def _joined(files: Files, reading: Reading, in_order: bool) -> xr.Dataset:
     """The selected part of some files. Where they share a grid, each is cut first, which reads less."""
     sel, concat_dim = reading.sel, reading.concat_dim
+    if concat_dim in (None, "obs") and are_batches(files):
+        joined = join_batches(files)
+        return select_labels(joined, sel) if sel else joined
+    files = in_one_order(files, concat_dim)
     shared = {name: wanted for name, wanted in sel.items() if name != concat_dim and _same_in_all(files, name)}
     if shared:
         files = {path: select_labels(dataset, shared) for path, dataset in files.items()}
@@ -214,7 +232,7 @@ def _opener(place: Place) -> Callable[[Place, Reading], xr.Dataset | Source]:
         raise ValueError(f"{place} is compressed. Unpack it; a text table may also be compressed with gzip.")
     if _is_hdf5(place):
         return _open_hdf5_or_netcdf
-    by_suffix = {".npy": open_npy, ".zip": open_zipped, ".h5ad": hdf5.open_h5ad}
+    by_suffix = {".npy": open_npy, ".zip": open_zipped, ".h5ad": hdf5.open_h5ad, ".loom": hdf5.open_loom_file}
     return by_suffix.get(os.path.splitext(place.path)[1].lower(), open_netcdf)  # noqa: PTH122
 
 
@@ -224,6 +242,9 @@ def _is_hdf5(place: Place) -> bool:
 
 def _open_hdf5_or_netcdf(place: Place, reading: Reading) -> xr.Dataset | Source:
     """A NetCDF-4 file is an HDF5 file, and may be named like one. So a whole file is first tried as NetCDF."""
+    with suppress(ImportError, hdf5.NotHDF5Error):  # it may still be NetCDF
+        if (cells := hdf5.open_cells(place, reading)) is not None:
+            return cells
     if not place.inner and not place.path.lower().endswith(".nwb"):
         with suppress(ValueError):
             dataset = open_netcdf(place, reading)
@@ -245,7 +266,13 @@ def as_input(data: Any, columns: Sequence[str] = ()) -> Any:
     if is_path(data):
         return open_files(data, Reading())
     if is_lazy_table(data):
-        return _open_stream(data, Reading(tuple(columns)))
+        with where_present(columns):
+            return _open_stream(data, Reading(tuple(columns)))
+    if holds_anndata(data):
+        cells = Cells.of(data)
+        return Opened(cells, KeptReading(variables=() if cells.layer == "X" else (cells.layer,), kind="anndata"))
+    if is_list_of_matrices(data):
+        return join_matrices(data)
     if index := pandas_index_in(data):
         return with_columns(data, [name for name in data.column_names if name not in index or name in columns])
     return with_dimensions(data)
@@ -270,6 +297,9 @@ def _open_in_memory(data: Any, reading: Reading) -> Any:
     kept = replace(earlier, **reading.given)
     if earlier.missing_value and reading.missing_value:
         kept = replace(kept, missing_value=(*earlier.missing_value, *reading.missing_value))
+    if isinstance(data, Opened) and isinstance(data.data, Cells):
+        reading.allow_only("an AnnData", "variables", "missing_value", "sel")
+        return Opened(data.data.reading(reading.variables).selecting(reading.sel), kept)
     if isinstance(data, Opened):
         return Opened(open_object(data.data, reading).data, kept)
     if isinstance(data, xr.DataArray):

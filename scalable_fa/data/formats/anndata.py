@@ -12,8 +12,17 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.data.addresses import shown
+from scalable_fa.data.formats.cells import (
+    CELL_DIMS,
+    Column,
+    cells_dataset,
+    find_matrix,
+    read_texts,
+    sliceable,
+    variable_name,
+)
 from scalable_fa.data.formats.decoding import decoded
-from scalable_fa.data.formats.source import Source, check_loadable, lazily
+from scalable_fa.data.formats.source import Source, check_loadable
 from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget.resources import require_memory
 from scalable_fa.engine.budget.sizes import check_fits, check_lengths
@@ -103,29 +112,33 @@ def is_anndata(group: Any) -> bool:
     return all(name in group and group[name].attrs.get("encoding-type") == "dataframe" for name in ("obs", "var"))
 
 
-def open_anndata(group: Any, path: str, reading: Reading, source_of: Callable[[Any], Source]) -> xr.Dataset:
-    """`X`, or the layers that are named, along `obs` and `var`. `source_of` reads one array of the group."""
-    places = {"X": "X"} if "X" in group else {}
-    places |= {name: f"layers/{name}" for name in (group["layers"] if "layers" in group else ())}  # noqa: SIM401
-    wanted: Sequence[str] = reading.variables or ["X"]
-    if unknown := [name for name in wanted if name not in places]:
-        raise ValueError(f"{shown(path)} has no {unknown[0]!r}. Name one of these as the variable: {listing(places)}.")
-    matrices = {name: decoded(stored_matrix(group[places[name]], path, source_of), {}, reading) for name in wanted}
-    coords = {dim: _names(group[dim], path) for dim in ("obs", "var")}
-    labelled = (len(coords["obs"]), len(coords["var"]))
-    for name, source in matrices.items():
-        if source.shape != labelled:
-            raise ValueError(
-                f"{shown(path)} is damaged: {name!r} has the shape {source.shape}, but its names give {labelled}. "
-                "Write it again."
-            )
-    return xr.Dataset({name: (("obs", "var"), lazily(source)) for name, source in matrices.items()}, coords)
+def open_anndata(
+    group: Any, path: str, reading: Reading, source_of: Callable[[Any], Source], inner: str = ""
+) -> xr.Dataset:
+    """`X`, the matrix at the path `inner`, or those that are named. `source_of` reads one array of the group."""
+    layers, embeddings = (list(group[name]) if name in group else [] for name in ("layers", "obsm"))
+    has_raw = "raw/X" in group
+    places = {}
+    for name in [inner] if inner else reading.variables or ["X"]:
+        place = find_matrix(name, layers, embeddings, has_raw, shown(path))
+        if place not in group:
+            raise ValueError(f"{shown(path)} has no 'X'. Name one of its layers as the variable: {listing(layers)}.")
+        places[variable_name(name)] = place
+    tables = {"raw/var" if place == "raw/X" else None if "obsm/" in place else "var" for place in places.values()}
+    if len(tables) > 1:
+        raise ValueError(f"{listing(places)} of {shown(path)} have different features. Name only one of them.")
+    frames = {dim: group[table] for dim, table in zip(CELL_DIMS, ("obs", *tables), strict=True) if table}
+    names = {dim: stored_names(frame, path) for dim, frame in frames.items()}
+    matrices = {name: decoded(stored_matrix(group[at], path, source_of), {}, reading) for name, at in places.items()}
+    return cells_dataset(matrices, names, {dim: _columns(frame, source_of) for dim, frame in frames.items()}, path)
 
 
 def stored_matrix(node: Any, path: str, source_of: Callable[[Any], Source]) -> Source:
     """A dense array, or the group that holds a sparse one."""
     kind = node.attrs.get("encoding-type")
     if kind not in ("csr_matrix", "csc_matrix"):
+        if hasattr(node, "keys"):
+            raise ValueError(f"{node.name!r} in {shown(path)} is not a matrix. Read it with anndata, and pass that.")
         return source_of(node)
     data, indices, pointers = (source_of(node[name]) for name in ("data", "indices", "indptr"))
     shape = tuple(map(int, node.attrs["shape"]))
@@ -134,7 +147,7 @@ def stored_matrix(node: Any, path: str, source_of: Callable[[Any], Source]) -> S
     return CompressedColumns(CompressedRows(data, indices, pointers, shape[::-1], shown(path)), path)
 
 
-def _names(frame: Any, path: str) -> np.ndarray:
+def stored_names(frame: Any, path: str) -> np.ndarray:
     """The index of a stored table."""
     if "_index" not in frame.attrs:
         raise ValueError(
@@ -148,6 +161,25 @@ def _names(frame: Any, path: str) -> np.ndarray:
 
 
 def _texts(node: Any, path: str) -> np.ndarray:
-    values = node["values"] if str(node.attrs.get("encoding-type")).startswith("nullable") else node
-    check_loadable(values.shape, values.chunks, str, f"the names in {shown(path)}")
-    return np.array([name.decode() if isinstance(name, bytes) else str(name) for name in values[:]], object)
+    return read_texts(node["values"] if str(node.attrs.get("encoding-type")).startswith("nullable") else node, path)
+
+
+def _columns(frame: Any, source_of: Callable[[Any], Source]) -> dict[str, Source]:
+    """The columns of a stored table, unread. Those in an encoding that is not known are left out."""
+
+    def array(node: Any, name: str) -> Any:
+        if (found := node.get(name)) is None:
+            return None
+        return array(found, "values") if hasattr(found, "keys") else sliceable(found, source_of)
+
+    columns: dict[str, Source] = {}
+    for name in map(str, frame.attrs.get("column-order", ())):
+        node = frame.get(name)
+        if hasattr(node, "shape"):
+            listed = frame.get("__categories")  # where version 0.7 keeps them
+            columns[name] = Column(sliceable(node, source_of), None if listed is None else array(listed, name))
+        elif node is not None and "codes" in node:
+            columns[name] = Column(array(node, "codes"), array(node, "categories"))
+        elif node is not None and "values" in node:
+            columns[name] = Column(array(node, "values"), mask=array(node, "mask"))
+    return columns

@@ -5,6 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.absence import touching
-from scalable_fa.data.formats.anndata import open_anndata, stored_matrix
+from scalable_fa.data.formats.anndata import is_anndata, open_anndata, stored_matrix
+from scalable_fa.data.formats.cell_files import is_cell_ranger, is_loom, open_cell_ranger, open_loom
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded
 from scalable_fa.data.formats.hdf5_storage import check_sources, describe_unwritten, own_fill, unwritten
@@ -32,6 +34,10 @@ from scalable_fa.engine.system.locks import check_not_held
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nwb")
 READ_AHEAD = 2**18  # bytes of a remote file
+
+
+class NotHDF5Error(ValueError):
+    """A file is damaged, or of another format."""
 
 
 @contextmanager
@@ -51,7 +57,7 @@ def _opened(place: Place) -> Iterator[Any]:
             check_not_held(place.path)
             if error.errno:  # the system's refusal, and no fault of the file's
                 raise
-            raise ValueError(f"Cannot open {shown(place.path)} as an HDF5 file ({error}).") from None
+            raise NotHDF5Error(f"Cannot open {shown(place.path)} as an HDF5 file ({error}).") from None
         yield file
 
 
@@ -198,4 +204,24 @@ def backed_matrix(matrix: Any) -> Source:
 def open_h5ad(place: Place, reading: Reading) -> xr.Dataset:
     """An AnnData file."""
     with _opened(place) as file:
-        return open_anndata(file, place.path, reading, lambda dataset: HDF5Source(dataset, place))
+        return open_anndata(file, place.path, reading, partial(HDF5Source, place=place), place.inner)
+
+
+def open_cells(place: Place, reading: Reading) -> xr.Dataset | None:
+    """A file of Cell Ranger's, a loom file or an AnnData, whatever its suffix; or None for any other HDF5 file."""
+    source_of = partial(HDF5Source, place=place)
+    with _opened(place) as file:
+        if is_loom(file):
+            return open_loom(file, place, reading, source_of)
+        if is_cell_ranger(file, place.inner):
+            return open_cell_ranger(file, place, reading, source_of)
+        if not place.inner and is_anndata(file):
+            return open_anndata(file, place.path, reading, source_of)
+    return None
+
+
+def open_loom_file(place: Place, reading: Reading) -> xr.Dataset:
+    """A file that is named as a loom file."""
+    if (cells := open_cells(place, reading)) is None:
+        raise ValueError(f"{shown(place.path)} is not a loom file: it lacks matrix, row_attrs or col_attrs.")
+    return cells

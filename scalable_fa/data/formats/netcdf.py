@@ -201,7 +201,7 @@ def open_netcdf(place: Place, reading: Reading) -> xr.Dataset:
             raise
         raise ValueError(
             f"Cannot open {shown(place.path)} as a NetCDF file ({error}). Inputs are Zarr stores, and NetCDF, HDF5, "
-            "AnnData, .npy, CSV, Parquet, Excel, SPSS and Stata files."
+            "AnnData, loom, .npy, CSV, Parquet, Excel, SPSS and Stata files."
         ) from None
 
 

@@ -50,6 +50,24 @@ def is_anndata_object(data: Any) -> bool:
     return _is_a(data, "anndata", "AnnData")
 
 
+def is_raw(data: Any) -> bool:
+    """Whether a value is an AnnData's `raw`."""
+    return _is_a(data, "anndata", "Raw")
+
+
+class Annotated:
+    """A matrix in memory, `X`, with the tables `obs` and `var` that describe its rows and its columns."""
+
+    X: Any
+    obs: pd.DataFrame
+    var: pd.DataFrame
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Its samples and features."""
+        return self.X.shape
+
+
 def pandas_index_in(data: Any) -> list[str]:
     """The columns in which pandas stored its index, if a value is a table of Arrow's that has any."""
     if not _is_a(data, "pyarrow", "Table", "RecordBatch", "Dataset"):
@@ -66,7 +84,7 @@ def column_names(data: Any) -> pd.Index | None:
         return pd.Index(data.columns)
     if _is_a(data, "pyarrow", "Table", "RecordBatch"):
         return pd.Index(data.column_names)
-    return data.var_names if is_anndata_object(data) else None
+    return data.var.index if isinstance(data, Annotated) else None
 
 
 def gives_lazy_results(data: Any) -> bool:
@@ -104,10 +122,8 @@ def _readable(array: Any, what: str) -> Any:
         return netcdf_source(array)
     if _is_a(array, "h5py", "Dataset"):
         return hdf5_source(array, Reading())
-    if is_anndata_object(array):
-        if array.X is None:
-            raise ValueError("The AnnData has no X. Name one of its layers with open_data(..., variables=...).")
-        return _readable(array.X, what)
+    if isinstance(array, Annotated):
+        return array.X
     if _is_a(array, "anndata", "BaseCompressedSparseDataset"):
         return backed_matrix(array)
     if isinstance(array, pd.DataFrame):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from scalable_fa.data.formats import frames
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, Decoded, Decoding, descriptive
 from scalable_fa.data.formats.graphs import sources_within
 from scalable_fa.data.formats.internals import is_loaded, only_moves
-from scalable_fa.data.formats.objects import as_part, column_names, is_anndata_object, variable_part
+from scalable_fa.data.formats.objects import as_part, column_names, variable_part
 from scalable_fa.data.formats.sliced import SlicedSource
 from scalable_fa.data.formats.source import Source, as_lazy
 from scalable_fa.data.reading import KeptReading, Reading
@@ -75,10 +74,7 @@ def data_variables(data: Any) -> list[xr.Variable]:
 
 
 def open_object(data: Any, reading: Reading) -> Opened:
-    """An array, a table or an AnnData, with the layer or the columns that `reading` asks for."""
-    if is_anndata_object(data):
-        reading.allow_only("an AnnData", "variables", "missing_value")
-        return Opened(layer_of(data, reading.variables), KeptReading(**reading.given, kind="anndata"))
+    """An array or a table, with the columns that `reading` asks for."""
     names = column_names(data)
     if names is None:
         reading.allow_only("a bare array", "missing_value")
@@ -91,20 +87,6 @@ def open_object(data: Any, reading: Reading) -> Opened:
         features = [name for name in reading.variables or names if name not in reading.index]
         data = frames.with_columns(frames.with_index(data, reading.index), features)
     return Opened(frames.without_texts(data, reading.text_codes), KeptReading(**reading.given, kind="table"))
-
-
-def layer_of(cells: Any, layers: Collection[str]) -> Any:
-    """An AnnData that has one of its layers as `X`. Nothing is copied but the names."""
-    if len(layers) > 1:
-        raise ValueError(f"An AnnData in memory is read one layer at a time, not {listing(layers)}. Pass its file.")
-    for layer in set(layers) - {"X"}:
-        if layer not in cells.layers:
-            raise ValueError(
-                f"The AnnData has no layer {layer!r}. Name one of {listing(['X', *filter(None, cells.layers)])} with "
-                "open_data(..., variables=...)."
-            )
-        return type(cells)(cells.layers[layer], obs=cells.obs[[]], var=cells.var[[]])
-    return cells
 
 
 def with_declared_gaps(data: Any, reading: Reading, only_packed: bool = False) -> Any:

@@ -14,6 +14,7 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import Source, fused_chunks, lazily, read_dense, source_of
+from scalable_fa.data.formats.stacks import Picked
 from scalable_fa.data.versions import Version
 from scalable_fa.engine.matrix import Box
 
@@ -106,15 +107,18 @@ def whole_of(source: Any) -> Any:
 
 
 def take(dataset: xr.Dataset, places: Mapping[Hashable, Places]) -> xr.Dataset:
-    """`dataset.isel(places)`, in which each variable that was read straight from a dense store still is."""
+    """`dataset.isel(places)`, in which each variable that was read straight from a store still is."""
     taken = dataset.isel({dim: _as_index(item) for dim, item in places.items()})
     windows = {}
     for name in dataset.data_vars:
         variable = dataset.variables[name]
         source = source_of(variable.data) if variable.chunks and isinstance(variable.data, da.Array) else None
-        if source is not None and source.nnz is None and taken[name].ndim and set(variable.dims) & set(places):
-            window = Window(source, [places.get(dim, np.arange(size)) for dim, size in variable.sizes.items()])
-            cut = taken.variables[name]
+        cut = taken.variables[name]
+        if source is None or not cut.ndim or not set(variable.dims) & set(places):
+            continue
+        sides: list[Any] = [places.get(dim, np.arange(size)) for dim, size in variable.sizes.items()]
+        if source.nnz is None or cut.ndim == 2:
+            window = Window(source, sides) if source.nnz is None else Picked(source, *sides)
             windows[name] = xr.Variable(cut.dims, lazily(window), cut.attrs, cut.encoding)
     return taken.assign(windows)
 

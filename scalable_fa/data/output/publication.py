@@ -8,6 +8,7 @@ handled one by one, since fsspec's calls for many take `*`, `?` and `[` in a nam
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ import numpy as np
 import zarr
 
 from scalable_fa.data.addresses import shown
+from scalable_fa.data.formats.anndata import is_anndata
 from scalable_fa.data.locations import ZARR_ROOTS, filesystem, is_zarr, zarr_store
 from scalable_fa.data.network import each, fetch, is_local
 from scalable_fa.engine.system.files import begin_draft, naming_failures, put_in_place
@@ -97,11 +99,23 @@ def _dry_run(folder: Path, as_store: bool) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _is_within_anndata(files: Any, target: str) -> bool:
+    within = re.fullmatch(r"(.*)/(obsm|varm|obsp|varp|layers|uns)/[^/]+", target)
+    if within is None or not is_zarr(files, within[1]):
+        return False
+    return is_anndata(zarr.open(zarr_store(files, within[1], read_only=True), mode="r"))
+
+
 def _check_free(files: Any, target: str, overwrite: bool, path: PathLike, kind: FileKind | None = None) -> None:
     if "http" in files.protocol:
         raise ValueError(f"{shown(path)} is a web address, which can only be read. Write to a disk or a bucket.")
     if "/" not in target:  # the draft goes beside the target
         raise ValueError(f"{shown(path)} is a whole bucket. Add a name for the store, such as result.zarr.")
+    if _is_within_anndata(files, target):
+        raise ValueError(
+            f"{shown(path)} is inside an AnnData, which would not see what is written there. Use the model's "
+            "annotate, or choose another path."
+        )
     set_aside = is_local(files) and not files.exists(target) and is_zarr(files, f"{_staging_folder(target)}/old")
     is_ours = set_aside or is_zarr(files, target) or (kind and files.isfile(target) and kind.recognizes(files, target))
     if not is_ours and files.exists(target) and (files.isfile(target) or files.ls(target)):

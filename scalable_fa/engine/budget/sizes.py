@@ -102,9 +102,8 @@ def _count_entries(values: Any, what: str, depth: int) -> int:
         shape = (len(values),) if isinstance(values, range) else ()
     if depth and (_is_table(values) or (len(shape) > 1 and not isinstance(values, np.ndarray))):
         raise TypeError(
-            f"Cannot read a list of {type(values).__name__} objects as {what}. Join them first, with anndata.concat, "
-            "pandas.concat, xarray.concat, scipy.sparse.vstack or dask.array.concatenate; or pass a list of their "
-            "files' paths."
+            f"Cannot read a list of {type(values).__name__} objects as {what}. Join them first, with pandas.concat, "
+            "xarray.concat or dask.array.concatenate; or pass a list of their files' paths."
         )
     if _is_lazy(values):
         _check_entries(math.prod(shape), what)

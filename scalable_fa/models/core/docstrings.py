@@ -35,6 +35,7 @@ dim : str or list of str, optional
     The sample dimensions of labelled data. By default time, or else the first of two.
 feature_weights : array, Series, DataArray, Dataset, "coslat" or "area", optional
     Multiplies each feature; 0 masks one. The names give the root of the cosine of latitude, or of each cell's area.
+    Any other name is that of a column of an AnnData's `var`, such as "highly_variable".
 missing : "marginalize", "drop_rows", "drop_features", "mean" or "raise"
     What to do about scattered gaps. "marginalize" fits the observed entries, and "mean" sets each gap to its
     feature's mean. A feature or a row that is wholly missing is skipped.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,9 +16,11 @@ from scalable_fa.algebra.notes import MOST_LISTED, listing
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.names import about_absent
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import ASSUMPTIONS
 from scalable_fa.data.table import Table
+from scalable_fa.engine.columns import GAP
 from scalable_fa.engine.system.doubts import DoubtError, doubt, trusted
 from scalable_fa.models.core.estimator import UNSTATED
 from scalable_fa.models.core.identifiers import check_identifiers
@@ -119,6 +122,18 @@ def _both_ways(probe: Array, panel: Panel) -> Sums:
     sizes[panel.index] = np.abs(values) @ probe
     diagonal[panel.index] = values[np.arange(len(values)), panel.index]
     return Sums((across, probe[panel.index] @ values, sizes, diagonal))
+
+
+def check_absent(model: Any, table: Table) -> None:
+    """Warn of features that a matched table lacks, or refuse it if the model takes no row with a gap."""
+    order = table.matrix.order
+    if order is None or not (order == GAP).any():
+        return
+    absent = model.layout_.feature_index(np.flatnonzero(order == GAP))
+    text = about_absent(absent, model._needed_features().sum(), type(model).__name__)
+    if model.missing in ("raise", "drop_rows", "drop_features"):
+        raise ValueError(f"{text} With missing={model.missing!r} they cannot be gaps.")
+    warnings.warn(f"{text} They are taken as gaps.", stacklevel=4)
 
 
 def check_scale_of_rows(model: Any, table: Table) -> None:

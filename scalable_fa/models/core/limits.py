@@ -17,7 +17,7 @@ from scalable_fa.data.table import Table
 def limits_of(table: Table, bounds: Any) -> Array | None:
     """The least and greatest fill (2, D) of a matched table's features: `bounds`, or else any declared valid range."""
     if bounds is not None:
-        return np.repeat(np.array(_checked(bounds))[:, None], table.layout.width, axis=1)
+        return np.repeat(np.array(_checked(bounds))[:, None], table.matrix.shape[1], axis=1)
     variables = [None] * len(table.matrix.parts) if table.labels is None else list(table.labels.data_vars.values())
     ends = [declared_range(part, variable) for part, variable in zip(table.matrix.parts, variables, strict=True)]
     limits = np.repeat(np.array(ends).T, [part.width for part in table.matrix.parts], axis=1)

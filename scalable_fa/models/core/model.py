@@ -31,7 +31,7 @@ from scalable_fa.data.time.times import Period
 from scalable_fa.data.weights import feature_weights, scale_groups, with_sample_weight
 from scalable_fa.engine.budget.schedule import Needs
 from scalable_fa.engine.system.doubts import trusting
-from scalable_fa.models.core import checks, doubts, fit, projection, rowwise
+from scalable_fa.models.core import annotation, checks, doubts, fit, projection, rowwise
 from scalable_fa.models.core.anomalies import design_for
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.core.fit import Fitted, Input, Outcome, Posed, Saving
@@ -251,12 +251,17 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         """Open new data with its columns in the model's order, and as anomalies if the model is of those."""
         self._require_fit()
         with self._trusting():
-            table = match_table(X, self.layout_, type(self).__name__, self.dim)
+            table = match_table(X, self.layout_, type(self).__name__, self.dim, self._needed_features())
+            doubts.check_absent(self, table)
             check_integrity(table)
             for text in table.doubts:
                 warnings.warn(text, stacklevel=3)
             doubts.check_scale_of_rows(self, table)
             return projection.prepared(self, table, anomalies)
+
+    def _needed_features(self) -> Array:
+        """Which features have a bearing on results. New data need not have the others."""
+        return self.modelled_features()
 
     def _assumes(self) -> str:
         """The key of `ASSUMPTIONS` for what the model takes for granted of any rows, or "" for nothing."""
@@ -323,6 +328,24 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             return values
         units = quantities.model_units(self.scale_, self.layout_.fields, self._unit_powers().get("scores"))
         return table.per_row(values, "scores", "component", units)
+
+    def annotate(self, adata: Any, key: str | None = None) -> None:
+        """Add the scores, components and variances to an AnnData, where scanpy keeps them.
+
+        For PCA those are `obsm["X_pca"]`, `varm["PCs"]` and `uns["pca"]`. For other models they are named like
+        `obsm["X_fa"]`, `varm["fa_loadings"]` and `uns["fa"]`, with "ppca", "fa", "ica" or "mfa". A mixture has no
+        `varm`. A gene that the model does not use has the loading 0.
+
+        Parameters
+        ----------
+        adata : AnnData, or the path of a local `.h5ad` file or Zarr store; or a list or glob of them
+            A file is changed in place, and its matrices are not written again.
+        key : str, optional
+            One name for all three, as scanpy's `key_added` is. Whatever has that name is replaced.
+        """
+        self._require_fit()
+        with self._trusting():
+            annotation.annotate(self, adata, key)
 
     def _score_values(self, table: Table, method: str | None) -> Any:
         """The scores of a matched table, without labels."""

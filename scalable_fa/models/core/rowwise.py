@@ -24,6 +24,7 @@ from scalable_fa.data.weights import row_values
 from scalable_fa.engine.blocks import Blocks, S
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.budget.schedule import BudgetError, Needs, schedule
+from scalable_fa.engine.columns import take_columns
 from scalable_fa.engine.reader import Reader, RowMap
 from scalable_fa.solvers.plan.em_costs import map_needs
 
@@ -44,8 +45,11 @@ def map_rows(
     if not table.sized:
         function = function if matrix.check is None else partial(_checked, matrix.check, function)
         mapper = RowMap(function, tail, np.dtype(dtype or matrix.dtype), needs)
-        rows = matrix.parts[0].source
-        rows = (rows if matrix.order is None else rows[:, matrix.order]).rechunk({1: -1})
+        rows = matrix.parts[0].source.rechunk({1: -1})
+        if matrix.order is not None:
+            rows = rows.map_blocks(
+                take_columns, matrix.order, chunks=(rows.chunks[0], matrix.shape[1:]), meta=rows._meta
+            )
         chunks, meta = (
             (rows.chunks[0], *((size,) for size in tail)),
             np.empty((0,) * (1 + len(tail)), mapper.dtype),
@@ -205,7 +209,7 @@ def _with_column(table: Table, column: Any) -> Table:
         np.broadcast_to(column, matrix.sample_shape) if np.isscalar(column) else row_values(table, column, "clusters")
     )
     part = as_part(values, "clusters", tuple(range(len(matrix.sample_shape))))
-    order = None if matrix.order is None else np.append(matrix.order, len(matrix.order))
+    order = None if matrix.order is None else np.append(matrix.order, matrix.stored_width)
     return replace(table, matrix=replace(matrix, parts=(*matrix.parts, part), order=order))
 
 

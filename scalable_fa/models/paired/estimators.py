@@ -268,7 +268,7 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         if not self.lag or field.anomalies_ is None:
             return field
         with field._trusting(), suppress(ValueError):  # scoring will say what is wrong with the data
-            table = match_table(data, field.layout_, type(self).__name__, field.dim)
+            table = match_table(data, field.layout_, type(self).__name__, field.dim, field._needed_features())
             return with_new_groups(field, table)
         return field
 

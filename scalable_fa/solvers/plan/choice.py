@@ -95,6 +95,8 @@ def choose(routes: list[Route], setting: Setting) -> Strategy:
     matrix = setting.matrix
     if matrix.edit is not None:  # an edit needs whole rows
         routes = [route for route in routes if route.form.column_needs() is None]
+    if matrix.is_cut and not (routes := [route for route in routes if route.form.column_needs() is None]):
+        raise ValueError('solver="gram" needs data with just the features of the model. Use solver="auto".')
     if not routes:
         raise ValueError('solver="gram" reads whole columns, in which entries cannot be hidden. Use solver="auto".')
     refusals = []

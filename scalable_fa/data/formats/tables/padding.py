@@ -1,4 +1,7 @@
-"""Columns that some files lack, as gaps: an export may leave out a sensor that was silent."""
+"""Columns that some files lack: an export may leave out a sensor that was silent.
+
+What a model makes of those that all files lack is for `match_names` to say. In an update they are gaps file by file.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,25 @@ from scalable_fa.data.formats.tables.partitions import Partition
 from scalable_fa.data.formats.tables.stored import StoredTable
 
 _KNOWN: ContextVar[frozenset[str] | None] = ContextVar("known_columns", default=None)
+_OPTIONAL: ContextVar[frozenset[str]] = ContextVar("optional_columns", default=frozenset())
+
+
+@contextmanager
+def where_present(names: Iterable[str]) -> Iterator[None]:
+    """Tables that are opened in this block need not have these of the columns that are asked for."""
+    token = _OPTIONAL.set(frozenset(names))
+    try:
+        yield
+    finally:
+        _OPTIONAL.reset(token)
+
+
+def present(tables: Sequence[StoredTable], numbers: list[str]) -> list[str]:
+    """Some columns, without the optional ones that no table has, unless that is all of them or they are padded."""
+    absent = _OPTIONAL.get().difference(*(table.columns for table in tables))
+    if _KNOWN.get() is not None or absent == _OPTIONAL.get():
+        return numbers
+    return [name for name in numbers if name not in absent]
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from scalable_fa.data.cf.conventions import TIME_ZONE
 from scalable_fa.data.formats.decoding import Decoding
 from scalable_fa.data.formats.source import NonNumericError, Source, lazily
 from scalable_fa.data.formats.tables import delimited, packages, parquet
-from scalable_fa.data.formats.tables.padding import padded
+from scalable_fa.data.formats.tables.padding import padded, present
 from scalable_fa.data.formats.tables.partitions import bare, with_partition_keys
 from scalable_fa.data.formats.tables.spool import Spool, joined
 from scalable_fa.data.formats.tables.stored import ADVICE, OTHER_CATEGORIES, StoredTable
@@ -69,7 +69,7 @@ def as_array(tables: Sequence[StoredTable], reading: Reading) -> xr.DataArray:
     own = [name for name in first.own_labels if all(name in table.columns for table in tables)]
     labels = list(dict.fromkeys([*(name for name in own if name not in reading.variables), *reading.index]))
     numbers = list(dict.fromkeys(reading.variables or (name for name in first.columns if name not in first.own_labels)))
-    numbers = [name for name in numbers if name not in labels]
+    numbers = present(tables, [name for name in numbers if name not in labels])
     tables = padded(tables, numbers)
     for table in tables:
         _check_columns(table, numbers, labels, named=bool(reading.variables))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +22,13 @@ from scalable_fa.data.locations import ZARR_ROOTS, Place, is_zarr, zarr_store
 from scalable_fa.data.network import is_local
 from scalable_fa.data.reading import Reading
 
+WITHIN_ANNDATA = ("X|raw", "raw/X|(?:layers|obsm)/[^/]+")  # one level down, and two
+
 
 def open_zarr(place: Place, reading: Reading) -> xr.Dataset | Source:
     """A group as a Dataset; an array as it is in its group, if that gives it labels, and otherwise bare."""
+    if (cells := _within_anndata(place, reading)) is not None:
+        return cells
     opened = _open_node(zarr_store(place.files, place.path, read_only=True), place.path, reading)
     if not isinstance(opened, zarr.Array):
         return opened
@@ -36,6 +41,17 @@ def open_zarr(place: Place, reading: Reading) -> xr.Dataset | Source:
             if name in group.data_vars:
                 return choose_variables(group, [name])
     return zarr_source(opened, reading)
+
+
+def _within_anndata(place: Place, reading: Reading) -> xr.Dataset | None:
+    """The matrix that a path such as "cells.zarr/layers/counts" leads to, with its names; or None for other paths."""
+    for pattern in WITHIN_ANNDATA:
+        if (within := re.fullmatch(f"(.*)/({pattern})", place.path)) and is_zarr(place.files, within[1]):
+            store = zarr_store(place.files, within[1], read_only=True)
+            node = zarr.open(store, mode="r", use_consolidated=False if store.supports_listing else None)
+            if is_anndata(node):
+                return open_anndata(node, within[1], reading, ZarrSource, within[2])
+    return None
 
 
 def open_zipped(place: Place, reading: Reading) -> xr.Dataset | Source:

@@ -107,7 +107,7 @@ def _of_values(opened: Opened, layout: Layout | None, positions: Positions) -> A
         return np.zeros(0, np.uint64)
     table = opened.table_of(positions)
     table = table if layout is None else match_table(table, layout, "the model")
-    width = table.layout.width
+    width = table.matrix.shape[1]
     factors = _mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
     marks = map_rows(table, partial(_of_panel, factors), (), Needs(row=3 * width * FLOAT), np.uint64)
     return opened.by_rows(np.asarray(marks)).sum(axis=1)
