@@ -27,6 +27,8 @@ def blocks(page, language):
 def test_examples_run(page, tmp_path, monkeypatch):
     if re.search("extras? `tables`", page.read_text()):
         pytest.importorskip("pyarrow")
+    if "import anndata" in page.read_text():
+        pytest.importorskip("anndata")
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     names = {}

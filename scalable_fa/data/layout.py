@@ -16,10 +16,10 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf.units import same_units
-from scalable_fa.data.formats.cells import ANNOTATION
 from scalable_fa.data.reading import KeptReading
 
 CELL_SIZE = "cell_size_from_bounds"  # an attribute of a coordinate
+ANNOTATION = "annotation"  # one of a coordinate that is a column of an AnnData's `obs` or `var`: its name there
 GRID_REFERENCES = ("grid_mapping", "cell_measures")  # attributes that are as true of a result as of its input
 
 

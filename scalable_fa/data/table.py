@@ -92,7 +92,7 @@ class Table:
                 values = values.map_blocks(np.take, back, axis=-1, chunks=chunks, meta=values._meta)
             else:
                 values = values[..., back]
-            return self._covering(order[back]).like_input(values, title, units)
+            return self.shared_labels().like_input(values, title, units)
         if self.labels is None:
             return values
         layout = self.layout.described(title, lambda item: units or item.units) if title else self.layout
@@ -111,16 +111,20 @@ class Table:
         result.name = self.layout.fields[0].name
         return self.without_lent(result)
 
-    def _covering(self, columns: Array) -> Table:
-        """The labels of some rising columns of a list of named features, or of all columns, in their own order."""
+    def shared_labels(self) -> Table:
+        """A matched table with the labels of only those of its features that the model has, in its own order.
+
+        It is for labelling results: its matrix is as it was stored.
+        """
+        order = self.matrix.order
         table = replace(self, matrix=replace(self.matrix, order=None))
-        if self.labels is None or len(columns) == self.layout.width:
+        if order is None or len(columns := np.sort(order[order >= 0])) == self.layout.width:
             return table
         (item,) = self.layout.fields
         places = {item.dims[0]: columns}
         fields = (replace(item, shape=(len(columns),)),)
         layout = replace(self.layout, fields=fields, coords=self.layout.coords.isel(places))
-        return replace(table, layout=layout, labels=self.labels.isel(places))
+        return replace(table, layout=layout, labels=None if self.labels is None else self.labels.isel(places))
 
     def label_names(self) -> list[Hashable]:
         """The names of the columns, or of the levels of an index, that label the rows of a table."""

@@ -220,7 +220,8 @@ class Linear(Monitored, Decomposition):
         if earlier is None:
             table = open_table(X, self.dim)
         else:
-            table = match_table(X, earlier.layout, type(self).__name__, self.dim)
+            needed = self._treatment(earlier.layout).weights > 0
+            table = match_table(X, earlier.layout, type(self).__name__, self.dim, needed)
         layout = table.layout if earlier is None else earlier.layout
         doubts.check_units(self, layout, self._checked_problem())
         data = Input.of(table, sample_weight)

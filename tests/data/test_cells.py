@@ -140,6 +140,30 @@ def test_a_query_with_other_genes_stays_sparse():
     assert_allclose(scores, model.transform(frame.assign(g0=np.nan)), atol=1e-9)
 
 
+def test_a_model_reads_a_gene_that_only_later_files_have():
+    model = sfa.PPCA(2).fit(cells())
+    cells()[:30, 1:].copy().write_h5ad("0.h5ad")
+    cells()[30:].copy().write_h5ad("1.h5ad")
+    gappy = COUNTS.copy()
+    gappy[:30, 0] = np.nan
+    assert_allclose(model.transform("*.h5ad"), model.transform(gappy), atol=1e-9)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore")
+def test_updates_and_batches_take_other_genes():
+    batches = [cells()[:20], cells()[20:40, ::-1], cells()[40:, VARIABLE]]
+    batched = sfa.PCA(2, feature_weights="highly_variable")
+    for number, batch in enumerate(batches):
+        batch.copy().write_h5ad(f"{number}.h5ad")
+        record = sfa.update(sfa.PCA(2, feature_weights="highly_variable"), "*.h5ad", "state")
+        batched.partial_fit(batch)
+    assert record.rows == 60
+    check(batched, COUNTS[:, VARIABLE])
+    assert sfa.PPCA(2, dynamics=1).fit(batches[2]).forecast(cells(), 2).shape == (2, 10)
+    assert len(sfa.FactorAnalysis(1).fit(batches[2]).fit_indices(cells()[40:]))
+
+
 def write_counts(group, names):
     matrix = scipy.sparse.csc_matrix(COUNTS.T.astype("i4"))
     arrays = {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr, "shape": matrix.shape}

@@ -15,10 +15,9 @@ from scalable_fa.data.align.axes import DATE_PART, as_text, axis_of, date_part, 
 from scalable_fa.data.align.match import is_occasion
 from scalable_fa.data.cf import grids
 from scalable_fa.data.cf.conventions import dates_along, holds_dates, is_time, labels_of
-from scalable_fa.data.formats.cells import CELL_DIMS
 from scalable_fa.data.formats.decoding import VALIDITY
 from scalable_fa.data.formats.windows import Places, take
-from scalable_fa.data.layout import Layout
+from scalable_fa.data.layout import ANNOTATION, Layout
 from scalable_fa.data.reading import Selection
 
 
@@ -47,7 +46,7 @@ def locate(dataset: xr.Dataset, sel: Selection) -> dict[Hashable, Places]:
             if not len(found):
                 raise ValueError(f"Nothing along {dim!r} meets all of the selection {listing(described(sel))}.")
         of_time = is_time(dataset, dim) or holds_dates(coordinate.variable) or DATE_PART in coordinate.attrs
-        places[dim] = np.atleast_1d(found) if of_time or dim in CELL_DIMS else found
+        places[dim] = np.atleast_1d(found) if of_time or ANNOTATION in coordinate.attrs else found
     return places
 
 

@@ -67,7 +67,8 @@ def open_found_alike(
     if said.variables:
         chosen["variables"] = (*said.variables, *also)
     readings = [wanted | chosen | {"sel": {**kept.sel, **said.sel}}, wanted | chosen, chosen]
-    return _first_that_opens(open_by, [Reading(**options) for options in readings])
+    with where_present(model_columns(layout)):
+        return _first_that_opens(open_by, [Reading(**options) for options in readings])
 
 
 def _open_table(open_by: Open, first: Place, said: Reading, layout: Layout, also: tuple[str, ...]) -> xr.DataArray:

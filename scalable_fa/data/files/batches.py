@@ -22,9 +22,11 @@ from scalable_fa.data.formats.cells import CELL_DIMS, find_matrix, is_cells
 from scalable_fa.data.formats.objects import Annotated, as_part, is_anndata_object, is_raw
 from scalable_fa.data.formats.source import lazily, source_of
 from scalable_fa.data.formats.stacks import Picked, Stack
+from scalable_fa.data.formats.tables.padding import models_features
 from scalable_fa.data.formats.windows import take
 from scalable_fa.data.reading import Selection
 from scalable_fa.engine.chunks import is_sparse
+from scalable_fa.engine.columns import GAP
 
 
 def stacked(matrices: Mapping[str, Any], names: Sequence[pd.Index | None]) -> Any:
@@ -51,8 +53,6 @@ def are_batches(files: Files) -> bool:
     first, *others = files.values()
     if not all(is_cells(item) and set(item.data_vars) == set(first.data_vars) for item in files.values()):
         return False
-    if not all(source_of(da.asarray(item[name].data)) for item in files.values() for name in item.data_vars):
-        return False
     same_cells = all(first.get_index("obs").equals(item.get_index("obs")) for item in others)
     return not (others and same_cells and not first.get_index("var").isin(others[0].get_index("var")).any())
 
@@ -62,6 +62,8 @@ def join_batches(files: Files) -> xr.Dataset:
     first, *others = files.values()
     if not others:
         return first
+    first = _with_genes_of(others, first)
+    files = files | {next(iter(files)): first}
     coords = {}
     for key, item in first.coords.variables.items():
         if item.dims != ("obs",):
@@ -69,12 +71,27 @@ def join_batches(files: Files) -> xr.Dataset:
         elif all(key in other.coords and other[key].dims == item.dims for other in others):
             coords[key] = xr.Variable.concat([each.variables[key].to_base_variable() for each in files.values()], "obs")
     names = [item.indexes.get("var") for item in files.values()]
-    variables = {}
+    variables: dict[Any, Any] = {}
     for name in first.data_vars:
         joined = stacked({shown(path): source_of(item[name].data) for path, item in files.items()}, names)
         chunked = all(source.chunks for source in joined.sources)  # which Dask keeps
-        variables[name] = (CELL_DIMS, da.concatenate(list(map(lazily, joined.sources))) if chunked else lazily(joined))
+        values = da.concatenate(list(map(lazily, joined.sources))) if chunked else lazily(joined)
+        variables[name] = (CELL_DIMS, values, {}, first[name].encoding)
     return xr.Dataset(variables, coords)
+
+
+def _with_genes_of(others: Sequence[xr.Dataset], first: xr.Dataset) -> xr.Dataset:
+    """The first file, with gaps for any genes that only others have, if the model that they are opened for has them."""
+    own = first.get_index("var")
+    more = sorted(models_features().difference(own) & {name for item in others for name in item.get_index("var")})
+    if not more:
+        return first
+    order = np.r_[np.arange(len(own)), np.full(len(more), GAP)]
+    variables: dict[Any, Any] = {
+        name: (CELL_DIMS, lazily(Picked(source_of(item.data), columns=order)), {}, item.encoding)
+        for name, item in first.data_vars.items()
+    }
+    return first.drop_dims("var").assign(variables).assign_coords(var=np.array([*own, *more], object))
 
 
 def in_one_order(files: Files, concat_dim: str | None) -> Files:

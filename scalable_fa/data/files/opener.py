@@ -127,8 +127,10 @@ def open_found(
     if tables:
         return _table(tables, reading)
     data: Any = _arrays(path, places, reading)
-    kind = "anndata" if is_cells(data) else ""
-    if kind and (reading.variables or list(data.data_vars) != ["X"]):  # a path may name the layer, or spell it out
+    kind = "anndata" if isinstance(data, xr.Dataset) and set(data.dims) == {"obs", "var"} else ""
+    if is_cells(data) and (
+        reading.variables or list(data.data_vars) != ["X"]
+    ):  # a path may name the layer, or spell it out
         reading = replace(reading, variables=tuple(data.data_vars))
     packed = bool(reading.numeric_codes) and _is_packed(data)
     return marked(data, KeptReading(**reading.given, kind=kind, packed=packed))

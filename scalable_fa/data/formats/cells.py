@@ -17,17 +17,16 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.formats.source import Source, check_loadable, lazily
+from scalable_fa.data.layout import ANNOTATION
 from scalable_fa.engine.matrix import Box
 
 CELL_DIMS = ("obs", "var")
-ANNOTATION = "annotation"  # an attribute of a coordinate: the name of the column that it is
+OF_CELLS = "scalable_fa_cells"  # in the encoding of a variable
 
 
 def is_cells(data: Any) -> bool:
-    """Whether a value is a Dataset of cells by genes."""
-    if not isinstance(data, xr.Dataset) or set(data.dims) != set(CELL_DIMS):
-        return False
-    return all(data.variables[name].dims == CELL_DIMS for name in data.data_vars)
+    """Whether a value is a Dataset that `cells_dataset` gave, or a part of one."""
+    return isinstance(data, xr.Dataset) and {data.variables[name].encoding.get(OF_CELLS) for name in data} == {True}
 
 
 def made_unique(names: pd.Index) -> pd.Index:
@@ -137,7 +136,10 @@ def cells_dataset(
                 key = f"{dim}_{key}"
             if column.shape == (sizes[dim],) and sizes[dim]:
                 coords[key] = (dim, lazily(column), {ANNOTATION: name})
-    return xr.Dataset({name: (CELL_DIMS, lazily(source)) for name, source in matrices.items()}, coords)
+    variables: dict[str, Any] = {
+        name: (CELL_DIMS, lazily(source), {}, {OF_CELLS: True}) for name, source in matrices.items()
+    }
+    return xr.Dataset(variables, coords)
 
 
 def annotations_in(data: xr.Dataset | xr.DataArray, dim: str | None = None) -> dict[Any, str]:

@@ -15,8 +15,9 @@ from scalable_fa.data.locations import find, is_path
 from scalable_fa.data.output.to_anndata import Elements, root_of, stored_genes, write_elements
 from scalable_fa.data.reading import Reading
 from scalable_fa.engine.budget.resources import require_memory
-from scalable_fa.models.registry import ESTIMATORS
 from scalable_fa.models.storage.stores import library_class
+
+SHORT_NAMES = {"FactorAnalysis": "fa", "MixtureOfFactorAnalyzers": "mfa"}
 
 
 def annotate(model: Any, adata: Any, key: str | None) -> None:
@@ -41,7 +42,8 @@ def annotate(model: Any, adata: Any, key: str | None) -> None:
 
 def _elements(model: Any, data: Any, genes: pd.Index, key: str | None) -> Elements:
     """The scores of some cells, the components along their `genes`, and what describes the fit."""
-    name = next(entry.flag for entry in ESTIMATORS if entry.class_name == library_class(model).__name__)
+    kind = library_class(model).__name__
+    name = SHORT_NAMES.get(kind, kind.lower())
     scores = model.transform(data)
     require_memory(2 * scores.nbytes, "Holding the scores", "Write them with sfa.write")
     elements: dict[tuple[str, str], Any] = {("obsm", key or f"X_{name}"): np.asarray(scores)}
@@ -49,7 +51,10 @@ def _elements(model: Any, data: Any, genes: pd.Index, key: str | None) -> Elemen
         elements["varm", key or ("PCs" if name == "pca" else f"{name}_loadings")] = loadings
     mask = model.feature_weights if isinstance(model.feature_weights, str) else None
     layer = next(iter(getattr(model.reading_, "variables", ())), "X")
-    params = {"zero_center": bool(getattr(model, "center", True)), "use_highly_variable": mask == "highly_variable"}
+    params: dict[str, Any] = {
+        "zero_center": bool(getattr(model, "center", True)),
+        "use_highly_variable": mask == "highly_variable",
+    }
     params |= ({"mask_var": mask} if mask else {}) | ({} if layer == "X" else {"layer": layer})
     shares = {"variance": "explained_variance_", "variance_ratio": "explained_variance_ratio_"}
     found = {label: np.array(vars(model)[own]) for label, own in shares.items() if vars(model).get(own) is not None}

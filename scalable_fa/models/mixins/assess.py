@@ -207,7 +207,7 @@ def _is_robust(model: Any, robust: bool | str, first: FirstPass | None = None, p
     if first is None or passes is None:
         return bool(model.non_normal_)
     kernel = partial(power_sums, first.features.correlation())
-    sums = passes.blocks.reduce(kernel, passes.route.needs[-1], "normality")
+    sums = passes.blocks.reduce(kernel, replace(passes.route.needs[-1], compact=False), "normality")
     return is_not_normal(sums, model.n_samples_ / model.n_effective_)
 
 

@@ -268,7 +268,7 @@ class Dynamic(Generative):
         compiled = rowwise.compiles(table, (), needs, smoothing_saving(table.matrix.shape[0]))
         smoother = self._smoother(table, self._predictive_factors(), compiled)
         condensed = rowwise.reduce_rows(table, partial(smoother.condensed, for_ends=True), needs, "filtering")
-        future = _empty_future(table, series, steps)
+        future = _empty_future(table.shared_labels(), series, steps)
         ahead = self._match_input(future)
         found = self._imputed(ahead, return_std, None, limits_of(table, bounds), smoother.linked(condensed).ends)
         if not isinstance(future, pd.DataFrame):

@@ -246,7 +246,8 @@ class _Run:
                 f"{identity.values[name]!r}. Use the same settings, or pass --rebuild to start again with the new ones."
             )
         try:
-            match(model.layout_, model.layout_ if opened is None else opened.table.layout, "the model")
+            found = model.layout_ if opened is None else opened.table.layout
+            match(model.layout_, found, "the model", model._needed_features())
         except ValueError as error:
             raise ValueError(f"{error} To start again, pass --rebuild.") from None
 

@@ -53,7 +53,7 @@ def ledger_for(model: Any, source: Source) -> tuple[Ledger, Opened]:
     opened = source.open_all()
     if opened is None:
         raise TryLaterError("The input has no rows yet. Wait for some.")
-    match(model.layout_, opened.table.layout, "the model of start_from")
+    match(model.layout_, opened.table.layout, "the model of start_from", model._needed_features())
     if (own := _own_ledger(model, source, opened)) is not None:
         return own, opened
     opened.check_selection()
@@ -173,7 +173,8 @@ def _samples_of(model: Any) -> int:
 
 def _has_its_mean(model: Any, opened: Opened, positions: Positions) -> bool:
     """Whether some rows have the model's mean, far more nearly than other rows from the same source would."""
-    data = Input.of(match_table(opened.table_of(positions), model.layout_, "the model"), None)
+    table = match_table(opened.table_of(positions), model.layout_, "the model", needed=model._needed_features())
+    data = Input.of(table, None)
     if model.summary_ is None:  # its mean is then that of any anomalies
         data = replace(data, table=as_anomalies(with_new_groups(model, data.table), data.table))
     with data.passes([Marginals.route(data.shape)]) as passes:

@@ -22,12 +22,17 @@ _OPTIONAL: ContextVar[frozenset[str]] = ContextVar("optional_columns", default=f
 
 @contextmanager
 def where_present(names: Iterable[str]) -> Iterator[None]:
-    """Tables that are opened in this block need not have these of the columns that are asked for."""
+    """A block in which files are opened for a model with these features. Each is read if any file has it."""
     token = _OPTIONAL.set(frozenset(names))
     try:
         yield
     finally:
         _OPTIONAL.reset(token)
+
+
+def models_features() -> frozenset[str]:
+    """The names that were given to `where_present`."""
+    return _OPTIONAL.get()
 
 
 def present(tables: Sequence[StoredTable], numbers: list[str]) -> list[str]:

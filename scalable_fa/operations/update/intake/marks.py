@@ -16,6 +16,7 @@ from scalable_fa.data.formats.tables.stored import ROW_NAME
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import match_table
 from scalable_fa.engine.budget.schedule import Needs
+from scalable_fa.engine.system.doubts import trusting
 from scalable_fa.models.core.rowwise import map_rows
 from scalable_fa.operations.update.intake.source import Opened, Positions, as_index, chained
 from scalable_fa.solvers.plan.costs import FLOAT
@@ -106,7 +107,8 @@ def _of_values(opened: Opened, layout: Layout | None, positions: Positions) -> A
     if not len(positions):
         return np.zeros(0, np.uint64)
     table = opened.table_of(positions)
-    table = table if layout is None else match_table(table, layout, "the model")
+    with trusting(["absent_features"]):  # which are judged where it is known which of them the model needs
+        table = table if layout is None else match_table(table, layout, "the model")
     width = table.matrix.shape[1]
     factors = _mixed(np.arange(1, width + 1, dtype=np.uint64)) | np.uint64(1)
     marks = map_rows(table, partial(_of_panel, factors), (), Needs(row=3 * width * FLOAT), np.uint64)
