@@ -55,7 +55,12 @@ def check(model, X, **options):
     assert_allclose(model.explained_variance_, sfa.PCA(2).fit(X, **options).explained_variance_)
 
 
-FORMS = ["memory", "h5ad", pytest.param("backed", marks=slow), pytest.param("zarr", marks=slow)]
+FORMS = [
+    "memory",
+    pytest.param("h5ad", marks=slow),
+    pytest.param("backed", marks=slow),
+    pytest.param("zarr", marks=slow),
+]
 KINDS = [scipy.sparse.csr_matrix, *(pytest.param(kind, marks=slow) for kind in (scipy.sparse.csc_matrix, np.asarray))]
 
 
@@ -140,6 +145,7 @@ def test_a_query_with_other_genes_stays_sparse():
     assert_allclose(scores, model.transform(frame.assign(g0=np.nan)), atol=1e-9)
 
 
+@slow
 def test_a_model_reads_a_gene_that_only_later_files_have():
     model = sfa.PPCA(2).fit(cells())
     cells()[:30, 1:].copy().write_h5ad("0.h5ad")
