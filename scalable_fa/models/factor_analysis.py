@@ -63,7 +63,8 @@ class FactorAnalysis(Ordinal):
     Attributes
     ----------
     components_ : array of shape (n_components, n_features)
-        The loadings W, transposed. `loadings()` gives them standardised.
+        The loadings W, transposed. `loadings()` gives them standardised. Factors fall by the diagonal of W' inv(Psi) W,
+        or after a rotation by their summed squared loadings. A constant feature has loadings and a noise of 0.
     noise_variance_, uniqueness_, heywood_ : arrays of shape (n_features,)
         Psi; its share of each feature's variance; and whether that is all but zero.
     explained_variance_ratio_ : array of shape (n_components,)
@@ -80,11 +81,10 @@ class FactorAnalysis(Ordinal):
         response passes from one to the next. The last two are padded with NaN.
     prior_mean_, prior_covariance_, posterior_covariance_ : arrays
         Of the factors; the last given a complete row.
-    factor_correlation_ : array of shape (n_components, n_components)
     determinacy_ : array of shape (n_components,)
         The correlation between each factor and its score, in complete rows.
-    log_likelihood_ : float
-        The mean over the training rows. `history_` has its value at each iteration.
+    {shared em_attributes}
+    {shared rotation_attributes}
     transition_ : array of shape (dynamics, n_components, n_components)
         With `dynamics`: the scores are the sum of these times those of 1, 2, ... steps before, plus noise.
     {shared attributes}

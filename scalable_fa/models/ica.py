@@ -66,7 +66,7 @@ class ICA(Divisible):
     Attributes
     ----------
     components_ : array of shape (n_components, n_features)
-        The unmixing matrix.
+        The unmixing matrix. Sources fall by the length of their columns in `mixing_`.
     mixing_ : array of shape (n_features, n_components)
     priors_, skewness_, kurtosis_, stability_, explained_variance_ratio_ : arrays of shape (n_components,)
         The kurtosis is the excess over a Gaussian's. `stability_` is None after one start.

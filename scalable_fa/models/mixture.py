@@ -64,8 +64,7 @@ class MixtureOfFactorAnalyzers(Generative):
         In input units.
     components_ : array of shape (n_clusters, n_components, n_features)
     noise_variance_ : array of shape (n_clusters, n_features)
-    log_likelihood_ : float
-        The mean over the training rows. `history_` has its value at each iteration.
+    {shared em_attributes}
     {shared attributes}
 
     References

@@ -51,11 +51,13 @@ class PCA(Divisible, Linear):
     Attributes
     ----------
     components_ : array of shape (n_components, n_features)
-        Orthonormal rows. After `rotate`, the loadings of unit-variance scores.
+        Orthonormal rows, by falling variance, whose largest entries are positive.
+        After `rotate`, the loadings of unit-variance scores.
     explained_variance_, explained_variance_ratio_, singular_values_ : arrays of shape (n_components,)
         With ddof=1, like `total_variance_`.
     noise_variance_ : float
         That of PPCA with as many components.
+    {shared rotation_attributes}
     {shared attributes}
 
     References

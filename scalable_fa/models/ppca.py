@@ -45,10 +45,12 @@ class PPCA(Divisible, FactorModel):
         The loadings W, transposed.
     noise_variance_ : float
     explained_variance_ratio_ : array of shape (n_components,)
+    determinacy_ : array of shape (n_components,)
+        The correlation between each factor and its score, in complete rows.
     prior_mean_, prior_covariance_, posterior_covariance_ : arrays
         Of the factors; the last given a complete row.
-    log_likelihood_ : float
-        The mean over the training rows. `history_` has its value at each iteration.
+    {shared em_attributes}
+    {shared rotation_attributes}
     transition_ : array of shape (dynamics, n_components, n_components)
         With `dynamics`: the scores are the sum of these times those of 1, 2, ... steps before, plus noise.
     {shared attributes}

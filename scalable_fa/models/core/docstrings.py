@@ -24,7 +24,7 @@ climatology : str, optional
     sample coordinate that is named; or three annual harmonics, with "harmonic". New data is given raw.
 detrend : bool or int, default False
     True removes a line in time, and a number a polynomial of that degree. It is fitted with the climatology by least
-    squares, for each feature, over its observed entries.
+    squares, for each feature; with gaps, inside EM.
 base_period : pair of str, optional
     The first and last times of the rows that give the climatology, such as ("1991", "2020"); None leaves an end open.
     The trend and the components are still those of all rows.
@@ -82,7 +82,25 @@ n_effective_ : number
 autocorrelation_ : array
     The features' mean autocorrelation, from lag 0 to the last lag that matters.
 solver_, n_iter_, n_passes_, converged_, warnings_
-    How the fit went. A pass is one read of the source.""",
+    How the fit went. A pass is one read of the source.
+trusted_ : list of str
+    The doubts about the input that were trusted in the fit. They stay trusted for new data.""",
+    "shared rotation_attributes": """\
+rotation_, rotation_normalized_, rotation_target_
+    Only after a rotation: its method, whether it used Kaiser's normalisation, and any target.
+rotation_matrix_, factor_correlation_ : arrays of shape (n_components, n_components)
+    The unrotated loadings times the first are the rotated ones. The second is the correlation of the components.
+congruence_ : array of shape (n_components,)
+    Only after `align_to`: each component's agreement with its match.
+summary_ : Summary or None
+    The moments from which `partial_fit` goes on, if the fit kept them.""",
+    "shared em_attributes": """\
+log_likelihood_ : float
+    The mean over the training rows. `history_` has its value at each iteration; under the prior, its lower bound.
+bayesian_ : bool
+    Whether the fit was under the prior on the loadings. `n_observed_` has each feature's number of values.
+deviation_scale_ : float
+    The factor on `impute`'s deviations that `select` found by "impute", or else 1. `validation_` has its table.""",
     "shared pair_parameters": """\
 lag : int, default 0
     The second field is so many steps later; or earlier, if it is negative. A step is the shortest time between two
@@ -113,7 +131,7 @@ mean_, scale_, feature_weights_, climatology_, trend_, n_features_in_ : pairs
     As for `PCA`.
 fields_ : pair of models
     Each field as a model of one input, which any function that takes a fitted PCA's scores or patterns accepts.
-n_components_, n_samples_, period_, solver_, n_iter_, n_passes_, converged_, warnings_
+n_components_, n_samples_, n_effective_, period_, solver_, n_iter_, n_passes_, converged_, warnings_
     As for `PCA`. A pass is one read of both fields.""",
 }
 
