@@ -50,6 +50,7 @@ REAL = _rows(
         "ocean-no-scratch": ("no-scratch:ocean:1GiB", "read:ocean", None, "The same with no scratch"),
         "archive": ("pca:archive:1GiB", "netcdf:archive", 0.55, "PCA of a NetCDF archive in 1 GiB"),
         "genotypes": ("pca:genotypes:1GiB", "row-gram:genotypes", 1.05, "PCA of genotypes in 1 GiB"),
+        "bed": ("bed-pca:genotypes-bed:1GiB", "plink2:genotypes-bed", 1, "The same from a .bed file, with scores"),
         "cells": ("pca:cells", "arpack:cells", 2.2, "PCA of 200,000 cells"),
         "atlas": ("pca:atlas", "arpack:atlas", 2.8, "PCA of an atlas of 20,000 genes"),
         "atlas-masked": ("masked:atlas", "arpack-subset:atlas", 1.4, "The same, masked to 2,000"),

@@ -1,6 +1,7 @@
 """Run contenders in turn, each in a fresh process, and take medians."""
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import comparisons, workloads
-from benchmarks.contenders import Contender
+from benchmarks.contenders import PROGRAMS, Contender
 from benchmarks.trial import Measurement
 
 SLOW_SECONDS = 4  # a contender that takes longer runs once
@@ -23,6 +24,9 @@ def run(contenders: Sequence[Contender], stores: Path, repeats: int) -> Results:
     """Interleave the contenders, so that a drift in the machine's speed touches them all alike."""
     paths = {}
     for contender in contenders:
+        if (program := PROGRAMS.get(contender.method)) and not shutil.which(program):
+            print(f"{contender!s:<30} has no program: install {program}", flush=True)
+            continue
         try:
             paths[contender] = workloads.ensure(contender.workload, stores)
         except FileNotFoundError as absent:

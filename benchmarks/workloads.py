@@ -11,6 +11,7 @@ N_CLUSTERS = 8
 SPARSE_FILE = "matrix.npz"
 COSLAT = {"feature_weights": "coslat"}
 BY_PEOPLE = {"dim": "samples"}
+AS_PLINK = {"standardize": "binomial", "missing": "mean"}
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,7 @@ WORKLOADS = {
     "ocean": Realistic("ocean", options=COSLAT),
     "archive": Realistic("archive", options=COSLAT, suffix=".files"),
     "genotypes": Realistic("genotypes", options=BY_PEOPLE),
+    "genotypes-bed": Realistic("plink_files", options=AS_PLINK, suffix=".plink", module="panels"),
     "cells": Realistic("counts", 50, size=(200_000, 2_000), suffix=".csr"),
     "atlas": Realistic("counts", 50, size=(50_000, 20_000), suffix=".csr"),
     "embeddings": Realistic("embeddings", 256),

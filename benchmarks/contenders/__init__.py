@@ -42,6 +42,8 @@ METHODS = {
     "dynamic": ("dynamics:our_dynamic_fit", "PPCA with dynamics"),
     "dynamic-fa": ("dynamics:our_factor_analysis", "FA with dynamics"),
     "dynamic-mq": ("dynamics:statsmodels_mq", "statsmodels DynamicFactorMQ"),
+    "bed-pca": ("genetics:our_pca", "PCA and scores"),
+    "plink2": ("genetics:plink2", "plink2 --pca"),
     "mca": ("paired:mca", "MCA"),
     "slow-pca": ("unattended:pca_of_slow_store", "PCA at 100 ms a request"),
     "update": ("unattended:update", "Update by 128 rows"),
@@ -88,8 +90,12 @@ OURS = (
     "unattended:last_night",
     "unmixing:ours",
     "latent:our_",
+    "genetics:our_",
     "dynamics:our_",
 )
+
+# The methods that run another program, with its name.
+PROGRAMS = {"plink2": "plink2"}
 
 # Fits of milliseconds are repeated for this long in one process.
 IN_MEMORY_SECONDS = 0.5

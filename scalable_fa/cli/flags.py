@@ -68,7 +68,7 @@ class Settings:
         bool | None, Option("--standardize/--no-standardize", help="Divide each feature by its deviation.")
     ] = None
     standardize_by: Annotated[
-        str | None, Option(help="One scale for each 'variable', or for each value of a coordinate.")
+        str | None, Option(help="One scale for each 'variable' or each value of a coordinate; 'binomial' for dosages.")
     ] = None
     feature_weights: Annotated[
         str | None, Option(help="'coslat', 'area', or a .npy, Zarr or NetCDF file of weights.")

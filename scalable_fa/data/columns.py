@@ -14,6 +14,7 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.alleles import with_alleles_of
 from scalable_fa.data.files.alike import model_columns, open_alike
 from scalable_fa.data.files.opener import as_input
 from scalable_fa.data.formats import frames
@@ -41,6 +42,7 @@ def open_for_model(data: Any, layout: Layout | None, also: Sequence[str] = ()) -
     data = open_alike(data, Reading(), layout, tuple(also)) if is_path(data) else as_input(data, wanted)
     if layout is not None and layout.reading is not None:
         data = _read_alike(data, layout.reading)
+    data = data if layout is None else with_alleles_of(layout.coords, data)
     names = _names(data)
     if not wanted or names is None or not names.is_unique or len(names) == len(wanted):
         return data

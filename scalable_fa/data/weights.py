@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from scalable_fa.algebra.moments.binomial import BINOMIAL
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.coordinates import matching_role, positions
@@ -187,13 +188,15 @@ def scale_groups(layout: Layout, standardize: Any) -> Array | None:
     """For each feature, the number of the group whose deviation it is divided by; None for no scaling."""
     if isinstance(standardize, bool | np.bool_):
         return np.arange(layout.width) if standardize else None
+    if standardize == "binomial":
+        return np.full(layout.width, BINOMIAL)
     if standardize == "variable" and (layout.kind == "dataset" or "variable" not in layout.coords):
         return np.repeat(np.arange(len(layout.fields)), [field.size for field in layout.fields])
     names = [*layout.coords.coords, *(dim for field in layout.fields for dim in field.dims)]
     if not isinstance(standardize, str) or standardize not in names:
         raise ValueError(
-            f'standardize must be True, False, "variable" or a coordinate ({listing(dict.fromkeys(names))}), not '
-            f"{standardize!r}."
+            f'standardize must be True, False, "binomial", "variable" or a coordinate '
+            f"({listing(dict.fromkeys(names))}), not {standardize!r}."
         )
     groups, offset = [], 0
     for field in layout.fields:  # each variable has its own groups, as its units are its own

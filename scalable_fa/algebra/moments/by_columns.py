@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.kernels.intake import standardized
+from scalable_fa.algebra.moments.binomial import binomial_scale
 from scalable_fa.algebra.moments.by_rows import centre, column_moments, column_squares
 from scalable_fa.algebra.moments.fills import Fills, find_fills
 from scalable_fa.algebra.moments.moments import Moments, Several, Sums, square_weight
@@ -152,13 +153,17 @@ def _compress(values: Array, chosen: Array) -> Array:
 
 @dataclass(frozen=True)
 class ColumnSurvey:
-    """The kernel of a first pass by columns. With `standardized`, each `gain` (D) is also divided by a deviation."""
+    """The kernel of a first pass by columns. With `standardized`, each `gain` (D) is also divided by a deviation.
+
+    Otherwise, those of the features that are `binomial` (D) are divided by that scale.
+    """
 
     transposed: Transposed
     gain: Array
     standardized: bool
     missing: str
     center: bool
+    binomial: Array | None = None
 
     def __call__(self, block: AnyPanel) -> Snapshots:
         return self.of(*self.transposed(block, self.gain))
@@ -196,6 +201,8 @@ class ColumnSurvey:
             gain = self.gain[numbers]
             if self.standardized:
                 gain = gain / np.sqrt(np.where(squares > 0, squares / size, 1))
+            elif self.binomial is not None:
+                gain = gain / np.where(self.binomial[numbers], binomial_scale(mean), 1)
             inner = None
             if products and not (scattered and self.missing == "marginalize"):
                 if gaps is None:

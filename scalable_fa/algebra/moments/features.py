@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from scalable_fa.algebra.moments.binomial import BINOMIAL, binomial_scale, check_dosages
 from scalable_fa.algebra.moments.moments import ONE_ROW, Moments
 from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.rows.panel import Scaling
@@ -29,7 +30,7 @@ class Treatment:
     Attributes
     ----------
     weights : (D), which multiply them; 0 masks one
-    groups : (D), which numbers the features that share a scale, or None for no scaling
+    groups : (D), which numbers the features that share a scale or is `BINOMIAL`, or None for no scaling
     missing : the policy for gaps
     design : what they are regressed on, if the model is of anomalies
     sampling : whether the rows' weights have no scale, and are to sum to the effective number of rows
@@ -67,10 +68,14 @@ class Features:
         scale = np.ones(len(used))
         if groups is not None:
             scaled = groups >= 0
-            groups = groups + 1  # so that those that keep their scale, in the group -1, can be counted too
+            binomial = used & (groups == BINOMIAL)
+            groups = np.maximum(groups, -1) + 1  # so that those that are in no group can be counted too
             spread = np.where(used, moments.squares / np.where(count > ONE_ROW, count - 1, count), 0)
             pooled = (np.bincount(groups, spread) / np.maximum(np.bincount(groups, used), 1))[groups]
             scale = np.sqrt(np.where(scaled & (pooled > 0), pooled, 1))
+            if binomial.any():
+                check_dosages(moments, binomial)
+                scale[binomial] = binomial_scale(moments.mean[binomial])
         mean = moments.mean if center else np.zeros(len(used))
         variance = moments.squares / count + (moments.mean - mean) ** 2
         coverage = np.where(moments.holes > 0, count / moments.weight, 1)

@@ -16,6 +16,7 @@ from scalable_fa.algebra.notes import listing
 from scalable_fa.data.addresses import redacted, shown
 from scalable_fa.data.align.selection import select_labels
 from scalable_fa.data.cf.conventions import choose_variables, is_time
+from scalable_fa.data.files.cohorts import join_genotypes
 from scalable_fa.data.files.concatenation import Files, same_labels
 from scalable_fa.data.files.heads import Head
 from scalable_fa.data.files.join import join_arrays, join_datasets
@@ -23,6 +24,7 @@ from scalable_fa.data.formats import hdf5
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import Decoded
 from scalable_fa.data.formats.frames import with_columns
+from scalable_fa.data.formats.genotypes.plink import open_bed, refuse_other_formats
 from scalable_fa.data.formats.graphs import sources_within
 from scalable_fa.data.formats.netcdf import open_netcdf
 from scalable_fa.data.formats.npy import open_npy
@@ -176,6 +178,7 @@ def _categories(table: xr.DataArray) -> dict[str, list[str]]:
 def _joined(files: Files, reading: Reading, in_order: bool) -> xr.Dataset:
     """The selected part of some files. Where they share a grid, each is cut first, which reads less."""
     sel, concat_dim = reading.sel, reading.concat_dim
+    files = join_genotypes(files, concat_dim)
     shared = {name: wanted for name, wanted in sel.items() if name != concat_dim and _same_in_all(files, name)}
     if shared:
         files = {path: select_labels(dataset, shared) for path, dataset in files.items()}
@@ -205,6 +208,9 @@ def _opener(place: Place) -> Callable[[Place, Reading], xr.Dataset | Source]:
             f"The folder {place} is not a Zarr store, or not a finished one, and holds no tables. For other "
             "files in it, use a glob."
         )
+    if place.path.lower().endswith(".bed"):
+        return open_bed
+    refuse_other_formats(place)
     if is_table_file(place):
         refuse_logged([place])
         raise ValueError(f"{place} is a table, and cannot be joined to files of other kinds.")

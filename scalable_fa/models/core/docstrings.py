@@ -30,6 +30,7 @@ base_period : pair of str, optional
     The trend and the components are still those of all rows.
 standardize : bool or str, default False
     True divides each feature by its deviation. "variable", or a coordinate's name, uses one scale for each group.
+    "binomial", for allele dosages from 0 to 2, divides by the root of 2p(1 - p), where p is half the mean.
     Variables in different units need it to be given, even if as False.
 dim : str or list of str, optional
     The sample dimensions of labelled data. By default time, or else the first of two.

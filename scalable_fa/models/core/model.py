@@ -151,6 +151,8 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         """Each feature's weight and scale group, and the policy for gaps, for an input with this layout."""
         weights = feature_weights(layout, self.feature_weights)
         groups = scale_groups(layout, self.standardize)
+        if self.standardize == "binomial" and (self.climatology or self.detrend):
+            raise ValueError('standardize="binomial" is for dosages, not anomalies. Leave out climatology and detrend.')
         return Treatment(weights, groups, self.missing, sampling=self.weighting == "sampling")
 
     @abstractmethod

@@ -158,7 +158,8 @@ def joined_treatment(first: Treatment, second: Treatment) -> Treatment:
     if first.groups is None and second.groups is None:
         return replace(first, weights=weights)
     ours = np.full(len(first.weights), -1) if first.groups is None else first.groups
-    theirs = np.full(len(second.weights), -1) if second.groups is None else second.groups + ours.max() + 1
+    theirs = np.full(len(second.weights), -1) if second.groups is None else second.groups
+    theirs = np.where(theirs < 0, theirs, theirs + max(ours.max(), -1) + 1)
     return replace(first, weights=weights, groups=np.r_[ours, theirs])
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from scalable_fa.algebra.moments.binomial import BINOMIAL
 from scalable_fa.algebra.moments.by_columns import (
     ByFeature,
     ColumnProjection,
@@ -179,9 +180,9 @@ def _kernel(passes: Passes, treatment: Treatment) -> Callable[[Transposed], Colu
     own_scales = treatment.groups is not None and len(np.unique(treatment.groups)) == passes.shape[1]
     gain = np.sign(treatment.weights) if _form(passes).unit_variances else treatment.weights
     standardized = own_scales or _form(passes).unit_variances
-    return partial(
-        ColumnSurvey, gain=gain, standardized=standardized, missing=treatment.missing, center=treatment.center
-    )
+    binomial = None if treatment.groups is None else treatment.groups == BINOMIAL
+    scaled = partial(ColumnSurvey, gain=gain, standardized=standardized, binomial=binomial)
+    return partial(scaled, missing=treatment.missing, center=treatment.center)
 
 
 def over_columns(

@@ -14,6 +14,7 @@ from scalable_fa.data.cf.conventions import choose_variables, refuse_groups
 from scalable_fa.data.formats.anndata import is_anndata, open_anndata
 from scalable_fa.data.formats.datasets import decode_dataset, is_label, numbered_dataset
 from scalable_fa.data.formats.decoding import PACKING
+from scalable_fa.data.formats.genotypes.vcf_zarr import CALLS, open_vcf_zarr, wants_dosages
 from scalable_fa.data.formats.internals import has_dimension_names, named_arrays_only, wait_for
 from scalable_fa.data.formats.source import Source, check_loadable
 from scalable_fa.data.formats.zarr.arrays import ZarrSource, fills_with_zero, zarr_source
@@ -70,6 +71,8 @@ def _open_node(store: Any, path: str, reading: Reading) -> xr.Dataset | zarr.Arr
     arrays = listed or dict(node.arrays())
     if not arrays:
         refuse_groups(path, list(node.group_keys()), "Add one of them to the path")
+    if wants_dosages(arrays, reading):
+        return open_vcf_zarr(ZarrSource(arrays[CALLS]), arrays, reading)
     unnamed = [name for name, array in arrays.items() if array.ndim and not has_dimension_names(array)]
     if unnamed and not (reading.variables and set(reading.variables) <= set(arrays) - set(unnamed)):
         return _unlabelled(arrays, unnamed, path, reading)

@@ -1,0 +1,1 @@
+"""Genotypes as dosages: people by named variants, with the allele that each variant counts."""
