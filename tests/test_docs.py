@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WITH_COMMANDS = {
     "README.md",
     "climate.md",
+    "genotypes.md",
     "questionnaires.md",
 }  # pages whose last shell block runs on what their Python wrote
 
@@ -27,6 +28,8 @@ def blocks(page, language):
 def test_examples_run(page, tmp_path, monkeypatch):
     if re.search("extras? `tables`", page.read_text()):
         pytest.importorskip("pyarrow")
+    for library in re.findall(r"^(?:import|from) (bed_reader|mne|nibabel)\b", page.read_text(), re.MULTILINE):
+        pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     names = {}

@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from scalable_fa.algebra.moments.moments import Moments
+from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.types import Array
 
 BINOMIAL = -2  # in place of a group's number, for a feature that has this scale
@@ -24,6 +25,17 @@ def binomial_scale(mean: Array) -> Array:
     return np.sqrt(np.where(variance > 0, variance, 1))
 
 
+def refuse_codes(columns: Array, rows: AnyPanel) -> None:
+    """Refuse new rows with a whole number outside 0 to 2 in some `columns`. Reconstructed dosages may overshoot."""
+    panel = rows.weighted().whole()
+    if not panel.values.size:
+        return
+    ends = np.array([np.fmin.reduce(panel.values, axis=None), np.fmax.reduce(panel.values, axis=None)])
+    if is_outside(ends).any():
+        values = panel.values[:, columns]
+        panel.refuse(is_outside(values) & (values == np.rint(values)), "a value that is no dosage", REMEDY, columns)
+
+
 def is_outside(values: Array) -> Array:
     """Which values cannot be dosages."""
     return np.abs(values - 1) > 1 + ROUNDING
@@ -37,7 +49,9 @@ def check_dosages(moments: Moments, chosen: Array) -> None:
     for places, values in known:
         if len(bad := np.flatnonzero(is_outside(values) & chosen[places])):
             raise ValueError(f"The input has the value {values[bad[0]]:g} in column {places[bad[0]]}. {REMEDY}")
-    # Without extremes, as in a published covariance: dosages lie within 1 of 1, and so does their mean square.
+    if moments.extremes is not None:
+        return
+    # A published covariance has no extremes. But dosages lie within 1 of 1, which bounds their mean square about it.
     mean_square = moments.squares / np.where(moments.count > 0, moments.count, 1) + (moments.mean - 1) ** 2
     if len(bad := np.flatnonzero(chosen & (mean_square > (1 + ROUNDING) ** 2))):
         raise ValueError(f"The mean and variance of column {bad[0]} are not those of dosages. {REMEDY}")

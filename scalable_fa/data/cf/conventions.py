@@ -29,6 +29,8 @@ def plain_labels(labels: pd.Index) -> pd.Index:
     """Labels as they are stored and compared: numbers, times in UTC, or else text."""
     if isinstance(labels, pd.MultiIndex):
         return pd.MultiIndex.from_arrays([plain_labels(labels.get_level_values(at)) for at in range(labels.nlevels)])
+    if labels.dtype == object and labels.inferred_type == "string":
+        return labels.rename(None)
     if isinstance(labels, pd.CategoricalIndex) or labels.dtype == object:
         if any(isinstance(label, cftime.datetime) for label in labels[:1]):
             return labels

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from scalable_fa.algebra.moments.binomial import refuse_codes
 from scalable_fa.algebra.moments.regression import Coefficients, Regression
 from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.rows.compact import AnyPanel
@@ -55,6 +56,8 @@ def prepared(model: Any, table: Table, anomalies: Anomalies) -> Table:
     baseline = table.matrix.baseline
     if baseline is not None:
         _check_trend(model, baseline)
+    if model.standardize == "binomial":  # whose range is known, and need not be judged
+        return _with(table, check=partial(refuse_codes, np.flatnonzero(~np.isnan(model.mean_))))
     return _with(table, check=Checks.of(doubts.fill_check(model, table), _level_check(model, baseline, False)))
 
 

@@ -34,6 +34,7 @@ class Filling:
     inference: Inference
     baseline: Baseline | None
     ignored: Array
+    dosages: bool = False  # whose fills must keep within 0 to 2
 
     @classmethod
     def of(cls, model: Any, rows: Table, weights: Any) -> tuple[Filling, Table]:
@@ -42,12 +43,14 @@ class Filling:
         baseline = as_anomalies(with_new_groups(model, table), table).matrix.baseline
         baseline = baseline and _with_every_level(baseline, table, model)
         ignored = np.isnan(model.mean_) & (model.missing == "marginalize")
-        return cls(model._inference(), baseline, np.flatnonzero(ignored)), table
+        return cls(model._inference(), baseline, np.flatnonzero(ignored), model.standardize == "binomial"), table
 
     def __call__(self, panel: Panel) -> Panel:
         filled = self.inference.impute(self._anomalies(panel))
         if self.baseline is not None:
             filled = filled + self.baseline.values(panel.index)
+        if self.dosages:
+            filled = filled.clip(0, 2)
         gaps = np.isnan(panel.values)
         values = np.where(gaps, filled, panel.values).astype(panel.values.dtype, copy=False)
         values[:, self.ignored] = np.nan
