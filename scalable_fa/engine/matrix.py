@@ -29,7 +29,7 @@ class Part:
     array has chunks that were parked on disk, and may be sliced anywhere once all of them are. `order` is that in
     which the feature axes are flattened, if it is not the source's. `excess_bytes` is the most that a read decodes at
     once and then discards, as where the source is a small part of each stored chunk. A read of a `remote` source
-    is mostly waiting.
+    is mostly waiting. Reading a chunk of a `cheap` one again costs less than writing it to scratch.
     """
 
     source: Any
@@ -39,6 +39,7 @@ class Part:
     order: tuple[int, ...] | None = None
     excess_bytes: int = 0
     remote: bool = False
+    cheap: bool = False
 
     @property
     def sample_shape(self) -> tuple[int, ...]:

@@ -141,7 +141,9 @@ def _signs(ours: pd.DataFrame, theirs: pd.DataFrame, relations: Array, diploid: 
     signs = np.where(swapped, -1, 1).astype(np.float32)
     for cause, unsure in causes.items():
         if unsure.any():
-            examples = listing(_described(ours.iloc[at], theirs.iloc[at]) for at in np.flatnonzero(unsure)[:MOST_LISTED])
+            examples = listing(
+                _described(ours.iloc[at], theirs.iloc[at]) for at in np.flatnonzero(unsure)[:MOST_LISTED]
+            )
             doubt(
                 "alleles",
                 f"{unsure.sum():,} variant(s) {cause}: {examples}. Align the data to {whose} reference and strand, or "

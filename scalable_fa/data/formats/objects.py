@@ -185,7 +185,9 @@ def _part(source: Any, sample_axes: tuple[int, ...]) -> Part:
     in_memory = source.in_memory if isinstance(source, Source) else not isinstance(source, da.Array)
     excess = max((item.excess_bytes for item in sources_within(source)), default=0)
     remote = any(item.remote for item in sources_within(source))
-    return Part(source, sample_axes, in_memory, excess_bytes=excess, remote=remote)
+    leaves = [inner.cheap for item in sources_within(source) for inner in nested(item) if not inner.inner()]
+    cheap = bool(leaves) and all(leaves) and (isinstance(source, Source) or only_moves(source))
+    return Part(source, sample_axes, in_memory, excess_bytes=excess, remote=remote, cheap=cheap)
 
 
 def _remaining_decoding(variable: xr.Variable) -> Decoding | None:

@@ -36,6 +36,7 @@ class Source:
     ----------
     chunks : the boxes that are cheap to read, in Dask's form; None if any box is
     in_memory : whether reading costs nothing
+    cheap : whether reading a chunk again costs less than writing it to scratch
     nnz : the stored entries, if reads give sparse arrays and the number is known
     excess_bytes : the most that a read decodes at once and then discards
     restarts : the rows from which reading is cheap, if other chunks are cheap only straight after the one before
@@ -47,6 +48,7 @@ class Source:
     dtype: np.dtype
     chunks: Chunks | None = None
     in_memory: bool = False
+    cheap: bool = False
     nnz: int | None = None
     excess_bytes: int = 0
     restarts: np.ndarray | None = None

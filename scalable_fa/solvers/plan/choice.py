@@ -193,7 +193,10 @@ def _allotted(route: Route, setting: Setting, before: Strategy | None, fixed: Sc
 
 def _by_columns(float64: Needs, float32: Needs | None, setting: Setting, least_blocks: int) -> Allotment:
     matrices = transposed(setting.matrix)
-    demand = Demand((float64,), 2, not setting.matrix.in_memory, least_blocks=least_blocks, regroup_first=True)
+    matrix = setting.matrix
+    read_again = all(part.cheap for part in matrix.parts) and matrix.stored_bytes > setting.resources.memory / 8
+    keep = not (matrix.in_memory or read_again)
+    demand = Demand((float64,), 2, keep, least_blocks=least_blocks, regroup_first=not read_again)
     columns = allot(matrices, demand, setting.resources)
     if float32 and use_float32(setting.matrix) and not setting.resources.client:
         # Should float32 not do after all, half of the threads make the pass again.

@@ -1,5 +1,6 @@
 """Genotypes from .bed files and VCF-Zarr stores, and the matching of their alleles."""
 
+import os
 import pickle
 from pathlib import Path
 
@@ -158,6 +159,15 @@ def test_alleles_in_doubt_are_refused_or_gaps(tmp_path, calls):
             assert_allclose(model.transform(path), model.transform(gappy), atol=1e-4)
 
 
+def test_a_large_file_is_read_again_and_not_copied(tmp_path):
+    path = write_bed(tmp_path / "a.bed", np.zeros((2000, 1)), VARIANTS[:1])
+    path.with_suffix(".bim").write_text("".join(f"1 rs{number} 0 {number} A G\n" for number in range(50_000)))
+    os.truncate(path, 3 + 500 * 50_000)
+    with dask.config.set({"scalable_fa.memory": "1GiB"}):
+        plan = sfa.plan(sfa.PCA(2, solver="gram", **AS_PLINK), path)
+    assert (plan.passes, plan.scratch_bytes) == (2, 0)
+
+
 def test_a_checkpoint_knows_its_alleles(tmp_path, calls):
     path = write_bed(tmp_path / "a.bed", calls)
     sfa.PCA(2, **AS_PLINK).fit(path, checkpoint=tmp_path / "progress")
@@ -167,6 +177,7 @@ def test_a_checkpoint_knows_its_alleles(tmp_path, calls):
         sfa.PCA(2, **AS_PLINK).fit(path, checkpoint=tmp_path / "progress")
 
 
+@pytest.mark.slow
 def test_an_update_fills_gaps_with_dosages(tmp_path, calls):
     calls[:, :3] *= np.arange(PEOPLE)[:, None] % 3 == 0  # whose fills fall below zero
     write_bed(tmp_path / "a.bed", calls)
@@ -174,7 +185,7 @@ def test_an_update_fills_gaps_with_dosages(tmp_path, calls):
     people = [f"f q{number}" for number in range(PEOPLE)]
     write_bed(tmp_path / "b.bed", turned(calls, [7])[::-1], changed({7: "GA"}), people)
     sfa.update(sfa.PCA(2, standardize="binomial"), tmp_path / "*.bed", tmp_path / "state")
-    model = sfa.load(tmp_path / "state")
+    model = sfa.load(tmp_path / "state/latest.zarr")
     assert model.n_samples_ == 2 * PEOPLE
     assert_allclose(model.mean_, np.nanmean(calls, axis=0), atol=0.1)
 

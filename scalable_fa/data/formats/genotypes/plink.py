@@ -30,6 +30,8 @@ OTHER_FORMATS = (".pgen", ".bgen", ".bcf", ".vcf", ".vcf.gz", ".vcf.bgz")
 class BedSource(Source):
     """How many copies of each variant's first allele each person has."""
 
+    cheap = True  # a call takes 2 bits here, and 32 in scratch
+
     def __init__(self, place: Place, shape: tuple[int, int]) -> None:
         self.place = place
         self.shape = shape
