@@ -63,6 +63,10 @@ def draw(seed):
         options["bayesian"] = False
     elif SOLVERS[model]:
         options["solver"] = str(rng.choice(["auto", *SOLVERS[model]]))
+    if options["standardize"] and "climatology" not in options and seed % 2:
+        options["standardize"] = "binomial"
+        values = values - np.nanmin(values, axis=0)
+        values *= 2 / np.nanmax(values, axis=0)
     if rng.random() < 0.3:
         values[:, 2] = np.nan
     if model != "MCA" and rng.random() < 0.3:
@@ -134,6 +138,9 @@ def prepare(case):
             values = values - design[:, :4] @ np.linalg.lstsq(design[:, :4] * root, values * root)[0]
     repeated = values[rows].repeat(case.weights[rows], axis=0)
     scale = np.nanstd(repeated, axis=0, ddof=1) if options["standardize"] else 1
+    if options["standardize"] == "binomial":
+        p = np.nanmean(repeated, axis=0) / 2
+        scale = np.sqrt(2 * p * (1 - p))
     gain = options.get("feature_weights", np.ones(len(columns)))[columns] / scale
     return Prepared(columns, rows, values[rows], gain, case.weights[rows])
 

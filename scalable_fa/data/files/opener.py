@@ -48,7 +48,7 @@ def open_data(
     storage_options: dict[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Open Zarr, NetCDF, HDF5, AnnData, `.npy`, tables or objects in memory, as something that any model can fit.
+    """Open Zarr, NetCDF, HDF5, AnnData, `.npy`, `.bed`, tables or objects in memory, for any model to fit.
 
     A model that is fitted to the result keeps the options as `reading_`, and reads new input alike.
 
