@@ -16,6 +16,7 @@ WITH_COMMANDS = {
     "README.md",
     "climate.md",
     "dynamics.md",
+    "genotypes.md",
     "questionnaires.md",
 }  # pages whose last shell block runs on what their Python wrote
 
@@ -28,8 +29,8 @@ def blocks(page, language):
 def test_examples_run(page, tmp_path, monkeypatch):
     if re.search("extras? `tables`", page.read_text()):
         pytest.importorskip("pyarrow")
-    if "import anndata" in page.read_text():
-        pytest.importorskip("anndata")
+    for library in re.findall(r"^(?:import|from) (anndata|bed_reader|mne|nibabel)\b", page.read_text(), re.MULTILINE):
+        pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     names = {}

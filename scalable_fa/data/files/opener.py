@@ -25,6 +25,7 @@ from scalable_fa.data.files.batches import (
     join_batches,
     join_matrices,
 )
+from scalable_fa.data.files.cohorts import join_genotypes
 from scalable_fa.data.files.concatenation import Files, same_labels
 from scalable_fa.data.files.heads import Head
 from scalable_fa.data.files.join import join_arrays, join_datasets
@@ -33,6 +34,7 @@ from scalable_fa.data.formats.cells import is_cells
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import Decoded
 from scalable_fa.data.formats.frames import with_columns
+from scalable_fa.data.formats.genotypes.plink import open_bed, refuse_other_formats
 from scalable_fa.data.formats.graphs import sources_within
 from scalable_fa.data.formats.netcdf import open_netcdf
 from scalable_fa.data.formats.npy import open_npy
@@ -57,7 +59,7 @@ def open_data(
     storage_options: dict[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Open Zarr, NetCDF, HDF5, AnnData, `.npy`, tables or objects in memory, as something that any model can fit.
+    """Open Zarr, NetCDF, HDF5, AnnData, `.npy`, `.bed`, tables or objects in memory, for any model to fit.
 
     A model that is fitted to the result keeps the options as `reading_`, and reads new input alike.
 
@@ -195,7 +197,7 @@ def _joined(files: Files, reading: Reading, in_order: bool) -> xr.Dataset:
     if concat_dim in (None, "obs") and are_batches(files):
         joined = join_batches(files)
         return select_labels(joined, sel) if sel else joined
-    files = in_one_order(files, concat_dim)
+    files = in_one_order(join_genotypes(files, concat_dim), concat_dim)
     shared = {name: wanted for name, wanted in sel.items() if name != concat_dim and _same_in_all(files, name)}
     if shared:
         files = {path: select_labels(dataset, shared) for path, dataset in files.items()}
@@ -225,6 +227,9 @@ def _opener(place: Place) -> Callable[[Place, Reading], xr.Dataset | Source]:
             f"The folder {place} is not a Zarr store, or not a finished one, and holds no tables. For other "
             "files in it, use a glob."
         )
+    if place.path.lower().endswith(".bed"):
+        return open_bed
+    refuse_other_formats(place)
     if is_table_file(place):
         refuse_logged([place])
         raise ValueError(f"{place} is a table, and cannot be joined to files of other kinds.")
