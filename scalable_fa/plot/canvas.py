@@ -82,7 +82,8 @@ def diverging(limit: float) -> dict[str, Any]:
 
 
 def add_colorbar(ax: Axes, artist: Any, label: str) -> None:
-    ax.figure.colorbar(artist, ax=ax, label=label, pad=0.02)
+    inches = ax.bbox.height / ax.figure.dpi
+    ax.figure.colorbar(artist, ax=ax, label=label, pad=0.02, aspect=max(20, 6 * inches))
 
 
 def whole_ticks(axis: Axis, most: int = 10) -> None:
@@ -147,7 +148,19 @@ def position_text(array: xr.DataArray, dim: Any, index: int) -> str:
     return value_text(array[dim].values[index]) if dim in array.coords else f"{index:,}"
 
 
+def place_text(array: xr.DataArray, dim: Any, index: int) -> str:
+    """One position along a dimension, such as "level = 500 hPa". Degrees go without saying."""
+    units = str(array[dim].attrs.get("units") or "1")
+    text = f"{dim} = {position_text(array, dim, index)}"
+    return text if units == "1" or units.startswith("degree") else f"{text} {units}"
+
+
+def with_units(label: str, array: xr.DataArray) -> str:
+    """A label, followed by an array's units unless it is a pure number."""
+    units = str(array.attrs.get("units") or "1")
+    return label if units == "1" else f"{label} [{literal(units, 24)}]".lstrip()
+
+
 def axis_label(array: xr.DataArray, name: Any) -> str:
     """A dimension or coordinate, with its units."""
-    units = array[name].attrs.get("units") if name in array.coords else None
-    return f"{literal(name)} [{literal(units, 24)}]" if units else literal(name)
+    return with_units(literal(name), array[name]) if name in array.coords else literal(name)

@@ -59,6 +59,8 @@ def control_chart(found: xr.Dataset, by: str | None = None, *, ax: Any = None) -
         _draw(panel, rows, along, name, by)
         panel.set(ylabel=title, yscale="log")
         panel.set_ylim(bottom=max(panel.get_ylim()[0], rows[f"{name}_limit"].min() / 500))
+        _plain_log_ticks(panel)
+    axes[0].figure.align_ylabels(axes)
     if rows[along].dtype.kind == "M":
         dates = require("matplotlib.dates")
         axes[1].xaxis.set_major_formatter(
@@ -71,6 +73,15 @@ def control_chart(found: xr.Dataset, by: str | None = None, *, ax: Any = None) -
     return axes
 
 
+def _plain_log_ticks(ax: Axes) -> None:
+    """Ticks at 1, 2 and 5 times the powers of ten, where the powers alone would be too few to read a value from."""
+    low, high = ax.get_ylim()
+    if 5 * low < high < 1000 * low:
+        ax.yaxis.set_major_locator(require("matplotlib.ticker").LogLocator(subs=(1, 2, 5)))
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.tick_params(axis="y", which="minor", labelleft=False)
+
+
 def _draw(ax: Axes, rows: pd.DataFrame, along: Any, name: str, by: Any) -> None:
     groups = [("", rows)] if by is None else list(rows.groupby(by, dropna=False))
     for number, (label, own) in enumerate(groups):
@@ -81,7 +92,9 @@ def _draw(ax: Axes, rows: pd.DataFrame, along: Any, name: str, by: Any) -> None:
         text = "limit" if number == len(groups) - 1 else None
         ax.plot(limit[along], limit[f"{name}_limit"], "--", drawstyle="steps-mid", color="0.2", linewidth=1, label=text)
     alarms = rows[rows["alarm"]]
-    marked = alarms.iloc[extremes(alarms[name].to_numpy())]
+    above = pd.DataFrame({distance: alarms[distance] > alarms[f"{distance}_limit"] for distance in DISTANCES})
+    marked = alarms[above[name] | ~above.any(axis=1)]  # an alarm is marked on the distance that raised it
+    marked = marked.iloc[extremes(marked[name].to_numpy())]
     text = f"{len(alarms):,} alarm(s) in {np.isfinite(rows['p_value']).sum():,} rows"
-    ax.plot(marked[along], marked[name], "o", color=POSITIVE, markersize=3, label=text)
+    ax.plot(marked[along], marked[name], "o", color=POSITIVE, markersize=2.5, label=text)
     ax.margins(x=0.01)

@@ -96,8 +96,8 @@ def draw_eigenvalues(assessment: Assessment, ax: Any = None) -> Axes:
     ax = one_axes(ax)
     marker = "o" if len(values) <= MOST_MARKERS else ""
     ax.plot(values, color=INK, linewidth=1, marker=marker, markersize=4, markerfacecolor="white")
-    ax.plot(values[:count], "o", color=INK, markersize=4, label=f"the model's size: {count}")
-    label = f"parallel analysis: {(values > threshold).sum()} above"
+    ax.plot(values[:count], "o", color=INK, markersize=4, label=f"factors fitted: {count}")
+    label = f"parallel analysis suggests {(values > threshold).sum()}"
     ax.axhline(threshold, color="0.4", linewidth=1, linestyle="--", label=label)
     ax.legend(frameon=False, loc="upper right")
     ax.set(xlabel="component", ylabel="eigenvalue of the correlation matrix")
@@ -178,7 +178,7 @@ def convergence(model: Any, *, ax: Any = None) -> Axes:
         ax.axhline(model.log_likelihood_, color="0.4", linewidth=1, linestyle="--", label=label)
         ax.set_ylabel("bound and log-likelihood per row")
         ax.legend(frameon=False, loc="best")
-    ax.set_title(f"{model.solver_}: {'converged' if model.converged_ else 'not converged'}", size="medium")
+    ax.set_title(f"{'converged' if model.converged_ else 'not converged'} (solver: {model.solver_})", size="medium")
     ax.ticklabel_format(axis="y", useOffset=False)
     whole_ticks(ax.xaxis)
     return ax
@@ -192,7 +192,7 @@ def climbed_bound(model: Any) -> bool:
 def paired_scores(
     model: Any, X: Any, Y: Any, components: Any = None, *, max_rows: int = MAX_ROWS, ax: Any = None
 ) -> Array:
-    """Both fields' scores on each mode as series, in deviations, over the samples that the fields share.
+    """Both fields' scores on each mode as series, standardised, over the samples that the fields share.
 
     With a `lag`, each score of the second field is drawn at the time of the first's that it goes with.
 
@@ -215,14 +215,21 @@ def paired_scores(
     check_model(model, "paired_scores", Paired, "MCA and CCA; use scores")
     chosen = choose(components, model.n_components_, 4)
     scores = [
-        labelled_scores(model._for_scoring(field, data), data) / field._score_deviations()
+        labelled_scores(model._for_scoring(field, data), data).drop_attrs(deep=False) / field._score_deviations()
         for field, data in zip(model.fields_, (X, Y), strict=True)
     ]
     axes = draw_series(model, _on_shared_samples(scores, model.lag), chosen, max_rows, ax, (INK, POSITIVE))
     later = f"{abs(model.lag)} step{'s' * (abs(model.lag) > 1)} {'later' if model.lag > 0 else 'earlier'}"
-    names = [FIELD_NAMES[0], f"{FIELD_NAMES[1]}, {later}" if model.lag else FIELD_NAMES[1]]
+    names = [_field_label(letter, field) for letter, field in zip(FIELD_NAMES, model.fields_, strict=True)]
+    names[1] += f", {later}" if model.lag else ""
     axes[0].legend(axes[0].lines[1:], names, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), frameon=False)
     return axes
+
+
+def _field_label(letter: str, field: Any) -> str:
+    """A field's letter, with the names of its variables if it has any."""
+    names = ", ".join(str(item.name) for item in field.layout_.fields if item.name is not None)
+    return literal(f"{letter}: {names}") if names else letter
 
 
 def _on_shared_samples(scores: list[xr.DataArray], lag: int) -> list[xr.DataArray]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.axis import Axis
 
 MOST_BARS = 40
+MOST_NAMED_BARS = 64
 THINNEST = 8  # a map that is more times as long as it is broad is stretched to this
 
 
@@ -38,9 +39,11 @@ def draw_field(ax: Axes, field: xr.DataArray, quantity: str, scale: Scale) -> An
         field = field.expand_dims(variable=[str(field.name or "")])
     if (found := places(field)) is not None:
         east, north = found
-        ax.set(xlabel=axis_label(field, east.name), ylabel=axis_label(field, north.name))
-        ax.set_aspect(stretch_at(grids.degrees(north)), adjustable="datalim")
-        return layers.draw_stations(ax, gathered(east.values.astype(float)), north.values, field, scale)
+        _label(ax.xaxis, field, east.name)
+        _label(ax.yaxis, field, north.name)
+        discs = layers.draw_stations(ax, gathered(east.values.astype(float)), north.values, field, scale)
+        _keep_shape(ax, stretch_at(grids.degrees(north)))
+        return discs
     (_bars if _has_bars(field) else _line)(ax, field)
     if scale.norm.vmin <= 0 <= scale.norm.vmax:
         ax.axhline(0, color="0.2", linewidth=0.6)
@@ -52,7 +55,7 @@ def panel_size(field: xr.DataArray) -> tuple[float, float]:
     """Inches that suit the field: upright names under bars need room."""
     if field.ndim != 1 or not _has_bars(field):
         return 4.8, 3.0
-    return 4.8, 2.5 + 0.065 * max(map(len, _names(field)))
+    return max(4.8, 0.8 + 0.11 * field.size), 2.5 + 0.065 * max(map(len, _names(field)))
 
 
 def _map(ax: Axes, field: xr.DataArray, scale: Scale) -> Any:
@@ -60,7 +63,8 @@ def _map(ax: Axes, field: xr.DataArray, scale: Scale) -> Any:
     thinned = field.isel(picks)
     found = places(thinned)
     if found and (east := continuous(found[0].values)) is not None and np.isfinite(found[1].values).all():
-        ax.set(xlabel=axis_label(field, found[0].name), ylabel=axis_label(field, found[1].name))
+        _label(ax.xaxis, field, found[0].name)
+        _label(ax.yaxis, field, found[1].name)
         return _cells(ax, east, found[1].values, thinned, scale, stretch_at(grids.degrees(found[1])))
     up, across = field.dims
     x, y = np.meshgrid(_lay(ax.xaxis, field, across, picks[across]), _lay(ax.yaxis, field, up, picks[up]))
@@ -82,9 +86,13 @@ def _cells(ax: Axes, x: Array, y: Array, field: xr.DataArray, scale: Scale, aspe
     layers.stipple(ax, x, y, field)
     ax.set(xlim=(across.min(), across.max()), ylim=(up.min(), up.max()))
     if aspect is not None:
-        ratio = ax.get_data_ratio()
-        ax.set_aspect(float(np.clip(aspect, 1 / (THINNEST * ratio), THINNEST / ratio)))
+        _keep_shape(ax, aspect)
     return mesh
+
+
+def _keep_shape(ax: Axes, aspect: float) -> None:
+    ratio = ax.get_data_ratio()
+    ax.set_aspect(float(np.clip(aspect, 1 / (THINNEST * ratio), THINNEST / ratio)))
 
 
 def _own_aspect(field: xr.DataArray) -> float | None:
@@ -112,9 +120,19 @@ def _order(field: xr.DataArray, dim: Hashable) -> Array:
     return np.arange(field.sizes[dim]) if numbers is None else np.argsort(numbers)
 
 
+def _label(axis: Axis, field: xr.DataArray, name: Hashable) -> None:
+    """Name an axis for a coordinate. Longitudes and latitudes in degrees get their hemispheres."""
+    along = field[name]
+    role = grids.role_of(name, along) if name in field.coords else None
+    if role in ("longitude", "latitude") and not grids.in_radians(along):
+        canvas.require("scalable_fa.plot.degrees").degree_ticks(axis, role)
+    else:
+        axis.set_label_text(axis_label(field, name))
+
+
 def _lay(axis: Axis, field: xr.DataArray, dim: Hashable, picks: Array) -> Array:
     """Label an axis with a dimension, and give the places of the picked positions along it."""
-    axis.set_label_text(axis_label(field, dim))
+    _label(axis, field, dim)
     if (numbers := _numbers(field, dim)) is not None:
         return numbers[picks]
     most = 3 if axis is axis.axes.xaxis and dim in field.coords else 6
@@ -124,7 +142,8 @@ def _lay(axis: Axis, field: xr.DataArray, dim: Hashable, picks: Array) -> Array:
 
 def _has_bars(field: xr.DataArray) -> bool:
     """A few features with no order among them; a line would suggest one."""
-    return field.size == 1 or (field.size <= MOST_BARS and _numbers(field, field.dims[0]) is None)
+    most = MOST_NAMED_BARS if field[field.dims[0]].dtype.kind in "OUS" else MOST_BARS
+    return field.size == 1 or (field.size <= most and _numbers(field, field.dims[0]) is None)
 
 
 def _names(field: xr.DataArray) -> list[str]:
@@ -142,7 +161,7 @@ def _bars(ax: Axes, field: xr.DataArray) -> None:
     upright = len(names) * (1 + max(map(len, names))) > 50
     size = "x-small" if len(names) > 24 else "small"
     ax.set_xticks(x, names, rotation=90 if upright else 0, fontsize=size)
-    ax.set_xlabel(axis_label(field, field.dims[0]))
+    ax.set(xlabel=axis_label(field, field.dims[0]), xlim=(-1, field.size))
 
 
 def _line(ax: Axes, field: xr.DataArray) -> None:

@@ -16,7 +16,7 @@ from scalable_fa.data.cf.conventions import dates_along, time_dimensions
 from scalable_fa.data.files.opener import open_data
 from scalable_fa.data.locations import is_path
 from scalable_fa.plot import canvas
-from scalable_fa.plot.canvas import INK, POSITIVE, axis_label, literal, position_text, value_text
+from scalable_fa.plot.canvas import INK, POSITIVE, axis_label, literal, place_text, value_text, with_units
 from scalable_fa.plot.model_scores import sized
 from scalable_fa.plot.selection import at_labels
 
@@ -89,8 +89,9 @@ def forecast(forecast: Any, deviation: Any = None, history: Any = None, *, selec
             None if spread is None else _series(spread, field, feature, time, "deviation"),
         )
         panel.set_title(_title(field, feature), size="medium", loc="left")
-        panel.set_ylabel(literal(field.attrs.get("units", ""), 24))
+        panel.set_ylabel(with_units("value" if field.name == UNNAMED else literal(field.name, 16), field))
     axes[0].legend(ncols=3, loc="lower right", bbox_to_anchor=(1, 1), frameon=False, fontsize="small", borderpad=0)
+    axes[0].figure.align_ylabels(axes)
     axes[-1].set_xlabel(axis_label(chosen[features[0].variable], time))
     return axes
 
@@ -203,8 +204,8 @@ def _series(other: xr.Dataset, field: xr.DataArray, feature: Feature, time: Hash
 def _title(field: xr.DataArray, feature: Feature) -> str:
     words = [] if field.name == UNNAMED else [str(field.name)]
     for dim, at in feature.place.items():
-        label = position_text(field, dim, at)
-        words.append(label if dim == "feature" and field[dim].dtype.kind in "OU" else f"{dim} = {label}")
+        is_name = dim == "feature" and field[dim].dtype.kind in "OU"
+        words.append(str(field[dim].values[at]) if is_name else place_text(field, dim, at))
     return literal(", ".join(words), 48)
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MARKED = "__marked__"  # a coordinate of a field, which is 1 where the field is to be stippled
 MOST_DOTS = 60  # of stippling, along the longer side of a map
 MOST_STATIONS = 20_000
+LUMINANCE = (0.3, 0.59, 0.11)  # of red, green and blue
 
 
 def draw_contours(ax: Axes, x: Array, y: Array, values: Array, scale: Scale, **options: Any) -> None:
@@ -31,7 +32,9 @@ def draw_contours(ax: Axes, x: Array, y: Array, values: Array, scale: Scale, **o
         dashes = ["dashed" if level < 0 else "solid" for level in crossed]
         lines = ax.contour(x, y, known, crossed, colors="0.15", linewidths=0.5, linestyles=dashes, **options)
         if scale.contours == "lines":  # filled bands are read from the colour bar
-            ax.clabel(lines, fmt="%g", fontsize="xx-small")
+            for label in ax.clabel(lines, fmt="%g", fontsize="x-small"):
+                beneath = scale.cmap(scale.norm(float(label.get_text())))
+                label.set_color("white" if np.dot(beneath[:3], LUMINANCE) < 0.45 else "black")
 
 
 def marked(field: xr.DataArray) -> Array:

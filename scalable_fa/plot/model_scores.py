@@ -20,7 +20,7 @@ from scalable_fa.data.formats.internals import is_loaded
 from scalable_fa.data.locations import is_path
 from scalable_fa.models.core.estimator import Estimator, fields_of
 from scalable_fa.models.pca import PCA
-from scalable_fa.plot.canvas import literal, position_text
+from scalable_fa.plot.canvas import literal, position_text, with_units
 
 MAX_ROWS = 2**20
 STRETCHES = 8
@@ -81,11 +81,11 @@ def columns(scores: xr.DataArray, chosen: list[int]) -> Any:
 
 
 def score_label(source: Any, scores: xr.DataArray, column: int) -> str:
-    """A column's name. Scores that were cut down to some components keep those components' numbers."""
+    """A column's name and units. Scores that were cut down to some components keep those components' numbers."""
     if isinstance(source, Estimator):
-        return source._component_label(column)
+        return with_units(source._component_label(column), scores)
     dim = scores.dims[-1]
-    return literal(f"{dim} {position_text(scores, dim, column)}")
+    return with_units(literal(f"{dim} {position_text(scores, dim, column)}"), scores)
 
 
 def share_read(read: int, scores: xr.DataArray) -> str:

@@ -11,10 +11,11 @@ import xarray as xr
 
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
-from scalable_fa.plot.canvas import grid_of_axes, literal, may_resize, reach
+from scalable_fa.plot.canvas import grid_of_axes, literal, may_resize, reach, with_units
 from scalable_fa.plot.colours import Colouring
 from scalable_fa.plot.fields import panel_size
-from scalable_fa.plot.panels import draw_panels, fit_figure, is_on_globe, views_of
+from scalable_fa.plot.layout import fit_figure, is_axes
+from scalable_fa.plot.panels import draw_panels, is_on_globe, views_of
 from scalable_fa.plot.selection import MOST_VIEWS, Maps, family, gather, selected
 
 PHASE_COLOURS = Colouring("twilight_shifted", -180, 180)  # the same colour at both ends
@@ -65,8 +66,8 @@ def oscillation(
         _mark_degrees(row[1])
         for panel, title in zip(row, titles, strict=True):
             panel.set_title("\n".join(filter(None, [literal(title, 60), where])), size="medium")
-    if resizable:
-        fit_figure(axes, width)
+    if not is_axes(ax):
+        fit_figure(axes, resizable)
     return axes
 
 
@@ -92,8 +93,7 @@ def _panels(
     maps = selected(gather(family(mode, stem), None, variables, None), select)
     panels = []
     for item in maps:
-        units = "degrees" if stem == "phase" else item.field.attrs.get("units", "1")
-        quantity = stem if units in ("1", "", None) else f"{stem} [{literal(units, 24)}]"
+        quantity = "phase [degrees]" if stem == "phase" else with_units(stem, item.field)
         for view, where in views_of(item, max(1, MOST_VIEWS // len(maps)), on_globe, select):
             field = view.field.compute().astype(float)
             panels.append((replace(view, field=field, quantity=quantity, centred=False, limit=None), where))

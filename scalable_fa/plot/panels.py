@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import textwrap
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,16 +17,16 @@ from scalable_fa.algebra.types import Array
 from scalable_fa.models.core.checks import check_choice
 from scalable_fa.models.core.estimator import Estimator
 from scalable_fa.models.mixture import MixtureOfFactorAnalyzers
-from scalable_fa.plot.canvas import choose, grid_of_axes, literal, may_resize, position_text
-from scalable_fa.plot.colours import Colouring
+from scalable_fa.plot.canvas import choose, grid_of_axes, literal, may_resize, place_text, position_text
+from scalable_fa.plot.colours import Colouring, Scale
 from scalable_fa.plot.fields import draw_field, panel_size
 from scalable_fa.plot.geography import EASTWARD, NORTHWARD, map_dimensions, spanned
 from scalable_fa.plot.globe import has_projection
 from scalable_fa.plot.layers import MARKED
+from scalable_fa.plot.layout import fit_figure, has_room_for_bar, is_axes, is_constrained
 from scalable_fa.plot.selection import MOST_VIEWS, SUBJECTS, Maps, feature_dims, gather, selected
 
 MOST_OF_A_RANGE = 24  # panels
-FLAT = 0.3  # the height over the width below which a map counts as flat
 Subject = dict[str, int]  # a position along "cluster", "component" or both
 
 
@@ -58,9 +59,9 @@ def patterns(
     components, clusters : a number or several
         By default the first four components; of a mixture, the first two in each of the first six clusters.
     kind : "component", "regression", "correlation" or "mean", optional
-        As for `model.patterns`, but a mixture's "mean" is each cluster's less the overall one, in deviations.
-        Of a result of `regress`, the slope is drawn, or else the "correlation". MCA and CCA also have "homogeneous"
-        and "heterogeneous"; their two fields are drawn side by side, and `stipple` is a pair.
+        As for `model.patterns`, but a mixture's "mean" is each cluster's less the overall one, in standard
+        deviations. Of a result of `regress`, the slope is drawn, or else the "correlation". MCA and CCA also have
+        "homogeneous" and "heterogeneous"; their two fields are drawn side by side, and `stipple` is a pair.
     variables : a name or several
         By default a Dataset's first four.
     select : dict, optional
@@ -108,8 +109,8 @@ def patterns(
         target.set_title("\n".join(filter(None, [_subject_label(model, maps[0].field, subject), where])), size="medium")
         if aspect is not None:
             target.set_aspect(aspect)
-    if resizable:
-        fit_figure(axes, width)
+    if not is_axes(ax):
+        fit_figure(axes, resizable)
     return axes
 
 
@@ -144,7 +145,7 @@ def views_of(maps: Maps, most: int, on_globe: bool, select: Mapping[Hashable, An
         at_each = zip((*others, *wanted), (*np.unravel_index(number, tuple(others.values())), *positions), strict=True)
         place = dict(sorted(at_each, key=lambda item: field.dims.index(item[0])))
         words = [] if field.name is None else [str(field.name)]
-        words += [f"{dim} = {position_text(field, dim, int(at))}" for dim, at in place.items()]
+        words += [place_text(field, dim, int(at)) for dim, at in place.items()]
         view = field.isel(place).transpose(..., *drawn)
         views.append((replace(maps, field=view), literal(", ".join(words), 48)))
     return views
@@ -194,38 +195,41 @@ def _arrangement(subjects: list[Subject], views: int) -> tuple[int, int]:
 
 
 def draw_panels(axes: list[Any], panels: list[Maps], colouring: Colouring, colorbar: str | bool) -> None:
-    """Draw the panels in groups that have one colour scale."""
+    """Draw the panels in groups that have one scale: of colours for maps, and of heights for lines and bars."""
     groups: dict[Hashable, list[tuple[Any, Maps]]] = {}
     for number, (ax, panel) in enumerate(zip(axes, panels, strict=True)):
         groups.setdefault(panel.quantity if colorbar == "shared" else number, []).append((ax, panel))
+    bars = []
     for group in groups.values():
         first = group[0][1]
         values = np.concatenate([panel.field.values.ravel() for _, panel in group])
         scale = colouring.scale(values, any(panel.centred for _, panel in group), first.limit)
         artists = {ax: draw_field(ax, panel.field, panel.quantity, scale) for ax, panel in group}
         coloured = [ax for ax, artist in artists.items() if artist is not None]
+        curves = [ax for ax in artists if ax not in coloured]
+        ends = [end for ax in curves for end in ax.get_ylim()]
+        for ax in curves:
+            ax.set_ylim(min(ends), max(ends))
         if colorbar and coloured:
-            # A shared bar lies below, where it cannot come between the columns of other variables.
-            # So does that of a flat map, beside which it would be too short to read.
-            place: dict[str, Any] = {"pad": 0.02}
-            below = len(coloured) > 1 or (_height_ratio(coloured[0]) or 1) < FLAT
-            if below:
-                place = {"location": "bottom", "aspect": 35, "shrink": 0.8}
-            bar = coloured[0].figure.colorbar(artists[coloured[0]], ax=coloured, extend=scale.extend, **place)
-            bar.set_label(first.quantity.replace("\n", " ") if below else first.quantity)
+            bars.append((coloured, artists[coloured[0]], scale, first.quantity))
+    # A shared bar lies below, where it cannot come between the columns of other variables.
+    # So do all bars if a map is flat, as one beside it would be too short to read.
+    flat = not all(has_room_for_bar(coloured[0], quantity) for coloured, _, _, quantity in bars)
+    for coloured, artist, scale, quantity in bars:
+        _add_bar(coloured, artist, scale, quantity, below=flat or len(coloured) > 1)
 
 
-def fit_figure(axes: Array, width: float) -> None:
-    """Make the figure as high as its maps need, if all of them have a fixed shape."""
-    shapes = [shape for ax in axes.flat if (shape := _height_ratio(ax))]
-    if len(shapes) == axes.size:
-        trimmings = 1.0 if max(shapes) >= FLAT else 1.6
-        axes.flat[0].figure.set_figheight(len(axes) * (trimmings + min(0.8 * width * max(shapes), 3.6)) + 0.3)
-
-
-def _height_ratio(ax: Any) -> float | None:
-    """A map's height over its width, or None if it takes whatever room there is."""
-    return None if ax.get_aspect() == "auto" else ax.get_data_ratio() * ax.get_aspect()
+def _add_bar(axes: list[Any], artist: Any, scale: Scale, quantity: str, below: bool) -> None:
+    figure = axes[0].figure
+    parents = axes if len(axes) > 1 else axes[0]  # tight_layout moves a bar only with a single parent
+    if not below:
+        figure.colorbar(artist, ax=parents, extend=scale.extend, label=quantity, pad=0.02)
+        return
+    place = {"location": "bottom", "pad": 0.02 if is_constrained(figure) else 0.25, "aspect": 35}
+    columns = len({ax.get_position(original=True).x0 for ax in axes})
+    bar = figure.colorbar(artist, ax=parents, extend=scale.extend, shrink=0.9 if columns < 3 else 0.5, **place)
+    bar.set_label(textwrap.fill(quantity, 45))
+    bar.ax.locator_params(axis="x", nbins=6)
 
 
 def _subject_label(source: Any, field: xr.DataArray, subject: Subject) -> str:

@@ -107,7 +107,7 @@ def _of_model(model: Any, kind: str) -> tuple[Any, str]:
     departures = (model.means_ - model.mean_) * model.feature_weights_ / model.scale_
     in_deviations = safe_divide(departures, np.sqrt(model.feature_variance_))
     layout = model.layout_.avoiding(SUBJECTS)
-    return layout.label(in_deviations, ("cluster",), attrs=False), "mean anomaly [deviations]"
+    return layout.label(in_deviations, ("cluster",), attrs=False), "mean anomaly [SD]"
 
 
 def _is_regression(dataset: xr.Dataset, variables: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -114,9 +115,10 @@ def draw_series(
         for values, ink in zip(read, inks, strict=True):
             kept = extremes(values[:, at])
             panel.plot(kept if along is None else along[kept], values[kept, at], color=ink, linewidth=0.8)
-        panel.set_ylabel(score_label(model, labelled, number).replace(" (", "\n(").replace(", ", ",\n"), size="small")
+        panel.set_ylabel(re.sub(r" (?=[(\[])|(?<=,) ", "\n", score_label(model, labelled, number)), size="small")
         panel.margins(x=0)
         _mark_samples(panel, labelled, rows, along, joins)
+    axes[0].figure.align_ylabels(axes)
     names = ", ".join(axis_label(labelled, dim) for dim in labelled.dims[:-1])
     axes[-1].set_xlabel(f"{names} ({note}, in stretches)" if note else names)
     return axes

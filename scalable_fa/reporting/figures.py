@@ -29,7 +29,7 @@ DOTS_PER_INCH = 120
 MOST_PATTERNS = 6
 MOST_MODES = 4
 CORRELATION = "The correlation of each feature with the component."
-REGRESSION = "The change in each feature, in its own units, for one deviation of the component."
+REGRESSION = "The change in each feature, in its own units, for one standard deviation of the component."
 
 
 @dataclass(frozen=True)
@@ -83,15 +83,16 @@ def patterns(model: Any) -> list[Picture]:
     count = min(model.n_components_, MOST_PATTERNS if table or len(model.layout_.fields) == 1 else 4)
     # A table's columns may be in any units, so only their correlations can share an axis.
     kind, caption = ("correlation", CORRELATION) if table else ("regression", REGRESSION)
+    scales = "shared" if table else "each"
     caption += _notes(model) + first_of(count, model.n_components_, "components")
-    return [picture(caption, partial(plot.patterns, model, range(count), kind=kind))]
+    return [picture(caption, partial(plot.patterns, model, range(count), kind=kind, colorbar=scales))]
 
 
 def cluster_patterns(model: Any) -> list[Picture]:
     count = min(len(model.weights_), MOST_PATTERNS)
-    draw = partial(plot.patterns, model, clusters=range(count))
+    draw = partial(plot.patterns, model, clusters=range(count), colorbar="shared")
     notes = _notes(model) + first_of(count, len(model.weights_), "clusters")
-    means = "Each cluster's mean less the overall mean, in deviations of each feature."
+    means = "Each cluster's mean less the overall mean, in standard deviations of each feature."
     planes = "Within each cluster, the correlation of each feature with the leading factors."
     return [
         picture(means + notes, partial(draw, kind="mean")),
@@ -125,7 +126,7 @@ def scores(model: Any, X: Any, note: str = "") -> list[Picture]:
 def paired_scores(model: Any, data: Any) -> list[Picture]:
     """`data` is the first field, a tuple of both, or None."""
     if isinstance(data, tuple) and len(data) == 2:
-        return [picture("Both fields' scores, in deviations.", partial(plot.paired_scores, model, *data))]
+        return [picture("Both fields' scores, standardised.", partial(plot.paired_scores, model, *data))]
     return [] if data is None else [picture("The scores of X on the leading modes.", partial(plot.scores, model, data))]
 
 
@@ -135,7 +136,7 @@ def convergence(model: Any) -> list[Picture]:
     caption = "The log-likelihood at each iteration."
     if climbed_bound(model):
         caption = (
-            "The variational bound at each iteration, which is what a fit under the prior climbs. It pays for the "
-            "loadings' uncertainty, so it ends below the dashed line: the log-likelihood that the table states."
+            "The variational bound at each iteration, which a Bayesian fit maximises. It allows for the uncertainty "
+            "of the loadings, so it ends below the log-likelihood at their posterior mean (dashed)."
         )
     return [picture(caption, partial(plot.convergence, model))]

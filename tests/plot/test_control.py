@@ -40,3 +40,11 @@ def test_a_frame_s_rows_go_by_their_dates():
     frame = pd.DataFrame(ROWS, pd.date_range("2020", periods=600))
     *_, alarms = drawn(sfa.PPCA(2).fit(frame[:400]).monitor(frame[400:], level=1e-6)).values()
     assert list(alarms.get_xdata()) == [np.datetime64(frame.index[450])]
+
+
+def test_an_alarm_is_marked_on_the_distance_that_raised_it():
+    found = sfa.PPCA(2).fit(ROWS[:400]).monitor(ROWS[400:410], level=1e-6)
+    found["alarm"][[3, 7]] = True
+    found["t2"][3] = found["spe"][7] = 1e6
+    axes = sfa.plot.control_chart(found, ax=Figure())
+    assert [list(ax.lines[-1].get_xdata()) for ax in axes] == [[3], [7]]

@@ -72,7 +72,7 @@ def test_a_real_map_has_grey_land_and_a_360_day_calendar(shared):
     assert mesh.get_array().mask.sum() == 9510
     assert to_hex(mesh.cmap.get_bad()) == MASKED
     assert mesh.norm(0) == 0.5
-    assert (ax.get_xlabel(), mesh.colorbar.ax.get_ylabel()) == ("lon [degrees_east]", "regression [K]")
+    assert (ax.get_xlabel(), mesh.colorbar.ax.get_ylabel()) == ("longitude", "regression [K]")
     assert ticks(drawn(plot.scores, model, data)[-1].xaxis)[0] == "2001-01-16"
 
 
@@ -103,7 +103,7 @@ def test_curvilinear_grids_and_stations_stay_whole_across_the_date_line():
     data = field(coords, y=5, x=8)
     for variant in (data, data.stack(cell=("y", "x"), create_index=False)):
         ax = drawn(plot.patterns, variant.fa.pca(1)).item()
-        assert (ax.get_xlabel(), ax.get_ylabel()) == ("lon", "lat")
+        assert (ax.get_xlabel(), ax.get_ylabel()) == ("longitude", "latitude")
         assert 21 < np.ptp(ax.get_xlim()) < 26
     assert drawn(plot.patterns, data.drop_vars("lon").fa.pca(1)).item().get_xlabel() == "x"
 
