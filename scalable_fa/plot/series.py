@@ -94,7 +94,7 @@ def sources(
     chosen = choose(components, model.n_components_, 10)
     axes = draw_series(model, [labelled_scores(model, X, method)], chosen, max_rows, ax)
     for panel, number in zip(axes, chosen, strict=True):
-        note = f"{model.priors_[number]}\nkurtosis {model.kurtosis_[number]:.1f}"
+        note = f"{model.priors_[number]}\nexcess kurtosis {model.kurtosis_[number]:.1f}"
         panel.text(1.01, 0.5, note, transform=panel.transAxes, va="center", size="small", color="0.3")
     return axes
 
