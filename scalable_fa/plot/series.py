@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -93,7 +94,7 @@ def sources(
     chosen = choose(components, model.n_components_, 10)
     axes = draw_series(model, [labelled_scores(model, X, method)], chosen, max_rows, ax)
     for panel, number in zip(axes, chosen, strict=True):
-        note = f"{model.priors_[number]}\nkurtosis {model.kurtosis_[number]:.1f}"
+        note = f"{model.priors_[number]}\nexcess kurtosis {model.kurtosis_[number]:.1f}"
         panel.text(1.01, 0.5, note, transform=panel.transAxes, va="center", size="small", color="0.3")
     return axes
 
@@ -114,9 +115,10 @@ def draw_series(
         for values, ink in zip(read, inks, strict=True):
             kept = extremes(values[:, at])
             panel.plot(kept if along is None else along[kept], values[kept, at], color=ink, linewidth=0.8)
-        panel.set_ylabel(score_label(model, labelled, number).replace(" (", "\n(").replace(", ", ",\n"), size="small")
+        panel.set_ylabel(re.sub(r" (?=[(\[])|(?<=,) ", "\n", score_label(model, labelled, number)), size="small")
         panel.margins(x=0)
         _mark_samples(panel, labelled, rows, along, joins)
+    axes[0].figure.align_ylabels(axes)
     names = ", ".join(axis_label(labelled, dim) for dim in labelled.dims[:-1])
     axes[-1].set_xlabel(f"{names} ({note}, in stretches)" if note else names)
     return axes
