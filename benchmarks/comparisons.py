@@ -53,6 +53,7 @@ REAL = _rows(
         "cells": ("pca:cells", "arpack:cells", 2.2, "PCA of 200,000 cells"),
         "atlas": ("pca:atlas", "arpack:atlas", 2.8, "PCA of an atlas of 20,000 genes"),
         "atlas-masked": ("masked:atlas", "arpack-subset:atlas", 1.4, "The same, masked to 2,000"),
+        "raw-counts": ("counts:raw-counts:1GiB", "scanpy:raw-counts", 2, "From raw counts to scores in 1 GiB"),
         "embeddings": ("pca:embeddings", "sklearn-pca:embeddings", 1.8, "PCA of embeddings"),
         "small-pca": ("memory-pca:small", "sklearn-memory-pca:small", None, "PCA of a small table"),
         "small-fa": ("memory-fa:small", "sklearn-memory-fa:small", None, "FA of a small table"),

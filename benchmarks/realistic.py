@@ -15,6 +15,7 @@ from benchmarks.workloads import SPARSE_FILE
 GRID = (180, 360)
 DAYS_A_CHUNK = 128
 CHOSEN_GENES = 2000  # those of the greatest variance over mean, to which a fit may be masked
+DEPTH = 0.066  # counts in a cell, for each gene
 JUDGED_EVERY = 16  # days, on which filled values are compared with the truth
 
 
@@ -117,30 +118,56 @@ def genotypes(path: Path, count: int, people: int = 2500, variants: int = 200_00
     return _reference(calls.T, count)
 
 
-def counts(path: Path, count: int, cells: int, genes: int) -> dict:
-    """Logarithms of normalised single-cell counts, 5% filled: 25 types of cell over 80 programmes of genes."""
+def _drawn_counts(cells: int, genes: int) -> scipy.sparse.csr_array:
+    """Single-cell counts, 5% filled: 25 types of cell over 80 programmes of genes."""
     generator = np.random.default_rng(0)
     abundance = generator.normal(0, 1.5, genes).astype("f4")
     types = generator.standard_normal((25, 80))
     programmes = generator.standard_normal((80, genes)) * (generator.random((80, genes)) < 0.1)
     programmes = (1.1 * programmes / np.arange(1, 81)[:, None] ** 0.4).astype("f4")
-    depth = 0.066 * genes
+    depth = DEPTH * genes
     blocks = []
     for _ in range(cells // 500):
         activity = 0.8 * types[generator.integers(25, size=500)] + generator.normal(0, 0.6, (500, 80))
         rates = np.exp(activity.astype("f4") @ programmes + abundance)
         rates *= depth * generator.lognormal(0, 0.35, (500, 1)) / rates.sum(axis=1, keepdims=True)
-        block = scipy.sparse.csr_array(generator.poisson(rates).astype("f4"))
-        block = scipy.sparse.diags_array(depth / block.sum(axis=1), dtype="f4") @ block
-        blocks.append(block.log1p())
-    matrix = scipy.sparse.vstack(blocks, format="csr", dtype="f4")
+        blocks.append(scipy.sparse.csr_array(generator.poisson(rates).astype("f4")))
+    return scipy.sparse.vstack(blocks, format="csr", dtype="f4")
+
+
+def _logarithms(raw: scipy.sparse.csr_array, total: float) -> scipy.sparse.csr_array:
+    return (scipy.sparse.diags_array(total / raw.sum(axis=1), dtype=raw.dtype) @ raw).log1p()
+
+
+def _most_variable(matrix: scipy.sparse.csr_array) -> np.ndarray:
+    mean = matrix.mean(axis=0)
+    dispersion = matrix.power(2).mean(axis=0) / np.maximum(mean, 1e-9) - mean
+    return np.isin(np.arange(len(mean)), np.argsort(-dispersion)[:CHOSEN_GENES])
+
+
+def raw_counts(path: Path, count: int, cells: int = 10_000, repeats: int = 20, genes: int = 20_000) -> dict:
+    """Raw counts as anndata writes them, with the chosen genes marked. To save time, the cells are repeated."""
+    import anndata
+
+    raw = _drawn_counts(cells, genes)
+    logarithms = _logarithms(raw.astype(float), 1e4)
+    chosen = _most_variable(logarithms)
+    data = anndata.AnnData(scipy.sparse.csr_matrix(scipy.sparse.vstack([raw] * repeats)))
+    data.var["highly_variable"] = chosen
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        data.write_h5ad(path)
+    values = _reference(logarithms[:, chosen].toarray(), count)["singular_values"]
+    return {"chosen": chosen, "chosen_singular_values": values * np.sqrt(repeats)}
+
+
+def counts(path: Path, count: int, cells: int, genes: int) -> dict:
+    """Logarithms of normalised counts."""
+    matrix = _logarithms(_drawn_counts(cells, genes), DEPTH * genes)
     matrix.sort_indices()
     path.mkdir()
     scipy.sparse.save_npz(path / SPARSE_FILE, matrix, compressed=False)
     matrix = matrix.astype(float)
-    mean = matrix.mean(axis=0)
-    dispersion = matrix.power(2).mean(axis=0) / np.maximum(mean, 1e-9) - mean
-    chosen = np.isin(np.arange(genes), np.argsort(-dispersion)[:CHOSEN_GENES])
+    chosen = _most_variable(matrix)
     return {
         "singular_values": _sparse_singular_values(matrix, count),
         "chosen": chosen,

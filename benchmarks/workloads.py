@@ -146,6 +146,7 @@ WORKLOADS = {
     "genotypes": Realistic("genotypes", options=BY_PEOPLE),
     "cells": Realistic("counts", 50, size=(200_000, 2_000), suffix=".csr"),
     "atlas": Realistic("counts", 50, size=(50_000, 20_000), suffix=".csr"),
+    "raw-counts": Realistic("raw_counts", 50, suffix=".h5ad"),
     "embeddings": Realistic("embeddings", 256),
     "clouds": Realistic("clouds"),
     "sources": Realistic("student_t", 96, module="recordings"),
@@ -217,5 +218,5 @@ def load_reference(path: Path) -> dict:
 
 def warm(path: Path) -> None:
     """Bring a store into the page cache, so that no contender pays for the disk."""
-    for file in {file.stat().st_ino: file for file in path.rglob("*") if file.is_file()}.values():
+    for file in {file.stat().st_ino: file for file in [path, *path.rglob("*")] if file.is_file()}.values():
         file.read_bytes()

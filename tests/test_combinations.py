@@ -74,6 +74,9 @@ def draw(seed):
     weights = rng.integers(1, 4, rows) if rng.random() < 0.4 else np.ones(rows, int)
     chunks = (int(rng.choice([17, rows])), int(rng.choice([4, width])))
     steps = [step for step in ("checkpoint", "no scratch", "save") if rng.random() < 0.25]
+    if rng.random() < 0.3:
+        options["preprocess"] = [["log"], ["total", "log1p"], ["sqrt", "total"]][rng.integers(3)]
+        values = np.exp((values - np.nanmean(values)) / np.nanstd(values))
     return Case(model, options, values.astype(rng.choice(["f4", "f8"])), weights, container, chunks, steps)
 
 
@@ -117,10 +120,19 @@ class Prepared:
         return np.cov(self.centred.T, fweights=self.weights)
 
 
+def preprocess(case):
+    values = case.values.astype(float)
+    for step in case.options.get("preprocess", []):
+        fields = np.split(values, 2 if case.model == "MCA" else 1, axis=1)
+        scaled = np.hstack([1e4 * field / np.nansum(field, axis=1, keepdims=True) for field in fields])
+        values = scaled if step == "total" else getattr(np, step)(values)
+    return values
+
+
 def prepare(case):
     options = case.options
     columns = ~np.isnan(case.values).all(axis=0)
-    values = case.values[:, columns].astype(float)
+    values = preprocess(case)[:, columns]
     rows = np.ones(len(values), bool) if options.get("missing") == "marginalize" else ~np.isnan(values).any(axis=1)
     if "climatology" in options:
         time = months(len(values))

@@ -17,6 +17,8 @@ METHODS = {
     "by-gram": ("ours:gram", "PCA by Gram"),
     "krylov": ("ours:krylov", "PCA by Krylov"),
     "masked": ("ours:masked_pca", "PCA masked to 2,000 genes"),
+    "counts": ("counts:ours", "PCA of preprocessed counts, and its scores"),
+    "scanpy": ("counts:scanpy_pca", "scanpy"),
     "first-pca": ("ours:first_pca", "PCA, compiling its kernels"),
     "first-unmix": ("ours:first_ica", "ICA, compiling its kernels"),
     "no-scratch": ("ours:pca_without_scratch", "PCA with no scratch"),
@@ -80,6 +82,7 @@ METHODS = {
 OURS = (
     "ours:",
     "cluster:",
+    "counts:ours",
     "resampling:",
     "paired:mca",
     "unattended:pca",

@@ -51,6 +51,10 @@ class Settings:
     dim: Annotated[
         list[str] | None, Option(metavar="NAME", help="A sample dimension; repeat for several. Default: time.")
     ] = None
+    preprocess: Annotated[
+        list[str] | None,
+        Option(metavar="STEP", help="total, log1p, log or sqrt; total,log1p does both. mca, cca: log/ is for X alone."),
+    ] = None
     climatology: Annotated[
         str | None,
         Option(
@@ -123,6 +127,7 @@ class Settings:
             **dict.fromkeys(SIZES, _number),
             "dim": _one_or_all,
             "feature_weights": _weights,
+            "preprocess": steps_of,
             "init": _start,
             "detrend": lambda degree: bool(degree) if degree in (0, 1) else degree,
             "base_period": lambda text: tuple(end or None for end in text.split(":")),
@@ -190,6 +195,12 @@ def _numbers(name: str, text: str) -> list[Any]:
     if not numbers:
         raise ValueError(f"--{name.replace('_', '-')} {text} has no values. Give a range that rises, such as 1-8.")
     return numbers
+
+
+def steps_of(flags: list[str]) -> Any:
+    """The parameter `preprocess`, from steps in one flag or several. A slash parts those of two fields."""
+    fields = [[name.strip() for name in text.split(",") if name.strip()] for text in ",".join(flags).split("/")]
+    return fields[0] if len(fields) == 1 else tuple(fields)
 
 
 def _one_or_all(names: list[str]) -> str | list[str]:

@@ -10,7 +10,7 @@ import typer
 
 import scalable_fa as sfa
 from scalable_fa.cli.fit import check_output
-from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights
+from scalable_fa.cli.flags import Input, Modes, Output, Overwrite, SampleWeight, Saved, command, row_weights, steps_of
 from scalable_fa.cli.inputs import as_path, open_input
 from scalable_fa.cli.run import RunOptions
 
@@ -29,14 +29,16 @@ def inspect(
     running: RunOptions,
     dim: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A sample dimension; may be repeated.")] = None,
     sample_weight: SampleWeight = None,
+    preprocess: Annotated[list[str] | None, typer.Option(metavar="STEP", help="Steps to try, as for fit.")] = None,
 ) -> None:
     """Show how an input will be read, and every doubt about it."""
     options = running.reading.given
     weights = row_weights(sample_weight)
     if isinstance(weights, str) and "variables" in options:
         options["variables"] += (weights,)
+    steps = steps_of(preprocess or [])
     with running.started():
-        typer.echo(sfa.inspect(as_path(source), dim=dim or None, sample_weight=weights, **options))
+        typer.echo(sfa.inspect(as_path(source), dim=dim or None, sample_weight=weights, preprocess=steps, **options))
 
 
 @command

@@ -68,6 +68,7 @@ class Layout:
     sample_dims: tuple[Hashable, ...]
     numbered: bool = False  # a DataFrame with pandas' default columns
     reading: KeptReading | None = None  # how the input was read, if there is anything to tell
+    preprocess: tuple[str, ...] = ()  # the steps that a fit did to the values, which then have no units
 
     @classmethod
     def plain(cls, width: int, columns: pd.Index | None = None) -> Layout:
@@ -117,7 +118,10 @@ class Layout:
 
     def described(self, title: str, units: Callable[[Field], str | None] = attrgetter("units")) -> Layout:
         """The layout for a result with this title and, for each variable, these units: by default its own."""
-        return replace(self, fields=tuple(field.described(title, units(field)) for field in self.fields))
+        kept = (unit if unit == "1" or not self.preprocess else None for unit in map(units, self.fields))
+        return replace(
+            self, fields=tuple(field.described(title, unit) for field, unit in zip(self.fields, kept, strict=True))
+        )
 
     def name_of(self, column: int) -> str:
         """A feature's name, such as `A1`, `x3` or `sst[lat=2.5, lon=120.0]`."""

@@ -24,6 +24,7 @@ from scalable_fa.data.formats.source import Source
 from scalable_fa.data.formats.tables.stored import ROW_NAME
 from scalable_fa.data.formats.windows import Window
 from scalable_fa.data.layout import Layout
+from scalable_fa.data.preprocessed import preprocessing_of
 from scalable_fa.data.table import Table
 from scalable_fa.data.time.times import time_axis
 from scalable_fa.engine.matrix import Matrix, Part
@@ -318,4 +319,9 @@ def side_by_side(first: Table, second: Table) -> Table:
         halves=(first.layout, second.layout),
     )
     matrix = Matrix((*first.matrix.parts, *second.matrix.parts), first.matrix.weights)
+    if first.matrix.preprocess or second.matrix.preprocess:
+        fields = (
+            one.matrix.preprocess or (preprocessing_of(one, (), np.ones(one.layout.width)),) for one in (first, second)
+        )
+        matrix = replace(matrix, preprocess=tuple(field for (field,) in fields))
     return replace(labelled, matrix=matrix, layout=layout, doubts=(*first.doubts, *second.doubts))

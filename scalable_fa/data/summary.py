@@ -161,6 +161,7 @@ class Summary:
                 "A summary of rows with gaps is an estimate, and estimates do not add up. Summarize all the rows at "
                 'once, or each part with missing="drop_rows".'
             )
+        other.check_steps(self.layout.preprocess)
         period = self.period and other.period and self.period.merge(other.period)
         common = (self.layout, max(self.epsilon, other.epsilon), self.assumes or other.assumes, period)
         sampling = self.sampling or other.sampling
@@ -196,8 +197,27 @@ class Summary:
         -------
         Moments
         """
+        self.check_steps(layout.preprocess)
         order = match(layout, self.layout, "the summary")
         return self.moments if order is None else self.moments.reorder(order)
+
+    def check_steps(self, steps: tuple[str, ...]) -> None:
+        """Refuse to go on unless the rows were summed after these steps of `preprocess`.
+
+        Parameters
+        ----------
+        steps : tuple of str
+
+        Returns
+        -------
+        None
+        """
+        if steps != self.layout.preprocess:
+            wanted = list(steps) or None
+            raise ValueError(
+                f"These rows were summed with preprocess={list(self.layout.preprocess) or None}, where "
+                f"preprocess={wanted} is needed. Sum them again, with summarize(X, preprocess={wanted})."
+            )
 
     @classmethod
     def from_covariance(cls, matrix: Any, n_samples: float, mean: Any = None) -> Summary:

@@ -12,6 +12,7 @@ import numpy as np
 
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.rows.preprocessing import Preprocessing
 
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
 Box: TypeAlias = tuple[slice, ...]  # one slice for each axis
@@ -122,6 +123,8 @@ class Matrix:
     check: Callable[[Any], None] | None = None  # sees each raw panel, dense or compact, and may refuse it
     masked: np.ndarray | None = None  # features that no kernel needs, which compact blocks leave out
     compiled: bool = False  # whether compact blocks are made, and worked on, by the compiled kernels
+    preprocess: tuple[Preprocessing, ...] = ()  # of each field; done to a block before all else, so a copy holds it
+    reversible: bool = False  # whether a map's function is given `Reversible` rows in place of panels
 
     @property
     def parts_and_weights(self) -> list[Part]:
@@ -149,11 +152,19 @@ class Matrix:
     @property
     def fits_float32(self) -> bool:
         """Whether float32 holds every value exactly."""
+        if self.preprocess:
+            return self.dtype == np.float32
         return all(np.can_cast(part.source.dtype, np.float32) for part in self.parts)
 
     @property
     def stored_bytes(self) -> int:
         """The size of the rows once they are decoded, in their own types and sparse if they are."""
+        if self.preprocess:  # which gives floats
+            return (
+                self.nbytes
+                if self.fill is None
+                else int(self.fill * self.nbytes * (1 + INDEX_BYTES / self.dtype.itemsize))
+            )
         return int(self.shape[0] * sum(part.width * part.item_bytes for part in self.parts))
 
     @property

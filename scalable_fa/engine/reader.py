@@ -15,6 +15,7 @@ import scipy.sparse
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.compact import AnyPanel, Compact
 from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.rows.preprocessing import Place, Preprocessing, Reversible
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget.resources import Room
 from scalable_fa.engine.budget.schedule import Needs
@@ -56,6 +57,8 @@ class Reader:
     check: Callable[[Any], None] | None = None
     masked: Array | None = None
     compiled: bool = False
+    preprocess: tuple[Preprocessing, ...] = ()
+    reversible: bool = False
 
     @classmethod
     def of(cls, matrix: Matrix, chunks: Chunks, compacting: bool = False) -> Reader:
@@ -64,7 +67,7 @@ class Reader:
         weighted = matrix.weights is not None
         treatment = (matrix.order, matrix.dtype, matrix.edit, matrix.plain, compacting, matrix.baseline)
         seeing = (matrix.weight_scale, matrix.check, matrix.masked, matrix.compiled)
-        return cls(edges_of(chunks), axes, weighted, *treatment, *seeing)
+        return cls(edges_of(chunks), axes, weighted, *treatment, *seeing, matrix.preprocess, matrix.reversible)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -81,6 +84,8 @@ class Reader:
 
         They are dense `Panel`s, or may be `Compact` if `needs` says that the kernel takes those.
         """
+        if self.reversible:
+            return self._reversible_panels(*self._read_raw(block, sources), needs)
         rows = copy.fetch(block) if copy else None
         if rows is None:
             tables, index, weights = self._read(block, sources)
@@ -102,7 +107,41 @@ class Reader:
         return self._compact(*self._read(block, sources))
 
     def _read(self, block: int, sources: Sequence[Any]) -> tuple[list[Any], Array, Array | None]:
-        """A block's table of each part, its row numbers and its weights."""
+        """A block's table of each part, or of each preprocessed field; its row numbers; and its weights."""
+        tables, index, weights = self._read_raw(block, sources)
+        if not self.preprocess:
+            return tables, index, weights
+        fields = []
+        for field in self.preprocess:
+            fields.append(field(self._floats(tables[: field.parts]), Place(index, weights), compiled=self.compiled)[0])
+            del tables[: field.parts]
+        return fields, index, weights
+
+    def _floats(self, tables: list[Any]) -> Any:
+        """Tables side by side, in the type of the panels."""
+        if all(map(is_sparse, tables)):
+            table = tables[0] if len(tables) == 1 else scipy.sparse.hstack(tables, format="csr")
+            return scipy.sparse.csr_array(
+                (np.asarray(table.data, self.dtype), table.indices, table.indptr), table.shape
+            )
+        parts = [dense(table, self.dtype) for table in tables]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def _reversible_panels(
+        self, tables: list[Any], index: Array, weights: Array | None, needs: Needs
+    ) -> Iterator[Reversible]:
+        """Each panel of a field that is preprocessed, beside the same rows as they were given."""
+        (field,) = self.preprocess
+        unchecked = replace(self, check=None)
+        for rows in _runs(len(index), needs.panel_rows):
+            place = Place(index[rows], None if weights is None else weights[rows])
+            raw = dense(self._floats([table[rows] for table in tables]), self.dtype)
+            done, scales = field(raw, place)
+            (given,) = unchecked._dense_panels([raw], place.rows, place.weights, needs)
+            (panel,) = self._dense_panels([done], place.rows, place.weights, needs)
+            yield Reversible(given.values, place.rows, panel, scales)
+
+    def _read_raw(self, block: int, sources: Sequence[Any]) -> tuple[list[Any], Array, Array | None]:
         box = self.box(block)
         parts = [Part(source, axes[0], order=axes[1]) for source, axes in zip(sources, self.axes, strict=True)]
         tables = [_read(part, box) for part in parts]

@@ -272,7 +272,7 @@ class ICA(Divisible):
             return values
 
         raw = replace(table, matrix=replace(table.matrix, baseline=None))
-        return table.like_input(self._map(raw, cleaned, (self.n_features_in_,)))
+        return table.like_input(self._map(*rowwise.in_input_units(raw, cleaned, True), (self.n_features_in_,)))
 
     def find_sources(self, X: Any, reference: Any, return_correlation: bool = False) -> Any:
         """Rank the sources by how closely they follow a signal, such as an eye channel. It takes one pass.

@@ -18,11 +18,13 @@ from scalable_fa.algebra.moments.features import safe_divide
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rotation.methods import Aim, find_rotation
 from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.rows.preprocessing import checked_steps
 from scalable_fa.algebra.spectrum import canonical_signs
 from scalable_fa.algebra.statistics.dimension import loading_parameters
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.layout import Layout
+from scalable_fa.data.preprocessed import preprocessed
 from scalable_fa.data.summary import Summary, check_same_scale
 from scalable_fa.data.table import Table, match_table, open_table
 from scalable_fa.data.time.times import Period
@@ -221,9 +223,13 @@ class Linear(Monitored, Decomposition):
             table = open_table(X, self.dim)
         else:
             table = match_table(X, earlier.layout, type(self).__name__, self.dim)
-        layout = table.layout if earlier is None else earlier.layout
-        doubts.check_units(self, layout, self._checked_problem())
         data = Input.of(table, sample_weight)
+        if earlier is None:
+            data = self._preprocessed(data)
+        elif steps := earlier.layout.preprocess:
+            data = replace(data, table=preprocessed(data.table, steps, self._treatment(earlier.layout).weights))
+        layout = data.table.layout if earlier is None else earlier.layout
+        doubts.check_units(self, layout, self._checked_problem())
         scheme = scheme_for(self)
         if scheme is not None:
             scheme = earlier.scheme if earlier and earlier.scheme else scheme.begun_on(table)
@@ -240,7 +246,11 @@ class Linear(Monitored, Decomposition):
         return Batch(summary, data.notes(), passes.count, data.table, passes.spread, passes.sample)
 
     def _check_removal(self, summary: Summary) -> None:
-        """Refuse a summary that lacks what the model's anomalies are worked out from."""
+        """Refuse a summary that lacks what the model's anomalies are worked out from, or that had other steps.
+
+        A model with no steps of its own takes on the summary's.
+        """
+        summary.check_steps(checked_steps(self.preprocess) or summary.layout.preprocess)
         wanted = scheme_for(self)
         held = summary.scheme
         if wanted and (held is None or held.asked != wanted.asked):

@@ -219,7 +219,7 @@ class MixtureOfFactorAnalyzers(Generative):
         self._require_fit()
         if clusters is None and len(self.weights_) > 1:
             raise ValueError("Scores mean nothing without their clusters: pass clusters=model.predict(X).")
-        decode = partial(_decode, self._factors(), Decoder(self._scaling(), self.mean_))
+        decode = self._undoing(partial(_decode, self._factors(), Decoder(self._scaling(), self.mean_)))
         components = (self.get_feature_names_out(), np.arange(self.n_components_))
         beside = 0 if clusters is None else clusters
         layout = self._decoded_layout(whole=True)

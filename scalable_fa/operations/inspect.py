@@ -102,6 +102,7 @@ def inspect(
     *,
     dim: Dims = None,
     sample_weight: Any = None,
+    preprocess: Any = None,
     storage_options: dict[str, Any] | None = None,
     **options: Any,
 ) -> Inspection:
@@ -115,6 +116,8 @@ def inspect(
         The sample dimensions, as for a model.
     sample_weight : array with one value for each sample, optional
         Or the name of the column that holds them.
+    preprocess : str or list of str, optional
+        Steps such as "log", as for a model. What is told of the values is then of their results.
     storage_options : dict, optional
         Passed to fsspec.
     **options
@@ -140,7 +143,9 @@ def inspect(
     with collecting() as doubts, warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always", UserWarning)
         try:
-            found = _with_text_as_labels(X, dim, sample_weight, storage_options, Reading(**options))
+            found = _with_text_as_labels(
+                X, _FirstPassOnly(1, dim=dim, preprocess=preprocess), sample_weight, storage_options, Reading(**options)
+            )
         except (ValueError, TypeError) as error:
             if not doubts:
                 raise
@@ -151,7 +156,7 @@ def inspect(
 
 
 def _with_text_as_labels(
-    X: Any, dim: Dims, sample_weight: Any, storage_options: dict[str, Any] | None, reading: Reading
+    X: Any, model: _FirstPassOnly, sample_weight: Any, storage_options: dict[str, Any] | None, reading: Reading
 ) -> Inspection:
     """The inspection of an input. Columns that are not numbers stop a fit, and the rest is described without them."""
     errors: list[NonNumericError] = []
@@ -160,14 +165,14 @@ def _with_text_as_labels(
         try:
             opened = open_data(X, storage_options=storage_options, **replace(reading, index=tuple(index)).given)
             data, weights = split_off_weights(opened, sample_weight)
-            table = open_table(data, dim)
+            table = open_table(data, model.dim)
             break
         except (ValueError, TypeError) as error:
             if not isinstance(error, NonNumericError) or set(error.columns) <= set(index):
                 raise (errors[0] if errors else error) from None
             errors.append(error)
             index += error.columns
-    found = _inspected(data, table, dim, weights)
+    found = _inspected(data, table, model, weights)
     if not errors:
         return found
     flags = " ".join(f"--index {name!r}" for name in index)
@@ -202,13 +207,13 @@ class _FirstPassOnly(PCA):
         return {"moments_": solution.first.observed}, solution.first.notes
 
 
-def _inspected(data: Any, table: Table, dim: Dims, weights: Any) -> Inspection:
+def _inspected(data: Any, table: Table, model: _FirstPassOnly, weights: Any) -> Inspection:
     layout = table.layout
     moments = None
     error = None
     try:
         table = table.with_sizes()
-        moments = _FirstPassOnly(1, dim=dim).fit(table, sample_weight=weights).moments_
+        moments = model.fit(table, sample_weight=weights).moments_
     except ValueError as found:
         error = str(found)
     size = table.matrix.shape[0]

@@ -16,7 +16,7 @@ from scalable_fa.engine.budget import BASELINE
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.matrix import ASSUMED_FILL, Matrix
 from scalable_fa.models.core.anomalies import design_for
-from scalable_fa.models.core.fit import routes_for
+from scalable_fa.models.core.fit import Input, routes_for
 from scalable_fa.models.core.model import Model
 from scalable_fa.models.paired.estimators import Paired
 from scalable_fa.solvers.plan.choice import Setting, Strategy, choose, follow
@@ -130,6 +130,7 @@ def _posed(model: Model | Paired, X: Any, Y: Any) -> tuple[Problem, Matrix, list
     problem = model._checked_problem()
     table = open_table(X, model.dim)
     _require_sizes(table)
+    table = model._preprocessed(Input(table, 0)).table
     treatment = replace(model._treatment(table.layout), design=design_for(model, table))
     problem = model._along_time(problem, table)
     return problem, table.matrix, routes_for(problem, table.matrix.shape, treatment)

@@ -134,6 +134,10 @@ def select(
     }
     if not values or not all(values.values()):
         raise ValueError("Give the values to choose among, such as n_components=range(1, 9).")
+    if "preprocess" in values:
+        raise ValueError(
+            "Likelihoods and errors do not compare between steps of preprocess. Give the model one choice."
+        )
     if (count := math.prod(map(len, values.values()))) > MOST_FITS:
         raise ValueError(f"The grid has {count:,} candidates, and the limit is {MOST_FITS:,}. Give fewer values.")
     settings = list(ParameterGrid(values))
@@ -229,7 +233,7 @@ class _Splits:
             if folds is not None:
                 raise ValueError('A Summary has no rows to hold out. Use criterion="bic", or pass the data.')
             return
-        self.data = Input.of(open_table(X, model.dim), sample_weight)
+        self.data = model._preprocessed(Input.of(open_table(X, model.dim), sample_weight))
         rows = self.data.shape[0]
         if is_integer(folds) and folds > rows:
             raise ValueError(f"folds={folds} is more than the {rows} rows of the input. Ask for fewer.")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.moments.features import Treatment
+from scalable_fa.algebra.rows.preprocessing import checked_steps
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
 from scalable_fa.models.core import doubts
@@ -20,7 +21,13 @@ from scalable_fa.solvers.routes import saturated_route, summary_route
 
 
 def summarize(
-    X: Any, sample_weight: Any = None, dim: Dims = None, *, missing: str = "marginalize", weighting: str = "frequency"
+    X: Any,
+    sample_weight: Any = None,
+    dim: Dims = None,
+    *,
+    missing: str = "marginalize",
+    weighting: str = "frequency",
+    preprocess: Any = None,
 ) -> Summary:
     """Reduce data to its count, mean and covariance. Masked features and empty rows are skipped.
 
@@ -37,6 +44,8 @@ def summarize(
         by EM, for up to 1,000 features. `covariance` is then that estimate times n / (n - 1), as for complete rows.
     weighting : "frequency" or "sampling"
         What the weights mean, as for the models.
+    preprocess : str or list of str, optional
+        Steps such as "log", as for the models. A model that is fitted to the summary does them to new data.
 
     Returns
     -------
@@ -47,6 +56,7 @@ def summarize(
     check_choice("missing", missing, [policy for policy in POLICIES if policy != "mean"])
     check_choice("weighting", weighting, WEIGHTINGS)
     data = Input.open(X, dim, sample_weight)
+    data = data.preprocessed(checked_steps(preprocess), np.ones(data.shape[1]))
     layout = data.table.layout
     treatment = Treatment(np.ones(layout.width), missing=missing, sampling=weighting == "sampling")
     missing_share = 0.0

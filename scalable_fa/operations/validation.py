@@ -169,7 +169,7 @@ def select_by_imputing(
 ) -> tuple[Any, pd.DataFrame]:
     """The candidate that fills hidden entries best, fitted to all the data and calibrated; and the table of all."""
     _check_imputing(candidates, X)
-    data = Input.of(open_table(X, candidates[0].dim), sample_weight)
+    data = candidates[0]._preprocessed(Input.of(open_table(X, candidates[0].dim), sample_weight))
     tests = hidings(data, folds, generator_of(candidates[0].random_state))
 
     def folder(name: str) -> Path | None:

@@ -47,6 +47,7 @@ class Passes:
         self._generator = generator
         self._blocks: Blocks | None = None
         self._columns: list[Blocks] = []
+        self.totals: dict[int, Array] = {}  # of the rows of each field that passes by columns must scale
         self.spread: Spread | None = None  # which rows the first pass is to keep, if any
         self.sample: Panel | None = None  # those rows as they were read, once it has
 

@@ -215,6 +215,8 @@ def _peak(matrix: Matrix, needs: list[Needs], planned: Schedule, resources: Reso
     row_bytes = sum(part.width * part.reading_bytes * (2 if part.entries else 1) for part in matrix.parts)
     if any(need.compact for need in needs):  # rows that are a view of an array in memory are copied once
         row_bytes = max(row_bytes, matrix.stored_bytes / matrix.shape[0] / COPIES)
+    if matrix.preprocess:  # the floats before a step and after it, beside the block as it was read
+        row_bytes = max(row_bytes, (row_bytes + 2 * matrix.stored_bytes / matrix.shape[0]) / 2)
     excess = 0 if planned.regroup else max(part.excess_bytes for part in matrix.parts)
     reading = int(COPIES * (rows * row_bytes + excess))
     running = 0

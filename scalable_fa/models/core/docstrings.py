@@ -19,6 +19,10 @@ SHARED = {
 These keep the components uncorrelated: {_quoted(name for name in ROTATIONS if not ROTATIONS[name].oblique)}.
 These let them correlate: {_quoted(name for name in ROTATIONS if ROTATIONS[name].oblique)}.""",
     "shared parameters": """\
+preprocess : str or list of str, optional
+    Steps that are done, in order, to the rows as they are read: "total" scales each to a sum of 10,000, over all its
+    features, masked ones too; "log1p", "log" and "sqrt" take that of each entry. New data is given raw. The fitted
+    arrays, likelihoods and errors are of the preprocessed values.
 climatology : str, optional
     A seasonal cycle to remove: a mean for each "month", "season", "dayofyear" or "hour", or for each value of a
     sample coordinate that is named; or three annual harmonics, with "harmonic". New data is given raw.
@@ -89,6 +93,8 @@ lag : int, default 0
 solver : "auto", "covariance", "gram" or "krylov"
     "covariance" takes memory for the square of the features of both fields, and "gram" for n_samples squared.
     "krylov" takes many sweeps and far less memory. "auto" takes the quickest that fits the budget.
+preprocess
+    As for `PCA`: a step or a list of steps for both fields, or a pair of lists such as (["log"], None).
 climatology, detrend, base_period
     As for `PCA`. They are removed from both fields.
 standardize, dim, feature_weights

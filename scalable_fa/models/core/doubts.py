@@ -9,17 +9,27 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.moments.by_rows import Survey
-from scalable_fa.algebra.moments.fills import HUGE, Fills, Others, find_fills, is_customary, is_unmistakable
+from scalable_fa.algebra.moments.fills import (
+    HUGE,
+    LEAST_DEVIATIONS,
+    Fills,
+    Others,
+    find_fills,
+    is_customary,
+    is_unmistakable,
+)
 from scalable_fa.algebra.moments.moments import Moments, Sums
 from scalable_fa.algebra.notes import MOST_LISTED, listing
 from scalable_fa.algebra.rows.compact import AnyPanel
 from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.rows.preprocessing import TOTAL, undone
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.summary import ASSUMPTIONS
 from scalable_fa.data.table import Table
 from scalable_fa.engine.system.doubts import DoubtError, doubt, trusted
 from scalable_fa.models.core.estimator import UNSTATED
+from scalable_fa.models.core.hidden_codes import codes_among, given_extremes, with_given_extremes
 from scalable_fa.models.core.identifiers import check_identifiers
 from scalable_fa.models.core.rowwise import reduce_rows
 from scalable_fa.solvers.first_pass.forms import Marginals
@@ -36,7 +46,7 @@ def check_units(model: Any, layout: Layout, problem: Problem) -> None:
     weights_given = not isinstance(model.feature_weights, str | None)
     if model.standardize is not UNSTATED or weights_given or not problem.depends_on_scale:
         return
-    if len(units := layout.units()) > 1:
+    if len(units := layout.units()) > 1 and layout.preprocess[:1] != ("log",):  # whose anomalies have no unit
         text = (
             f"The variables have different units ({', '.join(sorted(units))}), so the largest numbers would dominate "
             'this fit. Pass standardize="variable" (--standardize-by variable) or standardize=True (--standardize); '
@@ -47,6 +57,9 @@ def check_units(model: Any, layout: Layout, problem: Problem) -> None:
 
 def check_values(moments: Moments, used: Array, layout: Layout) -> None:
     """Stop if the raw moments of the `used` features show a column of ids or dates, or a code for gaps."""
+    if layout.preprocess:
+        _check_preprocessed_values(moments, used, layout)
+        return
     check_identifiers(moments, used, layout)
     if moments.fills is None:
         return
@@ -58,6 +71,19 @@ def check_values(moments: Moments, used: Array, layout: Layout) -> None:
     plain = fills.plain(others, int(np.count_nonzero(used & (moments.count > 0)))) & used[fills.columns]
     if plain.any():
         doubt("fill_values", _about_fills(fills, plain, layout))
+
+
+def _check_preprocessed_values(moments: Moments, used: Array, layout: Layout) -> None:
+    """The same from the extremes, taken back through the steps. A row's total leaves no trace of them."""
+    steps = layout.preprocess
+    if TOTAL in steps or moments.extremes is None:
+        return
+    given = with_given_extremes(steps, moments)
+    assert given.extremes is not None
+    check_identifiers(given, used, layout)
+    usual = undone(steps, moments.mean + np.sqrt(moments.squares / np.maximum(moments.count, 1)))
+    if fills := codes_among(given.extremes[1], np.where(used, usual, np.inf)):
+        doubt("fill_values", _about_fills(fills, fills.rows > 0, layout))
 
 
 def _about_fills(fills: Fills, plain: Array, layout: Layout) -> str:
@@ -153,6 +179,11 @@ class FillCheck:
 
     def __call__(self, panel: AnyPanel) -> None:
         panel = panel.weighted()
+        if steps := self.layout.preprocess:
+            usual = undone(steps, self.mean + LEAST_DEVIATIONS * self.deviation)
+            if codes := codes_among(given_extremes(steps, *find_fills(panel))[1], usual):
+                raise DoubtError("fill_values", _about_fills(codes, codes.rows > 0, self.layout))
+            return
         fills, extremes = find_fills(panel, only_customary=True)
         if fills is not None:
             fills, extremes = fills.apart_from(extremes)
@@ -193,8 +224,8 @@ def usual_level(model: Any) -> Array:
 
 
 def fill_check(model: Any, table: Table) -> FillCheck | None:
-    """The check of a table that a model is given, or None if the doubt is settled."""
-    if "fill_values" in trusted():
+    """The check of a table that a model is given, or None if the doubt is settled or no code would show."""
+    if "fill_values" in trusted() or TOTAL in model.layout_.preprocess:
         return None
     deviation = input_deviation(model)
     if model.climatology_ is not None:  # the rows are checked before it is removed

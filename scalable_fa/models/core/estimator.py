@@ -15,6 +15,7 @@ import xarray as xr
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
+from scalable_fa.algebra.rows.preprocessing import checked_steps
 from scalable_fa.data.output.publication import PathLike
 from scalable_fa.engine.system.doubts import trusted, trusting
 from scalable_fa.models.core import anomalies, checks
@@ -40,6 +41,7 @@ def fields_of(model: Estimator) -> tuple[Any, ...]:
 class SharedParameters:
     """The parameters that every estimator has. Each estimator is a dataclass that adds its own."""
 
+    preprocess: Any = None
     climatology: str | None = None
     detrend: bool | int = False
     base_period: Any = None
@@ -84,6 +86,11 @@ class Estimator(SharedParameters, TransformerMixin, BaseEstimator, ABC):
         checks.check_count("max_iter", self.max_iter)
         checks.check_tolerance(self.tol)
         anomalies.scheme_for(self)
+        self._steps_of_fields()
+
+    def _steps_of_fields(self) -> tuple[tuple[str, ...], ...]:
+        """The steps that `preprocess` asks for in each field. It also checks them."""
+        return (checked_steps(self.preprocess),)
 
     def _fit(self, posed: Posed, checkpoint: PathLike | None) -> Self:
         """Open any checkpoint, solve the problem, and take on the result."""

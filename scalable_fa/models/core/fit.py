@@ -17,10 +17,13 @@ from scalable_fa.algebra.moments.memory import Memory, SeriesSample
 from scalable_fa.algebra.notes import FeatureError, Note
 from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.rows.panel import BadValueError, Panel
+from scalable_fa.algebra.rows.preprocessing import Steps
 from scalable_fa.algebra.statistics.memory import component_inflations, estimate_memory
+from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.integrity import check_integrity
 from scalable_fa.data.layout import Layout
+from scalable_fa.data.preprocessed import marked, preprocessed
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims, Table, open_table
 from scalable_fa.data.time.seasons import period_of
@@ -67,6 +70,10 @@ class Input:
         """Open data to fit. `sample_weight` may name one of its columns."""
         data, sample_weight = split_off_weights(data, sample_weight)
         return cls.of(open_table(data, dim), sample_weight)
+
+    def preprocessed(self, steps: Steps, weights: Array) -> Input:
+        """The input of a fit that has these steps and feature weights."""
+        return replace(self, table=marked(preprocessed(self.table, steps, weights), steps))
 
     @property
     def shape(self) -> Shape:

@@ -20,11 +20,13 @@ from scalable_fa.algebra.moments.moments import Sums
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.panel import Panel, Scaling
+from scalable_fa.algebra.rows.preprocessing import checked_steps, undoing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.integrity import check_integrity
 from scalable_fa.data.layout import Layout
 from scalable_fa.data.output.publication import PathLike
+from scalable_fa.data.preprocessed import preprocessed
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Table, match_table
 from scalable_fa.data.time.times import Period
@@ -105,13 +107,18 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             return self._publish(Outcome(fitted | self._holding_out(None), notes, X.layout, passes=0))
         if start_from is not None:
             self._check_start(start_from)
-        data = Input.open(X, self.dim, sample_weight)
+        data = self._preprocessed(Input.open(X, self.dim, sample_weight))
         doubts.check_units(self, data.table.layout, problem)
         design = design_for(self, data.table)
         treatment = replace(self._treatment(data.table.layout), design=design)
         routes = fit.routes_for(problem, data.shape, treatment)
         period = data.times.period() if data.times else None
         return self._fit(Posed(data, problem, routes, treatment, period, start_from), checkpoint)
+
+    def _preprocessed(self, data: Input) -> Input:
+        """An input to fit, with the steps that `preprocess` asks for."""
+        steps = checked_steps(self.preprocess)
+        return data.preprocessed(steps, self._treatment(data.table.layout).weights) if steps else data
 
     def _solve(self, posed: Posed, saving: Saving | None) -> Outcome:
         data = posed.data
@@ -256,7 +263,17 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
             for text in table.doubts:
                 warnings.warn(text, stacklevel=3)
             doubts.check_scale_of_rows(self, table)
+            table = table if anomalies and anomalies != "own" else self._as_fitted(table)
             return projection.prepared(self, table, anomalies)
+
+    def _as_fitted(self, table: Table) -> Table:
+        """A matched table, with the steps that were done to the training rows."""
+        return preprocessed(table, self.layout_.preprocess, self.feature_weights_)
+
+    def _undoing(self, decode: Callable[[Any], Array]) -> Callable[[Any], Array]:
+        """A function that gives features, followed by undoing the steps. Anomalies stay as they are."""
+        steps = self.layout_.preprocess
+        return partial(undoing, steps, decode) if steps and self.anomalies_ is None else decode
 
     def _assumes(self) -> str:
         """The key of `ASSUMPTIONS` for what the model takes for granted of any rows, or "" for nothing."""
@@ -321,7 +338,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         values = self._score_values(table, method)
         if table.labels is None:
             return values
-        units = quantities.model_units(self.scale_, self.layout_.fields, self._unit_powers().get("scores"))
+        units = quantities.model_units(self.scale_, self.layout_, self._unit_powers().get("scores"))
         return table.per_row(values, "scores", "component", units)
 
     def _score_values(self, table: Table, method: str | None) -> Any:
@@ -347,6 +364,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         -------
         array, DataArray or Dataset
             Shaped and labelled like `X`, in its units, and lazy if it is. What was taken from it is added back.
+            The steps of `preprocess` are undone, back to any "total".
         """
         table = self._match_input(X, anomalies)
         return table.like_input(self._reconstructed(table))

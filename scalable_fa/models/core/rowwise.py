@@ -14,6 +14,7 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.rows.preprocessing import undoing, undoing_changes
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.files.opener import open_data
 from scalable_fa.data.formats.objects import as_part
@@ -108,15 +109,28 @@ def _checked(check: Callable[[Panel], None], function: Callable[[Panel], Array],
 def restoring(
     table: Table, function: Callable[[Panel], Array], keeps_observed: bool = False
 ) -> tuple[Table, Callable[[Panel], Array]]:
-    """A table and a function from its panels to features, such that any baseline is added back to those.
+    """A table and a function from its panels to features, which then get back any baseline and their units.
 
     If the function `keeps_observed` entries, they come back just as they were, even where they have no anomaly.
     """
     baseline = table.matrix.baseline
-    if baseline is None:
+    if baseline is not None:
+        table = replace(table, matrix=replace(table.matrix, baseline=None))
+        function = partial(_restored, baseline, function, keeps_observed)
+    return in_input_units(table, function, keeps_observed)
+
+
+def in_input_units(
+    table: Table, function: Callable[[Panel], Array], keeps_observed: bool
+) -> tuple[Table, Callable[[Any], Array]]:
+    """The same for the steps of `preprocess` alone. Where observed entries are kept, rows get back their totals too."""
+    if not table.matrix.preprocess:
         return table, function
-    return replace(table, matrix=replace(table.matrix, baseline=None)), partial(
-        _restored, baseline, function, keeps_observed
+    (field,) = table.matrix.preprocess
+    if not keeps_observed:
+        return table, partial(undoing, field.steps, function)
+    return replace(table, matrix=replace(table.matrix, reversible=True)), partial(
+        undoing_changes, field.steps, function
     )
 
 

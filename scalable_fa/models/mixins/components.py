@@ -59,9 +59,8 @@ class Decomposition(Model):
         offset = offset + np.delete(self._mean_scores(), given) @ np.delete(matrix, given, axis=0)
         decoder = Decoder(self._scaling(), self.mean_)
         layout = self._decoded_layout(whole=len(given) == len(names))
-        return rowwise.decode_scores(
-            scores, layout, names, given, lambda panel: decoder(panel.values @ matrix[given] + offset)
-        )
+        decode = self._undoing(lambda panel: decoder(panel.values @ matrix[given] + offset))
+        return rowwise.decode_scores(scores, layout, names, given, decode)
 
     def _reconstruction(self) -> RowFunction:
         scores = self._scores(None)

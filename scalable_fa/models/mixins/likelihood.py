@@ -404,7 +404,7 @@ class Generative(Density):
         check_count("n_samples", n_samples, MOST_LENGTH)
         seed = int(generator_of(self.random_state if random_state is None else random_state).integers(2**63))
         drawing = self._drawing(n_samples, seed)
-        decoder = Decoder(self._scaling(), self.mean_)
+        decoder = self._undoing(Decoder(self._scaling(), self.mean_))
         width = self.n_features_in_
         rows = max(1, 2**21 // width)
         (count,) = chunk_counts([n_samples], [rows], f"a draw of n_samples={n_samples}")

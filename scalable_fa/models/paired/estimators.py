@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import xarray as xr
 
+from scalable_fa.algebra.rows.preprocessing import checked_steps
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.columns import split_off_weights
 from scalable_fa.data.files.opener import as_input
@@ -130,6 +131,9 @@ class Paired(Estimator, auto_wrap_output_keys=None):
         fields = self._unfitted_fields(inputs[0], n_pcs)
         opened = [open_table(data, field.dim) for data, field in zip(inputs, fields, strict=True)]
         first, second = paired_fitting.paired_tables(opened[0], opened[1], sample_weight, self.lag)
+        first, second = (
+            field._preprocessed(Input(table, 0)).table for field, table in zip(fields, (first, second), strict=True)
+        )
         data = Input(side_by_side(first, second), 0 if all(table.sized for table in opened) else 1)
         layouts = (first.layout, second.layout)
         treatment = paired_fitting.joined_treatment(fields[0]._treatment(layouts[0]), fields[1]._treatment(layouts[1]))
@@ -164,7 +168,22 @@ class Paired(Estimator, auto_wrap_output_keys=None):
             PairedField(n_pcs=pcs, dim=dim, standardize=standardize, feature_weights=weights, **common)
             for pcs, dim, standardize, weights in own
         )
+        for field, steps in zip((first, second), self._steps_of_fields(), strict=True):
+            field.preprocess = list(steps) or None
         return first, second
+
+    def _steps_of_fields(self) -> tuple[tuple[str, ...], ...]:
+        """Two names in a tuple could be two steps, or one for each field, and so are refused."""
+        given = self.preprocess
+        if isinstance(given, list | tuple) and len(given) == 2:
+            if not all(isinstance(item, str) for item in given):
+                return checked_steps(given[0]), checked_steps(given[1])
+            if isinstance(given, tuple):
+                raise ValueError(
+                    f"preprocess={given!r} can be read in two ways. For both steps in both fields, give the list "
+                    f"{list(given)!r}; for one step in each field, give {([given[0]], [given[1]])!r}."
+                )
+        return (checked_steps(given),) * 2
 
     # The fitted state
 

@@ -30,7 +30,9 @@ class PairedField(Divisible):
 
     Parameters
     ----------
-    n_components, n_pcs, climatology, detrend, base_period, standardize, dim, feature_weights, missing, weighting
+    n_components, n_pcs, preprocess, climatology, detrend, base_period, standardize, dim, feature_weights
+        Those that the pair used for this field.
+    missing, weighting
         Those that the pair used for this field.
 
     Attributes

@@ -17,6 +17,7 @@ import numpy as np
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.baseline import Baseline, Design
 from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.rows.preprocessing import TOTAL, Place, Preprocessing, row_totals
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.formats.source import Source
 from scalable_fa.data.layout import Layout
@@ -25,11 +26,14 @@ from scalable_fa.data.table import Table
 from scalable_fa.engine.checkpoint import Checkpoint
 from scalable_fa.engine.chunks import dense
 from scalable_fa.engine.matrix import Box, Part
+from scalable_fa.engine.transpose import row_weights
 from scalable_fa.models.core import anomalies, doubts
 from scalable_fa.models.core.fit import Input
+from scalable_fa.models.core.rowwise import map_rows
 from scalable_fa.models.paired.fit import PosedPair
 from scalable_fa.solvers.first_pass.findings import FirstPass
 from scalable_fa.solvers.first_pass.forms import Marginals
+from scalable_fa.solvers.plan.em_costs import map_needs
 from scalable_fa.solvers.routes import for_anomalies
 from scalable_fa.solvers.two_fields.anomalies import FirstPassOfAnomalies
 
@@ -82,9 +86,10 @@ def removed(posed: PosedPair, progress: Checkpoint) -> tuple[PosedPair, Checkpoi
             first = FirstPass.of_rows(passes, treatment)
         doubts.check_values(first.raw, treatment.weights > 0, table.layout)
         firsts.append(first)
-        parts += _parts_of_anomalies(table, first)
-        spent = max(spent, passes.count)
-    joined = replace(joined, matrix=replace(joined.matrix, parts=tuple(parts)))
+        totals = _totals(data.table)
+        parts += _parts_of_anomalies(data.table, first, totals)
+        spent = max(spent, passes.count + (totals is not None))
+    joined = replace(joined, matrix=replace(joined.matrix, parts=tuple(parts), preprocess=()))
     return replace(posed, data=Input(joined, spent), removed=tuple(firsts)), progress
 
 
@@ -99,8 +104,21 @@ def notes(first: FirstPass, layouts: tuple[Layout, Layout]) -> list[Note]:
     return found
 
 
-def _parts_of_anomalies(table: Table, first: FirstPass) -> list[Part]:
-    """A table's parts, from which the baseline that a first pass found is taken as they are read."""
+def _totals(table: Table) -> Array | None:
+    """The total of each row, if a step needs them. A box of one part cannot tell them, so they take a pass."""
+    if TOTAL not in table.layout.preprocess:
+        return None
+    matrix = replace(table.matrix, preprocess=(table.matrix.preprocess[0].before_total(),))
+    needs = map_needs(table.layout.width, 1)
+    return map_rows(replace(table, matrix=matrix, lazy=False), _summed, (), needs, np.float64).ravel()
+
+
+def _summed(panel: Panel) -> Array:
+    return row_totals(panel.values)
+
+
+def _parts_of_anomalies(table: Table, first: FirstPass, totals: Array | None) -> list[Part]:
+    """A table's parts, which are preprocessed and lose the baseline that a first pass found as they are read."""
     baseline = first.baseline
     assert baseline is not None
     flat = np.zeros(table.layout.width, bool)
@@ -110,6 +128,9 @@ def _parts_of_anomalies(table: Table, first: FirstPass) -> list[Part]:
         own = replace(baseline, coefficients=baseline.coefficients[:, span])
         axes = (part.sample_axes, part.feature_axes)
         subtraction = _Subtraction(own, flat[span], part.source.shape, *axes, table.matrix.dtype)
+        for field in table.matrix.preprocess:
+            weights = row_weights(table.matrix)
+            subtraction = replace(subtraction, field=field, first=span.start, weights=weights, totals=totals)
         if part.is_graph:
             meta = np.empty((0,) * part.source.ndim, subtraction.dtype)
             source = part.source.map_blocks(subtraction.of_block, meta=meta)
@@ -121,7 +142,10 @@ def _parts_of_anomalies(table: Table, first: FirstPass) -> list[Part]:
 
 @dataclass(frozen=True)
 class _Subtraction:
-    """Taking a baseline from any box of an array. Features that are `flat` have anomalies of exactly zero."""
+    """Taking a baseline from any box of an array. Features that are `flat` have anomalies of exactly zero.
+
+    Any steps of its `field`, of which it has the columns from `first` on, come before that.
+    """
 
     baseline: Baseline
     flat: Array
@@ -129,6 +153,10 @@ class _Subtraction:
     sample_axes: tuple[int, ...]
     feature_axes: tuple[int, ...]
     dtype: np.dtype
+    field: Preprocessing | None = None
+    first: int = 0
+    weights: Array | None = None
+    totals: Array | None = None
 
     def __call__(self, values: Any, box: Box) -> Array:
         rows = self._numbers(box, self.sample_axes)
@@ -136,6 +164,9 @@ class _Subtraction:
         axes = (*self.sample_axes, *self.feature_axes)
         arranged = dense(values, self.dtype).transpose(axes)
         panel = Panel(arranged.reshape(len(rows), len(columns)), rows)
+        if self.field is not None:
+            weights, totals = (None if item is None else item[rows] for item in (self.weights, self.totals))
+            panel = Panel(self.field(panel.values, Place(rows, weights, self.first + columns), totals)[0], rows)
         own = replace(self.baseline, coefficients=self.baseline.coefficients[:, columns])
         found = own.remove(panel).values
         found[:, self.flat[columns]] *= 0  # which keeps their gaps

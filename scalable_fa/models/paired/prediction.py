@@ -13,6 +13,7 @@ import xarray as xr
 from scalable_fa.algebra.latent.inference import Decoder
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.rows.preprocessing import Steps, undone
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.periods import PERIODS, Stamp, Step, period_numbers, period_unit
 from scalable_fa.data.align.samples import time_level
@@ -80,7 +81,8 @@ def predict(first: PairedField, second: PairedField, X: Any, lag: int) -> Any:
         known = anomalies.with_new_groups(second, at_middle) if lag else second
         baseline = None if known.anomalies_ is None else anomalies.as_anomalies(known, at_middle).matrix.baseline
     slopes = second.correlations_[:, None] * second._generator()[0]
-    function = _Prediction(first._scores(None), slopes, Decoder(second._scaling(), second.mean_), baseline)
+    decoder = Decoder(second._scaling(), second.mean_)
+    function = _Prediction(first._scores(None), slopes, decoder, baseline, second.layout_.preprocess)
     width = second.n_features_in_
     needs = map_needs(first.n_features_in_ + width, first.n_components_)
     values = rowwise.map_rows(table, function, (width,), needs)
@@ -106,10 +108,11 @@ class _Prediction:
     slopes: Array
     decoder: Decoder
     baseline: Baseline | None
+    steps: Steps
 
     def __call__(self, panel: Panel) -> Array:
         values = self.decoder(self.scores(panel) @ self.slopes)
-        return values if self.baseline is None else values + self.baseline.values(panel.index)
+        return undone(self.steps, values if self.baseline is None else values + self.baseline.values(panel.index))
 
 
 def _at_valid_times(table: Table, second: PairedField, lag: int, stamp_name: str) -> Table:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ import xarray as xr
 
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.cf.units import raised, same_units
-from scalable_fa.data.layout import Field, Layout, description
+from scalable_fa.data.layout import Layout, description
 
 CYCLES = {"harmonic": "three annual harmonics", "dayofyear": "the mean of each day of the year"}
 FEATURE = ("feature",)
@@ -142,14 +141,14 @@ def quantity_of(name: str, powers: dict[str, int]) -> Quantity:
     return replace(QUANTITIES[name], power=powers.get(name, QUANTITIES[name].power))
 
 
-def model_units(scale: Array, fields: Sequence[Field], power: int | None) -> str | None:
+def model_units(scale: Array, layout: Layout, power: int | None) -> str | None:
     """The unit of some variables once they are divided by `scale`, to a power. None if they have none in common."""
     if power is None:
         return None
     if power == 0 or (scale[~np.isnan(scale)] != 1).any():
         return "1"
-    first, *others = (field.units for field in fields)
-    shared = first and all(other and same_units(first, other) for other in set(others))
+    first, *others = (field.units for field in layout.fields)
+    shared = first and not layout.preprocess and all(other and same_units(first, other) for other in set(others))
     return raised(str(first), power) if shared else None
 
 
@@ -158,7 +157,7 @@ def described(layout: Layout, scale: Array, quantity: Quantity) -> Layout:
     title = f"{{}}: {quantity.title}"
     if quantity.input_units:
         return layout.described(title)
-    return layout.described(title, lambda field: model_units(scale, [field], quantity.power))
+    return layout.described(title, lambda field: model_units(scale, replace(layout, fields=(field,)), quantity.power))
 
 
 def label_components(layout: Layout, values: Array) -> Any:
@@ -183,7 +182,7 @@ def to_dataset(fitted: dict[str, Any], model_name: str, powers: dict[str, int]) 
     attrs: dict[str, Any] = {"model": model_name}
     for name, value in facts(fitted).items():
         if isinstance(value, float) and name not in ("n_samples_", "n_effective_"):
-            units = model_units(fitted["scale_"], layout.fields, 2 if name.endswith("variance_") else None)
+            units = model_units(fitted["scale_"], layout, 2 if name.endswith("variance_") else None)
             variables[name.rstrip("_")] = ((), value, description(name.replace("_", " ").strip(), units))
         elif isinstance(value, str | int | float):
             attrs[name.rstrip("_")] = int(value) if isinstance(value, bool) else value
@@ -198,7 +197,7 @@ def _variables(layout: Layout, scale: Array, attribute: str, quantity: Quantity,
     name = attribute.rstrip("_")
     dims = quantity.dims_of(values)
     if "feature" not in dims:
-        units = model_units(scale, layout.fields, quantity.power)
+        units = model_units(scale, layout, quantity.power)
         return {name: (dims, values.copy(), description(quantity.title, units))}
     others = tuple(dim for dim in dims if dim != "feature")
     features_last = np.moveaxis(values, dims.index("feature"), -1).copy()

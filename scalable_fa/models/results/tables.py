@@ -137,6 +137,7 @@ def common_facts(model: Any) -> dict[str, str]:
     samples = "effective samples" if "weight_scale_" in fitted else "samples"
     lines = {
         "data": f"{round(model.n_samples_, 1):,} {samples}, {model.n_features_in_:,} features",
+        **({"preprocess": ", ".join(steps)} if (steps := model.layout_.preprocess) else {}),
         **preparation(fitted),
         "components": f"{model.n_components_}",
         "solver": f"{model.solver_}: {passes}, {iterations}, {'converged' if model.converged_ else 'NOT converged'}",

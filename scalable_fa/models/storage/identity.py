@@ -15,6 +15,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 
 from scalable_fa.algebra.rows.baseline import Design
+from scalable_fa.algebra.rows.preprocessing import spelling
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.identity import Evidence, fingerprint
 from scalable_fa.data.migrations import earlier_evidence, is_read_in_other_runs, was_compared_whole
@@ -35,6 +36,7 @@ def identity_of(model: BaseEstimator, **of_input: Any) -> Identity:
     parameters = model.get_params(deep=False)
     del parameters["max_iter"]
     parameters["base_period"] = checked_base_period(parameters["base_period"]) or None
+    parameters["preprocess"] = spelling(parameters["preprocess"])
     defaults = library_class(model)().get_params(deep=False)
     return Identity(_as_json({"model": type(model).__name__, **parameters, **of_input}), _as_json(defaults))
 

@@ -82,6 +82,7 @@ def _encoded(stored: Stored) -> tuple[dict[str, Any], dict[str, xr.Dataset]]:
     coords, notes = _coordinates_to_store(layout.coords)
     notes |= {"numbered": True} if layout.numbered else {}
     notes |= {"reading": layout.reading.as_json()} if layout.reading else {}
+    notes |= {"preprocess": list(layout.preprocess)} if layout.preprocess else {}
     description = named | {
         "fitted": {name: "NaN" if value != value else value for name, value in facts(fitted).items()},
         "layout": {"kind": layout.kind, "fields": fields, "sample_dims": layout.sample_dims, **notes},
@@ -229,6 +230,7 @@ def _read(store: Any, content: dict[str, Any], group: str | None = None) -> Stor
         tuple(described["sample_dims"]),
         described.get("numbered", False),
         KeptReading.from_json(described["reading"]) if "reading" in described else None,
+        tuple(described.get("preprocess", ())),
     )
     fitted = {name: np.nan if value == "NaN" else value for name, value in content["fitted"].items()}
     for name, item in _group(store, group).data_vars.items():

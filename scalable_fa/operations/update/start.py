@@ -173,7 +173,7 @@ def _samples_of(model: Any) -> int:
 
 def _has_its_mean(model: Any, opened: Opened, positions: Positions) -> bool:
     """Whether some rows have the model's mean, far more nearly than other rows from the same source would."""
-    data = Input.of(match_table(opened.table_of(positions), model.layout_, "the model"), None)
+    data = Input.of(model._as_fitted(match_table(opened.table_of(positions), model.layout_, "the model")), None)
     if model.summary_ is None:  # its mean is then that of any anomalies
         data = replace(data, table=as_anomalies(with_new_groups(model, data.table), data.table))
     with data.passes([Marginals.route(data.shape)]) as passes:

@@ -32,7 +32,9 @@ from scalable_fa.engine.reader import merge
 from scalable_fa.engine.transpose import row_weights
 from scalable_fa.solvers.first_pass.by_rows import series_sample
 from scalable_fa.solvers.first_pass.forms import SnapshotMethod
+from scalable_fa.solvers.first_pass.preprocessed_columns import with_steps
 from scalable_fa.solvers.passes import Passes
+from scalable_fa.solvers.plan.costs import with_preprocessing
 from scalable_fa.solvers.plan.precision import use_float32
 
 LABEL = "moments and inner products"
@@ -197,10 +199,9 @@ def over_columns(
     firsts = np.cumsum([0, *(part.width for part in passes.matrix.parts)])
     features = None if passes.matrix.order is None else np.argsort(passes.matrix.order)
     transposed = Transposed(0, inner.rows, inner.weights, dtype, passes.matrix.baseline, features, passes.compiled)
-    statistics = (
-        blocks.reduce(kernel_of(replace(transposed, first=int(first))), needs, label)
-        for first, blocks in zip(firsts, columns, strict=False)
-    )
+    needs = with_preprocessing(needs, passes.matrix)
+    kernels = with_steps(passes, [kernel_of(replace(transposed, first=int(first))) for first in firsts[:-1]], needs)
+    statistics = (blocks.reduce(kernel, needs, label) for kernel, blocks in zip(kernels, columns, strict=True))
     if apart:
         return side_by_side(reduce(merge, islice(statistics, apart)), reduce(merge, statistics))
     return reduce(merge, statistics)

@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import itemgetter
 
+from scalable_fa.algebra.rows.preprocessing import TOTAL
 from scalable_fa.engine.budget.allotment import Allotment, Demand, allot
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.budget.schedule import BudgetError, Needs, Schedule
 from scalable_fa.engine.matrix import Matrix
 from scalable_fa.engine.transpose import transposed
+from scalable_fa.solvers.plan.costs import with_preprocessing
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route
 
@@ -193,7 +195,10 @@ def _allotted(route: Route, setting: Setting, before: Strategy | None, fixed: Sc
 
 def _by_columns(float64: Needs, float32: Needs | None, setting: Setting, least_blocks: int) -> Allotment:
     matrices = transposed(setting.matrix)
-    demand = Demand((float64,), 2, not setting.matrix.in_memory, least_blocks=least_blocks, regroup_first=True)
+    float64 = with_preprocessing(float64, setting.matrix)
+    float32 = float32 and with_preprocessing(float32, setting.matrix)
+    sweeps = 2 + any(TOTAL in field.steps for field in setting.matrix.preprocess)
+    demand = Demand((float64,), sweeps, not setting.matrix.in_memory, least_blocks=least_blocks, regroup_first=True)
     columns = allot(matrices, demand, setting.resources)
     if float32 and use_float32(setting.matrix) and not setting.resources.client:
         # Should float32 not do after all, half of the threads make the pass again.

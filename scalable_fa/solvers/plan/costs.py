@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from scalable_fa.engine.budget import BASELINE, MIB
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.budget.schedule import Needs
+from scalable_fa.engine.matrix import Matrix
 
 FLOAT = 8
 
@@ -55,3 +57,8 @@ def product_needs(width: int, vectors: int, count: int = 0) -> Needs:
         compact=True,
         thin=2 * vectors,
     )
+
+
+def with_preprocessing(needs: Needs, matrix: Matrix) -> Needs:
+    """The needs of a pass by columns, with the floats before, within and after any steps."""
+    return replace(needs, row=needs.row + 3 * matrix.shape[0] * matrix.dtype.itemsize) if matrix.preprocess else needs

@@ -38,7 +38,7 @@ class Filling:
     @classmethod
     def of(cls, model: Any, rows: Table, weights: Any) -> tuple[Filling, Table]:
         """The filling by a model, and the rows with their features in its order."""
-        table = with_sample_weight(match_table(rows, model.layout_, "the model"), weights)
+        table = with_sample_weight(model._as_fitted(match_table(rows, model.layout_, "the model")), weights)
         baseline = as_anomalies(with_new_groups(model, table), table).matrix.baseline
         baseline = baseline and _with_every_level(baseline, table, model)
         ignored = np.isnan(model.mean_) & (model.missing == "marginalize")
