@@ -188,6 +188,7 @@ class Reader:
             most = needs.compact_rows(block.entries / size)
         elif block.sparse_part is not None:  # the kernel would make so many sparse rows dense
             as_it_is = False
+            most = needs.for_sparse_rows().panel_rows
         for rows in _runs(size, most):
             some = block.take(rows)
             if as_it_is and self.check is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -51,6 +51,10 @@ class Needs:
     def panel_rows(self) -> int:
         """The rows in a panel: as many as stay in cache, yet enough to outweigh making and merging a statistic."""
         return max(1, max(self.panel, int(self.outweighs * self.statistic)) // self.row)
+
+    def for_sparse_rows(self) -> Needs:
+        """The same for sparse rows, which a `thin` kernel makes dense only if they have gaps, and then few at a time."""
+        return replace(self, outweighs=min(self.outweighs, 2)) if self.thin else self
 
     def compact_rows(self, entries: float) -> int:
         """The rows in a panel of compact rows that hold so many `entries` each, for a `thin` kernel."""
@@ -220,7 +224,7 @@ def _peak(matrix: Matrix, needs: list[Needs], planned: Schedule, resources: Reso
     excess = 0 if planned.regroup else max(part.excess_bytes for part in matrix.parts)
     reading = int(COPIES * (rows * row_bytes + excess))
     running = 0
-    for need in needs:
+    for need in needs if matrix.fill is None else map(Needs.for_sparse_rows, needs):
         tasks = blocks / blocks_per_task(matrix, need, blocks, resources.slots)
         waiting = 1 if planned.serial else math.ceil(math.log2(tasks))  # statistics that wait to be merged
         held = waiting * need.statistic + (need.statistic if resources.client else need.solver - need.between)

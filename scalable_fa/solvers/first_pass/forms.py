@@ -104,7 +104,8 @@ class UnmaskedCovariance(Covariance):
         first, *later = (
             replace(needs, row=needs.row + 2 * width * FLOAT, solver=needs.solver + 4 * wide) for needs in route.needs
         )
-        return replace(route, form=cls(), needs=(replace(first, outweighs=8), *later))
+        decomposition = route.needs[0].solver - route.needs[0].statistic
+        return replace(route, form=cls(), needs=(replace(first, outweighs=8, between=decomposition), *later))
 
 
 class TSQR(WholeScatter):

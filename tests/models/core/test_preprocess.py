@@ -221,7 +221,7 @@ def test_operations_on_whole_models_see_the_preprocessed_rows(gaps, tmp_path):
         sfa.update(model, path, state)
         X[200:].to_zarr(path, append_dim="time")
         sfa.update(model, path, state, score=True)
-        found.append([*results, sfa.load(state).transform(X)])
+        found.append([*results, sfa.load(state / "model.zarr").transform(X)])
     for ours, expected in zip(*found, strict=True):
         assert_allclose(ours, expected, rtol=1e-6, atol=1e-8)
 
