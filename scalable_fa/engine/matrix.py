@@ -160,11 +160,9 @@ class Matrix:
     def stored_bytes(self) -> int:
         """The size of the rows once they are decoded, in their own types and sparse if they are."""
         if self.preprocess:  # which gives floats
-            return (
-                self.nbytes
-                if self.fill is None
-                else int(self.fill * self.nbytes * (1 + INDEX_BYTES / self.dtype.itemsize))
-            )
+            size = self.dtype.itemsize
+            each = size if self.fill is None else self.fill * (size + INDEX_BYTES)
+            return int(self.shape[0] * sum(part.width for part in self.parts) * each)
         return int(self.shape[0] * sum(part.width * part.item_bytes for part in self.parts))
 
     @property

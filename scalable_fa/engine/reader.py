@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -23,6 +23,8 @@ from scalable_fa.engine.cache.copy import Copy
 from scalable_fa.engine.chunks import as_csr, csr_slice, dense, edges_of, is_sparse
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
 from scalable_fa.engine.system.blas import blas_threads
+
+Read: TypeAlias = tuple[list[Any], Array, Array | None]  # tables side by side, their row numbers, and any weights
 
 
 class Statistic(Protocol):
@@ -88,14 +90,52 @@ class Reader:
             return self._reversible_panels(*self._read_raw(block, sources), needs)
         rows = copy.fetch(block) if copy else None
         if rows is None:
-            tables, index, weights = self._read(block, sources)
-            keeping = copy is not None and copy.wants(tables)
-            sparse = needs.thin and self.edit is None and self.baseline is None and all(map(is_sparse, tables))
-            if not (keeping or sparse or self.compacting or self.plain):
-                return self._dense_panels(tables, index, self._scaled(weights), needs)
-            rows = self._compact(tables, index, weights)
-            if copy is not None and keeping:
-                copy.keep(block, rows)
+            return self._fresh_panels(block, self._read(block, sources), needs, copy)
+        return self._kept_panels(rows, needs)
+
+    def panels_of_run(self, blocks: range, sources: Sequence[Any], needs: Needs, copy: Copy | None) -> Iterator[Any]:
+        """The panels of some blocks. Sparse ones that preprocessing has thinned are joined, up to the size of one.
+
+        That spares statistics, which may each take longer to make and merge than a block does to read.
+        """
+        thinned = len(self.preprocess) == 1 and not self.preprocess[0].used.all()
+        joining = thinned and needs.thin and not self.compacting and self.edit is None and self.baseline is None
+        waiting: list[Read] = []
+
+        def flushed() -> Iterable[Any]:
+            return self._kept_panels(self._compact(*_emptied(waiting)), needs) if waiting else ()
+
+        for block in blocks:
+            if not joining or (copy and copy.holds(block)):
+                yield from flushed()
+                yield from self.panels(block, sources, needs, copy)
+                continue
+            tables, index, weights = self._read_raw(block, sources)
+            room = sum(table.nnz for table in tables if is_sparse(table))
+            read = self._preprocessed(tables, index, weights)
+            (table,) = read[0]
+            if not is_sparse(table) or not np.isfinite(table.data).all():
+                yield from flushed()
+                yield from self._fresh_panels(block, read, needs, copy)
+                continue
+            if sum(map(_size, [*waiting, read])) > room:
+                yield from flushed()
+            waiting.append(read)
+        yield from flushed()
+
+    def _fresh_panels(self, block: int, read: Read, needs: Needs, copy: Copy | None) -> Iterator[Any]:
+        """The panels of a block that has just been read, and that `copy` may want."""
+        tables, index, weights = read
+        keeping = copy is not None and copy.wants(tables)
+        sparse = needs.thin and self.edit is None and self.baseline is None and all(map(is_sparse, tables))
+        if not (keeping or sparse or self.compacting or self.plain):
+            return self._dense_panels(tables, index, self._scaled(weights), needs)
+        rows = self._compact(tables, index, weights)
+        if copy is not None and keeping:
+            copy.keep(block, rows)
+        return self._kept_panels(rows, needs)
+
+    def _kept_panels(self, rows: Compact, needs: Needs) -> Iterator[Any]:
         return self._compact_panels(replace(rows, weights=self._scaled(rows.weights), compiled=self.compiled), needs)
 
     def _scaled(self, weights: Array | None) -> Array | None:
@@ -106,14 +146,16 @@ class Reader:
         """A block in the form in which it is kept."""
         return self._compact(*self._read(block, sources))
 
-    def _read(self, block: int, sources: Sequence[Any]) -> tuple[list[Any], Array, Array | None]:
+    def _read(self, block: int, sources: Sequence[Any]) -> Read:
         """A block's table of each part, or of each preprocessed field; its row numbers; and its weights."""
-        tables, index, weights = self._read_raw(block, sources)
-        if not self.preprocess:
-            return tables, index, weights
+        read = self._read_raw(block, sources)
+        return self._preprocessed(*read) if self.preprocess else read
+
+    def _preprocessed(self, tables: list[Any], index: Array, weights: Array | None) -> Read:
+        """The table of each field after its steps. `tables` is emptied, so that the raw rows can go."""
         fields = []
         for field in self.preprocess:
-            fields.append(field(self._floats(tables[: field.parts]), Place(index, weights), compiled=self.compiled)[0])
+            fields.append(field(self._floats(tables[: field.parts]), Place(index, weights))[0])
             del tables[: field.parts]
         return fields, index, weights
 
@@ -141,7 +183,7 @@ class Reader:
             (panel,) = self._dense_panels([done], place.rows, place.weights, needs)
             yield Reversible(given.values, place.rows, panel, scales)
 
-    def _read_raw(self, block: int, sources: Sequence[Any]) -> tuple[list[Any], Array, Array | None]:
+    def _read_raw(self, block: int, sources: Sequence[Any]) -> Read:
         box = self.box(block)
         parts = [Part(source, axes[0], order=axes[1]) for source, axes in zip(sources, self.axes, strict=True)]
         tables = [_read(part, box) for part in parts]
@@ -196,6 +238,19 @@ class Reader:
             yield replace(some, baseline=self.baseline) if as_it_is else self._finished(some.whole())
 
 
+def _size(read: Read) -> int:
+    """The size of sparse rows, in entries. A row's own number, weight and pointer count as three."""
+    return sum(table.nnz for table in read[0]) + 3 * len(read[1])
+
+
+def _emptied(reads: list[Read]) -> Read:
+    """Blocks of one sparse table each, taken out of their list and joined."""
+    tables, indices, weights = zip(*reads, strict=True)
+    reads.clear()
+    table = scipy.sparse.vstack([table for (table,) in tables], format="csr")
+    return [table], np.concatenate(indices), None if weights[0] is None else np.concatenate(weights)
+
+
 def _runs(size: int, most: int) -> list[slice]:
     """`size` rows in runs of nearly equal length, of at most `most`."""
     step = math.ceil(size / math.ceil(size / most))
@@ -232,8 +287,7 @@ def fold(
     kernel: Callable[[Any], Any], reader: Reader, blocks: range, sources: Sequence[Any], copy: Copy | None, needs: Needs
 ) -> Any:
     """The merged statistic of some blocks: `kernel` of each of their panels."""
-    panels = (panel for block in blocks for panel in reader.panels(block, sources, needs, copy))
-    statistics = map(kernel, panels)
+    statistics = map(kernel, reader.panels_of_run(blocks, sources, needs, copy))
     total = next(statistics)
     for statistic in statistics:
         total = merge(total, statistic)

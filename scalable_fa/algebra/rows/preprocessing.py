@@ -9,7 +9,6 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 import scipy.sparse
 
-from scalable_fa.algebra.kernels.sparse import DROPPED, SPARSE, sort_columns
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.types import Array
 
@@ -126,9 +125,7 @@ class Preprocessing:
     used: Array
     name_of: Callable[[int], str]
 
-    def __call__(
-        self, table: Any, place: Place, totals: Array | None = None, compiled: bool = False
-    ) -> tuple[Any, Array | None]:
+    def __call__(self, table: Any, place: Place, totals: Array | None = None) -> tuple[Any, Array | None]:
         """A copy of a dense or CSR table of floats after the steps, and what "total" divided its rows by.
 
         The rows' `totals` are needed where it has only some of the columns. A value outside a step's domain is an
@@ -136,7 +133,7 @@ class Preprocessing:
         """
         scales = None
         if TOTAL not in self.steps:
-            table = self._narrowed(table, compiled)
+            table = self._narrowed(table)
         for number, name in enumerate(self.steps):
             summed = TOTAL in self.steps[number:]
             if scipy.sparse.issparse(table) and name != TOTAL:
@@ -149,18 +146,20 @@ class Preprocessing:
             if np.isinf(totals).any():  # which would turn the row into zeros and a gap
                 table = self._without(np.isinf, name, table, place, summed)
             scales = np.where(totals > 0, totals / ROW_TOTAL, 1)
-            table = _divided(self._narrowed(table, compiled), scales)
+            table = _divided(self._narrowed(table), scales)
         return table, scales
 
     def before_total(self) -> Preprocessing:
         """The steps whose results are summed to the totals. Every column counts in those."""
         return Preprocessing(self.steps[: self.steps.index(TOTAL)], self.parts, np.ones_like(self.used), self.name_of)
 
-    def _narrowed(self, table: Any, compiled: bool) -> Any:
+    def _narrowed(self, table: Any) -> Any:
         """A sparse table without the entries that nothing will look at."""
         if not scipy.sparse.issparse(table) or self.used.all():
             return table
-        return sort_columns(table, np.where(self.used, SPARSE, DROPPED), compiled=compiled)[1]
+        kept = np.flatnonzero(self.used[table.indices])
+        pointers = kept.searchsorted(table.indptr).astype(table.indptr.dtype)
+        return scipy.sparse.csr_array((table.data[kept], table.indices[kept], pointers), table.shape)
 
     def _within_domain(self, name: str, table: Any, place: Place, summed: bool) -> Any:
         step = STEPS[name]

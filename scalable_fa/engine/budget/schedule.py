@@ -53,7 +53,7 @@ class Needs:
         return max(1, max(self.panel, int(self.outweighs * self.statistic)) // self.row)
 
     def for_sparse_rows(self) -> Needs:
-        """The same for sparse rows, which a `thin` kernel makes dense only if they have gaps, and then few at a time."""
+        """The same for sparse rows, which a `thin` kernel is given dense only if they have gaps, a few at a time."""
         return replace(self, outweighs=min(self.outweighs, 2)) if self.thin else self
 
     def compact_rows(self, entries: float) -> int:
