@@ -66,6 +66,18 @@ def test_totals_count_masked_features_on_every_route(solver, container):
     assert_array_equal(X.toarray() if scipy.sparse.issparse(X) else X, raw)
 
 
+@pytest.mark.parametrize("gaps", [False, True])
+def test_thinned_blocks_are_joined_with_their_weights(gaps, monkeypatch):
+    monkeypatch.setattr("scalable_fa.engine.budget.schedule._target_rows", lambda *_: 10)
+    monkeypatch.setattr("scalable_fa.engine.graphs.blocks_per_task", lambda *_: 7)
+    raw = counts(200, 60).astype(float)
+    raw[[33, 150], 6] = np.nan if gaps else 1
+    weights = np.arange(200) % 3
+    options = {"feature_weights": np.arange(60) % 6 == 0, "missing": "mean"}
+    model = sfa.PCA(2, preprocess=COUNTS, **options).fit(scipy.sparse.csr_array(raw), sample_weight=weights)
+    assert_allclose(model.components_, sfa.PCA(2, **options).fit(by_hand(raw), sample_weight=weights).components_)
+
+
 @pytest.mark.parametrize("solver", ["covariance", "gram", "krylov"])
 def test_the_steps_take_no_extra_pass_and_the_plan_holds(solver, tmp_path):
     stored(tmp_path / "x.zarr", counts(), (50, 10))
