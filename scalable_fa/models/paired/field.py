@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, ClassVar, NoReturn, cast
@@ -129,7 +130,9 @@ class PairedField(Divisible):
             expected = theirs.heterogeneous_
             comparable = ours.components_ is self.components_ and expected.shape == correlations.shape
             if comparable and np.nansum((correlations - expected) ** 2) < SAME_MAP**2 * np.nansum(expected**2):
-                return self._pair._least_p_values(*inputs)
+                # `other` is regressed as it is given, so it is tested so too.
+                steps = tuple(list(one.layout_.preprocess) if one is ours else None for one in fields)
+                return copy.copy(self._pair).set_params(preprocess=steps)._least_p_values(*inputs)
         return np.zeros(self.n_components_)
 
     def regress(self, X: Any, other: Any, *, anomalies: bool | None = None, lag: int = 0) -> xr.Dataset:

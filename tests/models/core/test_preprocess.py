@@ -88,8 +88,8 @@ def test_the_steps_take_no_extra_pass_and_the_plan_holds(solver, tmp_path):
 @pytest.mark.parametrize(
     "model",
     [
-        sfa.FactorAnalysis(2),
-        sfa.ICA(2),
+        pytest.param(sfa.FactorAnalysis(2), marks=slow),
+        pytest.param(sfa.ICA(2), marks=slow),
         sfa.PPCA(2, climatology="season", detrend=True),
         pytest.param(sfa.PPCA(2, dynamics=1), marks=slow),
         pytest.param(sfa.MixtureOfFactorAnalyzers(n_clusters=2, n_components=1, n_init=1, max_iter=10), marks=slow),
@@ -112,6 +112,7 @@ def test_every_model_is_that_of_the_logarithms(model, tmp_path):
         assert_allclose(model.forecast(X, 3), np.exp(plain.forecast(np.log(X), 3)))
 
 
+@slow
 def test_fills_are_positive_and_their_deviations_hold_in_input_units():
     whole = chlorophyll(1500).astype("f4")
     X = chlorophyll(1500, gaps=0.2).astype("f4")
@@ -190,7 +191,7 @@ def test_summaries_and_batches_know_their_steps():
             mix(other)
 
 
-@pytest.mark.parametrize("solver", ["covariance", "gram"])
+@pytest.mark.parametrize("solver", [pytest.param("covariance", marks=slow), "gram"])
 @pytest.mark.parametrize("options", [{}, {"lag": 1, "climatology": "season"}])
 def test_each_of_two_fields_has_its_own_steps(options, solver, tmp_path):
     X, Y = chlorophyll(seed=1), chlorophyll(width=5, seed=1)
@@ -204,6 +205,12 @@ def test_each_of_two_fields_has_its_own_steps(options, solver, tmp_path):
     assert_allclose(model.predict(X), np.exp(expected.predict(shares)))
     one = sfa.CCA(2, n_pcs=3, preprocess=(None, "log"), solver=solver, **options).fit(shares, Y)
     assert_allclose(one.correlations_, expected.correlations_)
+
+
+def test_the_other_field_of_a_regression_is_taken_as_it_is():
+    X, Y = chlorophyll(), chlorophyll(width=5)
+    found = sfa.MCA(1, preprocess="log").fit(X, Y).regress(X, np.log(Y))
+    xr.testing.assert_allclose(found, sfa.MCA(1).fit(np.log(X), np.log(Y)).regress(np.log(X), np.log(Y)))
 
 
 @pytest.mark.parametrize("given", ["ln", ["log", 1], ["total", "total"], np.log, ("log", "sqrt")])
@@ -233,7 +240,7 @@ def test_operations_on_whole_models_see_the_preprocessed_rows(gaps, tmp_path):
         sfa.update(model, path, state)
         X[200:].to_zarr(path, append_dim="time")
         sfa.update(model, path, state, score=True)
-        found.append([*results, sfa.load(state / "model.zarr").transform(X)])
+        found.append([*results, sfa.load(state / "latest.zarr").transform(X)])
     for ours, expected in zip(*found, strict=True):
         assert_allclose(ours, expected, rtol=1e-6, atol=1e-8)
 
