@@ -27,16 +27,21 @@ def _is_per_thread(library: Any) -> bool:
     return library.internal_api == "mkl" or getattr(library, "threading_layer", None) == "openmp"
 
 
+def _set_threads(library: Any, count: int) -> None:
+    """Set a limit from any thread, as `_Holders` keeps them in step. threadpoolctl 3.8 heeds only the first to ask."""
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+
+
 @contextmanager
 def _limited(libraries: list[Any], count: int) -> Iterator[None]:
     before = [library.num_threads for library in libraries]
     try:
         for library in libraries:
-            library.set_num_threads(count)
+            _set_threads(library, count)
         yield
     finally:
         for library, threads in zip(libraries, before, strict=True):
-            library.set_num_threads(threads)
+            _set_threads(library, threads)
 
 
 class _Holders:
