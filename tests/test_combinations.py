@@ -81,6 +81,9 @@ def draw(seed):
     if model == "FactorAnalysis" and "climatology" not in options and rng.random() < 0.5:
         options["correlation"] = "polychoric"
         values = np.clip(np.round((values - values[~np.isnan(values)].mean()) / 2), -2, 2)
+    elif rng.random() < 0.3:
+        options["preprocess"] = [["log"], ["total", "log1p"], ["sqrt", "total"]][rng.integers(3)]
+        values = np.exp((values - np.nanmean(values)) / np.nanstd(values))
     return Case(model, options, values.astype(rng.choice(["f4", "f8"])), weights, container, chunks, steps)
 
 
@@ -124,10 +127,19 @@ class Prepared:
         return np.cov(self.centred.T, fweights=self.weights)
 
 
+def preprocess(case):
+    values = case.values.astype(float)
+    for step in case.options.get("preprocess", []):
+        fields = np.split(values, 2 if case.model == "MCA" else 1, axis=1)
+        scaled = np.hstack([1e4 * field / np.nansum(field, axis=1, keepdims=True) for field in fields])
+        values = scaled if step == "total" else getattr(np, step)(values)
+    return values
+
+
 def prepare(case):
     options = case.options
     columns = ~np.isnan(case.values).all(axis=0)
-    values = case.values[:, columns].astype(float)
+    values = preprocess(case)[:, columns]
     rows = np.ones(len(values), bool) if options.get("missing") == "marginalize" else ~np.isnan(values).any(axis=1)
     if "climatology" in options:
         time = months(len(values))

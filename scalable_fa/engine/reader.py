@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -15,6 +15,7 @@ import scipy.sparse
 from scalable_fa.algebra.rows.baseline import Baseline
 from scalable_fa.algebra.rows.compact import AnyPanel, Compact
 from scalable_fa.algebra.rows.panel import Panel
+from scalable_fa.algebra.rows.preprocessing import Place, Preprocessing, Reversible
 from scalable_fa.algebra.types import Array
 from scalable_fa.engine.budget.resources import Room
 from scalable_fa.engine.budget.schedule import Needs
@@ -23,6 +24,8 @@ from scalable_fa.engine.chunks import as_csr, csr_slice, dense, edges_of, is_spa
 from scalable_fa.engine.columns import take_columns
 from scalable_fa.engine.matrix import Box, Chunks, Matrix, Part
 from scalable_fa.engine.system.blas import blas_threads
+
+Read: TypeAlias = tuple[list[Any], Array, Array | None]  # tables side by side, their row numbers, and any weights
 
 
 class Statistic(Protocol):
@@ -57,6 +60,8 @@ class Reader:
     check: Callable[[Any], None] | None = None
     masked: Array | None = None
     compiled: bool = False
+    preprocess: tuple[Preprocessing, ...] = ()
+    reversible: bool = False
 
     @classmethod
     def of(cls, matrix: Matrix, chunks: Chunks, compacting: bool = False) -> Reader:
@@ -65,7 +70,7 @@ class Reader:
         weighted = matrix.weights is not None
         treatment = (matrix.order, matrix.dtype, matrix.edit, matrix.plain, compacting, matrix.baseline)
         seeing = (matrix.weight_scale, matrix.check, matrix.masked, matrix.compiled)
-        return cls(edges_of(chunks), axes, weighted, *treatment, *seeing)
+        return cls(edges_of(chunks), axes, weighted, *treatment, *seeing, matrix.preprocess, matrix.reversible)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -82,16 +87,56 @@ class Reader:
 
         They are dense `Panel`s, or may be `Compact` if `needs` says that the kernel takes those.
         """
+        if self.reversible:
+            return self._reversible_panels(*self._read_raw(block, sources), needs)
         rows = copy.fetch(block) if copy else None
         if rows is None:
-            tables, index, weights = self._read(block, sources)
-            keeping = copy is not None and copy.wants(tables)
-            sparse = needs.thin and self.edit is None and self.baseline is None and all(map(is_sparse, tables))
-            if not (keeping or sparse or self.compacting or self.plain):
-                return self._dense_panels(tables, index, self._scaled(weights), needs)
-            rows = self._compact(tables, index, weights)
-            if copy is not None and keeping:
-                copy.keep(block, rows)
+            return self._fresh_panels(block, self._read(block, sources), needs, copy)
+        return self._kept_panels(rows, needs)
+
+    def panels_of_run(self, blocks: range, sources: Sequence[Any], needs: Needs, copy: Copy | None) -> Iterator[Any]:
+        """The panels of some blocks. Sparse ones that preprocessing has thinned are joined, up to the size of one.
+
+        That spares statistics, which may each take longer to make and merge than a block does to read.
+        """
+        thinned = len(self.preprocess) == 1 and not self.preprocess[0].used.all()
+        joining = thinned and needs.thin and not self.compacting and self.edit is None and self.baseline is None
+        waiting: list[Read] = []
+
+        def flushed() -> Iterable[Any]:
+            return self._kept_panels(self._compact(*_emptied(waiting)), needs) if waiting else ()
+
+        for block in blocks:
+            if not joining or (copy and copy.holds(block)):
+                yield from flushed()
+                yield from self.panels(block, sources, needs, copy)
+                continue
+            tables, index, weights = self._read_raw(block, sources)
+            room = sum(table.nnz for table in tables if is_sparse(table))
+            read = self._preprocessed(tables, index, weights)
+            (table,) = read[0]
+            if not is_sparse(table) or not np.isfinite(table.data).all():
+                yield from flushed()
+                yield from self._fresh_panels(block, read, needs, copy)
+                continue
+            if sum(map(_size, [*waiting, read])) > room:
+                yield from flushed()
+            waiting.append(read)
+        yield from flushed()
+
+    def _fresh_panels(self, block: int, read: Read, needs: Needs, copy: Copy | None) -> Iterator[Any]:
+        """The panels of a block that has just been read, and that `copy` may want."""
+        tables, index, weights = read
+        keeping = copy is not None and copy.wants(tables)
+        sparse = needs.thin and self.edit is None and self.baseline is None and all(map(is_sparse, tables))
+        if not (keeping or sparse or self.compacting or self.plain):
+            return self._dense_panels(tables, index, self._scaled(weights), needs)
+        rows = self._compact(tables, index, weights)
+        if copy is not None and keeping:
+            copy.keep(block, rows)
+        return self._kept_panels(rows, needs)
+
+    def _kept_panels(self, rows: Compact, needs: Needs) -> Iterator[Any]:
         return self._compact_panels(replace(rows, weights=self._scaled(rows.weights), compiled=self.compiled), needs)
 
     def _scaled(self, weights: Array | None) -> Array | None:
@@ -102,8 +147,44 @@ class Reader:
         """A block in the form in which it is kept."""
         return self._compact(*self._read(block, sources))
 
-    def _read(self, block: int, sources: Sequence[Any]) -> tuple[list[Any], Array, Array | None]:
-        """A block's table of each part, its row numbers and its weights."""
+    def _read(self, block: int, sources: Sequence[Any]) -> Read:
+        """A block's table of each part, or of each preprocessed field; its row numbers; and its weights."""
+        read = self._read_raw(block, sources)
+        return self._preprocessed(*read) if self.preprocess else read
+
+    def _preprocessed(self, tables: list[Any], index: Array, weights: Array | None) -> Read:
+        """The table of each field after its steps. `tables` is emptied, so that the raw rows can go."""
+        fields = []
+        for field in self.preprocess:
+            fields.append(field(self._floats(tables[: field.parts]), Place(index, weights))[0])
+            del tables[: field.parts]
+        return fields, index, weights
+
+    def _floats(self, tables: list[Any]) -> Any:
+        """Tables side by side, in the type of the panels."""
+        if all(map(is_sparse, tables)):
+            table = tables[0] if len(tables) == 1 else scipy.sparse.hstack(tables, format="csr")
+            return scipy.sparse.csr_array(
+                (np.asarray(table.data, self.dtype), table.indices, table.indptr), table.shape
+            )
+        parts = [dense(table, self.dtype) for table in tables]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def _reversible_panels(
+        self, tables: list[Any], index: Array, weights: Array | None, needs: Needs
+    ) -> Iterator[Reversible]:
+        """Each panel of a field that is preprocessed, beside the same rows as they were given."""
+        (field,) = self.preprocess
+        unchecked = replace(self, check=None)
+        for rows in _runs(len(index), needs.panel_rows):
+            place = Place(index[rows], None if weights is None else weights[rows])
+            raw = dense(self._floats([table[rows] for table in tables]), self.dtype)
+            done, scales = field(raw, place)
+            (given,) = unchecked._dense_panels([raw], place.rows, place.weights, needs)
+            (panel,) = self._dense_panels([done], place.rows, place.weights, needs)
+            yield Reversible(given.values, place.rows, panel, scales)
+
+    def _read_raw(self, block: int, sources: Sequence[Any]) -> Read:
         box = self.box(block)
         parts = [Part(source, axes[0], order=axes[1]) for source, axes in zip(sources, self.axes, strict=True)]
         tables = [_read(part, box) for part in parts]
@@ -150,11 +231,25 @@ class Reader:
             most = needs.compact_rows(block.entries / size)
         elif block.sparse_part is not None:  # the kernel would make so many sparse rows dense
             as_it_is = False
+            most = needs.for_sparse_rows().panel_rows
         for rows in _runs(size, most):
             some = block.take(rows)
             if as_it_is and self.check is not None:
                 self.check(some)
             yield replace(some, baseline=self.baseline) if as_it_is else self._finished(some.whole())
+
+
+def _size(read: Read) -> int:
+    """The size of sparse rows, in entries. A row's own number, weight and pointer count as three."""
+    return sum(table.nnz for table in read[0]) + 3 * len(read[1])
+
+
+def _emptied(reads: list[Read]) -> Read:
+    """Blocks of one sparse table each, taken out of their list and joined."""
+    tables, indices, weights = zip(*reads, strict=True)
+    reads.clear()
+    table = scipy.sparse.vstack([table for (table,) in tables], format="csr")
+    return [table], np.concatenate(indices), None if weights[0] is None else np.concatenate(weights)
 
 
 def _runs(size: int, most: int) -> list[slice]:
@@ -193,8 +288,7 @@ def fold(
     kernel: Callable[[Any], Any], reader: Reader, blocks: range, sources: Sequence[Any], copy: Copy | None, needs: Needs
 ) -> Any:
     """The merged statistic of some blocks: `kernel` of each of their panels."""
-    panels = (panel for block in blocks for panel in reader.panels(block, sources, needs, copy))
-    statistics = map(kernel, panels)
+    statistics = map(kernel, reader.panels_of_run(blocks, sources, needs, copy))
     total = next(statistics)
     for statistic in statistics:
         total = merge(total, statistic)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from scalable_fa.algebra.moments.features import Treatment
+from scalable_fa.algebra.rows.preprocessing import checked_steps
 from scalable_fa.data.summary import Summary
 from scalable_fa.data.table import Dims
 from scalable_fa.models.core import doubts
@@ -28,6 +29,7 @@ def summarize(
     missing: str = "marginalize",
     weighting: str = "frequency",
     correlation: str = "pearson",
+    preprocess: Any = None,
 ) -> Summary:
     """Reduce data to its count, mean and covariance. Masked features and empty rows are skipped.
 
@@ -47,6 +49,8 @@ def summarize(
     correlation : "pearson" or "polychoric"
         "polychoric" takes the features as ordered answers, and keeps the table of each pair, for FactorAnalysis. That
         takes one pass even with gaps, and such summaries always add up.
+    preprocess : str or list of str, optional
+        Steps such as "log", as for the models. A model that is fitted to the summary does them to new data.
 
     Returns
     -------
@@ -58,6 +62,7 @@ def summarize(
     check_choice("weighting", weighting, WEIGHTINGS)
     check_choice("correlation", correlation, CORRELATIONS)
     data = Input.open(X, dim, sample_weight)
+    data = data.preprocessed(checked_steps(preprocess), np.ones(data.shape[1]))
     layout = data.table.layout
     treatment = Treatment(np.ones(layout.width), missing=missing, sampling=weighting == "sampling")
     missing_share = 0.0

@@ -138,4 +138,4 @@ def test_workflows_use_only_documented_names(script):
     reference = (WORKFLOWS.parent / "docs" / "reference.md").read_text()
     for name in re.findall(r"\bsfa\.(\w+)", text):
         assert name in [*sfa.__all__, "plot"]
-        assert f"`{name}" in reference
+        assert re.search(rf"^   {name}\b", reference, re.MULTILINE)

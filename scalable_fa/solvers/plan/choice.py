@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import itemgetter
 
+from scalable_fa.algebra.rows.preprocessing import TOTAL
 from scalable_fa.engine.budget.allotment import Allotment, Demand, allot
 from scalable_fa.engine.budget.resources import Resources
 from scalable_fa.engine.budget.schedule import BudgetError, Needs, Schedule
 from scalable_fa.engine.matrix import Matrix
 from scalable_fa.engine.transpose import transposed
+from scalable_fa.solvers.plan.costs import with_preprocessing
 from scalable_fa.solvers.plan.precision import use_float32
 from scalable_fa.solvers.plan.route import Route
 
@@ -196,9 +198,12 @@ def _allotted(route: Route, setting: Setting, before: Strategy | None, fixed: Sc
 def _by_columns(float64: Needs, float32: Needs | None, setting: Setting, least_blocks: int) -> Allotment:
     matrices = transposed(setting.matrix)
     matrix = setting.matrix
+    float64 = with_preprocessing(float64, matrix)
+    float32 = float32 and with_preprocessing(float32, matrix)
+    sweeps = 2 + any(TOTAL in field.steps for field in matrix.preprocess)
     read_again = all(part.cheap for part in matrix.parts) and matrix.stored_bytes > setting.resources.memory / 8
     keep = not (matrix.in_memory or read_again)
-    demand = Demand((float64,), 2, keep, least_blocks=least_blocks, regroup_first=not read_again)
+    demand = Demand((float64,), sweeps, keep, least_blocks=least_blocks, regroup_first=not read_again)
     columns = allot(matrices, demand, setting.resources)
     if float32 and use_float32(setting.matrix) and not setting.resources.client:
         # Should float32 not do after all, half of the threads make the pass again.

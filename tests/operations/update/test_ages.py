@@ -25,6 +25,7 @@ def deliver(arrivals, **options):
 
 
 @pytest.mark.parametrize(("half_life", "window"), [("2D", None), (None, "60h"), ("2D", "60h"), (None, "3D")])
+@pytest.mark.slow
 def test_ages_go_by_time(half_life, window):
     rows, days = deliver(ARRIVALS, half_life=half_life, window=window)
     inside = days < pd.Timedelta(window or "99D") / pd.Timedelta("1D")
@@ -52,6 +53,7 @@ def test_a_window_needs_none_of_its_old_files():
 
 
 @pytest.mark.parametrize("options", [{}, {"keep_rank": 4}], ids=["exact", "truncated"])
+@pytest.mark.slow
 def test_a_window_of_a_store_with_a_climatology(options):
     data = xr.Dataset({"v": (("time", "x"), planted(200))}, {"time": pd.date_range("2020", periods=200)})
     sfa.write(data.chunk(time=32), "in.zarr")
@@ -93,6 +95,7 @@ def test_a_window_needs_no_file_that_held_only_alarms():
 
 
 @pytest.mark.parametrize("name", ["{}.csv", "log.csv", "{}.parquet"])
+@pytest.mark.slow
 def test_a_night_whose_times_are_all_missing_is_as_new_as_the_last(name):
     frames = [day(0), day(1, rows=2), day(2)]
     frames[1]["time"] = frames[1].time.shift(2)

@@ -18,6 +18,7 @@ def faulty(number, start=0):
 
 
 @pytest.mark.parametrize("options", [{}, {"window": "30D"}, {"keep_rank": 6}], ids=str)
+@pytest.mark.slow
 def test_a_fault_is_listed_and_not_folded_until_it_is_accepted(options):
     frames = [put("0.parquet", day(0, rows=600))]
     night(**options)

@@ -56,6 +56,7 @@ def test_only_the_new_bytes_of_a_log_are_parsed(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252", "utf-8-sig"])
+@pytest.mark.slow
 def test_a_log_grows_in_any_encoding(encoding):
     Path("in").mkdir()
     rows = pd.concat([day(0), day(1)]).assign(site="Münster")
@@ -98,6 +99,7 @@ def test_files_may_be_touched_moved_deleted_and_restored(suffix, reads):
 
 @SUFFIXES
 @pytest.mark.parametrize("longer", [False, True])
+@pytest.mark.slow
 def test_a_rewritten_file_is_named_and_each_fix_works(suffix, longer):
     frames = [put(f"{number}{suffix}", day(number)) for number in range(3)]
     night()
@@ -118,6 +120,7 @@ def test_a_rewritten_file_is_named_and_each_fix_works(suffix, longer):
 
 
 @pytest.mark.parametrize("content", ["", "\n", "header", "parquet", "no columns"])
+@pytest.mark.slow
 def test_an_empty_day_is_passed_over(content):
     suffix = ".parquet" if content in ("parquet", "no columns") else ".csv"
 
@@ -252,6 +255,7 @@ def test_a_last_number_that_gets_longer_is_named():
 
 
 @pytest.mark.parametrize("score", [False, True])
+@pytest.mark.slow
 def test_a_rebuild_holds_back_no_row_that_has_scores(score):
     put("0.csv", day(0))
     night()
@@ -285,6 +289,7 @@ def test_an_array_with_no_labels_is_not_appended_twice():
 
 @pytest.mark.parametrize("suffix", ["nc", "zarr"])
 @pytest.mark.parametrize("variables", [[["sst", "salt"]], [["sst"], ["salt"]]], ids=["together", "apart"])
+@pytest.mark.slow
 def test_files_of_a_grid_come_late_and_are_deleted(suffix, variables):
     data = ocean(60).fillna(1.0)
 
@@ -375,6 +380,7 @@ def test_a_start_is_placed_by_its_times_in_any_calendar(calendar):
     assert_same_fit(latest(), sfa.PCA(2).fit(data))
 
 
+@pytest.mark.slow
 def test_a_field_waits_for_the_file_of_a_late_site_or_variable():
     def of_site(number, site):
         frame = day(number, site)

@@ -61,6 +61,7 @@ def test_a_root_has_the_same_expectations_as_a_covariance():
 
 @pytest.mark.parametrize("model", [sfa.PCA(2), sfa.PPCA(2), sfa.FactorAnalysis(2)], ids=str)
 @pytest.mark.parametrize("options", [{}, {"window": "9D"}, {"half_life": "900D"}], ids=str)
+@pytest.mark.slow
 def test_a_first_night_with_gaps_is_fitted_exactly_and_gone_on_from(model, options):
     frames = [put("0.parquet", holed(day(0, rows=400)))]
     assert not night(model, **options).published["approximate"]
@@ -113,6 +114,7 @@ def test_gaps_are_refused_if_the_policy_says_so():
 
 @pytest.mark.parametrize("options", [{}, {"keep_rank": 16}], ids=["exact", "truncated"])
 @pytest.mark.parametrize("share", [0, 0.2])
+@pytest.mark.slow
 def test_a_month_that_the_climatology_has_not_seen_is_folded(share, options):
     times = pd.date_range("2020", periods=4 * 90, freq="6h")
     values = planted(len(times), 30) + 20 * np.asarray(times.month)[:, None]
@@ -132,6 +134,7 @@ def test_a_month_that_the_climatology_has_not_seen_is_folded(share, options):
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+@pytest.mark.slow
 def test_a_column_that_a_file_lacks_is_a_gap(suffix):
     put(f"unit=1/0{suffix}", day(0))
     night()

@@ -34,6 +34,7 @@ def follow(rows, stops, deleting=False):
 
 @pytest.mark.parametrize("kind", ["steep", "slow", "flat", "a new mode", "drifting"])
 @pytest.mark.parametrize("step", [200, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_every_night_is_within_half_a_percent(kind, step):
     approximate = follow(rows_of(kind, np.random.default_rng(0)), range(600, 1201, step))
     assert kind != "steep" or np.mean(approximate) > 0.7

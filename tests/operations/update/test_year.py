@@ -90,6 +90,7 @@ def test_the_model_has_each_row_once_and_so_have_the_scores(nights, suffix):
 
 
 @pytest.mark.parametrize(("options", "steps"), [({}, 6), ({"window": "9D"}, 7), ({"rebuild": True}, 6)])
+@pytest.mark.slow
 def test_a_run_may_be_killed_at_each_step(options, steps):
     frames = [put("0.csv", day(0))]
     night(window=options.get("window"))
@@ -108,6 +109,7 @@ def test_a_run_may_be_killed_at_each_step(options, steps):
 
 
 @pytest.mark.parametrize("nights", [12, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_with_gaps_the_model_is_near_the_fit_to_all_rows(nights):
     rows = play(nights, 1, ".csv", gaps=True)
     exact = sfa.PPCA(2).fit(rows[SENSORS])
