@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from scalable_fa.algebra.rows.preprocessing import Preprocessing, Steps
+from scalable_fa.algebra.rows.preprocessing import TOTAL, Preprocessing, Steps
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.layout import Layout
 from scalable_fa.data.table import Table
 
 
