@@ -1,4 +1,4 @@
-"""Each model on real data that scikit-learn or Matplotlib ships, against published answers or another implementation."""
+"""Each model on real data that scikit-learn or Matplotlib ships, against published answers or other programs."""
 
 import numpy as np
 import pandas as pd

@@ -18,30 +18,14 @@ import scalable_fa as sfa
 
 rng = np.random.default_rng(0)
 time = np.arange(0, 60, 1 / 200)
-names = [
-    "Fp1",
-    "Fp2",
-    "F7",
-    "F3",
-    "Fz",
-    "F4",
-    "F8",
-    "T7",
-    "C3",
-    "Cz",
-    "C4",
-    "T8",
-    "P7",
-    "P3",
-    "Pz",
-    "P4",
-    "P8",
-    "O1",
-    "O2",
-]
-right = [-31, 31, -81, -41, 0, 41, 81, -100, -50, 0, 50, 100, -81, -41, 0, 41, 81, -31, 31]
-front = [95, 95, 59, 52, 50, 52, 59, 0, 0, 0, 0, 0, -59, -52, -50, -52, -59, -95, -95]
-places = np.c_[right, front] / 100
+electrodes = {  # how far each is to the right and to the front, on a head of radius 1
+    "Fp1": (-0.31, 0.95), "Fp2": (0.31, 0.95),
+    "F7": (-0.81, 0.59), "F3": (-0.41, 0.52), "Fz": (0, 0.5), "F4": (0.41, 0.52), "F8": (0.81, 0.59),
+    "T7": (-1, 0), "C3": (-0.5, 0), "Cz": (0, 0), "C4": (0.5, 0), "T8": (1, 0),
+    "P7": (-0.81, -0.59), "P3": (-0.41, -0.52), "Pz": (0, -0.5), "P4": (0.41, -0.52), "P8": (0.81, -0.59),
+    "O1": (-0.31, -0.95), "O2": (0.31, -0.95),
+}  # fmt: skip
+places = np.array(list(electrodes.values()))
 
 
 def spread(centre, width):
@@ -67,7 +51,7 @@ beats = pulses(rng.normal(0.85, 0.04, 75).cumsum(), 0.015)
 artefacts = 150 * np.outer(blinks, spread((0, 1.2), 0.75)) + 30 * np.outer(beats, places @ (-0.9, -0.4))
 artefacts -= artefacts.mean(axis=0)  # as after a high-pass filter
 
-eeg = xr.DataArray(brain + artefacts, {"time": time, "channel": names}, attrs={"units": "µV"})
+eeg = xr.DataArray(brain + artefacts, {"time": time, "channel": list(electrodes)}, attrs={"units": "µV"})
 eog = blinks + rng.normal(0, 0.1, time.size)  # the reference leads
 ecg = beats + rng.normal(0, 0.1, time.size)
 
