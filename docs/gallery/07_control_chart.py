@@ -23,7 +23,7 @@ readings = readings.loc[:, readings.nunique() > 30]  # leave out settings and co
 # The reference is the later part of the record, without one run in which six instruments read zero. We look back with
 # it at the first 60 runs. The readings have different units, so they are standardised. Gaps need no treatment.
 
-healthy = readings.loc[61:170].drop(108)
+healthy = readings.loc[61:].drop(108)
 model = sfa.PPCA(5, standardize=True).fit(healthy)
 
 earlier = readings.loc[:60]
@@ -36,9 +36,11 @@ print(pd.DataFrame(blame, earlier.index, earlier.columns).loc[worst].abs().idxma
 
 # %%
 # Hotelling's T² is large where a usual pattern is unusually strong, and the squared prediction error where the pattern
-# itself is new. A contribution is a reading less what the run's other readings predict; gaps are grey.
+# itself is new. An alarm tests both together, so it may lie just under each limit. A contribution is a reading less
+# what the run's other readings predict; gaps are grey.
 #
-# The plant ran differently until run 29, as the bands of colour show. Later alarms are single runs.
+# The plant ran differently until run 29, as the bands of colour show. In runs 22 and 23 instruments read zero, which
+# spoils the prediction of every other reading too.
 
 figure, axes = plt.subplots(3, figsize=(10, 8.4), sharex=True, height_ratios=(1, 1, 1.7), layout="constrained")
 sfa.plot.control_chart(found, ax=axes[:2])
