@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_equal
 from sklearn.base import clone
 
 import scalable_fa as sfa
-from tests.fixtures import make_models
+from tests.fixtures import make_kinds, make_models
 from tests.planted import linear
 
 X = pd.DataFrame(linear(), columns=[f"item <{index}>" for index in range(12)])
@@ -113,6 +113,13 @@ def test_every_format_keeps_opening(version, name, tmp_path):
         assert (deviation.isel(lat=0) > 0).all()
     if hasattr(model, "partial_fit"):
         assert model.partial_fit(data).n_samples_ == 400
+
+
+@pytest.mark.parametrize("name", make_kinds.MODELS)
+def test_stored_series_counts_genotypes_and_answers_keep_their_results(name, tmp_path):
+    shutil.unpack_archive(make_kinds.archive(4), tmp_path)
+    found = make_kinds.results(name, sfa.load(tmp_path / f"{name}.zarr"), xr.load_dataarray(tmp_path / f"{name}.nc"))
+    assert_allclose(found, np.load(tmp_path / f"{name}.npy"), rtol=1e-6, atol=1e-9)
 
 
 def test_a_stored_reading_and_calibration_keep_their_p_values(tmp_path):
