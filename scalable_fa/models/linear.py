@@ -146,6 +146,8 @@ class Linear(Monitored, Decomposition):
             read = Batch(X, [], 0)
         else:
             read = self._summarize_batch(X, sample_weight, earlier, sampled=True)
+            if earlier is not None and read.table is not None and self.missing != "drop_features":
+                doubts.check_absent(self, read.table, earlier.layout, self._needed_in_batches(earlier))
         check_same_scale(earlier.assumes if earlier else "", read.summary)
         return self._grown_to(read.summary if earlier is None else earlier + read.summary, read)
 
@@ -227,8 +229,7 @@ class Linear(Monitored, Decomposition):
         if earlier is None:
             table = open_table(X, self.dim)
         else:
-            needed = needed_features(self._treatment(earlier.layout).weights > 0, earlier.layout)
-            table = match_table(X, earlier.layout, type(self).__name__, self.dim, needed)
+            table = match_table(X, earlier.layout, type(self).__name__, self.dim, self._needed_in_batches(earlier))
         data = Input.of(table, sample_weight)
         if earlier is None:
             data = self._preprocessed(data)
@@ -250,6 +251,10 @@ class Linear(Monitored, Decomposition):
         if earlier is None:
             doubts.check_not_a_matrix(data.table, summary.moments)
         return Batch(summary, data.notes(), passes.count, data.table, passes.spread, passes.sample)
+
+    def _needed_in_batches(self, earlier: Summary) -> Array:
+        """The features that rows must have to join a summary."""
+        return needed_features(self._treatment(earlier.layout).weights > 0, earlier.layout)
 
     def _check_removal(self, summary: Summary) -> None:
         """Refuse a summary that lacks what the model's anomalies are worked out from, or that had other steps.

@@ -282,3 +282,60 @@ def test_scanpy_takes_the_results_for_its_own():
     scanpy.pp.neighbors(ours, 5, use_rep="X_pca", transformer="sklearn")
     scanpy.pl.pca(ours, color="batch", annotate_var_explained=True, show=False)
     scanpy.pl.pca_loadings(ours, n_points=6, show=False)
+
+
+def batches_in(form, batches):
+    if form == "memory":
+        return batches
+    for number, batch in enumerate(batches):
+        batch.copy().write_h5ad(f"{number}.h5ad")
+    return "*.h5ad"
+
+
+@pytest.mark.parametrize("form", ["memory", "h5ad"])
+def test_genes_that_only_a_later_batch_has_count_in_its_totals(form):
+    data = batches_in(form, [cells()[:30, :19], cells()[30:, ::-1]])
+    gappy = COUNTS.copy()
+    gappy[:30, 19] = np.nan
+    logs = np.log1p(1e4 * gappy / np.nansum(gappy, axis=1, keepdims=True))
+    check(sfa.PCA(2, preprocess=["total", "log1p"], feature_weights="highly_variable").fit(data), logs[:, VARIABLE])
+    model = sfa.PCA(2, preprocess=["total", "log1p"]).fit(cells()[:, :19])
+    assert_allclose(np.asarray(model.transform(data))[30:], model.transform(cells()[30:]), atol=1e-9)
+    with pytest.raises(sfa.DoubtError, match="lacks 10: 'g10'"):
+        sfa.PCA(2).fit(batches_in(form, [cells()[:30, :10], cells()[30:]]))
+
+
+def test_totals_over_far_fewer_or_more_genes_are_doubts():
+    model = sfa.PCA(2, preprocess="total", feature_weights="highly_variable").fit(cells())
+    with pytest.raises(sfa.DoubtError, match="before any features were left out"):
+        model.transform(cells()[:, VARIABLE])
+    with pytest.raises(sfa.DoubtError, match="totals over 5 features"):
+        sfa.PCA(2, preprocess="total").fit(cells()[:, :5]).transform(cells())
+
+
+@pytest.mark.parametrize("missing", ["raise", "drop_rows"])
+def test_an_absent_gene_stops_a_model_that_takes_no_gaps(missing):
+    model = sfa.PCA(2, missing=missing).fit(cells())
+    for method in (model.transform, model.partial_fit):
+        with pytest.raises(ValueError, match="g0"):
+            method(cells()[:, 1:])
+
+
+def test_an_update_says_that_it_cannot_take_gaps_as_means():
+    data = batches_in("h5ad", [cells()[:30], cells()[30:, 1:]])
+    with pytest.raises(ValueError, match=r'update with missing="mean" .* such as g0. Use missing="marginalize"'):
+        sfa.update(sfa.PCA(2, missing="mean"), data, "state")
+    assert sfa.update(sfa.PCA(2), data, "state").rows == 60
+
+
+@slow
+@pytest.mark.filterwarnings("ignore")
+def test_an_update_takes_batches_with_more_genes():
+    batches = [cells()[:20, :18], cells()[20:40, :19], cells()[40:, ::-1]]
+    batched = sfa.PCA(2, preprocess=["total", "log1p"])
+    for number, batch in enumerate(batches):
+        batch.copy().write_h5ad(f"{number}.h5ad")
+        batched.partial_fit(batch)
+        for _ in range(2):
+            assert sfa.update(sfa.PCA(2, preprocess=["total", "log1p"]), "*.h5ad", "state").rows == 20 * (number + 1)
+    assert_allclose(sfa.load("state/latest.zarr").explained_variance_, batched.explained_variance_)

@@ -106,16 +106,19 @@ class Moments(Storable):
             )
             raise FeatureError(Note.about(huge, text))
 
-    def refuse_gaps(self, who: str, columns: Array | None = None) -> None:
+    def refuse_gaps(self, who: str, columns: Array | None = None, remedy: str | None = None) -> None:
         """Raise if any of `columns`, by default all, has scattered gaps, which `who` cannot handle."""
         gappy = np.flatnonzero((self.holes > 0) & (self.count > 0))
         if columns is not None:
             gappy = np.intersect1d(gappy, columns)
         if len(gappy):
+            remedy = remedy or (
+                'Use missing="drop_rows" or "drop_features", or fit the data itself with solver="auto", which '
+                "marginalises gaps."
+            )
             text = (
                 f"{who} needs complete rows, but {len(gappy)} feature(s) have missing values (NaN), such as "
-                '{feature}. Use missing="drop_rows" or "drop_features", or fit the data itself with solver="auto", '
-                "which marginalises gaps."
+                f"{{feature}}. {remedy}"
             )
             raise FeatureError(Note.about(gappy, self._explained(text)))
 

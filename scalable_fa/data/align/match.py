@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from scalable_fa.algebra.notes import listing
+from scalable_fa.algebra.rows.preprocessing import TOTAL
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.coordinates import along, matching_role, positions, same_values
 from scalable_fa.data.align.names import are_names, match_names
@@ -38,7 +39,7 @@ def match(expected: Layout, found: Layout, who: str, needed: Array | None = None
         return None  # there are no labels to go by
     wanted, given = expected.column_labels(), found.column_labels()
     if needed is not None and wanted is not None and given is not None and are_names(wanted) and are_names(given):
-        order = match_names(wanted, given, needed, who)
+        order = match_names(wanted, given, needed, who, summed=TOTAL in expected.preprocess)
         if "array" not in (expected.kind, found.kind):
             _check_named(expected, found, order)
     elif "array" in (expected.kind, found.kind):

@@ -13,6 +13,12 @@ from scalable_fa.engine.columns import GAP, UNUSED
 from scalable_fa.engine.system.doubts import doubt
 
 FEW_ABSENT = 0.1  # of the features that are needed
+MOST_WIDER = 3  # times a model's features. Filtering out rare genes leaves more than a third, and choosing some less
+SHARED_ONLY = "Check their spelling, or keep only the features that both have."
+WHOLE_ROWS = (
+    "A row's total is over masked features too. Give the counts as they were before any features were left out, or "
+    "fit again to the features that both have."
+)
 
 
 def are_names(labels: pd.Index | None) -> bool:
@@ -29,10 +35,12 @@ def find_names(wanted: pd.Index, given: pd.Index) -> Array:
     return made_unique(plain_labels(given)).get_indexer(made_unique(plain_labels(wanted)))
 
 
-def match_names(wanted: pd.Index, given: pd.Index, needed: Array, who: str, what: str = "the data") -> Array:
+def match_names(
+    wanted: pd.Index, given: pd.Index, needed: Array, who: str, what: str = "the data", summed: bool = False
+) -> Array:
     """For each feature that `who` has, its column in `what`; or else `GAP`, or `UNUSED` if it is not `needed`.
 
-    A few that are needed may be absent, and more are a doubt.
+    A few that are needed may be absent, and more are a doubt. So are far more features, if rows are `summed`.
     """
     places = find_names(wanted, given)
     if wanted.equals(given):
@@ -47,16 +55,21 @@ def match_names(wanted: pd.Index, given: pd.Index, needed: Array, who: str, what
             f"{listing(given)}. Give both the same kind of names."
         )
     if absent.sum() > FEW_ABSENT * needed.sum():
-        doubt("absent_features", f"{about_absent(wanted[absent], needed.sum(), who, what)} They would be gaps.")
+        text = about_absent(wanted[absent], needed.sum(), who, what, summed)
+        doubt("absent_features", f"{text} They would be gaps.")
+    if summed and len(given) > MOST_WIDER * len(wanted):
+        doubt(
+            "extra_features",
+            f"{who} was fitted to totals over {len(wanted):,} features, and those of {what} would be over "
+            f"{len(given):,}. Keep only the model's features, or fit again to all, with a mask as feature_weights.",
+        )
     return np.where(needed | (places != GAP), places, UNUSED)
 
 
-def about_absent(absent: pd.Index, count: int, who: str, what: str = "the data") -> str:
-    """The text that names some absent features, out of `count`."""
-    return (
-        f"Of the {count:,} features that {who} uses, {what} lacks {len(absent):,}: {listing(absent)}. Check their "
-        "spelling, or keep only the features that both have."
-    )
+def about_absent(absent: pd.Index, count: int, who: str, what: str = "the data", summed: bool = False) -> str:
+    """The text that names some absent features, out of `count`. They may be of rows that are `summed` to a total."""
+    remedy = WHOLE_ROWS if summed else SHARED_ONLY
+    return f"Of the {count:,} features that {who} uses, {what} lacks {len(absent):,}: {listing(absent)}. {remedy}"
 
 
 def _check_repeats(wanted: pd.Index, given: pd.Index, places: Array, needed: Array, both: str) -> None:

@@ -1,4 +1,4 @@
-"""Batches of cells or rows as one input: files, AnnData objects or arrays. Genes are matched to the first batch's."""
+"""Batches of cells or rows as one input: files, AnnData objects or arrays. It has every gene that any batch has."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.addresses import shown
-from scalable_fa.data.align.names import are_names, match_names
+from scalable_fa.data.align.names import are_names, find_names, match_names
 from scalable_fa.data.align.selection import locate
 from scalable_fa.data.files.concatenation import Files
 from scalable_fa.data.formats.cells import CELL_DIMS, find_matrix, is_cells
@@ -29,23 +29,46 @@ from scalable_fa.engine.chunks import is_sparse
 from scalable_fa.engine.columns import GAP
 
 
-def stacked(matrices: Mapping[str, Any], names: Sequence[pd.Index | None]) -> Any:
-    """Matrices one below another, by what they are called, with the `names` of each one's columns if it has any."""
-    (first_label, first), *others = matrices.items()
-    pieces = [first]
-    for (label, matrix), own in zip(others, names[1:], strict=True):
-        if own is not None and names[0] is not None and are_names(own) and are_names(names[0]):
-            order = match_names(names[0], own, np.ones(first.shape[1], bool), first_label, label)
+def _new_columns(names: Sequence[pd.Index]) -> dict[int, Array]:
+    """For each later batch that has names which no earlier one has, its number and those columns.
+
+    One that shares no name has another kind of names, which `match_names` refuses.
+    """
+    seen = names[0]
+    found = {}
+    for number, own in enumerate(names[1:], 1):
+        if are_names(seen) and are_names(own):
+            new = np.flatnonzero(find_names(own, seen) == GAP)
+            if 0 < len(new) < len(own):
+                found[number] = new
+                seen = seen.append(own[new])
+    return found
+
+
+def stacked(matrices: Mapping[str, Any], names: Sequence[pd.Index | None], wanted: pd.Index | None = None) -> Any:
+    """Matrices one below another, by what they are called.
+
+    Those whose columns have `names` get the `wanted` columns, with gaps for any that they lack.
+    """
+    first_label, first = next(iter(matrices.items()))
+    if len(matrices) == 1:
+        return first
+    pieces: list[Any] = []
+    for (label, matrix), own in zip(matrices.items(), names, strict=True):
+        if own is not None and wanted is not None and are_names(own) and are_names(wanted):
+            needed = wanted.isin(models_features())
+            order = match_names(wanted, own, needed if needed.any() else ~needed, "the joined input", label)
+            order = np.where(order < 0, GAP, order)
             in_order = np.array_equal(order, np.arange(matrix.shape[1]))
             pieces.append(matrix if in_order else Picked(matrix, columns=order))
-        elif matrix.shape[1] == first.shape[1]:
+        elif matrix.shape[1] == (width := first.shape[1] if wanted is None else len(wanted)):
             pieces.append(matrix)
         else:
             raise ValueError(
                 f"Cannot join {label}, which has {matrix.shape[1]} features, to {first_label}, which has "
-                f"{first.shape[1]}. Give each the same features as its columns."
+                f"{width}. Give each the same features as its columns."
             )
-    return Stack(pieces) if others else first
+    return Stack(pieces)
 
 
 def are_batches(files: Files) -> bool:
@@ -62,36 +85,25 @@ def join_batches(files: Files) -> xr.Dataset:
     first, *others = files.values()
     if not others:
         return first
-    first = _with_genes_of(others, first)
-    files = files | {next(iter(files)): first}
+    batches = list(files.values())
+    new = _new_columns([item.get_index("var") for item in batches])
+    along = {"obs": batches, "var": [first, *(batches[number].isel(var=columns) for number, columns in new.items())]}
     coords = {}
     for key, item in first.coords.variables.items():
-        if item.dims != ("obs",):
+        pieces = along.get(str(item.dims[0]), []) if item.ndim == 1 else []
+        if len(pieces) < 2:
             coords[key] = item
-        elif all(key in other.coords and other[key].dims == item.dims for other in others):
-            coords[key] = xr.Variable.concat([each.variables[key].to_base_variable() for each in files.values()], "obs")
-    names = [item.indexes.get("var") for item in files.values()]
+        elif all(key in piece.coords and piece[key].dims == item.dims for piece in pieces):
+            coords[key] = xr.Variable.concat([each.variables[key].to_base_variable() for each in pieces], item.dims[0])
+    names = [item.indexes.get("var") for item in batches]
+    wanted = pd.Index(coords["var"].values) if "var" in coords else None
     variables: dict[Any, Any] = {}
     for name in first.data_vars:
-        joined = stacked({shown(path): source_of(item[name].data) for path, item in files.items()}, names)
+        joined = stacked({shown(path): source_of(item[name].data) for path, item in files.items()}, names, wanted)
         chunked = all(source.chunks for source in joined.sources)  # which Dask keeps
         values = da.concatenate(list(map(lazily, joined.sources))) if chunked else lazily(joined)
         variables[name] = (CELL_DIMS, values, {}, first[name].encoding)
     return xr.Dataset(variables, coords)
-
-
-def _with_genes_of(others: Sequence[xr.Dataset], first: xr.Dataset) -> xr.Dataset:
-    """The first file, with gaps for any genes that only others have, if the model that they are opened for has them."""
-    own = first.get_index("var")
-    more = sorted(models_features().difference(own) & {name for item in others for name in item.get_index("var")})
-    if not more:
-        return first
-    order = np.r_[np.arange(len(own)), np.full(len(more), GAP)]
-    variables: dict[Any, Any] = {
-        name: (CELL_DIMS, lazily(Picked(source_of(item.data), columns=order)), {}, item.encoding)
-        for name, item in first.data_vars.items()
-    }
-    return first.drop_dims("var").assign(variables).assign_coords(var=np.array([*own, *more], object))
 
 
 def in_one_order(files: Files, concat_dim: str | None) -> Files:
@@ -176,7 +188,7 @@ class Cells(Annotated):
     @cached_property
     def X(self) -> Any:
         sources = {f"item {number} of the list": matrix for number, (matrix, _) in enumerate(self._matrices)}
-        whole = stacked(sources, [var.index for _, var in self._matrices])
+        whole = stacked(sources, [var.index for _, var in self._matrices], self._genes.index)
         return whole if self.rows is None and self.columns is None else Picked(whole, self.rows, self.columns)
 
     @cached_property
@@ -186,9 +198,15 @@ class Cells(Annotated):
         return whole if self.rows is None else whole.iloc[self.rows]
 
     @cached_property
+    def _genes(self) -> pd.DataFrame:
+        frames = [var for _, var in self._matrices]
+        new = _new_columns([frame.index for frame in frames])
+        later = [frames[number].iloc[columns] for number, columns in new.items()]
+        return pd.concat([frames[0], *later], join="inner") if later else frames[0]
+
+    @cached_property
     def var(self) -> pd.DataFrame:
-        whole = self._matrices[0][1]
-        return whole if self.columns is None else whole.iloc[self.columns]
+        return self._genes if self.columns is None else self._genes.iloc[self.columns]
 
 
 def _within(earlier: Array | None, places: Any) -> Array | None:

@@ -150,13 +150,13 @@ def _both_ways(probe: Array, panel: Panel) -> Sums:
     return Sums((across, probe[panel.index] @ values, sizes, diagonal))
 
 
-def check_absent(model: Any, table: Table) -> None:
-    """Warn of features that a matched table lacks, or refuse it if the model takes no row with a gap."""
+def check_absent(model: Any, table: Table, layout: Layout, needed: Array) -> None:
+    """Warn of features that a table matched to `layout` lacks, or refuse it if the model takes no row with a gap."""
     order = table.matrix.order
     if order is None or not (order == GAP).any():
         return
-    absent = model.layout_.feature_index(np.flatnonzero(order == GAP))
-    text = about_absent(absent, model._needed_features().sum(), type(model).__name__)
+    absent = layout.feature_index(np.flatnonzero(order == GAP))
+    text = about_absent(absent, needed.sum(), type(model).__name__, summed=TOTAL in layout.preprocess)
     if model.missing in ("raise", "drop_rows", "drop_features"):
         raise ValueError(f"{text} With missing={model.missing!r} they cannot be gaps.")
     warnings.warn(f"{text} They are taken as gaps.", stacklevel=4)

@@ -261,7 +261,7 @@ class Model(ClassNamePrefixFeaturesOutMixin, Estimator):
         self._require_fit()
         with self._trusting():
             table = match_table(X, self.layout_, type(self).__name__, self.dim, self._needed_features())
-            doubts.check_absent(self, table)
+            doubts.check_absent(self, table, self.layout_, self._needed_features())
             check_integrity(table)
             for text in table.doubts:
                 warnings.warn(text, stacklevel=3)

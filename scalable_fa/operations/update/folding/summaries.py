@@ -12,12 +12,14 @@ from scalable_fa.algebra.moments.moments import Moments
 from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.summary import Summary
+from scalable_fa.models.core.fit import naming_features
 from scalable_fa.models.linear import Batch
 from scalable_fa.operations.update.folding.gaps import Filling
 from scalable_fa.operations.update.folding.rows import WeightedRows
 from scalable_fa.solvers.plan.route import Route, Shape
 
 FILLED_UNDER = ("marginalize", "drop_features")  # the policies under which a gap in a model's feature is filled
+FILL_OR_DROP = 'Use missing="marginalize", which fills gaps from the model, or "drop_rows" (--missing).'
 
 
 @dataclass
@@ -45,6 +47,11 @@ class Summarizer:
         moments = batch.summary.moments
         self.seen = moments.seen if self.seen is None else self.seen | moments.seen
         self.notes += [note for note in batch.notes if note not in self.notes]
+        if self.estimator.missing == "mean" and not batch.summary.is_polychoric:
+            layout = (earlier or batch.summary).layout
+            with naming_features(layout):
+                used = np.flatnonzero(self.estimator._treatment(layout).weights)
+                moments.refuse_gaps('update with missing="mean"', used, FILL_OR_DROP)
         if self.guide is None or self.estimator.missing not in FILLED_UNDER or batch.summary.is_polychoric:
             return batch
         gaps = bool(moments.holes[~np.isnan(self.guide.mean_)].any())
