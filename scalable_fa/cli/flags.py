@@ -26,7 +26,8 @@ Input = Annotated[
     list[str],
     typer.Argument(
         metavar="INPUT...",
-        help="Paths, URLs or quoted globs of Zarr, NetCDF, HDF5, AnnData, .npy, CSV or Parquet, joined in order.",
+        help="Paths, URLs or quoted globs of Zarr, NetCDF, HDF5, .npy, table, single-cell or genotype files, "
+        "joined in order.",
     ),
 ]
 Saved = Annotated[str, typer.Argument(metavar="MODEL", help="A model that `fit` saved.")]
