@@ -86,7 +86,7 @@ for (head, series), pattern in zip(axes, ica.mixing_.T, strict=True):
 axes[-1, 1].set_xlabel("time (s)")
 
 # %%
-# The same seconds at five electrodes, before and after.
+# The same seconds at five electrodes, before and after. :doc:`../recordings` has more.
 
 shown = ["Fp1", "F4", "T7", "Cz", "O1"]
 offsets = -100 * np.arange(len(shown))
