@@ -35,7 +35,7 @@ def made_unique(names: pd.Index) -> pd.Index:
         return names
     taken = set(names)
     counts: dict[str, int] = {}
-    unique = np.array(names, object)
+    unique = names.to_numpy(object, copy=True)
     for at in np.flatnonzero(names.duplicated()):
         name = unique[at]
         while unique[at] in taken:
