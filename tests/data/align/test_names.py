@@ -1,7 +1,6 @@
 """Features are found by name in the same way in every kind of input."""
 
 import dask
-import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -34,13 +33,18 @@ def as_file(frame):
     return "new.parquet"
 
 
+def as_partitions(frame):
+    pytest.importorskip("pyarrow")
+    return pytest.importorskip("dask.dataframe").from_pandas(frame, 2)
+
+
 FORMS = [
     pd.DataFrame,
     labelled,
     as_anndata,
     as_file,
     pytest.param(lambda frame: labelled(frame).chunk(cell=20, gene=5), marks=pytest.mark.slow),
-    pytest.param(lambda frame: dd.from_pandas(frame, 2), marks=pytest.mark.slow),
+    pytest.param(as_partitions, marks=pytest.mark.slow),
 ]
 
 
