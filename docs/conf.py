@@ -38,6 +38,7 @@ sphinx_gallery_conf = {
     "abort_on_example_error": True,
     "download_all_examples": False,
     "notebook_extensions": set(),
+    "capture_repr": (),
     "remove_config_comments": True,
     "write_computation_times": False,
     "image_srcset": ["2x"],

@@ -55,7 +55,6 @@ arrows = axes["map"].quiver(
 )
 axes["map"].quiverkey(arrows, 0.05, 0.9, 1, "1 m/s", labelpos="E")
 axes["map"].set_title("Temperature and 10 m wind for one standard deviation of the index")
-axes["map"].set(xlabel="longitude (°E)", ylabel="latitude (°N)")
 
 axes["index"].fill_between(index.time, index, where=index > 0, interpolate=True, color="#b2182b", linewidth=0)
 axes["index"].fill_between(index.time, index, where=index < 0, interpolate=True, color="#2166ac", linewidth=0)

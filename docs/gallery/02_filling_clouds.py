@@ -21,7 +21,7 @@ truth = sfa.open_data(path).sst.sel(lon=slice(120, 290)).assign_attrs(units="°C
 
 haze = gaussian_filter(np.random.default_rng(0).normal(size=truth.shape), (0, 1.5, 2))
 lost = truth.time.copy(data=np.arange(truth.sizes["time"]) % 7 == 5)
-cloudy = truth.where(haze < 0).where(~lost)  # half of each image, and all of every seventh
+cloudy = truth.where(haze < 0).where(~lost)  # half of all pixels, and the whole of every seventh image
 
 # %%
 # Probabilistic PCA fills a gap from the rest of its image. With ``dynamics=1`` the factors also follow an
@@ -36,13 +36,12 @@ filled, deviation = dynamic.impute(cloudy, return_std=True)
 
 hidden = cloudy.isnull() & truth.notnull()
 errors = {"static": static.impute(cloudy) - truth, "dynamic": filled - truth}
+covered = abs(filled - truth) < 1.96 * deviation
 for place, gaps in {"Under clouds": hidden & ~lost, "In lost images": hidden & lost}.items():
     print(place)
     for name, error in errors.items():
         print(f"  RMS error of the {name} model: {np.sqrt((error.where(gaps) ** 2).mean()):.2f} °C")
-    print(
-        f"  The dynamic model's 95% intervals cover {(abs(filled - truth) < 1.96 * deviation).where(gaps).mean():.0%}"
-    )
+    print(f"  The dynamic model's 95% intervals cover {covered.where(gaps).mean():.0%}")
 
 # %%
 # Two months of the El Niño of 1997, as departures from the seasonal cycle. Land and clouds are grey, and nothing
@@ -59,7 +58,6 @@ for column, date in zip(axes.T, truth.time[81:83], strict=True):
     sfa.plot.patterns(deviation.sel(time=date), cmap="viridis", vmin=0, vmax=0.8, colorbar=False, ax=column[3])
     column[3].set_title("standard deviation of the fill")
 for ax in axes.flat:
-    ax.set(xlabel="longitude (°E)", ylabel="latitude (°N)")
     ax.label_outer()
 figure.colorbar(axes[0, 0].collections[0], ax=axes[:3], label="anomaly (°C)", shrink=0.6, extend="both")
 figure.colorbar(axes[3, 0].collections[0], ax=axes[3], label="°C", aspect=10, extend="max")

@@ -71,11 +71,8 @@ plt.show()
 scratch.cleanup()
 
 # %%
-# On Slurm
-# --------
-#
-# With the ``hpc`` extra and this as ``cluster.yaml``, the same command submits four jobs as its workers, replaces any
-# that ends, and cancels them when it is done.
+# On Slurm, with the ``hpc`` extra and this as ``cluster.yaml``, the same command submits four jobs as its workers,
+# replaces any that ends, and cancels them when it is done.
 #
 # .. code-block:: yaml
 #
