@@ -78,10 +78,11 @@ def draw(seed):
     weights = rng.integers(1, 4, rows) if rng.random() < 0.4 else np.ones(rows, int)
     chunks = (int(rng.choice([17, rows])), int(rng.choice([4, width])))
     steps = [step for step in ("checkpoint", "no scratch", "save") if rng.random() < 0.25]
-    if model == "FactorAnalysis" and "climatology" not in options and rng.random() < 0.5:
+    as_drawn = options["standardize"] != "binomial"
+    if as_drawn and model == "FactorAnalysis" and "climatology" not in options and rng.random() < 0.5:
         options["correlation"] = "polychoric"
         values = np.clip(np.round((values - values[~np.isnan(values)].mean()) / 2), -2, 2)
-    elif rng.random() < 0.3:
+    elif as_drawn and rng.random() < 0.3:
         options["preprocess"] = [["log"], ["total", "log1p"], ["sqrt", "total"]][rng.integers(3)]
         values = np.exp((values - np.nanmean(values)) / np.nanstd(values))
     return Case(model, options, values.astype(rng.choice(["f4", "f8"])), weights, container, chunks, steps)

@@ -137,6 +137,7 @@ def test_a_lone_answer_keeps_the_tables_out_of_a_saved_model(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, pytest.param({"window": 1000}, marks=pytest.mark.slow)])
 def test_an_update_with_gaps_is_exact(tmp_path, options):
+    pytest.importorskip("pyarrow")
     (tmp_path / "in").mkdir()
     with pytest.raises(ValueError, match="needs a likelihood"):
         sfa.update(model(), tmp_path / "in", tmp_path / "state", score=True)

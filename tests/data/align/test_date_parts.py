@@ -55,6 +55,7 @@ def test_parts_that_are_not_there(sel, complaint):
 
 
 def write_table(path, rows):
+    pytest.importorskip("pyarrow")
     dates = pd.date_range("1990", periods=48, freq="MS", name="date")
     pd.DataFrame(VALUES, dates, list("abcd"))[rows].to_csv(path)
 

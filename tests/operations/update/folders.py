@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
 
@@ -21,6 +22,7 @@ def day(number, site="A", rows=48, seed=0):
 
 
 def put(name, frame, append=False):
+    pytest.importorskip("pyarrow")
     path = Path("in") / name
     path.parent.mkdir(parents=True, exist_ok=True)
     if name.endswith(".parquet"):

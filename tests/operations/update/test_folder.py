@@ -58,6 +58,7 @@ def test_only_the_new_bytes_of_a_log_are_parsed(monkeypatch, caplog):
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252", "utf-8-sig"])
 @pytest.mark.slow
 def test_a_log_grows_in_any_encoding(encoding):
+    pytest.importorskip("pyarrow")
     Path("in").mkdir()
     rows = pd.concat([day(0), day(1)]).assign(site="Münster")
     for stop in (30, 31, 96):
