@@ -155,8 +155,8 @@ IN_README = {
     "pca-read": "PCA of a million rows by 256",
     "ocean": "20 EOFs of an ocean field, 4,096 x 180 x 360",
     "ocean-budget": "The same, under a budget of 1 GiB",
-    "atlas": "PCA of sparse counts, 50,000 x 20,000",
-    "genotypes": "PCA of genotypes, 2,500 x 200,000, under 1 GiB",
+    "raw-counts": "From raw counts, 200,000 x 20,000, to scores, under 1 GiB",
+    "bed": "PCA of a `.bed` file, 2,500 x 200,000, under 1 GiB",
     "sources": "ICA of 200,000 x 96",
     "clouds": "Filling 60% cloud in 1,024 maps, under 1 GiB",
 }
@@ -193,7 +193,7 @@ GROUPS = {
 
 HEADLINES = {
     *GROUPS["real"],
-    *_contenders(ROWS[name] for name in ("anomalies", "workers-krylov", "sources10", "compile-ica")),
+    *_contenders(ROWS[name] for name in ("anomalies", "workers-krylov", "sources10", "compile-ica", "dynamics-clouds")),
 }
 
 

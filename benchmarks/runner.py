@@ -14,7 +14,7 @@ from benchmarks.contenders import PROGRAMS, Contender
 from benchmarks.trial import Measurement
 
 SLOW_SECONDS = 4  # a contender that takes longer runs once
-SLOW_HEADLINE_SECONDS = 100  # the same, for those of the leading table and a few others
+SLOW_HEADLINE_SECONDS = 30  # the same, for those of the leading table and a few others
 
 # A contender that failed has no entry.
 Results = dict[Contender, Measurement]
