@@ -149,9 +149,11 @@ def test_an_update_with_gaps_is_exact(tmp_path, options):
 
 @pytest.mark.slow
 def test_the_command(tmp_path):
+    pytest.importorskip("pyarrow")
     GAPPY.to_csv(tmp_path / "x.csv", index=False)
     for line in ("fit {0}/x.csv --model fa -k 1 --correlation polychoric -o {0}/m.zarr", "info {0}/m.zarr"):
         result = CliRunner().invoke(app, line.format(tmp_path).split(), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
     assert all(text in result.stdout for text in ("polychoric", "0 to 4", "omega", "SRMR"))
     assert "likelihood" not in result.stdout
 
