@@ -25,6 +25,7 @@ from scalable_fa.engine.matrix import Box, Chunks, Part
 from scalable_fa.engine.run import progress_bar, run, sending_parameters
 from scalable_fa.engine.system.files import scratch_folder
 
+GAP_CODE = -128  # of floats that are stored as bytes
 ALIGNMENT = 64  # bytes, to which the arrays of a parked object are padded
 
 
@@ -70,8 +71,8 @@ class Scratch:
             return chunk
         if np.ma.isMaskedArray(chunk):
             chunk = dense(chunk, np.result_type(chunk.dtype, np.float32))
-        file, offset = self._write([np.ascontiguousarray(np.moveaxis(chunk, self.lead, 0))])
-        return Parked(file, offset, self.lead, chunk.shape, chunk.dtype)
+        stored = np.ascontiguousarray(np.moveaxis(_narrowed(chunk), self.lead, 0))
+        return Parked(*self._write([stored]), self.lead, chunk.shape, chunk.dtype, stored.dtype)
 
     def park(self, value: Any) -> ParkedObject:
         """Write the arrays within an object to disk, and return what stands for it."""
@@ -128,21 +129,40 @@ def _padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-class Parked:
-    """A chunk in a scratch file."""
+def _narrowed(chunk: Array) -> Array:
+    """Floats as single bytes, if all are gaps or small whole numbers, as genotypes are; and else as they are."""
+    if chunk.dtype.kind != "f":
+        return chunk
+    for values in (chunk.flat[:: max(1, chunk.size // 100)], chunk):  # a sample rules out most data
+        with np.errstate(invalid="ignore"):
+            codes = np.fmax(values, GAP_CODE).astype(np.int8)
+        if not np.array_equal((codes == values) & (codes != GAP_CODE), values == values):
+            return chunk
+    return codes
 
-    def __init__(self, file: ScratchFile, offset: int, lead: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
+
+class Parked:
+    """A chunk in a scratch file, where it has the type `stored`."""
+
+    def __init__(
+        self, file: ScratchFile, offset: int, lead: int, shape: tuple[int, ...], dtype: np.dtype, stored: np.dtype
+    ) -> None:
         self.file = file
         self.offset = offset
         self.lead = lead
         self.shape = shape
         self.dtype = dtype
+        self.stored = stored
 
     def __getitem__(self, box: Box) -> Array:
         side = box[self.lead]
         rest = self.shape[: self.lead] + self.shape[self.lead + 1 :]
-        values = np.empty((side.stop - side.start, *rest), self.dtype)
+        values = np.empty((side.stop - side.start, *rest), self.stored)
         self.file.transfer(os.preadv, values, self.offset + side.start * values[:1].nbytes)
+        if self.stored != self.dtype:
+            gaps = values == GAP_CODE
+            values = values.astype(self.dtype)
+            values[gaps] = np.nan
         return np.moveaxis(values, 0, self.lead)[(*box[: self.lead], slice(None), *box[self.lead + 1 :])]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -84,7 +84,11 @@ def _is_one_panel(table: Table, needs: Needs) -> bool:
 def _blocks_to_map(table: Table, tail: tuple[int, ...], needs: Needs, compiled: bool) -> tuple[Blocks, Needs]:
     resources = replace(Resources.find(local=not table.lazy), compiled=compiled)
     needs = _with_output(needs, table, tail)
-    return Blocks(table.matrix, schedule(table.matrix, [needs], resources), resources), needs
+    planned = schedule(table.matrix, [needs], resources)
+    # Each panel is multiplied by the whole model, so that of a wide one may grow to its size, in memory that is spare.
+    spare = (resources.memory - planned.peak) // (2 * max(planned.threads, resources.threads))
+    needs = replace(needs, panel=max(needs.panel, min(needs.solver, needs.panel + spare)))
+    return Blocks(table.matrix, planned, resources), needs
 
 
 def _with_output(needs: Needs, table: Table, tail: tuple[int, ...]) -> Needs:
