@@ -91,7 +91,7 @@ class _Tree:
     def _list(self, folders: list[str]) -> None:
         new = [folder for folder in folders if folder not in self._entries]
         request = partial(entries, self._files)
-        self._entries.update(zip(new, map(request, new) if is_local(self._files) else each(request, new), strict=True))
+        self._entries.update(zip(new, each(self._files, request, new), strict=True))
 
     def _matches(self, folder: str, pattern: str) -> Iterator[tuple[str, bool]]:
         for name, is_folder in self._entries[folder].items():

@@ -94,8 +94,10 @@ def fetch(files: Any, path: str, **span: int) -> bytes:
     return request() if is_local(files) else retrying(request, shown(path))
 
 
-def each(request: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """The results of a request about each item, with several in flight."""
+def each(files: Any, request: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """The results of a request about each item of a file system. Over a network, several are in flight."""
+    if is_local(files):
+        return list(map(request, items))
     with ThreadPoolExecutor(IN_FLIGHT) as pool:
         return list(pool.map(request, items))
 

@@ -201,7 +201,7 @@ class _Numbers(Axis):
     def __init__(self, coordinate: xr.DataArray) -> None:
         super().__init__(coordinate)
         self.values = self.labels.to_numpy()
-        self.slack: Any = 0
+        self.slack: Any = np.timedelta64(0, "s") if self.values.dtype.kind == "m" else 0
         if self.values.dtype.kind == "f":
             self.values = self.values.astype(np.float64)
             known = np.unique(self.values[np.isfinite(self.values)])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -37,10 +38,12 @@ def check_apart(
         return
     files, path = filesystem(output, storage_options)
     targets = [target for name in names for target in outermost(Place(files, f"{path}/{name}".rstrip("/")))]
-    for target in targets:
-        ancestors = _ancestors(target)
-        for place in used.values():
-            if _would_overwrite(target, ancestors, place):
+    identify = cache(_identity)  # as the files of an input share their folders
+    written = [(target, _ancestors(target, identify)) for target in targets]
+    for place in used.values():
+        own = _ancestors(place, identify)
+        for target, ancestors in written:
+            if _would_overwrite(target, ancestors, place, own):
                 raise ValueError(
                     f"The output {shown(output)} would replace {place} or lie inside it, and that is being read. "
                     "Choose another path, and rename the result afterwards if the input is to go."
@@ -69,27 +72,27 @@ def _places_of(data: Any, storage_options: dict[str, Any] | None) -> Iterator[Pl
         yield from places_within(data)
 
 
-def _ancestors(place: Place) -> list[Any]:
+def _ancestors(place: Place, identify: Callable[[Path], Any]) -> list[Any]:
     """A place and each folder above it, as values that are equal however the same one is spelt or linked to."""
     if not is_local(place.files):
         protocol = place.files.protocol
         key = PurePosixPath(protocol if isinstance(protocol, str) else protocol[0], place.path.lstrip("/"))
         return [key, *key.parents]
     path = Path(place.path).resolve()
-    return [_inode(item) or item for item in (path, *path.parents)]
+    return [identify(item) for item in (path, *path.parents)]
 
 
-def _inode(path: Path) -> tuple[int, int] | None:
+def _identity(path: Path) -> tuple[int, int] | Path:
+    """A file's device and inode, or its path if it has none."""
     try:
         found = path.stat()
     except OSError:
-        return None
-    return (found.st_dev, found.st_ino) if found.st_ino else None
+        return path
+    return (found.st_dev, found.st_ino) if found.st_ino else path
 
 
-def _would_overwrite(target: Place, ancestors: list[Any], used: Place) -> bool:
-    """Whether the target, which has those `ancestors`, is or holds a place that is used, or is part of its store."""
-    own = _ancestors(used)
+def _would_overwrite(target: Place, ancestors: list[Any], used: Place, own: list[Any]) -> bool:
+    """Whether the target is or holds a place that is used, or is part of its store. Each comes with its ancestors."""
     if ancestors[0] in own:
         return True
     if own[0] in ancestors:

@@ -255,12 +255,12 @@ def _batches(files: Any, folder: str, special: tuple[str, ...]) -> list[list[str
 def _copy_store(files: Any, source: str, target: str) -> None:
     _remove(files, target)
     for batch in reversed(_batches(files, source, ZARR_ROOTS)):
-        each(lambda name: files.cp_file(f"{source}/{name}", f"{target}/{name}"), batch)
+        each(files, lambda name: files.cp_file(f"{source}/{name}", f"{target}/{name}"), batch)
 
 
 def _remove(files: Any, folder: str, first: tuple[str, ...] = ZARR_ROOTS) -> None:
     for batch in _batches(files, folder, first):
-        each(lambda name: files.rm_file(f"{folder}/{name}"), batch)
+        each(files, lambda name: files.rm_file(f"{folder}/{name}"), batch)
 
 
 def _remove_folders(files: Any, folder: str) -> None:

@@ -144,7 +144,7 @@ def _months_later(time: Any, months: int) -> Any:
 
 
 def _days(time: Any) -> int:
-    return int(time.daysinmonth)
+    return int(time.days_in_month if isinstance(time, pd.Timestamp) else time.daysinmonth)
 
 
 def following(series: Series, labels: xr.Dataset, dim: Hashable, count: int) -> dict[Hashable, Any]:

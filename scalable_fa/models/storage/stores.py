@@ -21,7 +21,7 @@ from scalable_fa.data.formats.internals import wait_for
 from scalable_fa.data.formats.zarr.groups import check_all_loadable
 from scalable_fa.data.layout import Field, Layout, renamed
 from scalable_fa.data.locations import is_zarr
-from scalable_fa.data.network import each, fetch, is_local
+from scalable_fa.data.network import each, fetch
 from scalable_fa.data.output.publication import PathLike, publish, readable
 from scalable_fa.data.output.storable import plain, stacked_levels, storable
 from scalable_fa.data.output.to_zarr import consolidating
@@ -59,7 +59,7 @@ def save(stored: Stored, path: PathLike, overwrite: bool, storage_options: dict[
             )
         content = plain(description)
         checksums = {**_checksums(store), "description": _digest(content)}
-        zarr.open_group(store, mode="r+").attrs.update({**content, "checksums": checksums})
+        zarr.open_group(store, mode="r+").update_attributes({**content, "checksums": checksums})
         zarr.consolidate_metadata(store)
 
 
@@ -193,7 +193,7 @@ def _load(path: PathLike, storage_options: dict[str, Any] | None) -> Stored:
         keys = [key for key in content["checksums"] if key != "description" and ".." not in key.split("/")]
         keys.append("coordinates/zarr.json")
         paths = [f"{folder}/{key}" for key in keys]
-        found = dict(zip(keys, (map if is_local(files) else each)(partial(_content, files), paths), strict=True))
+        found = dict(zip(keys, each(files, partial(_content, files), paths), strict=True))
         held = {key: value for key, value in found.items() if value is not None}
         sums = {key: zlib.crc32(value) for key, value in held.items()} | {"description": _digest(content)}
         changed = [key for key, value in content["checksums"].items() if sums.get(key) != value]

@@ -64,7 +64,7 @@ def _tables_in(folder: Place) -> list[Place]:
     root = folder.path if folder.root is None else folder.root
     places = [Place(folder.files, path, root=root) for path in matching(folder.files, folder.path, "**")]
     others = [place for place in places if _is_other_table(place) and not NOTES.match(PurePosixPath(place.path).name)]
-    parquet = [place for place, found in zip(places, each(is_parquet, places), strict=True) if found]
+    parquet = [place for place, found in zip(places, each(folder.files, is_parquet, places), strict=True) if found]
     for place in parquet or others:
         check_regular(place)
     if not parquet:
@@ -87,7 +87,8 @@ def refuse_logged(places: Sequence[Place]) -> None:
         for parent in PurePosixPath(place.path).parents
         if parent.name
     }
-    each(_check_for_log, list(folders.values()))
+    if folders:
+        each(places[0].files, _check_for_log, list(folders.values()))
 
 
 def _check_for_log(folder: Place) -> None:

@@ -7,13 +7,14 @@ import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from itertools import takewhile
 from typing import Any
 
 from scalable_fa.data.files.opener import Paths, places_of
 from scalable_fa.data.formats.tables.delimited import PLAIN_TEXT
 from scalable_fa.data.formats.tables.folders import table_files
 from scalable_fa.data.locations import Place, can_list, is_zarr
-from scalable_fa.data.network import each, is_local
+from scalable_fa.data.network import each
 from scalable_fa.data.versions import Version, version_of
 
 EMPTY_BYTES = 5  # no more than a byte-order mark and a line's end
@@ -74,13 +75,14 @@ def list_files(source: Paths, storage_options: dict[str, Any] | None) -> tuple[d
     if not places:
         return {}, False
     roots = [posixpath.dirname(place.path) if place.root is None else place.root for place in places]
-    depth = len(posixpath.commonprefix([root.rstrip("/").split("/") for root in set(roots)]))
+    levels = zip(*(root.rstrip("/").split("/") for root in set(roots)), strict=False)
+    depth = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))  # of the folder that holds them all
 
     def look(place: Place) -> File:
         name = "/".join(place.path.split("/")[depth:]) + (f" {place.number}" if place.number else "")
         return File.at(place, name, not tables and is_zarr(place.files, place.path))
 
-    files = list(map(look, places)) if is_local(places[0].files) else each(look, places)
+    files = each(places[0].files, look, places)
     if len({file.name for file in files}) < len(files):
         raise ValueError("A file is in the input more than once. Give each once.")
     return {file.name: file for file in files if not _is_empty(file)}, bool(tables)
