@@ -106,9 +106,11 @@ def test_a_path_inside_a_file_is_remembered(form):
     path = given(data, form)
     inner = {"X": COUNTS[:, :8], "layers/twice": 2 * COUNTS[:, :8], "obsm/X_e": COUNTS[:, :5], "raw/X": COUNTS}
     for name, X in inner.items():
-        model = sfa.PCA(2).fit(f"{path}/{name}")
-        for new in (path, data, sfa.open_data(data, name)):
-            assert_allclose(model.transform(new), sfa.PCA(2).fit_transform(X), atol=1e-9)
+        matrix = sfa.open_data(f"{path}/{name}")
+        assert_allclose(np.asarray(matrix), X)
+        for model in (sfa.PCA(2).fit(f"{path}/{name}"), sfa.PCA(2).fit(matrix)):
+            for new in (path, data, sfa.open_data(data, name), matrix):
+                assert_allclose(model.transform(new), sfa.PCA(2).fit_transform(X), atol=1e-9)
     assert_allclose(sfa.PCA(2).fit(data.raw).transform(data), sfa.PCA(2).fit_transform(COUNTS), atol=1e-9)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -30,6 +31,7 @@ from scalable_fa.data.files.concatenation import Files, same_labels
 from scalable_fa.data.files.heads import Head
 from scalable_fa.data.files.join import join_arrays, join_datasets
 from scalable_fa.data.formats import hdf5
+from scalable_fa.data.formats.anndata import WITHIN_ANNDATA
 from scalable_fa.data.formats.cells import is_cells
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import Decoded
@@ -77,8 +79,9 @@ def open_data(
     Returns
     -------
     xarray.Dataset, xarray.DataArray or dask.array.Array
-        A decoded Dataset, with NaN for gaps; for a table, a DataArray along `row` and `feature`; or a Dask array for
-        bare arrays of up to two dimensions. Values are read only when something is computed, except that a CSV file
+        A decoded Dataset, with NaN for gaps; a DataArray for a table, along `row` and `feature`, and for the path of
+        a matrix within an AnnData; or a Dask array for bare arrays of up to two dimensions.
+        Values are read only when something is computed, except that a CSV file
         is parsed now, once, into scratch. An xarray object stays one. Any other object in memory is wrapped, with no
         copy, and gives the same kinds of results as it would itself.
 
@@ -102,7 +105,17 @@ def open_data(
     """
     options["variables"] = variables
     reading = Reading(**options)
-    return open_files(path, reading, storage_options) if is_path(path) else _open_in_memory(path, reading)
+    if not is_path(path):
+        return _open_in_memory(path, reading)
+    places = places_of(path, storage_options)
+    data: Any = open_found(path, places, table_files(places), reading)
+    return data[next(iter(data))] if is_cells(data) and _names_a_matrix(places[0]) else data
+
+
+def _names_a_matrix(place: Place) -> bool:
+    """Whether a path goes on into an AnnData, to one of its matrices."""
+    path = f"{place.path}/{place.inner}".rstrip("/")
+    return any(re.fullmatch(f".*/({pattern})", path) for pattern in WITHIN_ANNDATA)
 
 
 def open_files(
@@ -130,9 +143,8 @@ def open_found(
         return _table(tables, reading)
     data: Any = _arrays(path, places, reading)
     kind = "anndata" if isinstance(data, xr.Dataset) and set(data.dims) == {"obs", "var"} else ""
-    if is_cells(data) and (
-        reading.variables or list(data.data_vars) != ["X"]
-    ):  # a path may name the layer, or spell it out
+    # A path may name the layer, or spell it out.
+    if is_cells(data) and (reading.variables or list(data.data_vars) != ["X"]):
         reading = replace(reading, variables=tuple(data.data_vars))
     packed = bool(reading.numeric_codes) and _is_packed(data)
     return marked(data, KeptReading(**reading.given, kind=kind, packed=packed))

@@ -31,6 +31,8 @@ from scalable_fa.engine.matrix import Box
 from scalable_fa.engine.system.doubts import doubt
 from scalable_fa.engine.system.settings import setting
 
+WITHIN_ANNDATA = ("X|raw", "raw/X|(?:layers|obsm)/[^/]+")  # the paths of its matrices: one level down, and two
+
 
 class CompressedRows(Source):
     """A sparse matrix that is stored as three arrays, of which a box reads only its own rows' share."""

@@ -12,7 +12,7 @@ import zarr
 
 from scalable_fa.data.addresses import shown
 from scalable_fa.data.cf.conventions import choose_variables, refuse_groups
-from scalable_fa.data.formats.anndata import is_anndata, open_anndata
+from scalable_fa.data.formats.anndata import WITHIN_ANNDATA, is_anndata, open_anndata
 from scalable_fa.data.formats.datasets import decode_dataset, is_label, numbered_dataset
 from scalable_fa.data.formats.decoding import PACKING
 from scalable_fa.data.formats.genotypes.vcf_zarr import CALLS, open_vcf_zarr, wants_dosages
@@ -22,8 +22,6 @@ from scalable_fa.data.formats.zarr.arrays import ZarrSource, fills_with_zero, za
 from scalable_fa.data.locations import ZARR_ROOTS, Place, is_zarr, zarr_store
 from scalable_fa.data.network import is_local
 from scalable_fa.data.reading import Reading
-
-WITHIN_ANNDATA = ("X|raw", "raw/X|(?:layers|obsm)/[^/]+")  # one level down, and two
 
 
 def open_zarr(place: Place, reading: Reading) -> xr.Dataset | Source:
