@@ -14,7 +14,7 @@ import xarray as xr
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.intervals import intervals_of
-from scalable_fa.data.align.periods import Step
+from scalable_fa.data.align.periods import Step, refuse_spelled
 from scalable_fa.data.align.samples import Samples, lagged_keys, matching_keys, time_level
 from scalable_fa.data.cf.bounds import Intervals
 from scalable_fa.data.cf.conventions import dates_along, with_zone
@@ -170,6 +170,9 @@ def _samples(
         common = [name for name in common if name != ROW_NAME] or common  # which may only count the rows
         ours = first.row_labels(common)
         theirs = second.row_labels(common)
+    for labels in (ours, theirs):
+        if lagged and labels is not None:
+            refuse_spelled(labels, "lag")
     our_samples = None if ours is None else Samples(ours, _intervals(first, dim))
     their_samples = None if theirs is None else Samples(theirs, _intervals(second, partner))
     bare = first.labels is None or second.labels is None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,8 @@ DAY = 86_400_000_000  # in microseconds, as all lengths of time here are
 SINCE = "microseconds since 1970-01-01"
 PERIODS = ("year", "month", "day")
 SAME_PLACE = {"year": 3 * DAY, "month": 3 * DAY, "day": DAY // 24}  # how far regular stamps may wander in a period
+FIXED_UNITS = {"day": DAY, "hour": DAY // 24, "minute": 60_000_000, "second": 1_000_000}
+DATE_SPELLINGS = {r"[12]\d{5}": "%Y%m", r"[12]\d{7}": "%Y%m%d", r"[12]\d{9}": "%Y%m%d%H", r"\d{4}-\d\d.*": "ISO8601"}
 OFF_GRID = 0.02  # of a step: how far rounding may have moved a time
 
 
@@ -28,6 +32,26 @@ def as_dates(labels: pd.Index) -> pd.Index | None:
     if isinstance(labels[0], cftime.datetime):
         return xr.CFTimeIndex(labels.values)
     return pd.DatetimeIndex(labels) if labels.inferred_type in ("date", "datetime", "datetime64") else None
+
+
+def dates_spelled(labels: pd.Index) -> pd.Index | None:
+    """The dates that labels spell, if all are ISO text, or whole numbers such as 199912 and 19991231."""
+    for pattern, form in DATE_SPELLINGS.items():
+        if len(labels) > 1 and labels.inferred_type in ("integer", "string") and re.fullmatch(pattern, str(labels[0])):
+            texts = labels.astype(str)
+            with suppress(ValueError):
+                return as_dates(pd.to_datetime(texts, format=form)) if texts.str.fullmatch(pattern).all() else None
+    return None
+
+
+def refuse_spelled(labels: pd.Index, option: str) -> None:
+    """Refuse labels that only spell dates, unless they are numbers that are evenly spaced, as those of years are."""
+    is_even = labels.dtype.kind in "iu" and len(np.unique(np.diff(np.unique(labels)))) < 2
+    if not is_even and dates_spelled(labels) is not None:
+        raise ValueError(
+            f"{option} needs the time between samples, and labels such as {labels[0]} only spell dates, as numbers or "
+            "text. Make them dates, as pandas.to_datetime does; in a file, write them like 2020-01-31."
+        )
 
 
 def elapsed(dates: Any, by_clock: bool = True) -> Array:
@@ -183,17 +207,32 @@ class Step:
         shift = count * self.size
         dates: Any = as_dates(times)
         if not self.unit:
-            return pd.Index(times.to_numpy(np.int64 if times.dtype.kind in "iu" else np.float64) + shift)
+            whole = times.dtype.kind in "iu" and shift == int(shift)
+            return pd.Index(times.to_numpy(np.int64) + int(shift) if whole else times.to_numpy(np.float64) + shift)
         if self.unit in ("year", "month"):
             numbers = period_numbers(dates, self.unit)
             return Stamp.of(dates, numbers, self.unit).dates(numbers + int(shift), dates)
         if self.unit == "day":
             return dates_at(elapsed(dates) + int(shift) * DAY, dates)
-        return (times if dates is None else dates) + pd.Timedelta(round(shift), "us").to_pytimedelta()
+        duration = pd.Timedelta(shift, "us")
+        if isinstance(dates, xr.CFTimeIndex):
+            return dates + duration.to_pytimedelta()
+        return (times if dates is None else dates) + duration
 
-    def describe(self, count: int) -> str:
+    def following(self, times: pd.Index, count: int) -> pd.Index:
+        """The next `count` times after the last of some, which are in order."""
+        counts = np.arange(1, count + 1)
+        if self.unit in ("year", "month"):
+            numbers = period_numbers(times, self.unit)
+            later = Stamp.of(times, numbers, self.unit).dates(numbers[-1] + int(self.size) * counts, times)
+        else:
+            later = self.after(times[-1:], 1).append([self.after(times[-1:], number) for number in counts[1:].tolist()])
+        return later.as_unit(times.unit) if isinstance(times, pd.DatetimeIndex) else later  # type: ignore[attr-defined]
+
+    def describe(self, count: int = 1) -> str:
         """The length of `count` steps, such as "3 months"."""
-        length = count * self.size
-        if self.unit == "microsecond":
-            return ("-" if length < 0 else "") + str(pd.Timedelta(abs(length), "us").to_pytimedelta())
-        return f"{length:g} {self.unit}{'s' if self.unit and abs(length) != 1 else ''}".strip()
+        length, unit = count * self.size, self.unit
+        if unit == "microsecond":
+            unit = next((name for name, size in FIXED_UNITS.items() if length % size == 0), "second")
+            length /= FIXED_UNITS[unit]
+        return f"{length:g} {unit}{'s' if unit and abs(length) != 1 else ''}".strip()

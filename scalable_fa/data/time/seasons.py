@@ -12,6 +12,7 @@ import pandas as pd
 from scalable_fa.algebra.notes import listing
 from scalable_fa.algebra.rows.baseline import Design
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.periods import refuse_spelled
 from scalable_fa.data.cf.conventions import plain_labels
 from scalable_fa.data.table import Table
 from scalable_fa.data.time.base_period import BasePeriod, within
@@ -88,6 +89,8 @@ class Scheme:
         times = scheme._times(table)
         if times is None:
             return scheme
+        if self.degree:
+            refuse_spelled(times.values, "detrend")
         period = times.period()
         assert period is not None
         span = (period.end - period.start) / 2 or 1.0

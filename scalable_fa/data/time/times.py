@@ -17,6 +17,7 @@ import xarray as xr
 from scalable_fa.algebra.moments.memory import RowOrder
 from scalable_fa.algebra.types import Array
 from scalable_fa.data.align.intervals import intervals_of
+from scalable_fa.data.align.periods import dates_spelled
 from scalable_fa.data.cf.conventions import TIME_NAMES, TIME_ZONE, dates_along, is_time, time_dimensions, with_zone
 from scalable_fa.data.table import Table
 
@@ -174,6 +175,16 @@ def find_times(table: Table) -> Labels | None:
         numbers = []  # a lead time, which is no time by itself
     lone = [labels for labels in candidates if labels.values.dtype.kind in "iufm"]
     return next(iter([*spanning, *numbers, *dates, *lone]), None)
+
+
+def spelled_dates(table: Table) -> Labels | None:
+    """The first index or time coordinate that spells dates in text or in whole numbers, as those dates."""
+    for name in label_names(table):
+        if table.labels is None or name in table.layout.sample_dims or _may_be_time(table, name):
+            labels = sample_labels(table, name)
+            if (dates := dates_spelled(labels.values)) is not None:
+                return replace(labels, values=dates)
+    return None
 
 
 def all_dates(table: Table) -> list[Labels]:

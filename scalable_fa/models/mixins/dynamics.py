@@ -22,9 +22,10 @@ from scalable_fa.algebra.notes import Note
 from scalable_fa.algebra.rows.panel import Panel
 from scalable_fa.algebra.spectrum import symmetric_power
 from scalable_fa.algebra.types import Array
+from scalable_fa.data.align.periods import Step
 from scalable_fa.data.layout import Layout, description
 from scalable_fa.data.table import Table
-from scalable_fa.data.time.steps import Series, Step, following, series_of
+from scalable_fa.data.time.steps import Series, following, series_of
 from scalable_fa.data.time.times import Period
 from scalable_fa.data.weights import with_sample_weight
 from scalable_fa.engine.budget.resources import require_memory
@@ -118,7 +119,7 @@ class Dynamic(Generative):
     def _key_facts(self) -> dict[str, str]:
         if not self._has_memory:
             return super()._key_facts()
-        step = f", in steps of {Step(**self.step_)}" if self.step_ else ""
+        step = f", in steps of {Step(**self.step_).describe()}" if self.step_ else ""
         return super()._key_facts() | {"dynamics": f"of order {len(self.transition_)}{step}"}
 
     # Series of rows
@@ -300,7 +301,7 @@ class Dynamic(Generative):
         found = xr.Dataset(
             {name: ("mode", steps, description(name, "steps")) for name, steps in times.items()},
             {"mode": np.arange(len(values))},
-            {"step": str(Step(**self.step_))} if self.step_ else {},
+            {"step": Step(**self.step_).describe()} if self.step_ else {},
         )
         maps = {
             "amplitude": (self.layout_.described("amplitude of {}"), np.abs(patterns) * self._input_units()),
@@ -341,7 +342,7 @@ def _empty_future(table: Table, series: Series, steps: int) -> Any:
             return values if columns is None else pd.DataFrame(values, columns=columns)
         index = pd.RangeIndex(len(table.row_index), len(table.row_index) + steps)
         if series.times is not None and series.step is not None:
-            index = pd.Index(series.step.after(series.times[-1], steps), name=series.name)
+            index = series.step.following(series.times, steps).rename(series.name)
         return pd.DataFrame(values, index, columns)
     dim = table.layout.sample_dims[series.axis]
     fixed = table.labels.drop_dims([dim]).coords

@@ -226,6 +226,32 @@ def test_a_table_is_forecast_as_a_table():
     assert list(ahead.columns) == list("abcde")
 
 
+@pytest.mark.parametrize(
+    ("freq", "form", "kind"),
+    [("MS", "%Y%m", int), ("D", "%Y%m%d", int), ("6h", "%Y%m%d%H", int), ("MS", "%Y-%m", str), ("D", "%Y-%m-%d", str)],
+)
+def test_dates_may_be_spelled_as_numbers_or_text(freq, form, kind):
+    times = pd.date_range("1999-12-20", periods=72, freq=freq, name="date")
+    frame = pd.DataFrame(gappy(), times[:70]).drop(times[30:34])
+    spelled = frame.set_axis(frame.index.strftime(form).astype(kind))
+    expected, found = (sfa.PPCA(2, dynamics=1, n_init=1).fit(data) for data in (frame, spelled))
+    assert_allclose(found.transition_, expected.transition_)
+    assert list(found.forecast(spelled, 2).index) == list(times[70:])
+    with pytest.raises(ValueError, match="only spell dates"):
+        sfa.MCA(1, lag=1).fit(spelled, spelled)
+    with pytest.raises(ValueError, match="only spell dates" if kind is int else "needs the time"):
+        sfa.PCA(1, detrend=True).fit(spelled)
+
+
+def test_a_forecast_keeps_the_place_of_its_stamps():
+    starts = pd.date_range("1990", periods=83, freq="MS")
+    middles = starts[:-1] + (starts[1:] - starts[:-1]) / 2
+    midnights = pd.date_range("2020-01-15", periods=82, freq="D", tz="Europe/Berlin")  # into summer time
+    for times in (middles, midnights):
+        frame = pd.DataFrame(gappy(), times[:70])
+        assert list(sfa.PPCA(2, dynamics=1, n_init=1).fit(frame).forecast(frame, 12).index) == list(times[70:])
+
+
 def test_white_rows_lose_nothing_and_red_rows_gain():
     for persistence, most in ((0.0, 1.02), (0.97, 0.8)):
         X = oscillating(400, 10, persistence=persistence, noise=0.3)

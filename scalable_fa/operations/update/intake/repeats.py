@@ -47,7 +47,8 @@ class Repeats:
             member = next(item for item in self._members.values() if 0 <= position - item.offset < item.length)
             self._doubt(
                 member,
-                f"{repeated.sum()} new row(s) repeat an earlier {opened.dim!r}, such as {opened.index[position]}",
+                f"{repeated.sum()} new row(s) repeat an earlier {opened.dim!r}, such as {opened.index[position]}, or "
+                "lie within the times of an earlier file",
             )
 
     def check_runs(self, piece: Piece, positions: Positions, runs: Array) -> None:
