@@ -21,6 +21,7 @@ from scalable_fa.data.formats.cell_files import is_cell_ranger, is_loom, open_ce
 from scalable_fa.data.formats.datasets import numbered_dataset
 from scalable_fa.data.formats.decoding import PACKING, VALIDITY, decoded
 from scalable_fa.data.formats.hdf5_storage import check_sources, describe_unwritten, own_fill, unwritten
+from scalable_fa.data.formats.hdf5_stream import RemoteStream
 from scalable_fa.data.formats.nwb import in_stated_unit
 from scalable_fa.data.formats.sliced import corrupt
 from scalable_fa.data.formats.source import Source, fused_chunks, overhang_bytes, require
@@ -33,7 +34,6 @@ from scalable_fa.engine.matrix import Box
 from scalable_fa.engine.system.locks import check_not_held
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nwb")
-READ_AHEAD = 2**18  # bytes of a remote file
 
 
 class NotHDF5Error(ValueError):
@@ -46,7 +46,7 @@ def _opened(place: Place) -> Iterator[Any]:
     with ExitStack() as stack:
         target = place.path
         if not is_local(place.files):
-            target = stack.enter_context(place.files.open(place.path, block_size=READ_AHEAD))
+            target = stack.enter_context(RemoteStream.at(place))
         try:
             file = stack.enter_context(h5py.File(target, "r"))
         except FileNotFoundError:

@@ -24,6 +24,7 @@ from scalable_fa.data.formats.absence import touching
 from scalable_fa.data.formats.datasets import decode_dataset, is_label, read_labels
 from scalable_fa.data.formats.decoding import Decoding, decoded, netcdf_fill
 from scalable_fa.data.formats.hdf5_storage import check_sources, describe_unwritten, own_fill, unwritten
+from scalable_fa.data.formats.hdf5_stream import RemoteStream
 from scalable_fa.data.formats.internals import NETCDF_LOCK
 from scalable_fa.data.formats.netcdf_classic import check_length
 from scalable_fa.data.formats.sliced import VariableSource, corrupt
@@ -37,8 +38,6 @@ from scalable_fa.engine.budget.sizes import check_lengths
 from scalable_fa.engine.matrix import Box
 from scalable_fa.engine.system.locks import check_not_held
 from scalable_fa.engine.system.quiet import ignoring
-
-READ_AHEAD = 2**18  # bytes, which each remote file keeps for as long as it is open
 
 
 class NetCDFSource(Source):
@@ -271,7 +270,7 @@ def _open_remote(place: Place, reading: Reading) -> xr.Dataset:
         with files.open(place.path) as stream:
             raw = xr.load_dataset(stream, engine="scipy", decode_cf=False)
     else:
-        stream = files.open(place.path, block_size=READ_AHEAD)
+        stream = RemoteStream.at(place)
         raw = _with_labels(xr.backends.H5NetCDFStore.open(stream, group=place.inner or None), place)
 
     def source_of(name: Any, variable: xr.Variable) -> Source:

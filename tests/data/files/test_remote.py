@@ -1,6 +1,7 @@
 """Stores behind a real HTTP server on loopback, which cannot list, is slow, and fails now and then."""
 
 import base64
+import gc
 import http.server
 import pickle
 import threading
@@ -167,6 +168,24 @@ def put(server, name, values=VALUES[:200]):
             file["v"] = values
     else:
         sfa.write(values, path)
+
+
+@pytest.mark.parametrize("name", ["a.h5/v", "a.nc"])
+def test_no_garbage_is_collected_while_h5py_waits_for_the_network(server, name):
+    put(server, name, np.random.default_rng(0).normal(size=(20_000, 8)))
+    lock = pytest.importorskip("h5py._objects").phil
+    waits = []
+
+    def note(*_):
+        if lock.acquire(blocking=False):
+            lock.release()
+        else:
+            waits.append(gc.isenabled())
+
+    server.fault = note
+    sfa.open_data(f"{server.url}/{name}").compute(scheduler="sync")
+    assert waits and not any(waits)
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize(
