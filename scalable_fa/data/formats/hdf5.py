@@ -44,7 +44,7 @@ class NotHDF5Error(ValueError):
 def _opened(place: Place) -> Iterator[Any]:
     h5py = require("h5py", "hdf5", "Reading HDF5, NWB and .h5ad files")
     with ExitStack() as stack:
-        target = place.path
+        target: Any = place.path
         if not is_local(place.files):
             target = stack.enter_context(RemoteStream.at(place))
         try:
