@@ -53,5 +53,5 @@ html_css_files = ["site.css"]
 html_show_copyright = False
 html_show_sourcelink = False
 html_context = {"default_mode": "light"}
-html_sidebars = {"index": [], "changelog": []}
+html_sidebars = {"index": [], "changelog": [], "performance": []}
 html_theme_options = {"navbar_align": "left", "header_links_before_dropdown": 7, "footer_start": [], "footer_end": []}

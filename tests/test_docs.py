@@ -26,6 +26,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     if re.search("extras? `tables`", page.read_text()):
         pytest.importorskip("pyarrow")

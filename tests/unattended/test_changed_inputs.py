@@ -190,6 +190,7 @@ def test_files_outside_the_selection_may_change():
 
 
 @pytest.mark.parametrize("attrs", [{"missing_value": EDITED[50, 2]}, {"valid_max": 1e3}, {"scale_factor": 2.0}])
+@pytest.mark.slow
 def test_other_decoding_attributes_are_refused_and_other_attributes_are_not(attrs, size):
     array = stored("in.zarr", EDITED, (20, 6))
     sfa.PCA(2, missing="drop_rows").fit("in.zarr", checkpoint="saved")

@@ -86,6 +86,7 @@ def stages(folder):
 
 
 @pytest.mark.parametrize("name", INTERRUPTIONS)
+@pytest.mark.slow
 def test_an_interrupted_fit_resumes_to_the_calm_answer_with_fewer_reads(name, fit, monkeypatch):
     begun = stages("stored")
     resumed, reads = fit("stored")
@@ -178,6 +179,7 @@ def assert_same_model(model, expected):
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "error::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("name", release.INTERRUPTIONS)
+@pytest.mark.slow
 def test_a_checkpoint_of_0_2_0_resumes_to_the_calm_answer_with_fewer_reads(name, checkpoints, reads):
     case = release.INTERRUPTIONS[name]
     copy_here(checkpoints / name, case.form)

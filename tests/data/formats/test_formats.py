@@ -105,6 +105,7 @@ def rows_of(data):
     packed=st.booleans(),
     convention=st.sampled_from(["default", "fill", "missing", "minimum", "range"]),
 )
+@pytest.mark.slow
 def test_one_answer_in_every_container(routes, seed, dtype, packed, convention):
     if convention == "default" and (routes is not netcdf_routes or dtype == "i1"):
         convention = "fill"

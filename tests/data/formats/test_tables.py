@@ -90,6 +90,7 @@ KINDS = {
 
 @pytest.mark.usefixtures("small_runs", "small_blocks")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_every_kind_of_table_gives_the_same_fit_and_scores(frame, model, kind, tmp_path):
     table = KINDS[kind](frame, tmp_path)
     found = sfa.FactorAnalysis(1).fit(table)

@@ -63,6 +63,7 @@ def test_one_site_s_alarm_leaves_the_others_of_its_time_in():
 
 @pytest.mark.parametrize("model", [sfa.PCA(9, standardize=True), sfa.FactorAnalysis(9)], ids=["pca", "fa"])
 @pytest.mark.filterwarnings("ignore:Heywood")
+@pytest.mark.slow
 def test_fault_1_of_tennessee_eastman_alarms_on_its_last_night(model, shared):
     put("00.csv", pd.read_csv(shared / "process/tep_d00_train.csv.gz"))
     sfa.update(model, "in", "state")
