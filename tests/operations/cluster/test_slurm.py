@@ -65,12 +65,11 @@ def key_folders():
     return list(Path().rglob(".scalable-fa-tls-*"))
 
 
-def submit_from_a_task():
-    with worker_client() as client:
-        return client.submit(abs, -2).result(30)
-
-
 def test_a_cluster_is_closed_by_default_and_its_key_is_private(tmp_path, monkeypatch):
+    def submit_from_a_task():  # which is sent by value, as a worker may find another package that is named `tests`
+        with worker_client() as client:
+            return client.submit(abs, -2).result(30)
+
     monkeypatch.setenv("DASK_DISTRIBUTED__COMM__TLS__CA_FILE", "of-another-cluster.pem")
     changes = {
         "scalable_fa.cluster.jobs": 1,
